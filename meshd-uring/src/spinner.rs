@@ -1,24 +1,27 @@
 //! Busy waiting that gives way when the core is shared, perhaps with the very thread it waits for.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use mesh_core::Instant;
+use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::clock;
 
 /// With a core to ourselves, how long to spin before checking that it is still ours.
 const YIELD_PERIOD: Duration = Duration::from_micros(30);
-/// A yield that takes this long let another thread run.
-const SHARED: Duration = Duration::from_micros(2);
+/// Each time that another thread got the core buys this many yields, up to a bound.
+const YIELDS_PER_SWITCH: u64 = 4;
+const MOST_YIELDS: u64 = 256;
 
 /// One thread uses it at a time.
 #[derive(Default)]
 pub(crate) struct Spinner {
     yielded_at: AtomicU64,
     /// How many more pauses yield, because another thread wanted the core.
-    yields_left: AtomicU32,
+    yields_left: AtomicU64,
+    switches: AtomicU64,
 }
 
 impl Spinner {
@@ -37,8 +40,17 @@ impl Spinner {
         std::thread::yield_now();
         let back = clock::now();
         self.restart(back);
-        let shared = back - now >= SHARED;
-        self.yields_left.store(if shared { 64 } else { yields_left.saturating_sub(1) }, Relaxed);
+        let yields_left = if yields_left > 1 { yields_left - 1 } else { self.yields_earned() };
+        self.yields_left.store(yields_left, Relaxed);
         back - now
+    }
+
+    /// The kernel's count decides. A yield's duration does not tell: on a busy virtual machine
+    /// one that lets nobody run can take as long as one that does.
+    fn yields_earned(&self) -> u64 {
+        let usage = getrusage(UsageWho::RUSAGE_THREAD);
+        let switches = usage.map_or(0, |usage| usage.involuntary_context_switches().unsigned_abs());
+        let since = switches.saturating_sub(self.switches.swap(switches, Relaxed));
+        (since * YIELDS_PER_SWITCH).min(MOST_YIELDS)
     }
 }
