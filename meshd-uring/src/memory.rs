@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -103,6 +103,14 @@ impl Shared {
         assert!(offset.is_multiple_of(4), "misaligned word");
         // SAFETY: in bounds and aligned, and the mapping outlives the borrow.
         unsafe { AtomicU32::from_ptr(self.at(offset, 4).cast()) }
+    }
+
+    /// Draws a line into this core's cache, beside the one that is being polled, so that the two
+    /// misses overlap.
+    pub(crate) fn prefetch(&self, offset: usize) {
+        if offset + 4 <= self.0.len {
+            std::hint::black_box(self.word(offset).load(Ordering::Relaxed));
+        }
     }
 
     pub(crate) fn read(&self, offset: usize, into: &mut [u8]) {

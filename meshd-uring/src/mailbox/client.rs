@@ -102,6 +102,7 @@ impl Client {
         let start = clock::now();
         self.spinner.restart(start);
         while !give_up() {
+            self.memory.prefetch(offset(self.header.result_offset));
             let seen = answered.load(Ordering::Acquire);
             if seen == sequence {
                 return Ok(true);

@@ -57,6 +57,7 @@ impl Server {
 
     /// The request that awaits a reply.
     pub(crate) fn request(&self) -> Option<Request> {
+        self.memory.prefetch(offset(self.header.part_offset));
         let sequence = self.memory.word(mailbox::REQUEST_OFFSET).load(Ordering::Acquire);
         (sequence != self.answered).then(|| {
             let mut request = Request::default();
