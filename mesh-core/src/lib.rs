@@ -4,7 +4,6 @@
 //! core the frames that arrive and the time, and asks what to send and when to call again.
 
 #![cfg_attr(not(test), no_std)]
-#![forbid(unsafe_code)]
 
 mod config;
 mod event;

@@ -1,6 +1,8 @@
 //! The rules of a round: who disagrees, and the arithmetic. The order is that of the members' ids.
 
-use half::{bf16, f16};
+mod halves;
+
+use halves::{Bf16, F16, rank};
 
 use crate::{ElementType, MemberId, MemberSet, Operation, Reduction, RoundError};
 
@@ -31,7 +33,8 @@ pub(super) fn reduce<'a>(
     total: &mut [u8],
 ) {
     /// Stays in the first-level cache while every part passes over it.
-    const BLOCK: usize = 2048;
+    const BLOCK: usize = 4096;
+    let fold_in = widest_fold();
     for (start, block) in (0..).step_by(BLOCK).zip(total.chunks_mut(BLOCK)) {
         let range = start..start + block.len();
         let mut pieces = parts.clone().map(|part| &part[range.clone()]);
@@ -44,7 +47,28 @@ pub(super) fn reduce<'a>(
     }
 }
 
+type Fold = fn(Reduction, ElementType, &mut [u8], Option<&[u8]>, &[u8]);
+
+/// [`fold_in`] with this processor's vectors. Their width changes no bit of a result.
+#[allow(unsafe_code)]
+fn widest_fold() -> Fold {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2(r: Reduction, e: ElementType, to: &mut [u8], a: Option<&[u8]>, b: &[u8]) {
+            fold_in(r, e, to, a, b);
+        }
+        cpufeatures::new!(avx2, "avx2");
+        if avx2::get() {
+            // SAFETY: the processor has AVX2, and its system saves those registers.
+            return |r, e, to, a, b| unsafe { with_avx2(r, e, to, a, b) };
+        }
+    }
+    fold_in
+}
+
 /// Combines `part` with `first`, or without that with what `total` holds.
+#[inline(always)]
 fn fold_in(
     reduction: Reduction,
     element: ElementType,
@@ -57,11 +81,12 @@ fn fold_in(
         ElementType::I64 => reduce_as::<8, i64>(reduction, total, first, part),
         ElementType::F32 => reduce_as::<4, f32>(reduction, total, first, part),
         ElementType::F64 => reduce_as::<8, f64>(reduction, total, first, part),
-        ElementType::F16 => reduce_as::<2, f16>(reduction, total, first, part),
-        ElementType::Bf16 => reduce_as::<2, bf16>(reduction, total, first, part),
+        ElementType::F16 => reduce_as::<2, F16>(reduction, total, first, part),
+        ElementType::Bf16 => reduce_as::<2, Bf16>(reduction, total, first, part),
     }
 }
 
+#[inline(always)]
 fn reduce_as<const N: usize, T: Element<N>>(
     reduction: Reduction,
     total: &mut [u8],
@@ -75,6 +100,7 @@ fn reduce_as<const N: usize, T: Element<N>>(
     }
 }
 
+#[inline(always)]
 fn fold<const N: usize, T: Element<N>>(
     total: &mut [u8],
     first: Option<&[u8]>,
@@ -83,11 +109,15 @@ fn fold<const N: usize, T: Element<N>>(
 ) {
     let pairs = total.as_chunks_mut().0.iter_mut().zip(part.as_chunks().0);
     match first {
-        Some(first) => pairs.zip(first.as_chunks().0).for_each(|((total, part), first)| {
-            *total = step(T::read(*first), T::read(*part)).write();
-        }),
+        Some(first) => {
+            for ((total, part), first) in pairs.zip(first.as_chunks().0) {
+                *total = step(T::read(*first), T::read(*part)).write();
+            }
+        }
         None => {
-            pairs.for_each(|(total, part)| *total = step(T::read(*total), T::read(*part)).write())
+            for (total, part) in pairs {
+                *total = step(T::read(*total), T::read(*part)).write();
+            }
         }
     }
 }
@@ -109,14 +139,17 @@ macro_rules! element {
             fn write(self) -> [u8; $size] {
                 self.to_le_bytes()
             }
+            #[inline(always)]
             fn sum(self, $b: Self) -> Self {
                 let $a = self;
                 $sum
             }
+            #[inline(always)]
             fn least(self, $b: Self) -> Self {
                 let $a = self;
                 $least
             }
+            #[inline(always)]
             fn greatest(self, $b: Self) -> Self {
                 let $a = self;
                 $greatest
@@ -138,12 +171,35 @@ macro_rules! float {
     };
 }
 
+macro_rules! half {
+    ($type:ident, $infinity:literal) => {
+        impl $type {
+            fn from_le_bytes(bytes: [u8; 2]) -> Self {
+                Self(u16::from_le_bytes(bytes))
+            }
+            fn to_le_bytes(self) -> [u8; 2] {
+                self.0.to_le_bytes()
+            }
+            fn is_nan(self) -> bool {
+                self.0 & 0x7fff > $infinity
+            }
+        }
+        element!(
+            $type,
+            2,
+            |a, b| Self::narrow(a.widen() + b.widen()),
+            if (rank(b.0) < rank(a.0)) & !a.is_nan() | b.is_nan() { b } else { a },
+            if (rank(b.0) > rank(a.0)) & !a.is_nan() | b.is_nan() { b } else { a }
+        );
+    };
+}
+
 element!(i32, 4, |a, b| a.wrapping_add(b), a.min(b), a.max(b));
 element!(i64, 8, |a, b| a.wrapping_add(b), a.min(b), a.max(b));
 float!(f32, 4, 0x7fc0_0000);
 float!(f64, 8, 0x7ff8_0000_0000_0000);
-float!(f16, 2, 0x7e00);
-float!(bf16, 2, 0x7fc0);
+half!(F16, 0x7c00);
+half!(Bf16, 0x7f80);
 
 #[cfg(test)]
 mod tests {
@@ -169,8 +225,25 @@ mod tests {
         check(ElementType::F32, &[1.5_f32, -2.0, 4.0], [3.5, -2.0, 4.0]);
         check(ElementType::F64, &[1.5_f64, -2.0, 4.0], [3.5, -2.0, 4.0]);
         let (parts, expected) = ([1.5, -2.0, 4.0], [3.5, -2.0, 4.0]);
-        check(ElementType::F16, &parts.map(f16::from_f32), expected.map(f16::from_f32));
-        check(ElementType::Bf16, &parts.map(bf16::from_f32), expected.map(bf16::from_f32));
+        check(ElementType::F16, &parts.map(F16::narrow), expected.map(F16::narrow));
+        check(ElementType::Bf16, &parts.map(Bf16::narrow), expected.map(Bf16::narrow));
+    }
+
+    #[test]
+    fn wide_vectors_give_the_same_bits() {
+        let noise =
+            |seed| (0..1000).flat_map(move |at| crate::ids::digest([seed, at]).to_le_bytes());
+        let (first, part): (Vec<_>, Vec<_>) = (noise(1).collect(), noise(2).collect());
+        for &element in ElementType::ALL {
+            for &reduction in Reduction::ALL {
+                let [narrow, wide] = [fold_in, widest_fold()].map(|fold| {
+                    let mut total = vec![0; part.len()];
+                    fold(reduction, element, &mut total, Some(&first), &part);
+                    total
+                });
+                assert!(narrow == wide, "{reduction:?} of {element:?}");
+            }
+        }
     }
 
     #[test]
@@ -184,6 +257,8 @@ mod tests {
         let nan = f32::from_bits(0x7fc0_0000);
         check(ElementType::F32, &[1.0, nan, 2.0], [nan; 3]);
         check(ElementType::F32, &[nan, 1.0], [nan; 3]);
+        check(ElementType::F16, &[1.0, nan, -2.0].map(F16::narrow), [F16(0x7e00); 3]);
+        check(ElementType::Bf16, &[1.0, nan, -2.0].map(Bf16::narrow), [Bf16(0x7fc0); 3]);
         let (low, high) = (f32::NEG_INFINITY, f32::INFINITY);
         check(ElementType::F32, &[high, low], [nan, low, high]);
     }
