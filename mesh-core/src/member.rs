@@ -316,6 +316,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.groups.publish(now, group, operation, len, read)
     }
 
+    /// Between two rounds: the place of our next part, which holds what was published two rounds
+    /// ago. A host that writes the part there gives [`publish_step`](Self::publish_step) a `read`
+    /// that does nothing.
+    pub fn next_part(&mut self, group: GroupId) -> Option<&mut [u8]> {
+        self.groups.next_part(group)
+    }
+
     /// Publishes a last barrier, which makes the round before it stable. Nobody enters the group
     /// meanwhile. [`leave`](Self::leave) follows its completion.
     pub fn close(&mut self, now: Instant, group: GroupId) -> Result<(), PublishError> {

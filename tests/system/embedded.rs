@@ -40,6 +40,24 @@ fn on_members(count: usize, body: impl Fn(&mut Node, &Config) + Sync) {
 }
 
 #[test]
+fn parts_written_in_place_take_turns_in_two_places() {
+    on_members(2, |node, config| {
+        let len = 1_500_000;
+        let mut group = node.join(&GroupSpec::new("places", config.roster.members(), len)).unwrap();
+        node.enter(&mut group).unwrap();
+        let step = u8::try_from(node.id().index()).unwrap() + 1;
+        for times in [1, 1, 2, 2, 3] {
+            let add = |place: &mut [u8]| place.iter_mut().for_each(|byte| *byte += step);
+            let outcome = node.round_in_place(&mut group, Operation::AllGather, len, add).unwrap();
+            assert!(outcome.bytes == [vec![times; len], vec![2 * times; len]].concat());
+        }
+        let too_long = node.round_in_place(&mut group, SUM, len + 8, |_| unreachable!()).err();
+        assert!(matches!(too_long, Some(Error::Publish(PublishError::TooLong))));
+        node.close(&mut group).unwrap();
+    });
+}
+
+#[test]
 fn every_operation_gives_everyone_its_result() {
     on_members(3, |node, config| {
         let (me, all) = (node.id().index(), config.roster.members());
@@ -68,6 +86,22 @@ fn every_operation_gives_everyone_its_result() {
         assert!(matches!(ragged, Some(Error::Publish(PublishError::Ragged))));
         assert_eq!(node.round(&mut group, Operation::Barrier, &[]).unwrap().round.0, 5);
         node.close(&mut group).unwrap();
+        node.leave(group);
+    });
+}
+
+#[test]
+fn those_who_close_stay_until_the_last_is_through_the_barrier() {
+    on_members(3, |node, config| {
+        let all = config.roster.members();
+        let mut group = node.join(&GroupSpec::new("closing", all, 0)).unwrap();
+        node.enter(&mut group).unwrap();
+        if node.id() == member(2) {
+            node.round(&mut group, Operation::Barrier, &[]).unwrap();
+            assert_eq!(node.round(&mut group, Operation::Barrier, &[]).unwrap().participants, all);
+        } else {
+            node.close(&mut group).unwrap();
+        }
         node.leave(group);
     });
 }

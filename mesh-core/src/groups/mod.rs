@@ -238,6 +238,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         Ok(is_whole)
     }
 
+    pub(crate) fn next_part(&mut self, id: GroupId) -> Option<&mut [u8]> {
+        self.get_mut(id).next_part()
+    }
+
     pub(crate) fn close(&mut self, now: Instant, id: GroupId) -> Result<(), PublishError> {
         self.publish(now, id, Operation::Barrier, 0, |_, _| ())?;
         self.get_mut(id).mark_closing();

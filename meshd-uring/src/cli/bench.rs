@@ -36,6 +36,9 @@ pub(super) struct Arguments {
     /// Send the parts unprotected
     #[arg(long)]
     plain_rounds: bool,
+    /// Write each part where it is sent from, with no copy (embedded only)
+    #[arg(long)]
+    in_place: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -74,7 +77,10 @@ impl Arguments {
 }
 
 pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
-    let Arguments { op, mode, period, .. } = *arguments;
+    let Arguments { op, mode, period, in_place, .. } = *arguments;
+    if in_place && mode != Mode::Embedded {
+        return Err(wrong_call("--in-place is for embedded nodes; leave out --mode"));
+    }
     arguments.part_len(target.local.unwrap_or(1)).map_err(wrong_call)?;
     let fleet = target.reach(arguments.plain_rounds)?;
     let status = fleet.daemons.working_status()?;
@@ -88,15 +94,24 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
         ));
     }
     let (rounds, group) = (arguments.rounds(bytes), group_name("bench"));
-    let task =
-        Task { mode, op, bytes, rounds, period, plain_rounds, group, members: members.bits() };
+    let task = Task {
+        mode,
+        op,
+        bytes,
+        rounds,
+        period,
+        plain_rounds,
+        in_place,
+        group,
+        members: members.bits(),
+    };
 
     let timings = time(&fleet.daemons, &task)?;
 
     let Timings { mean_us, p50_us, p99_us, p9999_us, max_us } = timings;
     let figures = serde_json::json!({
         "op": op, "mode": mode, "members": members.len(), "bytes": bytes, "rounds": rounds,
-        "plain_rounds": plain_rounds,
+        "plain_rounds": plain_rounds, "in_place": in_place,
         "mean_us": mean_us, "p50_us": p50_us, "p99_us": p99_us, "p9999_us": p9999_us, "max_us": max_us,
     });
     let text = if arguments.json {

@@ -158,6 +158,23 @@ impl Node {
         self.finish(group)
     }
 
+    /// As [`round`](Self::round), with no copy: `write` makes the part of `len` bytes where it is
+    /// sent from. Two places take turns, and each holds what was last written to it.
+    pub fn round_in_place(
+        &mut self,
+        group: &mut Group,
+        operation: Operation,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<Outcome<'_>, Error> {
+        // With no place, the publication fails or finds a notice waiting.
+        if let Some(place) = self.engine.links.core.next_part(group.id) {
+            write(place.get_mut(..len).ok_or(PublishError::TooLong)?);
+        }
+        self.begin(group, |core, now, id| core.publish_step(now, id, operation, len, |_, _| ()))?;
+        self.finish(group)
+    }
+
     /// Waits on for a round that ended in [`Error::TimedOut`].
     pub fn resume(&mut self, group: &mut Group) -> Result<Outcome<'_>, Error> {
         self.engine.now = clock::now();
@@ -165,9 +182,26 @@ impl Node {
     }
 
     /// Runs a last barrier, which makes the round before it stable. [`leave`](Self::leave) follows.
+    ///
+    /// It stays, for the dead time at most, until the others are through the barrier too: nodes
+    /// that left sooner could take the quorum with them.
     pub fn close(&mut self, group: &mut Group) -> Result<(), Error> {
-        self.begin(group, |core, now, id| core.close(now, id).map(|()| true))?;
-        self.finish(group).map(drop)
+        let barrier = |core: &mut Core, now, id| core.close(now, id).map(|()| true);
+        self.begin(group, barrier)?;
+        self.finish(group)?;
+
+        // Whoever completes a second barrier knows that all have completed the first.
+        self.begin(group, barrier)?;
+        let engine = &mut self.engine;
+        let until = engine.now + engine.links.core.config().dead_time;
+        while engine.now < until && engine.links.core.has_quorum() && !engine.halted {
+            engine.links.transmit(engine.now);
+            if engine.links.core.peek_notice(group.id).is_some() && engine.links.is_flushed() {
+                break;
+            }
+            engine.turn(until, |_, _| ());
+        }
+        Ok(())
     }
 
     /// Leaves at once. The others go on as if this participant were lost.

@@ -30,6 +30,8 @@ pub(super) enum Contender {
     OpenMpiYielding,
     Mpich,
     MeshPlain,
+    /// Plain, and with no copy of the part, like the bare loops.
+    MeshInPlace,
     MeshEncrypted,
     MeshAttached,
 }
@@ -119,6 +121,7 @@ impl<'a> Contenders<'a> {
                 let flags = match ours {
                     Contender::MeshEncrypted => "",
                     Contender::MeshAttached => "--plain-rounds --mode attached",
+                    Contender::MeshInPlace => "--plain-rounds --in-place",
                     _ => "--plain-rounds",
                 };
                 let fleet = pair.map_or(format!("--local {members}"), |rack| {

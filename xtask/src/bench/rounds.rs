@@ -70,10 +70,11 @@ impl Race {
 const MPI: [Contender; 2] = [OpenMpi, Mpich];
 
 pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
-    const ALL: [Contender; 6] = [BareSockets, BareUring, MeshPlain, OpenMpi, Mpich, MeshEncrypted];
+    const ALL: [Contender; 7] =
+        [BareSockets, BareUring, MeshInPlace, MeshPlain, OpenMpi, Mpich, MeshEncrypted];
     let contenders = Contenders::build(&bench.programs, None)?;
     let (mut ratios, mut bars, mut product) = (Vec::new(), Vec::new(), 1.0);
-    report.table("round, µs | bare sockets | bare io_uring | mesh, plain | Open MPI | MPICH | mesh, encrypted");
+    report.table("round, µs | bare sockets | bare io_uring | mesh, in place | mesh, plain | Open MPI | MPICH | mesh, encrypted");
     for op in OPERATIONS {
         for (size, bytes, rounds) in SIZES {
             let runners = if op == "allgather" { &ALL[..] } else { &ALL[2..] };
@@ -84,6 +85,8 @@ pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
             let [plain, encrypted] =
                 [MeshPlain, MeshEncrypted].map(|ours| race.ratio(ours, &MPI, P50));
             let bare = (op == "allgather").then(|| race.ratio(MeshPlain, &[BareUring], P50));
+            let in_place = bare.map(|_| race.ratio(MeshInPlace, &[BareUring], P50));
+            let cell = |ratio: Option<f64>| ratio.map(|it| format!("{it:.2}")).unwrap_or_default();
             let by_ring =
                 (0..bench.turns).map(|_| cipher::by_ring(bytes)).collect::<Result<Spread>>()?;
             let cipher = by_ring.median().min(cipher::by_openssl(bytes)?);
@@ -91,9 +94,10 @@ pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
             let allowed =
                 race.ratio(MeshEncrypted, &[MeshPlain], P50) * plain_us / (plain_us + 1.2 * cipher);
             ratios.push(format!(
-                "{op} {size} | {plain:.2} | {:.2} | {} | {encrypted:.2} | {cipher:.1} | {allowed:.2}",
+                "{op} {size} | {plain:.2} | {:.2} | {} | {} | {encrypted:.2} | {cipher:.1} | {allowed:.2}",
                 race.ratio(MeshPlain, &MPI, P99),
-                bare.map(|ratio| format!("{ratio:.2}")).unwrap_or_default(),
+                cell(bare),
+                cell(in_place),
             ));
             bars.push((
                 format!("{op} {size}"),
@@ -102,7 +106,7 @@ pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
             product *= plain;
         }
     }
-    report.table("ratio | plain / MPI | the same at p99 | plain / bare io_uring | encrypted / MPI | AES-GCM, µs | encrypted / (plain + 1.2 AES-GCM)");
+    report.table("ratio | plain / MPI | the same at p99 | plain / bare io_uring | in place / bare io_uring | encrypted / MPI | AES-GCM, µs | encrypted / (plain + 1.2 AES-GCM)");
     ratios.iter().for_each(|row| report.row(row));
     report.line(format!(
         "\nThe geometric mean of plain / MPI is {:.2}.",

@@ -9,6 +9,16 @@ use crate::wire::{Frame, Part, Piece, Stage};
 use crate::{Instant, MemberId, Operation, PublishError};
 
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
+    /// Where our next part goes, while the participant is between two rounds.
+    pub(crate) fn next_part(&mut self) -> Option<&mut [u8]> {
+        let round = self.round();
+        let is_free =
+            self.inside && self.notice.is_none() && self.inbox.begun(self.me, round).is_none();
+        // Our part in the round before last lay there. Everyone has published since, so has it.
+        let place = self.layout.part(self.me, round);
+        is_free.then(|| &mut self.memory.as_mut()[place..][..self.shape.part_capacity])
+    }
+
     /// Takes the next step's worth of our part from `read`, and says whether that was the last.
     pub(crate) fn publish(
         &mut self,

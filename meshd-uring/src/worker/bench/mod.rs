@@ -39,6 +39,7 @@ pub(crate) struct Task {
     pub rounds: usize,
     pub period: Option<Duration>,
     pub plain_rounds: bool,
+    pub in_place: bool,
     pub group: String,
     pub members: u64,
 }
@@ -177,10 +178,18 @@ fn embedded(task: &Task, start: Start, rank: usize, dir: &Path) -> Result<Vec<Du
         "the nodes did not link; let the members reach each other's high ports, or use --mode attached",
     )?;
     node.set_timeout(Some(Duration::from_secs(60)));
+    let (operation, mut places_filled) = (task.op.operation(), 0);
     let samples = sample(task, &mut workload, |workload, due| {
         await_due(due, |span| Ok(node.drive(span)?))?;
         let began = Instant::now();
-        let outcome = node.round(&mut group, task.op.operation(), &workload.part)?;
+        let outcome = if task.in_place {
+            let changed = if places_filled < 2 { &workload.part } else { workload.stamp() };
+            places_filled += 1;
+            let write = |place: &mut [u8]| place[..changed.len()].copy_from_slice(changed);
+            node.round_in_place(&mut group, operation, task.bytes, write)?
+        } else {
+            node.round(&mut group, operation, &workload.part)?
+        };
         let took = began.elapsed();
         workload.check(outcome.participants, outcome.bytes).map(|()| took)
     })?;

@@ -72,6 +72,11 @@ impl Workload {
         }
     }
 
+    /// The start of the part, which is all that changes.
+    pub(super) fn stamp(&self) -> &[u8] {
+        &self.part[..self.part.len().min(size_of::<f32>())]
+    }
+
     pub(super) fn result_len(&self) -> usize {
         self.expected.len()
     }
