@@ -7,8 +7,6 @@ use anyhow::{Result, ensure};
 use crate::shell::{self, cargo, limited};
 use crate::{bench, ptx, root};
 
-const BARE_METAL: &str = "thumbv7em-none-eabihf";
-
 pub(crate) fn run() -> Result<()> {
     for arguments in [
         "fmt --all --check",
@@ -34,8 +32,8 @@ pub(crate) fn run() -> Result<()> {
     shell::run(lint.env("RUSTFLAGS", "--cfg fuzzing"))?;
     eprintln!("== Python");
     crate::python::check()?;
-    eprintln!("== the core on {BARE_METAL}");
-    bare_metal()?;
+    eprintln!("== firmware");
+    crate::firmware::run()?;
     eprintln!("== PTX");
     ptx::run(true)?;
     eprintln!("== the simulator");
@@ -46,17 +44,6 @@ pub(crate) fn run() -> Result<()> {
     bench::smoke()?;
     eprintln!("== cargo install");
     installs()
-}
-
-/// Where rustup has no such target, `RUST_SRC` names the `library` directory of Rust's source.
-fn bare_metal() -> Result<()> {
-    let mut build = cargo();
-    build.args(["build", "--locked", "--package", "mesh-core", "--target", BARE_METAL]);
-    if let Some(source) = std::env::var_os("RUST_SRC") {
-        build.arg("-Zbuild-std=core").env("RUSTC_BOOTSTRAP", "1");
-        build.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
-    }
-    shell::run(&mut build)
 }
 
 /// The installed commands work with no checkout beside them.

@@ -3,6 +3,7 @@
 mod abi;
 mod bench;
 mod ci;
+mod firmware;
 mod fuzz;
 mod gpu_check;
 mod nvrtc;
@@ -27,6 +28,8 @@ enum Task {
     },
     /// Build a check of the CUDA backend that runs on a GPU machine with no cargo
     GpuCheck,
+    /// Build and check the core for hosts with no operating system
+    Firmware,
     /// Run every check beyond `cargo test --workspace`
     Ci,
     /// Fuzz every decoder
@@ -56,6 +59,7 @@ fn main() -> Result<()> {
         Task::Ptx { check } => ptx::run(check),
         Task::GpuCheck => gpu_check::run(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
+        Task::Firmware => firmware::run(),
         Task::Ci => ci::run(),
         Task::Bench(bench) => bench.run(),
         Task::Sim { arguments } => simulate("storms", &arguments),
