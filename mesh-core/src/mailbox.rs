@@ -11,6 +11,7 @@ use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::limits::MAX_MEMBERS;
+use crate::{Completion, Entry, Epoch, MemberSet, Notice, Round, RoundError};
 
 /// "MBOX", as a little-endian word.
 pub const MAGIC: u32 = u32::from_le_bytes(*b"MBOX");
@@ -25,6 +26,9 @@ pub const REPLY_OFFSET: usize = 0x80;
 pub const DAEMON_ASLEEP_OFFSET: usize = 0xc0;
 /// A `u32` that the participant sets while it sleeps on a futex at [`Reply::sequence`].
 pub const PARTICIPANT_ASLEEP_OFFSET: usize = 0x100;
+/// A `u32` that the participant's process sets once the daemon has died, for a kernel on a GPU,
+/// which cannot watch the socket.
+pub const DAEMON_LOST_OFFSET: usize = 0x104;
 /// A `u32` per member id: the length of its part in the latest all-gather.
 pub const LENGTHS_OFFSET: usize = 0x140;
 /// The first byte past the fixed fields.
@@ -33,6 +37,8 @@ pub const FIXED_SIZE: usize = LENGTHS_OFFSET + 4 * MAX_MEMBERS;
 /// In [`Request::operation`]: wait to enter the group. It is the first request, and the one that
 /// follows [`ReplyKind::Evicted`].
 pub const ENTER: u32 = 0;
+/// In [`Request::operation`]: a last barrier, during which nobody enters the group.
+pub const CLOSE: u32 = 0xff;
 
 /// At offset 0, written once by the daemon. The three regions are aligned to 64 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -67,7 +73,7 @@ pub struct Header {
 pub struct Request {
     /// One more than the last request's, wrapping. Starts at 0.
     pub sequence: u32,
-    /// [`ENTER`], or an [`Operation::code`](crate::Operation::code).
+    /// [`ENTER`], [`CLOSE`] or an [`Operation::code`](crate::Operation::code).
     pub operation: u32,
     /// The length of the part.
     pub len: u32,
@@ -91,6 +97,28 @@ pub struct Reply {
     pub culprits: u64,
     /// The length of the result.
     pub len: u64,
+}
+
+impl Reply {
+    /// The news that it carries. An invalid request has none.
+    pub fn notice(&self) -> Option<Notice> {
+        let (round, epoch) = (Round(self.round), Epoch(self.epoch));
+        let [participants, culprits] = [self.participants, self.culprits].map(MemberSet::from_bits);
+        let entered =
+            |handed_over| Notice::Entered(Entry { round, epoch, participants, handed_over });
+        let completed = |error| Notice::Completed(Completion { round, epoch, participants, error });
+        Some(match ReplyKind::ALL.get(self.kind as usize)? {
+            ReplyKind::Result => completed(None),
+            ReplyKind::Entered => entered(false),
+            ReplyKind::HandedOver => entered(true),
+            ReplyKind::Evicted => Notice::Evicted,
+            ReplyKind::Mismatch => completed(Some(RoundError::Mismatch(culprits))),
+            ReplyKind::RootLost => completed(Some(RoundError::RootLost)),
+            ReplyKind::TooLarge => completed(Some(RoundError::TooLarge)),
+            ReplyKind::Refused => Notice::Refused(culprits),
+            ReplyKind::Invalid => return None,
+        })
+    }
 }
 
 /// How a request ended.

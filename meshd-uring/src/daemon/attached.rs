@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use mesh_core::limits::MAX_MEMBERS;
-use mesh_core::mailbox::{ENTER, Reply, ReplyKind, Request};
+use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
 use mesh_core::{GroupId, GroupSpec, Instant, MemberSet, Notice, Operation};
 use mesh_core::{PublishError, RoundError};
 
@@ -82,9 +82,14 @@ impl Attached {
         if !self.inside {
             return (request.operation == ENTER).then_some(Stage::Waiting);
         }
-        let operation = Operation::from_code(request.operation)?;
-        let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
-        match core.publish_step(now, self.group, operation, request.len as usize, read) {
+        let published = if request.operation == CLOSE {
+            core.close(now, self.group).map(|()| true)
+        } else {
+            let operation = Operation::from_code(request.operation)?;
+            let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
+            core.publish_step(now, self.group, operation, request.len as usize, read)
+        };
+        match published {
             Ok(false) => Some(Stage::Publishing),
             // Out of turn means that a notice has come first, and that is the reply.
             Ok(true) | Err(PublishError::OutOfTurn) => Some(Stage::Waiting),
