@@ -12,11 +12,9 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
 use clap::Parser;
-use mesh_core::mailbox::{ENTER, ReplyKind};
-use meshd_uring::harness::Mailbox;
-use meshd_uring::{ElementType, GroupSpec, MemberSet, Operation, Reduction};
+use meshd_uring::attached::Participant;
+use meshd_uring::{ElementType, Error, GroupSpec, MemberSet, Operation, Reduction};
 use rustix::time::{ClockId, clock_gettime};
 
 #[derive(Parser)]
@@ -33,7 +31,11 @@ struct Options {
 fn main() {
     let options = Options::parse();
     loop {
-        let _lost_the_daemon = take_part(&options);
+        if let Err(error @ (Error::Round(_) | Error::Refused(_) | Error::Publish(_))) =
+            take_part(&options)
+        {
+            println!("failed {error:?}");
+        }
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -46,43 +48,38 @@ fn request(options: &Options, hash: u64, member: u32) -> (Operation, Vec<u8>) {
     (operation, hash.rotate_left(member).to_le_bytes().repeat(words))
 }
 
-fn take_part(options: &Options) -> Result<()> {
+fn take_part(options: &Options) -> Result<(), Error> {
     let spec = GroupSpec::new("ledger", MemberSet::first(options.members), options.large.max(8));
-    let mailbox = Mailbox::attach(&options.dir, &spec.with_state(8))?;
-    let header = *mailbox.header();
-    let (mut inside, mut provisional, mut state) = (false, None, [0; 8]);
+    let mut participant = Participant::join(&options.dir, &spec.with_state(8))?;
     loop {
-        let (operation, part) = request(options, u64::from_le_bytes(state), header.member);
-        let began = Instant::now();
-        let reply = mailbox.call(if inside { operation.code() } else { ENTER }, &part)?;
-        let (epoch, round) = (reply.epoch, reply.round);
-        match ReplyKind::ALL[reply.kind as usize] {
-            ReplyKind::Result => {
-                let (now, took) = (clock_gettime(ClockId::Monotonic), began.elapsed().as_nanos());
-                let mut result = vec![0; usize::try_from(reply.len)?];
-                mailbox.read(header.result_offset, &mut result);
-                let mut hasher = DefaultHasher::new();
-                for bytes in [&state[..], &reply.participants.to_le_bytes(), &result] {
-                    hasher.write(bytes);
-                }
-                state = hasher.finish().to_le_bytes();
-                mailbox.write(header.state_offset, &state);
-                let (hash, now) = (hasher.finish(), now.tv_sec * 1_000_000_000 + now.tv_nsec);
-                let line =
-                    format!("stable {epoch} {round} {hash} {} {now} {took}", reply.participants);
-                provisional.replace(line).into_iter().for_each(|stable| println!("{stable}"));
-                std::thread::sleep(options.pause);
-            }
-            ReplyKind::Entered | ReplyKind::HandedOver => {
-                mailbox.read(header.state_offset, &mut state);
-                println!("entered {epoch} {round}");
-                inside = true;
-            }
-            ReplyKind::Evicted => (inside, provisional) = (false, None),
-            other => {
-                println!("failed {other:?}");
-                bail!("a round failed");
-            }
+        let entry = participant.enter()?;
+        println!("entered {} {}", entry.epoch.0, entry.round.0);
+        match run_rounds(options, &mut participant) {
+            Err(Error::Evicted) => {}
+            ended => return ended,
         }
+    }
+}
+
+fn run_rounds(options: &Options, participant: &mut Participant) -> Result<(), Error> {
+    let mut hash = u64::from_le_bytes(*participant.state()?.first_chunk().expect("it has 8 bytes"));
+    let mut provisional = None;
+    loop {
+        let (operation, part) = request(options, hash, participant.id().into());
+        let began = Instant::now();
+        let outcome = participant.round(operation, &part)?;
+        let (now, took) = (clock_gettime(ClockId::Monotonic), began.elapsed().as_nanos());
+        let (epoch, round, members) =
+            (outcome.epoch.0, outcome.round.0, outcome.participants.bits());
+        let mut hasher = DefaultHasher::new();
+        for bytes in [&*outcome.state, &members.to_le_bytes()[..], outcome.bytes] {
+            hasher.write(bytes);
+        }
+        hash = hasher.finish();
+        outcome.state.copy_from_slice(&hash.to_le_bytes());
+        let now = now.tv_sec * 1_000_000_000 + now.tv_nsec;
+        let line = format!("stable {epoch} {round} {hash} {members} {now} {took}");
+        provisional.replace(line).into_iter().for_each(|stable| println!("{stable}"));
+        std::thread::sleep(options.pause);
     }
 }

@@ -1,5 +1,7 @@
 //! What the library's calls fail with.
 
+use std::path::Path;
+
 use mesh_core::{JoinError, MemberSet, PublishError, RoundError};
 
 /// Why a call failed. Its text is one line, with the cause and a remedy where there is one.
@@ -25,16 +27,29 @@ pub enum Error {
     /// was stable. It goes on by entering again.
     #[error("this member was evicted from its group; enter the group again")]
     Evicted,
-    /// The node's timeout passed. What was waited for is still under way.
+    /// The timeout passed. What was waited for is still under way.
     #[error("the wait timed out; see `mesh status` for who is late")]
     TimedOut,
     /// A member asked the whole fleet to stop.
     #[error("the fleet was stopped by `mesh down`")]
     Halted,
+    /// No daemon runs in the directory, or it has died. A participant goes on by joining anew.
+    #[error("{0}")]
+    NoDaemon(String),
+    /// An attached participant's call came at the wrong time, and did nothing.
+    #[error("{0}")]
+    Misuse(&'static str),
 }
 
 impl Error {
     pub(crate) fn setup(cause: anyhow::Error) -> Self {
         Self::Setup(format!("{cause:#}"))
+    }
+
+    pub(crate) fn no_daemon_in(dir: &Path) -> Self {
+        Self::NoDaemon(format!(
+            "no daemon is running in {dir:?}; start one with `mesh up --local N` or \
+             `meshd-uring`, or name its directory in MESH_DIR"
+        ))
     }
 }

@@ -1,4 +1,5 @@
-//! The Linux host of mesh. A [`Node`] makes a Rust program a member of a fleet.
+//! The Linux host of mesh. A [`Node`] makes a Rust program a member of a fleet, and an
+//! [`attached::Participant`] takes part in rounds through the daemon on its machine.
 //!
 //! ```
 //! use meshd_uring::{Config, ElementType, GroupSpec, Node, Operation, Reduction};
@@ -18,6 +19,7 @@
 //! # Ok::<(), meshd_uring::Error>(())
 //! ```
 
+pub mod attached;
 mod cli;
 mod clock;
 mod control;
@@ -43,6 +45,7 @@ mod run_dir;
 mod secure;
 mod slab;
 mod spinner;
+pub mod status;
 mod streams;
 mod table;
 mod user_text;
@@ -60,6 +63,11 @@ pub use cli::{daemon_main, mesh_main};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use resident::gpu_check;
+
+/// Where the `mesh` command looks for its daemon: `MESH_DIR`, or else `/dev/shm/mesh-UID`.
+pub fn default_dir() -> std::path::PathBuf {
+    run_dir::default_path()
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rounds.md")]

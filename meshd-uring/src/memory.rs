@@ -79,7 +79,15 @@ pub(crate) struct Shared(Mapping);
 impl Shared {
     /// Maps the first `len` bytes of `file`, which must be that long.
     pub(crate) fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        Self::map_for(ProtFlags::READ | ProtFlags::WRITE, file, len)
+    }
+
+    /// The same for a reader, whose loads must all be relaxed.
+    pub(crate) fn map_read_only(file: impl AsFd, len: usize) -> io::Result<Self> {
+        Self::map_for(ProtFlags::READ, file, len)
+    }
+
+    fn map_for(access: ProtFlags, file: impl AsFd, len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
         Ok(Self(Mapping::new(base, len)))
@@ -89,7 +97,6 @@ impl Shared {
         self.0.base.as_ptr()
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn len(&self) -> usize {
         self.0.len
     }
@@ -97,6 +104,11 @@ impl Shared {
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.0.len && len <= self.0.len - offset, "access past the mapping");
         self.base().wrapping_add(offset)
+    }
+
+    /// For a participant, whom the mailbox's protocol tells when the bytes are its own.
+    pub(crate) fn region(&self, offset: usize, len: usize) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.at(offset, len), len)
     }
 
     pub(crate) fn word(&self, offset: usize) -> &AtomicU32 {

@@ -1,9 +1,12 @@
-//! The status block, read with nothing but the offsets in the manual.
+//! The status block, read with nothing but the offsets in the manual, and through the library.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use meshd_uring::attached::Participant;
+use meshd_uring::status::{self, unpad};
+use meshd_uring::{Error, GroupSpec, MemberSet};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -128,4 +131,75 @@ fn a_live_daemon_puts_back_its_removed_files() {
     fleet.await_states(0, &["up"]);
     eventually("the block", || fleet.dir(0).join("status").exists().then_some(()));
     assert!(Block::open(&fleet.dir(0)).is_live() && !old.is_live());
+}
+
+#[test]
+fn the_librarys_reader_names_the_members_the_groups_and_who_is_late() {
+    let mut fleet = Fleet::up(2, &[]);
+    let _early = Participant::join(fleet.dir(1), &GroupSpec::new("pair", MemberSet::first(2), 0));
+    let mut block = status::Block::open(fleet.dir(1)).unwrap();
+    let status = eventually("a stall", || block.read().ok().filter(|it| it.waiting_for.is_some()));
+    assert_eq!((status.id.index(), status.waiting_for.unwrap().index()), (1, 0));
+    assert_eq!((u64::from(status.pid), status.quorum), (fleet.process(1).pid(), true));
+    assert_eq!(status.view.unwrap().1, MemberSet::first(2));
+    let members = status.members.iter().map(|member| (member.state, unpad(&member.arch)));
+    assert!(members.eq([(UP, std::env::consts::ARCH); 2]));
+    assert!(status.groups.iter().map(|group| (unpad(&group.name), group.owing)).eq([("pair", 1)]));
+}
+
+#[test]
+fn the_librarys_reader_tells_a_dead_or_stopped_daemon_and_finds_the_next() {
+    let is_gone = |block: &mut status::Block| matches!(block.read(), Err(Error::NoDaemon(_)));
+    // Longer than the test's patience, so the heartbeat alone would not tell.
+    let mut fleet = Fleet::up(1, &["--dead-time=1h"]);
+    let mut block = status::Block::open(fleet.dir(0)).unwrap();
+    assert!(!is_gone(&mut block));
+    fleet.signal(0, Signal::KILL);
+    eventually("the death", || is_gone(&mut block).then_some(()));
+    assert!(matches!(status::Block::open(fleet.dir(0)), Err(Error::NoDaemon(_))));
+
+    fleet.start(0, &["--dead-time=300ms"]);
+    let pid = eventually("the next daemon", || block.read().ok()).pid;
+    assert_eq!(u64::from(pid), fleet.process(0).pid());
+    fleet.signal(0, Signal::STOP);
+    eventually("the stop", || is_gone(&mut block).then_some(()));
+    fleet.signal(0, Signal::CONT);
+    eventually("its return", || block.read().ok());
+}
+
+#[test]
+fn the_librarys_reader_refuses_a_damaged_block() {
+    let mut fleet = Fleet::up(1, &["--dead-time=1h"]);
+    let sound = eventually("a copy between updates", || {
+        let [first, second] = [(); 2].map(|()| fs::read(fleet.dir(0).join("status")).unwrap());
+        (first == second && first[0x14] % 2 == 0 && first[0x2bc] % 2 == 0).then_some(first)
+    });
+    fleet.signal(0, Signal::KILL);
+    let dir = tempfile::tempdir().unwrap();
+    let held = File::open(&dir).unwrap();
+    held.lock().unwrap();
+    let read = |bytes: &[u8]| {
+        fs::write(dir.path().join("status"), bytes).unwrap();
+        status::Block::open(&dir).and_then(|mut block| block.read())
+    };
+    assert_eq!(read(&sound).unwrap().members.len(), 1);
+    for len in [0, 100, 0x240] {
+        assert!(read(&sound[..len]).unwrap_err().to_string().contains("not a status block"));
+    }
+    for (at, word, complaint) in [
+        (0x00, 0, "not a status block"),
+        (0x08, 2, "of version 2"),
+        (0x0c, 0, "stopped updating"),
+        (0x18, 1, "not a status block"),
+        (0x4c, 1, "not a status block"),
+        (0x50, u32::MAX - 3, "not a status block"),
+        (0x50, 0x241, "not a status block"),
+        (0x54, 0, "not a status block"),
+        (0x5c, 65, "not a status block"),
+        (0x2bc, 1, "stopped updating"),
+    ] {
+        let mut damaged = sound.clone();
+        damaged[at..at + 4].copy_from_slice(&word.to_le_bytes());
+        assert!(read(&damaged).unwrap_err().to_string().contains(complaint), "at {at:#x}");
+    }
 }

@@ -1,5 +1,6 @@
 //! Whole-system tests: the two commands and the library, over real sockets.
 
+mod attached;
 mod block;
 mod commands;
 mod embedded;

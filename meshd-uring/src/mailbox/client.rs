@@ -20,7 +20,7 @@ use crate::spinner::Spinner;
 /// How long to watch for a reply before sleeping: a few rounds on a slow network.
 const SPIN: Duration = Duration::from_micros(100);
 /// How often a sleeper checks that its daemon lives.
-const LIVENESS_CHECK: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const LIVENESS_CHECK: Duration = Duration::from_millis(20);
 
 pub(crate) struct Client {
     memory: Shared,
@@ -51,19 +51,30 @@ impl Client {
         &self.header
     }
 
+    pub(crate) fn socket(&self) -> &UnixStream {
+        &self.socket
+    }
+
     /// Publishes `part` under `operation`, a mailbox operation word, and waits for the reply.
     pub(crate) fn call(&self, operation: u32, part: &[u8]) -> io::Result<Reply> {
         assert!(part.len() <= offset(self.header.part_capacity), "part past the capacity");
-        let word = self.memory.word(mailbox::REQUEST_OFFSET);
-        let sequence = word.load(Ordering::Relaxed).wrapping_add(1);
-        let len = u32::try_from(part.len()).map_err(io::Error::other)?;
         self.memory.write(offset(self.header.part_offset), part);
-        let request = Request { sequence, operation, len };
-        self.memory.write(mailbox::REQUEST_OFFSET + 4, &request.as_bytes()[4..]);
-        word.store(sequence, Ordering::Release);
-        self.nudge();
-        self.await_reply(sequence)?;
+        self.request(operation, u32::try_from(part.len()).map_err(io::Error::other)?);
+        self.await_reply(Duration::MAX)?;
         Ok(self.latest_reply())
+    }
+
+    /// Opens a request, whose part of `len` bytes is in its place.
+    pub(crate) fn request(&self, operation: u32, len: u32) {
+        let request = Request { sequence: self.requested().wrapping_add(1), operation, len };
+        self.memory.write(mailbox::REQUEST_OFFSET + 4, &request.as_bytes()[4..]);
+        self.memory.word(mailbox::REQUEST_OFFSET).store(request.sequence, Ordering::Release);
+        self.nudge();
+    }
+
+    /// The sequence number of the latest request.
+    pub(crate) fn requested(&self) -> u32 {
+        self.memory.word(mailbox::REQUEST_OFFSET).load(Ordering::Acquire)
     }
 
     /// Whole only while no request is open.
@@ -71,10 +82,6 @@ impl Client {
         let mut reply = Reply::default();
         self.memory.read(mailbox::REPLY_OFFSET, reply.as_mut_bytes());
         reply
-    }
-
-    pub(crate) fn read_result(&self, into: &mut [u8]) {
-        self.memory.read(offset(self.header.result_offset), into);
     }
 
     /// Wakes the daemon if it sleeps. It follows every request.
@@ -86,15 +93,25 @@ impl Client {
         }
     }
 
-    /// Waits for the reply to request `sequence`, and fails if the daemon dies first.
-    pub(crate) fn await_reply(&self, sequence: u32) -> io::Result<()> {
-        self.await_reply_unless(sequence, || false).map(drop)
+    /// Waits for the reply to the latest request, and returns false if `patience` runs out. It
+    /// fails if the daemon dies first.
+    pub(crate) fn await_reply(&self, patience: Duration) -> io::Result<bool> {
+        self.watch(self.requested(), patience, || false)
     }
 
-    /// As [`await_reply`](Self::await_reply), but returns false once `give_up` says so.
+    /// Waits for the reply to request `sequence`, and returns false once `give_up` says so.
     pub(crate) fn await_reply_unless(
         &self,
         sequence: u32,
+        give_up: impl Fn() -> bool,
+    ) -> io::Result<bool> {
+        self.watch(sequence, Duration::MAX, give_up)
+    }
+
+    fn watch(
+        &self,
+        sequence: u32,
+        patience: Duration,
         give_up: impl Fn() -> bool,
     ) -> io::Result<bool> {
         let answered = self.memory.word(mailbox::REPLY_OFFSET);
@@ -108,15 +125,21 @@ impl Client {
                 return Ok(true);
             }
             let now = clock::now();
-            if now - start < SPIN {
+            let waited = now - start;
+            if waited >= patience {
+                return self.check_daemon().map(|()| false);
+            } else if waited < SPIN {
                 self.spinner.pause(now);
                 continue;
             }
+            let nap = LIVENESS_CHECK.min(patience - waited).subsec_nanos().into();
+            let nap = futex::Timespec { tv_sec: 0, tv_nsec: nap };
             asleep.store(1, Ordering::Relaxed);
             fence(Ordering::SeqCst);
-            let woken = futex::wait(answered, futex::Flags::empty(), seen, Some(&LIVENESS_CHECK));
+            let woken = futex::wait(answered, futex::Flags::empty(), seen, Some(&nap));
             asleep.store(0, Ordering::Relaxed);
-            if woken == Err(Errno::TIMEDOUT) {
+            // Under a profiler's signals, no nap may ever last to its end.
+            if matches!(woken, Err(Errno::TIMEDOUT | Errno::INTR)) {
                 self.check_daemon()?;
             }
         }

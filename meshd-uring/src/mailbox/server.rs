@@ -93,7 +93,7 @@ impl Server {
         self.memory.write(mailbox::REPLY_OFFSET + 4, &reply.as_bytes()[4..]);
         let sequence = self.memory.word(mailbox::REPLY_OFFSET);
         sequence.store(reply.sequence, Ordering::Release);
-        // Pairs with the fence in `Client::await_reply`: one of us sees the other's store.
+        // Pairs with the fence in `Client::watch`: one of us sees the other's store.
         fence(Ordering::SeqCst);
         if self.memory.word(mailbox::PARTICIPANT_ASLEEP_OFFSET).load(Ordering::Relaxed) != 0 {
             let _ = futex::wake(sequence, futex::Flags::empty(), 1);

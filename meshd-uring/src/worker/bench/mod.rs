@@ -6,12 +6,12 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use mesh_core::mailbox::{ENTER, ReplyKind};
+use anyhow::{Context, Result};
 use mesh_core::{GroupSpec, MemberId, MemberSet};
 use serde::{Deserialize, Serialize};
 
 use super::Errand;
+use crate::attached::Participant;
 use crate::control::Attachment;
 use crate::hosts::{self, Host};
 use crate::resident::{self, Backend, Placement};
@@ -121,7 +121,7 @@ pub(super) fn run(errand: &Errand, task: &Task) -> Result<()> {
             samples?
         }
         Mode::Resident => resident(errand, task, &placement)?,
-        Mode::Attached => attached(errand, task, MemberId::new(status.id).context("no such id")?)?,
+        Mode::Attached => attached(errand, task)?,
     };
     errand.report(Report::Done(Timings::of(samples)))
 }
@@ -197,10 +197,12 @@ fn embedded(task: &Task, start: Start, rank: usize, dir: &Path) -> Result<Vec<Du
     Ok(samples)
 }
 
-fn attached(errand: &Errand, task: &Task, me: MemberId) -> Result<Vec<Duration>> {
-    let mut workload = Workload::new(task.op, me, MemberSet::from_bits(task.members), task.bytes);
-    let mailbox = errand.daemon.attach(task.attachment(task.bytes, 0))?;
-    mailbox.call(ENTER, &[])?;
+fn attached(errand: &Errand, task: &Task) -> Result<Vec<Duration>> {
+    let members = MemberSet::from_bits(task.members);
+    let spec = GroupSpec::new(&task.group, members, task.bytes);
+    let mut participant = Participant::join(&errand.daemon.dir, &spec)?;
+    let mut workload = Workload::new(task.op, participant.id(), members, task.bytes);
+    participant.enter()?;
     let mut result = vec![0; workload.result_len()];
     let samples = sample(task, &mut workload, |workload, due| {
         await_due(due, |span| {
@@ -208,13 +210,14 @@ fn attached(errand: &Errand, task: &Task, me: MemberId) -> Result<Vec<Duration>>
             Ok(())
         })?;
         let began = Instant::now();
-        let reply = mailbox.call(task.op.operation().code(), &workload.part)?;
-        mailbox.read_result(&mut result);
+        let outcome = participant.round(task.op.operation(), &workload.part);
+        let outcome = outcome.context("a round failed; run the benchmark again")?;
+        // MPI, which this is timed beside, also delivers into the caller's memory.
+        outcome.bytes.clone_into(&mut result);
         let took = began.elapsed();
-        ensure!(reply.kind == ReplyKind::Result as u32, "it was evicted; run the benchmark again");
-        workload.check(MemberSet::from_bits(reply.participants), &result).map(|()| took)
+        workload.check(outcome.participants, &result).map(|()| took)
     })?;
-    mailbox.call(mesh_core::Operation::Barrier.code(), &[])?;
+    participant.close()?;
     Ok(samples)
 }
 

@@ -1,0 +1,190 @@
+//! The library's attached `Participant`, through real daemons.
+
+use std::time::Duration;
+
+use meshd_uring::attached::Participant;
+use meshd_uring::{ElementType, Error, GroupSpec, JoinError, MemberId, MemberSet, Operation};
+use meshd_uring::{PublishError, Reduction, RoundError};
+use rustix::process::Signal;
+
+use crate::fleet::Fleet;
+use crate::process::{PATIENCE, eventually};
+
+const SUM: Operation = Operation::AllReduce(Reduction::Sum, ElementType::I64);
+const ONE: [u8; 8] = 1i64.to_le_bytes();
+
+fn member(index: usize) -> MemberId {
+    MemberId::new(index).unwrap()
+}
+
+fn spec(founders: usize) -> GroupSpec<'static> {
+    GroupSpec::new("attached", MemberSet::first(founders), 2 << 20).with_state(8)
+}
+
+fn join(fleet: &Fleet, id: usize, spec: &GroupSpec<'_>) -> Participant {
+    let mut participant = Participant::join(fleet.dir(id), spec).unwrap();
+    participant.set_timeout(Some(PATIENCE));
+    participant
+}
+
+/// On the first `COUNT` members, all entered.
+fn founders<const COUNT: usize>(fleet: &Fleet) -> [Participant; COUNT] {
+    let mut all = std::array::from_fn(|id| join(fleet, id, &spec(COUNT)));
+    for participant in &mut all {
+        assert_eq!(participant.enter().unwrap().participants, MemberSet::first(COUNT));
+    }
+    all
+}
+
+/// Opens a request, which the daemon then carries on with.
+fn times_out<T>(participant: &mut Participant, call: fn(&mut Participant) -> Result<T, Error>) {
+    participant.set_timeout(Some(Duration::ZERO));
+    assert!(matches!(call(participant), Err(Error::TimedOut)));
+    participant.set_timeout(Some(PATIENCE));
+}
+
+#[test]
+fn every_operation_gives_everyone_its_result() {
+    let fleet = Fleet::up(3, &[]);
+    let part = |id: MemberId| vec![u8::try_from(id.index()).unwrap(); 700_000 * id.index()];
+    let take_part = |mut me: Participant| {
+        let (id, all) = (me.id(), MemberSet::first(3));
+        let gathered = me.round(Operation::AllGather, &part(id)).unwrap();
+        assert_eq!((gathered.round.0, gathered.participants), (1, all));
+        assert!(all.iter().all(|id| gathered.part(id).unwrap() == part(id)));
+        assert_eq!(gathered.part(member(3)), None);
+
+        let term = (10i64 << id.index()).to_le_bytes();
+        me.start_in_place(SUM, 8, |place| place.copy_from_slice(&term)).unwrap();
+        let sum = me.wait().unwrap();
+        assert_eq!((sum.bytes, sum.part(member(0))), (&70i64.to_le_bytes()[..], None));
+        let from_one = Operation::Broadcast(member(1));
+        assert!(me.round(from_one, &part(id)).unwrap().bytes == part(member(1)));
+
+        let odd_one = if id == member(2) { Operation::Barrier } else { SUM };
+        let differing = RoundError::Mismatch(MemberSet::EMPTY.with(member(2)));
+        assert!(matches!(me.round(odd_one, &ONE), Err(Error::Round(why)) if why == differing));
+        let rootless = me.round(Operation::Broadcast(member(9)), &[]);
+        assert!(matches!(rootless, Err(Error::Round(RoundError::RootLost))));
+        assert_eq!(me.round(Operation::Barrier, &[]).unwrap().round.0, 6);
+        me.close().unwrap();
+    };
+    std::thread::scope(|scope| {
+        for participant in founders::<3>(&fleet) {
+            scope.spawn(|| take_part(participant));
+        }
+    });
+}
+
+#[test]
+fn a_call_out_of_turn_or_with_a_bad_part_publishes_nothing() {
+    let fleet = Fleet::up(1, &[]);
+    let mut me = join(&fleet, 0, &spec(1));
+    assert!(matches!(me.start(SUM, &ONE), Err(Error::Publish(PublishError::OutOfTurn))));
+    let entry = me.enter().unwrap();
+    assert!(matches!(me.wait(), Err(Error::Misuse(_))));
+    assert!(matches!(me.start(SUM, &[0; 7]), Err(Error::Publish(PublishError::Ragged))));
+    let too_long = me.start_in_place(SUM, 4 << 20, |_| unreachable!());
+    assert!(matches!(too_long, Err(Error::Publish(PublishError::TooLong))));
+
+    me.start(SUM, &ONE).unwrap();
+    assert!(matches!(me.start(SUM, &ONE), Err(Error::Misuse(_))));
+    assert!(matches!(me.state(), Err(Error::Misuse(_))));
+    assert!(matches!(me.close(), Err(Error::Misuse(_))));
+    assert_eq!(me.enter().unwrap(), entry);
+    assert_eq!(me.wait().unwrap().round.0, 1);
+}
+
+#[test]
+fn a_refusal_to_join_says_why() {
+    let fleet = Fleet::up(2, &[]);
+    let refusal = |spec| Participant::join(fleet.dir(0), &spec).err().unwrap();
+    assert!(matches!(refusal(spec(3)), Error::Join(JoinError::NotInRoster)));
+    assert!(matches!(
+        refusal(GroupSpec::new("", MemberSet::EMPTY, 0)),
+        Error::Join(JoinError::Name)
+    ));
+    let mut stepped = spec(2);
+    stepped.step_len = 64;
+    assert!(matches!(refusal(stepped), Error::Setup(_)));
+    assert!(matches!(Participant::join(fleet.dir(7), &spec(1)), Err(Error::NoDaemon(_))));
+
+    let (mut first, _other) = (join(&fleet, 0, &spec(2)), join(&fleet, 1, &spec(2).with_state(9)));
+    assert!(matches!(refusal(spec(2)), Error::Join(JoinError::AlreadyJoined)));
+    assert!(matches!(first.enter(), Err(Error::Refused(who)) if who.bits() == 0b10));
+}
+
+#[test]
+fn the_name_is_free_as_soon_as_a_participant_is_dropped() {
+    let fleet = Fleet::up(1, &["--poll=sleep"]);
+    for _ in 0..200 {
+        let [mut me] = founders(&fleet);
+        me.start(SUM, &ONE).unwrap();
+    }
+}
+
+#[test]
+fn the_others_go_on_without_one_that_left_and_hand_it_the_state_when_it_returns() {
+    let fleet = Fleet::up(2, &[]);
+    let [mut stayer, leaver] = founders(&fleet);
+    stayer.start(SUM, &ONE).unwrap();
+    times_out(&mut stayer, |stayer| stayer.wait().map(drop));
+    drop(leaver);
+    let alone = stayer.wait().unwrap();
+    assert_eq!((alone.bytes, alone.participants.bits()), (&ONE[..], 0b01));
+    alone.state.copy_from_slice(b"round 1.");
+
+    let mut newcomer = join(&fleet, 1, &spec(2));
+    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
+    times_out(&mut newcomer, Participant::enter);
+    stayer.start(SUM, &ONE).unwrap();
+    let entry = newcomer.enter().unwrap();
+    assert_eq!((entry.round.0, entry.handed_over), (2, true));
+    assert_eq!(newcomer.state().unwrap(), b"round 1.");
+    assert_eq!(newcomer.round(SUM, &ONE).unwrap().bytes, 2i64.to_le_bytes());
+}
+
+#[test]
+fn whoever_joins_a_closing_group_starts_the_next() {
+    let fleet = Fleet::up(3, &[]);
+    let [mut first, mut second] = founders(&fleet);
+    times_out(&mut first, Participant::close);
+    fleet.await_status(1, "the barrier", |status| status["groups"][0]["owing"][0] == 1);
+    let mut late = join(&fleet, 2, &spec(0));
+    fleet.await_status(2, "a verdict", |status| status["groups"][0]["owing"][0] == 0);
+    second.close().unwrap();
+    first.close().unwrap();
+    drop((first, second));
+    let entry = late.enter().unwrap();
+    assert_eq!((entry.round.0, entry.handed_over, entry.participants.bits()), (1, false, 0b100));
+}
+
+#[test]
+fn an_evicted_participant_enters_again() {
+    let mut fleet = Fleet::up(2, &["--dead-time=2s"]);
+    let [mut stayer, mut sleeper] = founders(&fleet);
+    fleet.signal(1, Signal::STOP);
+    stayer.round(SUM, &ONE).unwrap().state.copy_from_slice(b"round 1.");
+    fleet.signal(1, Signal::CONT);
+    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
+    assert!(matches!(sleeper.round(SUM, &ONE), Err(Error::Evicted)));
+    stayer.start(SUM, &ONE).unwrap();
+    assert!(sleeper.enter().unwrap().handed_over);
+    assert_eq!(sleeper.state().unwrap(), b"round 1.");
+}
+
+#[test]
+fn a_daemons_death_ends_a_wait_however_short_or_long() {
+    let mut fleet = Fleet::up(3, &[]);
+    let [_idle, mut waiter, mut poller] = founders(&fleet);
+    waiter.state().unwrap().fill(7);
+    for participant in [&mut waiter, &mut poller] {
+        participant.start(SUM, &ONE).unwrap();
+        fleet.signal(participant.id().index(), Signal::KILL);
+    }
+    assert!(matches!(waiter.wait(), Err(Error::NoDaemon(_))));
+    assert!(matches!(waiter.start(SUM, &ONE), Err(Error::NoDaemon(_))));
+    assert_eq!(waiter.state().unwrap(), [7; 8]);
+    poller.set_timeout(Some(Duration::ZERO));
+    eventually("the error", || matches!(poller.wait(), Err(Error::NoDaemon(_))).then_some(()));
+}
