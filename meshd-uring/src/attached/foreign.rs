@@ -9,7 +9,7 @@ use mesh_core::mailbox::{LENGTHS_OFFSET, REQUEST_OFFSET, Request};
 use mesh_core::{MemberSet, Operation};
 use zerocopy::IntoBytes;
 
-use super::{Doorbell, Participant, Stage};
+use super::{Doorbell, Outcome, Participant, Stage};
 use crate::mailbox::{Client, offset};
 use crate::{Error, status};
 
@@ -43,13 +43,18 @@ impl Memory {
     }
 
     /// A `u32` for each member id: the length of its part in the latest all-gather.
-    pub fn lengths(&self) -> *mut [u8] {
+    pub(super) fn lengths(&self) -> *mut [u8] {
         self.0.memory().region(LENGTHS_OFFSET, size_of::<[u32; MAX_MEMBERS]>())
     }
 
     fn region(&self, start: u64, len: u64) -> *mut [u8] {
         self.0.memory().region(offset(start), offset(len))
     }
+}
+
+/// After an all-gather: the length of each part, by member id.
+pub fn lengths<'a>(outcome: &Outcome<'a>) -> Option<&'a [[u8; 4]]> {
+    Some(outcome.lengths).filter(|lengths| !lengths.is_empty())
 }
 
 /// Every member in the roster of the daemon in `dir`.

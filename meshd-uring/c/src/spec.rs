@@ -1,0 +1,54 @@
+//! The one struct that the caller fills, which may be older or newer than ours.
+
+use std::ffi::{CStr, c_char};
+
+use meshd_uring::attached::{Participant, foreign};
+use meshd_uring::{Error, GroupSpec, MemberSet};
+
+/// What a participant declares when it joins. Fields that are not set must be zero.
+#[repr(C)]
+pub struct Spec {
+    /// sizeof(meshd_spec)
+    pub size: usize,
+    /// Participants with the same name are in the same group. It is 1 to 64 bytes of UTF-8.
+    pub name: *const c_char,
+    /// The group starts once these have joined, and anyone may enter after that. With 0, it is
+    /// every member in the roster.
+    pub participants: u64,
+    /// The longest part, in bytes. The same for all participants.
+    pub part_capacity: usize,
+    /// The length of the state that newcomers are handed. The same for all participants.
+    pub state_len: usize,
+    /// The daemon's directory. With NULL, it is MESH_DIR or else /dev/shm/mesh-UID.
+    pub dir: *const c_char,
+}
+
+/// Far above any size that the struct will reach, so a larger one was never set.
+const MAX_SIZE: usize = 4096;
+
+/// # Safety
+/// `spec` is null, or has as many bytes as its first field says, and its strings are C strings.
+pub(crate) unsafe fn join(spec: *const Spec) -> Result<Participant, Error> {
+    // SAFETY: every version of the struct begins with its size.
+    let size = *crate::error::required(unsafe { spec.cast::<usize>().as_ref() })?;
+    if !(size_of::<Spec>()..=MAX_SIZE).contains(&size) {
+        return Err(Error::Misuse("the spec's size is wrong; set it to sizeof(meshd_spec)"));
+    }
+    // SAFETY: it is at least as long as ours.
+    let (spec, bytes) = unsafe { (&*spec, std::slice::from_raw_parts(spec.cast::<u8>(), size)) };
+    if bytes[size_of::<Spec>()..].iter().any(|&byte| byte != 0) {
+        return Err(Error::Misuse("the spec sets a field that is newer than libmeshd; update it"));
+    }
+    // SAFETY: the caller vouches for the strings that are not null.
+    let (name, dir) = unsafe {
+        ((!spec.name.is_null()).then(|| CStr::from_ptr(spec.name)), crate::dir_or_default(spec.dir))
+    };
+    let name = name.and_then(|name| name.to_str().ok());
+    let name = name.ok_or(Error::Misuse("the spec's name is NULL or not UTF-8; name the group"))?;
+    let participants = match spec.participants {
+        0 => foreign::roster(&dir)?,
+        bits => MemberSet::from_bits(bits),
+    };
+    let declared = GroupSpec::new(name, participants, spec.part_capacity);
+    Participant::join(dir, &declared.with_state(spec.state_len))
+}

@@ -1,0 +1,265 @@
+"""A process's place in a group, and its rounds over arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshd import _native
+
+if TYPE_CHECKING:
+    from meshd._native import _Array as Array
+
+Reduction: TypeAlias = Literal["sum", "min", "max"]
+Element: TypeAlias = Literal["i32", "i64", "f16", "bf16", "f32", "f64"]
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A participant's entry into a group."""
+
+    round: int
+    """The round to publish first."""
+    epoch: int
+    """If it differs from the one before an eviction, rounds may have been lost."""
+    participants: tuple[int, ...]
+    """Who is in the group."""
+    handed_over: bool
+    """Whether the group's state came with it. If not, the participant goes on with its own."""
+
+
+# Not frozen, which would add a microsecond to each round.
+@dataclass(slots=True, eq=False)
+class Outcome:
+    """A completed round. It is stable once the next has completed."""
+
+    round: int
+    """Its number."""
+    epoch: int
+    """Its epoch."""
+    participants: tuple[int, ...]
+    """Whose parts are in it, in member order."""
+    result: NDArray[Any]
+    """What was filled of `out`, or else a new array of the part's type."""
+    lengths: tuple[int, ...]
+    """After an all-gather, the bytes in each of those parts. Otherwise it is empty."""
+
+    def part(self, member: int) -> NDArray[Any]:
+        """After an all-gather: the part of `member`, as a flat view of the result."""
+        if not self.lengths or member not in self.participants:
+            raise KeyError(f"round {self.round} gathered no part from member {member}")
+        place = self.participants.index(member)
+        start = sum(self.lengths[:place])
+        flat = self.result.reshape(-1).view(np.uint8)
+        return flat[start : start + self.lengths[place]].view(self.result.dtype)
+
+
+class Group:
+    """This process's place in a group that its daemon serves. A `with` block leaves it at its end.
+
+    A part or an `out` is a contiguous NumPy array, or anything else with the buffer protocol. Waits
+    release the GIL, and Ctrl-C interrupts them. One thread at a time may use the group, and a
+    forked child may not.
+    """
+
+    __slots__ = ("_native", "_out", "_part", "_regions", "_timeout")
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        part_capacity: int,
+        state_len: int = 0,
+        participants: Iterable[int] | None = None,
+        dir: str | PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Joins the group called `name`. `enter` follows.
+
+        A group that is under way waits for us from here on, so slow preparations come first.
+
+        Args:
+            name: Participants with the same name are in the same group.
+            part_capacity: The longest part, in bytes. The same for all participants.
+            state_len: The bytes of state that newcomers are handed. The same for all participants.
+            participants: The group starts once these members have joined, and anyone may enter
+                after that. With None, it is every member in the roster.
+            dir: The daemon's directory. With None, it is `MESH_DIR` or else `/dev/shm/mesh-UID`.
+            timeout: The first value of `timeout`.
+        """
+        self.timeout = timeout
+        declared = None if participants is None else list(participants)
+        self._native = _native.Participant(name, declared, part_capacity, state_len, dir)
+        self._regions = self._native.regions()
+        self._part: Array = _NOTHING
+        self._out: Array | None = None
+
+    @property
+    def id(self) -> int:
+        """The id of the daemon's member, which is the participant's own."""
+        return self._native.id
+
+    @property
+    def timeout(self) -> float | None:
+        """Bounds each wait, in seconds. With None there is no bound, and 0 only looks."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        if seconds is not None and not seconds >= 0:
+            raise ValueError(f"a timeout cannot be {seconds}; give 0 seconds or more, or None")
+        self._timeout = seconds
+
+    @property
+    def state(self) -> memoryview:
+        """What newcomers are handed. It starts as zeros, and outlives the group.
+
+        It must follow from the results alone. Do not change it during a round, nor touch it during
+        an entry.
+        """
+        return self._regions[2][:]
+
+    @property
+    def part_memory(self) -> memoryview:
+        """Where the daemon reads parts. A part that starts here is not copied.
+
+        Do not change it during a round.
+        """
+        return self._regions[0][:]
+
+    @property
+    def result_memory(self) -> memoryview:
+        """Where the daemon writes results. An `out` that starts here needs no copy.
+
+        Every round overwrites it.
+        """
+        return self._regions[1][:]
+
+    def enter(self) -> Entry:
+        """Waits until the participant is in, at first and after `EvictedError`.
+
+        If the group is under way, its state replaces ours. After a timeout, another call waits on.
+        """
+        return Entry(*self._native.enter(self._timeout))
+
+    def all_reduce(
+        self,
+        part: Array,
+        reduction: Reduction = "sum",
+        *,
+        out: Array | None = None,
+        element: Element | None = None,
+    ) -> Outcome:
+        """Folds the parts element by element, in member order. `out` may be `part` itself.
+
+        `element` says what the bytes are, for a type that NumPy lacks.
+        """
+        self.start_all_reduce(part, reduction, out=out, element=element)
+        return self.wait()
+
+    def all_gather(self, part: Array, *, out: Array | None = None) -> Outcome:
+        """Joins the parts along their first axis, in member order. Their lengths may differ.
+
+        An `out` that is longer than the result is filled from its start.
+        """
+        self.start_all_gather(part, out=out)
+        return self.wait()
+
+    def broadcast(self, part: Array, root: int, *, out: Array | None = None) -> Outcome:
+        """Gives everyone the part of `root`. Another's part only says what type the result has.
+
+        `out` may be `part` itself, and must be as long as the root's part.
+        """
+        self.start_broadcast(part, root, out=out)
+        return self.wait()
+
+    def barrier(self) -> Outcome:
+        """Waits for everyone."""
+        self.start_barrier()
+        return self.wait()
+
+    def start_all_reduce(
+        self,
+        part: Array,
+        reduction: Reduction = "sum",
+        *,
+        out: Array | None = None,
+        element: Element | None = None,
+    ) -> None:
+        """Begins `all_reduce`, which `wait` ends."""
+        self._native.start_all_reduce(part, out, reduction, element)
+        self._part, self._out = part, out
+
+    def start_all_gather(self, part: Array, *, out: Array | None = None) -> None:
+        """Begins `all_gather`, which `wait` ends."""
+        self._native.start_all_gather(part, out)
+        self._part, self._out = part, out
+
+    def start_broadcast(self, part: Array, root: int, *, out: Array | None = None) -> None:
+        """Begins `broadcast`, which `wait` ends."""
+        self._native.start_broadcast(part, out, root)
+        self._part, self._out = part, out
+
+    def start_barrier(self) -> None:
+        """Begins `barrier`, which `wait` ends."""
+        self._native.start_barrier()
+        self._part = self._out = _NOTHING
+
+    def wait(self) -> Outcome:
+        """Waits for the round that was started, or that a timeout or Ctrl-C interrupted."""
+        number, epoch, participants, lengths, size = self._native.wait(self._timeout)
+        if self._out is None:
+            like = _as_array(self._part)
+            shape = like.shape if size == like.nbytes and not lengths else _rows(like, size)
+            result = np.ndarray(shape, like.dtype, self._regions[1]).copy()
+        else:
+            result = _as_array(self._out)
+            if size < result.nbytes:
+                result = result.reshape(-1)[: size // result.itemsize]
+        self._part = self._out = _NOTHING
+        return Outcome(number, epoch, participants, result, lengths)
+
+    def close(self) -> None:
+        """Runs a last barrier, which makes the round before it stable, and then leaves.
+
+        After a timeout, another call waits on.
+        """
+        self._native.close(self._timeout)
+        self.leave()
+
+    def leave(self) -> None:
+        """Leaves at once, unless it has. The others go on as if this participant were lost."""
+        self._native.leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.leave()
+
+
+def _as_array(buffer: Array) -> NDArray[Any]:
+    if isinstance(buffer, np.ndarray):
+        return buffer
+    return np.asarray(buffer if isinstance(buffer, np.generic) else memoryview(buffer))
+
+
+def _rows(like: NDArray[Any], size: int) -> tuple[int, ...]:
+    """The shape of `size` bytes of rows such as those of `like`."""
+    row = like.shape[1:]
+    row_size = like.itemsize * math.prod(row)
+    count = size // max(row_size, 1)
+    if count * row_size != size:
+        raise ValueError(
+            f"the round is over, but its {size} bytes are not whole rows of {row_size}; "
+            "use one type and row shape on all participants"
+        )
+    return (count, *row)

@@ -1,0 +1,27 @@
+//! `meshd._native`: what the Python package cannot do in Python. `meshd/_native.pyi` has its types.
+
+mod arguments;
+mod buffer;
+mod error;
+mod participant;
+mod region;
+mod round;
+mod status;
+
+use meshd_uring::MemberSet;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+/// The compiled part of meshd, which is no part of its interface.
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::participant::Participant;
+    #[pymodule_export]
+    use crate::status::read_status;
+}
+
+/// The ids in a set, the lowest first.
+fn ids(py: Python<'_>, set: MemberSet) -> PyResult<Bound<'_, PyTuple>> {
+    PyTuple::new(py, set.iter().map(u32::from).collect::<Vec<_>>())
+}

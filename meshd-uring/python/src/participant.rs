@@ -1,0 +1,191 @@
+//! A participant whose waits release the GIL and answer signals.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, TryLockError};
+use std::time::{Duration, Instant};
+
+use meshd_uring::attached::foreign::{self, Memory};
+use meshd_uring::{Error, GroupSpec, MemberSet, Operation, attached};
+use pyo3::prelude::*;
+use pyo3::types::{PyMemoryView, PyTuple};
+
+use crate::arguments::{self, member};
+use crate::error::{MisuseError, raise};
+use crate::ids;
+use crate::region::Region;
+use crate::round::Round;
+
+/// How often a wait lets Python's signal handlers run.
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+type Object<'py> = Bound<'py, PyAny>;
+type Tuple<'py> = Bound<'py, PyTuple>;
+
+#[pyclass(frozen, module = "meshd._native")]
+pub(crate) struct Participant {
+    #[pyo3(get)]
+    id: u32,
+    memory: Memory,
+    /// `None` once it has left.
+    inside: Mutex<Option<Inside>>,
+}
+
+struct Inside {
+    participant: attached::Participant,
+    in_flight: Option<Round>,
+}
+
+#[pymethods]
+impl Participant {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        name: &str,
+        participants: Option<Vec<i64>>,
+        part_capacity: i64,
+        state_len: i64,
+        dir: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        let dir = dir.unwrap_or_else(meshd_uring::default_dir);
+        let participants: MemberSet = match participants {
+            Some(ids) => ids.into_iter().map(member).collect::<PyResult<_>>()?,
+            None => foreign::roster(&dir).map_err(raise)?,
+        };
+        let spec = GroupSpec::new(name, participants, arguments::size(part_capacity)?)
+            .with_state(arguments::size(state_len)?);
+        let participant = py.detach(|| attached::Participant::join(dir, &spec)).map_err(raise)?;
+        Ok(Self {
+            id: participant.id().into(),
+            memory: Memory::of(&participant).clone(),
+            inside: Mutex::new(Some(Inside { participant, in_flight: None })),
+        })
+    }
+
+    /// Where parts go, where results come, and the state.
+    fn regions<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyMemoryView>>> {
+        let regions = [Memory::part, Memory::result, Memory::state];
+        regions.into_iter().map(|find| Region::view(py, &self.memory, find)).collect()
+    }
+
+    fn enter<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Tuple<'py>> {
+        let entry = self.with(|inside| inside.wait(py, timeout, attached::Participant::enter))?;
+        let participants = ids(py, entry.participants)?;
+        (entry.round.0, entry.epoch.0, participants, entry.handed_over).into_pyobject(py)
+    }
+
+    fn start_all_reduce(
+        &self,
+        part: &Object<'_>,
+        out: Option<&Object<'_>>,
+        reduction: &str,
+        element: Option<&str>,
+    ) -> PyResult<()> {
+        let reduction = arguments::reduction(reduction)?;
+        let operation =
+            |part: &_| Ok(Operation::AllReduce(reduction, arguments::element(element, part)?));
+        self.start(part.py(), Round::new(operation, part, out)?)
+    }
+
+    fn start_all_gather(&self, part: &Object<'_>, out: Option<&Object<'_>>) -> PyResult<()> {
+        self.start(part.py(), Round::new(|_| Ok(Operation::AllGather), part, out)?)
+    }
+
+    fn start_broadcast(
+        &self,
+        part: &Object<'_>,
+        out: Option<&Object<'_>>,
+        root: i64,
+    ) -> PyResult<()> {
+        self.start(part.py(), Round::new(|_| member(root).map(Operation::Broadcast), part, out)?)
+    }
+
+    fn start_barrier(&self, py: Python<'_>) -> PyResult<()> {
+        self.start(py, Round::BARRIER)
+    }
+
+    /// The round, its epoch, its participants, their parts' lengths, and the result's length.
+    fn wait<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Tuple<'py>> {
+        let (round, epoch, participants, lengths, len) = self.with(|inside| {
+            let Inside { participant, in_flight } = inside;
+            let ended = wait(py, participant, timeout, |participant| {
+                let outcome = participant.wait()?;
+                let parts = outcome.participants.iter().filter_map(|member| outcome.part(member));
+                let lengths: Vec<_> = parts.map(<[u8]>::len).collect();
+                let (round, epoch, len) = (outcome.round.0, outcome.epoch.0, outcome.bytes.len());
+                Ok((round, epoch, outcome.participants, lengths, len))
+            })?;
+            // Only a wait that can be resumed still holds on to the caller's array.
+            let round = in_flight.take_if(|_| !matches!(ended, Err(Error::TimedOut)));
+            let ended = ended.map_err(raise)?;
+            round.map_or(Ok(()), |round| round.deliver(py, &self.memory, ended.4))?;
+            Ok(ended)
+        })?;
+        (round, epoch, ids(py, participants)?, PyTuple::new(py, lengths)?, len).into_pyobject(py)
+    }
+
+    fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        self.with(|inside| inside.wait(py, timeout, attached::Participant::close))
+    }
+
+    fn leave(&self, py: Python<'_>) -> PyResult<()> {
+        let inside = self.lock()?.take();
+        py.detach(|| drop(inside));
+        Ok(())
+    }
+}
+
+impl Participant {
+    fn lock(&self) -> PyResult<std::sync::MutexGuard<'_, Option<Inside>>> {
+        match self.inside.try_lock() {
+            Ok(inside) => Ok(inside),
+            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => Err(MisuseError::new_err(
+                "another call is using the group; use it from one thread at a time",
+            )),
+        }
+    }
+
+    fn with<T>(&self, call: impl FnOnce(&mut Inside) -> PyResult<T>) -> PyResult<T> {
+        let left = || MisuseError::new_err("the group was left; join it anew");
+        call(self.lock()?.as_mut().ok_or_else(left)?)
+    }
+
+    fn start(&self, py: Python<'_>, round: Round) -> PyResult<()> {
+        self.with(|inside| {
+            inside.in_flight = Some(round.start(py, &mut inside.participant).map_err(raise)?);
+            Ok(())
+        })
+    }
+}
+
+impl Inside {
+    fn wait<T: Send>(
+        &mut self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+        call: fn(&mut attached::Participant) -> Result<T, Error>,
+    ) -> PyResult<T> {
+        wait(py, &mut self.participant, timeout, call)?.map_err(raise)
+    }
+}
+
+/// Repeats `call` in short spells. The outer error is a signal handler's.
+fn wait<T: Send>(
+    py: Python<'_>,
+    participant: &mut attached::Participant,
+    timeout: Option<f64>,
+    call: fn(&mut attached::Participant) -> Result<T, Error>,
+) -> PyResult<Result<T, Error>> {
+    // One that is too long to count never passes.
+    let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let limit = timeout.map(|timeout| (Instant::now(), timeout));
+    loop {
+        let left =
+            limit.map_or(Duration::MAX, |(began, limit)| limit.saturating_sub(began.elapsed()));
+        participant.set_timeout(Some(left.min(SIGNAL_CHECK)));
+        match py.detach(|| call(participant)) {
+            Err(Error::TimedOut) if left > SIGNAL_CHECK => py.check_signals()?,
+            ended => return Ok(ended),
+        }
+    }
+}

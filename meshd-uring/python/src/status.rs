@@ -1,0 +1,68 @@
+//! The status block, as the fields of the package's dataclasses.
+
+use std::path::PathBuf;
+
+use meshd_uring::MemberSet;
+use meshd_uring::status::{BACKEND_CUDA, Block, GroupRecord, MemberRecord, STATE_NAMES, unpad};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::error::raise;
+use crate::ids;
+
+macro_rules! dict {
+    ($py:expr; $($key:ident: $value:expr),* $(,)?) => {{
+        let dict = PyDict::new($py);
+        $(dict.set_item(stringify!($key), $value)?;)*
+        Ok(dict)
+    }};
+}
+
+#[pyfunction]
+pub(crate) fn read_status(py: Python<'_>, dir: Option<PathBuf>) -> PyResult<Bound<'_, PyDict>> {
+    let dir = dir.unwrap_or_else(meshd_uring::default_dir);
+    let status = py.detach(|| Block::open(dir)?.read()).map_err(raise)?;
+    let members = status.members.iter().enumerate().map(|(id, record)| member(py, id, record));
+    let groups = status.groups.iter().map(|record| group(py, record));
+    dict! { py;
+        id: status.id.index(),
+        pid: status.pid,
+        view: status.view.map_or(0, |(view, _)| view.number),
+        quorum: status.quorum,
+        waiting_for: status.waiting_for.map(u32::from),
+        members: members.collect::<PyResult<Vec<_>>>()?,
+        groups: groups.collect::<PyResult<Vec<_>>>()?,
+    }
+}
+
+fn member<'py>(py: Python<'py>, id: usize, record: &MemberRecord) -> PyResult<Bound<'py, PyDict>> {
+    let backend = if record.backend & 0xff == BACKEND_CUDA { "cuda" } else { "cpu" };
+    dict! { py;
+        id: id,
+        state: STATE_NAMES.get(record.state as usize).unwrap_or(&"unknown"),
+        cc: record.cc,
+        sms: record.sms,
+        sms_total: record.sms_total,
+        blocks_per_sm: record.blocks_per_sm,
+        rtt_us: record.rtt_us,
+        wait_us: record.wait_us,
+        rounds: record.rounds,
+        round: record.round,
+        gpu: unpad(&record.gpu),
+        arch: unpad(&record.arch),
+        host: unpad(&record.host),
+        // The record of a member that was never met is all zeros, which is also CUDA's code.
+        backend: (!unpad(&record.arch).is_empty()).then_some(backend),
+    }
+}
+
+fn group<'py>(py: Python<'py>, record: &GroupRecord) -> PyResult<Bound<'py, PyDict>> {
+    dict! { py;
+        name: unpad(&record.name),
+        epoch: record.epoch,
+        round: record.round,
+        participants: ids(py, MemberSet::from_bits(record.participants))?,
+        owing: ids(py, MemberSet::from_bits(record.owing))?,
+        waited_us: record.waited_ns / 1000,
+    }
+}
