@@ -17,26 +17,37 @@ macro_rules! fields {
     };
 }
 
+/// A title, and the names and values under it.
+pub(crate) type Section = (&'static str, Vec<(String, String)>);
+
 pub(crate) fn header() -> String {
-    let mut text = String::from(
-        "// Generated from mesh-core by `cargo xtask ptx`. Do not edit.\n\n\
-         #ifndef MESH_ABI_H\n#define MESH_ABI_H\n",
-    );
     let sections = [
         ("Offsets in a mailbox. mesh-core/src/mailbox.rs has the protocol.", offsets()),
         ("How a request ended.", reply_kinds()),
-        ("What a request asks for.", operations()),
+        (
+            "What a request asks for.",
+            [vec![("ENTER".into(), mailbox::ENTER.to_string())], operations()].concat(),
+        ),
     ];
+    format!(
+        "// Generated from mesh-core by `cargo xtask ptx`. Do not edit.\n\n\
+         #ifndef MESH_ABI_H\n#define MESH_ABI_H\n{}\n#endif\n",
+        defines("MESH", sections)
+    )
+}
+
+pub(crate) fn defines(prefix: &str, sections: impl IntoIterator<Item = Section>) -> String {
+    let mut text = String::new();
     for (title, definitions) in sections {
         text += &format!("\n// {title}\n");
         for (name, value) in definitions {
-            text += &format!("#define MESH_{name} {value}\n");
+            text += &format!("#define {prefix}_{name} {value}\n");
         }
     }
-    text + "\n#endif\n"
+    text
 }
 
-fn offsets() -> Vec<(String, String)> {
+pub(crate) fn offsets() -> Vec<(String, String)> {
     let mut offsets = Vec::from(fields!(Header at 0; magic version member roster_size
         part_offset part_capacity result_offset result_capacity state_offset state_len));
     offsets.extend(fields!(Request at mailbox::REQUEST_OFFSET; sequence operation len));
@@ -51,19 +62,18 @@ fn offsets() -> Vec<(String, String)> {
     offsets
 }
 
-fn reply_kinds() -> Vec<(String, String)> {
+pub(crate) fn reply_kinds() -> Vec<(String, String)> {
     let define = |&kind| (format!("KIND_{}", c_name(kind)), (kind as u32).to_string());
     ReplyKind::ALL.iter().map(define).collect()
 }
 
 /// An operation's code is the sum of a kind and its arguments, each at a place of its own.
-fn operations() -> Vec<(String, String)> {
+pub(crate) fn operations() -> Vec<(String, String)> {
     let reduce = |reduction, element| Operation::AllReduce(reduction, element).code();
     let broadcast = |root| Operation::Broadcast(MemberId::new(root).expect("a small id")).code();
     let base = reduce(Reduction::Sum, ElementType::I32);
     let per_root = broadcast(1) - broadcast(0);
     let mut codes = vec![
-        ("ENTER".into(), mailbox::ENTER.to_string()),
         ("BARRIER".into(), Operation::Barrier.code().to_string()),
         ("ALL_GATHER".into(), Operation::AllGather.code().to_string()),
         ("ALL_REDUCE(reduction, type)".into(), format!("({base} + (reduction) + (type))")),

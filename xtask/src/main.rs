@@ -2,6 +2,7 @@
 
 mod abi;
 mod bench;
+mod bindings;
 mod ci;
 mod firmware;
 mod fuzz;
@@ -12,7 +13,7 @@ mod python;
 mod rack;
 mod shell;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Parser;
@@ -30,6 +31,20 @@ enum Task {
     GpuCheck,
     /// Build and check the core for hosts with no operating system
     Firmware,
+    /// Build the C library, and install it with its headers and pkg-config file
+    InstallC {
+        /// It gets include/ and lib/
+        #[arg(long, default_value = "/usr/local")]
+        prefix: PathBuf,
+    },
+    /// Generate the C library's headers
+    Headers,
+    /// Check all Python, and test the C and Python libraries as they are installed
+    Bindings {
+        /// For pytest
+        #[arg(last = true)]
+        arguments: Vec<String>,
+    },
     /// Run every check beyond `cargo test --workspace`
     Ci,
     /// Fuzz every decoder
@@ -60,6 +75,9 @@ fn main() -> Result<()> {
         Task::GpuCheck => gpu_check::run(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Firmware => firmware::run(),
+        Task::InstallC { prefix } => bindings::c::install(&prefix, bindings::Profile::Release),
+        Task::Headers => bindings::headers::write(),
+        Task::Bindings { arguments } => python::check_with(&arguments),
         Task::Ci => ci::run(),
         Task::Bench(bench) => bench.run(),
         Task::Sim { arguments } => simulate("storms", &arguments),

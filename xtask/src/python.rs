@@ -1,38 +1,90 @@
-//! A Python environment under `target/`, for the benchmark's peer and for checking its script.
+//! The Python environments under `target/`, and the checks of all Python.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::shell::{self, limited};
+use crate::{bindings, root};
 
-const PACKAGES: [&str; 3] = ["scikit-learn==1.9.1", "ruff==0.17.8", "mypy==2.5.0"];
+const PACKAGES: [&str; 5] =
+    ["scikit-learn==1.9.1", "ruff==0.17.8", "mypy==2.5.0", "pytest==9.2.0", "maturin==1.16.0"];
+/// From conda-forge, whose PyTorch does not bring gigabytes of CUDA with it.
+const TORCH_PACKAGES: [&str; 4] = ["python=3.11", "pytorch-cpu=2.13", "numpy=2.4", "pip"];
+
+/// Source, as opposed to tests.
+const TYPED: [&str; 3] = ["meshd-uring/python/meshd", "meshd-uring/python/examples", "xtask/peers"];
 
 pub(crate) fn program(name: &str) -> PathBuf {
-    crate::root().join("target/python/bin").join(name)
+    root().join("target/python/bin").join(name)
+}
+
+/// The interpreter that has PyTorch.
+pub(crate) fn with_torch() -> PathBuf {
+    root().join("target/torch/bin/python")
 }
 
 pub(crate) fn install() -> Result<()> {
-    if !program("mypy").exists() {
-        shell::run(
-            limited(120, "python3").args(["-m", "venv"]).arg(crate::root().join("target/python")),
-        )?;
-        shell::run(limited(900, program("pip")).args(["install", "--quiet"]).args(PACKAGES))?;
+    provide("python", &PACKAGES, |place| {
+        shell::run(limited(120, "python3").args(["-m", "venv"]).arg(place))?;
+        shell::run(pip_install(&program("python")).args(PACKAGES))
+    })
+}
+
+pub(crate) fn install_torch() -> Result<()> {
+    provide("torch", &TORCH_PACKAGES, |place| {
+        let mut create = limited(900, "micromamba");
+        create.args(["create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"]);
+        shell::run(create.arg("--prefix").arg(place).args(TORCH_PACKAGES))
+            .context("cannot install PyTorch; see that micromamba is on the PATH")
+    })
+}
+
+pub(crate) fn pip_install(python: &Path) -> Command {
+    let mut pip = limited(900, python);
+    pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+    pip.env("PIP_ROOT_USER_ACTION", "ignore");
+    pip
+}
+
+/// Has `make` fill `target/NAME`, unless it has been filled there with just these packages.
+pub(crate) fn provide(
+    name: &str,
+    packages: &[&str],
+    make: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    let place = root().join("target").join(name);
+    // Scripts hold their environment's path, so a copy of one is no good.
+    let (receipt, wanted) = (place.join("receipt"), format!("{place:?} {packages:?}"));
+    if fs::read_to_string(&receipt).is_ok_and(|there| there == wanted) {
+        return Ok(());
+    } else if place.exists() {
+        fs::remove_dir_all(&place)?;
     }
-    Ok(())
+    eprintln!("Installing {} under {}", packages.join(", "), place.display());
+    make(&place)?;
+    Ok(fs::write(receipt, wanted)?)
 }
 
 pub(crate) fn check() -> Result<()> {
+    check_with(&[])
+}
+
+pub(crate) fn check_with(pytest_arguments: &[String]) -> Result<()> {
     install()?;
-    for (tool, arguments) in [
-        ("ruff", "check"),
-        ("ruff", "format --check"),
-        ("mypy", "--strict --ignore-missing-imports"),
-    ] {
-        let mut command = limited(300, program(tool));
-        shell::run(
-            command.args(arguments.split(' ')).arg("xtask/peers").current_dir(crate::root()),
-        )?;
+    install_torch()?;
+    let tool = |name| {
+        let mut command = limited(600, program(name));
+        command.current_dir(root());
+        command
+    };
+    for verb in [&["check"][..], &["format", "--check"]] {
+        shell::run(tool("ruff").args(verb).arg("--config=meshd-uring/python/ruff.toml"))?;
     }
-    Ok(())
+    let mut mypy = tool("mypy");
+    mypy.args(["--config-file=meshd-uring/python/mypy.ini", "--python-executable"]);
+    shell::run(mypy.arg(with_torch()).args(TYPED))?;
+    bindings::test(pytest_arguments)
 }

@@ -1,0 +1,94 @@
+//! The C and Python libraries: building and installing them, and testing what was installed.
+
+pub(crate) mod c;
+pub(crate) mod headers;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+
+use crate::shell::{self, cargo, limited};
+use crate::{python, root};
+
+/// NVIDIA's compiler and runtime, for the example that has a kernel.
+const CUDA: [&str; 5] = [
+    "nvidia-cuda-nvcc==13.0.88",
+    "nvidia-nvvm==13.0.88",
+    "nvidia-cuda-crt==13.0.88",
+    "nvidia-cuda-runtime==13.0.96",
+    "nvidia-cuda-cccl==13.0.85",
+];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Profile {
+    Dev,
+    Release,
+}
+
+impl Profile {
+    fn flag(self) -> &'static str {
+        match self {
+            Self::Dev => "--profile=dev",
+            Self::Release => "--profile=release",
+        }
+    }
+}
+
+/// Runs cargo, and returns the directory in which it made `file`.
+fn build(arguments: &[&str], file: &str) -> Result<PathBuf> {
+    let mut command = cargo();
+    command.args(arguments).args(["--locked", "--message-format=json-render-diagnostics"]);
+    let messages = shell::read(command.stderr(Stdio::inherit()))?;
+    let messages = serde_json::Deserializer::from_str(&messages).into_iter::<serde_json::Value>();
+    let mut made = messages.flatten().flat_map(|mut message| {
+        serde_json::from_value::<Vec<PathBuf>>(message["filenames"].take()).unwrap_or_default()
+    });
+    let made = made.find(|path| path.ends_with(file));
+    Ok(made
+        .as_deref()
+        .and_then(Path::parent)
+        .with_context(|| format!("cargo made no {file}"))?
+        .into())
+}
+
+/// Builds the wheel, and installs it in the environment that has PyTorch and in the plain one.
+pub(crate) fn install_wheel(profile: Profile) -> Result<()> {
+    python::install()?;
+    python::install_torch()?;
+    let wheels = tempfile::tempdir()?;
+    let mut maturin = limited(1800, python::program("maturin"));
+    // Its cargo must see what ours does, or each would build some crates again after the other.
+    for (name, _) in cargo().get_envs() {
+        maturin.env_remove(name);
+    }
+    maturin.args(["build", "--locked", profile.flag(), "--out"]).arg(wheels.path());
+    shell::run(maturin.current_dir(root().join("meshd-uring/python")))?;
+    let wheel = fs::read_dir(&wheels)?.next().context("maturin made no wheel")??.path();
+    [python::program("python"), python::with_torch()].iter().try_for_each(|interpreter| {
+        shell::run(
+            python::pip_install(interpreter).args(["--force-reinstall", "--no-deps"]).arg(&wheel),
+        )
+    })
+}
+
+/// Runs tests/bindings, whose conftest.py lists what it is given.
+pub(crate) fn test(pytest_arguments: &[String]) -> Result<()> {
+    // The daemon and the examples, as the workspace's tests have left them built.
+    let programs = build(&["test", "--workspace", "--no-run"], "mesh")?;
+    let prefix = tempfile::tempdir()?;
+    c::install(prefix.path(), Profile::Dev)?;
+    install_wheel(Profile::Dev)?;
+    python::provide("nvcc", &CUDA, |place| {
+        let mut pip = python::pip_install(&python::program("python"));
+        shell::run(pip.args(["--no-deps", "--target"]).arg(place).args(CUDA))
+    })?;
+
+    let mut pytest = limited(900, python::program("pytest"));
+    pytest.args(["--quiet", "-p", "no:cacheprovider", "tests/bindings"]).args(pytest_arguments);
+    pytest.env("MESH_TEST_PROGRAMS", programs).env("MESH_TEST_PREFIX", prefix.path());
+    pytest.env("MESH_TEST_TORCH", python::with_torch());
+    pytest.env("MESH_TEST_CUDA", root().join("target/nvcc/nvidia/cu13"));
+    shell::run(pytest.current_dir(root()))
+}
