@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: figures for docs/, measured in namespaces that leave nothing behind.
 
+mod attached;
 mod cipher;
 mod contenders;
 mod costs;
@@ -19,6 +20,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 
+use crate::bindings::{self, Profile};
 use crate::shell;
 use report::Report;
 
@@ -34,6 +36,8 @@ enum Suite {
     Traffic,
     /// A mailbox, a large all-reduce, kmeans, the bulk link and an idle member
     Costs,
+    /// A call from Python, and a tensor's all-reduce beside Gloo's
+    Attached,
     /// From a member's failure to the survivors' next round
     Failover,
     /// kmeans with members killed and restarted
@@ -72,6 +76,9 @@ pub(crate) struct Bench {
 impl Bench {
     pub(crate) fn run(&self) -> Result<()> {
         if self.programs.is_relative() {
+            if self.suites.is_empty() || self.suites.contains(&Suite::Attached) {
+                bindings::install_wheel(if self.smoke { Profile::Dev } else { Profile::Release })?;
+            }
             return enter(std::env::args().skip(2));
         }
         // `ip netns` keeps its names there.
@@ -89,6 +96,7 @@ impl Bench {
                 Suite::Growth => rounds::growth,
                 Suite::Traffic => traffic,
                 Suite::Costs => costs::run,
+                Suite::Attached => attached::run,
                 Suite::Failover => failover::run,
                 Suite::Survival => endurance::kmeans,
                 Suite::Scale => endurance::scale,
@@ -116,6 +124,7 @@ fn traffic(bench: &Bench, report: &mut Report) -> Result<()> {
 }
 
 pub(crate) fn smoke() -> Result<()> {
+    bindings::install_wheel(Profile::Dev)?;
     enter(["--smoke", "--turns=1"].map(String::from))
 }
 
