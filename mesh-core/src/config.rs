@@ -2,6 +2,7 @@
 
 use core::time::Duration;
 
+use crate::limits::MAX_FRAME;
 use crate::{MemberId, MemberSet};
 
 /// A member's place in its fleet, and the fleet's rules.
@@ -20,6 +21,11 @@ pub struct Config {
     pub dead_time: Duration,
     /// What the others show of this member.
     pub profile: Profile,
+    /// The longest frame that this member takes on a round link: at least
+    /// [`MIN_FRAME`](crate::limits::MIN_FRAME), and at most [`MAX_FRAME`].
+    pub max_frame: usize,
+    /// This member has no bulk link, so its peers dial none and open no stream to it.
+    pub rounds_only: bool,
 }
 
 impl Config {
@@ -32,6 +38,8 @@ impl Config {
             quorum: Quorum::Majority,
             dead_time: Duration::from_secs(1),
             profile: Profile::default(),
+            max_frame: MAX_FRAME,
+            rounds_only: false,
         }
     }
 
@@ -60,18 +68,25 @@ pub enum Quorum {
     Any,
 }
 
-/// A member's hardware. Each field is that of [`MemberRecord`](crate::status::MemberRecord).
+/// A member's hardware, as its [`MemberRecord`](crate::status::MemberRecord) shows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Profile {
+    /// Compute capability, as major * 10 + minor. 0 without a GPU.
     pub cc: u32,
+    /// SMs or cores that it runs programs on. A member with none is sent no program.
     pub sms: u32,
+    /// SMs or cores that it has.
     pub sms_total: u32,
+    /// Blocks of a program on each SM.
     pub blocks_per_sm: u32,
+    /// [`BACKEND_CUDA`](crate::status::BACKEND_CUDA) or [`BACKEND_CPU`](crate::status::BACKEND_CPU).
     pub backend: u32,
+    /// The device's name, [padded](crate::status::pad).
     pub gpu: [u8; 32],
+    /// The processor's architecture, padded.
     pub arch: [u8; 16],
+    /// The machine's name, padded.
     pub host: [u8; 32],
 }
 

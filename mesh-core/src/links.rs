@@ -19,6 +19,7 @@ pub(crate) struct Peer {
     pub incarnation: Incarnation,
     pub profile: Profile,
     pub beat: Beat,
+    pub max_frame: usize,
     dead_time: Duration,
     last_heard: Instant,
 }
@@ -117,13 +118,13 @@ impl<const MEMBERS: usize> Links<MEMBERS> {
 
     /// Takes a vetted peer in, and says whether it is a new incarnation.
     pub(crate) fn admit(&mut self, now: Instant, join: &Join) -> bool {
-        let Config { id: member, profile, dead_time, .. } = join.config;
+        let Config { id: member, profile, dead_time, max_frame, .. } = join.config;
         let is_new = self.peer(member).incarnation != join.incarnation;
         if is_new {
             self.lose(now, member, Loss::Restarted);
             let incarnation = join.incarnation;
             self.peers[member.index()] =
-                Peer { incarnation, profile, dead_time, ..Peer::default() };
+                Peer { incarnation, profile, dead_time, max_frame, ..Peer::default() };
         }
         self.gone.take(member);
         self.echoes_due.take(member);

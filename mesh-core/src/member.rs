@@ -214,15 +214,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.linked() & if self.halt.is_some() { self.goodbyes_due } else { due }
     }
 
-    /// The most urgent frame for `to`, of at most `room` bytes. It counts as sent. There is none
-    /// for less room than [`MIN_FRAME`].
+    /// The most urgent frame for `to`, of at most `room` bytes and no longer than `to` takes. It
+    /// counts as sent. There is none for less room than [`MIN_FRAME`].
     pub fn poll_transmit(
         &mut self,
         now: Instant,
         to: MemberId,
         room: usize,
     ) -> Option<Transmit<'_>> {
-        Some(self.next_frame(now, to, room, room.min(MAX_FRAME))?.encode())
+        Some(self.next_frame(now, to, room, false)?.encode())
     }
 
     fn next_frame(
@@ -230,7 +230,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         now: Instant,
         to: MemberId,
         room: usize,
-        part_room: usize,
+        parts_trail: bool,
     ) -> Option<Frame<'_>> {
         if room < MIN_FRAME || !self.due().contains(to) {
             return None;
@@ -240,13 +240,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             return Some(Frame::Goodbye { halt });
         }
         let roster_size = self.config().roster_size;
+        let frame_room = room.min(self.links.peer(to).max_frame).clamp(MIN_FRAME, MAX_FRAME);
+        let part_room = if parts_trail { room } else { frame_room };
         // Whole cache lines, so that the next piece starts on one too.
         let payload = |room: usize| (room - DATA_HEAD_ROOM) & !63;
         (self.membership.next_frame(to, roster_size))
             .or_else(|| self.links.next_frame(now, to))
-            .or_else(|| {
-                self.groups.next_frame(to, payload(room.min(MAX_FRAME)), payload(part_room))
-            })
+            .or_else(|| self.groups.next_frame(to, payload(frame_room), payload(part_room)))
     }
 
     /// The next event: losses first, as they cause the rest, and then the oldest.

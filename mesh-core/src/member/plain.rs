@@ -30,7 +30,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         to: MemberId,
         room: usize,
     ) -> Option<Transmit<'_>> {
-        Some(self.next_frame(now, to, room, room)?.encode_trailing())
+        Some(self.next_frame(now, to, room, true)?.encode_trailing())
     }
 
     /// As [`handle_frame`](Self::handle_frame), for a link whose frames may have trailers.

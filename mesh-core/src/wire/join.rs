@@ -74,7 +74,7 @@ impl Join {
 
 impl Codec for Join {
     fn put(&self, head: &mut Head) {
-        let Config { id, roster_size, nonvoters, quorum, dead_time, profile } = self.config;
+        let Config { id, roster_size, nonvoters, quorum, dead_time, profile, .. } = self.config;
         let Profile { cc, sms, sms_total, blocks_per_sm, backend, gpu, arch, host } = profile;
         id.put(head);
         self.version.put(head);
@@ -91,6 +91,8 @@ impl Codec for Join {
         self.incarnation.put(head);
         self.to.put(head);
         self.refusal.map_or(0, |refusal| refusal as u8).put(head);
+        self.config.max_frame.put(head);
+        self.config.rounds_only.put(head);
     }
 
     fn take(reader: &mut Reader<'_>) -> Option<Self> {
@@ -112,12 +114,13 @@ impl Codec for Join {
         if !dead_time.is_zero() {
             config.dead_time = dead_time;
         }
-        Some(Self {
-            config,
-            version,
-            incarnation: reader.take()?,
-            to: reader.take()?,
-            refusal: Refusal::from_code(reader.take()?),
-        })
+        let (incarnation, to) = (reader.take()?, reader.take()?);
+        let refusal = Refusal::from_code(reader.take()?);
+        let max_frame = reader.take()?;
+        if max_frame != 0 {
+            config.max_frame = max_frame;
+        }
+        config.rounds_only = reader.take()?;
+        Some(Self { config, version, incarnation, to, refusal })
     }
 }

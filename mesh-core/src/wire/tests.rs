@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::limits::{MAX_MEMBERS, MIN_FRAME};
+use crate::limits::{MAX_FRAME, MAX_MEMBERS, MIN_FRAME};
 use crate::status::{BACKEND_CPU, BACKEND_CUDA, pad};
 use crate::{Config, ElementType, Epoch, Incarnation, MemberId, Operation, Quorum, Reduction};
 use crate::{Round, RoundError, ViewId};
@@ -24,6 +24,7 @@ fn join() -> Join {
     let mut config = Config::new(MemberId::new(2).unwrap(), 3);
     (config.nonvoters, config.quorum) = (MemberSet::from_bits(2), Quorum::Any);
     config.dead_time = Duration::from_millis(250);
+    (config.max_frame, config.rounds_only) = (2000, true);
     let profile = &mut config.profile;
     (profile.cc, profile.sms, profile.sms_total, profile.blocks_per_sm) = (90, 4, 132, 2);
     (profile.backend, profile.host) = (BACKEND_CPU, pad("gpu03"));
@@ -99,6 +100,7 @@ fn join_begins_with_eight_words_and_without_the_eighth_means_cuda() {
     assert_eq!(join().frame().head()[PREFIX_LEN..][..32], words);
     let short = Join::parse(&framed(JOIN, &words[..28], &[])).unwrap();
     assert_eq!((short.config.profile.backend, short.config.profile.cc), (BACKEND_CUDA, 90));
+    assert_eq!((short.config.max_frame, short.config.rounds_only), (MAX_FRAME, false));
 }
 
 #[test]

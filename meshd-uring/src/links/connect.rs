@@ -65,7 +65,7 @@ impl Links {
         let lane = match peer.links {
             [None, _] => Lane::Round,
             _ if suspect => Lane::Round,
-            [_, None] if peer.dialled => Lane::Bulk,
+            [_, None] if peer.dialled && !peer.rounds_only => Lane::Bulk,
             _ => return None,
         };
         self.dial_under_way(member).is_none().then_some(lane)
@@ -271,9 +271,13 @@ impl Links {
             self.streams.link_up(id);
         } else {
             (peer.dialled, peer.linked_at) = (dialled, now);
+            peer.rounds_only = join.config.rounds_only;
             self.core.link_up(now, join).expect("it was vetted");
             self.linked.insert(id);
             self.streams.meet(now, id, join.incarnation);
+            if join.config.rounds_only {
+                self.streams.forgo(id);
+            }
             self.problems.clear(id);
             if id > self.core.config().id {
                 self.abandon(self.dial_under_way(id));

@@ -42,6 +42,8 @@ struct Peer {
     links: [Option<Box<Link>>; 2],
     /// Whether we dialled the round link. Who did also dials the bulk link.
     dialled: bool,
+    /// It has no bulk link.
+    rounds_only: bool,
     linked_at: Instant,
     dialler: Dialler,
 }
@@ -71,6 +73,7 @@ impl Links {
         let peer = |member| Peer {
             links: [None, None],
             dialled: false,
+            rounds_only: false,
             linked_at: Instant::default(),
             dialler: Dialler::new(roster.host(member), dead_time),
         };

@@ -60,6 +60,8 @@ pub(crate) struct StreamId {
 struct Peer {
     incarnation: Incarnation,
     unlinked_at: Option<Instant>,
+    /// It will never have a bulk link.
+    forgone: bool,
     streams: BTreeMap<Name, Stream>,
     last_opened: u32,
     last_accepted: u32,
@@ -88,6 +90,11 @@ impl Streams {
             *peer = Peer { incarnation, ..Peer::default() };
         }
         peer.unlinked_at = Some(now);
+    }
+
+    /// This incarnation of `peer` has no bulk link, so a stream to it is over as soon as it is opened.
+    pub(crate) fn forgo(&mut self, peer: MemberId) {
+        self.peers[peer.index()].forgone = true;
     }
 
     pub(crate) fn link_up(&mut self, peer: MemberId) {
@@ -122,8 +129,10 @@ impl Streams {
             peer.last_opened.checked_add(1).filter(|_| peer.streams.len() < MAX_STREAMS)?;
         peer.last_opened = number;
         let name = Name { ours: true, number };
-        peer.streams.insert(name, Stream::new());
-        self.due.insert(member);
+        if !peer.forgone {
+            peer.streams.insert(name, Stream::new());
+            self.due.insert(member);
+        }
         Some(StreamId { peer: member, incarnation: peer.incarnation, name })
     }
 

@@ -44,6 +44,19 @@ fn read(streams: &mut Streams, id: StreamId, into: &mut Vec<u8>) -> bool {
 }
 
 #[test]
+fn a_stream_to_a_member_with_no_bulk_link_is_over_at_once() {
+    let mut streams = Streams::new(1);
+    streams.meet(Instant(0), PEER, Incarnation(7));
+    streams.forgo(PEER);
+    let id = streams.open(PEER).unwrap();
+    assert!(streams.with(id, |_| ()).is_none() && streams.due().is_empty());
+
+    streams.meet(Instant(0), PEER, Incarnation(8));
+    let id = streams.open(PEER).unwrap();
+    assert!(streams.with(id, |_| ()).is_some(), "a daemon has taken the id");
+}
+
+#[test]
 fn a_reader_that_stops_holds_up_its_own_stream_only() {
     let mut ends = pair();
     let [stuck, other] = [(); 2].map(|()| ends[0].open(PEER).unwrap());
