@@ -16,6 +16,8 @@ pub mod mailbox;
 mod member;
 mod membership;
 mod operation;
+#[doc(hidden)]
+pub mod secure;
 pub mod status;
 mod wire;
 

@@ -7,7 +7,7 @@ use mesh_core::{Config, ElementType, GroupSpec, Incarnation, Instant, Join, Memb
 use mesh_core::{Operation, Reduction};
 
 use crate::control::{Request, message};
-use crate::secure::{self, Initiator, Lane, Terms};
+use crate::secure::{self, Initiator, Lane, Noise, Terms};
 use crate::streams::Streams;
 use crate::table::{self, Table};
 use crate::{Key, Roster, hosts};
@@ -93,17 +93,21 @@ pub fn handshake(bytes: &[u8]) {
     let key = Key::generate();
     for input in [bytes, &[b"mesh", bytes].concat()] {
         assert!(
-            !matches!(secure::answer(&key, true, input), Ok(Some(_))),
+            !matches!(secure::answer(|| Noise::responder(&key), true, input), Ok(Some(_))),
             "a hello without the key"
         );
-        let answered = Initiator::hello(&key, TERMS).0.finish(input);
+        let answered = Initiator::hello(Noise::initiator(&key), TERMS).0.finish(input);
         assert!(!matches!(answered, Ok(Some(_))), "an answer without the key");
     }
 }
 
 pub fn records(bytes: &[u8]) {
     let key = Key::generate();
-    let answer = secure::answer(&key, false, &Initiator::hello(&key, TERMS).1);
+    let answer = secure::answer(
+        || Noise::responder(&key),
+        false,
+        &Initiator::hello(Noise::initiator(&key), TERMS).1,
+    );
     let mut session = answer.ok().flatten().expect("a sound hello").session;
     assert!(!matches!(session.open(&mut bytes.to_vec()), Ok(Some(_))), "a record without the key");
 }

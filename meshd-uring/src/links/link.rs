@@ -25,7 +25,7 @@ pub(super) struct Link {
 /// Why a link must close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(super) enum Fault {
-    #[error("a record was changed on its way; check the network between the two")]
+    #[error("{}", Forged)]
     Forged,
     #[error("it sent a malformed frame; run one release of mesh on both")]
     Malformed,

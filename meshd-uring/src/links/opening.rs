@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use super::Ring;
 use super::link::Link;
 use crate::ring::{Done, Socket};
-use crate::secure::{self, Initiator, Key, Lane, Rejection, Terms};
+use crate::secure::{self, Initiator, Key, Lane, Noise, Rejection, Terms};
 
 /// Which end we are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,14 +108,15 @@ impl Opening {
         let (socket, agreement) = match self.stage {
             Stage::Connecting(socket) => {
                 let terms = Terms { lane: self.lane, plain_rounds: ours.plain_rounds };
-                let (initiator, hello) = Initiator::hello(&ours.key, terms);
+                let (initiator, hello) = Initiator::hello(Noise::initiator(&ours.key), terms);
                 ring.write(&socket, &hello);
                 ring.receive(&socket);
                 self.stage = Stage::AwaitingAnswer(socket, Box::new(initiator));
                 return Progress::Pending(self);
             }
             Stage::AwaitingHello(socket) => {
-                let answer = secure::answer(&ours.key, ours.plain_rounds, ring.inbox(&socket));
+                let responder = || Noise::responder(&ours.key);
+                let answer = secure::answer(responder, ours.plain_rounds, ring.inbox(&socket));
                 let Some(answer) = answer.transpose() else {
                     ring.receive(&socket);
                     return Progress::Pending(Self { stage: Stage::AwaitingHello(socket), ..self });
@@ -154,7 +155,7 @@ impl Opening {
             }
         };
         ring.consume(&socket, agreement.consumed);
-        ring.write(&socket, &agreement.reply);
+        ring.write(&socket, agreement.reply.as_slice().as_flattened());
         ring.receive(&socket);
         let Terms { lane, plain_rounds } = agreement.terms;
         let mut link = Box::new(Link::new(socket, agreement.session, plain_rounds));

@@ -1,20 +1,27 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use super::records::RECORDS_PER_KEY;
+use mesh_core::secure::{Message, RECORDS_PER_KEY};
+
 use super::*;
 
-fn hello(key: &Key, plain_rounds: bool) -> (Initiator, Vec<u8>) {
-    Initiator::hello(key, Terms { lane: Lane::Bulk, plain_rounds })
+type Agreement = mesh_core::secure::Agreement<crypto::Aead>;
+
+fn answer(key: &Key, plain_rounds: bool, input: &[u8]) -> Result<Option<Agreement>, Rejection> {
+    super::answer(|| Noise::responder(key), plain_rounds, input)
 }
 
-fn agreements(plain: [bool; 2]) -> [handshake::Agreement; 2] {
+fn hello(key: &Key, plain_rounds: bool) -> (Initiator, Message) {
+    Initiator::hello(Noise::initiator(key), Terms { lane: Lane::Bulk, plain_rounds })
+}
+
+fn agreements(plain: [bool; 2]) -> [Agreement; 2] {
     let key = Key::generate();
     let (mut initiator, hello) = hello(&key, plain[0]);
     assert!(answer(&key, plain[1], &hello[..hello.len() - 1]).unwrap().is_none());
     let listener = answer(&key, plain[1], &hello).unwrap().unwrap();
     assert_eq!(listener.consumed, hello.len());
-    [initiator.finish(&listener.reply).unwrap().unwrap(), listener]
+    [initiator.finish(&listener.reply.unwrap()).unwrap().unwrap(), listener]
 }
 
 fn sessions() -> (Session, Session) {
@@ -66,7 +73,7 @@ fn a_replayed_hello_leads_to_other_keys() {
     let key = Key::generate();
     let (mut initiator, hello) = hello(&key, false);
     let [first, mut replay] = [(); 2].map(|()| answer(&key, false, &hello).unwrap().unwrap());
-    let mut dialler = initiator.finish(&first.reply).unwrap().unwrap().session;
+    let mut dialler = initiator.finish(&first.reply.unwrap()).unwrap().unwrap().session;
     assert_eq!(replay.session.open(&mut seal(&mut dialler)), Err(Forged));
 }
 
