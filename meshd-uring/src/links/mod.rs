@@ -6,6 +6,8 @@ mod link;
 mod opening;
 mod problems;
 mod sockets;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

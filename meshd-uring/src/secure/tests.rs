@@ -1,7 +1,8 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use mesh_core::secure::{Message, RECORDS_PER_KEY};
+use mesh_core::secure::{Message, RECORDS_PER_KEY, Session as AnySession, TAG_LEN};
+use mesh_endpoint::crypto::Secrets;
 
 use super::*;
 
@@ -93,6 +94,74 @@ fn records_open_across_a_change_of_key() {
     for _ in 0..RECORDS_PER_KEY + 2 {
         dialler.seal(&[7], &[], &mut record);
         assert_eq!(listener.open(&mut record), Ok(Some(&[7][..])));
+    }
+}
+
+/// The dialler's session, and the listener's.
+fn shake<D: mesh_core::secure::Noise, L: mesh_core::secure::Noise>(
+    dialler: D,
+    listener: L,
+) -> Result<(AnySession<D::Aead>, AnySession<L::Aead>), Rejection> {
+    let terms = Terms { lane: Lane::Round, plain_rounds: false };
+    let (mut initiator, hello) = mesh_core::secure::Initiator::hello(dialler, terms);
+    let answered = super::answer(|| listener, false, &hello)?.unwrap();
+    let finished = initiator.finish(&answered.reply.unwrap())?.unwrap();
+    Ok((finished.session, answered.session))
+}
+
+#[test]
+fn the_cryptography_with_no_allocator_shakes_hands_with_ours_from_either_end() {
+    let (key, other) = (Key::generate(), Key::generate());
+    let mut secrets = Secrets::new(&key.0, &crate::random::bytes());
+    let mut record = vec![0; RECORD_OVERHEAD + 300];
+    let frame: Vec<u8> = (0..=255).cycle().take(300).collect();
+
+    let (mut theirs, mut ours) = shake(secrets.initiator(), Noise::responder(&key)).unwrap();
+    for len in 0..frame.len() {
+        theirs.seal(&frame[..len], &[], &mut record);
+        assert_eq!(ours.open(&mut record), Ok(Some(&frame[..len])));
+    }
+    let (mut ours, mut theirs) = shake(Noise::initiator(&key), secrets.responder()).unwrap();
+    for len in 0..frame.len() {
+        ours.seal(&frame[..len], &[], &mut record);
+        assert_eq!(theirs.open(&mut record), Ok(Some(&frame[..len])));
+    }
+    ours.seal(&frame, &[], &mut record);
+    record[100] ^= 1;
+    assert_eq!(theirs.open(&mut record), Err(Forged));
+
+    let differ = Some(Rejection::KeysDiffer);
+    assert_eq!(shake(secrets.initiator(), Noise::responder(&other)).err(), differ);
+    assert_eq!(shake(Noise::initiator(&other), secrets.responder()).err(), differ);
+}
+
+/// Both ends share the code that changes keys, so `snow`'s own transport is the judge of it.
+#[test]
+fn records_with_no_allocator_are_noises_across_a_change_of_key() {
+    use mesh_core::secure::Noise as _;
+    let key = Key::generate();
+    let mut secrets = Secrets::new(&key.0, &crate::random::bytes());
+    let terms = Terms { lane: Lane::Round, plain_rounds: false };
+    let (mut initiator, hello) = mesh_core::secure::Initiator::hello(secrets.initiator(), terms);
+    let (mut snow, mut reply) = (Noise::responder(&key), hello);
+    snow.read(&hello[6..], &mut [0; 2]).unwrap();
+    snow.write(&[0; 2], &mut reply[6..]);
+    let mut session = initiator.finish(&reply).unwrap().unwrap().session;
+    let mut snow = snow.0.into_transport_mode().unwrap();
+
+    let (mut record, mut message) = ([0; RECORD_OVERHEAD + 1], [0; 1 + TAG_LEN]);
+    for count in 0..RECORDS_PER_KEY + 2 {
+        if count == RECORDS_PER_KEY {
+            snow.rekey_incoming();
+            snow.rekey_outgoing();
+        }
+        // Noise puts the tag behind the text, and a record puts it before.
+        session.seal(&[7], &[], &mut record);
+        record[4..].rotate_right(1);
+        assert_eq!((snow.read_message(&record[4..], &mut message), message[0]), (Ok(1), 7));
+        snow.write_message(&[8], &mut record[4..]).unwrap();
+        record[4..].rotate_left(1);
+        assert_eq!(session.open(&mut record), Ok(Some(&[8][..])));
     }
 }
 
