@@ -1,18 +1,110 @@
-//! `cargo xtask firmware`: the core on hosts with no operating system.
+//! `cargo xtask firmware`: the core on hosts with no operating system, or with nothing but sockets.
 
-use anyhow::Result;
+mod fleet;
+mod header;
+mod tally;
 
-use crate::shell::{self, cargo};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::root;
+use crate::shell::{self, cargo, limited};
 
 const BARE_METAL: &str = "thumbv7em-none-eabihf";
+const WORKSPACE: &str = "mesh-core/firmware";
+
+/// Where the programs of a check are.
+struct Builds {
+    /// The main workspace's, for development.
+    daemons: PathBuf,
+    /// The firmware workspace's target directory.
+    firmware: PathBuf,
+}
+
+impl Builds {
+    fn hosted(&self, name: &str) -> PathBuf {
+        self.firmware.join("release").join(name)
+    }
+
+    fn bare_metal(&self, name: &str) -> PathBuf {
+        self.firmware.join(BARE_METAL).join("small").join(name)
+    }
+
+    fn cargo(&self, arguments: &str) -> Command {
+        let mut command = cargo();
+        command.current_dir(root().join(WORKSPACE)).env("CARGO_TARGET_DIR", &self.firmware);
+        command.args(arguments.split(' '));
+        command
+    }
+}
+
+pub(crate) fn run() -> Result<()> {
+    let daemons = std::env::current_exe()?.parent().context("xtask is in no directory")?.to_owned();
+    let builds = Builds { firmware: daemons.with_file_name("firmware"), daemons };
+    header::refresh()?;
+    lint(&builds)?;
+
+    shell::run(&mut builds.cargo("build --locked --release"))?;
+    let build = "build --locked --profile=small --package=mesh-core-c --package=mesh-cortex-m";
+    shell::run(for_bare_metal(&mut builds.cargo(build)))?;
+    // With the whole workspace selected, this finds what `cargo test --workspace` has built.
+    let daemons = "build --locked --workspace --bin=mesh --bin=meshd-uring --example=tally";
+    shell::run(cargo().args(daemons.split(' ')))?;
+    compile_c(&builds, "examples/blocking.c", "blocking")?;
+    compile_c(&builds, "tests/calls.c", "calls")?;
+
+    shell::run(&mut limited(60, builds.hosted("calls")))?;
+    println!("the C library: {} bytes of flash", flash(&link_alone(&builds)?)?);
+    let (flash, ram) = (flash(&builds.bare_metal("mesh-cortex-m"))?, fleet::check(&builds)?);
+    println!("the Cortex-M example among 8 members: {flash} bytes of flash, and {ram} of RAM");
+    Ok(())
+}
+
+fn lint(builds: &Builds) -> Result<()> {
+    let clippy = |command: &mut Command| shell::run(command.args(["--", "-D", "warnings"]));
+    shell::run(&mut builds.cargo("fmt --all --check"))?;
+    clippy(&mut builds.cargo("clippy --locked --release"))?;
+    let own = "clippy --locked --profile=small --package=mesh-core-c --package=mesh-cortex-m";
+    clippy(for_bare_metal(&mut builds.cargo(own)))?;
+    let libraries = "clippy --locked --package=mesh-core --package=mesh-endpoint";
+    clippy(for_bare_metal(cargo().args(libraries.split(' '))))?;
+    let doc = "doc --locked --package=mesh-endpoint --no-deps";
+    shell::run(cargo().args(doc.split(' ')).env("RUSTDOCFLAGS", "-D warnings"))
+}
 
 /// Where rustup has no such target, `RUST_SRC` names the `library` directory of Rust's source.
-pub(crate) fn run() -> Result<()> {
-    let mut build = cargo();
-    build.args(["build", "--locked", "--package", "mesh-core", "--target", BARE_METAL]);
+fn for_bare_metal(cargo: &mut Command) -> &mut Command {
     if let Some(source) = std::env::var_os("RUST_SRC") {
-        build.arg("-Zbuild-std=core").env("RUSTC_BOOTSTRAP", "1");
-        build.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
+        cargo.arg("-Zbuild-std=core").env("RUSTC_BOOTSTRAP", "1");
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
     }
-    shell::run(&mut build)
+    cargo.args(["--target", BARE_METAL])
+}
+
+fn compile_c(builds: &Builds, source: &str, name: &str) -> Result<()> {
+    let mut cc = limited(120, "cc");
+    cc.current_dir(root().join(WORKSPACE).join("c"));
+    cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-Iinclude", source]);
+    shell::run(cc.arg(builds.hosted("libmesh_core.a")).arg("-o").arg(builds.hosted(name)))
+}
+
+/// Links all of the bare-metal C library, which fails if it needs any symbol but `abort`.
+fn link_alone(builds: &Builds) -> Result<PathBuf> {
+    let libraries = shell::read(limited(30, "rustc").args(["--print", "target-libdir"]))?;
+    let linked = builds.bare_metal("alone");
+    let mut lld = limited(120, Path::new(libraries.trim()).with_file_name("bin/rust-lld"));
+    lld.args(["-flavor", "gnu", "--gc-sections"]);
+    lld.args(header::functions()?.iter().map(|name| format!("--undefined={name}")));
+    lld.args(["--entry=mesh_core_start", "--defsym=abort=mesh_core_start"]);
+    shell::run(lld.arg(builds.bare_metal("libmesh_core.a")).arg("-o").arg(&linked))?;
+    Ok(linked)
+}
+
+/// Code, constants, and the first values of statics.
+fn flash(program: &Path) -> Result<u64> {
+    let table = shell::read(limited(30, "size").arg(program))?;
+    let row = table.lines().nth(1).context("`size` printed no row")?;
+    Ok(row.split_whitespace().take(2).map(str::parse::<u64>).sum::<Result<_, _>>()?)
 }

@@ -97,11 +97,13 @@ fn records_open_across_a_change_of_key() {
     }
 }
 
-/// The dialler's session, and the listener's.
+/// The dialler's, and the listener's.
+type Sessions<D, L> = (AnySession<D>, AnySession<L>);
+
 fn shake<D: mesh_core::secure::Noise, L: mesh_core::secure::Noise>(
     dialler: D,
     listener: L,
-) -> Result<(AnySession<D::Aead>, AnySession<L::Aead>), Rejection> {
+) -> Result<Sessions<D::Aead, L::Aead>, Rejection> {
     let terms = Terms { lane: Lane::Round, plain_rounds: false };
     let (mut initiator, hello) = mesh_core::secure::Initiator::hello(dialler, terms);
     let answered = super::answer(|| listener, false, &hello)?.unwrap();

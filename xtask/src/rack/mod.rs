@@ -1,4 +1,4 @@
-//! Real daemons for the benchmarks, on loopback or each in a network namespace of its own.
+//! Real daemons for the benchmarks and checks, on loopback or each in a network namespace of its own.
 
 mod ledger;
 mod network;
@@ -74,25 +74,37 @@ pub(crate) struct Rack {
 }
 
 impl Rack {
-    /// With no daemon yet. `programs` is the directory of the release build.
+    /// With no daemon yet. `programs` is the directory of a build.
     pub(crate) fn new(
         programs: &Path,
         size: usize,
         network: Option<Network>,
         flags: &str,
     ) -> Result<Self> {
-        let root = tempfile::tempdir_in("/dev/shm")?;
-        let key = root.path().join("key");
-        shell::run(limited(10, programs.join("mesh")).arg("keygen").arg(&key))?;
         // The namespace is ours alone, so every port is free.
         let on_loopback = |id| format!("127.0.0.1:{}", 7000 + id);
         let hosts: Vec<_> =
             (0..size).map(if network.is_some() { Network::address } else { on_loopback }).collect();
-        let usual = [format!("--members={}", hosts.join(",")), format!("--key={}", key.display())];
+        Self::of(programs, &hosts, network, flags)
+    }
+
+    /// As [`new`](Self::new), from the lines of a hostfile. Its key is at the [path](Self::path) `key`.
+    pub(crate) fn of(
+        programs: &Path,
+        hosts: &[String],
+        network: Option<Network>,
+        flags: &str,
+    ) -> Result<Self> {
+        let root = tempfile::tempdir_in("/dev/shm")?;
+        let (key, hostfile) = (root.path().join("key"), root.path().join("hosts"));
+        shell::run(limited(10, programs.join("mesh")).arg("keygen").arg(&key))?;
+        std::fs::write(&hostfile, hosts.join("\n"))?;
+        let usual =
+            [format!("--hostfile={}", hostfile.display()), format!("--key={}", key.display())];
         let flags = usual
             .into_iter()
             .chain(["--backend=cpu"].into_iter().chain(flags.split_whitespace()).map(String::from));
-        let daemons = (0..size).map(|_| None).collect();
+        let daemons = hosts.iter().map(|_| None).collect();
         Ok(Self { daemons, network, programs: programs.into(), flags: flags.collect(), root })
     }
 
