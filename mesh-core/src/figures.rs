@@ -9,12 +9,16 @@ const SLICE: Duration = Duration::from_millis(100);
 /// Ten whole slices, and the one being filled.
 const SLICES: usize = 11;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Tally {
     wait_ns: u64,
     rtt_ns: u64,
     rounds: u32,
     echoes: u32,
+}
+
+impl Tally {
+    const ZERO: Self = Self { wait_ns: 0, rtt_ns: 0, rounds: 0, echoes: 0 };
 }
 
 /// One member's last second.
@@ -38,9 +42,9 @@ pub(crate) struct Figures<const MEMBERS: usize> {
 
 impl<const MEMBERS: usize> Figures<MEMBERS> {
     pub(crate) fn new(now: Instant) -> Self {
-        let slices = [[Tally::default(); MEMBERS]; SLICES];
         Self {
-            slices,
+            // A constant is written straight to its place. A loop would fill a copy on the stack.
+            slices: const { [[Tally::ZERO; MEMBERS]; SLICES] },
             current: 0,
             current_ends: now.next_multiple_of(SLICE),
             total_rounds: 0,
@@ -56,7 +60,7 @@ impl<const MEMBERS: usize> Figures<MEMBERS> {
         for _ in 0..SLICES {
             if now >= self.current_ends {
                 self.current = (self.current + 1) % SLICES;
-                self.slices[self.current].fill(Tally::default());
+                self.slices[self.current].fill(Tally::ZERO);
                 self.current_ends = self.current_ends + SLICE;
             }
         }

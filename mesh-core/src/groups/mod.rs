@@ -67,7 +67,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     pub(crate) fn new(me: MemberId, now: Instant) -> Self {
         Self {
             me,
-            slots: [const { None }; GROUPS],
+            // The constant costs a group's size in flash, and `from_fn` much stack when unoptimised.
+            slots: if cfg!(target_os = "none") {
+                core::array::from_fn(|_| None)
+            } else {
+                [const { None }; GROUPS]
+            },
             occupied: 0,
             busy: 0,
             tickets_issued: 0,
