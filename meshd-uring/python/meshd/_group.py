@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 Reduction: TypeAlias = Literal["sum", "min", "max"]
 Element: TypeAlias = Literal["i32", "i64", "f16", "bf16", "f32", "f64"]
 
-_NOTHING = np.empty(0, np.uint8)
-
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -36,7 +33,7 @@ class Entry:
     """Whether the group's state came with it. If not, the participant goes on with its own."""
 
 
-# Not frozen, which would add a microsecond to each round.
+# Not frozen, since a frozen one is several times slower to make.
 @dataclass(slots=True, eq=False)
 class Outcome:
     """A completed round. It is stable once the next has completed."""
@@ -70,7 +67,7 @@ class Group:
     forked child may not.
     """
 
-    __slots__ = ("_native", "_out", "_part", "_regions", "_timeout")
+    __slots__ = ("_native", "_regions", "_timeout")
 
     def __init__(
         self,
@@ -99,8 +96,6 @@ class Group:
         declared = None if participants is None else list(participants)
         self._native = _native.Participant(name, declared, part_capacity, state_len, dir)
         self._regions = self._native.regions()
-        self._part: Array = _NOTHING
-        self._out: Array | None = None
 
     @property
     def id(self) -> int:
@@ -162,29 +157,29 @@ class Group:
 
         `element` says what the bytes are, for a type that NumPy lacks.
         """
-        self.start_all_reduce(part, reduction, out=out, element=element)
-        return self.wait()
+        self._native.start_all_reduce(part, out, reduction, element)
+        return self._native.wait(self._timeout)
 
     def all_gather(self, part: Array, *, out: Array | None = None) -> Outcome:
         """Joins the parts along their first axis, in member order. Their lengths may differ.
 
         An `out` that is longer than the result is filled from its start.
         """
-        self.start_all_gather(part, out=out)
-        return self.wait()
+        self._native.start_all_gather(part, out)
+        return self._native.wait(self._timeout)
 
     def broadcast(self, part: Array, root: int, *, out: Array | None = None) -> Outcome:
         """Gives everyone the part of `root`. Another's part only says what type the result has.
 
         `out` may be `part` itself, and must be as long as the root's part.
         """
-        self.start_broadcast(part, root, out=out)
-        return self.wait()
+        self._native.start_broadcast(part, out, root)
+        return self._native.wait(self._timeout)
 
     def barrier(self) -> Outcome:
         """Waits for everyone."""
-        self.start_barrier()
-        return self.wait()
+        self._native.start_barrier()
+        return self._native.wait(self._timeout)
 
     def start_all_reduce(
         self,
@@ -196,36 +191,22 @@ class Group:
     ) -> None:
         """Begins `all_reduce`, which `wait` ends."""
         self._native.start_all_reduce(part, out, reduction, element)
-        self._part, self._out = part, out
 
     def start_all_gather(self, part: Array, *, out: Array | None = None) -> None:
         """Begins `all_gather`, which `wait` ends."""
         self._native.start_all_gather(part, out)
-        self._part, self._out = part, out
 
     def start_broadcast(self, part: Array, root: int, *, out: Array | None = None) -> None:
         """Begins `broadcast`, which `wait` ends."""
         self._native.start_broadcast(part, out, root)
-        self._part, self._out = part, out
 
     def start_barrier(self) -> None:
         """Begins `barrier`, which `wait` ends."""
         self._native.start_barrier()
-        self._part = self._out = _NOTHING
 
     def wait(self) -> Outcome:
         """Waits for the round that was started, or that a timeout or Ctrl-C interrupted."""
-        number, epoch, participants, lengths, size = self._native.wait(self._timeout)
-        if self._out is None:
-            like = _as_array(self._part)
-            shape = like.shape if size == like.nbytes and not lengths else _rows(like, size)
-            result = np.ndarray(shape, like.dtype, self._regions[1]).copy()
-        else:
-            result = _as_array(self._out)
-            if size < result.nbytes:
-                result = result.reshape(-1)[: size // result.itemsize]
-        self._part = self._out = _NOTHING
-        return Outcome(number, epoch, participants, result, lengths)
+        return self._native.wait(self._timeout)
 
     def close(self) -> None:
         """Runs a last barrier, which makes the round before it stable, and then leaves.
@@ -244,22 +225,3 @@ class Group:
 
     def __exit__(self, *_: object) -> None:
         self.leave()
-
-
-def _as_array(buffer: Array) -> NDArray[Any]:
-    if isinstance(buffer, np.ndarray):
-        return buffer
-    return np.asarray(buffer if isinstance(buffer, np.generic) else memoryview(buffer))
-
-
-def _rows(like: NDArray[Any], size: int) -> tuple[int, ...]:
-    """The shape of `size` bytes of rows such as those of `like`."""
-    row = like.shape[1:]
-    row_size = like.itemsize * math.prod(row)
-    count = size // max(row_size, 1)
-    if count * row_size != size:
-        raise ValueError(
-            f"the round is over, but its {size} bytes are not whole rows of {row_size}; "
-            "use one type and row shape on all participants"
-        )
-    return (count, *row)

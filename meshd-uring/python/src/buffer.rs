@@ -11,12 +11,15 @@ use meshd_uring::ElementType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyMemoryView, PyType};
 
 /// Its bytes are in one piece, and stay where they are while this lives.
-pub(crate) struct Buffer(
+pub(crate) struct Buffer {
+    object: Py<PyAny>,
     /// Boxed, since an exporter may point it into itself.
-    Box<ffi::Py_buffer>,
-);
+    view: Box<ffi::Py_buffer>,
+}
 
 // SAFETY: a buffer belongs to no thread, and is released with the interpreter attached.
 unsafe impl Send for Buffer {}
@@ -37,9 +40,9 @@ impl Buffer {
                 cause.value(object.py())
             )));
         }
-        let buffer = Self(view);
+        let buffer = Self { object: object.clone().unbind(), view };
         // SAFETY: the view is filled.
-        if unsafe { ffi::PyBuffer_IsContiguous(&*buffer.0, b'C' as c_char) } == 0 {
+        if unsafe { ffi::PyBuffer_IsContiguous(&*buffer.view, b'C' as c_char) } == 0 {
             let problem =
                 format!("{name} is not contiguous in C order; use numpy.ascontiguousarray");
             return Err(PyValueError::new_err(problem));
@@ -54,19 +57,47 @@ impl Buffer {
     }
 
     pub(crate) fn writable(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Self> {
-        Some(Self::of(object, name)?).filter(|buffer| buffer.0.readonly == 0).ok_or_else(|| {
+        Some(Self::of(object, name)?).filter(|buffer| buffer.view.readonly == 0).ok_or_else(|| {
             PyValueError::new_err(format!("{name} is read-only; pass a writable array"))
         })
     }
 
     pub(crate) fn bytes(&self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.0.buf.cast(), self.0.len.unsigned_abs())
+        ptr::slice_from_raw_parts_mut(self.view.buf.cast(), self.view.len.unsigned_abs())
+    }
+
+    pub(crate) fn item_size(&self) -> usize {
+        self.view.itemsize.unsigned_abs()
+    }
+
+    pub(crate) fn shape(&self) -> &[usize] {
+        if self.view.shape.is_null() {
+            return &[];
+        }
+        // SAFETY: it has an entry for each dimension, none negative, and lasts as long as the view.
+        unsafe {
+            std::slice::from_raw_parts(
+                self.view.shape.cast(),
+                self.view.ndim.unsigned_abs() as usize,
+            )
+        }
+    }
+
+    /// A NumPy array over the same bytes.
+    pub(crate) fn array<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let object = self.object.bind(py);
+        if object.is_instance(NDARRAY.import(py, "numpy", "ndarray")?)? {
+            return Ok(object.clone());
+        }
+        AS_ARRAY.import(py, "numpy", "asarray")?.call1((PyMemoryView::from(object)?,))
     }
 
     /// What an all-reduce takes its elements for, if it can.
     pub(crate) fn element(&self) -> Option<ElementType> {
         let ([code] | [b'@' | b'=' | b'<', code]) = self.format() else { return None };
-        match (code, self.0.itemsize) {
+        match (code, self.view.itemsize) {
             (b'i' | b'l' | b'q', 4) => Some(ElementType::I32),
             (b'i' | b'l' | b'q', 8) => Some(ElementType::I64),
             (b'e', 2) => Some(ElementType::F16),
@@ -78,17 +109,17 @@ impl Buffer {
 
     /// As in the `struct` module.
     fn format(&self) -> &[u8] {
-        if self.0.format.is_null() {
+        if self.view.format.is_null() {
             return b"B";
         }
         // SAFETY: it is a C string that lasts as long as the view.
-        unsafe { CStr::from_ptr(self.0.format) }.to_bytes()
+        unsafe { CStr::from_ptr(self.view.format) }.to_bytes()
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the view is filled, and is not used again.
-        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.view) });
     }
 }

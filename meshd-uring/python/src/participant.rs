@@ -1,12 +1,13 @@
 //! A participant whose waits release the GIL and answer signals.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, TryLockError};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 use meshd_uring::attached::foreign::{self, Memory};
 use meshd_uring::{Error, GroupSpec, MemberSet, Operation, attached};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyMemoryView, PyTuple};
 
 use crate::arguments::{self, member};
@@ -20,6 +21,8 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
 type Object<'py> = Bound<'py, PyAny>;
 type Tuple<'py> = Bound<'py, PyTuple>;
+/// One that waits, and can be made again after a timeout.
+type Call<T> = fn(&mut attached::Participant) -> Result<T, Error>;
 
 #[pyclass(frozen, module = "meshd._native")]
 pub(crate) struct Participant {
@@ -68,7 +71,7 @@ impl Participant {
     }
 
     fn enter<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Tuple<'py>> {
-        let entry = self.with(|inside| inside.wait(py, timeout, attached::Participant::enter))?;
+        let entry = self.call(py, timeout, attached::Participant::enter)?;
         let participants = ids(py, entry.participants)?;
         (entry.round.0, entry.epoch.0, participants, entry.handed_over).into_pyobject(py)
     }
@@ -103,28 +106,35 @@ impl Participant {
         self.start(py, Round::BARRIER)
     }
 
-    /// The round, its epoch, its participants, their parts' lengths, and the result's length.
-    fn wait<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Tuple<'py>> {
-        let (round, epoch, participants, lengths, len) = self.with(|inside| {
-            let Inside { participant, in_flight } = inside;
+    /// Returns a `meshd.Outcome`.
+    fn wait<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Object<'py>> {
+        static OUTCOME: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        self.with(|Inside { participant, in_flight }| {
             let ended = wait(py, participant, timeout, |participant| {
                 let outcome = participant.wait()?;
-                let parts = outcome.participants.iter().filter_map(|member| outcome.part(member));
-                let lengths: Vec<_> = parts.map(<[u8]>::len).collect();
-                let (round, epoch, len) = (outcome.round.0, outcome.epoch.0, outcome.bytes.len());
-                Ok((round, epoch, outcome.participants, lengths, len))
+                let by_id = foreign::lengths(&outcome).unwrap_or_default();
+                let lengths = outcome.participants.iter().map_while(|id| by_id.get(id.index()));
+                let lengths: Vec<_> = lengths.map(|&len| u32::from_le_bytes(len)).collect();
+                Ok((
+                    outcome.round,
+                    outcome.epoch,
+                    outcome.participants,
+                    lengths,
+                    outcome.bytes.len(),
+                ))
             })?;
-            // Only a wait that can be resumed still holds on to the caller's array.
-            let round = in_flight.take_if(|_| !matches!(ended, Err(Error::TimedOut)));
-            let ended = ended.map_err(raise)?;
-            round.map_or(Ok(()), |round| round.deliver(py, &self.memory, ended.4))?;
-            Ok(ended)
-        })?;
-        (round, epoch, ids(py, participants)?, PyTuple::new(py, lengths)?, len).into_pyobject(py)
+            // Only a wait that can be resumed still holds on to the caller's arrays.
+            let arrays = in_flight.take_if(|_| !matches!(ended, Err(Error::TimedOut)));
+            let (round, epoch, participants, lengths, len) = ended.map_err(raise)?;
+            let result = arrays.unwrap_or(Round::BARRIER).deliver(py, &self.memory, len)?;
+            let fields =
+                (round.0, epoch.0, ids(py, participants)?, result, PyTuple::new(py, lengths)?);
+            OUTCOME.import(py, "meshd", "Outcome")?.call1(fields)
+        })
     }
 
     fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        self.with(|inside| inside.wait(py, timeout, attached::Participant::close))
+        self.call(py, timeout, attached::Participant::close)
     }
 
     fn leave(&self, py: Python<'_>) -> PyResult<()> {
@@ -135,7 +145,7 @@ impl Participant {
 }
 
 impl Participant {
-    fn lock(&self) -> PyResult<std::sync::MutexGuard<'_, Option<Inside>>> {
+    fn lock(&self) -> PyResult<MutexGuard<'_, Option<Inside>>> {
         match self.inside.try_lock() {
             Ok(inside) => Ok(inside),
             Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
@@ -150,22 +160,16 @@ impl Participant {
         call(self.lock()?.as_mut().ok_or_else(left)?)
     }
 
+    fn call<T: Send>(&self, py: Python<'_>, timeout: Option<f64>, call: Call<T>) -> PyResult<T> {
+        self.with(|inside| wait(py, &mut inside.participant, timeout, call)?.map_err(raise))
+    }
+
     fn start(&self, py: Python<'_>, round: Round) -> PyResult<()> {
         self.with(|inside| {
-            inside.in_flight = Some(round.start(py, &mut inside.participant).map_err(raise)?);
+            round.start(py, &mut inside.participant).map_err(raise)?;
+            inside.in_flight = Some(round);
             Ok(())
         })
-    }
-}
-
-impl Inside {
-    fn wait<T: Send>(
-        &mut self,
-        py: Python<'_>,
-        timeout: Option<f64>,
-        call: fn(&mut attached::Participant) -> Result<T, Error>,
-    ) -> PyResult<T> {
-        wait(py, &mut self.participant, timeout, call)?.map_err(raise)
     }
 }
 
@@ -174,7 +178,7 @@ fn wait<T: Send>(
     py: Python<'_>,
     participant: &mut attached::Participant,
     timeout: Option<f64>,
-    call: fn(&mut attached::Participant) -> Result<T, Error>,
+    call: Call<T>,
 ) -> PyResult<Result<T, Error>> {
     // One that is too long to count never passes.
     let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());

@@ -5,7 +5,10 @@
 use meshd_uring::attached::Participant;
 use meshd_uring::attached::foreign::{self, Memory};
 use meshd_uring::{Error, Operation};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PySlice, PyTuple};
 
 use crate::arguments::refuse;
 use crate::buffer::Buffer;
@@ -38,27 +41,38 @@ impl Round {
         Ok(Self { operation, part: Some(part), out })
     }
 
-    /// Publishes the part, and lets go of it.
-    pub(crate) fn start(
-        mut self,
-        py: Python<'_>,
-        participant: &mut Participant,
-    ) -> Result<Self, Error> {
-        let part = self.part.take();
-        let bytes = || part.as_ref().map_or(&[][..] as *const [u8], |part| part.bytes());
+    pub(crate) fn start(&self, py: Python<'_>, participant: &mut Participant) -> Result<(), Error> {
+        let part = || self.part.as_ref().map_or(&[][..] as *const [u8], |part| part.bytes());
         // SAFETY: we hold the buffer.
-        copying(py, bytes().len(), || unsafe {
-            foreign::start(participant, self.operation, bytes())
-        })?;
-        Ok(self)
+        copying(py, part().len(), || unsafe { foreign::start(participant, self.operation, part()) })
     }
 
-    /// Puts the result, of `len` bytes, into `out`.
-    pub(crate) fn deliver(self, py: Python<'_>, memory: &Memory, len: usize) -> PyResult<()> {
-        let Some(out) = &self.out else { return Ok(()) };
-        let room = out.bytes().len();
+    /// The result, of `len` bytes, in `out` or else in a new array.
+    pub(crate) fn deliver<'py>(
+        self,
+        py: Python<'py>,
+        memory: &Memory,
+        len: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let empty = EMPTY.import(py, "numpy", "empty")?;
         // An all-gather's result shrinks when a participant is lost.
-        if len > room || len < room && self.operation != Operation::AllGather {
+        let is_gather = self.operation == Operation::AllGather;
+        let out = match (self.out, self.part) {
+            (Some(out), _) => out,
+            (None, Some(part)) => {
+                let shape = if is_gather || len != part.bytes().len() {
+                    rows_like(py, &part, len)?
+                } else {
+                    PyTuple::new(py, part.shape())?
+                };
+                let element = part.array(py)?.getattr(intern!(py, "dtype"))?;
+                Buffer::writable(&empty.call1((shape, element))?, "the result")?
+            }
+            (None, None) => return empty.call1((0,)),
+        };
+        let room = out.bytes().len();
+        if len > room || len < room && !is_gather {
             return refuse(format!(
                 "the round is over, but its result has {len} bytes and out has {room}; \
                  pass an out that fits, or none"
@@ -70,8 +84,25 @@ impl Round {
                 out.bytes().cast::<u8>().copy_from(memory.result().cast(), len)
             });
         }
-        Ok(())
+        if len == room {
+            return out.array(py);
+        }
+        let filled = PySlice::new(py, 0, (len / out.item_size()).cast_signed(), 1);
+        out.array(py)?.call_method0(intern!(py, "ravel"))?.get_item(filled)
     }
+}
+
+/// The shape of `len` bytes of rows such as those of `part`.
+fn rows_like<'py>(py: Python<'py>, part: &Buffer, len: usize) -> PyResult<Bound<'py, PyTuple>> {
+    let row = part.shape().get(1..).unwrap_or_default();
+    let row_len = part.item_size() * row.iter().product::<usize>();
+    if !len.is_multiple_of(row_len) {
+        return refuse(format!(
+            "the round is over, but its {len} bytes are not whole rows of {row_len}; \
+             use one type and row shape on all participants"
+        ));
+    }
+    PyTuple::new(py, [&[len / row_len.max(1)], row].concat())
 }
 
 fn copying<T: Send>(py: Python<'_>, len: usize, copy: impl FnOnce() -> T + Send) -> T {

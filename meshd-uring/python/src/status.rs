@@ -37,6 +37,8 @@ pub(crate) fn read_status(py: Python<'_>, dir: Option<PathBuf>) -> PyResult<Boun
 
 fn member<'py>(py: Python<'py>, id: usize, record: &MemberRecord) -> PyResult<Bound<'py, PyDict>> {
     let backend = if record.backend & 0xff == BACKEND_CUDA { "cuda" } else { "cpu" };
+    // The record of a member that was never met is all zeros, which is also CUDA's code.
+    let was_met = record.state != 0 || !unpad(&record.arch).is_empty();
     dict! { py;
         id: id,
         state: STATE_NAMES.get(record.state as usize).unwrap_or(&"unknown"),
@@ -51,8 +53,7 @@ fn member<'py>(py: Python<'py>, id: usize, record: &MemberRecord) -> PyResult<Bo
         gpu: unpad(&record.gpu),
         arch: unpad(&record.arch),
         host: unpad(&record.host),
-        // The record of a member that was never met is all zeros, which is also CUDA's code.
-        backend: (!unpad(&record.arch).is_empty()).then_some(backend),
+        backend: was_met.then_some(backend),
     }
 }
 
