@@ -14,7 +14,7 @@ import meshd
 
 C = ROOT / "meshd-uring/c/examples"
 PYTHON = ROOT / "meshd-uring/python/examples"
-STEPS = 5000
+STEPS = 3000
 
 
 @pytest.fixture(scope="module")

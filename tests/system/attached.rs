@@ -185,6 +185,7 @@ fn a_daemons_death_ends_a_wait_however_short_or_long() {
     assert!(matches!(waiter.wait(), Err(Error::NoDaemon(_))));
     assert!(matches!(waiter.start(SUM, &ONE), Err(Error::NoDaemon(_))));
     assert_eq!(waiter.state().unwrap(), [7; 8]);
+    assert!(matches!(Participant::join(fleet.dir(1), &spec(3)), Err(Error::NoDaemon(_))));
     poller.set_timeout(Some(Duration::ZERO));
     eventually("the error", || matches!(poller.wait(), Err(Error::NoDaemon(_))).then_some(()));
 }

@@ -80,7 +80,9 @@ def main() -> None:
 
     # The model is small, and members on one machine share its cores.
     torch.set_num_threads(1)
-    counts = np.loadtxt(options.digits, delimiter=",", dtype=np.float32)
+    counts = np.loadtxt(options.digits, delimiter=",", dtype=np.float32, ndmin=2)
+    if counts.shape[1] != 64:
+        parser.error(f"{options.digits} does not have 64 columns; use tests/data/digits.csv")
     trainer = Trainer(torch.from_numpy(counts / 16))
     while True:
         try:
@@ -94,5 +96,7 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (meshd.Error, OSError) as error:
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except (meshd.Error, OSError, ValueError) as error:
         raise SystemExit(f"train: {error}") from None

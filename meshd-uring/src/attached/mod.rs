@@ -116,7 +116,7 @@ impl Participant {
         let attachment =
             Attachment { group, participants, declared_in_view, part_capacity, state_len };
         let daemon = Daemon { dir: dir.as_ref().into() };
-        let client = Arc::new(daemon.attach(attachment).map_err(|why| refusal(&daemon, why))?);
+        let client = Arc::new(daemon.attach(attachment).map_err(|why| refusal(&daemon.dir, why))?);
         Ok(Self {
             uninherited: Uninherited::new(client.socket())?,
             id: MemberId::new(client.header().member as usize).ok_or_else(other_release)?,
@@ -304,14 +304,16 @@ impl Drop for Participant {
     }
 }
 
-/// The daemon refuses in words, and those of a [`JoinError`] become one again.
-fn refusal(daemon: &Daemon, why: anyhow::Error) -> Error {
+/// The control socket's failures are words. Those that a caller may act on get their kind back.
+fn refusal(dir: &Path, why: anyhow::Error) -> Error {
     use JoinError::{AlreadyJoined, Full, Memory, NotInRoster};
-    let mut known = [AlreadyJoined, Full(MAX_GROUPS), Memory, NotInRoster].into_iter();
-    match known.find(|error| error.to_string() == why.to_string()) {
+    let (text, known) = (why.to_string(), [AlreadyJoined, Full(MAX_GROUPS), Memory, NotInRoster]);
+    match known.into_iter().find(|error| error.to_string() == text) {
         Some(error) => error.into(),
-        None if daemon.is_alive() => Error::setup(why),
-        None => Error::no_daemon_in(&daemon.dir),
+        None if text.starts_with("no daemon") || text.contains(" is dead;") => {
+            Error::no_daemon_in(dir)
+        }
+        None => Error::setup(why),
     }
 }
 

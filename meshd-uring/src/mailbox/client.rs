@@ -118,10 +118,13 @@ impl Client {
         let asleep = self.memory.word(mailbox::PARTICIPANT_ASLEEP_OFFSET);
         let start = clock::now();
         self.spinner.restart(start);
-        while !give_up() {
+        loop {
             self.memory.prefetch(offset(self.header.result_offset));
             let seen = answered.load(Ordering::Acquire);
-            if seen == sequence {
+            // Asked after the load, or we could sleep on a reply that is later than ours.
+            if give_up() {
+                return Ok(false);
+            } else if seen == sequence {
                 return Ok(true);
             }
             let now = clock::now();
@@ -143,7 +146,6 @@ impl Client {
                 self.check_daemon()?;
             }
         }
-        Ok(false)
     }
 
     pub(crate) fn check_daemon(&self) -> io::Result<()> {
