@@ -110,6 +110,8 @@ int main(int argc, char **argv) {
             case MESH_CORE_KIND_EVICTED:
                 publish_at = UINT64_MAX;
                 break;
+            case MESH_CORE_KIND_REFUSED:
+                errx(1, "others joined `tally` with another part capacity or state length");
             case MESH_CORE_KIND_PROBLEM:
                 warnx("no link with member %u: %s", out.member, mesh_core_describe(out.error));
                 break;

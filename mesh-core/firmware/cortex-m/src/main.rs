@@ -67,6 +67,10 @@ fn take_part(modem: &mut Modem, endpoint: &mut Endpoint<'_>, group: GroupId) -> 
                     publish_at = now + PAUSE;
                 }
                 Output::Notice(_, Notice::Evicted) => publish_at = NEVER,
+                Output::Notice(_, Notice::Refused(_)) => {
+                    eprintln!("others joined `tally` with another part capacity or state length");
+                    process::exit(1)
+                }
                 Output::Problem(member, why) => eprintln!("no link with member {member}: {why}"),
                 Output::Event(Event::Halt(_)) => halt(),
                 _ => {}
