@@ -82,6 +82,17 @@ def test_all_gather_joins_rows_and_names_each_part(pair):
     assert room[11:13].tolist() == [11, -1]
 
 
+def test_a_gather_into_out_keeps_its_rows_when_a_participant_is_lost(pair):
+    row, table = np.arange(3.0).reshape(1, 3), np.zeros((2, 3))
+    pair[1].leave()
+    outcome = pair[0].all_gather(row, out=table)
+    same(outcome.result, row)
+    same(outcome.part(0), row[0])
+    assert np.shares_memory(outcome.result, table)
+    with pytest.raises(ValueError, match="3 bytes are not whole rows of 8"):
+        pair[0].all_gather(b"abc", out=np.zeros(2))
+
+
 def test_broadcast_gives_the_roots_part_whatever_its_length(pair):
     pair[1].start_broadcast(b"settings", 1)
     assert pair[0].broadcast(b"", 1).result.tobytes() == b"settings"

@@ -163,7 +163,7 @@ class Group:
     def all_gather(self, part: Array, *, out: Array | None = None) -> Outcome:
         """Joins the parts along their first axis, in member order. Their lengths may differ.
 
-        An `out` that is longer than the result is filled from its start.
+        If `out` is longer than the result, that is its first rows.
         """
         self._native.start_all_gather(part, out)
         return self._native.wait(self._timeout)

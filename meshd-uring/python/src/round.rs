@@ -55,6 +55,7 @@ impl Round {
         len: usize,
     ) -> PyResult<Bound<'py, PyAny>> {
         static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static AT_LEAST_1D: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let empty = EMPTY.import(py, "numpy", "empty")?;
         // An all-gather's result shrinks when a participant is lost.
         let is_gather = self.operation == Operation::AllGather;
@@ -62,7 +63,7 @@ impl Round {
             (Some(out), _) => out,
             (None, Some(part)) => {
                 let shape = if is_gather || len != part.bytes().len() {
-                    rows_like(py, &part, len)?
+                    PyTuple::new(py, shape_in_rows_of(&part, len)?)?
                 } else {
                     PyTuple::new(py, part.shape())?
                 };
@@ -87,22 +88,23 @@ impl Round {
         if len == room {
             return out.array(py);
         }
-        let filled = PySlice::new(py, 0, (len / out.item_size()).cast_signed(), 1);
-        out.array(py)?.call_method0(intern!(py, "ravel"))?.get_item(filled)
+        let rows = shape_in_rows_of(&out, len)?[0];
+        let filled = PySlice::new(py, 0, rows.cast_signed(), 1);
+        AT_LEAST_1D.import(py, "numpy", "atleast_1d")?.call1((out.array(py)?,))?.get_item(filled)
     }
 }
 
-/// The shape of `len` bytes of rows such as those of `part`.
-fn rows_like<'py>(py: Python<'py>, part: &Buffer, len: usize) -> PyResult<Bound<'py, PyTuple>> {
-    let row = part.shape().get(1..).unwrap_or_default();
-    let row_len = part.item_size() * row.iter().product::<usize>();
+/// The shape of `len` bytes of rows such as those of `model`.
+fn shape_in_rows_of(model: &Buffer, len: usize) -> PyResult<Vec<usize>> {
+    let row = model.shape().get(1..).unwrap_or_default();
+    let row_len = model.item_size() * row.iter().product::<usize>();
     if !len.is_multiple_of(row_len) {
         return refuse(format!(
             "the round is over, but its {len} bytes are not whole rows of {row_len}; \
              use one type and row shape on all participants"
         ));
     }
-    PyTuple::new(py, [&[len / row_len.max(1)], row].concat())
+    Ok([&[len / row_len.max(1)], row].concat())
 }
 
 fn copying<T: Send>(py: Python<'_>, len: usize, copy: impl FnOnce() -> T + Send) -> T {
