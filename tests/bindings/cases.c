@@ -90,6 +90,7 @@ static void operations(void) {
     OK(meshd_close(group[1]));
     meshd_set_timeout(group[0], -1);
     OK(meshd_close(group[0]));
+    EXPECT(meshd_start(group[0], MESHD_BARRIER, NULL, 0), MESHD_INVALID, "closed");
 }
 
 static void hand_over(void) {
@@ -172,12 +173,43 @@ static void status(void) {
 
 static void ignore(int signal) { (void)signal; }
 
-// A profiler's signals come more often than a sleeper looks at its daemon.
+// Its signals come more often than any timeout of the library passes.
+static void start_profiler(void) {
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore, .sa_flags = SA_RESTART}, NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+}
+
+static void stop_daemon(int id) {
+    kill(status_of(id)->pid, SIGSTOP);
+    // Otherwise the daemon's loop might have one more turn.
+    char path[32], state = 0;
+    snprintf(path, sizeof path, "/proc/%u/stat", status_of(id)->pid);
+    while (state != 'T') {
+        FILE *file = fopen(path, "r");
+        assert(fscanf(file, "%*d %*s %c", &state) == 1);
+        fclose(file);
+    }
+}
+
+static void join_under_signals(void) {
+    stop_daemon(0);
+    start_profiler();
+    meshd_spec spec = spec_for(0);
+    EXPECT(meshd_join(&spec, &group[0]), MESHD_SETUP, "see whether it is stopped");
+}
+
+static void leave_under_signals(void) {
+    join(0);
+    stop_daemon(0);
+    start_profiler();
+    meshd_leave(group[0]);
+    group[0] = NULL;
+}
+
 static void death_under_signals(void) {
     found_group();
     OK(meshd_start(group[0], SUM, &one, 4));
-    sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore, .sa_flags = SA_RESTART}, NULL);
-    setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+    start_profiler();
     kill(status_of(0)->pid, SIGKILL);
     EXPECT(meshd_wait(group[0], NULL), MESHD_NO_DAEMON, "join anew");
 }
@@ -238,6 +270,8 @@ int main(int count, char **arguments) {
     CASE(bad_calls);
     CASE(newer_spec);
     CASE(status);
+    CASE(join_under_signals);
+    CASE(leave_under_signals);
     CASE(death_under_signals);
     CASE(kernel_and_host_take_turns);
     CASE(kernel_outlives_its_daemon);

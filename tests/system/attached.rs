@@ -93,6 +93,11 @@ fn a_call_out_of_turn_or_with_a_bad_part_publishes_nothing() {
     assert!(matches!(me.close(), Err(Error::Misuse(_))));
     assert_eq!(me.enter().unwrap(), entry);
     assert_eq!(me.wait().unwrap().round.0, 1);
+
+    me.close().unwrap();
+    assert!(matches!(me.start(SUM, &ONE), Err(Error::Misuse(_))));
+    assert!(matches!(me.enter(), Err(Error::Misuse(_))));
+    assert!(me.state().is_ok());
 }
 
 #[test]

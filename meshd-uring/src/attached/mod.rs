@@ -21,6 +21,7 @@ mod doorbell;
 #[doc(hidden)]
 pub mod foreign;
 mod fork;
+mod signals;
 
 use std::io::Read;
 use std::net::Shutdown;
@@ -70,6 +71,8 @@ enum Stage {
     Lent {
         _doorbell: Doorbell,
     },
+    /// Nobody can enter the group any more, so further rounds would shut out whoever returns.
+    Closed,
     /// The daemon has died.
     Orphaned,
 }
@@ -116,7 +119,8 @@ impl Participant {
         let attachment =
             Attachment { group, participants, declared_in_view, part_capacity, state_len };
         let daemon = Daemon { dir: dir.as_ref().into() };
-        let client = Arc::new(daemon.attach(attachment).map_err(|why| refusal(&daemon.dir, why))?);
+        let attached = signals::deferred(|| daemon.attach(attachment));
+        let client = Arc::new(attached.map_err(|why| refusal(&daemon.dir, why))?);
         Ok(Self {
             uninherited: Uninherited::new(client.socket())?,
             id: MemberId::new(client.header().member as usize).ok_or_else(other_release)?,
@@ -146,7 +150,7 @@ impl Participant {
         self.uninherited.check()?;
         match self.stage {
             // SAFETY: the daemon touches it only during a request, which needs `self` back.
-            Stage::Outside | Stage::BetweenRounds | Stage::Orphaned => unsafe {
+            Stage::Outside | Stage::BetweenRounds | Stage::Closed | Stage::Orphaned => unsafe {
                 Ok(&mut *self.memory.state())
             },
             _ => Err(self.out_of_turn()),
@@ -215,6 +219,9 @@ impl Participant {
         };
         let Completion { round, epoch, participants, error, .. } = completion;
         let len = error.map_or_else(|| Ok(offset(self.client.latest_reply().len)), Err)?;
+        if operation == CLOSE {
+            self.stage = Stage::Closed;
+        }
         // SAFETY: the regions are apart, and are ours until the next request, which needs `self`.
         let (result, lengths, state) =
             unsafe { (&*self.memory.result(), &*self.memory.lengths(), &mut *self.memory.state()) };
@@ -224,8 +231,9 @@ impl Participant {
         Ok(Outcome { round, epoch, participants, bytes, state, lengths })
     }
 
-    /// Runs a last barrier, which makes the round before it stable. Whoever joins meanwhile starts
-    /// the next group of that name. After [`Error::TimedOut`], another call waits on.
+    /// Runs a last barrier, which makes the round before it stable. No round may follow. Whoever
+    /// joins meanwhile starts the next group of that name. After [`Error::TimedOut`], another call
+    /// waits on.
     pub fn close(&mut self) -> Result<(), Error> {
         if !matches!(self.stage, Stage::InRound(CLOSE)) {
             self.check_between_rounds()?;
@@ -244,6 +252,7 @@ impl Participant {
             Stage::InRound(_) => Error::Misuse("a round is in flight; wait for it first"),
             Stage::Entering => Error::Misuse("the entry is under way; enter the group again"),
             Stage::Lent { .. } => Error::Misuse("a kernel has the mailbox; reclaim it first"),
+            Stage::Closed => Error::Misuse("the group is closed; leave it, and join anew"),
             Stage::Orphaned => {
                 Error::NoDaemon("the daemon has stopped; start it again, and join anew".into())
             }
@@ -300,7 +309,8 @@ impl Drop for Participant {
         // The daemon hangs up once it has left the group, and only then is the name free again.
         let mut socket = self.client.socket();
         let _ = socket.shutdown(Shutdown::Write);
-        let _ = socket.set_read_timeout(Some(FAREWELL)).and_then(|()| socket.read_exact(&mut [0]));
+        let hang_up = |()| signals::deferred(|| socket.read_exact(&mut [0]));
+        let _ = self.client.socket().set_read_timeout(Some(FAREWELL)).and_then(hang_up);
     }
 }
 
