@@ -1,0 +1,201 @@
+//! A program as it is shipped, and as `mesh program build` stores it. docs/formats.md has the layout.
+
+use std::io::{Read, Write};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use crate::control::message;
+
+const MAGIC: &[u8; 8] = b"MESHPROG";
+/// Of this layout, and of the records that the loop in a build shares with its worker.
+const FORMAT: u32 = 1;
+/// Bytes of code in one package.
+pub(crate) const MAX_PACKAGE: usize = 256 << 20;
+
+/// With no builds, it names a built-in program.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Package {
+    pub name: String,
+    pub builds: Vec<(Target, Vec<u8>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Target {
+    /// A shared library with the plan and the CPU backend's loop.
+    Host {
+        arch: String,
+        level: Level,
+    },
+    Ptx(GpuArch),
+}
+
+/// The vector instructions that a host build uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Level {
+    Baseline,
+    Avx2,
+    Avx512,
+}
+
+impl Level {
+    pub(super) fn runs_here(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => is_x86_feature_detected!("avx512f"),
+            _ => self == Self::Baseline,
+        }
+    }
+}
+
+/// As in `sm_90a`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct GpuArch {
+    cc: u32,
+    /// `a` for just that GPU, and `f` for its family.
+    suffix: Option<char>,
+}
+
+impl GpuArch {
+    /// What ptx/ is compiled for, and every GPU that mesh runs on can run.
+    pub(crate) const OLDEST: Self = Self { cc: 75, suffix: None };
+
+    #[cfg(any(test, feature = "cuda"))]
+    pub(super) fn runs_on(self, cc: u32) -> bool {
+        match self.suffix {
+            None => self.cc <= cc,
+            Some('f') => self.cc <= cc && self.cc / 10 == cc / 10,
+            Some(_) => self.cc == cc,
+        }
+    }
+}
+
+impl FromStr for GpuArch {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim_start_matches("sm_").trim_start_matches("compute_");
+        let digits = name.strip_suffix(['a', 'f']).unwrap_or(name);
+        let cc = digits.replace('.', "").parse().ok().filter(|&cc| cc >= Self::OLDEST.cc);
+        let cc = cc.ok_or(format!("write it as sm_90 or sm_90a, from sm_{} on", Self::OLDEST))?;
+        Ok(Self { cc, suffix: name[digits.len()..].chars().next() })
+    }
+}
+
+impl std::fmt::Display for GpuArch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}", self.cc, String::from_iter(self.suffix))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    name: String,
+    builds: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    target: Target,
+    len: usize,
+    sha256: String,
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    hex::encode(digest(&SHA256, bytes))
+}
+
+impl Package {
+    pub(crate) fn built_in(name: &str) -> Self {
+        Self { name: name.into(), builds: Vec::new() }
+    }
+
+    pub(crate) fn is_built_in(&self) -> bool {
+        self.builds.is_empty()
+    }
+
+    pub(crate) fn write(&self, mut to: impl Write) -> std::io::Result<()> {
+        let entry = |(target, bytes): &(Target, Vec<u8>)| Entry {
+            target: target.clone(),
+            len: bytes.len(),
+            sha256: checksum(bytes),
+        };
+        let builds = self.builds.iter().map(entry).collect();
+        to.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
+        message::write(&mut to, &Manifest { name: self.name.clone(), builds })?;
+        self.builds.iter().try_for_each(|(_, bytes)| to.write_all(bytes))
+    }
+
+    /// Reads nothing past the package.
+    pub(crate) fn read(mut from: impl Read) -> Result<Self> {
+        const DAMAGED: &str = "it is cut short or damaged; build or copy it again";
+        let (mut magic, mut format) = ([0; 8], [0; 4]);
+        ensure!(
+            from.read_exact(&mut magic).is_ok() && magic == *MAGIC,
+            "it is not a built program; give a .cu file, or what `mesh program build` made of one"
+        );
+        from.read_exact(&mut format).ok().context(DAMAGED)?;
+        ensure!(u32::from_le_bytes(format) == FORMAT, "a later mesh built it; build it again");
+        let Manifest { name, builds } = message::read(&mut from).ok().context(DAMAGED)?;
+        let total = builds.iter().fold(0_usize, |total, entry| total.saturating_add(entry.len));
+        ensure!(total <= MAX_PACKAGE, "it is over {} MiB (MAX_PACKAGE)", MAX_PACKAGE >> 20);
+        let read = |Entry { target, len, sha256 }| {
+            let mut bytes = vec![0; len];
+            ensure!(from.read_exact(&mut bytes).is_ok() && checksum(&bytes) == sha256, DAMAGED);
+            Ok((target, bytes))
+        };
+        Ok(Self { name, builds: builds.into_iter().map(read).collect::<Result<_>>()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_package_reads_back_and_no_damage_to_its_code_goes_unseen() {
+        let host = Target::Host { arch: "x86_64".into(), level: Level::Avx2 };
+        let builds = vec![(host, vec![1; 9]), (Target::Ptx(GpuArch::OLDEST), vec![2; 5])];
+        let (package, mut bytes) = (Package { name: "my".into(), builds }, Vec::new());
+        package.write(&mut bytes).unwrap();
+        assert_eq!(Package::read(&bytes[..]).unwrap(), package);
+        for at in 0..bytes.len() {
+            assert!(Package::read(&bytes[..at]).is_err());
+        }
+        for at in (0..16).chain(bytes.len() - 14..bytes.len()) {
+            let mut damaged = bytes.clone();
+            damaged[at] ^= 1;
+            assert!(Package::read(&damaged[..]).is_err(), "{at}");
+        }
+    }
+
+    #[test]
+    fn format_1_opens() {
+        let manifest = br#"{"name":"my","builds":[
+            {"target":{"host":{"arch":"aarch64","level":"baseline"}},"len":0,"sha256":"EMPTY"},
+            {"target":{"ptx":{"cc":90,"suffix":"a"}},"len":0,"sha256":"EMPTY"}]}"#;
+        let manifest = String::from_utf8_lossy(manifest).replace("EMPTY", &checksum(&[]));
+        let len = u32::try_from(manifest.len()).unwrap().to_le_bytes();
+        let bytes = [b"MESHPROG\x01\0\0\0", &len[..], manifest.as_bytes()].concat();
+        let builds = Package::read(&bytes[..]).unwrap().builds;
+        assert_eq!(builds[1].0, Target::Ptx("sm_90a".parse().unwrap()));
+    }
+
+    #[test]
+    fn ptx_runs_on_later_gpus_unless_its_suffix_forbids() {
+        let runs =
+            |text: &str| [86, 100, 103, 120].map(|cc| text.parse::<GpuArch>().unwrap().runs_on(cc));
+        assert_eq!(runs("8.9"), [false, true, true, true]);
+        assert_eq!(runs("compute_100f"), [false, true, true, false]);
+        assert_eq!(runs("sm_100a"), [false, true, false, false]);
+        assert!(
+            ["sm_61", "native", "", "sm_90b"].iter().all(|text| text.parse::<GpuArch>().is_err())
+        );
+    }
+}
