@@ -1,6 +1,9 @@
 // What a resident program is written against. A program includes this header and defines the six
 // steps declared below; the header brings the loop that calls them. The same file compiles as CUDA
-// and as C, so keep to what the two share. docs/programs.md is the guide.
+// and as C, so keep to what the two share. docs/writing-programs.md is the guide.
+//
+// A program that defines MESH_CUDA_ONLY first keeps all but its plan within `#if !MESH_CPU`, and
+// may use all of CUDA there.
 
 #ifndef MESH_H
 #define MESH_H
@@ -14,7 +17,7 @@
 typedef struct mesh_planner mesh_planner;
 struct mesh_planner {
     const double *input;
-    uint64_t rows, columns;
+    uint64_t rows, columns; // 0 with no input
 
     // The plan fills in the rest. Each starts as zero.
     uint64_t operation;     // of every round: MESH_ALL_GATHER, MESH_ALL_REDUCE(..), ...
@@ -29,6 +32,10 @@ struct mesh_planner {
     // fails the plan, which meanwhile goes on with `least`. `meaning` is for the message.
     int64_t (*setting)(mesh_planner *, const char *name, const char *meaning, int64_t usual,
                        int64_t least, int64_t most);
+    double (*real_setting)(mesh_planner *, const char *name, const char *meaning, double usual,
+                           double least, double most);
+    // Fails the plan, with a reason that says what to do.
+    void (*refuse)(mesh_planner *, const char *reason);
     // Zeroed memory that the other steps see as `constants`. Call it at most once.
     void *(*constants)(mesh_planner *, uint64_t bytes);
 };
@@ -37,6 +44,8 @@ struct mesh_planner {
 // Every member must reach the same plan from the same input and settings.
 static void mesh_plan(mesh_planner *plan);
 #endif
+
+#if !(MESH_CPU && defined(MESH_CUDA_ONLY))
 
 // The other steps. Every thread runs each of them, and all finish one before any starts the next.
 
@@ -47,13 +56,15 @@ typedef struct {
     const void *constants;
     void *scratch;  // starts as zeros, aligned to 64 bytes
     uint64_t steps; // results applied so far
+    uint64_t sharers; // bit k is set if member k has a share
+    uint32_t member;  // this member's id
     uint32_t thread, threads;
     uint32_t block, blocks; // on the CPU a block is one thread
     uint32_t bank, banks;
 
     // The runtime's own.
     const struct mesh_job *job;
-    uint32_t arrivals;
+    uint32_t *barrier, arrivals;
 } mesh_context;
 
 // Makes the first state out of zeros.
@@ -65,7 +76,7 @@ MESH_FN void mesh_share(mesh_context *m);
 MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part);
 // Folds in a result that has every share. The program goes on if any thread returns true.
 MESH_FN bool mesh_apply(mesh_context *m, void *state, const void *result, uint64_t len);
-// Writes the output table, row after row, from a stable state.
+// Writes the output table, row after row, and nothing that another step reads.
 MESH_FN void mesh_output(mesh_context *m, const void *state, double *output);
 
 // What the steps may call.
@@ -102,6 +113,12 @@ MESH_FN uint64_t mesh_nanoseconds(void);
 #include "runtime/cpu.h"
 #else
 #include "runtime/gpu.h"
+#endif
+
+#endif
+
+#if MESH_CPU
+#include "runtime/export.h"
 #endif
 
 #endif

@@ -1,7 +1,7 @@
 //! Builds the programs in kernels/ for the CPU backend, once for each level of vector instructions.
 //! `src/resident/program.rs` names the results, and picks one at run time.
 
-const PROGRAMS: &[&str] = &["kmeans", "roll_call", "stopwatch"];
+const PROGRAMS: &[&str] = &["kmeans", "nbody", "roll_call", "stopwatch"];
 
 fn main() {
     println!("cargo::rerun-if-changed=../kernels");
@@ -18,7 +18,7 @@ fn main() {
                 .std("gnu11")
                 .opt_level(3)
                 // A fused multiply-add rounds once, so members that had one would disagree.
-                .flags(["-xc", "-ffp-contract=off", "-Wno-unused-parameter"])
+                .flags(["-xc", "-ffp-contract=off", "-fno-math-errno", "-Wno-unused-parameter"])
                 .flags(*flags)
                 .compile(&symbol);
         }

@@ -108,6 +108,10 @@ static uint64_t plan_scratch(kmeans_plan *plan, uint64_t rows, uint64_t columns)
 
 static void mesh_plan(mesh_planner *planner) {
     uint64_t rows = planner->rows, columns = planner->columns;
+    if (rows == 0) {
+        planner->refuse(planner, "it needs a table of points: give one with --input");
+        return;
+    }
     kmeans_plan *plan = planner->constants(planner, sizeof *plan + columns * sizeof(column_plan));
     // The screen keeps labels in floats, which are whole up to 2^24.
     int64_t most_k = rows < 1 << 24 ? rows : 1 << 24;

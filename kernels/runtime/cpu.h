@@ -1,24 +1,24 @@
 // The CPU's side of the runtime. Waiting takes system calls, so the worker process does it.
 
+#include <stddef.h>
 #include <time.h>
 
 int sched_getcpu(void);
 
-// meshd-uring/src/resident/cpu/ mirrors these two.
-typedef struct {
-    mesh_job job;
+// meshd-uring/src/resident/cpu/ mirrors it.
+typedef struct mesh_cpu_job {
     const void *team;
     void (*sync)(const void *team);
     bool (*await_reply)(const void *team, uint32_t sequence);
+    mesh_job job;
 } mesh_cpu_job;
 
-typedef struct {
-    void (*plan)(mesh_planner *plan);
-    void (*run)(const mesh_cpu_job *job, uint32_t thread, uint32_t threads);
-} mesh_cpu_program;
+MESH_FN const mesh_cpu_job *mesh_cpu_job_of(const mesh_context *m) {
+    return (const mesh_cpu_job *)((const char *)m->job - offsetof(mesh_cpu_job, job));
+}
 
 MESH_FN void mesh_sync(mesh_context *m) {
-    const mesh_cpu_job *cpu = (const mesh_cpu_job *)m->job;
+    const mesh_cpu_job *cpu = mesh_cpu_job_of(m);
     cpu->sync(cpu->team);
 }
 
@@ -32,13 +32,14 @@ MESH_FN uint64_t mesh_nanoseconds(void) {
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
+MESH_FN uint32_t mesh_acquire(const uint32_t *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+
 MESH_FN void mesh_release(uint32_t *word, uint32_t value) {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
 
-MESH_FN bool mesh_call(mesh_context *m, uint32_t sequence) {
-    const mesh_cpu_job *cpu = (const mesh_cpu_job *)m->job;
-    mesh_release(&MESH_FIELD(m->job, uint32_t, MESH_REQUEST_SEQUENCE), sequence);
+MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence) {
+    const mesh_cpu_job *cpu = mesh_cpu_job_of(m);
     return cpu->await_reply(cpu->team, sequence);
 }
 
@@ -48,9 +49,3 @@ static void mesh_run(const mesh_cpu_job *cpu, uint32_t thread, uint32_t threads)
     m.threads = m.blocks = m.banks = threads;
     mesh_reside(&m, &cpu->job);
 }
-
-// The one symbol that a program exports. The build names it, so that many can share a binary.
-#ifndef MESH_EXPORT
-#define MESH_EXPORT mesh_program
-#endif
-const mesh_cpu_program MESH_EXPORT = {mesh_plan, mesh_run};

@@ -18,6 +18,7 @@ typedef struct {
     uint32_t *seat_of_block;
     uint32_t *taken;
     uint32_t *verdict;
+    uint32_t *barrier;
     uint32_t sm_ids, seats_per_sm, seats;
 } mesh_seating;
 
@@ -26,10 +27,9 @@ MESH_FN void mesh_sync(mesh_context *m) {
     __syncthreads();
     m->arrivals += m->blocks;
     if (threadIdx.x == 0 && m->blocks > 1) {
-        uint32_t *arrivals = &m->job->board->arrivals;
         __threadfence();
-        atomicAdd(arrivals, 1u);
-        while ((int32_t)(mesh_acquire_on_device(arrivals) - m->arrivals) < 0) {}
+        atomicAdd(m->barrier, 1u);
+        while ((int32_t)(mesh_acquire_on_device(m->barrier) - m->arrivals) < 0) {}
     }
     __syncthreads();
 }
@@ -38,10 +38,8 @@ MESH_FN void mesh_add(int64_t *sum, int64_t term) {
     if (term != 0) atomicAdd((unsigned long long *)sum, (unsigned long long)term);
 }
 
-// The release covers the other threads' writes too, because a barrier came between.
-MESH_FN bool mesh_call(mesh_context *m, uint32_t sequence) {
+MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence) {
     const mesh_job *job = m->job;
-    mesh_release(&MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE), sequence);
     while (*(volatile uint32_t *)&job->control->park == 0) {
         if (mesh_acquire(&MESH_FIELD(job, uint32_t, MESH_REPLY_SEQUENCE)) == sequence) return true;
     }
@@ -70,7 +68,9 @@ MESH_FN uint32_t mesh_claim_seat(const mesh_seating *seating, mesh_control *cont
     return verdict == MESH_SEATING_FULL ? seat : MESH_NO_SEAT;
 }
 
+// A launch with no seats is a rehearsal, at which the driver sets up what this kernel needs.
 MESH_KERNEL mesh_resident(mesh_job job, mesh_seating seating) {
+    if (seating.seats == 0) return;
     uint32_t *seat = &seating.seat_of_block[blockIdx.x];
     if (threadIdx.x == 0) *seat = mesh_claim_seat(&seating, job.control);
     __syncthreads();
@@ -83,6 +83,8 @@ MESH_KERNEL mesh_resident(mesh_job job, mesh_seating seating) {
     m.threads = m.blocks * blockDim.x;
     m.bank = 0;
     m.banks = 1;
+    m.barrier = seating.barrier;
+    m.arrivals = 0;
     mesh_reside(&m, &job);
 }
 

@@ -1,29 +1,56 @@
-// What the worker process hands to the loop. meshd-uring/src/resident/job.rs mirrors it.
+// What the worker process hands to the loop. meshd-uring/src/resident/ mirrors it.
+//
+// A built program holds the loop of its day, so these records grow only at the end.
 
-enum { MESH_RUNNING, MESH_FINISHED, MESH_PARKED, MESH_FAILED, MESH_OVERRAN, MESH_UNSEATED };
+enum {
+    MESH_RUNNING,
+    MESH_FINISHED,
+    MESH_PARKED,
+    MESH_FAILED,
+    MESH_OVERRAN,
+    MESH_UNSEATED,
+    MESH_SUPERSEDED, // the group runs another edition
+    MESH_ORPHANED,   // it came to join a group of which nothing is left
+};
 
-// In host memory. Each word has one writer.
+// In host memory. Each word has one writer. An edition is a program's code with its settings.
 typedef struct {
-    uint32_t park;   // the worker's: leave at the next mailbox wait
-    uint32_t ending; // the loop's: why it left
-    uint64_t steps;  // the loop's
+    // The worker's.
+    uint32_t park;      // leave at the next mailbox wait
+    uint32_t may_found; // start from mesh_init if nobody hands over a state
+    uint32_t ballots_wanted, outputs_wanted;
+    uint64_t offer; // the edition that this member could go over to, or 0
+
+    // The loop's.
+    uint32_t ending;  // why it left
+    uint32_t closing; // the last output is about to overwrite any earlier one
+    uint32_t ballots_held, outputs_made;
+    uint64_t edition; // the group's
+    uint64_t steps, output_steps;
+    uint64_t round, participants; // of the latest reply
 } mesh_control;
 
 // The runtime's part of the replicated state. The program's follows at MESH_PROGRAM_STATE.
 typedef struct {
+    uint64_t edition; // 0 until there is a state
+    uint64_t state_bytes;
     uint64_t sharers; // the members that the input is shared out over
     uint64_t steps;
     uint64_t done;
+    uint64_t ballot;  // if the next round is one: the participants when it was called
+    uint64_t discord; // nobody had called the last ballot, so the parts really differed
 } mesh_progress;
 
-#define MESH_PROGRAM_STATE 64
+#define MESH_PROGRAM_STATE 128
 
-// How one member's threads tell each other things. It starts as zeros, and fits in 128 bytes.
+// How one member's threads tell each other things. It starts as zeros, outlasts a park, and fits
+// in 256 bytes.
 typedef struct {
     uint64_t kind, participants, len; // of the latest reply
-    mesh_progress handed_over;
-    uint64_t unfinished; // the latest request after which a thread wanted another step
-    uint32_t arrivals;   // at the barrier of a GPU's blocks
+    mesh_progress progress;           // where the state has to be read from the mailbox
+    uint64_t has_share, shared_over;
+    uint32_t wants_ballot, wants_output;
+    uint32_t unfinished; // a thread wants another step
 } mesh_board;
 
 // Every pointer is one that the threads can follow, and every length is a multiple of 8.
@@ -32,6 +59,7 @@ typedef struct mesh_job {
     uint64_t rows, columns;
     const void *constants;
     uint64_t operation;
+    uint64_t edition;
 
     // Programs work on these copies of the mailbox's regions: a GPU reaches host memory slowly,
     // and without atomics.
@@ -41,9 +69,10 @@ typedef struct mesh_job {
     void *scratch;
     uint8_t *banks;
     uint64_t bank_bytes;
-    double *output;
     mesh_board *board;
 
+    // In host memory.
+    double *output;
     mesh_control *control;
     uint8_t *mailbox;
 } mesh_job;

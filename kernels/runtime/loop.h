@@ -1,29 +1,34 @@
-// The resident loop, the same on both backends. Every thread runs it and takes the same branches;
-// thread 0 alone speaks to the mailbox.
+// The resident loop, the same on both backends. Every thread runs it and takes the same branches.
+//
+// It is launched with a request open, and all that it needs to go on is in the mailbox. So a
+// parked loop can be launched again, and another edition's can take its place.
+//
+// A member that wants a ballot publishes the wrong operation. Everyone gets that round's error
+// alike, and votes in the next, so the other rounds carry nothing for it.
 
 #include "job.h"
 
-// What the loop needs of a backend. mesh_call stores the sequence word of a request and waits for
-// the reply; it returns false if the park flag is raised first.
-MESH_FN bool mesh_call(mesh_context *m, uint32_t sequence);
-MESH_FN void mesh_release(uint32_t *word, uint32_t value);
+#include "desk.h"
 
-#define MESH_FIELD(job, type, offset) (*(type *)((job)->mailbox + (offset)))
-
-// In place of a reply's kind.
-#define MESH_NO_REPLY (~(uint64_t)0)
+// The maximum of the votes shows whether all make the same offer.
+typedef struct {
+    int64_t offer, negated_offer, called;
+} mesh_vote;
 
 MESH_FN int64_t *mesh_bank(const mesh_context *m, uint32_t bank) {
     return (int64_t *)(m->job->banks + bank * m->job->bank_bytes);
 }
 
-// The region of the mailbox whose offset is in the given field of its header.
-MESH_FN uint8_t *mesh_region(const mesh_job *job, uint64_t field) {
-    return job->mailbox + MESH_FIELD(job, uint64_t, field);
-}
-
 MESH_FN void mesh_copy(mesh_context *m, void *to, const void *from, uint64_t bytes) {
     MESH_FOR(m, word, (bytes + 7) / 8) ((uint64_t *)to)[word] = ((const uint64_t *)from)[word];
+}
+
+// What a shorter state of an earlier edition lacks reads as zeros.
+MESH_FN void mesh_load_state(mesh_context *m, const uint8_t *from, uint64_t bytes) {
+    MESH_FOR(m, word, m->job->state_bytes / 8) {
+        ((uint64_t *)m->job->state)[word] = word < bytes / 8 ? ((const uint64_t *)from)[word] : 0;
+    }
+    mesh_sync(m);
 }
 
 MESH_FN uint32_t mesh_count_members(uint64_t set) {
@@ -33,8 +38,9 @@ MESH_FN uint32_t mesh_count_members(uint64_t set) {
 }
 
 // Sharers take equal runs of rows in the order of their ids. Anyone else takes none.
-MESH_FN void mesh_take_share(mesh_context *m, uint64_t sharers) {
-    uint64_t me = (uint64_t)1 << MESH_FIELD(m->job, uint32_t, MESH_HEADER_MEMBER);
+MESH_FN void mesh_place_share(mesh_context *m, uint64_t sharers) {
+    uint64_t me = (uint64_t)1 << m->member;
+    m->sharers = sharers;
     m->first_row = m->share_rows = 0;
     if (sharers & me) {
         uint32_t rank = mesh_count_members(sharers & (me - 1));
@@ -42,29 +48,109 @@ MESH_FN void mesh_take_share(mesh_context *m, uint64_t sharers) {
         m->first_row = m->rows * rank / count;
         m->share_rows = m->rows * (rank + 1) / count - m->first_row;
     }
-    mesh_share(m);
-    mesh_sync(m);
 }
 
-// Makes one request, with the part and the state already in the mailbox, and posts the reply on
-// the board.
-MESH_FN void mesh_request(mesh_context *m, uint32_t sequence, uint32_t operation, uint64_t len,
-                          mesh_progress *replica, mesh_progress progress) {
+MESH_FN void mesh_take_share(mesh_context *m, uint64_t sharers) {
+    mesh_board *board = m->job->board;
+    if (board->has_share && board->shared_over == sharers) return;
+    mesh_place_share(m, sharers);
+    mesh_share(m);
+    mesh_sync(m);
+    if (m->thread == 0) board->has_share = true, board->shared_over = sharers;
+}
+
+MESH_FN void mesh_count_votes(mesh_context *m, mesh_progress *progress, const mesh_request *request,
+                              const mesh_vote *votes) {
+    const mesh_job *job = m->job;
+    if (votes->offer != 0 && votes->offer == -votes->negated_offer) progress->edition = votes->offer;
+    progress->discord = !votes->called && job->board->participants == progress->ballot;
+    progress->ballot = 0;
+    if (m->thread == 0 && request->has_ballot) {
+        MESH_WORD(job, edition) = progress->edition;
+        mesh_release(&job->control->ballots_held, request->ballot);
+    }
+}
+
+// Acts on a round that has ended. Returns MESH_RUNNING, or why the loop must end.
+MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
+                                 const mesh_request *request, const uint8_t *result) {
     const mesh_job *job = m->job;
     mesh_board *board = job->board;
-    *replica = progress;
-    *(volatile uint64_t *)&job->control->steps = progress.steps;
-    MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION) = operation;
-    MESH_FIELD(job, uint32_t, MESH_REQUEST_LEN) = (uint32_t)len;
-    if (!mesh_call(m, sequence)) {
-        board->kind = MESH_NO_REPLY;
-        return;
+    if (board->kind == MESH_KIND_MISMATCH && !progress->discord && !progress->ballot) {
+        progress->ballot = board->participants;
+    } else if (board->kind != MESH_KIND_RESULT) {
+        return MESH_FAILED;
+    } else if (progress->ballot) {
+        mesh_count_votes(m, progress, request, (const mesh_vote *)result);
+    } else if (progress->done) {
+        mesh_output(m, job->state, job->output);
+        return MESH_FINISHED;
+    } else if (request->operation != job->operation) {
+        // All have called at once.
+        progress->ballot = board->participants;
+    } else if (board->participants != progress->sharers) {
+        // A share is missing, or a newcomer has none: share out again, and repeat the step.
+        progress->sharers = board->participants;
+    } else if (board->len > job->result_bytes) {
+        return MESH_OVERRAN;
+    } else {
+        mesh_copy(m, job->result, result, board->len);
+        mesh_sync(m);
+        if (mesh_apply(m, job->state, job->result, board->len)) {
+            *(volatile uint32_t *)&board->unfinished = true;
+        }
+        mesh_sync(m);
+        progress->steps++;
+        progress->done = !board->unfinished;
+        progress->discord = false;
     }
-    uint32_t kind = MESH_FIELD(job, uint32_t, MESH_REPLY_KIND);
-    board->kind = kind;
-    board->participants = MESH_FIELD(job, uint64_t, MESH_REPLY_PARTICIPANTS);
-    board->len = MESH_FIELD(job, uint64_t, MESH_REPLY_LEN);
-    if (kind == MESH_KIND_HANDED_OVER) board->handed_over = *replica;
+    return MESH_RUNNING;
+}
+
+// Chooses the next round's operation, and writes the part. Returns its length.
+MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, mesh_request *request,
+                              uint8_t *part) {
+    const mesh_job *job = m->job;
+    mesh_control *control = job->control;
+    if (progress->ballot) {
+        request->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
+        if (m->thread == 0) {
+            request->ballot = mesh_acquire(&control->ballots_wanted);
+            request->has_ballot = true;
+            mesh_vote *vote = (mesh_vote *)part;
+            int64_t offer = MESH_WORD(job, offer);
+            vote->offer = offer;
+            vote->negated_offer = -offer;
+            vote->called = request->ballot != control->ballots_held;
+        }
+        return sizeof(mesh_vote);
+    }
+    if (progress->done) {
+        // The barrier makes the round before it stable, and so the state fit for output.
+        request->operation = MESH_BARRIER;
+        if (m->thread == 0) mesh_release(&control->closing, true);
+        return 0;
+    }
+    if (job->board->wants_ballot) {
+        request->operation = job->operation == MESH_BARRIER ? MESH_ALL_GATHER : MESH_BARRIER;
+        return 0;
+    }
+
+    mesh_take_share(m, progress->sharers);
+    if (job->board->wants_output) {
+        if (m->thread == 0) {
+            request->output = mesh_acquire(&control->outputs_wanted);
+            request->has_output = true;
+            MESH_WORD(job, output_steps) = progress->steps;
+        }
+        mesh_output(m, job->state, job->output);
+        mesh_sync(m);
+    }
+    request->operation = (uint32_t)job->operation;
+    uint64_t len = mesh_contribute(m, job->state, job->part);
+    mesh_sync(m);
+    if (len <= job->part_bytes) mesh_copy(m, part, job->part, len);
+    return len;
 }
 
 // Returns why it ended.
@@ -74,66 +160,51 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
     uint8_t *part = mesh_region(job, MESH_HEADER_PART_OFFSET);
     uint8_t *result = mesh_region(job, MESH_HEADER_RESULT_OFFSET);
     uint8_t *replica = mesh_region(job, MESH_HEADER_STATE_OFFSET);
+    mesh_request request = {MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE),
+                            MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION), false, false, 0, 0};
+    mesh_progress progress = {0, 0, 0, 0, 0, 0, 0};
+    mesh_place_share(m, board->shared_over);
 
-    // Nobody shares the input until a first result has told everyone alike who is there.
-    mesh_progress progress = {0, 0, 0};
-    uint64_t shared_over = 0;
-    bool entered = false;
-    mesh_init(m, job->state);
-    mesh_sync(m);
-    mesh_take_share(m, shared_over);
-
-    for (uint64_t request = 1;; request++) {
-        // The barrier makes the round before it stable, and so the state fit for output.
-        uint32_t operation = entered ? MESH_BARRIER : MESH_ENTER;
-        uint64_t len = 0;
-        m->steps = progress.steps;
-        if (entered && !progress.done) {
-            if (shared_over != progress.sharers) mesh_take_share(m, shared_over = progress.sharers);
-            operation = (uint32_t)job->operation;
-            len = mesh_contribute(m, job->state, job->part);
-            if (len > job->part_bytes) return MESH_OVERRAN;
-            mesh_sync(m);
-            mesh_copy(m, part, job->part, len);
+    for (bool is_relaunch = true;; is_relaunch = false) {
+        if (m->thread == 0) mesh_hear(m, &request, (const mesh_progress *)replica, is_relaunch);
+        mesh_sync(m);
+        uint64_t kind = board->kind;
+        if (kind == MESH_NO_REPLY) return MESH_PARKED;
+        if (is_relaunch || kind == MESH_KIND_HANDED_OVER) {
+            progress = board->progress;
+            mesh_load_state(m, replica + MESH_PROGRAM_STATE, progress.state_bytes);
         }
+        m->steps = progress.steps;
+
+        bool is_entry = kind == MESH_KIND_ENTERED || kind == MESH_KIND_HANDED_OVER;
+        if (!is_entry && kind != MESH_KIND_EVICTED) {
+            uint32_t ending = mesh_take_round(m, &progress, &request, result);
+            if (ending != MESH_RUNNING) return ending;
+        } else if (is_entry && progress.edition == 0) {
+            if (!job->control->may_found) return MESH_ORPHANED;
+            // Nobody shares the input until a first result has told everyone alike who is there.
+            mesh_init(m, job->state);
+            mesh_sync(m);
+            progress.edition = job->edition;
+        }
+        if (m->thread == 0) {
+            MESH_WORD(job, steps) = progress.steps;
+            if (progress.edition != 0) MESH_WORD(job, edition) = progress.edition;
+        }
+        if (progress.edition != 0 && progress.edition != job->edition) return MESH_SUPERSEDED;
+
+        m->steps = progress.steps;
+        progress.state_bytes = job->state_bytes;
+        request.sequence++;
+        request.operation = MESH_ENTER;
+        request.has_ballot = request.has_output = false;
+        uint64_t len = kind == MESH_KIND_EVICTED ? 0 : mesh_prepare(m, &progress, &request, part);
+        if (len > job->part_bytes && !progress.ballot) return MESH_OVERRAN;
         mesh_copy(m, replica + MESH_PROGRAM_STATE, job->state, job->state_bytes);
         mesh_sync(m);
         if (m->thread == 0) {
-            mesh_request(m, (uint32_t)request, operation, len, (mesh_progress *)replica, progress);
-        }
-        mesh_sync(m);
-
-        uint64_t kind = board->kind;
-        if (kind == MESH_NO_REPLY) {
-            return MESH_PARKED;
-        } else if (kind == MESH_KIND_EVICTED) {
-            entered = false;
-        } else if (kind == MESH_KIND_ENTERED) {
-            entered = true;
-        } else if (kind == MESH_KIND_HANDED_OVER) {
-            entered = true;
-            progress = board->handed_over;
-            mesh_copy(m, job->state, replica + MESH_PROGRAM_STATE, job->state_bytes);
-            mesh_sync(m);
-        } else if (kind != MESH_KIND_RESULT) {
-            return MESH_FAILED;
-        } else if (progress.done) {
-            mesh_output(m, job->state, job->output);
-            return MESH_FINISHED;
-        } else if (board->participants != progress.sharers) {
-            // A share is missing, or a newcomer has none: share out again, and repeat the step.
-            progress.sharers = board->participants;
-        } else if (board->len > job->result_bytes) {
-            return MESH_OVERRAN;
-        } else {
-            mesh_copy(m, job->result, result, board->len);
-            mesh_sync(m);
-            if (mesh_apply(m, job->state, job->result, board->len)) {
-                *(volatile uint64_t *)&board->unfinished = request;
-            }
-            mesh_sync(m);
-            progress.steps++;
-            progress.done = board->unfinished != request;
+            *(mesh_progress *)replica = progress;
+            mesh_ask(job, &request, len);
         }
     }
 }
@@ -146,8 +217,7 @@ MESH_FN void mesh_reside(mesh_context *m, const mesh_job *job) {
     m->columns = job->columns;
     m->constants = job->constants;
     m->scratch = job->scratch;
-    m->first_row = m->share_rows = m->steps = 0;
-    m->arrivals = 0;
+    m->member = MESH_FIELD(job, uint32_t, MESH_HEADER_MEMBER);
     uint32_t ending = mesh_take_part(m);
     if (m->thread == 0) mesh_release(&job->control->ending, ending);
 }

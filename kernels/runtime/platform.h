@@ -8,6 +8,7 @@ typedef unsigned int uint32_t;
 typedef long long int64_t;
 typedef unsigned long long uint64_t;
 #else
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 #endif

@@ -12,6 +12,7 @@ use rustix::process::{self, Signal};
 
 pub(crate) const DAEMON: &str = "meshd-uring";
 pub(crate) const WORKER: &str = "mesh-worker";
+pub(crate) const RUNNER: &str = "mesh-runner";
 pub(crate) const PROBE: &str = "mesh-probe";
 
 /// This very program as `part`, even if its file has been replaced since.
@@ -24,7 +25,7 @@ pub(crate) fn command(part: &str) -> Command {
 /// The part that [`command`] gave this process, which then goes by that name in `ps`.
 pub(crate) fn assume_part() -> Option<&'static str> {
     let name = std::env::args_os().next()?;
-    let part = [DAEMON, WORKER, PROBE].into_iter().find(|&part| name == part)?;
+    let part = [DAEMON, WORKER, RUNNER, PROBE].into_iter().find(|&part| name == part)?;
     let _ = rustix::thread::set_name(&CString::new(part).ok()?);
     Some(part)
 }
@@ -45,8 +46,9 @@ pub(crate) fn ignores(signal: nix::sys::signal::Signal) -> bool {
 }
 
 /// Ends the process without the exit handlers, in which CUDA would wait for a resident kernel.
-pub(crate) fn vanish() {
+pub(crate) fn vanish() -> ! {
     let _ = process::kill_process(process::getpid(), Signal::KILL);
+    std::process::abort()
 }
 
 /// Confines the calling thread, and those that it starts, to `cores`.

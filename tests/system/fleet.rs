@@ -76,8 +76,12 @@ impl Fleet {
     }
 
     pub fn start(&mut self, id: usize, flags: &[&str]) {
+        self.start_as(id, &mut self.daemon(id, flags));
+    }
+
+    pub fn start_as(&mut self, id: usize, daemon: &mut Command) {
         self.daemons[id] = None;
-        self.daemons[id] = Some(Process::start(&mut self.daemon(id, flags)));
+        self.daemons[id] = Some(Process::start(daemon));
     }
 
     pub fn process(&mut self, id: usize) -> &mut Process {

@@ -123,4 +123,11 @@ impl Ended {
         assert_eq!(shape, (Some(code), 1, ""), "{self:?}");
         assert!(words.iter().all(|word| self.stderr.contains(word)), "{words:?} in {self:?}");
     }
+
+    /// A refusal that lines of progress may come before.
+    #[track_caller]
+    pub fn late_refusal(mut self, code: i32, words: &[&str]) {
+        self.stderr = self.stderr.lines().last().unwrap_or_default().into();
+        self.refusal(code, words);
+    }
 }

@@ -14,7 +14,7 @@ use crate::process::{Process, children, eventually, is_running, mesh, run, signa
 
 pub const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/digits.csv");
 
-fn numbers(csv: &str) -> Vec<f64> {
+pub fn numbers(csv: &str) -> Vec<f64> {
     csv.lines().flat_map(|line| line.split(',')).map(|text| text.parse().unwrap()).collect()
 }
 
@@ -80,7 +80,7 @@ fn a_killed_worker_is_replaced_and_a_hung_one_is_named() {
     let mut kmeans = Process::start(slow_kmeans(&mut fleet.mesh(0), fleet.root.path()));
     fleet.await_rounds(0, 3);
     let worker = children(fleet.process(2).pid())[0];
-    signal(worker, Signal::STOP);
+    signal(children(worker)[0], Signal::STOP);
     for id in 0..3 {
         fleet.await_status(id, "the blame", |status| {
             status["waiting_for"] == 2 && status["groups"][0]["owing"] == serde_json::json!([2])
@@ -113,14 +113,17 @@ fn a_killed_command_leaves_no_daemon_worker_or_file() {
     eventually("the start", || kmeans.stderr().contains("on members").then_some(()));
     let daemons = children(kmeans.pid());
     let workers: Vec<_> = daemons.iter().flat_map(|&daemon| children(daemon)).collect();
-    assert_eq!((daemons.len(), workers.len()), (2, 2));
+    let runners: Vec<_> = workers.iter().flat_map(|&worker| children(worker)).collect();
+    assert_eq!((daemons.len(), workers.len(), runners.len()), (2, 2, 2));
     let arguments = fs::read_to_string(format!("/proc/{}/cmdline", daemons[0])).unwrap();
     let member_dir = arguments.split('\0').skip_while(|&word| word != "--dir").nth(1).unwrap();
     let top = Path::new(member_dir).parent().unwrap();
     assert!(top.exists());
 
     drop(kmeans);
-    let gone = || !top.exists() && !daemons.iter().chain(&workers).any(|&pid| is_running(pid));
+    let gone = || {
+        !top.exists() && !daemons.iter().chain(&workers).chain(&runners).any(|&pid| is_running(pid))
+    };
     eventually("all to be gone", || gone().then_some(()));
 }
 
@@ -149,8 +152,8 @@ fn a_latecomer_that_cannot_take_part_is_left_out() {
     (0..2).for_each(|id| fleet.start(id, &[]));
     let mut kmeans = Process::start(slow_kmeans(&mut fleet.mesh(0), fleet.root.path()));
     fleet.await_rounds(0, 2);
-    let worker = children(fleet.process(1).pid())[0];
-    signal(worker, Signal::STOP);
+    let runner = children(children(fleet.process(1).pid())[0])[0];
+    signal(runner, Signal::STOP);
     // Its cores are leased before the run can hear of it.
     signal(kmeans.pid(), Signal::STOP);
     fleet.start(2, &[]);
@@ -160,7 +163,7 @@ fn a_latecomer_that_cannot_take_part_is_left_out() {
     lease.read_exact(&mut [0; 4]).unwrap();
     signal(kmeans.pid(), Signal::CONT);
     eventually("the news", || kmeans.stderr().contains("going on without member 2").then_some(()));
-    signal(worker, Signal::CONT);
+    signal(runner, Signal::CONT);
     assert_eq!(kmeans.wait().success(), *undisturbed_output());
 }
 

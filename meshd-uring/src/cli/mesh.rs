@@ -58,16 +58,10 @@ enum Command {
     },
     /// Resident programs
     #[command(subcommand)]
-    Program(Program),
+    Program(program::Command),
     /// Benchmarks
     #[command(subcommand)]
     Bench(Bench),
-}
-
-#[derive(Subcommand)]
-enum Program {
-    /// Run a program on every member, and wait for its output
-    Run(program::Arguments),
 }
 
 #[derive(Subcommand)]
@@ -100,7 +94,7 @@ pub(super) fn main() -> Result<()> {
         Command::Events { json } => {
             events::show(&target.reach(false)?.daemons.ask(Daemon::events)?, json)
         }
-        Command::Program(Program::Run(arguments)) => program::run(&target, arguments),
+        Command::Program(command) => program::main(&target, command),
         Command::Bench(Bench::Rounds(arguments)) => bench::run(&target, &arguments),
     }
 }

@@ -42,6 +42,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     let main = match part {
         Some(process::DAEMON) => daemon::main,
         Some(process::WORKER) => worker::main,
+        Some(process::RUNNER) => worker::program::runner_main,
         Some(process::PROBE) => probe::main,
         _ => usual,
     };

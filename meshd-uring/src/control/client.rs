@@ -1,18 +1,17 @@
 //! Asking the daemon in a directory.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, IoSliceMut, Read};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::MemberId;
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, sockopt};
+use rustix::net::sockopt;
 use serde::de::DeserializeOwned;
 
-use super::{Attachment, Event, Request, Status, message};
+use super::{Attachment, Event, Presence, Request, Status, message};
 use crate::mailbox;
 use crate::resident::Placement;
 use crate::run_dir::{self, CONTROL};
@@ -65,18 +64,36 @@ impl Daemon {
 
     pub(crate) fn attach(&self, attachment: Attachment) -> Result<mailbox::Client> {
         let socket = self.ask(&Request::Attach(attachment))?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut first, mut attached) = ([0], RecvAncillaryBuffer::new(&mut space));
-        let buffers = &mut [IoSliceMut::new(&mut first)];
-        net::recvmsg(&socket, buffers, &mut attached, RecvFlags::CMSG_CLOEXEC)
-            .map_err(|errno| self.explain(&errno.into()))?;
-        self.answer::<()>(first.chain(&socket))?;
-        let file = attached.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
+        let (answer, file): (Result<(), String>, _) =
+            message::receive(&socket).map_err(|error| self.explain(&error))?;
+        answer.map_err(anyhow::Error::msg)?;
         let file = file.context("the mailbox did not arrive; raise `ulimit -n`")?;
         Ok(mailbox::Client::new(&file, socket)?)
+    }
+
+    /// Takes a name, and yields its visitors until the daemon ends.
+    pub(crate) fn serve(&self, name: &str) -> Result<impl Iterator<Item = UnixStream> + use<>> {
+        let door = self.ask(&Request::Serve(name.into()))?;
+        self.answer::<()>(&door)?;
+        door.set_read_timeout(None)?;
+        let knocks = std::iter::from_fn(move || message::receive::<()>(&door).ok());
+        Ok(knocks.filter_map(|((), visitor)| visitor.map(UnixStream::from)))
+    }
+
+    /// The socket leads to the service, if that is here.
+    pub(crate) fn visit(&self, name: &str) -> Result<(Presence, UnixStream)> {
+        let socket = self.ask(&Request::Visit(name.into()))?;
+        let presence = self.answer(&socket)?;
+        socket.set_read_timeout(None)?;
+        Ok((presence, socket))
+    }
+
+    pub(crate) fn services(&self) -> Result<Vec<String>> {
+        self.answer(&self.ask(&Request::Services)?)
+    }
+
+    pub(crate) fn retire(&self, name: &str) -> Result<()> {
+        self.answer(&self.ask(&Request::Retire(name.into()))?)
     }
 
     fn ask(&self, request: &Request) -> Result<UnixStream> {

@@ -1,7 +1,12 @@
 //! Messages between our own processes: a little-endian `u32` length, then JSON.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -28,4 +33,34 @@ pub(crate) fn read<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {
     let mut json = vec![0; len];
     from.read_exact(&mut json)?;
     serde_json::from_slice(&json).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// For a short message, with a descriptor. It fails rather than wait for room.
+pub(crate) fn send(
+    to: impl AsFd,
+    message: &impl Serialize,
+    file: Option<&OwnedFd>,
+) -> io::Result<()> {
+    let (files, bytes) = (file.map(AsFd::as_fd), encode(message));
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    ancillary.push(SendAncillaryMessage::ScmRights(files.as_slice()));
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    let sent = net::sendmsg(to, &[IoSlice::new(&bytes)], &mut ancillary, flags)?;
+    if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+}
+
+/// [`read`], with the descriptor that came along. A process at its limit of them gets none.
+pub(crate) fn receive<T: DeserializeOwned>(from: &UnixStream) -> io::Result<(T, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut first, mut ancillary) = ([0], RecvAncillaryBuffer::new(&mut space));
+    let received = rustix::io::retry_on_intr(|| {
+        let buffers = &mut [IoSliceMut::new(&mut first)];
+        net::recvmsg(from, buffers, &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let file = ancillary.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    Ok((read(first[..received.bytes].chain(from))?, file))
 }

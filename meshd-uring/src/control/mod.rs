@@ -1,5 +1,5 @@
 //! The daemon's Unix socket. A connection carries one request and its answer, and then is whatever
-//! was asked for: a stream to a worker, a lease, or a mailbox's doorbell.
+//! was asked for: a stream to a worker, a lease, a mailbox's doorbell, or a service's door.
 
 mod client;
 mod events;
@@ -28,6 +28,21 @@ pub(crate) enum Request {
     Lease { sms: Option<u32> },
     /// Joins a group until the client hangs up. The mailbox's descriptor comes with the answer.
     Attach(Attachment),
+    /// Takes a name until the client hangs up. It is then sent each visitor's socket.
+    Serve(String),
+    /// Answered with a [`Presence`]. A service that is here takes over the other end.
+    Visit(String),
+    /// Answered with the names that are served.
+    Services,
+    /// Gives a name up for good.
+    Retire(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Presence {
+    Here,
+    Absent,
+    Retired,
 }
 
 /// A [`mesh_core::GroupSpec`].

@@ -1,13 +1,11 @@
 //! Local connections: those of the control socket, and those to workers that peers asked for.
 
-use std::io::{ErrorKind, IoSlice};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow};
 use mesh_core::MemberId;
-use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 
 use super::Daemon;
@@ -23,7 +21,7 @@ use crate::streams::{MAX_STREAMS, Stream};
 const MAX_CLIENTS: usize = 512;
 
 pub(super) struct Client {
-    socket: Socket,
+    pub socket: Socket,
     pub purpose: Purpose,
 }
 
@@ -37,6 +35,8 @@ pub(super) enum Purpose {
     Relay(Relay),
     Lease(Vec<u32>),
     Attached(Box<Attached>),
+    /// It is sent the visitors to this name.
+    Service(String),
 }
 
 impl Daemon {
@@ -162,15 +162,13 @@ impl Daemon {
             Request::Status => {
                 let status =
                     Status::new(self.engine.now, &self.engine.links, &self.roster, self.slots);
-                self.answer(socket, status);
-                Ok(Purpose::Answered)
+                Ok(self.conclude(socket, status))
             }
             Request::Events => {
                 let entries = self.engine.journal.entries.iter();
                 let events: Vec<_> =
                     entries.map(|entry| Event::new(self.engine.now, entry)).collect();
-                self.answer(socket, events);
-                Ok(Purpose::Answered)
+                Ok(self.conclude(socket, events))
             }
             Request::Down => {
                 tracing::info!("stopping the fleet");
@@ -189,11 +187,26 @@ impl Daemon {
                 Ok(Purpose::Lease(placement.sms))
             }
             Request::Attach(attachment) => self.attach(socket, &attachment),
+            Request::Serve(name) => self.register(socket, name),
+            Request::Visit(name) => {
+                let presence = self.introduce(socket, &name)?;
+                Ok(self.conclude(socket, presence))
+            }
+            Request::Services => Ok(self.conclude(socket, self.service_names())),
+            Request::Retire(name) => {
+                self.retired.add(name);
+                Ok(self.conclude(socket, ()))
+            }
         }
     }
 
     fn answer(&mut self, socket: &Socket, answer: impl Serialize) {
         self.engine.links.ring.write(socket, &message::encode(&Ok::<_, ()>(answer)));
+    }
+
+    fn conclude(&mut self, socket: &Socket, answer: impl Serialize) -> Purpose {
+        self.answer(socket, answer);
+        Purpose::Answered
     }
 
     fn open(&mut self, socket: &Socket, member: usize) -> Result<Purpose> {
@@ -214,16 +227,9 @@ impl Daemon {
 
     fn attach(&mut self, socket: &Socket, attachment: &Attachment) -> Result<Purpose> {
         let (attached, file) = Attached::new(&mut self.engine, attachment)?;
-        let (files, mut space) =
-            ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        ancillary.push(SendAncillaryMessage::ScmRights(&files));
-        let answer = message::encode(&Ok::<_, ()>(()));
         // Nothing has been sent on this socket, so it has room. If the client has gone, the next
         // receive says so.
-        let (fd, flags) =
-            (self.engine.links.ring.fd(socket), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        let _ = net::sendmsg(fd, &[IoSlice::new(&answer)], &mut ancillary, flags);
+        let _ = message::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), Some(&file));
         Ok(Purpose::Attached(Box::new(attached)))
     }
 }

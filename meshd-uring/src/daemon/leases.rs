@@ -17,14 +17,13 @@ impl Leases {
     /// With no count, all that are free.
     pub(super) fn take(&mut self, count: Option<u32>) -> Result<Placement> {
         let (free, total) = (self.free.sms.len(), self.total);
+        let asked = count.map_or(String::new(), |count| format!("--sms asks for {count}, but "));
         let count = count.map_or(free, |count| count as usize).max(1);
-        ensure!(
-            count <= total,
-            "it has {total} SMs or cores to run on; ask for no more with --sms"
-        );
+        ensure!(count <= total, "{asked}it has {total} SMs or cores to run on; ask for no more");
         ensure!(
             count <= free,
-            "other programs hold {} of its {total} SMs or cores; wait for them to end",
+            "{asked}other programs hold {} of its {total} SMs or cores, which leaves {free}; \
+             see `mesh program list`",
             total - free
         );
         let sms = self.free.sms.drain(..count).collect();

@@ -5,6 +5,7 @@ mod clients;
 mod control_socket;
 mod leases;
 mod relay;
+mod services;
 mod workers;
 
 use std::os::fd::AsFd;
@@ -24,6 +25,7 @@ use crate::{Config, Roster, clock};
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
 use leases::Leases;
+use services::Retired;
 use workers::Workers;
 
 /// Guests in the ring. Clients have the numbers below these.
@@ -49,6 +51,7 @@ pub(crate) struct Daemon {
     signals: (SignalFd, Socket),
     clients: Vec<Option<Client>>,
     leases: Leases,
+    retired: Retired,
     workers: Workers,
     upkeep_at: Instant,
     stopping: bool,
@@ -85,6 +88,7 @@ impl Daemon {
             signals: (signals, watched),
             clients: Vec::new(),
             leases: Leases::new(resources.placement),
+            retired: Retired::default(),
             workers: Workers::new(std::path::absolute(dir)?, resources.cores),
             upkeep_at: Instant::default(),
             stopping: false,

@@ -1,15 +1,9 @@
-//! What both backends hand to the resident loop, and read back. It mirrors kernels/runtime/job.h.
+//! What both backends hand to the resident loop. It mirrors kernels/runtime/job.h.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use mesh_core::MemberSet;
-use mesh_core::mailbox::{Reply, ReplyKind};
-
-use super::{Outcome, Plan};
-use crate::mailbox::Client;
-use crate::table::Table;
+use super::{Edition, Plan};
+use crate::table::View;
 
 // C has `uint64_t` and pointers where this module has `usize`.
 const _: () = assert!(usize::BITS == 64, "resident programs need a 64-bit host");
@@ -18,83 +12,13 @@ const _: () = assert!(usize::BITS == 64, "resident programs need a 64-bit host")
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
 /// `MESH_PROGRAM_STATE`
-pub(super) const PROGRAM_STATE_OFFSET: usize = 64;
+pub(super) const PROGRAM_STATE_OFFSET: usize = 128;
+/// `mesh_vote`
+pub(super) const VOTE_BYTES: usize = 24;
 /// Room for `mesh_board`.
-const BOARD_BYTES: usize = 128;
+const BOARD_BYTES: usize = 256;
 /// Of each buffer: a pair of cache lines, which is what processors fetch together.
 const ALIGNMENT: usize = 128;
-
-const FINISHED: u32 = 1;
-const PARKED: u32 = 2;
-const FAILED: u32 = 3;
-const OVERRAN: u32 = 4;
-const UNSEATED: u32 = 5;
-
-/// `mesh_control`
-#[derive(Default)]
-#[repr(C)]
-pub(super) struct Control {
-    park: AtomicU32,
-    ending: AtomicU32,
-    steps: AtomicU64,
-}
-
-impl Control {
-    /// Makes the loop leave at its next mailbox wait.
-    pub(super) fn park(&self) {
-        self.park.store(1, Ordering::Release);
-    }
-
-    pub(super) fn is_parked(&self) -> bool {
-        self.park.load(Ordering::Acquire) != 0
-    }
-
-    #[cfg(feature = "cuda")]
-    pub(super) fn has_ended(&self) -> bool {
-        self.ending.load(Ordering::Acquire) != 0
-    }
-
-    pub(super) fn steps(&self) -> u64 {
-        self.steps.load(Ordering::Relaxed)
-    }
-
-    /// Once every thread has left the loop: its outcome, with the values that `output` fetches.
-    pub(super) fn outcome(
-        &self,
-        plan: &Plan,
-        client: &Client,
-        output: impl FnOnce(&mut [f64]) -> Result<()>,
-    ) -> Result<Outcome> {
-        let name = plan.program.name;
-        match self.ending.load(Ordering::Acquire) {
-            FINISHED => {}
-            PARKED => bail!("the daemon stopped under {name}: see its log, and start it again"),
-            FAILED => bail!("{name} cannot go on: {}", explain(&client.latest_reply())),
-            OVERRAN => bail!("{name} met a longer part or result than its mesh_plan allows for"),
-            UNSEATED => bail!(
-                "{name} could not get its blocks onto the chosen SMs: stop what else holds the GPU"
-            ),
-            _ => bail!("{name} left its loop without saying why"),
-        }
-        let (rows, columns) = (plan.needs.output_rows, plan.needs.output_columns);
-        let mut values = vec![0.0; rows * columns];
-        output(&mut values)?;
-        Ok(Outcome { output: Table { rows, columns, values }, steps: self.steps() })
-    }
-}
-
-fn explain(reply: &Reply) -> String {
-    let culprits = MemberSet::from_bits(reply.culprits);
-    match ReplyKind::ALL.get(reply.kind as usize) {
-        Some(ReplyKind::Mismatch | ReplyKind::Refused) => format!(
-            "members {culprits} run another program, input or settings in its group: \
-             give all the same"
-        ),
-        Some(ReplyKind::RootLost) => "the root of its broadcast has left".into(),
-        Some(ReplyKind::TooLarge) => "a round's result is over the limit: use less data".into(),
-        _ => format!("the daemon answered with code {}: run one version of mesh", reply.kind),
-    }
-}
 
 /// Where the loop's buffers lie in one block of zeroed memory.
 pub(super) struct Workspace {
@@ -104,7 +28,6 @@ pub(super) struct Workspace {
     scratch: usize,
     banks: usize,
     board: usize,
-    pub output: usize,
     pub bytes: usize,
 }
 
@@ -124,7 +47,6 @@ impl Workspace {
             scratch: reserve(needs.scratch_bytes),
             banks: reserve(needs.bank_bytes * banks),
             board: reserve(BOARD_BYTES),
-            output: reserve(needs.output_rows * needs.output_columns * size_of::<f64>()),
             bytes: end,
         }
     }
@@ -135,11 +57,13 @@ pub(super) struct Addresses {
     pub input: usize,
     pub constants: usize,
     pub workspace: usize,
+    pub output: usize,
     pub control: usize,
     pub mailbox: usize,
 }
 
 /// `mesh_job`
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Job {
     input: usize,
@@ -147,6 +71,7 @@ pub(super) struct Job {
     columns: usize,
     constants: usize,
     operation: usize,
+    edition: u64,
     state: usize,
     part: usize,
     result: usize,
@@ -156,20 +81,27 @@ pub(super) struct Job {
     scratch: usize,
     banks: usize,
     bank_bytes: usize,
-    output: usize,
     board: usize,
+    output: usize,
     control: usize,
     mailbox: usize,
 }
 
 impl Job {
-    pub(super) fn new(plan: &Plan, input: &Table, workspace: &Workspace, at: &Addresses) -> Self {
+    pub(super) fn new(
+        edition: &Edition,
+        input: View<'_>,
+        workspace: &Workspace,
+        at: &Addresses,
+    ) -> Self {
+        let plan = &edition.plan;
         Self {
             input: at.input,
             rows: input.rows,
             columns: input.columns,
             constants: at.constants,
             operation: plan.needs.operation,
+            edition: edition.id,
             state: at.workspace + workspace.state,
             part: at.workspace + workspace.part,
             result: at.workspace + workspace.result,
@@ -179,7 +111,7 @@ impl Job {
             scratch: at.workspace + workspace.scratch,
             banks: at.workspace + workspace.banks,
             bank_bytes: plan.needs.bank_bytes,
-            output: at.workspace + workspace.output,
+            output: at.output,
             board: at.workspace + workspace.board,
             control: at.control,
             mailbox: at.mailbox,

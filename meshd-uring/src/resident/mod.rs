@@ -1,24 +1,33 @@
 //! Resident programs: the host's side of the loop in `kernels/`, on the CPU and on CUDA.
 
+mod control;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod job;
+mod package;
 mod plan;
 mod program;
+mod residence;
 mod settings;
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::mailbox::Client;
-use crate::table::Table;
+use crate::table::{Table, View};
 
+pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
 pub use cuda::check::gpu_check;
-pub(crate) use plan::Plan;
+pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
+pub(crate) use plan::{Plan, Room};
+pub(crate) use program::Program;
+use residence::Edition;
+pub(crate) use residence::{End, News, Residence};
+pub(crate) use settings::Settings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Backend {
@@ -47,10 +56,19 @@ pub(crate) struct Placement {
     pub blocks_per_sm: u32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Outcome {
     pub output: Table,
     pub steps: u64,
+}
+
+/// The GPU is of no more use to this process, which has to end.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub(crate) struct Spoiled {
+    cause: String,
+    /// A fault does not say whose it is, unless only one program was running.
+    pub is_our_doing: bool,
 }
 
 /// Describes a device. With no `backend` it is CUDA's if that has one, and otherwise the CPU.
@@ -64,62 +82,46 @@ pub(crate) fn probe(backend: Option<Backend>, ordinal: u32) -> Result<Device> {
     }
 }
 
-/// Checks a program's name, settings and input. Every member and backend gets the same answer.
-pub(crate) fn plan(program: &str, input: &Table, settings: &[(String, String)]) -> Result<Plan> {
-    Plan::new(program::find(program)?, input, settings)
+pub(crate) fn is_built_in(name: &str) -> bool {
+    program::BUILT_IN.iter().any(|program| program.name == name)
+}
+
+/// Checks a program's settings and input. Every member and backend gets the same answer.
+pub(crate) fn plan(package: &Package, input: View<'_>, settings: &Settings) -> Result<Plan> {
+    Plan::new(Program::load(package)?, input, settings)
 }
 
 /// The plan of kernels/stopwatch.cu, which reads nothing of its input.
-pub(crate) fn plan_stopwatch(input: &Table, settings: &[(String, String)]) -> Result<Plan> {
-    Plan::new(&program::STOPWATCH, input, settings)
+pub(crate) fn plan_stopwatch(input: &Table, settings: &[(String, String)]) -> Result<Arc<Plan>> {
+    Plan::new(&program::STOPWATCH, input.view(), &settings.to_vec().into()).map(Arc::new)
 }
 
-/// Takes part in a group until the program ends, or the daemon does.
+/// Takes part in a group, with one edition, until the program ends or the daemon does.
 ///
 /// `attach` is called once, after the slow set-up. `progress` gets the steps applied so far, on
 /// this thread, about every 50 ms.
 pub(crate) fn run(
     placement: &Placement,
-    plan: &Plan,
+    plan: &Arc<Plan>,
     input: &Table,
     attach: impl FnOnce() -> Result<Client>,
-    progress: impl FnMut(u64),
+    mut progress: impl FnMut(u64),
 ) -> Result<Outcome> {
-    let distinct: BTreeSet<_> = placement.sms.iter().collect();
-    ensure!(
-        !distinct.is_empty() && distinct.len() == placement.sms.len(),
-        "the SM list {:?} is empty or has a repeat: name each SM once in --sms",
-        placement.sms
-    );
-    ensure!(placement.blocks_per_sm > 0, "no block would run: set --blocks-per-sm to 1 or more");
-    plan.check_input(input)?;
-    let attach = || attach().and_then(|client| plan.check_mailbox(&client).map(|()| client));
-    match placement.backend {
-        Backend::Cuda => cuda::run(placement, plan, input, attach, progress),
-        Backend::Cpu => cpu::run(&placement.sms, plan, input, attach, progress),
+    let residence = Residence::new(placement.clone(), input.view())?;
+    residence.offer(1, plan.clone())?;
+    let tell = |news| match news {
+        News::Pulse(pulse) => progress(pulse.steps),
+        News::Output(..) => {}
+    };
+    match residence.run(&attach()?, true, tell)? {
+        End::Finished(outcome) => Ok(outcome),
+        _ => bail!("another program has taken {}'s group: run it again", plan.program.name),
     }
 }
 
 #[cfg(not(feature = "cuda"))]
-mod cuda {
-    use super::{Client, Device, Outcome, Placement, Plan, Result, Table};
-
-    const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
-
-    pub(super) fn probe(_: u32) -> Result<Device> {
-        anyhow::bail!(ABSENT)
-    }
-
-    pub(super) fn run(
-        _: &Placement,
-        _: &Plan,
-        _: &Table,
-        _: impl FnOnce() -> Result<Client>,
-        _: impl FnMut(u64),
-    ) -> Result<Outcome> {
-        anyhow::bail!(ABSENT)
-    }
-}
+#[path = "cuda/absent.rs"]
+mod cuda;
 
 #[cfg(test)]
 mod tests;

@@ -2,17 +2,23 @@
 
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ffi::{CStr, c_char};
 
 use anyhow::{Result, ensure};
 use mesh_core::Operation;
 use mesh_core::limits::{MAX_RESULT, MAX_STATE};
+use serde::{Deserialize, Serialize};
 
-use super::job::PROGRAM_STATE_OFFSET;
-use super::program::{CpuCode, Program};
-use super::settings::Settings;
-use crate::mailbox::Client;
-use crate::table::{MAX_VALUES, Table};
+use super::job::{PROGRAM_STATE_OFFSET, VOTE_BYTES};
+use super::program::Program;
+use super::settings::{Inquiry, Settings};
+use crate::table::{MAX_VALUES, View};
+
+/// What an upgrade may add to a part and to the state.
+const HEADROOM: usize = 4096;
+/// Of scratch, and of a bank.
+const MAX_MEMORY: usize = 1 << 40;
 
 /// What a program asks for. The fields are those in `mesh_planner`.
 #[derive(Clone, Copy, Default)]
@@ -35,28 +41,52 @@ pub(super) struct Planner<'a> {
     rows: usize,
     columns: usize,
     needs: Needs,
-    setting: unsafe extern "C" fn(&mut Self, *const c_char, *const c_char, i64, i64, i64) -> i64,
+    setting: unsafe extern "C" fn(&mut Self, Text, Text, i64, i64, i64) -> i64,
+    real_setting: unsafe extern "C" fn(&mut Self, Text, Text, f64, f64, f64) -> f64,
+    refuse: unsafe extern "C" fn(&mut Self, Text),
     allocate_constants: extern "C" fn(&mut Self, usize) -> *mut u64,
 
-    settings: Settings<'a>,
+    inquiry: Inquiry<'a>,
     constants: Vec<u64>,
 }
 
+/// A C string from the program. Whoever is given one may read it during that call.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Text(*const c_char);
+
+impl Text {
+    fn read(&self) -> Cow<'_, str> {
+        // SAFETY: only a plan makes a `Text`, and mesh.h asks it for a string.
+        unsafe { CStr::from_ptr(self.0) }.to_string_lossy()
+    }
+}
+
 impl Planner<'_> {
-    /// # Safety
-    /// `name` and `meaning` are C strings.
-    unsafe extern "C" fn setting(
+    extern "C" fn setting(
         &mut self,
-        name: *const c_char,
-        meaning: *const c_char,
+        name: Text,
+        meaning: Text,
         usual: i64,
         least: i64,
         most: i64,
     ) -> i64 {
-        // SAFETY: the caller's promise.
-        let [name, meaning] = [name, meaning].map(|text| unsafe { CStr::from_ptr(text) });
-        let (name, meaning) = (name.to_string_lossy(), meaning.to_string_lossy());
-        self.settings.whole_number(&name, &meaning, usual, least..=most)
+        self.inquiry.number([&name.read(), &meaning.read(), "a whole number"], usual, least..=most)
+    }
+
+    extern "C" fn real_setting(
+        &mut self,
+        name: Text,
+        meaning: Text,
+        usual: f64,
+        least: f64,
+        most: f64,
+    ) -> f64 {
+        self.inquiry.number([&name.read(), &meaning.read(), "a number"], usual, least..=most)
+    }
+
+    extern "C" fn refuse(&mut self, reason: Text) {
+        self.inquiry.refusal.get_or_insert(reason.read().into());
     }
 
     extern "C" fn allocate_constants(&mut self, bytes: usize) -> *mut u64 {
@@ -65,98 +95,129 @@ impl Planner<'_> {
     }
 }
 
+/// What a group reserves when it is founded, and so what every edition must fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Room {
+    pub part_capacity: usize,
+    pub state_len: usize,
+}
+
+impl Room {
+    pub(crate) fn with_headroom(self) -> Self {
+        Self {
+            part_capacity: (self.part_capacity + HEADROOM).min(MAX_RESULT),
+            state_len: (self.state_len + HEADROOM).min(MAX_STATE),
+        }
+    }
+
+    pub(crate) fn check_holds(self, needed: Self) -> Result<()> {
+        let own = |room: Self| room.state_len.saturating_sub(PROGRAM_STATE_OFFSET);
+        let sizes = [
+            ("a part", needed.part_capacity, self.part_capacity),
+            ("its state", own(needed), own(self)),
+        ];
+        for (what, bytes, limit) in sizes {
+            ensure!(
+                bytes <= limit,
+                "it needs {bytes} bytes for {what}, and was started with room for {limit}: \
+                 stop it, and start it anew"
+            );
+        }
+        Ok(())
+    }
+}
+
 /// A program with its settings, sized for one input.
 pub(crate) struct Plan {
     pub part_capacity: usize,
     pub state_len: usize,
-    pub(super) program: &'static Program,
-    pub(super) cpu_code: CpuCode,
+    /// Those that the program asked for and was given.
+    pub settings: Vec<(String, String)>,
+    pub(super) program: Program,
     pub(super) needs: Needs,
     pub(super) constants: Vec<u64>,
     input: Fingerprint,
 }
 
 impl Plan {
-    pub(super) fn new(
-        program: &'static Program,
-        input: &Table,
-        settings: &[(String, String)],
+    pub(crate) fn new(
+        program: impl Into<Program>,
+        input: View<'_>,
+        settings: &Settings,
     ) -> Result<Self> {
+        let program = program.into();
         ensure!(
-            (1..=MAX_VALUES).contains(&input.values.len())
+            input.values.len() <= MAX_VALUES
                 && input.rows.checked_mul(input.columns) == Some(input.values.len())
                 && input.values.iter().all(|value| value.is_finite()),
-            "{} needs a table of 1 to {MAX_VALUES} finite numbers: check --input",
+            "{} needs a table of up to {MAX_VALUES} finite numbers: check --input",
             program.name
         );
-        let cpu_code = (program.cpu_builds)().pop().expect("the baseline runs everywhere");
         let mut planner = Planner {
             input: input.values.as_ptr(),
             rows: input.rows,
             columns: input.columns,
             needs: Needs::default(),
             setting: Planner::setting,
+            real_setting: Planner::real_setting,
+            refuse: Planner::refuse,
             allocate_constants: Planner::allocate_constants,
-            settings: Settings::new(settings),
+            inquiry: Inquiry::new(settings),
             constants: Vec::new(),
         };
         // SAFETY: the table has the shape that the planner states, and outlives the call.
-        unsafe { (cpu_code.plan)(&mut planner) };
-        let Planner { mut needs, settings, constants, .. } = planner;
-        settings.finish(program.name)?;
+        unsafe { (program.cpu.plan)(&mut planner) };
+        let Planner { mut needs, inquiry, constants, .. } = planner;
+        let settings = inquiry.finish(&program.name)?;
+        needs.check_limits(&program.name)?;
 
         // The loop copies whole words, and threads must not share a cache line of their banks.
         for bytes in [&mut needs.part_bytes, &mut needs.result_bytes, &mut needs.state_bytes] {
             *bytes = bytes.next_multiple_of(8);
         }
         needs.bank_bytes = needs.bank_bytes.next_multiple_of(128);
-        let plan = Self {
-            part_capacity: needs.part_bytes,
+        Ok(Self {
+            part_capacity: needs.part_bytes.max(VOTE_BYTES),
             state_len: PROGRAM_STATE_OFFSET + needs.state_bytes,
+            settings,
             program,
-            cpu_code,
             needs,
             constants,
             input: Fingerprint::of(input),
-        };
-        plan.check_limits()?;
-        Ok(plan)
+        })
     }
 
-    fn check_limits(&self) -> Result<()> {
-        let name = self.program.name;
-        let operation = u32::try_from(self.needs.operation).ok().and_then(Operation::from_code);
+    pub(crate) fn room(&self) -> Room {
+        Room { part_capacity: self.part_capacity, state_len: self.state_len }
+    }
+
+    /// A program sizes its arrays from the values it saw, so it must not run on others.
+    pub(super) fn check_input(&self, input: View<'_>) -> Result<()> {
+        ensure!(self.input == Fingerprint::of(input), "the plan was made for another input");
+        Ok(())
+    }
+}
+
+impl Needs {
+    fn check_limits(&self, name: &str) -> Result<()> {
+        let operation = u32::try_from(self.operation).ok().and_then(Operation::from_code);
         ensure!(operation.is_some(), "{name} plans no valid operation: set one in its mesh_plan");
+        let output = self.output_rows.saturating_mul(self.output_columns).saturating_mul(8);
         let sizes = [
-            ("a round's result", self.needs.result_bytes.max(self.part_capacity), MAX_RESULT),
-            ("its state", self.state_len, MAX_STATE),
+            ("a round's result", self.result_bytes.max(self.part_bytes), MAX_RESULT),
+            ("its state", self.state_bytes.saturating_add(PROGRAM_STATE_OFFSET), MAX_STATE),
+            ("its output", output, 8 * MAX_VALUES),
+            ("its scratch or a bank", self.scratch_bytes.max(self.bank_bytes), MAX_MEMORY),
         ];
         for (what, bytes, limit) in sizes {
             ensure!(
                 bytes <= limit,
                 "{name} would need {} MiB for {what}, and the limit is {} MiB: \
-                 choose smaller settings or fewer columns",
+                 choose smaller settings or a smaller input",
                 bytes.div_ceil(1 << 20),
                 limit >> 20
             );
         }
-        Ok(())
-    }
-
-    /// A program sizes its arrays from the values it saw, so it must not run on others.
-    pub(super) fn check_input(&self, input: &Table) -> Result<()> {
-        ensure!(self.input == Fingerprint::of(input), "the plan was made for another input");
-        Ok(())
-    }
-
-    pub(super) fn check_mailbox(&self, client: &Client) -> Result<()> {
-        let header = client.header();
-        ensure!(
-            header.part_capacity >= self.part_capacity as u64
-                && header.state_len == self.state_len as u64,
-            "the mailbox was not sized for this plan of {}",
-            self.program.name
-        );
         Ok(())
     }
 }
@@ -168,7 +229,7 @@ struct Fingerprint {
 }
 
 impl Fingerprint {
-    fn of(table: &Table) -> Self {
+    fn of(table: View<'_>) -> Self {
         let mix = |hash: u64, value: &f64| hash.rotate_left(5).wrapping_add(value.to_bits());
         let shape = [table.rows, table.columns, table.values.len()];
         Self { shape, hash: table.values.iter().fold(0, mix) }

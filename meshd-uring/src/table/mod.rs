@@ -18,15 +18,21 @@ pub(crate) const MAX_VALUES: usize = 1 << 30;
 /// Text is held in memory while it is parsed, so it has a bound of its own.
 const MAX_TEXT_BYTES: u64 = 4 << 30;
 
-/// `rows * columns` finite values, row after row.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Table {
+/// `rows * columns` values, row after row. Those of an input are finite.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Table<V = Vec<f64>> {
     pub rows: usize,
     pub columns: usize,
-    pub values: Vec<f64>,
+    pub values: V,
 }
 
+pub(crate) type View<'a> = Table<&'a [f64]>;
+
 impl Table {
+    pub(crate) fn view(&self) -> View<'_> {
+        Table { rows: self.rows, columns: self.columns, values: &self.values }
+    }
+
     /// Reads `.npy` or delimited text. The table has at least one value.
     pub(crate) fn read(path: &Path) -> Result<Table> {
         read_file(path).with_context(|| format!("cannot read the table {path:?}"))
@@ -37,13 +43,7 @@ impl Table {
         let is_npy = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("npy"));
         let encode =
             |out: &mut dyn Write| if is_npy { npy::write(self, out) } else { self.write_csv(out) };
-        Destination::of(path)
-            .and_then(|destination| {
-                destination
-                    .write(encode)
-                    .map_err(|error| anyhow!("{error:#}; make room there, or choose another path"))
-            })
-            .with_context(|| format!("cannot write {path:?}"))
+        write_file(path, encode)
     }
 
     /// Writes CSV with no header, each number in the fewest digits that read back the same.
@@ -56,6 +56,17 @@ impl Table {
         }
         Ok(out.flush()?)
     }
+}
+
+/// A failure leaves an existing file intact.
+pub(crate) fn write_file(
+    path: &Path,
+    encode: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let remedy = |error| anyhow!("{error:#}; make room there, or choose another path");
+    Destination::of(path)
+        .and_then(|destination| destination.write(encode).map_err(remedy))
+        .with_context(|| format!("cannot write {path:?}"))
 }
 
 /// Refuses a path that [`Table::write`] would fail on, before a long run rather than after it.

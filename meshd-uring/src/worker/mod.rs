@@ -1,15 +1,14 @@
-//! A helper process of the daemon. It does one task for whoever opened a stream to it, and ends
-//! with that stream.
+//! A helper process of the daemon. It does one task for whoever opened a stream to it.
 
 pub(crate) mod bench;
 pub(crate) mod program;
 
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +16,17 @@ use crate::control::{Daemon, message};
 use crate::process;
 use crate::resident::Placement;
 
-/// The first message to a worker. It sets up, reports that it is ready, and gets a second to start.
+/// The first message to a worker.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
-    Program(program::Task),
+    /// Be a program's keeper.
+    Program(program::Brief),
+    /// Run the programs of this member's GPU.
+    GpuRunner,
+    /// Hand the stream to the keeper of this group.
+    Visit(String),
+    /// Report on every program here.
+    Survey,
     Bench(bench::Task),
 }
 
@@ -42,7 +48,10 @@ pub(crate) fn main() -> Result<()> {
     let task =
         message::read(&errand.stream).context("its task is unknown; run one release of mesh");
     let done = task.and_then(|task| match task {
-        Task::Program(task) => program::run(&errand, &task),
+        Task::Program(brief) => program::keep(&errand, brief),
+        Task::GpuRunner => program::run_for_visitors(&errand),
+        Task::Visit(group) => program::usher(&errand, &group),
+        Task::Survey => errand.report(program::survey(&errand.daemon)?),
         Task::Bench(task) => bench::run(&errand, &task),
     });
     // The loss of a member is no failure of the task: the others go on.
@@ -52,6 +61,28 @@ pub(crate) fn main() -> Result<()> {
         let _ = message::write(&errand.stream, &Err::<(), _>(format!("{error:#}")));
     }
     Ok(())
+}
+
+/// Reads what [`Errand::report`] wrote, or the worker's error.
+pub(crate) fn read_report<T: DeserializeOwned>(from: impl Read) -> Result<T> {
+    let report: Result<T, String> = message::read(from).map_err(|error| match error.kind() {
+        ErrorKind::WouldBlock => anyhow!("it does not answer; see `mesh status`"),
+        _ => anyhow!("its worker has gone; see `mesh status`"),
+    })?;
+    report.map_err(anyhow::Error::msg)
+}
+
+/// For what a process that has just ended may hold for a moment more.
+fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if start.elapsed() < Duration::from_secs(1) => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 impl Errand {
@@ -70,16 +101,7 @@ impl Errand {
         Ok(start)
     }
 
-    /// The worker of a run that has just ended may hold the SMs for a moment more.
     fn lease(&self, sms: Option<u32>) -> Result<(Placement, UnixStream)> {
-        let start = Instant::now();
-        loop {
-            match self.daemon.lease(sms) {
-                Err(_) if start.elapsed() < Duration::from_secs(1) => {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                lease => return lease,
-            }
-        }
+        patiently(|| self.daemon.lease(sms))
     }
 }

@@ -1,35 +1,118 @@
-//! `mesh program run`.
+//! `mesh program`: its arguments, and the commands that bring code to the fleet.
 
+mod change;
+mod compile;
+mod list;
 mod progress;
+mod roll;
 mod supervisor;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use super::fleet::Target;
-use super::{group_name, status, wrong_call};
-use crate::resident;
+use super::fleet::{Daemons, Fleet, Target};
+use super::{group_name, note, status, wrong_call};
+use crate::resident::{self, Package};
 use crate::table::{self, Table};
-use crate::worker::program::{Shape, Task};
+use crate::worker::program::{Brief, Change, Recipe, Shape};
+use compile::{Flags, Platforms, Source};
+use roll::Roll;
+use supervisor::Goal;
+
+/// It leaves room in a group's name for what makes that unique.
+const MAX_NAME: usize = 48;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Run a program on every member, and wait for its output
+    Run {
+        #[command(flatten)]
+        launch: Launch,
+        #[command(flatten)]
+        output: Destination,
+    },
+    /// Start a program on every member, and leave it running
+    Start(Launch),
+    /// Show each program's SMs, version, round and rate
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write a program's latest stable output
+    Output {
+        name: String,
+        #[command(flatten)]
+        output: Destination,
+    },
+    /// Change settings of a running program, on all members in the same round
+    Set {
+        name: String,
+        #[arg(value_name = "KEY=VALUE", value_parser = setting, required = true)]
+        settings: Vec<(String, String)>,
+    },
+    /// Swap a running program's code between two rounds, and keep its state
+    Upgrade {
+        name: String,
+        #[command(flatten)]
+        code: Code,
+    },
+    /// Return a running program to the version before
+    Rollback { name: String },
+    /// End a program on every member
+    Stop { name: String },
+    /// Build a program into a file that runs where there is no compiler
+    Build {
+        /// A .cu file
+        file: PathBuf,
+        #[command(flatten)]
+        flags: Flags,
+        /// A processor architecture of the members, such as aarch64 [default: this machine's]
+        #[arg(long, value_name = "ARCH", value_delimiter = ',')]
+        host_arch: Vec<String>,
+        /// [default: the source's name with .mesh, in this directory]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+}
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {
-    /// A built-in program: kmeans
-    name: String,
-    /// A numeric table: CSV or .npy
-    #[arg(long, value_name = "FILE")]
-    input: PathBuf,
+pub(super) struct Code {
+    /// kmeans, nbody, a .cu file, or what `build` made of one
+    program: PathBuf,
     /// One of the program's settings
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = setting)]
     settings: Vec<(String, String)>,
-    /// Where the output goes, as CSV or .npy [default: standard output]
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Launch {
+    #[command(flatten)]
+    code: Code,
+    /// A numeric table: CSV or .npy
     #[arg(long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    input: Option<PathBuf>,
+    /// What the other commands call it [default: the file's name, less its ending]
+    #[arg(long, value_parser = name)]
+    name: Option<String>,
     /// SMs or cores to take on each member [default: all that are free]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     sms: Option<u32>,
+    /// How long one step may take before the program counts as hung
+    #[arg(long, value_name = "TIME", default_value = "1min", value_parser = step_limit)]
+    step_limit: Duration,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Destination {
+    /// Where the output goes, as CSV or .npy [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
 }
 
 fn setting(text: &str) -> Result<(String, String)> {
@@ -37,27 +120,138 @@ fn setting(text: &str) -> Result<(String, String)> {
     Ok((key.trim().into(), value.into()))
 }
 
-pub(super) fn run(target: &Target, arguments: Arguments) -> Result<()> {
-    let Arguments { name, input, settings, output, sms } = arguments;
-    output.as_deref().map(table::check_output).transpose()?;
-    let input = Table::read(&input)?;
-    resident::plan(&name, &input, &settings).map_err(wrong_call)?;
+fn name(text: &str) -> Result<String> {
+    ensure!(
+        (1..=MAX_NAME).contains(&text.len()) && !text.contains(char::is_control),
+        "a program's name is 1 to {MAX_NAME} bytes of text (MAX_NAME): give one with --name"
+    );
+    Ok(text.into())
+}
+
+fn step_limit(text: &str) -> Result<Duration> {
+    let limit = humantime::parse_duration(text)?;
+    ensure!(limit >= Duration::from_secs(1), "give 1s or more");
+    Ok(limit)
+}
+
+pub(super) fn main(target: &Target, command: Command) -> Result<()> {
+    let lasting = || -> Result<Daemons> {
+        if target.local.is_some() {
+            return Err(wrong_call(
+                "a private fleet ends with its command: use `mesh up --local N` first, and leave out --local here",
+            ));
+        }
+        Ok(target.reach(false)?.daemons)
+    };
+    match command {
+        Command::Run { launch, output } => run(target, launch, &output),
+        Command::Start(launch) => {
+            lasting().and_then(|_| self::launch(target, launch, Goal::Start)).map(drop)
+        }
+        Command::List { json } => list::print(&Roll::call(&target.reach(false)?.daemons)?, json),
+        Command::Output { name, output } => {
+            output.check()?;
+            let (steps, table) = Roll::call(&lasting()?)?.find(&name)?.output()?;
+            note(&format!("{name}: the output after {steps} steps"));
+            output.write(&table)
+        }
+        Command::Set { name, settings } => {
+            change::make(&lasting()?, &name, &Change::Set(settings), None)
+        }
+        Command::Upgrade { name, code } => {
+            let (source, daemons) = (Source::find(&code.program)?, lasting()?);
+            Roll::call(&daemons)?.find(&name)?;
+            let package = source.package(&code.flags, &Platforms::of(&daemons.status()?))?;
+            change::make(&daemons, &name, &Change::Upgrade(code.settings), Some(&package))
+        }
+        Command::Rollback { name } => change::make(&lasting()?, &name, &Change::Rollback, None),
+        Command::Stop { name } => Roll::call(&lasting()?)?.find(&name)?.stop(),
+        Command::Build { file, flags, host_arch, output } => {
+            build(&file, &flags, host_arch, output)
+        }
+    }
+}
+
+fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<Table>)> {
+    let Launch { code: Code { program, settings, flags }, input, name, sms, step_limit } = launch;
+    let source = Source::find(&program)?;
+    let name = self::name(&name.unwrap_or_else(|| source.name())).map_err(wrong_call)?;
+    let input = input.as_deref().map_or(Ok(Table::default()), Table::read)?;
+    // A user's own plan runs on the members only, where a crash can be reported.
+    if let Source::Built(package) = &source
+        && package.is_built_in()
+    {
+        resident::plan(package, input.view(), &settings.clone().into()).map_err(wrong_call)?;
+    }
 
     let fleet = target.reach(false)?;
-    let group = group_name(&name);
-    let task = Task { program: name, settings, input: Shape::of(&input), sms, group };
-    let result = supervisor::run(&fleet.daemons, task, input)?;
-
-    match &output {
-        Some(path) => result.write(path)?,
-        None => result.write_csv(io::stdout().lock()).context(super::NO_STDOUT)?,
+    let status = fleet.daemons.working_status()?;
+    if goal == Goal::Start {
+        Roll::call(&fleet.daemons)?.check_free(&name)?;
     }
+    let recipe = Recipe::new(source.package(&flags, &Platforms::of(&status))?, settings);
+    let brief = Brief {
+        group: group_name(&name),
+        name,
+        input: Shape::of(&input),
+        sms,
+        step_limit,
+        lasting: None,
+    };
+    let output = supervisor::run(&fleet.daemons, goal, supervisor::Job { brief, recipe, input })?;
+    Ok((fleet, output))
+}
+
+fn run(target: &Target, arguments: Launch, output: &Destination) -> Result<()> {
+    output.check()?;
+    let (fleet, result) = launch(target, arguments, Goal::Finish)?;
+    output.write(&result.expect("it has finished"))?;
     // The run has succeeded whether or not a daemon is left to describe it.
     let Ok(status) = fleet.daemons.status() else { return Ok(()) };
     let table = status::render(&status);
-    if output.is_some_and(|path| path != std::path::Path::new("/dev/stdout")) {
+    if output.output.as_ref().is_some_and(|path| path != Path::new("/dev/stdout")) {
         super::print(&table)
     } else {
         Ok(writeln!(io::stderr(), "{table}")?)
+    }
+}
+
+fn build(file: &Path, flags: &Flags, hosts: Vec<String>, output: Option<PathBuf>) -> Result<()> {
+    let source @ Source::Text(_) = Source::find(file)? else {
+        return Err(wrong_call(format!("{file:?} is built already; give a .cu file")));
+    };
+    let output = output.unwrap_or_else(|| format!("{}.mesh", source.name()).into());
+    if output.canonicalize().ok() == Some(file.canonicalize()?) {
+        return Err(wrong_call("the output would replace the source; choose another"));
+    }
+    table::check_output(&output)?;
+    let hosts = if hosts.is_empty() { vec![std::env::consts::ARCH.into()] } else { hosts };
+    let platforms = Platforms {
+        cuda: !flags.arch.is_empty() || compile::has_cuda_compiler(),
+        hosts: hosts.into_iter().collect(),
+    };
+    let package: Package = source.package(flags, &platforms)?;
+    table::write_file(&output, |file| Ok(package.write(file)?))?;
+
+    let gpus = package.builds.iter().filter_map(|(target, _)| match target {
+        resident::Target::Ptx(arch) => Some(format!("sm_{arch}")),
+        resident::Target::Host { .. } => None,
+    });
+    let built = platforms.hosts.iter().cloned().chain(gpus).collect::<Vec<_>>().join(", ");
+    let lack = if platforms.cuda { "" } else { ", and for no GPU: there is no nvcc on the PATH" };
+    note(&format!("built {} for {built}{lack}", output.display()));
+    Ok(())
+}
+
+impl Destination {
+    fn check(&self) -> Result<()> {
+        self.output.as_deref().map_or(Ok(()), table::check_output)
+    }
+
+    fn write(&self, table: &Table) -> Result<()> {
+        match &self.output {
+            Some(path) => table.write(path),
+            None => table.write_csv(io::stdout().lock()).context(super::NO_STDOUT),
+        }
     }
 }

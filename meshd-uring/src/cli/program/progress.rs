@@ -6,6 +6,11 @@ use indicatif::ProgressBar;
 
 use crate::cli::note;
 
+/// Says so of a step that has taken long enough to be worth a mention.
+pub(super) fn stuck_for(busy: Duration) -> Option<String> {
+    (busy.as_secs() >= 2).then(|| format!("in one step for {} s", busy.as_secs()))
+}
+
 pub(super) struct Progress {
     program: String,
     line: ProgressBar,

@@ -1,81 +1,121 @@
-//! Keeps a worker on every member in the view, until one has the program's output.
+//! Keeps a worker on every member in the view, until one has the program's output, or until the
+//! program runs and they can be left to it.
 //!
 //! The group itself survives losses and takes newcomers in, so there is little to coordinate: the
 //! first workers start together, and later ones whenever they are ready.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use mesh_core::{MemberId, MemberSet};
-use zerocopy::IntoBytes;
 
-use super::progress::Progress;
+use super::progress::{Progress, stuck_for};
 use crate::cli::fleet::{Daemons, NO_RUNNERS};
 use crate::cli::status::{NO_QUORUM, waiting_for};
+use crate::cli::wrong_call;
 use crate::control::{Status, message};
 use crate::table::Table;
 use crate::worker;
-use crate::worker::program::{Report, Start, Task};
+use crate::worker::program::{Brief, Failure, Lasting, Recipe, Report, Start, write_values};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 /// A member that stays up while this many of its workers in a row end without a step is faulty.
 const FRUITLESS_WORKERS: u32 = 3;
 /// For no less than this, since a member's death shows in its worker before it does in the view.
 const FRUITLESS_TIME: Duration = Duration::from_secs(3);
+/// For the first step without a founder that has failed. The others wait for one that never entered.
+const FIRST_STEP_PATIENCE: Duration = Duration::from_secs(3);
+/// For the cause from a member that dropped out just before the end.
+const LAST_WORD_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Goal {
+    Finish,
+    Start,
+}
+
+pub(super) struct Job {
+    pub brief: Brief,
+    pub recipe: Recipe,
+    pub input: Table,
+}
 
 enum News {
     Status(Result<Status>),
-    Leased,
+    Leased(MemberId, u32),
     Ready(MemberId, UnixStream),
-    Progress(MemberId, u64),
-    Done(u64, Table),
-    Failed(MemberId, String),
+    Progress(MemberId, u64, Duration),
+    Done(MemberId, Finish),
+    Released(MemberId),
+    Stopped,
+    Failed(MemberId, Failure),
     Lost(MemberId, anyhow::Error),
+}
+
+struct Finish {
+    steps: u64,
+    output: Table,
+    finishers: MemberSet,
 }
 
 struct Supervisor<'a> {
     daemons: &'a Daemons,
-    job: Arc<(Task, Table)>,
+    job: Arc<Job>,
+    goal: Goal,
     news: Sender<News>,
     progress: Progress,
     status: Status,
     /// Why the last request for it failed.
     no_status: Option<anyhow::Error>,
     /// Until a first worker holds its SMs we start no other, so two runs never hold some each.
-    has_lease: bool,
-    /// The members with a worker, the streams of those that wait for the start, and those past it.
+    leases: BTreeMap<usize, u32>,
+    /// The members with a worker, the streams of those that are loaded, and those past the start.
     staffed: MemberSet,
-    ready: Vec<(MemberId, UnixStream)>,
+    ready: BTreeMap<MemberId, UnixStream>,
     running: MemberSet,
+    /// Of those, the ones that have taken a step, and the ones that can do without this command.
+    stepped: MemberSet,
+    released: MemberSet,
+    is_releasing: bool,
+    /// How long each has been in its step.
+    busy: BTreeMap<MemberId, Duration>,
     /// The members that cannot take part, for as long as they stay up.
     unable: MemberSet,
     start: Option<Start>,
     steps: u64,
+    /// A founder's failure before the first step, and when that ends the run.
+    false_start: Option<(anyhow::Error, Instant)>,
     /// For each member, since when and how many of its workers have ended without a step.
     fruitless: BTreeMap<MemberId, (Instant, u32)>,
 }
 
-pub(super) fn run(daemons: &Daemons, task: Task, input: Table) -> Result<Table> {
+/// Returns the output, if the goal is to finish.
+pub(super) fn run(daemons: &Daemons, goal: Goal, job: Job) -> Result<Option<Table>> {
     let (news, inbox) = mpsc::channel();
     let mut supervisor = Supervisor {
         daemons,
         status: daemons.working_status()?,
-        progress: Progress::new(&task.program),
-        job: Arc::new((task, input)),
+        progress: Progress::new(&job.brief.name),
+        job: job.into(),
+        goal,
         news: news.clone(),
         no_status: None,
-        has_lease: false,
+        leases: BTreeMap::new(),
         staffed: MemberSet::EMPTY,
         running: MemberSet::EMPTY,
         unable: MemberSet::EMPTY,
-        ready: Vec::new(),
+        stepped: MemberSet::EMPTY,
+        released: MemberSet::EMPTY,
+        is_releasing: false,
+        ready: BTreeMap::new(),
+        busy: BTreeMap::new(),
         start: None,
         steps: 0,
+        false_start: None,
         fruitless: BTreeMap::new(),
     };
     supervisor.staff();
@@ -86,45 +126,44 @@ pub(super) fn run(daemons: &Daemons, task: Task, input: Table) -> Result<Table> 
         }
     });
     loop {
-        if let Some(output) = supervisor.take(inbox.recv()?)? {
-            return Ok(output);
+        if let Some(finish) = supervisor.take(inbox.recv()?)? {
+            return Ok(Some(supervisor.finish(finish, &inbox)));
         }
+        if goal == Goal::Start && supervisor.release()? {
+            return Ok(None);
+        }
+        supervisor.check_first_step()?;
         supervisor.start_the_ready();
         supervisor.show();
     }
 }
 
 impl Supervisor<'_> {
-    fn take(&mut self, news: News) -> Result<Option<Table>> {
+    fn take(&mut self, news: News) -> Result<Option<Finish>> {
         match news {
             News::Status(Ok(status)) => self.follow(status)?,
             News::Status(Err(error)) if self.staffed.is_empty() => {
                 return Err(error.context("the daemon was stopped or lost during the run"));
             }
             News::Status(Err(error)) => self.no_status = Some(error),
-            News::Leased => {
-                self.has_lease = true;
+            News::Leased(member, sms) => {
+                self.leases.insert(member.index(), sms);
                 self.staff();
             }
-            News::Ready(member, stream) => self.ready.push((member, stream)),
-            News::Progress(member, steps) => {
+            News::Ready(member, stream) => drop(self.ready.insert(member, stream)),
+            News::Progress(member, steps, busy) => {
                 self.steps = self.steps.max(steps);
+                self.busy.insert(member, busy);
                 if steps > 0 {
+                    self.stepped.insert(member);
                     self.fruitless.remove(&member);
                 }
             }
-            News::Done(steps, output) => {
-                self.progress.finish(steps);
-                return Ok(Some(output));
-            }
-            News::Failed(member, cause) => {
-                // Until the first step, the others wait for it.
-                let is_dispensable = self.steps > 0 && !self.running.without(member).is_empty();
-                ensure!(is_dispensable || self.is_latecomer(member), "member {member}: {cause}");
-                self.progress.say(&format!("going on without member {member}: {cause}"));
-                self.unable.insert(member);
-                self.dismiss(member);
-            }
+            News::Done(member, _) if self.goal == Goal::Start => self.stepped.insert(member),
+            News::Done(_, finish) => return Ok(Some(finish)),
+            News::Released(member) => self.released.insert(member),
+            News::Stopped => bail!("{} was ended with `mesh program stop`", self.job.brief.name),
+            News::Failed(member, failure) => self.go_on_without(member, &failure)?,
             News::Lost(member, cause) => {
                 if self.running.contains(member) {
                     self.progress.say(&format!("lost the worker on member {member}"));
@@ -139,6 +178,74 @@ impl Supervisor<'_> {
             }
         }
         Ok(None)
+    }
+
+    fn go_on_without(&mut self, member: MemberId, failure: &Failure) -> Result<()> {
+        let (name, others) =
+            (&self.job.brief.name, self.status.runners().without(member) - self.unable);
+        match failure {
+            Failure::Refused(cause) => return Err(wrong_call(cause)),
+            Failure::Unfit => ensure!(
+                !others.is_empty(),
+                "{name} is CUDA-only, and no member that is up has a GPU"
+            ),
+            _ if self.is_latecomer(member) => {}
+            _ => {
+                let error = anyhow!("{name} on member {member}: {failure}");
+                if self.running.without(member).is_empty() {
+                    return Err(error);
+                }
+                self.false_start.get_or_insert((error, Instant::now() + FIRST_STEP_PATIENCE));
+            }
+        }
+        self.progress.say(&format!("going on without member {member}: {failure}"));
+        self.unable.insert(member);
+        self.dismiss(member);
+        self.staff();
+        Ok(())
+    }
+
+    fn check_first_step(&mut self) -> Result<()> {
+        match self.false_start.take().filter(|_| self.steps == 0 && self.stepped.is_empty()) {
+            Some((error, deadline)) if deadline < Instant::now() => return Err(error),
+            pending => self.false_start = pending,
+        }
+        Ok(())
+    }
+
+    /// The output can overtake the news of a crash, since the others go on at once.
+    fn finish(&mut self, finish: Finish, inbox: &Receiver<News>) -> Table {
+        let mut unheard = (self.running & self.status.runners()) - finish.finishers;
+        let deadline = Instant::now() + LAST_WORD_PATIENCE;
+        while !unheard.is_empty()
+            && let Ok(news) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            if let News::Failed(member, failure) = &news {
+                self.progress.say(&format!("went on without member {member}: {failure}"));
+            }
+            if let News::Failed(member, _) | News::Lost(member, _) | News::Done(member, _) = news {
+                unheard.take(member);
+            }
+        }
+        self.progress.finish(finish.steps);
+        finish.output
+    }
+
+    /// Tells the workers to stay, once all have taken a step. Says whether all have agreed.
+    fn release(&mut self) -> Result<bool> {
+        if !self.is_releasing && !self.running.is_empty() && self.stepped.covers(self.running) {
+            self.is_releasing = true;
+            let lasting = Lasting { sms: self.leases.clone() };
+            for member in self.running.iter() {
+                let _ = message::write(&self.ready[&member], &lasting);
+            }
+        }
+        if !self.is_releasing || !self.released.covers(self.running) {
+            return Ok(false);
+        }
+        ensure!(!self.running.is_empty(), "every member left as it started; start it again");
+        self.progress.say("started; see `mesh program list`");
+        Ok(true)
     }
 
     fn is_latecomer(&self, member: MemberId) -> bool {
@@ -164,7 +271,9 @@ impl Supervisor<'_> {
 
     fn dismiss(&mut self, member: MemberId) {
         self.staffed.take(member);
-        self.ready.retain(|&(other, _)| other != member);
+        self.stepped.take(member);
+        self.ready.remove(&member);
+        self.busy.remove(&member);
         if self.running.take(member) && self.running.is_empty() {
             self.start = None;
         }
@@ -172,7 +281,8 @@ impl Supervisor<'_> {
 
     fn staff(&mut self) {
         let wanted = self.status.runners() - self.unable;
-        let wanted = if self.has_lease { wanted } else { wanted.lowest().into_iter().collect() };
+        let wanted =
+            if !self.leases.is_empty() { wanted } else { wanted.lowest().into_iter().collect() };
         for member in (wanted - self.staffed).iter() {
             self.staffed.insert(member);
             let (daemons, job, news) = (self.daemons.clone(), self.job.clone(), self.news.clone());
@@ -184,7 +294,7 @@ impl Supervisor<'_> {
     }
 
     fn start_the_ready(&mut self) {
-        let ready: MemberSet = self.ready.iter().map(|&(member, _)| member).collect();
+        let ready: MemberSet = self.ready.keys().copied().collect();
         let members = self.status.runners() - self.unable;
         if self.start.is_none()
             && self.status.quorum
@@ -194,24 +304,29 @@ impl Supervisor<'_> {
             if std::mem::take(&mut self.steps) > 0 {
                 self.progress.say("no copy of the state is left, so the run starts again");
             }
-            let Table { rows, columns, .. } = self.job.1;
-            self.progress.say(&format!("{rows} rows of {columns} on members {members}"));
+            let Table { rows, columns, .. } = self.job.input;
+            let input =
+                if rows == 0 { "running".into() } else { format!("{rows} rows of {columns}") };
+            self.progress.say(&format!("{input} on members {members}"));
             self.start = Some(Start { members: members.bits(), view: self.status.view });
         }
-        let Some(start) = self.start else { return };
-        for (member, stream) in self.ready.drain(..) {
+        // The members bring in whoever comes after the release.
+        let Some(start) = self.start.filter(|_| !self.is_releasing) else { return };
+        for member in (ready - self.running).iter() {
             self.running.insert(member);
             // If the worker has gone, its thread says so.
-            let _ = message::write(&stream, &start);
+            let _ = message::write(&self.ready[&member], &start);
         }
     }
 
     fn show(&mut self) {
-        let stage =
-            self.start.map_or("sending the input".into(), |_| format!("step {}", self.steps));
+        let stage = self.start.map_or("loading".into(), |_| format!("step {}", self.steps));
+        let stuck = |(member, &busy)| Some(format!("member {member} is {}", stuck_for(busy)?));
         let hitch = match &self.no_status {
             Some(error) => Some(error.to_string()),
-            None if self.status.quorum => waiting_for(&self.status),
+            None if self.status.quorum => {
+                self.busy.iter().find_map(stuck).or_else(|| waiting_for(&self.status))
+            }
             None => Some(NO_QUORUM.into()),
         };
         self.progress.show(hitch.map_or(stage.clone(), |hitch| format!("{stage}; {hitch}")));
@@ -219,27 +334,28 @@ impl Supervisor<'_> {
 }
 
 /// Starts a worker and passes on its reports. Returns the last.
-fn attend(
-    daemons: &Daemons,
-    member: MemberId,
-    job: &(Task, Table),
-    news: &Sender<News>,
-) -> Result<News> {
-    let mut stream = daemons.open(member)?;
-    message::write(&stream, &worker::Task::Program(job.0.clone()))?;
+fn attend(daemons: &Daemons, member: MemberId, job: &Job, news: &Sender<News>) -> Result<News> {
+    let stream = daemons.open(member)?;
+    message::write(&stream, &worker::Task::Program(job.brief.clone()))?;
     loop {
         let next = match message::read(&stream)? {
-            Ok(Report::Leased) => {
-                let _ = news.send(News::Leased);
-                stream.write_all(job.1.values.as_bytes())?;
+            Ok(Report::Accepted { sms }) => {
+                let _ = news.send(News::Leased(member, sms));
+                job.recipe.write(&stream)?;
+                write_values(&stream, &job.input)?;
                 continue;
             }
             Ok(Report::Ready) => News::Ready(member, stream.try_clone()?),
-            Ok(Report::Progress { steps }) => News::Progress(member, steps),
-            Ok(Report::Done { steps, output }) => {
-                return Ok(News::Done(steps, output.read_table(&stream)?));
+            Ok(Report::Progress { steps, busy }) => News::Progress(member, steps, busy),
+            Ok(Report::Done { steps, output, finishers }) => {
+                let (output, finishers) =
+                    (output.read_table(&stream)?, MemberSet::from_bits(finishers));
+                News::Done(member, Finish { steps, output, finishers })
             }
-            Err(cause) => return Ok(News::Failed(member, cause)),
+            Ok(Report::Released) => return Ok(News::Released(member)),
+            Ok(Report::Stopped) => return Ok(News::Stopped),
+            Ok(Report::Failed(failure)) => return Ok(News::Failed(member, failure)),
+            Err(cause) => return Ok(News::Failed(member, Failure::Fatal(cause))),
         };
         ensure!(news.send(next).is_ok(), "the run is over");
     }

@@ -11,13 +11,13 @@ use std::thread;
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
-use zerocopy::IntoBytes;
 
-use super::job::{Addresses, Control, Job, TICK, Workspace};
-use super::{Backend, Device, Outcome, Plan};
+use super::control::Control;
+use super::job::{Addresses, Job, TICK, Workspace};
+use super::{Backend, Device, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
-use crate::table::Table;
+use crate::table::View;
 use barrier::Barrier;
 
 pub(super) fn probe() -> Result<Device> {
@@ -39,16 +39,16 @@ fn model_name() -> Option<String> {
 /// `mesh_cpu_job` in kernels/runtime/cpu.h.
 #[repr(C)]
 pub(super) struct CpuJob<'a> {
-    job: Job,
     team: &'a Team<'a>,
     sync: extern "C" fn(&Team),
     await_reply: extern "C" fn(&Team, u32) -> bool,
+    job: Job,
 }
 
 /// What the threads wait on.
 struct Team<'a> {
     barrier: Barrier,
-    control: Control,
+    control: &'a Control,
     client: &'a Client,
 }
 
@@ -61,41 +61,46 @@ extern "C" fn await_reply(team: &Team, sequence: u32) -> bool {
     team.client.await_reply_unless(sequence, || team.control.is_parked()).unwrap_or(false)
 }
 
-pub(super) fn run(
-    cores: &[u32],
-    plan: &Plan,
-    input: &Table,
-    attach: impl FnOnce() -> Result<Client>,
-    mut progress: impl FnMut(u64),
-) -> Result<Outcome> {
-    let threads = u32::try_from(cores.len())?;
-    let workspace = Workspace::new(plan, cores.len());
-    let memory = Pages::new(workspace.bytes).with_context(|| {
-        format!("cannot map {} MiB of working memory: raise `ulimit -v`", workspace.bytes >> 20)
-    })?;
-    let client = attach()?;
+/// What one edition has of its own.
+pub(super) struct Berth {
+    workspace: Workspace,
+    memory: Pages,
+}
 
-    let team =
-        Team { barrier: Barrier::new(threads), control: Control::default(), client: &client };
-    let addresses = Addresses {
-        input: input.values.as_ptr().expose_provenance(),
-        constants: plan.constants.as_ptr().expose_provenance(),
-        workspace: memory.base().expose_provenance(),
-        control: (&raw const team.control).expose_provenance(),
-        mailbox: client.memory().base().expose_provenance(),
-    };
-    let job = Job::new(plan, input, &workspace, &addresses);
-    let job = CpuJob { job, team: &team, sync, await_reply };
-    // SAFETY: the input and the mailbox match the plan, every buffer has the size that the plan
-    // asked for and outlives the threads, and each thread has an index of its own.
-    let work = |thread| unsafe { (plan.cpu_code.run)(&job, thread, threads) };
-    on_every_core(cores, &team.control, work, || progress(team.control.steps()))?;
+impl Berth {
+    pub(super) fn new(cores: &[u32], plan: &Plan) -> Result<Self> {
+        let workspace = Workspace::new(plan, cores.len());
+        let memory = Pages::new(workspace.bytes).with_context(|| {
+            format!("cannot map {} MiB of working memory: raise `ulimit -v`", workspace.bytes >> 20)
+        })?;
+        Ok(Self { workspace, memory })
+    }
 
-    team.control.outcome(plan, &client, |values| {
-        let bytes = values.as_mut_bytes();
-        bytes.copy_from_slice(&memory.as_ref()[workspace.output..][..bytes.len()]);
-        Ok(())
-    })
+    /// Runs the loop until it ends, and meanwhile calls `tick`.
+    pub(super) fn reside(
+        &self,
+        cores: &[u32],
+        edition: &super::Edition,
+        (input, control, client): (View<'_>, &Control, &Client),
+        tick: impl FnMut(),
+    ) -> Result<()> {
+        let (plan, threads) = (&edition.plan, u32::try_from(cores.len())?);
+        let run = plan.program.cpu.run.context("a CUDA-only program needs a GPU")?;
+        let addresses = Addresses {
+            input: input.values.as_ptr().expose_provenance(),
+            constants: plan.constants.as_ptr().expose_provenance(),
+            workspace: self.memory.base().expose_provenance(),
+            output: edition.output.base().expose_provenance(),
+            control: std::ptr::from_ref(control).expose_provenance(),
+            mailbox: client.memory().base().expose_provenance(),
+        };
+        let team = Team { barrier: Barrier::new(threads), control, client };
+        let job = Job::new(edition, input, &self.workspace, &addresses);
+        let job = CpuJob { team: &team, sync, await_reply, job };
+        // SAFETY: the input and the mailbox match the plan, every buffer has the size that the plan
+        // asked for and outlives the threads, and each thread has an index of its own.
+        on_every_core(cores, control, |thread| unsafe { run(&job, thread, threads) }, tick)
+    }
 }
 
 /// Runs `work` on every core or on none, since it waits for all. Meanwhile calls `tick`.
@@ -127,7 +132,7 @@ fn on_every_core(
         all_pinned.get_or_init(|| started.is_ok());
         started?;
 
-        let _if_tick_panics = ParkOnDrop(control);
+        let _if_tick_panics = ParkOnPanic(control);
         while let Err(RecvTimeoutError::Timeout) = reports.recv_timeout(TICK) {
             tick();
         }
@@ -135,11 +140,13 @@ fn on_every_core(
     })
 }
 
-struct ParkOnDrop<'a>(&'a Control);
+struct ParkOnPanic<'a>(&'a Control);
 
-impl Drop for ParkOnDrop<'_> {
+impl Drop for ParkOnPanic<'_> {
     fn drop(&mut self) {
-        self.0.park();
+        if thread::panicking() {
+            self.0.set_parked(true);
+        }
     }
 }
 

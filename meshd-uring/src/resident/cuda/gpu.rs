@@ -1,10 +1,11 @@
-//! One GPU with one program loaded: its kernels, its memory, and host memory mapped into it.
+//! A GPU: the code loaded onto it, its memory, and host memory mapped into it.
 
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 
 use anyhow::{Result, ensure};
+use cust::context::CurrentContext;
 use cust::device::DeviceAttribute;
 use cust::function::FunctionAttribute;
 use cust::prelude::*;
@@ -47,13 +48,37 @@ pub(super) fn find(ordinal: u32) -> Result<(Device, resident::Device)> {
     Ok((device, resident::Device { backend: Backend::Cuda, name, cc, sms }))
 }
 
-/// It must stay on the thread that opened it, whose context it sets.
 pub(super) struct Gpu {
+    pub sms: u32,
+    pub cc: u32,
+    context: Option<Context>,
+}
+
+impl Gpu {
+    /// The calling thread is then in its context.
+    pub(super) fn open(ordinal: u32) -> Result<Self> {
+        let (device, description) = find(ordinal)?;
+        let context = Some(Context::new(device).doing("open the GPU")?);
+        Ok(Self { sms: description.sms.len().try_into()?, cc: description.cc, context })
+    }
+
+    /// Makes the calling thread's driver calls go to this GPU.
+    pub(super) fn enter(&self) -> Result<()> {
+        self.context
+            .iter()
+            .try_for_each(|context| CurrentContext::set_current(context).doing("open the GPU"))
+    }
+
+    /// Leaves the context to the end of the process: destroying it would wait for its kernels.
+    pub(super) fn abandon(&mut self) {
+        std::mem::forget(self.context.take());
+    }
+}
+
+/// A module, and the stream that its kernels run in.
+pub(super) struct Code {
     stream: Stream,
     module: Module,
-    pub sms: u32,
-    /// Dropped last.
-    _context: Context,
 }
 
 /// A kernel, and how many of its blocks an SM holds.
@@ -63,16 +88,12 @@ pub(super) struct Kernel<'a> {
     pub blocks_per_sm: u32,
 }
 
-impl Gpu {
-    pub(super) fn open(ordinal: u32, ptx: &str) -> Result<Self> {
-        let (device, description) = find(ordinal)?;
-        let context = Context::new(device).doing("open the GPU")?;
+impl Code {
+    pub(super) fn load(ptx: &str) -> Result<Self> {
         Ok(Self {
             // It waits for the default stream, which does the copies and the zeroing.
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("create a stream")?,
             module: Module::from_ptx(ptx, &[]).doing("load the program")?,
-            sms: description.sms.len().try_into()?,
-            _context: context,
         })
     }
 
@@ -131,6 +152,12 @@ impl Buffer {
         DeviceBuffer::from_slice(values.as_bytes()).doing("copy to the GPU").map(Self)
     }
 
+    pub(super) fn zero(&self) -> Result<()> {
+        // SAFETY: these are the buffer's own bytes, and no reference to device memory exists.
+        unsafe { sys::cuMemsetD8_v2(self.0.as_device_ptr().as_raw(), 0, self.0.len()) }
+            .doing("zero memory on the GPU")
+    }
+
     pub(super) fn address(&self) -> usize {
         address(self.0.as_device_ptr().as_raw())
     }
@@ -142,7 +169,7 @@ impl Buffer {
 
 /// Host memory that kernels can reach.
 pub(super) struct Mapped {
-    base: *mut c_void,
+    base: usize,
     pub address: usize,
 }
 
@@ -151,11 +178,12 @@ impl Mapped {
     /// `base` starts a mapping of `bytes`, which outlives the result.
     pub(super) unsafe fn new(base: *mut u8, bytes: usize) -> Result<Self> {
         let action = "map host memory into the GPU";
-        let (base, bytes) = (base.cast(), bytes.next_multiple_of(rustix::param::page_size()));
+        let (base, bytes) =
+            (base.cast::<c_void>(), bytes.next_multiple_of(rustix::param::page_size()));
         // SAFETY: a mapping covers whole pages, and `drop` unregisters them before they go.
         unsafe { sys::cuMemHostRegister_v2(base, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) }
             .doing(action)?;
-        let mut mapped = Self { base, address: 0 };
+        let mut mapped = Self { base: base.expose_provenance(), address: 0 };
         let mut on_device = 0;
         // SAFETY: `base` is registered.
         unsafe { sys::cuMemHostGetDevicePointer_v2(&mut on_device, base, 0) }.doing(action)?;
@@ -167,7 +195,7 @@ impl Mapped {
 impl Drop for Mapped {
     fn drop(&mut self) {
         // SAFETY: `new` registered it.
-        unsafe { sys::cuMemHostUnregister(self.base) };
+        unsafe { sys::cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.base)) };
     }
 }
 

@@ -1,159 +1,178 @@
-//! The CUDA backend: one launch, after which the kernel speaks to the mailbox itself.
+//! The CUDA backend: a launch, after which the kernel speaks to the mailbox itself.
 
 #![allow(unsafe_code)]
 
 pub(super) mod check;
 mod driver;
+mod floor;
 mod gpu;
 mod seating;
 
-use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use mesh_core::mailbox::REQUEST_OFFSET;
-use zerocopy::IntoBytes;
 
-use super::job::{Addresses, Control, Job, TICK, Workspace};
-use super::{Device, Outcome, Placement, Plan};
+use super::control::{Control, ControlPage};
+use super::job::{Addresses, Job, TICK, Workspace};
+use super::{Device, Edition, Placement, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
-use crate::table::Table;
-use gpu::{Buffer, Gpu, Mapped, argument};
-use seating::Seating;
+use crate::table::View;
+use floor::{Floor, Furniture, Launch};
+use gpu::{Buffer, Code, Mapped, argument};
+use seating::{Chart, Seating};
 
 /// How long after a request the host thread keeps watching without sleeping.
 const ALERT: Duration = Duration::from_micros(500);
 /// Its sleep after that, and so the most that it adds to a step that is already this long.
 const NAP: Duration = Duration::from_micros(50);
-/// How long a parked kernel may take to reach a mailbox wait.
+/// How long a dismissed kernel may take to reach a mailbox wait.
 const PARK_LIMIT: Duration = Duration::from_secs(5);
+const KERNEL: &str = "mesh_resident";
 
 pub(super) fn probe(ordinal: u32) -> Result<Device> {
     gpu::find(ordinal).map(|(_, description)| description)
 }
 
-/// Everything that the kernel can touch, in the order in which it must be dropped.
-struct Residence {
-    mapped_mailbox: Mapped,
-    mapped_control: Mapped,
-    client: Client,
-    control: Pages,
-    seating: Seating,
-    input: Buffer,
-    constants: Buffer,
-    workspace: Buffer,
-    gpu: Gpu,
+/// What a program keeps on the GPU through all its editions.
+pub(super) struct Tenancy {
+    /// The input, and the control page.
+    kept: Furniture<(Buffer, Mapped)>,
+    control: ControlPage,
+    floor: Arc<Floor>,
 }
 
-impl Residence {
-    fn new(
+/// What one edition has of its own.
+pub(super) struct Berth(Furniture<Arc<Seat>>);
+
+pub(super) struct Seat {
+    code: Code,
+    seating: Seating,
+    constants: Buffer,
+    workspace: (Workspace, Buffer),
+    output: Mapped,
+}
+
+impl Seat {
+    /// # Safety
+    /// All that `job` names stays valid until the kernel has ended.
+    unsafe fn launch(&self, job: &Job) -> Result<()> {
+        let arguments = [argument(job), argument(&self.seating.chart)];
+        // SAFETY: these are its parameters, and the caller's promise.
+        unsafe { self.code.launch(&self.code.kernel(KERNEL)?, self.seating.blocks, &arguments) }
+    }
+}
+
+impl Tenancy {
+    pub(super) fn new(
+        placement: &Placement,
+        input: View<'_>,
+        control: &ControlPage,
+    ) -> Result<Self> {
+        let floor = Floor::of(placement.device)?;
+        let kept = floor.furnish(|| {
+            // SAFETY: the tenancy keeps the page, and drops it later.
+            let mapped = unsafe { Mapped::new(control.0.base(), size_of::<Control>()) }?;
+            Ok((Buffer::copy_of(input.values)?, mapped))
+        })?;
+        Ok(Self { kept, control: control.clone(), floor })
+    }
+
+    /// The berth must be dropped before `output`.
+    pub(super) fn berth(
+        &self,
         placement: &Placement,
         plan: &Plan,
-        input: &Table,
-        workspace: &Workspace,
-        attach: impl FnOnce() -> Result<Client>,
-    ) -> Result<Self> {
-        let gpu = Gpu::open(placement.device, plan.program.ptx)?;
-        let seating = Seating::new(&gpu, &gpu.kernel("mesh_resident")?, placement)?;
-        let input = Buffer::copy_of(&input.values)?;
-        let constants = Buffer::copy_of(&plan.constants)?;
-        let workspace = Buffer::zeroed(workspace.bytes)?;
-        let control = Pages::new(size_of::<Control>()).context("cannot map a page")?;
-        // SAFETY: `control` is dropped later, both here and as a field.
-        let mapped_control = unsafe { Mapped::new(control.base(), size_of::<Control>()) }?;
-        let client = attach()?;
-        // SAFETY: `client`, which owns the mapping, is dropped later too.
-        let mapped_mailbox = unsafe { Mapped::new(client.memory().base(), client.memory().len()) }?;
-        Ok(Self {
-            mapped_mailbox,
-            mapped_control,
-            client,
-            control,
-            seating,
-            input,
-            constants,
-            workspace,
-            gpu,
-        })
+        output: &Pages,
+    ) -> Result<Berth> {
+        let (gpu, program) = (&self.floor.gpu, &plan.program);
+        let runnable = program.ptx.iter().filter(|(arch, _)| arch.runs_on(gpu.cc));
+        let (_, ptx) = runnable.max_by_key(|(arch, _)| *arch).with_context(|| {
+            format!(
+                "{} has no PTX for sm_{cc}: build it with --arch sm_{cc}",
+                program.name,
+                cc = gpu.cc
+            )
+        })?;
+        let seat = self.floor.furnish(|| {
+            let code = Code::load(ptx)?;
+            let kernel = code.kernel(KERNEL)?;
+            // A first launch may have to wait for other kernels, as the driver finds it memory.
+            // SAFETY: these are its parameters, and with no seats it touches nothing.
+            unsafe {
+                code.launch(&kernel, 1, &[argument(&Job::default()), argument(&Chart::default())])
+            }?;
+            let seating = Seating::new(gpu, &code, &kernel, placement)?;
+            let workspace = Workspace::new(plan, 1);
+            let (constants, memory) =
+                (Buffer::copy_of(&plan.constants)?, Buffer::zeroed(workspace.bytes)?);
+            // SAFETY: the caller's promise.
+            let output = unsafe { Mapped::new(output.base(), output.as_ref().len()) }?;
+            Ok(Arc::new(Seat { code, seating, constants, workspace: (workspace, memory), output }))
+        });
+        seat.map(Berth)
     }
 
-    fn control(&self) -> &Control {
-        // SAFETY: the page is aligned, starts as zeros, and is only ever used as these atomics.
-        unsafe { &*self.control.base().cast() }
+    /// Runs the kernel until it ends, and meanwhile calls `tick`.
+    pub(super) fn reside(
+        &self,
+        Berth(seat): &Berth,
+        edition: &Edition,
+        input: View<'_>,
+        client: &Client,
+        tick: impl FnMut(),
+    ) -> Result<()> {
+        // SAFETY: `client` owns the mapping, and outlives this call.
+        let mailbox = self
+            .floor
+            .furnish(|| unsafe { Mapped::new(client.memory().base(), client.memory().len()) })?;
+        let addresses = Addresses {
+            input: self.kept.0.address(),
+            constants: seat.constants.address(),
+            workspace: seat.workspace.1.address(),
+            output: seat.output.address,
+            control: self.kept.1.address,
+            mailbox: mailbox.address,
+        };
+        let job = Job::new(edition, input, &seat.workspace.0, &addresses);
+        self.floor.launch(Launch { seat: Arc::clone(seat), job, control: self.control.clone() })?;
+        self.attend(seat, client, tick)
     }
 
-    fn addresses(&self) -> Addresses {
-        Addresses {
-            input: self.input.address(),
-            constants: self.constants.address(),
-            workspace: self.workspace.address(),
-            control: self.mapped_control.address,
-            mailbox: self.mapped_mailbox.address,
-        }
-    }
-
-    /// Makes the system calls that the kernel cannot, until it has ended or faulted. Returns
-    /// `None` if it missed a park, and so may still be running.
-    fn attend(&self, mut progress: impl FnMut(u64)) -> Option<Result<()>> {
-        let request = self.client.memory().word(REQUEST_OFFSET);
-        let (mut seen, mut seen_at) = (0, Instant::now());
-        let mut ticked_at = seen_at;
-        let mut parked_at = None;
+    /// Makes the system calls that the kernel cannot, until it has ended.
+    fn attend(&self, seat: &Arc<Seat>, client: &Client, mut tick: impl FnMut()) -> Result<()> {
+        let request = client.memory().word(REQUEST_OFFSET);
+        let (mut seen, mut seen_at) = (None, Instant::now());
+        let (mut ticked_at, mut dismissed_at) = (seen_at, None);
         loop {
             let now = Instant::now();
-            let sequence = request.load(Ordering::Acquire);
+            let sequence = Some(request.load(Ordering::Acquire));
             if sequence != seen {
                 (seen, seen_at) = (sequence, now);
-                self.client.nudge();
+                client.nudge();
             }
-            let is_tick = now - ticked_at >= TICK;
-            if is_tick || self.control().has_ended() {
-                match self.gpu.is_idle() {
-                    Ok(false) => {}
-                    ended => return Some(ended.map(drop)),
-                }
+            let (is_tick, has_ended) = (now - ticked_at >= TICK, self.control.ending().is_some());
+            if (is_tick || has_ended) && self.floor.has_left(seat)? {
+                return Ok(());
             }
             if is_tick {
                 ticked_at = now;
-                progress(self.control().steps());
-                if self.client.check_daemon().is_err() {
-                    self.control().park();
-                    if now - *parked_at.get_or_insert(now) > PARK_LIMIT {
-                        return None;
+                tick();
+                // Again and again, since a clearing of the floor may have lowered the flag.
+                if self.control.is_dismissed() || client.check_daemon().is_err() {
+                    self.control.dismiss();
+                    if now - *dismissed_at.get_or_insert(now) > PARK_LIMIT && !has_ended {
+                        return Err(self
+                            .floor
+                            .spoil(&anyhow!("it did not leave the GPU in time"), true));
                     }
                 }
             }
             if now - seen_at < ALERT { thread::yield_now() } else { thread::sleep(NAP) }
         }
     }
-}
-
-pub(super) fn run(
-    placement: &Placement,
-    plan: &Plan,
-    input: &Table,
-    attach: impl FnOnce() -> Result<Client>,
-    progress: impl FnMut(u64),
-) -> Result<Outcome> {
-    let workspace = Workspace::new(plan, 1);
-    let residence = Residence::new(placement, plan, input, &workspace, attach)?;
-    let job = Job::new(plan, input, &workspace, &residence.addresses());
-    let Residence { gpu, seating, .. } = &residence;
-    let arguments = [argument(&job), argument(&seating.chart)];
-    // SAFETY: these are its parameters, and `residence` is not dropped until it has ended.
-    unsafe { gpu.launch(&gpu.kernel("mesh_resident")?, seating.blocks, &arguments) }?;
-
-    // Freeing under a running kernel would wait for ever. The end of the process stops it.
-    let residence = ManuallyDrop::new(residence);
-    let Some(ended) = residence.attend(progress) else {
-        bail!("the daemon stopped, and {} did not leave the GPU in time", plan.program.name);
-    };
-    let residence = ManuallyDrop::into_inner(residence);
-    ended?;
-    residence.control().outcome(plan, &residence.client, |values| {
-        residence.workspace.read(workspace.output, values.as_mut_bytes())
-    })
 }

@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, ensure};
 use zerocopy::IntoBytes;
 
-use super::gpu::{Buffer, Gpu, Kernel, argument};
+use super::gpu::{Buffer, Code, Gpu, Kernel, argument};
 use crate::resident::Placement;
 
 /// `MESH_NO_SEAT`
@@ -13,15 +13,15 @@ const NO_SEAT: u32 = u32::MAX;
 const WORD: usize = size_of::<u32>();
 
 /// The hardware's id of each SM, ascending. A [`Placement`] counts SMs in this order.
-pub(super) fn census(gpu: &Gpu) -> Result<Vec<u32>> {
-    let kernel = gpu.kernel("mesh_census")?;
+pub(super) fn census(gpu: &Gpu, code: &Code) -> Result<Vec<u32>> {
+    let kernel = code.kernel("mesh_census")?;
     let blocks = gpu.sms * kernel.blocks_per_sm;
     let mut ids = vec![0_u32; blocks as usize];
     let (sm_of_block, arrivals) = (Buffer::zeroed(ids.len() * WORD)?, Buffer::zeroed(WORD)?);
     let addresses = [sm_of_block.address(), arrivals.address()];
     // SAFETY: it takes a word for each block and a counter, and dropping those waits for it.
-    unsafe { gpu.launch(&kernel, blocks, &addresses.each_ref().map(argument)) }?;
-    gpu.synchronize()?;
+    unsafe { code.launch(&kernel, blocks, &addresses.each_ref().map(argument)) }?;
+    code.synchronize()?;
     sm_of_block.read(0, ids.as_mut_bytes())?;
     ids.sort_unstable();
     ids.dedup();
@@ -35,6 +35,7 @@ pub(super) fn census(gpu: &Gpu) -> Result<Vec<u32>> {
 }
 
 /// `mesh_seating`
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Chart {
     first_seat: usize,
@@ -42,28 +43,34 @@ pub(super) struct Chart {
     seat_of_block: usize,
     taken: usize,
     verdict: usize,
+    barrier: usize,
     sm_ids: u32,
     seats_per_sm: u32,
     seats: u32,
 }
 
-/// Good for one launch.
 pub(super) struct Seating {
     pub chart: Chart,
     /// The blocks to launch: enough to fill the GPU.
     pub blocks: u32,
-    _memory: [Buffer; 2],
+    counters: Buffer,
+    _first_seat: Buffer,
 }
 
 impl Seating {
-    pub(super) fn new(gpu: &Gpu, kernel: &Kernel, placement: &Placement) -> Result<Self> {
+    pub(super) fn new(
+        gpu: &Gpu,
+        code: &Code,
+        kernel: &Kernel,
+        placement: &Placement,
+    ) -> Result<Self> {
         let seats_per_sm = placement.blocks_per_sm;
         ensure!(
             seats_per_sm <= kernel.blocks_per_sm,
             "an SM holds {} blocks of this program, not {seats_per_sm}: lower --blocks-per-sm",
             kernel.blocks_per_sm
         );
-        let ids = census(gpu)?;
+        let ids = census(gpu, code)?;
         let sm_ids = ids.last().map_or(0, |last| last + 1);
         let mut first_seat = vec![NO_SEAT; sm_ids as usize];
         let mut seats = 0;
@@ -77,18 +84,24 @@ impl Seating {
 
         let blocks = gpu.sms * kernel.blocks_per_sm;
         let first_seat = Buffer::copy_of(&first_seat)?;
-        let counters = Buffer::zeroed((2 + sm_ids + blocks) as usize * WORD)?;
+        let counters = Buffer::zeroed((3 + sm_ids + blocks) as usize * WORD)?;
         let word = |index: u32| counters.address() + index as usize * WORD;
         let chart = Chart {
             first_seat: first_seat.address(),
             taken: word(0),
             verdict: word(1),
-            claims: word(2),
-            seat_of_block: word(2 + sm_ids),
+            barrier: word(2),
+            claims: word(3),
+            seat_of_block: word(3 + sm_ids),
             sm_ids,
             seats_per_sm,
             seats,
         };
-        Ok(Self { chart, blocks, _memory: [first_seat, counters] })
+        Ok(Self { chart, blocks, counters, _first_seat: first_seat })
+    }
+
+    /// Before each launch.
+    pub(super) fn reset(&self) -> Result<()> {
+        self.counters.zero()
     }
 }

@@ -2,10 +2,9 @@
 
 use super::fleet::Fleet;
 use super::stand_in::with_stand_in;
-use super::{assert_refused, data, rounds, settings, table};
+use super::{assert_refused, data, plan, roll_call, rounds, table};
 use crate::resident::cuda::check;
-use crate::resident::program::ROLL_CALL;
-use crate::resident::{Backend, Placement, Plan, plan, probe, run};
+use crate::resident::{Backend, Placement, probe, run};
 
 // The stand-in's flawed devices, and the ids of its SMs in ascending order.
 const TOO_OLD: u32 = 64;
@@ -47,7 +46,7 @@ fn blocks_sit_on_exactly_the_chosen_sms() {
         };
         let input = table(1, &[0.0; 5]);
         for (member, seats) in [&[1][..], &[2, 0], &[0, 0, 1, 1, 2, 2]].into_iter().enumerate() {
-            let plan = Plan::new(&ROLL_CALL, &input, &settings("rounds=3 blocks=7")).unwrap();
+            let plan = roll_call(&input, "rounds=3 blocks=7");
             let output = Fleet::found(plan, &input, places, &[member]).finish().output;
             let rows = seats.iter().flat_map(|&sm| [SM_IDS[sm], SM_IDS[sm], 3.0 * 5.0]);
             let mut expected: Vec<_> = rows.collect();
@@ -61,7 +60,7 @@ fn blocks_sit_on_exactly_the_chosen_sms() {
 fn each_failure_names_its_cause() {
     with_stand_in("each_failure_names_its_cause", &[], || {
         let input = data("digits.csv");
-        let plan = plan("kmeans", &input, &[]).unwrap();
+        let plan = plan("kmeans", &input, "").unwrap();
         for (placement, expected) in [
             (on_gpu(ABSENT, &[0], 1), "there is no GPU 68"),
             (on_gpu(TOO_OLD, &[0], 1), "is sm_61"),
@@ -107,7 +106,7 @@ fn the_gpu_check_passes_only_a_sound_device() {
         let mut report = Vec::new();
         check::gpu_check(0, 20, &mut report).unwrap();
         let report = String::from_utf8(report).unwrap();
-        assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 5, "{report}");
+        assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 8, "{report}");
         assert_refused(check::gpu_check(CROWDED, 20, &mut Vec::new()), "seats");
     });
 }

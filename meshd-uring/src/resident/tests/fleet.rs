@@ -14,7 +14,7 @@ use mesh_core::{ElementType, MemberId, Operation, Reduction};
 use zerocopy::IntoBytes;
 
 use crate::mailbox::{Client, Server};
-use crate::resident::{Outcome, Placement, Plan, plan, run};
+use crate::resident::{Outcome, Placement, Plan, run};
 use crate::table::Table;
 
 /// Only a failing test waits this long.
@@ -61,11 +61,11 @@ pub(super) struct Fleet {
 
 impl Fleet {
     pub(super) fn kmeans(input: &Table, settings: &str, places: Places, ids: &[usize]) -> Self {
-        Self::found(plan("kmeans", input, &super::settings(settings)).unwrap(), input, places, ids)
+        Self::found(super::plan("kmeans", input, settings).unwrap(), input, places, ids)
     }
 
-    pub(super) fn found(plan: Plan, input: &Table, places: Places, ids: &[usize]) -> Self {
-        let (plan, input) = (plan.into(), input.clone().into());
+    pub(super) fn found(plan: Arc<Plan>, input: &Table, places: Places, ids: &[usize]) -> Self {
+        let input = input.clone().into();
         let mut fleet = Self { plan, input, places, members: BTreeMap::new(), rounds: 0 };
         ids.iter().for_each(|&id| fleet.start(id));
         ids.iter().for_each(|&id| fleet.enter(id));
@@ -124,17 +124,21 @@ impl Fleet {
     /// Completes a round among `ids`, whose states must be the same. Others are left waiting.
     pub(super) fn round_among(&mut self, ids: &[usize]) {
         let first = self.members[&ids[0]].request();
-        let sum = Operation::AllReduce(Reduction::Sum, ElementType::I64);
-        assert!([sum, Operation::Barrier].map(Operation::code).contains(&first.operation));
+        let [sum, max] =
+            [Reduction::Sum, Reduction::Max].map(|how| Operation::AllReduce(how, ElementType::I64));
+        assert!([sum, max, Operation::Barrier].map(Operation::code).contains(&first.operation));
         let state = self.state(ids[0]);
-        let mut result = vec![0_i64; first.len as usize / 8];
+        let is_vote = first.operation == max.code();
+        let mut result = vec![if is_vote { i64::MIN } else { 0 }; first.len as usize / 8];
         let mut part = result.clone();
         for id in ids {
             let request = self.members[id].request();
             assert_eq!((request.operation, request.len), (first.operation, first.len));
             assert!(self.state(*id) == state, "member {id} has another state");
             self.members[id].server.read_part(0, part.as_mut_bytes());
-            result.iter_mut().zip(&part).for_each(|(total, term)| *total += term);
+            result.iter_mut().zip(&part).for_each(|(total, &term)| {
+                *total = if is_vote { term.max(*total) } else { *total + term }
+            });
         }
         let participants = ids.iter().map(|id| 1 << id).sum();
         for id in ids {

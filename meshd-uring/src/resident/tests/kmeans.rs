@@ -4,8 +4,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::fleet::{Fleet, assert_same};
-use super::{bits, data, on_cpu, settings, table};
-use crate::resident::{Outcome, plan};
+use super::{bits, data, on_cpu, plan, table};
+use crate::resident::Outcome;
+use crate::resident::program::BUILT_IN;
 use crate::table::Table;
 
 fn kmeans(input: &Table, settings: &str) -> Outcome {
@@ -56,10 +57,9 @@ fn digits_agree_with_scikit_learn() {
 fn every_level_of_vector_instructions_gives_the_same_bits() {
     let input = map(&data("digits.csv"), |column, x| (x + column as f64).sqrt());
     let expected = kmeans(&input, "k=13");
-    let new_plan = || plan("kmeans", &input, &settings("k=13")).unwrap();
-    for build in (new_plan().program.cpu_builds)() {
-        let mut plan = new_plan();
-        plan.cpu_code = build;
+    for build in (BUILT_IN[0].cpu_builds)() {
+        let mut plan = plan("kmeans", &input, "k=13").unwrap();
+        std::sync::Arc::get_mut(&mut plan).unwrap().program.cpu = build;
         assert_same(&Fleet::found(plan, &input, on_cpu, &[0]).finish(), &expected);
     }
 }

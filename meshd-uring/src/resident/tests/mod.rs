@@ -10,8 +10,10 @@ mod rounds;
 mod stand_in;
 
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{Backend, Placement, probe};
+use super::program::ROLL_CALL;
+use super::{Backend, Package, Placement, Plan, Settings, probe};
 use crate::table::Table;
 
 fn data(name: &str) -> Table {
@@ -23,9 +25,17 @@ fn table(columns: usize, values: &[f64]) -> Table {
 }
 
 /// `"k=2 iterations=1"` as the command line passes it on.
-fn settings(text: &str) -> Vec<(String, String)> {
+fn settings(text: &str) -> Settings {
     let pairs = text.split_whitespace().map(|pair| pair.split_once('=').unwrap());
-    pairs.map(|(key, value)| (key.into(), value.into())).collect()
+    pairs.map(|(key, value)| (key.into(), value.into())).collect::<Vec<_>>().into()
+}
+
+fn plan(program: &str, input: &Table, text: &str) -> anyhow::Result<Arc<Plan>> {
+    super::plan(&Package::built_in(program), input.view(), &settings(text)).map(Arc::new)
+}
+
+fn roll_call(input: &Table, text: &str) -> Arc<Plan> {
+    Plan::new(&ROLL_CALL, input.view(), &settings(text)).unwrap().into()
 }
 
 fn bits(table: &Table) -> Vec<u64> {

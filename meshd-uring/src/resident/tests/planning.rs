@@ -1,9 +1,8 @@
 //! What is refused before any round.
 
 use super::fleet::Fleet;
-use super::{assert_refused, on_cpu, settings, table};
-use crate::resident::program::ROLL_CALL;
-use crate::resident::{Backend, Placement, Plan, plan, probe, run};
+use super::{assert_refused, on_cpu, plan, roll_call, table};
+use crate::resident::{Backend, Placement, probe, run};
 
 #[test]
 fn bad_settings_are_named() {
@@ -19,20 +18,22 @@ fn bad_settings_are_named() {
         ("K=2", r#"kmeans has no setting "K": its settings are k, iterations"#),
         ("k=1 k=2", "k is set twice"),
     ] {
-        assert_refused(plan("kmeans", &input, &settings(text)), expected);
+        assert_refused(plan("kmeans", &input, text), expected);
     }
 }
 
 #[test]
 fn an_unknown_program_gets_the_list() {
-    assert_refused(plan("k-means", &table(1, &[1.0]), &[]), r#""k-means": choose from kmeans"#);
+    assert_refused(plan("k-means", &table(1, &[1.0]), ""), r#""k-means": choose from kmeans"#);
 }
 
 #[test]
 fn an_unfit_input_is_refused() {
-    for input in [table(1, &[]), table(1, &[f64::NAN]), table(2, &[1.0, 2.0, 3.0])] {
-        assert_refused(plan("kmeans", &input, &settings("k=1")), "finite numbers");
+    for input in [table(1, &[f64::NAN]), table(2, &[1.0, 2.0, 3.0])] {
+        assert_refused(plan("kmeans", &input, "k=1"), "finite numbers");
     }
+    assert_refused(plan("kmeans", &table(1, &[]), "k=1"), "--input");
+    assert_refused(plan("nbody", &table(2, &[1.0, 2.0]), ""), "mass, x, y, z");
 }
 
 #[test]
@@ -40,14 +41,14 @@ fn a_result_over_the_limit_is_refused() {
     // Columns that span every exponent have the widest sums.
     let (rows, columns) = (1000, 600);
     let values: Vec<_> = (0..rows * columns).map(|i| [1e308, 1e-308][i / columns % 2]).collect();
-    let refusal = plan("kmeans", &table(columns, &values), &settings("k=1000"));
+    let refusal = plan("kmeans", &table(columns, &values), "k=1000");
     assert_refused(refusal, "the limit is 256 MiB");
 }
 
 #[test]
 fn a_bad_placement_or_another_input_is_refused_before_attaching() {
     let input = table(1, &[1.0, 2.0]);
-    let plan = plan("kmeans", &input, &settings("k=1")).unwrap();
+    let plan = plan("kmeans", &input, "k=1").unwrap();
     let attempt = |placement, input| run(&placement, &plan, input, || panic!("attached"), drop);
     assert_refused(attempt(Placement { sms: vec![], ..on_cpu(0) }, &input), "--sms");
     assert_refused(attempt(Placement { sms: vec![0, 0], ..on_cpu(0) }, &input), "--sms");
@@ -70,7 +71,7 @@ fn each_thread_stays_on_its_core() {
     assert_eq!((device.backend, device.cc), (Backend::Cpu, 0));
     let backwards = |_| Placement { sms: on_cpu(0).sms.into_iter().rev().collect(), ..on_cpu(0) };
     let input = table(1, &[0.0; 7]);
-    let plan = Plan::new(&ROLL_CALL, &input, &settings("rounds=20 blocks=4")).unwrap();
+    let plan = roll_call(&input, "rounds=20 blocks=4");
     let output = Fleet::found(plan, &input, backwards, &[0]).finish().output;
 
     let cores = backwards(0).sms.into_iter().map(f64::from);

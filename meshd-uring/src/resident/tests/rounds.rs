@@ -128,6 +128,9 @@ fn the_daemons_death_is_an_error(places: Places) {
 
 fn a_mismatch_names_the_culprits(places: Places) {
     let mut fleet = digits(places, &[0]);
+    // The first could be a call for a ballot.
+    fleet.tell(0, ReplyKind::Mismatch, 1 << 7);
+    fleet.play(1);
     fleet.tell(0, ReplyKind::Mismatch, 1 << 7);
     let message = fleet.outcome(0).unwrap_err().to_string();
     assert!(message.contains('7') && message.contains("another program"), "{message}");

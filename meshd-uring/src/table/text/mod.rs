@@ -33,7 +33,7 @@ pub(super) fn parse(text: &str) -> Result<Table> {
 
     let first = row.clone();
     let labels = usize::from(heading == Heading::WithRowLabels);
-    let mut table = Table { columns: first.width - labels, ..Table::default() };
+    let mut table = Table { columns: first.width - labels, ..<Table>::default() };
     let mut notation = Notation::default();
     loop {
         row.check_width(&first)?;

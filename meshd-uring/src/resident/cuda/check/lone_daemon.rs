@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use mesh_core::MemberId;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind};
 
 use crate::mailbox::{Client, Server};
-use crate::resident::{self, Outcome, Placement, Plan};
+use crate::resident::{self, Outcome, Placement, Plan, Room};
 use crate::table::Table;
 
 /// Looks at the mailbox between two looks at the socket, which cost a system call.
@@ -21,24 +22,35 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Returns when each request came, too. The daemon dies once it has answered `lifetime` of them.
 pub(super) fn run(
     placement: &Placement,
-    plan: &Plan,
+    plan: &Arc<Plan>,
     input: &Table,
     lifetime: usize,
 ) -> Result<(Outcome, Vec<Instant>)> {
+    serve(plan.room(), lifetime, |client| {
+        resident::run(placement, plan, input, || Ok(client), drop)
+    })
+}
+
+/// The same for any participant, which drops its client when it is done.
+pub(super) fn serve<T>(
+    room: Room,
+    lifetime: usize,
+    take_part: impl FnOnce(Client) -> Result<T>,
+) -> Result<(T, Vec<Instant>)> {
     let member = MemberId::new(0).expect("0 is an id");
-    let (server, file) = Server::create(member, 1, plan.part_capacity, plan.state_len)?;
+    let (server, file) = Server::create(member, 1, room.part_capacity, room.state_len)?;
     let (socket, far_end) = UnixStream::pair()?;
     socket.set_nonblocking(true)?;
+    let client = Client::new(&file, far_end)?;
     thread::scope(|scope| {
-        let daemon = scope.spawn(move || serve(server, socket, lifetime));
-        let attach = move || Ok(Client::new(&file, far_end)?);
-        let outcome = resident::run(placement, plan, input, attach, drop)?;
+        let daemon = scope.spawn(move || answer(server, socket, lifetime));
+        let outcome = take_part(client)?;
         Ok((outcome, daemon.join().map_err(|_| anyhow!("the serving thread panicked"))?))
     })
 }
 
 /// With one participant, the result of any round is its part.
-fn serve(mut server: Server, mut socket: UnixStream, lifetime: usize) -> Vec<Instant> {
+fn answer(mut server: Server, mut socket: UnixStream, lifetime: usize) -> Vec<Instant> {
     let mut arrivals = Vec::new();
     let mut part = Vec::new();
     let mut heard_at = Instant::now();

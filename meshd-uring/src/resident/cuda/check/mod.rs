@@ -1,21 +1,25 @@
 //! The check of the CUDA backend on a real GPU. It needs a driver, and no daemon, file or io_uring.
 
 mod lone_daemon;
+mod tenant;
 
 use std::io::Write;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use zerocopy::IntoBytes;
 
-use super::gpu::Gpu;
+use super::gpu::{Code, Gpu};
 use super::seating;
 use crate::resident::program::ROLL_CALL;
-use crate::resident::{self, Backend, Device, Placement, Plan};
+use crate::resident::{self, Backend, Device, Package, Placement, Plan};
 use crate::table::Table;
 
 /// A daemon's lifetime that no run reaches.
 const FOREVER: usize = usize::MAX;
+/// The most rounds that `roll_call` takes.
+const ENDLESS: u32 = 1_000_000_000;
 
 /// Runs each stage on GPU `ordinal`, and writes a line as it passes. Timings take `samples` each.
 pub fn gpu_check(ordinal: u32, samples: u32, report: &mut impl Write) -> Result<()> {
@@ -23,10 +27,13 @@ pub fn gpu_check(ordinal: u32, samples: u32, report: &mut impl Write) -> Result<
     let device = super::probe(ordinal).context("device")?;
     let check = Check { ordinal, samples, device };
     type Stage = fn(&Check) -> Result<String>;
-    let stages: [(&str, Stage); 5] = [
+    let stages: [(&str, Stage); 8] = [
         ("device", Check::describe),
         ("seats", Check::seats),
         ("kmeans", Check::kmeans),
+        ("nbody", Check::nbody),
+        ("pair", Check::pair),
+        ("upgrade", Check::upgrade),
         ("park", Check::park),
         ("timing", Check::timing),
     ];
@@ -52,11 +59,15 @@ impl Check {
         Ok(format!("{name}, sm_{cc}, {} SMs", sms.len()))
     }
 
+    /// The SMs' ids, and how many blocks each holds.
+    fn census(&self) -> Result<(Vec<u32>, u32)> {
+        let gpu = Gpu::open(self.ordinal)?;
+        let code = Code::load(ROLL_CALL.ptx)?;
+        Ok((seating::census(&gpu, &code)?, code.kernel("mesh_resident")?.blocks_per_sm))
+    }
+
     fn seats(&self) -> Result<String> {
-        let (ids, most) = {
-            let gpu = Gpu::open(self.ordinal, ROLL_CALL.ptx)?;
-            (seating::census(&gpu)?, gpu.kernel("mesh_resident")?.blocks_per_sm)
-        };
+        let (ids, most) = self.census()?;
         let all = &self.device.sms;
         let alternate: Vec<_> = all.iter().copied().step_by(2).collect();
         let placements = [
@@ -81,25 +92,81 @@ impl Check {
         Ok(format!("exact in {count} placements, up to {most} blocks an SM; ids {first} to {last}"))
     }
 
-    fn kmeans(&self) -> Result<String> {
+    fn matches_cpu(&self, program: &str, input: &Table, [key, value]: [&str; 2]) -> Result<()> {
         let core = resident::probe(Some(Backend::Cpu), 0)?.sms[0];
         let cpu = Placement { backend: Backend::Cpu, ..self.on(&[core], 1) };
+        let settings = vec![(key.into(), value.into())].into();
+        let plan = resident::plan(&Package::built_in(program), input.view(), &settings)?.into();
+        let expected = lone_daemon::run(&cpu, &plan, input, FOREVER)?.0;
+        for placement in [self.on(&[0], 2), self.on(&self.device.sms, 1)] {
+            let found = lone_daemon::run(&placement, &plan, input, FOREVER)?.0;
+            ensure!(
+                found.steps == expected.steps
+                    && found.output.values.as_bytes() == expected.output.values.as_bytes(),
+                "on {} SMs, the result differs from the CPU backend's",
+                placement.sms.len()
+            );
+        }
+        Ok(())
+    }
+
+    fn kmeans(&self) -> Result<String> {
         let scales = [1.0, 1e-300, 1e300];
         for scale in scales {
-            let input = scattered_points(scale);
-            let plan = resident::plan("kmeans", &input, &[("k".into(), "13".into())])?;
-            let expected = lone_daemon::run(&cpu, &plan, &input, FOREVER)?.0;
-            for placement in [self.on(&[0], 2), self.on(&self.device.sms, 1)] {
-                let found = lone_daemon::run(&placement, &plan, &input, FOREVER)?.0;
-                ensure!(
-                    found.steps == expected.steps
-                        && found.output.values.as_bytes() == expected.output.values.as_bytes(),
-                    "at scale {scale:e} on {} SMs, the result differs from the CPU backend's",
-                    placement.sms.len()
-                );
-            }
+            self.matches_cpu("kmeans", &scattered_points(3001, scale), ["k", "13"])
+                .with_context(|| format!("at scale {scale:e}"))?;
         }
         Ok(format!("the CPU backend's bits, on one SM and on all, at scales {scales:?}"))
+    }
+
+    fn nbody(&self) -> Result<String> {
+        self.matches_cpu("nbody", &scattered_points(301, 1.0), ["steps", "10"])?;
+        Ok("the CPU backend's bits, on one SM and on all".into())
+    }
+
+    fn pair(&self) -> Result<String> {
+        let ids = self.census()?.0;
+        let (low, high) = self.device.sms.split_at(self.device.sms.len() / 2);
+        let runs_on = |tenant: &tenant::Tenant, sms: &[u32], number| -> Result<()> {
+            let output = tenant.output(number)?.output;
+            let found: Vec<_> = output.values.chunks(3).map(|row| [row[0], row[1]]).collect();
+            let wanted: Vec<_> = sms.iter().map(|&sm| [f64::from(ids[sm as usize]); 2]).collect();
+            ensure!(found == wanted, "blocks began and went on on SMs {found:?}, not {wanted:?}");
+            Ok(())
+        };
+        let (.., arrivals) =
+            tenant::host(&self.on(low, 1), &roll_call(ENDLESS, low.len())?, |first| {
+                runs_on(first, low, 1)?;
+                tenant::host(&self.on(high, 1), &roll_call(ENDLESS, high.len())?, |second| {
+                    runs_on(second, high, 1)?;
+                    runs_on(first, low, 2)?;
+                    runs_on(second, high, 2)
+                })?;
+                runs_on(first, low, 3)
+            })?;
+        let pause = longest_gap_ms(&arrivals);
+        Ok(format!("two programs kept to their SMs; the first paused for up to {pause:.1} ms"))
+    }
+
+    fn upgrade(&self) -> Result<String> {
+        let program = roll_call(ENDLESS, 1)?;
+        let (.., arrivals) = tenant::host(&self.on(&self.device.sms, 1), &program, |tenant| {
+            let before = tenant.await_pulse(|pulse| pulse.steps > 0)?;
+            tenant.residence.offer(2, roll_call(ENDLESS, 2)?.0)?;
+            tenant.residence.want_ballot(1);
+            let edition = tenant.await_pulse(|pulse| pulse.ballot == 1)?.edition;
+            let after = tenant.output(1)?;
+            ensure!(edition == 2 && after.output.rows == 2, "the old edition runs on");
+            // It counts one for each step.
+            let (count, steps) = (after.output.values[2], after.steps);
+            ensure!(
+                steps >= before.steps && count == steps as f64,
+                "it counted {count} of {steps} steps"
+            );
+            Ok(())
+        })?;
+        let pause = longest_gap_ms(&arrivals);
+        Ok(format!("a new module took the state over; it paused for up to {pause:.1} ms"))
     }
 
     fn park(&self) -> Result<String> {
@@ -121,13 +188,14 @@ impl Check {
         };
         let (one, all) = (round_trip(&[0])?, round_trip(&self.device.sms)?);
 
-        let gpu = Gpu::open(self.ordinal, ROLL_CALL.ptx)?;
-        let kernel = gpu.kernel("do_nothing")?;
+        let _context = Gpu::open(self.ordinal)?;
+        let code = Code::load(ROLL_CALL.ptx)?;
+        let kernel = code.kernel("do_nothing")?;
         let mut ends = vec![Instant::now()];
         for _ in 0..self.samples {
             // SAFETY: it has no parameters.
-            unsafe { gpu.launch(&kernel, 1, &[]) }?;
-            gpu.synchronize()?;
+            unsafe { code.launch(&kernel, 1, &[]) }?;
+            code.synchronize()?;
             ends.push(Instant::now());
         }
         Ok(format!(
@@ -138,17 +206,21 @@ impl Check {
     }
 }
 
-fn roll_call(rounds: u32, blocks: usize) -> Result<(Plan, Table)> {
+fn roll_call(rounds: u32, blocks: usize) -> Result<(Arc<Plan>, Table)> {
     let input = Table { rows: 1, columns: 1, values: vec![0.0] };
     let settings = [("rounds".into(), rounds.to_string()), ("blocks".into(), blocks.to_string())];
-    Ok((Plan::new(&ROLL_CALL, &input, &settings)?, input))
+    Ok((Plan::new(&ROLL_CALL, input.view(), &Vec::from(settings).into())?.into(), input))
 }
 
 /// Points with full mantissas and no clusters, so that many are near a boundary.
-fn scattered_points(scale: f64) -> Table {
-    let (rows, columns) = (3001, 7);
+fn scattered_points(rows: usize, scale: f64) -> Table {
+    let columns = 7;
     let values = (0_u32..).map(|i| f64::from(i * i).sin() * scale).take(rows * columns).collect();
     Table { rows, columns, values }
+}
+
+fn longest_gap_ms(times: &[Instant]) -> f64 {
+    times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default().as_secs_f64() * 1e3
 }
 
 fn median_gap_us(times: &[Instant]) -> f64 {

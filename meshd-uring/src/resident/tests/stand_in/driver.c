@@ -1,5 +1,5 @@
-// The driver API, as far as mesh calls it. A device has one context, one stream and one grid at a
-// time, and only one thread uses it.
+// The driver API, as far as mesh calls it. A device has one context, and only one thread at a time
+// uses it. The grids of different streams run at once, each as if it had the device to itself.
 
 #include "stand_in.h"
 
@@ -29,7 +29,7 @@ enum {
 
 // The first 64 devices are sound, and each one after them has a flaw.
 enum { TOO_OLD = 64, SMALL, CROWDED, FAULTY, DEVICES };
-enum { MOST_RANGES = 16, PTX_MAJOR = 8, PTX_MINOR = 0 };
+enum { MOST_RANGES = 64, MOST_MODULES = 8, MOST_STREAMS = 8, PTX_MAJOR = 8, PTX_MINOR = 0 };
 
 typedef struct {
     char *base;
@@ -38,15 +38,23 @@ typedef struct {
 } range;
 
 typedef struct {
+    const program *program;
+    char *ptx;
+} module;
+
+typedef struct {
+    bool exists;
+    grid *running;
+} stream;
+
+typedef struct {
     int retained, fault;
     range ranges[MOST_RANGES];
-    const program *module;
-    char *ptx;
-    bool has_stream;
-    grid *running;
+    module modules[MOST_MODULES];
+    stream streams[MOST_STREAMS];
 } context;
 
-extern const program kmeans, roll_call;
+extern const program kmeans, nbody, roll_call;
 
 static _Atomic bool initialized;
 static context contexts[DEVICES];
@@ -61,14 +69,22 @@ static _Thread_local context *current;
     REQUIRE(initialized, NOT_INITIALIZED);                                                         \
     REQUIRE(current && current->retained, INVALID_CONTEXT);                                        \
     REQUIRE(!current->fault, current->fault)
+#define IS_AMONG(item, array) (item >= array && item < array + sizeof array / sizeof *array)
 #define NEED_STREAM(stream)                                                                        \
     NEED_CONTEXT();                                                                                \
-    REQUIRE(stream == &current->has_stream && current->has_stream, INVALID_HANDLE)
+    REQUIRE(IS_AMONG(stream, current->streams) && stream->exists, INVALID_HANDLE)
+#define NEED_MODULE(module)                                                                        \
+    NEED_CONTEXT();                                                                                \
+    REQUIRE(IS_AMONG(module, current->modules) && module->program, INVALID_HANDLE)
 
-// Loading, allocating, freeing and copying can all wait for a running kernel, so here they do.
+static void await_stream(stream *stream) {
+    if (stream->running) grid_await(stream->running);
+    stream->running = NULL;
+}
+
+// Loading, allocating, freeing and copying can all wait for running kernels, so here they do.
 static void await_kernel(void) {
-    if (current->running) grid_await(current->running);
-    current->running = NULL;
+    for (int i = 0; i < MOST_STREAMS; i++) await_stream(&current->streams[i]);
 }
 
 int cuInit(unsigned flags) {
@@ -121,7 +137,9 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
     REQUIRE(released->retained, INVALID_CONTEXT);
     if (--released->retained) return SUCCESS;
     // Stricter than the driver, which would clean up: leftovers mean a wrong order of dropping.
-    bool leaked = released->module || released->has_stream;
+    bool leaked = false;
+    for (int i = 0; i < MOST_MODULES; i++) leaked |= released->modules[i].program != NULL;
+    for (int i = 0; i < MOST_STREAMS; i++) leaked |= released->streams[i].exists;
     for (int i = 0; i < MOST_RANGES; i++) leaked |= released->ranges[i].base != NULL;
     if (leaked && !released->fault) abort();
     *released = (context){0};
@@ -143,7 +161,7 @@ static bool file_holds(const char *path, const char *text) {
     return byte == EOF && *text == 0;
 }
 
-int cuModuleLoadDataEx(const program **module, const char *ptx, unsigned options, int *names,
+int cuModuleLoadDataEx(module **loaded, const char *ptx, unsigned options, int *names,
                        void **values) {
     NEED_CONTEXT();
     await_kernel();
@@ -154,41 +172,44 @@ int cuModuleLoadDataEx(const program **module, const char *ptx, unsigned options
     REQUIRE(fields == 3, INVALID_PTX);
     REQUIRE(major * 10 + minor <= PTX_MAJOR * 10 + PTX_MINOR, UNSUPPORTED_PTX_VERSION);
     REQUIRE(target <= (current == &contexts[TOO_OLD] ? 61 : 86), INVALID_PTX);
-    const program *found = file_holds(kmeans.ptx_path, ptx) ? &kmeans : &roll_call;
-    REQUIRE(file_holds(found->ptx_path, ptx), INVALID_PTX);
-    current->ptx = strdup(ptx);
-    *module = current->module = found;
-    return SUCCESS;
+    const program *known[] = {&kmeans, &nbody, &roll_call, NULL}, **found = known;
+    while (*found && !file_holds((*found)->ptx_path, ptx)) found++;
+    REQUIRE(*found, INVALID_PTX);
+    for (*loaded = current->modules; IS_AMONG(*loaded, current->modules); ++*loaded) {
+        if ((*loaded)->program) continue;
+        **loaded = (module){*found, strdup(ptx)};
+        return SUCCESS;
+    }
+    return OUT_OF_MEMORY;
 }
 
-int cuModuleUnload(const program *module) {
-    NEED_CONTEXT();
-    REQUIRE(module && module == current->module, INVALID_HANDLE);
+int cuModuleUnload(module *module) {
+    NEED_MODULE(module);
     await_kernel();
-    free(current->ptx);
-    current->module = NULL;
+    free(module->ptx);
+    module->program = NULL;
     return SUCCESS;
 }
 
 // Whether the PTX declares the kernel, with parameters as long as its source has them.
-static bool is_declared(const kernel *kernel) {
+static bool is_declared(const kernel *kernel, const char *ptx) {
     char text[128];
     snprintf(text, sizeof text, ".entry %s(", kernel->name);
-    bool declared = strstr(current->ptx, text);
+    bool declared = strstr(ptx, text);
     for (int i = 0; kernel->parameter_bytes[i] != 0; i++) {
         size_t bytes = kernel->parameter_bytes[i];
         if (bytes == 8) snprintf(text, sizeof text, ".u64 %s_param_%d", kernel->name, i);
         else snprintf(text, sizeof text, ".b8 %s_param_%d[%zu]", kernel->name, i, bytes);
-        declared = declared && strstr(current->ptx, text);
+        declared = declared && strstr(ptx, text);
     }
     return declared;
 }
 
-int cuModuleGetFunction(const kernel **function, const program *module, const char *name) {
-    NEED_CONTEXT();
-    REQUIRE(module && module == current->module, INVALID_HANDLE);
-    for (*function = module->kernels; (*function)->name; ++*function) {
-        if (strcmp((*function)->name, name) == 0 && is_declared(*function)) return SUCCESS;
+int cuModuleGetFunction(const kernel **function, const module *module, const char *name) {
+    NEED_MODULE(module);
+    for (*function = module->program->kernels; (*function)->name; ++*function) {
+        bool is_named = strcmp((*function)->name, name) == 0;
+        if (is_named && is_declared(*function, module->ptx)) return SUCCESS;
     }
     return NOT_FOUND;
 }
@@ -301,47 +322,51 @@ int cuMemHostGetDevicePointer_v2(void **address, void *base, unsigned flags) {
     return SUCCESS;
 }
 
-int cuStreamCreateWithPriority(void **stream, unsigned flags, int priority) {
+int cuStreamCreateWithPriority(stream **created, unsigned flags, int priority) {
     NEED_CONTEXT();
     REQUIRE(flags <= 1, INVALID_VALUE);
-    current->has_stream = true;
-    *stream = &current->has_stream;
+    for (*created = current->streams; IS_AMONG(*created, current->streams); ++*created) {
+        if ((*created)->exists) continue;
+        (*created)->exists = true;
+        return SUCCESS;
+    }
+    return OUT_OF_MEMORY;
+}
+
+int cuStreamDestroy_v2(stream *stream) {
+    NEED_STREAM(stream);
+    await_stream(stream);
+    stream->exists = false;
     return SUCCESS;
 }
 
-int cuStreamDestroy_v2(void *stream) {
+int cuStreamQuery(stream *stream) {
     NEED_STREAM(stream);
-    current->has_stream = false;
-    return SUCCESS;
+    return !stream->running || grid_has_ended(stream->running) ? SUCCESS : NOT_READY;
 }
 
-int cuStreamQuery(void *stream) {
+int cuStreamSynchronize(stream *stream) {
     NEED_STREAM(stream);
-    return !current->running || grid_has_ended(current->running) ? SUCCESS : NOT_READY;
-}
-
-int cuStreamSynchronize(void *stream) {
-    NEED_STREAM(stream);
-    await_kernel();
+    await_stream(stream);
     return SUCCESS;
 }
 
 int cuLaunchKernel(const kernel *function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                    unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                   void *stream, void **parameters, void **extra) {
+                   stream *stream, void **parameters, void **extra) {
     NEED_STREAM(stream);
-    REQUIRE(function && current->module, INVALID_HANDLE);
+    REQUIRE(function, INVALID_HANDLE);
     REQUIRE(blocks > 0 && threads > 0 && threads <= BLOCK_THREADS, INVALID_VALUE);
     REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !extra, INVALID_VALUE);
-    await_kernel();
+    await_stream(stream);
 
     // As on a GPU, the launch succeeds and a later call reports the fault.
-    bool resident = strcmp(function->name, "mesh_resident") == 0;
+    bool resident = strcmp(function->name, "mesh_resident") == 0 && blocks > 1;
     if (!function->is_sound(parameters)) current->fault = ILLEGAL_ADDRESS;
     if (resident && current == &contexts[FAULTY]) current->fault = FROM_THE_FUTURE;
     if (current->fault) return SUCCESS;
     // Something else takes an SM between the census and the program.
     uint32_t sms = resident && current == &contexts[CROWDED] ? SMS - 1 : SMS;
-    current->running = grid_launch(function, parameters, blocks, threads, sms);
+    stream->running = grid_launch(function, parameters, blocks, threads, sms);
     return SUCCESS;
 }

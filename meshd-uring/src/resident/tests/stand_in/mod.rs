@@ -31,15 +31,15 @@ fn build(directory: &Path) {
     let sources = package.join("src/resident/tests/stand_in");
     let compiler = || {
         let mut command = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
-        command.args(["-O1", "-fPIC", "-pthread", "-ffp-contract=off", "-Wall"]);
+        command.args(["-O1", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-Wall"]);
         command.current_dir(directory);
         command
     };
     let mut link = compiler();
     // Its own calls must not reach the forwarders of the same names in the test binary.
-    link.args(["-shared", "-Wl,-Bsymbolic", "-o", "libcuda.so.1"]);
+    link.args(["-shared", "-Wl,-Bsymbolic", "-lm", "-o", "libcuda.so.1"]);
     link.args([sources.join("driver.c"), sources.join("grid.c")]);
-    for program in ["kmeans", "roll_call"] {
+    for program in ["kmeans", "nbody", "roll_call"] {
         let object = format!("{program}.o");
         succeed(compiler().args(["-c", "-o", &object]).arg(sources.join("program.c")).args([
             format!("-DSOURCE=\"{}/../kernels/{program}.cu\"", package.display()),

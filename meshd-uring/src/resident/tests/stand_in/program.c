@@ -47,6 +47,7 @@ static void call_resident(void **parameters) {
 static bool is_sound_resident(void **parameters) {
     const mesh_job *job = parameters[0];
     const mesh_seating *seating = parameters[1];
+    if (seating->seats == 0) return true;
     return is_reachable(job->input, 8 * job->rows * job->columns) &&
            is_reachable(job->constants, 1) && is_reachable(job->state, job->state_bytes) &&
            is_reachable(job->part, job->part_bytes) &&
@@ -59,7 +60,8 @@ static bool is_sound_resident(void **parameters) {
            is_reachable(seating->first_seat, 4 * seating->sm_ids) &&
            is_reachable(seating->claims, 4 * seating->sm_ids) &&
            is_reachable(seating->seat_of_block, 4 * SMS * BLOCKS_PER_SM) &&
-           is_reachable(seating->taken, 4) && is_reachable(seating->verdict, 4);
+           is_reachable(seating->taken, 4) && is_reachable(seating->verdict, 4) &&
+           is_reachable(seating->barrier, 4);
 }
 
 static void call_census(void **parameters) {

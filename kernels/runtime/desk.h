@@ -1,0 +1,64 @@
+// Thread 0's dealings with host memory: the mailbox, and the worker's control words.
+
+// What these need of a backend. mesh_await waits for the reply to a request, and returns false if
+// the park flag is raised first.
+MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence);
+MESH_FN uint32_t mesh_acquire(const uint32_t *word);
+MESH_FN void mesh_release(uint32_t *word, uint32_t value);
+
+#define MESH_FIELD(job, type, offset) (*(type *)((job)->mailbox + (offset)))
+#define MESH_WORD(job, name) (*(volatile uint64_t *)&(job)->control->name)
+
+// In place of a reply's kind.
+#define MESH_NO_REPLY (~(uint64_t)0)
+
+// The region of the mailbox whose offset is in the given field of its header.
+MESH_FN uint8_t *mesh_region(const mesh_job *job, uint64_t field) {
+    return job->mailbox + MESH_FIELD(job, uint64_t, field);
+}
+
+// The request that is open.
+typedef struct {
+    uint32_t sequence, operation;
+    // The wishes that its round fulfils, where it does: a ballot, and an output that it makes stable.
+    bool has_ballot, has_output;
+    uint32_t ballot, output;
+} mesh_request;
+
+// Makes a request whose part and state are in the mailbox already.
+MESH_FN void mesh_ask(const mesh_job *job, const mesh_request *request, uint64_t len) {
+    MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION) = request->operation;
+    MESH_FIELD(job, uint32_t, MESH_REQUEST_LEN) = (uint32_t)len;
+    // On a GPU this covers the other threads' writes too, because a barrier came between.
+    mesh_release(&MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE), request->sequence);
+}
+
+// Waits for the reply, and posts it on the board with the worker's wishes.
+MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_progress *replica,
+                       bool is_relaunch) {
+    const mesh_job *job = m->job;
+    mesh_board *board = job->board;
+    mesh_control *control = job->control;
+    // A GPU's slow reads cost nothing while the round is under way.
+    board->wants_ballot = mesh_acquire(&control->ballots_wanted) != control->ballots_held;
+    board->wants_output = mesh_acquire(&control->outputs_wanted) != control->outputs_made;
+    board->unfinished = false;
+    if (!mesh_await(m, request->sequence)) {
+        board->kind = MESH_NO_REPLY;
+        return;
+    }
+    uint32_t kind = MESH_FIELD(job, uint32_t, MESH_REPLY_KIND);
+    board->kind = kind;
+    board->len = MESH_FIELD(job, uint64_t, MESH_REPLY_LEN);
+    board->participants = MESH_FIELD(job, uint64_t, MESH_REPLY_PARTICIPANTS);
+    if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
+    if (kind == MESH_KIND_EVICTED) return;
+
+    MESH_WORD(job, round) = MESH_FIELD(job, uint64_t, MESH_REPLY_ROUND);
+    MESH_WORD(job, participants) = board->participants;
+    if (request->has_output) {
+        mesh_release(&control->outputs_made, request->output);
+        board->wants_output = false;
+    }
+    if (request->has_ballot) board->wants_ballot = false;
+}

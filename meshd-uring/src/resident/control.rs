@@ -1,0 +1,153 @@
+//! The words through which a worker steers the loop: `mesh_control` in kernels/runtime/job.h.
+
+#![allow(unsafe_code)]
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::memory::Pages;
+
+/// Why the loop left, in the order of C's enum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    Finished = 1,
+    Parked,
+    Failed,
+    Overran,
+    Unseated,
+    Superseded,
+    Orphaned,
+}
+
+#[repr(C)]
+pub(super) struct Control {
+    park: AtomicU32,
+    may_found: AtomicU32,
+    ballots_wanted: AtomicU32,
+    outputs_wanted: AtomicU32,
+    offer: AtomicU64,
+
+    ending: AtomicU32,
+    closing: AtomicU32,
+    ballots_held: AtomicU32,
+    outputs_made: AtomicU32,
+    edition: AtomicU64,
+    steps: AtomicU64,
+    output_steps: AtomicU64,
+    round: AtomicU64,
+    participants: AtomicU64,
+
+    /// The worker's alone: a parked loop is not to be launched again.
+    dismissed: AtomicBool,
+}
+
+/// How a running program stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    /// 0 until it has entered its group.
+    pub edition: u64,
+    pub steps: u64,
+    pub round: u64,
+    pub participants: u64,
+    /// The latest ballot wanted that has been held.
+    pub ballot: u32,
+    /// While it computes: the number of its last request. `None` while it waits.
+    pub busy_after: Option<u32>,
+}
+
+impl Control {
+    /// A parked loop leaves at its next mailbox wait.
+    pub(super) fn set_parked(&self, parked: bool) {
+        self.park.store(parked.into(), Release);
+    }
+
+    pub(super) fn is_parked(&self) -> bool {
+        self.park.load(Acquire) != 0
+    }
+
+    pub(super) fn dismiss(&self) {
+        self.dismissed.store(true, Release);
+        self.set_parked(true);
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(super) fn is_dismissed(&self) -> bool {
+        self.dismissed.load(Acquire)
+    }
+
+    pub(super) fn allow_founding(&self, allowed: bool) {
+        self.may_found.store(allowed.into(), Release);
+    }
+
+    pub(super) fn set_offer(&self, edition: u64) {
+        self.offer.store(edition, Release);
+    }
+
+    pub(super) fn want_ballot(&self, number: u32) {
+        self.ballots_wanted.store(number, Release);
+    }
+
+    pub(super) fn want_output(&self, number: u32) {
+        self.outputs_wanted.store(number, Release);
+    }
+
+    pub(super) fn ending(&self) -> Option<Ending> {
+        use Ending::{Failed, Finished, Orphaned, Overran, Parked, Superseded, Unseated};
+        let code = self.ending.load(Acquire);
+        let all = [Finished, Parked, Failed, Overran, Unseated, Superseded, Orphaned];
+        all.into_iter().find(|&ending| ending as u32 == code)
+    }
+
+    /// Only while no loop runs.
+    pub(super) fn forget_ending(&self) {
+        self.ending.store(0, Release);
+    }
+
+    pub(super) fn pulse(&self, busy_after: Option<u32>) -> Pulse {
+        // First, so that the edition is the one which that ballot left.
+        let ballot = self.ballots_held.load(Acquire);
+        let [edition, steps, round, participants] =
+            [&self.edition, &self.steps, &self.round, &self.participants]
+                .map(|word| word.load(Relaxed));
+        Pulse { edition, steps, round, participants, ballot, busy_after }
+    }
+
+    /// If the output wanted is stable and is not `had`: its number, its steps, and what `copy` made.
+    pub(super) fn take_output<T>(
+        &self,
+        had: u32,
+        copy: impl FnOnce() -> T,
+    ) -> Option<(u32, u64, T)> {
+        let made = self.outputs_made.load(Acquire);
+        let is_wanted = || made == self.outputs_wanted.load(Acquire);
+        let taken =
+            (made != had && is_wanted()).then(|| (made, self.output_steps.load(Relaxed), copy()));
+        // The loop may have begun another over it meanwhile.
+        fence(Acquire);
+        taken.filter(|_| is_wanted() && self.closing.load(Acquire) == 0)
+    }
+}
+
+/// A [`Control`] on a page of its own, which a GPU can map.
+#[derive(Clone)]
+pub(super) struct ControlPage(pub Arc<Pages>);
+
+impl ControlPage {
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self(Pages::new(size_of::<Control>()).context("cannot map a page")?.into()))
+    }
+}
+
+impl Deref for ControlPage {
+    type Target = Control;
+
+    fn deref(&self) -> &Control {
+        // SAFETY: the page is aligned, starts as zeros, and is only ever used as these atomics.
+        unsafe { &*self.0.base().cast() }
+    }
+}

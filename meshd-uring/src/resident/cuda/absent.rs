@@ -1,0 +1,39 @@
+//! In place of the CUDA backend, where its feature is off.
+
+use anyhow::{Result, bail};
+
+use super::control::ControlPage;
+use super::{Device, Edition, Placement, Plan};
+use crate::mailbox::Client;
+use crate::memory::Pages;
+use crate::table::View;
+
+const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
+
+pub(super) enum Tenancy {}
+pub(super) enum Berth {}
+
+pub(super) fn probe(_: u32) -> Result<Device> {
+    bail!(ABSENT)
+}
+
+impl Tenancy {
+    pub(super) fn new(_: &Placement, _: View<'_>, _: &ControlPage) -> Result<Self> {
+        bail!(ABSENT)
+    }
+
+    pub(super) fn berth(&self, _: &Placement, _: &Plan, _: &Pages) -> Result<Berth> {
+        match *self {}
+    }
+
+    pub(super) fn reside(
+        &self,
+        _: &Berth,
+        _: &Edition,
+        _: View<'_>,
+        _: &Client,
+        _: impl FnMut(),
+    ) -> Result<()> {
+        match *self {}
+    }
+}
