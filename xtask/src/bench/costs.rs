@@ -1,4 +1,4 @@
-//! What the rest costs: a mailbox, a large all-reduce, kmeans, a busy bulk link and an idle member.
+//! What the rest costs: a mailbox, a large all-reduce, programs, a busy bulk link and an idle member.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -17,7 +17,8 @@ use crate::{python, root};
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     report.table("case | figure");
-    [mailbox, large_all_reduce, kmeans, bulk, idle].iter().try_for_each(|case| case(bench, report))
+    let cases = [mailbox, large_all_reduce, kmeans, upgrade, bulk, idle];
+    cases.iter().try_for_each(|case| case(bench, report))
 }
 
 fn mailbox(bench: &Bench, report: &mut Report) -> Result<()> {
@@ -86,6 +87,37 @@ fn kmeans(bench: &Bench, report: &mut Report) -> Result<()> {
         ratio.add(each[0] / each[1]);
     }
     report.row(format!("kmeans, 500,000 x 32, k = 64: an iteration | {ours} ms; scikit-learn {theirs} ms; ratio {:.2}", ratio.median()));
+    Ok(())
+}
+
+/// The program itself times the gap between the last step of one version and the first of the next.
+fn upgrade(bench: &Bench, report: &mut Report) -> Result<()> {
+    let rack = Rack::up(&bench.programs, 3, None, "--backend=cpu")?;
+    let package = |version: usize| rack.path(format!("{}.mesh", version % 2));
+    for version in [1, 2] {
+        let mut build = rack.mesh(0, &format!("program build -DVERSION={version} -o"));
+        shell::read(build.arg(package(version)).arg(root().join("tests/data/counter.cu")))?;
+    }
+    shell::read(rack.mesh(0, "program start --name counter --sms 1").arg(package(1)))?;
+    let mut pauses = Spread::default();
+    for turn in 0..bench.turns {
+        shell::read(rack.mesh(0, "program upgrade counter").arg(package(turn)))?;
+        let mark = [2000.0, 1000.0][turn % 2];
+        let mut last = String::new();
+        let pause = loop {
+            let output = shell::read(&mut rack.mesh(0, "program output counter"))?;
+            ensure!(output != last, "the new version takes no steps: {output}");
+            let row: Vec<f64> =
+                output.trim().split(',').map(str::parse).collect::<Result<_, _>>()?;
+            ensure!(row[1] == 0.0, "a round mixed versions");
+            if row[2] == mark {
+                break row[3];
+            }
+            last = output;
+        };
+        pauses.add(pause / 1e6);
+    }
+    report.row(format!("an upgrade on 3 members: the gap between two steps | {pauses:.2} ms"));
     Ok(())
 }
 
