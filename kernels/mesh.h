@@ -14,6 +14,14 @@
 
 // Planning, which runs once on the host.
 
+enum { MESH_IN, MESH_OUT };
+
+// One of the program's --port flags.
+typedef struct {
+    uint32_t index;        // for mesh_look
+    uint32_t bytes, slots; // it holds `slots` records of `bytes` each
+} mesh_port;
+
 typedef struct mesh_planner mesh_planner;
 struct mesh_planner {
     const double *input;
@@ -27,6 +35,9 @@ struct mesh_planner {
     uint64_t scratch_bytes; // this member's own
     uint64_t bank_bytes;    // see mesh_bank
     uint64_t output_rows, output_columns;
+    // True if each member has data of its own, so that a result which lacks one is applied as it is.
+    // Otherwise the input is shared out again, and the step is repeated.
+    uint64_t live;
 
     // The value of a setting, or `usual` if it is not given. One that is outside `least..=most`
     // fails the plan, which meanwhile goes on with `least`. `meaning` is for the message.
@@ -38,6 +49,9 @@ struct mesh_planner {
     void (*refuse)(mesh_planner *, const char *reason);
     // Zeroed memory that the other steps see as `constants`. Call it at most once.
     void *(*constants)(mesh_planner *, uint64_t bytes);
+    // The port of that name, which goes MESH_IN or MESH_OUT. One that was not given fails the plan,
+    // which meanwhile goes on with a port of 8 bytes.
+    mesh_port (*port)(mesh_planner *, const char *name, uint32_t direction);
 };
 
 #if MESH_CPU
@@ -46,6 +60,8 @@ static void mesh_plan(mesh_planner *plan);
 #endif
 
 #if !(MESH_CPU && defined(MESH_CUDA_ONLY))
+
+#include "runtime/job.h"
 
 // The other steps. Every thread runs each of them, and all finish one before any starts the next.
 
@@ -56,7 +72,8 @@ typedef struct {
     const void *constants;
     void *scratch;  // starts as zeros, aligned to 64 bytes
     uint64_t steps; // results applied so far
-    uint64_t sharers; // bit k is set if member k has a share
+    uint64_t round; // the one that is contributed to, or whose result is applied
+    uint64_t sharers; // bit k is set if member k has a share, and so is in a result that is applied
     uint32_t member;  // this member's id
     uint32_t thread, threads;
     uint32_t block, blocks; // on the CPU a block is one thread
@@ -105,6 +122,37 @@ MESH_FN void mesh_add(int64_t *sum, int64_t term);
 MESH_FN uint32_t mesh_sm(void);
 // This member's own clock, so nothing that the state may depend on.
 MESH_FN uint64_t mesh_nanoseconds(void);
+
+// Ports. Records are in host memory, so on a GPU read each once, and use no atomics on them.
+
+// The records of an in port that have yet to be taken, or the free places of an out port.
+typedef struct {
+    uint32_t count;
+    // The runtime's own.
+    uint32_t first;
+    mesh_ring ring;
+} mesh_records;
+
+typedef struct {
+    uint64_t sequence; // how many the port was offered before it
+    uint64_t round;    // as its writer gave it
+    // The runtime's own.
+    uint32_t is_void, reserved[3];
+} mesh_record;
+
+// Record `index`, which is below the count, and its bytes, which are aligned to 32.
+MESH_FN mesh_record *mesh_record_at(mesh_records records, uint64_t index);
+MESH_FN void *mesh_bytes(mesh_record *record);
+
+// All threads must make each of the next three calls, with the same arguments.
+
+// What a port has, once the count is `least` or the patience has run out. It may return sooner.
+MESH_FN mesh_records mesh_look(mesh_context *m, uint32_t port, uint32_t least, uint64_t patience_ns);
+// Frees the first `count` records of an in port. Look again before using any other.
+MESH_FN void mesh_take(mesh_context *m, mesh_records records, uint32_t count);
+// Adds `count` records to an out port, stamped with m->round. Those past the count of its free
+// places, which cannot have been written, are counted as overruns.
+MESH_FN void mesh_put(mesh_context *m, mesh_records records, uint32_t count);
 
 #include "runtime/lanes.h"
 

@@ -24,9 +24,22 @@
 #define MESH_REPLY_PARTICIPANTS 0x98
 #define MESH_REPLY_CULPRITS 0xa0
 #define MESH_REPLY_LEN 0xa8
+#define MESH_REPLY_START_NS 0xb0
+#define MESH_REPLY_OPERATION 0xb8
+#define MESH_REPLY_BEHIND 0xbc
 #define MESH_DAEMON_ASLEEP 0xc0
+#define MESH_STARTED 0xc4
 #define MESH_PARTICIPANT_ASLEEP 0x100
 #define MESH_LENGTHS 0x140
+
+// Offsets in a port. mesh-core/src/port.rs has the protocol.
+#define MESH_PROGRESS_WRITTEN 0x40
+#define MESH_PROGRESS_SETTLED 0x44
+#define MESH_PROGRESS_OFFERED 0x48
+#define MESH_PROGRESS_OVERRUNS 0x50
+#define MESH_PROGRESS_VOIDED 0x58
+#define MESH_PORT_READ 0xc0
+#define MESH_PORT_SLOTS 0x100
 
 // How a request ended.
 #define MESH_KIND_RESULT 0
@@ -38,6 +51,7 @@
 #define MESH_KIND_TOO_LARGE 6
 #define MESH_KIND_REFUSED 7
 #define MESH_KIND_INVALID 8
+#define MESH_KIND_EMPTY 9
 
 // What a request asks for.
 #define MESH_ENTER 0

@@ -5,11 +5,11 @@
 #include "mesh.h"
 
 typedef struct {
-    uint64_t reduces, floats, members, rounds, period;
+    uint64_t reduces, floats, members, rounds;
 } stopwatch_plan;
 
 typedef struct {
-    uint64_t began, due;
+    uint64_t began;
     int64_t laps[1];
 } stopwatch;
 
@@ -20,7 +20,6 @@ static void mesh_plan(mesh_planner *planner) {
     plan->floats = planner->setting(planner, "floats", "the length of a part", 16, 0, 1 << 26);
     plan->members = planner->setting(planner, "members", "the participants", 1, 1, 64);
     plan->rounds = planner->setting(planner, "rounds", "the steps to take", 1, 1, 100000000);
-    plan->period = planner->setting(planner, "period", "in nanoseconds", 0, 0, 10000000000);
     planner->operation = plan->reduces ? MESH_ALL_REDUCE(MESH_SUM, MESH_F32) : MESH_ALL_GATHER;
     planner->part_bytes = plan->floats * sizeof(float);
     planner->result_bytes = planner->part_bytes * (plan->reduces ? 1 : plan->members);
@@ -43,11 +42,7 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
     stopwatch *watch = (stopwatch *)m->scratch;
     MESH_FOR(m, i, plan->floats) ((float *)part)[i] = element(m, (uint32_t)i);
     mesh_sync(m);
-    if (m->thread == 0) {
-        do watch->began = mesh_nanoseconds();
-        while (watch->began < watch->due);
-        watch->due = (m->steps == 0 ? watch->began : watch->due) + plan->period;
-    }
+    if (m->thread == 0) watch->began = mesh_nanoseconds();
     return plan->floats * sizeof(float);
 }
 

@@ -1,7 +1,7 @@
 //! Builds the programs in kernels/ for the CPU backend, once for each level of vector instructions.
 //! `src/resident/program.rs` names the results, and picks one at run time.
 
-const PROGRAMS: &[&str] = &["kmeans", "nbody", "roll_call", "stopwatch"];
+const PROGRAMS: &[&str] = &["beamform", "kmeans", "nbody", "roll_call", "stopwatch"];
 
 fn main() {
     println!("cargo::rerun-if-changed=../kernels");

@@ -4,12 +4,14 @@
 #include <time.h>
 
 int sched_getcpu(void);
+int sched_yield(void);
 
 // meshd-uring/src/resident/cpu/ mirrors it.
 typedef struct mesh_cpu_job {
     const void *team;
     void (*sync)(const void *team);
     bool (*await_reply)(const void *team, uint32_t sequence);
+    void (*await_start)(const void *team);
     mesh_job job;
 } mesh_cpu_job;
 
@@ -41,6 +43,17 @@ MESH_FN void mesh_release(uint32_t *word, uint32_t value) {
 MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence) {
     const mesh_cpu_job *cpu = mesh_cpu_job_of(m);
     return cpu->await_reply(cpu->team, sequence);
+}
+
+MESH_FN void mesh_await_start(mesh_context *m, uint32_t sequence) {
+    const mesh_cpu_job *cpu = mesh_cpu_job_of(m);
+    cpu->await_start(cpu->team);
+}
+
+// It watches for 100 us, and then naps for a sixteenth of the wait so far, up to 1 ms.
+MESH_FN void mesh_idle(uint64_t waited_ns) {
+    struct timespec nap = {0, waited_ns < 16000000 ? (long)(waited_ns / 16) : 1000000};
+    waited_ns < 100000 ? sched_yield() : nanosleep(&nap, NULL);
 }
 
 static void mesh_run(const mesh_cpu_job *cpu, uint32_t thread, uint32_t threads) {

@@ -1,16 +1,25 @@
 // Thread 0's dealings with host memory: the mailbox, and the worker's control words.
 
 // What these need of a backend. mesh_await waits for the reply to a request, and returns false if
-// the park flag is raised first.
+// the park flag is raised first. mesh_await_start waits for that reply's start, or for the flag.
 MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence);
+MESH_FN void mesh_await_start(mesh_context *m, uint32_t sequence);
+// One pause in a wait that has lasted so long.
+MESH_FN void mesh_idle(uint64_t waited_ns);
 MESH_FN uint32_t mesh_acquire(const uint32_t *word);
 MESH_FN void mesh_release(uint32_t *word, uint32_t value);
 
 #define MESH_FIELD(job, type, offset) (*(type *)((job)->mailbox + (offset)))
 #define MESH_WORD(job, name) (*(volatile uint64_t *)&(job)->control->name)
 
+#include "port.h"
+
 // In place of a reply's kind.
 #define MESH_NO_REPLY (~(uint64_t)0)
+
+MESH_FN bool mesh_is_entry(uint64_t kind) {
+    return kind == MESH_KIND_ENTERED || kind == MESH_KIND_HANDED_OVER;
+}
 
 // The region of the mailbox whose offset is in the given field of its header.
 MESH_FN uint8_t *mesh_region(const mesh_job *job, uint64_t field) {
@@ -51,10 +60,15 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     board->kind = kind;
     board->len = MESH_FIELD(job, uint64_t, MESH_REPLY_LEN);
     board->participants = MESH_FIELD(job, uint64_t, MESH_REPLY_PARTICIPANTS);
+    board->round = MESH_FIELD(job, uint64_t, MESH_REPLY_ROUND);
+    board->operation = MESH_FIELD(job, uint32_t, MESH_REPLY_OPERATION);
+    board->is_early = MESH_FIELD(job, uint64_t, MESH_REPLY_START_NS) != 0;
+    board->behind = MESH_FIELD(job, uint32_t, MESH_REPLY_BEHIND);
     if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
+    mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);
     if (kind == MESH_KIND_EVICTED) return;
 
-    MESH_WORD(job, round) = MESH_FIELD(job, uint64_t, MESH_REPLY_ROUND);
+    MESH_WORD(job, round) = board->round;
     MESH_WORD(job, participants) = board->participants;
     if (request->has_output) {
         mesh_release(&control->outputs_made, request->output);

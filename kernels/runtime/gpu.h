@@ -38,13 +38,22 @@ MESH_FN void mesh_add(int64_t *sum, int64_t term) {
     if (term != 0) atomicAdd((unsigned long long *)sum, (unsigned long long)term);
 }
 
-MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence) {
-    const mesh_job *job = m->job;
+MESH_FN bool mesh_watch(const mesh_job *job, uint32_t offset, uint32_t sequence) {
     while (*(volatile uint32_t *)&job->control->park == 0) {
-        if (mesh_acquire(&MESH_FIELD(job, uint32_t, MESH_REPLY_SEQUENCE)) == sequence) return true;
+        if (mesh_acquire(&MESH_FIELD(job, uint32_t, offset)) == sequence) return true;
     }
     return false;
 }
+
+MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence) {
+    return mesh_watch(m->job, MESH_REPLY_SEQUENCE, sequence);
+}
+
+MESH_FN void mesh_await_start(mesh_context *m, uint32_t sequence) {
+    mesh_watch(m->job, MESH_STARTED, sequence);
+}
+
+MESH_FN void mesh_idle(uint64_t waited_ns) {}
 
 // One thread of each block calls it. Either every seat is returned to some block, or none is.
 MESH_FN uint32_t mesh_claim_seat(const mesh_seating *seating, mesh_control *control) {

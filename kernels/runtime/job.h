@@ -11,6 +11,7 @@ enum {
     MESH_UNSEATED,
     MESH_SUPERSEDED, // the group runs another edition
     MESH_ORPHANED,   // it came to join a group of which nothing is left
+    MESH_RESUMING,   // it has come back from an eviction to find nobody with a better state
 };
 
 // In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -19,6 +20,7 @@ typedef struct {
     uint32_t park;      // leave at the next mailbox wait
     uint32_t may_found; // start from mesh_init if nobody hands over a state
     uint32_t ballots_wanted, outputs_wanted;
+    uint32_t may_resume, unused; // the request whose reply may resume the group from our state
     uint64_t offer; // the edition that this member could go over to, or 0
 
     // The loop's.
@@ -46,19 +48,29 @@ typedef struct {
 // How one member's threads tell each other things. It starts as zeros, outlasts a park, and fits
 // in 256 bytes.
 typedef struct {
-    uint64_t kind, participants, len; // of the latest reply
+    uint64_t kind, participants, len, round; // of the latest reply
+    uint32_t operation, behind, is_early;
     mesh_progress progress;           // where the state has to be read from the mailbox
     uint64_t has_share, shared_over;
     uint32_t wants_ballot, wants_output;
     uint32_t unfinished; // a thread wants another step
+    uint32_t first_record, records; // of the latest look at a port
 } mesh_board;
+
+#define MESH_MAX_PORTS 8
+
+typedef struct {
+    uint8_t *memory;
+    uint32_t stride, slots;
+    uint64_t is_out;
+} mesh_ring;
 
 // Every pointer is one that the threads can follow, and every length is a multiple of 8.
 typedef struct mesh_job {
     const double *input;
     uint64_t rows, columns;
     const void *constants;
-    uint64_t operation;
+    uint64_t operation, live;
     uint64_t edition;
 
     // Programs work on these copies of the mailbox's regions: a GPU reaches host memory slowly,
@@ -75,4 +87,6 @@ typedef struct mesh_job {
     double *output;
     mesh_control *control;
     uint8_t *mailbox;
+    uint64_t ports;
+    mesh_ring rings[MESH_MAX_PORTS];
 } mesh_job;

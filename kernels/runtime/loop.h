@@ -6,8 +6,6 @@
 // A member that wants a ballot publishes the wrong operation. Everyone gets that round's error
 // alike, and votes in the next, so the other rounds carry nothing for it.
 
-#include "job.h"
-
 #include "desk.h"
 
 // The maximum of the votes shows whether all make the same offer.
@@ -52,8 +50,8 @@ MESH_FN void mesh_place_share(mesh_context *m, uint64_t sharers) {
 
 MESH_FN void mesh_take_share(mesh_context *m, uint64_t sharers) {
     mesh_board *board = m->job->board;
+    if (m->sharers != sharers) mesh_place_share(m, sharers);
     if (board->has_share && board->shared_over == sharers) return;
-    mesh_place_share(m, sharers);
     mesh_share(m);
     mesh_sync(m);
     if (m->thread == 0) board->has_share = true, board->shared_over = sharers;
@@ -78,22 +76,28 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
     mesh_board *board = job->board;
     if (board->kind == MESH_KIND_MISMATCH && !progress->discord && !progress->ballot) {
         progress->ballot = board->participants;
+    } else if (board->kind == MESH_KIND_EMPTY || (board->kind == MESH_KIND_ROOT_LOST && job->live)) {
+        // Lateness has left nothing to apply.
     } else if (board->kind != MESH_KIND_RESULT) {
         return MESH_FAILED;
     } else if (progress->ballot) {
         mesh_count_votes(m, progress, request, (const mesh_vote *)result);
     } else if (progress->done) {
         mesh_output(m, job->state, job->output);
+        mesh_sync(m);
+        if (m->thread == 0) mesh_settle_ports(job, true);
         return MESH_FINISHED;
-    } else if (request->operation != job->operation) {
-        // All have called at once.
+    } else if (board->operation != job->operation) {
+        // All who were in time have called at once.
         progress->ballot = board->participants;
-    } else if (board->participants != progress->sharers) {
+    } else if (board->participants != progress->sharers && !job->live) {
         // A share is missing, or a newcomer has none: share out again, and repeat the step.
         progress->sharers = board->participants;
     } else if (board->len > job->result_bytes) {
         return MESH_OVERRAN;
     } else {
+        progress->sharers = board->participants;
+        if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
         mesh_copy(m, job->result, result, board->len);
         mesh_sync(m);
         if (mesh_apply(m, job->state, job->result, board->len)) {
@@ -112,6 +116,15 @@ MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
                               uint8_t *part) {
     const mesh_job *job = m->job;
     mesh_control *control = job->control;
+    if (job->board->behind && !progress->done) {
+        // The round has gone on without us, so the request only fetches its result.
+        request->operation = (uint32_t)job->operation;
+        return 0;
+    }
+    if (job->board->is_early) {
+        if (m->thread == 0) mesh_await_start(m, request->sequence - 1);
+        mesh_sync(m);
+    }
     if (progress->ballot) {
         request->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
         if (m->thread == 0) {
@@ -175,8 +188,9 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
             mesh_load_state(m, replica + MESH_PROGRAM_STATE, progress.state_bytes);
         }
         m->steps = progress.steps;
+        m->round = board->round;
 
-        bool is_entry = kind == MESH_KIND_ENTERED || kind == MESH_KIND_HANDED_OVER;
+        bool is_entry = mesh_is_entry(kind);
         if (!is_entry && kind != MESH_KIND_EVICTED) {
             uint32_t ending = mesh_take_round(m, &progress, &request, result);
             if (ending != MESH_RUNNING) return ending;
@@ -186,6 +200,8 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
             mesh_init(m, job->state);
             mesh_sync(m);
             progress.edition = job->edition;
+        } else if (kind == MESH_KIND_ENTERED && job->control->may_resume != request.sequence) {
+            return MESH_RESUMING;
         }
         if (m->thread == 0) {
             MESH_WORD(job, steps) = progress.steps;
@@ -194,6 +210,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         if (progress.edition != 0 && progress.edition != job->edition) return MESH_SUPERSEDED;
 
         m->steps = progress.steps;
+        m->round += !is_entry;
         progress.state_bytes = job->state_bytes;
         request.sequence++;
         request.operation = MESH_ENTER;

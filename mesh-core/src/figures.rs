@@ -2,6 +2,7 @@
 
 use core::time::Duration;
 
+use crate::clocks::Clocks;
 use crate::ids::nanos;
 use crate::{Instant, MemberId};
 
@@ -38,6 +39,7 @@ pub(crate) struct Figures<const MEMBERS: usize> {
     pub total_rounds: u64,
     /// The rounds completed with each member. Its own counter is at least that.
     pub shared_rounds: [u64; MEMBERS],
+    pub clocks: Clocks<MEMBERS>,
 }
 
 impl<const MEMBERS: usize> Figures<MEMBERS> {
@@ -49,6 +51,7 @@ impl<const MEMBERS: usize> Figures<MEMBERS> {
             current_ends: now.next_multiple_of(SLICE),
             total_rounds: 0,
             shared_rounds: [0; MEMBERS],
+            clocks: Clocks::new(),
         }
     }
 

@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(test), no_std)]
 
+mod clocks;
 mod config;
 mod event;
 mod figures;
@@ -16,6 +17,7 @@ pub mod mailbox;
 mod member;
 mod membership;
 mod operation;
+pub mod port;
 #[doc(hidden)]
 pub mod secure;
 pub mod status;
@@ -24,7 +26,8 @@ mod wire;
 pub use config::{Config, Profile, Quorum};
 pub use event::{Event, Loss};
 pub use groups::{
-    Completion, Entry, GroupId, GroupSpec, JoinError, Notice, PublishError, RoundError,
+    Arrival, Completion, Entry, GroupId, GroupSpec, JoinError, Notice, OnLate, PublishError,
+    RoundError,
 };
 pub use ids::{Epoch, Incarnation, Instant, MemberId, MemberSet, Round, ViewId};
 pub use member::{Core, Trailer};

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::wire::{self, Beat, Frame};
+use crate::wire::{self, Beat, Echo, Frame};
 use crate::{Config, Event, Incarnation, Instant, Join, Loss, MemberId, MemberSet};
 use crate::{Profile, Refusal};
 
@@ -222,7 +222,7 @@ impl<const MEMBERS: usize> Links<MEMBERS> {
 
     pub(crate) fn next_frame(&mut self, now: Instant, to: MemberId) -> Option<Frame<'static>> {
         if self.echoes_due.take(to) {
-            return Some(Frame::Echo(self.peer(to).beat.ping));
+            return Some(Frame::Echo(Echo { ping: self.peer(to).beat.ping, clock: now }));
         }
         self.beats_due.take(to).then(|| {
             let ping = if self.pings_due.take(to) { now } else { Instant::default() };

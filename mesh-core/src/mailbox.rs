@@ -11,7 +11,7 @@ use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::limits::MAX_MEMBERS;
-use crate::{Completion, Entry, Epoch, MemberSet, Notice, Round, RoundError};
+use crate::{Completion, Entry, Epoch, MemberSet, Notice, Operation, Round, RoundError};
 
 /// "MBOX", as a little-endian word.
 pub const MAGIC: u32 = u32::from_le_bytes(*b"MBOX");
@@ -24,6 +24,9 @@ pub const REQUEST_OFFSET: usize = 0x40;
 pub const REPLY_OFFSET: usize = 0x80;
 /// A `u32` that the daemon sets while it sleeps. A request then needs a byte on the socket too.
 pub const DAEMON_ASLEEP_OFFSET: usize = 0xc0;
+/// A `u32` that takes on a reply's sequence at its [`start_ns`](Reply::start_ns), for a kernel on a
+/// GPU, which cannot read that clock.
+pub const STARTED_OFFSET: usize = 0xc4;
 /// A `u32` that the participant sets while it sleeps on a futex at [`Reply::sequence`].
 pub const PARTICIPANT_ASLEEP_OFFSET: usize = 0x100;
 /// A `u32` that the participant's process sets once the daemon has died, for a kernel on a GPU,
@@ -93,10 +96,17 @@ pub struct Reply {
     pub epoch: u64,
     /// Who is in the result or, on entry, in the group. Bit k stands for member k.
     pub participants: u64,
-    /// The members that an error names.
+    /// The members that an error names. Beside a result it is this one, whose part was skipped and
+    /// would not have matched.
     pub culprits: u64,
     /// The length of the result.
     pub len: u64,
+    /// When the next round starts on `CLOCK_MONOTONIC`, or 0 if it has. An earlier request waits.
+    pub start_ns: u64,
+    /// The [`Operation::code`] of the result.
+    pub operation: u32,
+    /// 1 if the next round has been skipped already, so that its part will not be read.
+    pub behind: u32,
 }
 
 impl Reply {
@@ -106,15 +116,20 @@ impl Reply {
         let [participants, culprits] = [self.participants, self.culprits].map(MemberSet::from_bits);
         let entered =
             |handed_over| Notice::Entered(Entry { round, epoch, participants, handed_over });
-        let completed = |error| Notice::Completed(Completion { round, epoch, participants, error });
+        let operation = Operation::from_code(self.operation);
+        let completed =
+            |error| Notice::Completed(Completion { round, epoch, participants, error, operation });
         Some(match ReplyKind::ALL.get(self.kind as usize)? {
-            ReplyKind::Result => completed(None),
+            ReplyKind::Result if culprits.is_empty() => completed(None),
             ReplyKind::Entered => entered(false),
             ReplyKind::HandedOver => entered(true),
             ReplyKind::Evicted => Notice::Evicted,
-            ReplyKind::Mismatch => completed(Some(RoundError::Mismatch(culprits))),
+            ReplyKind::Result | ReplyKind::Mismatch => {
+                completed(Some(RoundError::Mismatch(culprits)))
+            }
             ReplyKind::RootLost => completed(Some(RoundError::RootLost)),
             ReplyKind::TooLarge => completed(Some(RoundError::TooLarge)),
+            ReplyKind::Empty => completed(Some(RoundError::Empty)),
             ReplyKind::Refused => Notice::Refused(culprits),
             ReplyKind::Invalid => return None,
         })
@@ -140,10 +155,12 @@ pub enum ReplyKind {
     RootLost = 5,
     /// The round failed for everyone: its result would pass the limit.
     TooLarge = 6,
-    /// No entry: the culprits joined with another part capacity or state length.
+    /// No entry: the culprits joined with another part capacity, state length or period.
     Refused = 7,
     /// The request makes no sense, and nothing was published.
     Invalid = 8,
+    /// The round failed for everyone: every part was late or lost.
+    Empty = 9,
 }
 
 impl ReplyKind {
@@ -158,12 +175,13 @@ impl ReplyKind {
         Self::TooLarge,
         Self::Refused,
         Self::Invalid,
+        Self::Empty,
     ];
 }
 
 const_assert_eq!(size_of::<Header>(), REQUEST_OFFSET);
 const_assert_eq!(size_of::<Request>(), 12);
-const_assert_eq!(size_of::<Reply>(), 48);
+const_assert_eq!(size_of::<Reply>(), 64);
 const_assert_eq!(offset_of!(Request, sequence), 0);
 const_assert_eq!(offset_of!(Reply, sequence), 0);
 const_assert_eq!(FIXED_SIZE % 64, 0);

@@ -1,5 +1,6 @@
 //! One member: links, membership and groups behind one set of calls.
 
+mod lateness;
 mod plain;
 mod records;
 
@@ -10,7 +11,7 @@ use crate::groups::Groups;
 use crate::limits::{MAX_FRAME, MAX_GROUPS, MAX_MEMBERS, MIN_FRAME};
 use crate::links::Links;
 use crate::membership::{Change, Membership};
-use crate::wire::{DATA_HEAD_ROOM, Frame};
+use crate::wire::{DATA_HEAD_ROOM, Echo, Frame};
 use crate::{Config, Event, GroupId, GroupSpec, Incarnation, Instant, Join, JoinError, Loss};
 use crate::{Malformed, MemberId, MemberSet, Notice, Operation, PublishError, Refusal};
 use crate::{Transmit, ViewId};
@@ -138,11 +139,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         if !self.linked().contains(from) {
             return Ok(());
         }
+        self.groups.now = now;
         self.links.hear(now, from);
         let Some(frame) = frame else { return Ok(()) };
         match frame {
             Frame::Beat(beat) => self.links.handle_beat(from, beat),
-            Frame::Echo(ping) => self.groups.figures.record_echo(from, now - ping),
+            Frame::Echo(Echo { ping, clock }) => {
+                self.groups.figures.record_echo(from, now - ping);
+                self.groups.figures.clocks.record(now, from, ping, clock);
+            }
             Frame::Goodbye { halt } => {
                 self.links.lose(now, from, Loss::Goodbye);
                 self.unsettled = true;
@@ -183,6 +188,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// Acts on the time and on what has arrived. Says whether the status may have changed.
     pub fn poll(&mut self, now: Instant) -> bool {
+        self.groups.now = now;
         self.groups.work_on();
         if now < self.poll_at && !self.unsettled && !self.groups.stall_is_over() {
             return false;
@@ -313,7 +319,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
-        self.groups.publish(now, group, operation, len, read)
+        self.groups.publish(now, group, Some(operation), len, read)
     }
 
     /// Between two rounds: the place of our next part, which holds what was published two rounds

@@ -18,12 +18,16 @@ pub const VERSION: u32 = 1;
 pub const MEMBERS_OFFSET: usize = 0x240;
 /// Where the first group's record is.
 pub const GROUPS_OFFSET: usize = MEMBERS_OFFSET + MAX_MEMBERS * size_of::<MemberRecord>();
-/// The size of the block.
-pub const SIZE: usize = GROUPS_OFFSET + MAX_GROUPS * size_of::<GroupRecord>();
+/// Where the first record of a tail is. That table's size follows the roster's.
+pub const TAILS_OFFSET: usize = GROUPS_OFFSET + MAX_GROUPS * size_of::<GroupRecord>();
 /// The member table's index in [`Header::tables`].
 pub const MEMBER_TABLE: usize = 0;
 /// The group table's index in [`Header::tables`].
 pub const GROUP_TABLE: usize = 1;
+/// The tail table's index in [`Header::tables`].
+pub const TAIL_TABLE: usize = 2;
+/// The length of [`TailRecord::histogram`].
+pub const WAIT_BUCKETS: usize = 28;
 /// In a field that names a member: none.
 pub const NOBODY: u32 = u32::MAX;
 
@@ -63,6 +67,10 @@ pub struct Header {
     pub table_count: u32,
     /// Where the tables are.
     pub tables: [Table; 16],
+    /// The longest that the member's loop was kept from its sockets.
+    pub worst_stall_ns: u64,
+    /// `CLOCK_MONOTONIC` when that ended.
+    pub worst_stall_at_ns: u64,
 }
 
 /// The place and shape of one table.
@@ -134,8 +142,42 @@ pub struct GroupRecord {
     pub owing: u64,
     /// How long they have been waited for.
     pub waited_ns: u64,
+    /// 0 for none.
+    pub period_ns: u64,
     /// Zero.
-    pub reserved: [u32; 5],
+    pub reserved: [u32; 3],
+    /// The record's sequence counter.
+    pub sequence: u32,
+}
+
+/// How one member has kept time in one group. A wait is from a round's first part to this member's.
+#[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct TailRecord {
+    /// The group's name, NUL padded.
+    pub group: [u8; MAX_GROUP_NAME],
+    /// The member's id.
+    pub member: u32,
+    /// 1 once the block's own member has left the group.
+    pub ended: u32,
+    /// The rounds counted.
+    pub rounds: u64,
+    /// The deadlines that it missed.
+    pub missed: u64,
+    /// The longest wait for it.
+    pub worst_ns: u64,
+    /// The round of that wait.
+    pub worst_round: u64,
+    /// How long it computed in that round.
+    pub worst_computing_ns: u64,
+    /// The sum, over the rounds, of the time from the start until it published.
+    pub computing_ns: u64,
+    /// The sum of the rest of the time until its part was here.
+    pub transit_ns: u64,
+    /// Bucket k counts the other waits that were under 2^k microseconds, and the last all the rest.
+    pub histogram: [u64; WAIT_BUCKETS],
+    /// Zero.
+    pub reserved: [u32; 7],
     /// The record's sequence counter.
     pub sequence: u32,
 }
@@ -229,6 +271,9 @@ const_assert_eq!(offset_of!(MemberRecord, sequence), 0x7c);
 const_assert_eq!(size_of::<MemberRecord>(), 0x80);
 const_assert_eq!(offset_of!(GroupRecord, sequence), 0x7c);
 const_assert_eq!(size_of::<GroupRecord>(), 0x80);
+const_assert_eq!(offset_of!(TailRecord, histogram), 0x80);
+const_assert_eq!(offset_of!(TailRecord, sequence), 0x17c);
+const_assert_eq!(offset_of!(Header, worst_stall_ns), 0x150);
 const_assert_eq!(offset_of!(Header, ready), 0x0c);
 const_assert_eq!(offset_of!(Header, heartbeat_ns), 0x20);
 const_assert_eq!(offset_of!(Header, tables), 0x50);

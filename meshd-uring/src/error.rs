@@ -14,8 +14,10 @@ pub enum Error {
     /// The group was not joined.
     #[error(transparent)]
     Join(#[from] JoinError),
-    /// These members joined the group with another part capacity or state length.
-    #[error("members {0} joined with another part capacity or state length; use the same on all")]
+    /// These members joined the group with another part capacity, state length or period.
+    #[error(
+        "members {0} joined with another part capacity, state length or period; use the same on all"
+    )]
     Refused(MemberSet),
     /// Nothing was published.
     #[error(transparent)]
@@ -36,7 +38,10 @@ pub enum Error {
     /// No daemon runs in the directory, or it has died. A participant goes on by joining anew.
     #[error("{0}")]
     NoDaemon(String),
-    /// An attached participant's call came at the wrong time, and did nothing.
+    /// The port's maker is done with it.
+    #[error("the port has closed; see whether its program still runs")]
+    Closed,
+    /// A port's or an attached participant's call came at the wrong time, and did nothing.
     #[error("{0}")]
     Misuse(&'static str),
 }

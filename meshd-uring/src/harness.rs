@@ -6,7 +6,7 @@ use std::path::Path;
 use mesh_core::GroupSpec;
 use mesh_core::mailbox::{Header, Reply};
 
-use crate::control::{Attachment, Daemon};
+use crate::control::Daemon;
 use crate::mailbox::Client;
 
 /// The participant's end.
@@ -15,11 +15,7 @@ pub struct Mailbox(Client);
 impl Mailbox {
     /// Joins a group through the daemon in `dir`.
     pub fn attach(dir: &Path, spec: &GroupSpec<'_>) -> anyhow::Result<Self> {
-        let GroupSpec { part_capacity, state_len, declared_in_view, .. } = *spec;
-        let (group, participants) = (spec.name.into(), spec.participants.bits());
-        let attachment =
-            Attachment { group, participants, declared_in_view, part_capacity, state_len };
-        Daemon { dir: dir.into() }.attach(attachment).map(Self)
+        Daemon { dir: dir.into() }.attach(spec.into()).map(Self)
     }
 
     /// Where its regions are.

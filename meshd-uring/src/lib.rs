@@ -34,6 +34,7 @@ mod links;
 mod mailbox;
 mod memory;
 mod node;
+pub mod port;
 mod predecessor;
 mod probe;
 mod process;
@@ -48,12 +49,15 @@ mod spinner;
 pub mod status;
 mod streams;
 mod table;
+mod timeline;
 mod user_text;
 mod worker;
 
 pub use error::Error;
 pub use mesh_core::{ElementType, Entry, Epoch, GroupSpec, JoinError, MemberId, MemberSet};
-pub use mesh_core::{Operation, PublishError, Quorum, Reduction, Round, RoundError, ViewId};
+pub use mesh_core::{
+    OnLate, Operation, PublishError, Quorum, Reduction, Round, RoundError, ViewId,
+};
 pub use node::{Config, Group, Node, Outcome, Poll};
 pub use roster::Roster;
 pub use secure::Key;

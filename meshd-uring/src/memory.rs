@@ -4,10 +4,11 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 struct Mapping {
@@ -77,6 +78,19 @@ impl AsMut<[u8]> for Pages {
 pub(crate) struct Shared(Mapping);
 
 impl Shared {
+    /// Zeros, and the descriptor by which another process maps them.
+    pub(crate) fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, len as u64)?;
+        // A process that could shrink the file could kill us with SIGBUS.
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok((Self::map(&file, len)?, file))
+    }
+
+    pub(crate) fn map_whole(file: &OwnedFd) -> io::Result<Self> {
+        Self::map(file, usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)?)
+    }
+
     /// Maps the first `len` bytes of `file`, which must be that long.
     pub(crate) fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
         Self::map_for(ProtFlags::READ | ProtFlags::WRITE, file, len)
@@ -115,6 +129,14 @@ impl Shared {
         assert!(offset.is_multiple_of(4), "misaligned word");
         // SAFETY: in bounds and aligned, and the mapping outlives the borrow.
         unsafe { AtomicU32::from_ptr(self.at(offset, 4).cast()) }
+    }
+
+    pub(crate) fn long_words(&self, offset: usize, count: usize) -> &[AtomicU64] {
+        assert!(offset.is_multiple_of(8), "misaligned word");
+        // SAFETY: in bounds and aligned, and the mapping outlives the borrow.
+        unsafe {
+            std::slice::from_raw_parts(self.at(offset, count.saturating_mul(8)).cast(), count)
+        }
     }
 
     /// Draws a line into this core's cache, beside the one that is being polled, so that the two

@@ -9,6 +9,8 @@ use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::clock;
 
+/// A sleep ends this long before what must be on time, since timers are late.
+pub(crate) const WAKE_EARLY: Duration = Duration::from_micros(150);
 /// With a core to ourselves, how long to spin before checking that it is still ours.
 const YIELD_PERIOD: Duration = Duration::from_micros(30);
 /// Each time that another thread got the core buys this many yields, up to a bound.

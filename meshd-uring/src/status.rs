@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
-use mesh_core::status::{GROUP_TABLE, Header, MAGIC, MEMBER_TABLE, Table, VERSION};
+use mesh_core::status::{GROUP_TABLE, Header, MAGIC, MEMBER_TABLE, TAIL_TABLE, Table, VERSION};
 use mesh_core::{Instant, MemberId, MemberSet, ViewId};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -26,7 +26,7 @@ use crate::memory::Shared;
 use crate::run_dir::{self, STATUS};
 use crate::{Error, clock};
 pub use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, GroupRecord, MemberRecord, MemberState};
-pub use mesh_core::status::{STATE_NAMES, unpad};
+pub use mesh_core::status::{STATE_NAMES, TailRecord, unpad};
 
 /// A daemon rewrites its block every 100 ms. Past this, it is worth system calls to ask why not.
 const OVERDUE: Duration = Duration::from_millis(250);
@@ -57,6 +57,10 @@ pub struct Status {
     pub members: Vec<MemberRecord>,
     /// The groups that it has a participant in.
     pub groups: Vec<GroupRecord>,
+    /// How each member has kept time in those, and in the last four that it has left.
+    pub tails: Vec<TailRecord>,
+    /// The longest that its loop was kept from its sockets.
+    pub worst_stall: Duration,
 }
 
 impl Block {
@@ -117,6 +121,8 @@ impl Block {
             quorum: header.quorum != 0,
             waiting_for: listed(header.waiting_for),
             groups: self.table(tables.get(GROUP_TABLE), offset_of!(GroupRecord, sequence))?,
+            tails: self.table(tables.get(TAIL_TABLE), offset_of!(TailRecord, sequence))?,
+            worst_stall: Duration::from_nanos(header.worst_stall_ns),
             members,
         })
     }

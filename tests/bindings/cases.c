@@ -27,7 +27,7 @@ static void expect(meshd_code found, meshd_code wanted, const char *words, int l
 }
 
 static meshd_spec spec_for(int id) {
-    return (meshd_spec){sizeof(meshd_spec), "cases", 0, 64, 8, dirs[id]};
+    return (meshd_spec){sizeof(meshd_spec), "cases", 0, 64, 8, dirs[id], 0, 0, MESHD_SKIP};
 }
 
 static void join(int id) {
@@ -261,6 +261,54 @@ static void kernel_outlives_its_daemon(void) {
     EXPECT(meshd_reclaim(group[0]), MESHD_NO_DAEMON, "join anew");
 }
 
+static void ports(void) {
+    meshd_port *writer, *reader;
+    const meshd_record *record;
+    int32_t value = 0;
+    bool kept;
+    EXPECT(meshd_port_open(dirs[0], "p", MESHD_READER, &reader), MESHD_SETUP, "no port");
+    EXPECT(meshd_port_create(dirs[0], "p", 9, 4, 2, &writer), MESHD_INVALID, "MESHD_WRITER");
+    OK(meshd_port_create(dirs[0], "p", MESHD_WRITER, sizeof one, 2, &writer));
+    OK(meshd_port_open(dirs[0], "p", MESHD_READER, &reader));
+    assert(meshd_port_record_len(reader) == sizeof one);
+    EXPECT(meshd_port_wait(reader, 0), MESHD_TIMED_OUT, "");
+    for (uint64_t round = 7; round < 10; round++) {
+        OK(meshd_port_write(writer, round, &one, sizeof one, &kept));
+        assert(kept == (round < 9));
+    }
+    meshd_port_close(writer);
+    for (uint64_t sequence = 0; sequence < 2; sequence++) {
+        OK(meshd_port_wait(reader, -1));
+        OK(meshd_port_read(reader, &value, sizeof value, &record));
+        assert(value == 1 && record->sequence == sequence && record->round == 7 + sequence);
+    }
+    OK(meshd_port_read(reader, &value, sizeof value, &record));
+    assert(!record && meshd_port_counts(reader)->overruns == 1);
+    EXPECT(meshd_port_wait(reader, -1), MESHD_CLOSED, "closed");
+    meshd_port_close(reader);
+}
+
+static void lateness(void) {
+    for (int id = 0; id < 2; id++) {
+        meshd_spec spec = spec_for(id);
+        spec.period_ns = 2000000, spec.deadline_ns = id * 1000000;
+        OK(meshd_join(&spec, &group[id]));
+    }
+    OK(meshd_enter(group[1], NULL));
+    OK(meshd_enter(group[0], NULL));
+    for (int round = 0; round < 3; round++) {
+        OK(meshd_await_start(group[0]));
+        OK(meshd_round(group[0], SUM, &one, sizeof one, &outcome));
+    }
+    OK(meshd_round(group[1], SUM, &one, sizeof one, &outcome));
+    assert(outcome->participants == 1 && result_is(&one, sizeof one) && meshd_is_behind(group[1]));
+    while (status_of(0)->tail_count < 2 || status_of(0)->tails[1].missed < 2) sched_yield();
+
+    void *mailbox = lend();
+    while (!meshd_kernel_has_started(mailbox)) sched_yield();
+    assert(meshd_kernel_round(mailbox, MESHD_BARRIER, 0, NULL) == MESHD_OK);
+}
+
 int main(int count, char **arguments) {
     assert(count == 4);
     dirs = arguments + 2;
@@ -270,6 +318,8 @@ int main(int count, char **arguments) {
     CASE(bad_calls);
     CASE(newer_spec);
     CASE(status);
+    CASE(ports);
+    CASE(lateness);
     CASE(join_under_signals);
     CASE(leave_under_signals);
     CASE(death_under_signals);

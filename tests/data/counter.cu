@@ -9,7 +9,7 @@
 #endif
 
 typedef struct {
-    int64_t mark, steps, crash_on, hang_on;
+    int64_t mark, steps, crash_on, hang_on, late_on, late_step, late_us;
 } counter_plan;
 
 typedef struct {
@@ -28,6 +28,9 @@ static void mesh_plan(mesh_planner *planner) {
     plan->steps = planner->setting(planner, "steps", "or 0 for no end", 0, 0, INT64_MAX);
     plan->crash_on = planner->setting(planner, "crash_on", "a member", -1, -1, 63);
     plan->hang_on = planner->setting(planner, "hang_on", "a member", -1, -1, 63);
+    plan->late_on = planner->setting(planner, "late_on", "a member", -1, -1, 63);
+    plan->late_step = planner->setting(planner, "late_step", "when it is late", 0, 0, INT64_MAX);
+    plan->late_us = planner->setting(planner, "late_us", "by how much", 0, 0, 1000000);
     planner->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
     planner->part_bytes = planner->result_bytes = 3 * sizeof(int64_t);
     planner->state_bytes = sizeof(counter) + planner->setting(planner, "ballast", "bytes", 0, 0, 1 << 30);
@@ -44,6 +47,9 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
     const volatile counter_plan *plan = (const counter_plan *)m->constants;
     if (plan->crash_on == m->member) *(volatile int *)(uint64_t)m->thread = 0;
     while (plan->hang_on == m->member) {}
+    if (plan->late_on == m->member && plan->late_step == (int64_t)m->steps) {
+        for (uint64_t until = mesh_nanoseconds() + 1000 * plan->late_us; mesh_nanoseconds() < until;) {}
+    }
     if (m->thread == 0) {
         int64_t *terms = (int64_t *)part;
         terms[0] = plan->mark, terms[1] = -plan->mark, terms[2] = (int64_t)mesh_nanoseconds();

@@ -10,10 +10,10 @@ use rustix::process::Signal;
 use crate::fleet::Fleet;
 use crate::process::{PATIENCE, eventually};
 
-const SUM: Operation = Operation::AllReduce(Reduction::Sum, ElementType::I64);
-const ONE: [u8; 8] = 1i64.to_le_bytes();
+pub const SUM: Operation = Operation::AllReduce(Reduction::Sum, ElementType::I64);
+pub const ONE: [u8; 8] = 1i64.to_le_bytes();
 
-fn member(index: usize) -> MemberId {
+pub fn member(index: usize) -> MemberId {
     MemberId::new(index).unwrap()
 }
 
@@ -21,7 +21,7 @@ fn spec(founders: usize) -> GroupSpec<'static> {
     GroupSpec::new("attached", MemberSet::first(founders), 2 << 20).with_state(8)
 }
 
-fn join(fleet: &Fleet, id: usize, spec: &GroupSpec<'_>) -> Participant {
+pub fn join(fleet: &Fleet, id: usize, spec: &GroupSpec<'_>) -> Participant {
     let mut participant = Participant::join(fleet.dir(id), spec).unwrap();
     participant.set_timeout(Some(PATIENCE));
     participant

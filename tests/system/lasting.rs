@@ -9,7 +9,7 @@ use crate::process::{Ended, children, eventually, run, signal};
 use crate::programs::{DIGITS, numbers};
 
 impl Fleet {
-    fn program(&self, id: usize, arguments: &[&str]) -> Ended {
+    pub fn program(&self, id: usize, arguments: &[&str]) -> Ended {
         run(self.mesh(id).arg("program").args(arguments))
     }
 
@@ -28,7 +28,7 @@ impl Fleet {
 
     /// Waits until the first program is in these states, by member.
     #[track_caller]
-    fn await_program(&self, id: usize, states: &[&str]) -> Value {
+    pub fn await_program(&self, id: usize, states: &[&str]) -> Value {
         let holds = |list: &Value| {
             list[0]["members"]
                 .as_array()
@@ -39,7 +39,7 @@ impl Fleet {
 
     /// Waits for the counter to show `mark`, with no step lost and no round of mixed marks.
     #[track_caller]
-    fn await_mark(&self, id: usize, mark: f64) -> f64 {
+    pub fn await_mark(&self, id: usize, mark: f64) -> f64 {
         eventually("the mark", || {
             let ended = self.program(id, &["output", "counter"]);
             let note = ended.stderr.clone();

@@ -86,9 +86,18 @@ impl Process {
         fs::read_to_string(&self.stderr).unwrap()
     }
 
+    pub fn stdout_bytes(&self) -> Vec<u8> {
+        fs::read(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn wait_for_code(&mut self) -> Option<i32> {
+        eventually("a process to end", || self.child.try_wait().unwrap()).code()
+    }
+
     #[track_caller]
     pub fn wait(&mut self) -> Ended {
-        let code = eventually("a process to end", || self.child.try_wait().unwrap()).code();
+        let code = self.wait_for_code();
         Ended { code, stdout: fs::read_to_string(&self.stdout).unwrap(), stderr: self.stderr() }
     }
 }

@@ -1,8 +1,9 @@
-//! Generates kernels/mesh_abi.h: mesh-core's mailbox layout and codes, for C.
+//! Generates kernels/mesh_abi.h: mesh-core's layouts and codes, for C.
 
 use std::mem::offset_of;
 
 use mesh_core::mailbox::{self, Header, Reply, ReplyKind, Request};
+use mesh_core::port::{self, Progress};
 use mesh_core::{ElementType, MemberId, Operation, Reduction};
 
 pub(crate) const PATH: &str = "kernels/mesh_abi.h";
@@ -23,6 +24,7 @@ pub(crate) type Section = (&'static str, Vec<(String, String)>);
 pub(crate) fn header() -> String {
     let sections = [
         ("Offsets in a mailbox. mesh-core/src/mailbox.rs has the protocol.", offsets()),
+        ("Offsets in a port. mesh-core/src/port.rs has the protocol.", port_offsets()),
         ("How a request ended.", reply_kinds()),
         (
             "What a request asks for.",
@@ -52,12 +54,21 @@ pub(crate) fn offsets() -> Vec<(String, String)> {
         part_offset part_capacity result_offset result_capacity state_offset state_len));
     offsets.extend(fields!(Request at mailbox::REQUEST_OFFSET; sequence operation len));
     offsets.extend(fields!(Reply at mailbox::REPLY_OFFSET;
-        sequence kind round epoch participants culprits len));
+        sequence kind round epoch participants culprits len start_ns operation behind));
     let words = [
         ("DAEMON_ASLEEP", mailbox::DAEMON_ASLEEP_OFFSET),
+        ("STARTED", mailbox::STARTED_OFFSET),
         ("PARTICIPANT_ASLEEP", mailbox::PARTICIPANT_ASLEEP_OFFSET),
         ("LENGTHS", mailbox::LENGTHS_OFFSET),
     ];
+    offsets.extend(words.map(|(name, offset)| (name.into(), format!("{offset:#x}"))));
+    offsets
+}
+
+fn port_offsets() -> Vec<(String, String)> {
+    let mut offsets = Vec::from(fields!(Progress at port::PROGRESS_OFFSET;
+        written settled offered overruns voided));
+    let words = [("PORT_READ", port::READ_OFFSET), ("PORT_SLOTS", port::SLOTS_OFFSET)];
     offsets.extend(words.map(|(name, offset)| (name.into(), format!("{offset:#x}"))));
     offsets
 }

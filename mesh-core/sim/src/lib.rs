@@ -11,12 +11,15 @@ mod storm;
 mod world;
 
 pub use model::{Mishap, Scenario};
+pub use participant::PERIOD;
 pub use storm::storm;
 pub use world::{Fault, Setup, World};
 
 use mesh_core::limits::MAX_MEMBERS;
 
 const GROUPS: usize = 3;
+/// The group that has a period.
+pub const PACED: usize = 2;
 
 type Core = mesh_core::Core<Vec<u8>, MAX_MEMBERS, GROUPS>;
 

@@ -5,16 +5,21 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mesh_core::{Completion, ElementType, Epoch, GroupId, GroupSpec, Instant, MemberId};
-use mesh_core::{MemberSet, Notice, Operation, Reduction, Round, RoundError};
+use mesh_core::{MemberSet, Notice, OnLate, Operation, Reduction, Round, RoundError};
 
 use crate::ledger::Ledger;
-use crate::{Core, GROUPS, id, skewed};
+use crate::{Core, GROUPS, PACED, id, skewed};
 
 /// Part capacity and state length. The last two take several frames each.
 const SHAPES: [(usize, usize); GROUPS] = [(16, 8), (2400, 8), (64, 3000)];
 
 /// The second shape's rounds take several steps, and most of its all-reduces are scattered.
 const STEP_LEN: usize = 1500;
+
+/// Of the paced group.
+pub const PERIOD: Duration = Duration::from_millis(2);
+/// Of a strict participant.
+const DEADLINE: Duration = Duration::from_millis(1);
 
 pub(crate) struct Participant {
     kind: usize,
@@ -28,6 +33,9 @@ pub(crate) struct Participant {
     pub hung: bool,
     pub closing: bool,
     closed: bool,
+    /// What its host does when it misses the deadline.
+    pub on_late: Option<OnLate>,
+    skipped: bool,
 }
 
 impl Participant {
@@ -35,6 +43,7 @@ impl Participant {
         let name = format!("group {kind}");
         let mut spec = GroupSpec::new(&name, declared, SHAPES[kind].0).with_state(SHAPES[kind].1);
         spec.step_len = STEP_LEN;
+        spec.period = (kind == PACED).then_some(PERIOD);
         let memory = vec![0xa5; spec.memory_len(core.config().roster_size).unwrap()];
         Self {
             kind,
@@ -46,6 +55,8 @@ impl Participant {
             hung: false,
             closing: false,
             closed: false,
+            on_late: None,
+            skipped: false,
         }
     }
 
@@ -57,6 +68,10 @@ impl Participant {
         self.closed && self.ready_at.is_some()
     }
 
+    pub(crate) fn late_at(&self, core: &Core) -> Option<Instant> {
+        Some(core.owed_since(self.group).filter(|_| self.on_late.is_some())? + DEADLINE)
+    }
+
     /// Does what it can at `time`, which its member's clock reads as `now`.
     pub(crate) fn step(
         &mut self,
@@ -66,17 +81,27 @@ impl Participant {
         rng: &mut Rng,
         ledger: &mut Ledger,
     ) {
-        // While it computes it takes no notices, as a process behind a mailbox would not.
-        if self.hung || self.ready_at.is_some_and(|at| at > time) {
+        if self.late_at(core).is_some_and(|at| now >= at) {
+            if self.on_late == Some(OnLate::Skip) && core.skip(now, self.group).is_ok() {
+                (self.ready_at, self.skipped) = (None, true);
+            } else {
+                core.withdraw(self.group);
+            }
+        }
+        // While it computes it takes no notices, as a process behind a mailbox would not. Its host
+        // takes those of the rounds that it skips.
+        if self.hung && !self.skipped || self.ready_at.is_some_and(|at| at > time) {
             return;
         }
+        core.readmit(self.group);
         if self.ready_at.take().is_some() && !self.publish(core, now) {
             self.ready_at = Some(time + skewed(rng, think / 4));
             return;
         }
         while let Some(notice) = core.poll_notice(self.group) {
             self.take(core, notice, ledger);
-            let pause = Duration::from_micros(1) + skewed(rng, think);
+            let pause = core.round_start(self.group) - now;
+            let pause = pause + Duration::from_micros(1) + skewed(rng, think);
             self.ready_at = self.position.map(|_| time + pause);
         }
         if let Some(place) = core.state_wanted(self.group) {
@@ -97,6 +122,7 @@ impl Participant {
     }
 
     fn take(&mut self, core: &Core, notice: Notice, ledger: &mut Ledger) {
+        let skipped = std::mem::take(&mut self.skipped);
         match notice {
             Notice::Entered(entry) => {
                 assert_eq!(self.position, None, "entered twice");
@@ -110,7 +136,7 @@ impl Participant {
             Notice::Completed(completion) => {
                 let (epoch, last) = self.position.expect("a result outside the group");
                 assert_eq!((completion.epoch, completion.round.0), (epoch, last.0 + 1));
-                assert!(completion.participants.contains(core.config().id));
+                assert_eq!(completion.participants.contains(core.config().id), !skipped);
                 self.check(core, &completion);
                 ledger.stable(epoch, last, self.state);
                 self.state = Rng::with_seed(self.state ^ completion.participants.bits()).u64(..);
@@ -157,9 +183,12 @@ impl Participant {
         let members = completion.participants;
         let request = |member| self.request(member, core.config().roster_size);
         let (operations, parts): (Vec<_>, Vec<_>) = members.iter().map(request).unzip();
-        if operations.iter().any(|&operation| operation != operations[0]) {
+        if members.is_empty() {
+            return assert_eq!(completion.error, Some(RoundError::Empty));
+        } else if operations.iter().any(|&operation| operation != operations[0]) {
             return assert!(matches!(completion.error, Some(RoundError::Mismatch(_))));
         }
+        assert_eq!(completion.operation, Some(operations[0]));
         let expected = match operations[0] {
             Operation::Broadcast(root) if members.contains(root) => Ok(request(root).1),
             Operation::Broadcast(_) => Err(RoundError::RootLost),

@@ -72,7 +72,9 @@ impl Process {
     }
 
     pub(crate) fn wake_at(&self, time: Duration) -> Duration {
-        let timer = time + (self.core.poll_at() - self.clock(time)).div_f64(self.rate);
+        let deadlines = self.participants.iter().flatten().filter_map(|it| it.late_at(&self.core));
+        let poll_at = deadlines.fold(self.core.poll_at(), Instant::min);
+        let timer = time + (poll_at - self.clock(time)).div_f64(self.rate);
         let awake = self.participants.iter().flatten().filter(|participant| !participant.hung);
         let first = awake.filter_map(|participant| participant.ready_at).fold(timer, Duration::min);
         first.max(time) + Duration::from_nanos(10)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use mesh_core::{MemberSet, Quorum};
+use mesh_core::{MemberSet, OnLate, Quorum};
 
 use crate::{Fault, GROUPS, Setup, World, id, skewed};
 
@@ -56,7 +56,7 @@ fn random_setup(rng: &mut Rng) -> Setup {
     }
 }
 
-const KINDS: u8 = 20;
+const KINDS: u8 = 24;
 
 fn random_fault(rng: &mut Rng, kind: u8, setup: &Setup, groups: usize) -> Fault {
     let roster = MemberSet::first(setup.members);
@@ -78,7 +78,9 @@ fn random_fault(rng: &mut Rng, kind: u8, setup: &Setup, groups: usize) -> Fault 
         15 | 16 => Fault::Join(a, group, some),
         17 => Fault::Leave(a, group),
         18 => Fault::Close(a, group),
-        _ => Fault::Hang(a, group, rng.u8(..3) == 0),
+        19 => Fault::Hang(a, group, rng.u8(..3) == 0),
+        20 => Fault::Strict(a, group, Some(OnLate::Drop)),
+        _ => Fault::Strict(a, group, Some(OnLate::Skip)),
     }
 }
 
@@ -87,6 +89,7 @@ fn join_all(world: &mut World, groups: usize) {
         for group in 0..groups {
             world.inject(Fault::Join(member, group, world.roster()));
             world.inject(Fault::Hang(member, group, false));
+            world.inject(Fault::Strict(member, group, None));
         }
     }
 }

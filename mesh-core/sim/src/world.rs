@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use mesh_core::{Config, Epoch, Instant, MemberId, MemberSet, Quorum, Round};
+use mesh_core::{Config, Epoch, Instant, MemberId, MemberSet, OnLate, Quorum, Round};
 
 use crate::ledger::Ledger;
 use crate::network::{Network, Packet, Socket};
@@ -88,6 +88,8 @@ pub enum Fault {
     Close(MemberId, usize),
     /// A participant hangs, or goes on.
     Hang(MemberId, usize, bool),
+    /// A participant has a deadline from now on, or has none.
+    Strict(MemberId, usize, Option<OnLate>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -295,6 +297,7 @@ impl World {
             | Fault::Join(member, ..)
             | Fault::Leave(member, _)
             | Fault::Close(member, _)
+            | Fault::Strict(member, ..)
             | Fault::Hang(member, ..) => self.disturb(member, fault),
         }
         if matches!(fault, Fault::Unblock | Fault::Pause(_, false) | Fault::Start(_)) {
@@ -350,6 +353,9 @@ impl World {
             }
             Fault::Hang(_, group, hung) => {
                 participants[group].iter_mut().for_each(|it| it.hung = hung)
+            }
+            Fault::Strict(_, group, on_late) => {
+                participants[group].iter_mut().for_each(|it| it.on_late = on_late)
             }
             _ => {}
         }

@@ -9,16 +9,16 @@ use crate::{ElementType, MemberId, MemberSet, Operation, Reduction, RoundError};
 /// `asked` gives each member's operation and the length of its part.
 pub(super) fn agreed_operation(
     participants: MemberSet,
-    asked: impl Fn(MemberId) -> (Operation, usize),
+    asked: impl Fn(MemberId) -> (Option<Operation>, usize),
 ) -> Result<Operation, RoundError> {
     let request = |member| match asked(member) {
-        (operation @ Operation::AllReduce(..), len) => (operation, len),
+        (operation @ Some(Operation::AllReduce(..)), len) => (operation, len),
         (operation, _) => (operation, 0),
     };
     let like = |member| participants.filter(|other| request(other) == request(member));
-    let first = participants.lowest().expect("a group holds at least its own participant");
+    let first = participants.lowest().ok_or(RoundError::Empty)?;
     if like(first) == participants {
-        return Ok(request(first).0);
+        return request(first).0.ok_or(RoundError::Empty);
     }
     let camps = participants.iter().map(like);
     let fewest_dissenters = camps.map(|camp| participants - camp).min_by_key(|set| set.len());
@@ -38,7 +38,7 @@ pub(super) fn reduce<'a>(
     for (start, block) in (0..).step_by(BLOCK).zip(total.chunks_mut(BLOCK)) {
         let range = start..start + block.len();
         let mut pieces = parts.clone().map(|part| &part[range.clone()]);
-        let first = pieces.next().expect("there is at least our own part");
+        let first = pieces.next().expect("a round with no part is an error");
         match pieces.next() {
             Some(second) => fold_in(reduction, element, block, Some(first), second),
             None => block.copy_from_slice(first),
@@ -267,8 +267,11 @@ mod tests {
     fn a_mismatch_names_those_who_differ_from_the_most() {
         let sum = Operation::AllReduce(Reduction::Sum, ElementType::I32);
         let named = |bits| Err(RoundError::Mismatch(MemberSet::from_bits(bits)));
-        let agreed =
-            |asked: &[_]| agreed_operation(MemberSet::first(asked.len()), |id| asked[id.index()]);
+        let agreed = |asked: &[(Operation, usize)]| {
+            let request = |id: MemberId| (Some(asked[id.index()].0), asked[id.index()].1);
+            agreed_operation(MemberSet::first(asked.len()), request)
+        };
+        assert_eq!(agreed(&[]), Err(RoundError::Empty));
         assert_eq!(agreed(&[(sum, 8), (sum, 4), (sum, 4)]), named(0b001));
         assert_eq!(agreed(&[(sum, 4), (Operation::Barrier, 0)]), named(0b10));
         assert_eq!(

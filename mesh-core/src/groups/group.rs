@@ -4,11 +4,13 @@ use core::time::Duration;
 
 use super::inbox::Inbox;
 use super::scatter::Scatter;
+use super::schedule::Schedule;
 use super::store::Layout;
-use super::{Completion, GroupSpec, Notice};
+use super::{Arrival, Completion, GroupSpec, Notice};
+use crate::clocks::Clocks;
 use crate::limits::MAX_GROUP_NAME;
 use crate::status::pad;
-use crate::wire::{Outcome, Position, Report, Shape, Standing, Ticket};
+use crate::wire::{Outcome, Part, Position, Report, Shape, Standing, Ticket};
 use crate::{Instant, MemberId, MemberSet, Round};
 
 mod recovery;
@@ -44,7 +46,7 @@ pub(crate) struct Debt {
 pub(crate) struct Group<M, const MEMBERS: usize> {
     pub name: [u8; MAX_GROUP_NAME],
     me: MemberId,
-    shape: Shape,
+    pub shape: Shape,
     declared: MemberSet,
     declared_in_view: Option<u64>,
     joined_at: Instant,
@@ -63,6 +65,12 @@ pub(crate) struct Group<M, const MEMBERS: usize> {
     /// How much of the next result has been copied together.
     gathered: usize,
     closing: bool,
+    /// Our latest part was skipped.
+    behind: bool,
+    /// Of the next round, and of the one that `position` names.
+    pub start: Instant,
+    last_start: Instant,
+    pub(super) schedule: Schedule,
     inbox: Inbox<MEMBERS>,
     scatter: Scatter<MEMBERS>,
     recovery: Recovery<MEMBERS>,
@@ -103,6 +111,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             result_at: layout.result,
             gathered: 0,
             closing: false,
+            behind: false,
+            start: now,
+            last_start: now,
+            schedule: Schedule::default(),
             inbox: Inbox::new(),
             scatter: Scatter::new(),
             recovery: Recovery::new(),
@@ -126,14 +138,32 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.closing = true;
     }
 
-    fn complete(&mut self, outcome: Outcome, result_at: usize) {
+    /// A part that shows what `round` does. Ours does not if it was skipped.
+    fn model(&self, round: Round) -> Option<&Part> {
+        let parts = self.participants.iter().filter_map(|member| self.inbox.begun(member, round));
+        parts.map(|slot| &slot.head).find(|part| part.operation.is_some())
+    }
+
+    fn complete(
+        &mut self,
+        now: Instant,
+        clocks: &Clocks<MEMBERS>,
+        outcome: Outcome,
+        result_at: usize,
+    ) {
         debug_assert!(self.notice.is_none(), "it published, so it had taken its notice");
         self.position.completed = self.round();
         (self.outcome, self.result_at, self.gathered) = (outcome, result_at, 0);
         self.recovery.stop_giving();
+        self.last_start = self.start;
+        self.start = match self.shape.period {
+            Duration::ZERO => now,
+            period => self.schedule.start(now, (self.round(), period), clocks),
+        };
         let Position { epoch, completed: round, .. } = self.position;
-        let Outcome { participants, error, .. } = outcome;
-        self.notice = Some(Notice::Completed(Completion { round, epoch, participants, error }));
+        let Outcome { participants, error, operation, .. } = outcome;
+        self.notice =
+            Some(Notice::Completed(Completion { round, epoch, participants, error, operation }));
     }
 
     pub(super) fn notice(&self) -> Option<Notice> {
@@ -165,6 +195,24 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         &self.memory.as_ref()[self.layout.state()]
     }
 
+    pub(crate) fn arrivals(&self) -> (Instant, impl Iterator<Item = Arrival> + Clone) {
+        let arrival = |member| {
+            let slot = self.inbox.begun(member, self.position.completed)?;
+            let (computed, skipped) = (slot.head.computed.into(), slot.head.operation.is_none());
+            Some(Arrival { member, at: slot.arrived, computed, skipped })
+        };
+        (self.last_start, self.participants.iter().filter_map(arrival))
+    }
+
+    pub(crate) fn owed_since(&self) -> Option<Instant> {
+        let round = self.round();
+        if self.phase != Phase::Running || self.inbox.begun(self.me, round).is_some() {
+            return None;
+        }
+        let arrivals = self.participants.iter().filter_map(|id| self.inbox.whole(id, round));
+        arrivals.map(|slot| slot.arrived.max(self.start)).min()
+    }
+
     /// Who holds the group up, once at least one participant is waiting.
     pub(crate) fn debt(&self) -> Option<Debt> {
         let round = self.round();
@@ -172,13 +220,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             return Some(Debt { members, round, since: self.joined_at });
         }
         let arrivals = self.participants.iter().filter_map(|id| self.inbox.whole(id, round));
-        let since = arrivals.map(|slot| slot.arrived).min()?;
+        let since = arrivals.map(|slot| slot.arrived.max(self.start)).min()?;
         let mut members = self.participants.filter(|id| self.inbox.whole(id, round).is_none());
-        if let Some(own) = self.inbox.whole(self.me, round)
-            && members.is_empty()
-            && self.layout.scatters(&own.head)
+        if members.is_empty()
+            && let Some(model) = self.model(round).filter(|model| self.layout.scatters(model))
         {
-            members = self.owing_shards(own.head.len);
+            members = self.owing_shards(model.len);
         }
         (!members.is_empty()).then_some(Debt { members, round, since })
     }
@@ -191,14 +238,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.inbox.rewind(peer);
         self.scatter.mark_sent(peer, 0);
         self.recovery.rewind(peer);
+        self.schedule.rewind(peer);
         if is_new {
             self.inbox.forget(peer);
         }
     }
 
     fn report(&self, seated_since: impl Fn(u64) -> MemberSet) -> Report {
-        let Self { ticket, standing, position, shape, declared, closing, .. } = *self;
+        let Self { ticket, standing, position, shape, declared, closing, behind, .. } = *self;
         let awaited = self.declared_in_view.map_or(declared, |view| declared & seated_since(view));
-        Report { ticket, standing, position, shape, awaited, closing }
+        Report { ticket, standing, position, shape, awaited, closing, behind }
     }
 }

@@ -9,6 +9,7 @@ mod combine;
 mod group;
 mod inbox;
 mod scatter;
+mod schedule;
 mod store;
 mod types;
 mod verdict;
@@ -22,7 +23,7 @@ use crate::figures::Figures;
 use crate::ids::digest;
 use crate::membership::Membership;
 use crate::status::pad;
-use crate::wire::{Frame, NamedReport, Piece, Roll, Ticket};
+use crate::wire::{Frame, NamedReport, Piece, Roll, Tempo, Ticket};
 use crate::{Config, Epoch, Event, Instant, Malformed, MemberId, MemberSet, Operation};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +34,10 @@ pub(crate) struct Groups<M, const MEMBERS: usize, const GROUPS: usize> {
     occupied: u32,
     /// Bit k is set where slot k has more work to do at once.
     busy: u32,
+    /// Bit k is set where slot k's participant is withdrawn, and so in no roll call.
+    away: u32,
+    /// As of the latest call that can complete a round.
+    pub now: Instant,
     tickets_issued: u32,
     pub figures: Figures<MEMBERS>,
     /// Rounds complete only with a quorum.
@@ -75,6 +80,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             },
             occupied: 0,
             busy: 0,
+            away: 0,
+            now,
             tickets_issued: 0,
             figures: Figures::new(now),
             quorum: false,
@@ -134,6 +141,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         let ticket = self.issue_ticket(id);
         self.slots[id.index()] = Some(Group::new(now, (self.me, ticket), spec, layout, memory));
         self.occupied |= 1 << id.0;
+        self.away &= !(1 << id.0);
+        self.now = now;
         Ok(id)
     }
 
@@ -145,6 +154,16 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     pub(crate) fn evict(&mut self, id: GroupId) {
         let ticket = self.issue_ticket(id);
         self.get_mut(id).evict(ticket);
+    }
+
+    /// Says whether that is a change, which a roll call must then follow.
+    pub(crate) fn set_away(&mut self, id: GroupId, away: bool) -> bool {
+        let changed = self.away & !(1 << id.0) | u32::from(away) << id.0;
+        core::mem::replace(&mut self.away, changed) != changed
+    }
+
+    fn present(&self) -> u32 {
+        self.occupied & !self.away
     }
 
     /// Opens the next roll call in the installed view. Without one, the groups stay frozen.
@@ -159,7 +178,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.called = membership.installed().map(|view| view.members).unwrap_or_default();
         self.answered = MemberSet::EMPTY;
         self.answers_due = self.called.without(self.me);
-        self.reports_due.fill(self.occupied);
+        let present = self.present();
+        self.reports_due.fill(present);
         for id in self.ids() {
             self.get_mut(id).freeze(|view| membership.seated_since(view));
         }
@@ -181,9 +201,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             digest(words.into_iter().chain(name.into_iter().map(u64::from)))
         };
         let mut all_fit = true;
-        for id in self.ids() {
+        let now = self.now;
+        for id in slots_in(self.present(), 0) {
             let fresh = Epoch(place(id, self));
-            if !self.get_mut(id).decide(view.id.number, fresh) {
+            if !self.get_mut(id).decide(now, view.id.number, fresh) {
                 self.evict(id);
                 all_fit = false;
             }
@@ -214,7 +235,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     fn advance(&mut self, id: GroupId) {
         self.busy &= !(1 << id.0);
         if let (true, Some(group)) = (self.quorum, &mut self.slots[id.index()])
-            && group.advance(&mut self.figures) == Step::Worked
+            && group.advance(self.now, &mut self.figures) == Step::Worked
         {
             self.busy |= 1 << id.0;
             self.data_due = self.data_due | group.participants.without(self.me);
@@ -233,10 +254,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         &mut self,
         now: Instant,
         id: GroupId,
-        operation: Operation,
+        operation: Option<Operation>,
         len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
+        self.now = now;
         let is_whole = self.get_mut(id).publish(now, operation, len, read)?;
         self.data_due = self.data_due | self.get(id).participants.without(self.me);
         self.advance(id);
@@ -248,7 +270,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     }
 
     pub(crate) fn close(&mut self, now: Instant, id: GroupId) -> Result<(), PublishError> {
-        self.publish(now, id, Operation::Barrier, 0, |_, _| ())?;
+        self.publish(now, id, Some(Operation::Barrier), 0, |_, _| ())?;
         self.get_mut(id).mark_closing();
         Ok(())
     }
@@ -303,6 +325,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
                     self.advance(id);
                 }
             }
+            Frame::Tempo(Tempo { to, origin }) if self.answered.contains(from) => {
+                if let Some(id) = self.holding(to) {
+                    self.get_mut(id).schedule.hear(from, origin);
+                }
+            }
             _ => {}
         }
         Ok(())
@@ -321,6 +348,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         piece: &Piece,
         read: impl FnOnce(Option<&mut [u8]>) -> usize,
     ) -> usize {
+        self.now = now;
         let answered = self.answered.contains(from);
         let id = self.holding(piece.part.to).filter(|&id| self.get(id).fits(piece));
         let Some((id, place)) =
@@ -350,9 +378,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.ids().for_each(|id| self.get_mut(id).link_up(peer, is_new));
         if is_new {
             self.figures.shared_rounds[peer.index()] = 0;
+            self.figures.clocks.forget(peer);
         }
         self.answers_due = self.answers_due.with(peer) & self.called;
-        self.reports_due[peer.index()] = self.occupied;
+        self.reports_due[peer.index()] = self.present();
         self.data_due.insert(peer);
     }
 

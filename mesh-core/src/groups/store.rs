@@ -31,7 +31,7 @@ pub(super) struct Layout {
 
 impl Layout {
     pub(super) fn new(shape: Shape, roster_size: usize) -> Option<Self> {
-        let Shape { part_capacity, state_len, step_len } = shape;
+        let Shape { part_capacity, state_len, step_len, .. } = shape;
         let lengths = state_len.next_multiple_of(CACHE_LINE);
         let result = lengths + (4 * roster_size).next_multiple_of(CACHE_LINE);
         let all_parts = part_capacity.checked_mul(roster_size)?;
@@ -65,7 +65,7 @@ impl Layout {
 
     /// Whether each peer gets only its shard of the part.
     pub(super) fn scatters(&self, part: &Part) -> bool {
-        matches!(part.operation, Operation::AllReduce(..)) && part.len >= self.scatter_from
+        matches!(part.operation, Some(Operation::AllReduce(..))) && part.len >= self.scatter_from
     }
 
     /// The result to write, beside a reader of the parts that go into it.

@@ -1,8 +1,10 @@
 //! What a host tells the core about a group, and what it hears back.
 
-use crate::limits::{MAX_GROUP_NAME, MAX_RESULT, MAX_STATE};
+use core::time::Duration;
+
+use crate::limits::{MAX_GROUP_NAME, MAX_PERIOD, MAX_RESULT, MAX_STATE};
 use crate::wire::Shape;
-use crate::{Epoch, MemberSet, Round};
+use crate::{Epoch, Instant, MemberId, MemberSet, Operation, Round};
 
 use super::store::Layout;
 
@@ -35,6 +37,21 @@ pub struct GroupSpec<'a> {
     /// If set, a declared participant that has left the fleet since the view with this number is
     /// not waited for.
     pub declared_in_view: Option<u64>,
+    /// A round starts this often. The same for all participants.
+    pub period: Option<Duration>,
+    /// How long the others wait for this participant's part, and what is done then. It takes a
+    /// host that runs apart from the participant, as a daemon does.
+    pub deadline: Option<(Duration, OnLate)>,
+}
+
+/// What becomes of a participant that misses its deadline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnLate {
+    /// The round completes without its part. It stays in, and still gets every result.
+    Skip,
+    /// It is evicted.
+    Drop,
 }
 
 impl<'a> GroupSpec<'a> {
@@ -47,6 +64,8 @@ impl<'a> GroupSpec<'a> {
             state_len: 0,
             step_len: 1 << 20,
             declared_in_view: None,
+            period: None,
+            deadline: None,
         }
     }
 
@@ -56,12 +75,27 @@ impl<'a> GroupSpec<'a> {
         Self { state_len: len, ..self }
     }
 
+    /// The same group with a [period](Self::period).
+    #[must_use]
+    pub fn with_period(self, period: Duration) -> Self {
+        Self { period: Some(period), ..self }
+    }
+
+    /// The same group with a [deadline](Self::deadline) for this participant.
+    #[must_use]
+    pub fn with_deadline(self, deadline: Duration, on_late: OnLate) -> Self {
+        Self { deadline: Some((deadline, on_late)), ..self }
+    }
+
     /// The bytes of memory that the group needs in a roster of this size.
     pub fn memory_len(&self, roster_size: usize) -> Result<usize, JoinError> {
+        let mut times = self.period.into_iter().chain(self.deadline.map(|(time, _)| time));
         if !(1..=MAX_GROUP_NAME).contains(&self.name.len()) || self.name.contains('\0') {
             Err(JoinError::Name)
         } else if self.part_capacity > MAX_RESULT || self.state_len > MAX_STATE {
             Err(JoinError::TooLarge)
+        } else if times.any(|time| !(Duration::from_micros(1)..=MAX_PERIOD).contains(&time)) {
+            Err(JoinError::Time)
         } else if !MemberSet::first(roster_size).covers(self.participants) {
             Err(JoinError::NotInRoster)
         } else {
@@ -74,6 +108,7 @@ impl<'a> GroupSpec<'a> {
             part_capacity: self.part_capacity,
             state_len: self.state_len,
             step_len: self.step_len,
+            period: self.period.unwrap_or_default(),
         }
     }
 }
@@ -88,6 +123,9 @@ pub enum JoinError {
     /// The part capacity or the state is past its limit.
     #[error("a part is at most {MAX_RESULT} bytes (MAX_RESULT), a state {MAX_STATE} (MAX_STATE)")]
     TooLarge,
+    /// The period or the deadline is out of range.
+    #[error("a period or a deadline is from 1 microsecond to 1 hour (MAX_PERIOD)")]
+    Time,
     /// A declared participant is not in the roster.
     #[error("a declared participant is not in the roster")]
     NotInRoster,
@@ -128,7 +166,7 @@ pub enum Notice {
     /// The group may have gone on without it, and its last result is void unless it was stable. It
     /// is let in again with no further call.
     Evicted,
-    /// It is not let in: these members joined with another part capacity or state length.
+    /// It is not let in: these members joined with another part capacity, state length or period.
     Refused(MemberSet),
 }
 
@@ -154,10 +192,26 @@ pub struct Completion {
     pub round: Round,
     /// Its epoch.
     pub epoch: Epoch,
-    /// Whose parts are in it.
+    /// Whose parts are in it. A participant that was skipped is not, and gets the result too.
     pub participants: MemberSet,
     /// Why it has no result, if it has none.
     pub error: Option<RoundError>,
+    /// What the parts agreed on, if they did.
+    pub operation: Option<Operation>,
+}
+
+/// One participant's part in a completed round, as this member saw it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Arrival {
+    /// Whose it is.
+    pub member: MemberId,
+    /// When it had come or, if it is ours, was published.
+    pub at: Instant,
+    /// How long after the round's start there it was published.
+    pub computed: Duration,
+    /// Whether word that it was late came in its place.
+    pub skipped: bool,
 }
 
 /// Why a round has no result. The group goes on with the next.
@@ -173,4 +227,7 @@ pub enum RoundError {
     /// The parts of an all-gather together pass the limit.
     #[error("the result would be over {MAX_RESULT} bytes (MAX_RESULT)")]
     TooLarge,
+    /// Those that were in time have been lost.
+    #[error("every part of the round was late or lost")]
+    Empty,
 }

@@ -37,10 +37,10 @@ pub(super) fn decide(
     fresh: Epoch,
 ) -> Verdict {
     let progress = |&member: &MemberId| {
-        let Report { standing, position, .. } = report(member);
+        let Report { standing, position, behind, .. } = report(member);
         // A holder may have missed a verdict, but never a round that another holder lacks too.
         let recency = if standing == Standing::Doubted { position.view } else { u64::MAX };
-        (recency, position.completed, Reverse(member))
+        (recency, position.completed, !behind, Reverse(member))
     };
     let with_state = present.filter(|member| report(member).standing != Standing::Newcomer);
     let Some(donor) = with_state.iter().max_by_key(progress) else {
@@ -137,6 +137,16 @@ mod tests {
         assert_eq!(verdict(&[both, both]), course(FRESH, 0, 0, [0b11, 0, 0]));
         let larger = Report { shape: Shape { part_capacity: 1, ..both.shape }, ..both };
         assert_eq!(verdict(&[both, larger]), Verdict::Discord);
+    }
+
+    #[test]
+    fn a_participant_that_is_behind_is_the_donor_only_if_no_other_can_be() {
+        let behind = Report { behind: true, ..at(Standing::Holder, 1, 4) };
+        assert_eq!(verdict(&[behind, at(Standing::Holder, 1, 4)]), course(OLD, 4, 1, [0b11, 0, 0]));
+        assert_eq!(
+            verdict(&[behind, at(Standing::Holder, 1, 3)]),
+            course(OLD, 4, 0, [0b11, 0b10, 0])
+        );
     }
 
     #[test]

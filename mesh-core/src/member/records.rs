@@ -67,7 +67,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             participants: group.participants.bits(),
             owing: debt.map_or(0, |debt| debt.members.bits()),
             waited_ns: debt.map_or(0, |debt| nanos(now - debt.since)),
-            reserved: [0; 5],
+            period_ns: nanos(group.shape.period),
+            reserved: [0; 3],
             sequence: 0,
         }
     }

@@ -80,6 +80,7 @@ macro_rules! fields {
 pub(super) use fields;
 
 travels_as!(u8 as [u8; 1], u8::to_le_bytes, |bytes| Some(u8::from_le_bytes(bytes)));
+travels_as!(u16 as [u8; 2], u16::to_le_bytes, |bytes| Some(u16::from_le_bytes(bytes)));
 travels_as!(u32 as [u8; 4], u32::to_le_bytes, |bytes| Some(u32::from_le_bytes(bytes)));
 travels_as!(u64 as [u8; 8], u64::to_le_bytes, |bytes| Some(u64::from_le_bytes(bytes)));
 travels_as!(bool as u8, u8::from, |byte| Some(byte != 0));
@@ -89,8 +90,23 @@ travels_as!(Instant as u64, |instant| instant.0, |ns| Some(Instant(ns)));
 travels_as!(Incarnation as u64, |incarnation| incarnation.0, |word| Some(Incarnation(word)));
 travels_as!(Round as u64, |round| round.0, |number| Some(Round(number)));
 travels_as!(Epoch as u64, |epoch| epoch.0, |word| Some(Epoch(word)));
-travels_as!(Operation as u32, Operation::code, Operation::from_code);
 fields!(ViewId: number, proposer);
+
+/// [`Operation::code`] in 16 bits: 4 of the kind, 6 of the next byte and 6 of the third. 0 is none.
+impl Codec for Option<Operation> {
+    fn put(&self, head: &mut Head) {
+        let [kind, second, third, _] = self.map_or(0, Operation::code).to_le_bytes().map(u16::from);
+        (kind | second << 4 | third << 10).put(head);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Option<Self> {
+        match u32::from(reader.take::<u16>()?) {
+            0 => Some(None),
+            bits => Operation::from_code(bits & 15 | (bits >> 4 & 63) << 8 | (bits >> 10) << 16)
+                .map(Some),
+        }
+    }
+}
 
 impl Codec for MemberSet {
     fn put(&self, head: &mut Head) {

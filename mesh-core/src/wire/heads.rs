@@ -1,7 +1,10 @@
 //! The head of every frame but JOIN.
 
+use core::time::Duration;
+
 use super::Head;
 use super::codec::{Codec, Reader, fields, travels_as};
+use crate::ids::nanos;
 use crate::limits::MAX_GROUP_NAME;
 use crate::{Epoch, Instant, MemberId, MemberSet, Operation, Round, RoundError, ViewId};
 
@@ -15,6 +18,15 @@ pub(crate) struct Beat {
     pub ping: Instant,
 }
 fields!(Beat: rounds, waiting_for, ping);
+
+/// The answer to a beat's ping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Echo {
+    pub ping: Instant,
+    /// The sender's.
+    pub clock: Instant,
+}
+fields!(Echo: ping, clock);
 
 /// All that a member thinks about membership. It is sent whenever it changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -92,8 +104,10 @@ pub(crate) struct Shape {
     pub part_capacity: usize,
     pub state_len: usize,
     pub step_len: usize,
+    /// Zero for none.
+    pub period: Duration,
 }
-fields!(Shape: part_capacity, state_len, step_len);
+fields!(Shape: part_capacity, state_len, step_len, period);
 
 /// How far a participant has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -115,6 +129,8 @@ pub(crate) struct Report {
     /// Who must have arrived before the group is founded.
     pub awaited: MemberSet,
     pub closing: bool,
+    /// Its latest part was skipped, so it may be slow to hand its state over.
+    pub behind: bool,
 }
 
 /// A report, with the roll call and the group that it is for.
@@ -125,7 +141,25 @@ pub(crate) struct NamedReport {
     pub report: Report,
 }
 fields!(NamedReport: roll, name, report);
-fields!(Report: ticket, standing, position, shape, awaited, closing);
+fields!(Report: ticket, standing, position, shape, awaited, closing, behind);
+
+/// Nanoseconds in 16 bits, rounded down: the low 11 shifted left by the high 5.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Lapse(u16);
+travels_as!(Lapse as u16, |lapse| lapse.0, |bits| Some(Lapse(bits)));
+
+impl From<Duration> for Lapse {
+    fn from(span: Duration) -> Self {
+        let shift = u64::from((nanos(span) >> 10).max(1).ilog2());
+        Self(u16::try_from(shift << 11 | nanos(span) >> shift).unwrap_or(u16::MAX))
+    }
+}
+
+impl From<Lapse> for Duration {
+    fn from(Lapse(bits): Lapse) -> Self {
+        Self::from_nanos(u64::from(bits & 0x7ff) << (bits >> 11))
+    }
+}
 
 /// The payload is a piece of the sender's part in a round, or of its reduced shard.
 ///
@@ -136,7 +170,10 @@ pub(crate) struct Part {
     pub to: Ticket,
     pub from: Ticket,
     pub round: Round,
-    pub operation: Operation,
+    /// `None` in place of a part that was late.
+    pub operation: Option<Operation>,
+    /// From the round's start at its sender until it was published.
+    pub computed: Lapse,
     /// Of the whole part.
     pub len: usize,
     pub offset: usize,
@@ -146,15 +183,21 @@ pub(crate) struct Part {
     /// The length of the piece, if it follows the frame instead of being its payload.
     pub trailing: usize,
 }
-fields!(Part: to, from, round, operation, len, offset, start, end, trailing);
+fields!(Part: to, from, round, operation, computed, len, offset, start, end, trailing);
 
 impl Part {
-    pub(crate) fn whole(own: Ticket, round: Round, operation: Operation, len: usize) -> Self {
+    pub(crate) fn whole(
+        own: Ticket,
+        round: Round,
+        operation: Option<Operation>,
+        len: usize,
+    ) -> Self {
         Self {
             to: own,
             from: own,
             round,
             operation,
+            computed: Lapse::default(),
             len,
             offset: 0,
             start: 0,
@@ -185,8 +228,9 @@ pub(crate) struct Outcome {
     pub participants: MemberSet,
     pub error: Option<RoundError>,
     pub len: usize,
+    pub operation: Option<Operation>,
 }
-fields!(Outcome: participants, error, len);
+fields!(Outcome: participants, error, len, operation);
 
 impl Codec for Option<RoundError> {
     fn put(&self, head: &mut Head) {
@@ -195,6 +239,7 @@ impl Codec for Option<RoundError> {
             Some(RoundError::Mismatch(culprits)) => (1, culprits),
             Some(RoundError::RootLost) => (2, MemberSet::EMPTY),
             Some(RoundError::TooLarge) => (3, MemberSet::EMPTY),
+            Some(RoundError::Empty) => (4, MemberSet::EMPTY),
         };
         code.put(head);
         culprits.put(head);
@@ -206,6 +251,7 @@ impl Codec for Option<RoundError> {
             (1, culprits) => Some(Some(RoundError::Mismatch(culprits))),
             (2, _) => Some(Some(RoundError::RootLost)),
             (3, _) => Some(Some(RoundError::TooLarge)),
+            (4, _) => Some(Some(RoundError::Empty)),
             _ => None,
         }
     }
@@ -219,3 +265,12 @@ pub(crate) struct Handover {
     pub outcome: Outcome,
 }
 fields!(Handover: to, offset, outcome);
+
+/// A paced group's schedule, from its timekeeper.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tempo {
+    pub to: Ticket,
+    /// The start of round 0 on the sender's clock, wrapping.
+    pub origin: u64,
+}
+fields!(Tempo: to, origin);

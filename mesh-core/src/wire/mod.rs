@@ -14,7 +14,7 @@ use codec::{Codec, Reader};
 pub(crate) use heads::*;
 pub use join::{Join, Refusal};
 
-use crate::{Instant, MemberSet};
+use crate::MemberSet;
 
 /// Changes only when growing at the end will not do. Members that differ in it do not link.
 pub(crate) const VERSION: u32 = 1;
@@ -36,6 +36,7 @@ const ROLL: u8 = 8;
 const PART: u8 = 9;
 const HANDOVER: u8 = 10;
 const SHARD: u8 = 11;
+const TEMPO: u8 = 12;
 
 /// A peer sent what no member would. The host closes the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,7 +46,7 @@ pub struct Malformed;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {
     Beat(Beat),
-    Echo(Instant),
+    Echo(Echo),
     Goodbye { halt: bool },
     Stance(Stance),
     View(ViewHead, &'a [u8]),
@@ -53,6 +54,7 @@ pub(crate) enum Frame<'a> {
     Roll(Roll),
     Part(Stage, Part, &'a [u8]),
     Handover(Handover, &'a [u8]),
+    Tempo(Tempo),
 }
 
 impl<'a> Frame<'a> {
@@ -71,6 +73,7 @@ impl<'a> Frame<'a> {
             PART => head.take().map(|part| Self::Part(Stage::Part, part, payload)),
             SHARD => head.take().map(|part| Self::Part(Stage::Reduced, part, payload)),
             HANDOVER => head.take().map(|handover| Self::Handover(handover, payload)),
+            TEMPO => head.take().map(Self::Tempo),
             _ => return Ok(None),
         };
         parsed.map(Some).ok_or(Malformed)
@@ -79,7 +82,7 @@ impl<'a> Frame<'a> {
     pub(crate) fn encode(&self) -> Transmit<'a> {
         match *self {
             Self::Beat(beat) => Transmit::new(BEAT, &beat, &[]),
-            Self::Echo(ping) => Transmit::new(ECHO, &ping, &[]),
+            Self::Echo(echo) => Transmit::new(ECHO, &echo, &[]),
             Self::Goodbye { halt } => Transmit::new(GOODBYE, &halt, &[]),
             Self::Stance(stance) => Transmit::new(STANCE, &stance, &[]),
             Self::View(view, payload) => Transmit::new(VIEW, &view, payload),
@@ -88,6 +91,7 @@ impl<'a> Frame<'a> {
             Self::Part(Stage::Part, part, payload) => Transmit::new(PART, &part, payload),
             Self::Part(Stage::Reduced, part, payload) => Transmit::new(SHARD, &part, payload),
             Self::Handover(handover, payload) => Transmit::new(HANDOVER, &handover, payload),
+            Self::Tempo(tempo) => Transmit::new(TEMPO, &tempo, &[]),
         }
     }
 

@@ -7,7 +7,7 @@ use super::*;
 use crate::limits::{MAX_FRAME, MAX_MEMBERS, MIN_FRAME};
 use crate::status::{BACKEND_CPU, BACKEND_CUDA, pad};
 use crate::{Config, ElementType, Epoch, Incarnation, MemberId, Operation, Quorum, Reduction};
-use crate::{Round, RoundError, ViewId};
+use crate::{Instant, Round, RoundError, ViewId};
 
 const ROSTER: MemberSet = MemberSet::first(3);
 
@@ -39,17 +39,33 @@ fn samples() -> Vec<Frame<'static>> {
         ticket: Ticket(0x101),
         standing: Standing::Doubted,
         position: Position { epoch: Epoch(6), view: 8, completed: Round(40) },
-        shape: Shape { part_capacity: 64, state_len: 8, step_len: 128 },
+        shape: Shape {
+            part_capacity: 64,
+            state_len: 8,
+            step_len: 128,
+            period: Duration::from_micros(100),
+        },
         awaited: set,
         closing: true,
+        behind: true,
     };
-    let operation = Operation::AllReduce(Reduction::Max, ElementType::Bf16);
+    let operation = Some(Operation::AllReduce(Reduction::Max, ElementType::Bf16));
     let (to, from) = (Ticket(0x200), Ticket(0x301));
-    let part = Part { to, offset: 2, ..Part::whole(from, Round(41), operation, 6) };
-    let outcome = Outcome { participants: ROSTER, error: Some(RoundError::Mismatch(set)), len: 2 };
+    let part = Part {
+        to,
+        offset: 2,
+        computed: Duration::from_millis(5).into(),
+        ..Part::whole(from, Round(41), operation, 6)
+    };
+    let outcome = Outcome {
+        participants: ROSTER,
+        error: Some(RoundError::Mismatch(set)),
+        len: 2,
+        operation: Some(Operation::Broadcast(MemberId::new(63).unwrap())),
+    };
     vec![
         Frame::Beat(Beat { rounds: 12, waiting_for: Some(MemberId::FIRST), ping: Instant(4) }),
-        Frame::Echo(Instant(4)),
+        Frame::Echo(Echo { ping: Instant(4), clock: Instant(9) }),
         Frame::Goodbye { halt: true },
         Frame::Stance(Stance {
             hears: ROSTER,
@@ -68,6 +84,8 @@ fn samples() -> Vec<Frame<'static>> {
         Frame::Part(Stage::Part, part, b"part"),
         Frame::Part(Stage::Reduced, Part { start: 2, ..part }, b"part"),
         Frame::Handover(Handover { to, offset: 64, outcome }, b"state"),
+        Frame::Part(Stage::Part, Part::whole(from, Round(42), None, 0), b""),
+        Frame::Tempo(Tempo { to, origin: u64::MAX }),
     ]
 }
 
@@ -109,12 +127,21 @@ fn a_member_outside_the_roster_is_malformed() {
     assert_eq!(Frame::parse(&bytes(&stranger.encode()), ROSTER), Err(Malformed));
 }
 
+#[test]
+fn a_lapse_is_short_by_under_a_thousandth_until_it_saturates() {
+    let kept = |ns| Duration::from(Lapse::from(Duration::from_nanos(ns))).as_nanos();
+    for ns in (0..42).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + (1 << bit) / 3]) {
+        assert!((u128::from(ns - ns / 1024)..=ns.into()).contains(&kept(ns)), "{ns}");
+    }
+    assert_eq!(kept(u64::MAX), 2047 << 31);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn whatever_parses_encodes_to_the_same_frame(
-        kind in 0..13_u8,
+        kind in 0..14_u8,
         head in prop::collection::vec(prop_oneof![9 => Just(0_u8), 1 => 0..8_u8], 0..160),
     ) {
         if let Ok(Some(frame)) = Frame::parse(&framed(kind, &head, b"xy"), MemberSet::first(64)) {

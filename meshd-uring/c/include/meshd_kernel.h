@@ -69,9 +69,13 @@ MESHD_DEVICE_ meshd_code meshd_kernel_poll(void *mailbox, meshd_outcome *outcome
         return meshd_acquire_(mailbox, MESHD_DAEMON_LOST) ? MESHD_NO_DAEMON : MESHD_TIMED_OUT;
     }
     switch (MESHD_FIELD_(mailbox, uint32_t, MESHD_REPLY_KIND)) {
-    case MESHD_KIND_RESULT: break;
+    case MESHD_KIND_RESULT:
+        // A part that was skipped would not have matched.
+        if (MESHD_FIELD_(mailbox, uint64_t, MESHD_REPLY_CULPRITS)) return MESHD_ROUND_FAILED;
+        break;
     case MESHD_KIND_EVICTED: return MESHD_EVICTED;
     case MESHD_KIND_MISMATCH:
+    case MESHD_KIND_EMPTY:
     case MESHD_KIND_ROOT_LOST:
     case MESHD_KIND_TOO_LARGE: return MESHD_ROUND_FAILED;
     default: return MESHD_INVALID;
@@ -87,6 +91,13 @@ MESHD_DEVICE_ meshd_code meshd_kernel_poll(void *mailbox, meshd_outcome *outcome
         outcome->lengths = operation == MESHD_ALL_GATHER ? lengths : NULL;
     }
     return MESHD_OK;
+}
+
+// As meshd_await_start, with no wait: whether the next round has started.
+MESHD_DEVICE_ bool meshd_kernel_has_started(void *mailbox) {
+    uint32_t answered = MESHD_FIELD_(mailbox, uint32_t, MESHD_REPLY_SEQUENCE);
+    return MESHD_FIELD_(mailbox, uint64_t, MESHD_REPLY_START_NS) == 0 ||
+           meshd_acquire_(mailbox, MESHD_STARTED) == answered || meshd_acquire_(mailbox, MESHD_DAEMON_LOST);
 }
 
 // Publishes the first len bytes of meshd_kernel_part. It is MESHD_INVALID while a round is in

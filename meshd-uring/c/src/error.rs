@@ -24,6 +24,8 @@ pub enum Code {
     MeshdTimedOut = 5,
     /// The round failed for all participants alike, and the next may follow.
     MeshdRoundFailed = 6,
+    /// The port's maker is done with it.
+    MeshdClosed = 7,
 }
 
 thread_local! {
@@ -46,6 +48,7 @@ pub(crate) fn report(call: impl FnOnce() -> Result<(), Error>) -> Code {
         Error::Evicted => Code::MeshdEvicted,
         Error::TimedOut => Code::MeshdTimedOut,
         Error::Round(_) => Code::MeshdRoundFailed,
+        Error::Closed => Code::MeshdClosed,
         _ => Code::MeshdSetup,
     }
 }

@@ -39,7 +39,7 @@ pub struct Outcome {
     pub round: u64,
     /// Its epoch.
     pub epoch: u64,
-    /// Whose parts are in it.
+    /// Whose parts are in it. Ours is not if it was late and skipped.
     pub participants: u64,
     /// The result, aligned to 64 bytes.
     pub bytes: *const c_void,
@@ -114,6 +114,20 @@ pub extern "C" fn meshd_enter(group: Option<&mut Group>, entry: Option<&mut *con
         entry.into_iter().for_each(|entry| *entry = kept);
         Ok(())
     })
+}
+
+/// In a group with a period: waits for the next round's start. An earlier part waits for that too,
+/// so this is for reading inputs on time.
+#[unsafe(no_mangle)]
+pub extern "C" fn meshd_await_start(group: Option<&mut Group>) -> Code {
+    report(|| required(group)?.participant.await_start())
+}
+
+/// Whether the next round has gone on without this participant already. It still runs that round to
+/// get the result, but nobody reads the bytes of its part.
+#[unsafe(no_mangle)]
+pub extern "C" fn meshd_is_behind(group: &Group) -> bool {
+    group.participant.is_behind()
 }
 
 /// meshd_start, and then meshd_wait.

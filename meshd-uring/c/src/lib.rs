@@ -5,6 +5,7 @@
 
 mod error;
 mod group;
+mod port;
 mod spec;
 mod status;
 

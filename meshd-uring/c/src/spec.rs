@@ -1,9 +1,10 @@
 //! The one struct that the caller fills, which may be older or newer than ours.
 
 use std::ffi::{CStr, c_char};
+use std::time::Duration;
 
 use meshd_uring::attached::{Participant, foreign};
-use meshd_uring::{Error, GroupSpec, MemberSet};
+use meshd_uring::{Error, GroupSpec, MemberSet, OnLate};
 
 /// What a participant declares when it joins. Fields that are not set must be zero.
 #[repr(C)]
@@ -21,6 +22,13 @@ pub struct Spec {
     pub state_len: usize,
     /// The daemon's directory. With NULL, it is MESH_DIR or else /dev/shm/mesh-UID.
     pub dir: *const c_char,
+    /// A round starts this often, or with 0 at once. The same for all participants.
+    pub period_ns: u64,
+    /// How long the others wait for this participant's part, or with 0 for ever.
+    pub deadline_ns: u64,
+    /// MESHD_SKIP: rounds then complete without its part, and it still gets every result.
+    /// MESHD_DROP: it is evicted.
+    pub on_late: u64,
 }
 
 /// Far above any size that the struct will reach, so a larger one was never set.
@@ -49,6 +57,16 @@ pub(crate) unsafe fn join(spec: *const Spec) -> Result<Participant, Error> {
         0 => foreign::roster(&dir)?,
         bits => MemberSet::from_bits(bits),
     };
-    let declared = GroupSpec::new(name, participants, spec.part_capacity);
+    let on_late = match spec.on_late {
+        0 => OnLate::Skip,
+        1 => OnLate::Drop,
+        _ => {
+            return Err(Error::Misuse("the spec's on_late is wrong; use MESHD_SKIP or MESHD_DROP"));
+        }
+    };
+    let time = |nanoseconds| (nanoseconds != 0).then(|| Duration::from_nanos(nanoseconds));
+    let mut declared = GroupSpec::new(name, participants, spec.part_capacity);
+    declared.period = time(spec.period_ns);
+    declared.deadline = time(spec.deadline_ns).map(|deadline| (deadline, on_late));
     Participant::join(dir, &declared.with_state(spec.state_len))
 }

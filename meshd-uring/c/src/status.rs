@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use meshd_uring::status::{self, Block, GroupRecord, MemberRecord};
+use meshd_uring::status::{self, Block, GroupRecord, MemberRecord, TailRecord};
 
 use crate::error::{Code, report, required};
 
@@ -38,6 +38,12 @@ pub struct Status {
     pub groups: *const GroupRecord,
     /// How many those are.
     pub group_count: usize,
+    /// How each member has kept time in those, and in the last four that it has left.
+    pub tails: *const TailRecord,
+    /// How many those are.
+    pub tail_count: usize,
+    /// The longest that its loop was kept from its sockets.
+    pub worst_stall_ns: u64,
 }
 
 /// Maps and verifies the status block in dir, and sets *block, to NULL on failure. dir may be NULL,
@@ -80,6 +86,9 @@ pub extern "C" fn meshd_status_read(
             member_count: read.members.len(),
             groups: read.groups.as_ptr(),
             group_count: read.groups.len(),
+            tails: read.tails.as_ptr(),
+            tail_count: read.tails.len(),
+            worst_stall_ns: read.worst_stall.as_nanos().try_into().unwrap_or(u64::MAX),
         };
         *place = &block.latest.insert((status, read)).0;
         Ok(())

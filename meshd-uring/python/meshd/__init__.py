@@ -1,6 +1,7 @@
 """Take part in mesh's rounds through the daemon on this machine."""
 
 from meshd._errors import (
+    ClosedError,
     Error,
     EvictedError,
     MisuseError,
@@ -9,10 +10,13 @@ from meshd._errors import (
     SetupError,
     TimedOutError,
 )
-from meshd._group import Entry, Group, Outcome
-from meshd._status import GroupStatus, MemberStatus, Status, status
+from meshd._group import Entry, Group
+from meshd._native import Outcome
+from meshd._port import Port, PortCounts, Record
+from meshd._status import GroupStatus, MemberStatus, Status, Tail, status
 
 __all__ = [
+    "ClosedError",
     "Entry",
     "Error",
     "EvictedError",
@@ -22,9 +26,13 @@ __all__ = [
     "MisuseError",
     "NoDaemonError",
     "Outcome",
+    "Port",
+    "PortCounts",
+    "Record",
     "RoundError",
     "SetupError",
     "Status",
+    "Tail",
     "TimedOutError",
     "status",
 ]

@@ -28,5 +28,9 @@ class RoundError(Error):
     """The round failed for all participants alike, and the next may follow."""
 
 
+class ClosedError(Error):
+    """The port's maker is done with it."""
+
+
 class MisuseError(Error):
     """The call came at the wrong time, and did nothing."""

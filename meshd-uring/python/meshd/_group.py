@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 
 from meshd import _native
+from meshd._native import Outcome
 
 if TYPE_CHECKING:
     from meshd._native import _Array as Array
@@ -33,32 +31,6 @@ class Entry:
     """Whether the group's state came with it. If not, the participant goes on with its own."""
 
 
-# Not frozen, since a frozen one is several times slower to make.
-@dataclass(slots=True, eq=False)
-class Outcome:
-    """A completed round. It is stable once the next has completed."""
-
-    round: int
-    """Its number."""
-    epoch: int
-    """Its epoch."""
-    participants: tuple[int, ...]
-    """Whose parts are in it, in member order."""
-    result: NDArray[Any]
-    """What was filled of `out`, or else a new array of the part's type."""
-    lengths: tuple[int, ...]
-    """After an all-gather, the bytes in each of those parts. Otherwise it is empty."""
-
-    def part(self, member: int) -> NDArray[Any]:
-        """After an all-gather: the part of `member`, as a flat view of the result."""
-        if not self.lengths or member not in self.participants:
-            raise KeyError(f"round {self.round} gathered no part from member {member}")
-        place = self.participants.index(member)
-        start = sum(self.lengths[:place])
-        flat = self.result.reshape(-1).view(np.uint8)
-        return flat[start : start + self.lengths[place]].view(self.result.dtype)
-
-
 class Group:
     """This process's place in a group that its daemon serves. A `with` block leaves it at its end.
 
@@ -76,6 +48,9 @@ class Group:
         part_capacity: int,
         state_len: int = 0,
         participants: Iterable[int] | None = None,
+        period: float | None = None,
+        deadline: float | None = None,
+        on_late: Literal["skip", "drop"] = "skip",
         dir: str | PathLike[str] | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -89,12 +64,17 @@ class Group:
             state_len: The bytes of state that newcomers are handed. The same for all participants.
             participants: The group starts once these members have joined, and anyone may enter
                 after that. With None, it is every member in the roster.
+            period: A round starts every so many seconds. The same for all participants.
+            deadline: How many seconds the others wait for our part.
+            on_late: With "skip", rounds then complete without it, and we still get every result.
+                With "drop", we are evicted.
             dir: The daemon's directory. With None, it is `MESH_DIR` or else `/dev/shm/mesh-UID`.
             timeout: The first value of `timeout`.
         """
         self.timeout = timeout
         declared = None if participants is None else list(participants)
-        self._native = _native.Participant(name, declared, part_capacity, state_len, dir)
+        timing = (period, deadline, on_late)
+        self._native = _native.Participant(name, declared, part_capacity, state_len, timing, dir)
         self._regions = self._native.regions()
 
     @property
@@ -144,6 +124,21 @@ class Group:
         If the group is under way, its state replaces ours. After a timeout, another call waits on.
         """
         return Entry(*self._native.enter(self._timeout))
+
+    def await_start(self) -> None:
+        """In a group with a period: waits for the next round's start.
+
+        An earlier part waits for that too, so this is for reading inputs on time.
+        """
+        self._native.await_start(self._timeout)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the next round has gone on without us already.
+
+        We still run that round to get its result, but nobody reads the values in our part.
+        """
+        return self._native.is_behind()
 
     def all_reduce(
         self,

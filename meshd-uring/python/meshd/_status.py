@@ -56,6 +56,36 @@ class GroupStatus:
     """Who owes the next round, or has yet to arrive."""
     waited_us: int
     """How long they have been waited for."""
+    period_us: float | None
+    """How often a round starts, if it has a period."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tail:
+    """How a member has kept time in a group. A wait is from a round's first part to its own."""
+
+    group: str
+    """The group's name."""
+    member: int
+    """The member's id."""
+    ended: bool
+    """Whether the status's own member has left the group."""
+    rounds: int
+    """The rounds counted."""
+    missed: int
+    """The deadlines that it missed."""
+    worst_us: float
+    """The longest wait for it."""
+    worst_round: int
+    """The round of that wait."""
+    worst_computing_us: float
+    """How long it computed in that round."""
+    computing_us: float
+    """The mean time from a round's start until it published."""
+    transit_us: float
+    """The mean of the rest of the time until its part was here."""
+    histogram: tuple[int, ...]
+    """Bucket k counts the other waits that were under 2**k microseconds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +106,10 @@ class Status:
     """The whole roster, by member id."""
     groups: tuple[GroupStatus, ...]
     """The groups that it has a participant in."""
+    tails: tuple[Tail, ...]
+    """For those groups, and the last four that it has left."""
+    worst_stall_us: float
+    """The longest that its loop was kept from its sockets."""
 
 
 def status(dir: str | PathLike[str] | None = None) -> Status:
@@ -86,4 +120,5 @@ def status(dir: str | PathLike[str] | None = None) -> Status:
     fields = _native.read_status(dir)
     fields["members"] = tuple(MemberStatus(**member) for member in fields["members"])
     fields["groups"] = tuple(GroupStatus(**group) for group in fields["groups"])
+    fields["tails"] = tuple(Tail(**tail) for tail in fields["tails"])
     return Status(**fields)

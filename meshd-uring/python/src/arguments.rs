@@ -1,6 +1,8 @@
 //! Python's numbers and words as the library's types, or an error that says what is wanted.
 
-use meshd_uring::{ElementType, MemberId, Reduction};
+use std::time::Duration;
+
+use meshd_uring::{ElementType, MemberId, OnLate, Reduction};
 use pyo3::PyResult;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 
@@ -17,6 +19,19 @@ pub(crate) fn member(id: i64) -> PyResult<MemberId> {
 
 pub(crate) fn size(bytes: i64) -> PyResult<usize> {
     bytes.try_into().or_else(|_| refuse(format!("a size cannot be {bytes}; give 0 bytes or more")))
+}
+
+pub(crate) fn time(seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds)
+        .or_else(|_| refuse(format!("a time cannot be {seconds}; give seconds above 0")))
+}
+
+pub(crate) fn on_late(name: &str) -> PyResult<OnLate> {
+    match name {
+        "skip" => Ok(OnLate::Skip),
+        "drop" => Ok(OnLate::Drop),
+        _ => refuse(format!("on_late cannot be {name:?}; choose skip or drop")),
+    }
 }
 
 pub(crate) fn reduction(name: &str) -> PyResult<Reduction> {

@@ -4,6 +4,7 @@ use meshd_uring::{Error, JoinError, PublishError};
 use pyo3::exceptions::PyValueError;
 use pyo3::{PyErr, import_exception};
 
+import_exception!(meshd, ClosedError);
 import_exception!(meshd, EvictedError);
 import_exception!(meshd, MisuseError);
 import_exception!(meshd, NoDaemonError);
@@ -16,13 +17,14 @@ pub(crate) fn raise(error: Error) -> PyErr {
     match error {
         Error::Publish(PublishError::OutOfTurn) | Error::Misuse(_) => MisuseError::new_err(text),
         Error::Publish(_)
-        | Error::Join(JoinError::Name | JoinError::TooLarge | JoinError::NotInRoster) => {
-            PyValueError::new_err(text)
-        }
+        | Error::Join(
+            JoinError::Name | JoinError::TooLarge | JoinError::Time | JoinError::NotInRoster,
+        ) => PyValueError::new_err(text),
         Error::NoDaemon(_) => NoDaemonError::new_err(text),
         Error::Evicted => EvictedError::new_err(text),
         Error::TimedOut => TimedOutError::new_err(text),
         Error::Round(_) => RoundError::new_err(text),
+        Error::Closed => ClosedError::new_err(text),
         _ => SetupError::new_err(text),
     }
 }

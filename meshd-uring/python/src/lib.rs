@@ -3,10 +3,13 @@
 mod arguments;
 mod buffer;
 mod error;
+mod outcome;
 mod participant;
+mod port;
 mod region;
 mod round;
 mod status;
+mod waiting;
 
 use meshd_uring::MemberSet;
 use pyo3::prelude::*;
@@ -16,7 +19,11 @@ use pyo3::types::PyTuple;
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::outcome::Outcome;
+    #[pymodule_export]
     use crate::participant::Participant;
+    #[pymodule_export]
+    use crate::port::Port;
     #[pymodule_export]
     use crate::status::read_status;
 }

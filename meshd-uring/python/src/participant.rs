@@ -1,23 +1,19 @@
 //! A participant whose waits release the GIL and answer signals.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, TryLockError};
-use std::time::{Duration, Instant};
 
 use meshd_uring::attached::foreign::{self, Memory};
 use meshd_uring::{Error, GroupSpec, MemberSet, Operation, attached};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyMemoryView, PyTuple};
 
 use crate::arguments::{self, member};
-use crate::error::{MisuseError, raise};
+use crate::error::raise;
 use crate::ids;
+use crate::outcome::Outcome;
 use crate::region::Region;
 use crate::round::Round;
-
-/// How often a wait lets Python's signal handlers run.
-const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+use crate::waiting::{Exclusive, in_spells};
 
 type Object<'py> = Bound<'py, PyAny>;
 type Tuple<'py> = Bound<'py, PyTuple>;
@@ -29,8 +25,7 @@ pub(crate) struct Participant {
     #[pyo3(get)]
     id: u32,
     memory: Memory,
-    /// `None` once it has left.
-    inside: Mutex<Option<Inside>>,
+    inside: Exclusive<Inside>,
 }
 
 struct Inside {
@@ -47,6 +42,7 @@ impl Participant {
         participants: Option<Vec<i64>>,
         part_capacity: i64,
         state_len: i64,
+        timing: (Option<f64>, Option<f64>, String),
         dir: Option<PathBuf>,
     ) -> PyResult<Self> {
         let dir = dir.unwrap_or_else(meshd_uring::default_dir);
@@ -54,13 +50,19 @@ impl Participant {
             Some(ids) => ids.into_iter().map(member).collect::<PyResult<_>>()?,
             None => foreign::roster(&dir).map_err(raise)?,
         };
-        let spec = GroupSpec::new(name, participants, arguments::size(part_capacity)?)
+        let mut spec = GroupSpec::new(name, participants, arguments::size(part_capacity)?)
             .with_state(arguments::size(state_len)?);
+        let (period, deadline, on_late) = (timing.0, timing.1, arguments::on_late(&timing.2)?);
+        spec.period = period.map(arguments::time).transpose()?;
+        spec.deadline = deadline.map(arguments::time).transpose()?.map(|time| (time, on_late));
         let participant = py.detach(|| attached::Participant::join(dir, &spec)).map_err(raise)?;
         Ok(Self {
             id: participant.id().into(),
             memory: Memory::of(&participant).clone(),
-            inside: Mutex::new(Some(Inside { participant, in_flight: None })),
+            inside: Exclusive::new(
+                Inside { participant, in_flight: None },
+                "the group was left; join it anew",
+            ),
         })
     }
 
@@ -74,6 +76,14 @@ impl Participant {
         let entry = self.call(py, timeout, attached::Participant::enter)?;
         let participants = ids(py, entry.participants)?;
         (entry.round.0, entry.epoch.0, participants, entry.handed_over).into_pyobject(py)
+    }
+
+    fn await_start(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        self.call(py, timeout, attached::Participant::await_start)
+    }
+
+    fn is_behind(&self) -> PyResult<bool> {
+        self.inside.with(|inside| Ok(inside.participant.is_behind()))
     }
 
     fn start_all_reduce(
@@ -106,10 +116,8 @@ impl Participant {
         self.start(py, Round::BARRIER)
     }
 
-    /// Returns a `meshd.Outcome`.
-    fn wait<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Object<'py>> {
-        static OUTCOME: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        self.with(|Inside { participant, in_flight }| {
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Outcome> {
+        self.inside.with(|Inside { participant, in_flight }| {
             let ended = wait(py, participant, timeout, |participant| {
                 let outcome = participant.wait()?;
                 let by_id = foreign::lengths(&outcome).unwrap_or_default();
@@ -127,9 +135,13 @@ impl Participant {
             let arrays = in_flight.take_if(|_| !matches!(ended, Err(Error::TimedOut)));
             let (round, epoch, participants, lengths, len) = ended.map_err(raise)?;
             let result = arrays.unwrap_or(Round::BARRIER).deliver(py, &self.memory, len)?;
-            let fields =
-                (round.0, epoch.0, ids(py, participants)?, result, PyTuple::new(py, lengths)?);
-            OUTCOME.import(py, "meshd", "Outcome")?.call1(fields)
+            Ok(Outcome {
+                round: round.0,
+                epoch: epoch.0,
+                participants,
+                result: result.unbind(),
+                lengths,
+            })
         })
     }
 
@@ -138,34 +150,17 @@ impl Participant {
     }
 
     fn leave(&self, py: Python<'_>) -> PyResult<()> {
-        let inside = self.lock()?.take();
-        py.detach(|| drop(inside));
-        Ok(())
+        self.inside.end(py)
     }
 }
 
 impl Participant {
-    fn lock(&self) -> PyResult<MutexGuard<'_, Option<Inside>>> {
-        match self.inside.try_lock() {
-            Ok(inside) => Ok(inside),
-            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => Err(MisuseError::new_err(
-                "another call is using the group; use it from one thread at a time",
-            )),
-        }
-    }
-
-    fn with<T>(&self, call: impl FnOnce(&mut Inside) -> PyResult<T>) -> PyResult<T> {
-        let left = || MisuseError::new_err("the group was left; join it anew");
-        call(self.lock()?.as_mut().ok_or_else(left)?)
-    }
-
     fn call<T: Send>(&self, py: Python<'_>, timeout: Option<f64>, call: Call<T>) -> PyResult<T> {
-        self.with(|inside| wait(py, &mut inside.participant, timeout, call)?.map_err(raise))
+        self.inside.with(|inside| wait(py, &mut inside.participant, timeout, call)?.map_err(raise))
     }
 
     fn start(&self, py: Python<'_>, round: Round) -> PyResult<()> {
-        self.with(|inside| {
+        self.inside.with(|inside| {
             round.start(py, &mut inside.participant).map_err(raise)?;
             inside.in_flight = Some(round);
             Ok(())
@@ -173,23 +168,14 @@ impl Participant {
     }
 }
 
-/// Repeats `call` in short spells. The outer error is a signal handler's.
 fn wait<T: Send>(
     py: Python<'_>,
     participant: &mut attached::Participant,
     timeout: Option<f64>,
     call: Call<T>,
 ) -> PyResult<Result<T, Error>> {
-    // One that is too long to count never passes.
-    let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let limit = timeout.map(|timeout| (Instant::now(), timeout));
-    loop {
-        let left =
-            limit.map_or(Duration::MAX, |(began, limit)| limit.saturating_sub(began.elapsed()));
-        participant.set_timeout(Some(left.min(SIGNAL_CHECK)));
-        match py.detach(|| call(participant)) {
-            Err(Error::TimedOut) if left > SIGNAL_CHECK => py.check_signals()?,
-            ended => return Ok(ended),
-        }
-    }
+    in_spells(py, timeout, |spell| {
+        participant.set_timeout(Some(spell));
+        call(participant)
+    })
 }

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use meshd_uring::MemberSet;
-use meshd_uring::status::{BACKEND_CUDA, Block, GroupRecord, MemberRecord, STATE_NAMES, unpad};
+use meshd_uring::status::{
+    BACKEND_CUDA, Block, GroupRecord, MemberRecord, STATE_NAMES, TailRecord, unpad,
+};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::error::raise;
 use crate::ids;
@@ -32,6 +34,8 @@ pub(crate) fn read_status(py: Python<'_>, dir: Option<PathBuf>) -> PyResult<Boun
         waiting_for: status.waiting_for.map(u32::from),
         members: members.collect::<PyResult<Vec<_>>>()?,
         groups: groups.collect::<PyResult<Vec<_>>>()?,
+        tails: status.tails.iter().map(|record| tail(py, record)).collect::<PyResult<Vec<_>>>()?,
+        worst_stall_us: status.worst_stall.as_secs_f64() * 1e6,
     }
 }
 
@@ -65,5 +69,26 @@ fn group<'py>(py: Python<'py>, record: &GroupRecord) -> PyResult<Bound<'py, PyDi
         participants: ids(py, MemberSet::from_bits(record.participants))?,
         owing: ids(py, MemberSet::from_bits(record.owing))?,
         waited_us: record.waited_ns / 1000,
+        period_us: (record.period_ns > 0).then(|| micros(record.period_ns)),
     }
+}
+
+fn tail<'py>(py: Python<'py>, record: &TailRecord) -> PyResult<Bound<'py, PyDict>> {
+    dict! { py;
+        group: unpad(&record.group),
+        member: record.member,
+        ended: record.ended != 0,
+        rounds: record.rounds,
+        missed: record.missed,
+        worst_us: micros(record.worst_ns),
+        worst_round: record.worst_round,
+        worst_computing_us: micros(record.worst_computing_ns),
+        computing_us: micros(record.computing_ns / record.rounds.max(1)),
+        transit_us: micros(record.transit_ns / record.rounds.max(1)),
+        histogram: PyTuple::new(py, record.histogram)?,
+    }
+}
+
+fn micros(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e3
 }

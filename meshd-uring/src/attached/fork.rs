@@ -22,13 +22,13 @@ static SOCKETS: [AtomicI32; MAX_MEMBERS * MAX_GROUPS] = [const { AtomicI32::new(
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// While it lives, children lose their copy of a socket. It must be dropped before the socket.
-pub(super) struct Uninherited {
+pub(crate) struct Uninherited {
     slot: &'static AtomicI32,
     generation: u32,
 }
 
 impl Uninherited {
-    pub(super) fn new(socket: &UnixStream) -> Result<Self, Error> {
+    pub(crate) fn new(socket: &UnixStream) -> Result<Self, Error> {
         static REGISTERED: OnceLock<bool> = OnceLock::new();
         // SAFETY: the handler makes only calls that are safe between fork and exec.
         let register = || unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0;
@@ -37,15 +37,17 @@ impl Uninherited {
         };
         let slot = REGISTERED.get_or_init(register).then(|| SOCKETS.iter().find(claim));
         let slot = slot.flatten().ok_or_else(|| {
-            Error::Setup("this process has no room for another group; leave one first".into())
+            Error::Setup(
+                "this process has no room for another group or port; leave one first".into(),
+            )
         })?;
         Ok(Self { slot, generation: GENERATION.load(Relaxed) })
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         let is_ours = self.generation == GENERATION.load(Relaxed);
         is_ours.then_some(()).ok_or(Error::Misuse(
-            "the group belongs to the process that this one was forked from; join after the fork",
+            "it belongs to the process that this one was forked from; open or join after the fork",
         ))
     }
 }

@@ -21,10 +21,11 @@ mod doorbell;
 #[doc(hidden)]
 pub mod foreign;
 mod fork;
-mod signals;
+pub(crate) mod signals;
 
 use std::io::Read;
 use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,11 +36,11 @@ use mesh_core::{Completion, Entry, Epoch, GroupSpec, JoinError, MemberId, Member
 use mesh_core::{Operation, PublishError, Round};
 
 use crate::Error;
-use crate::control::{Attachment, Daemon};
+use crate::control::Daemon;
 use crate::mailbox::{Client, offset};
 use doorbell::Doorbell;
 use foreign::Memory;
-use fork::Uninherited;
+pub(crate) use fork::Uninherited;
 
 /// How long a participant that leaves waits for a daemon that may be stopped.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -84,7 +85,7 @@ pub struct Outcome<'a> {
     pub round: Round,
     /// Its epoch.
     pub epoch: Epoch,
-    /// Whose parts are in it.
+    /// Whose parts are in it. Ours is not if it was late and skipped.
     pub participants: MemberSet,
     /// The result, where the daemon wrote it. It is aligned to 64 bytes.
     pub bytes: &'a [u8],
@@ -110,14 +111,10 @@ impl Participant {
     /// A group that is under way waits for it from here on, so slow preparations come first.
     pub fn join(dir: impl AsRef<Path>, spec: &GroupSpec<'_>) -> Result<Self, Error> {
         spec.memory_len(MAX_MEMBERS)?;
-        let GroupSpec { name, participants, part_capacity, state_len, declared_in_view, .. } =
-            *spec;
-        if spec.step_len != GroupSpec::new(name, participants, part_capacity).step_len {
+        let attachment = crate::control::Attachment::from(spec);
+        if spec.step_len != attachment.spec().step_len {
             return Err(Error::Setup("a daemon serves only the default step_len; leave it".into()));
         }
-        let (group, participants) = (name.into(), participants.bits());
-        let attachment =
-            Attachment { group, participants, declared_in_view, part_capacity, state_len };
         let daemon = Daemon { dir: dir.as_ref().into() };
         let attached = signals::deferred(|| daemon.attach(attachment));
         let client = Arc::new(attached.map_err(|why| refusal(&daemon.dir, why))?);
@@ -176,6 +173,20 @@ impl Participant {
                 _ => return Err(self.out_of_turn()),
             }
         }
+    }
+
+    /// In a group with a period: waits for the next round's start. An earlier part waits for that
+    /// too, so this is for reading inputs on time.
+    pub fn await_start(&mut self) -> Result<(), Error> {
+        self.check_between_rounds()?;
+        let waited = self.client.await_start(self.timeout.unwrap_or(Duration::MAX), || false);
+        self.heed(waited)
+    }
+
+    /// Whether the next round has gone on without this participant already. It still runs that
+    /// round to get the result, but nobody reads the bytes of its part.
+    pub fn is_behind(&self) -> bool {
+        matches!(self.stage, Stage::BetweenRounds) && self.client.latest_reply().behind != 0
     }
 
     /// Publishes `part` and waits for the result.
@@ -279,8 +290,13 @@ impl Participant {
     }
 
     fn await_notice(&mut self) -> Result<Notice, Error> {
-        match self.client.await_reply(self.timeout.unwrap_or(Duration::MAX)) {
-            Ok(true) => self.take_reply().ok_or_else(other_release),
+        self.heed(self.client.await_reply(self.timeout.unwrap_or(Duration::MAX)))?;
+        self.take_reply().ok_or_else(other_release)
+    }
+
+    fn heed(&mut self, waited: std::io::Result<bool>) -> Result<(), Error> {
+        match waited {
+            Ok(true) => Ok(()),
             Ok(false) => Err(Error::TimedOut),
             Err(_) => {
                 self.stage = Stage::Orphaned;
@@ -306,16 +322,23 @@ impl Drop for Participant {
             return std::mem::forget(stage);
         }
         drop(stage);
-        // The daemon hangs up once it has left the group, and only then is the name free again.
-        let mut socket = self.client.socket();
-        let _ = socket.shutdown(Shutdown::Write);
-        let hang_up = |()| signals::deferred(|| socket.read_exact(&mut [0]));
-        let _ = self.client.socket().set_read_timeout(Some(FAREWELL)).and_then(hang_up);
+        hang_up(self.client.socket());
+    }
+}
+
+/// The daemon hangs up in turn once it has let go, and only then is a name free again.
+pub(crate) fn hang_up(mut socket: &UnixStream) {
+    if socket
+        .shutdown(Shutdown::Write)
+        .and_then(|()| socket.set_read_timeout(Some(FAREWELL)))
+        .is_ok()
+    {
+        let _ = signals::deferred(|| socket.read_exact(&mut [0]));
     }
 }
 
 /// The control socket's failures are words. Those that a caller may act on get their kind back.
-fn refusal(dir: &Path, why: anyhow::Error) -> Error {
+pub(crate) fn refusal(dir: &Path, why: anyhow::Error) -> Error {
     use JoinError::{AlreadyJoined, Full, Memory, NotInRoster};
     let (text, known) = (why.to_string(), [AlreadyJoined, Full(MAX_GROUPS), Memory, NotInRoster]);
     match known.into_iter().find(|error| error.to_string() == text) {

@@ -6,7 +6,7 @@
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 /// Holds back this thread's signals until `wait` returns, but for those that ask a process to end.
-pub(super) fn deferred<T>(wait: impl FnOnce() -> T) -> T {
+pub(crate) fn deferred<T>(wait: impl FnOnce() -> T) -> T {
     let mut held = SigSet::all();
     for ending in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM] {
         held.remove(ending);

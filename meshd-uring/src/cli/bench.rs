@@ -10,7 +10,7 @@ use mesh_core::limits::MAX_RESULT;
 use mesh_core::{MemberId, MemberSet};
 
 use super::fleet::{Daemons, Target};
-use super::{group_name, wrong_call};
+use super::{group_name, period, wrong_call};
 use crate::Key;
 use crate::control::message;
 use crate::worker;
@@ -42,12 +42,6 @@ pub(super) struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-fn period(text: &str) -> Result<Duration> {
-    let period = humantime::parse_duration(text)?;
-    ensure!(!period.is_zero() && period.as_secs_f64() <= 10.0, "choose one from 1us to 10s");
-    Ok(period)
 }
 
 impl Arguments {
@@ -106,13 +100,15 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
         members: members.bits(),
     };
 
-    let timings = time(&fleet.daemons, &task)?;
+    let (timings, recording) = time(&fleet.daemons, &task)?;
 
-    let Timings { mean_us, p50_us, p99_us, p9999_us, max_us } = timings;
+    let Timings { mean_us, p50_us, p99_us, p999_us, p9999_us, max_us } = timings;
     let figures = serde_json::json!({
         "op": op, "mode": mode, "members": members.len(), "bytes": bytes, "rounds": rounds,
         "plain_rounds": plain_rounds, "in_place": in_place,
-        "mean_us": mean_us, "p50_us": p50_us, "p99_us": p99_us, "p9999_us": p9999_us, "max_us": max_us,
+        "mean_us": mean_us, "p50_us": p50_us, "p99_us": p99_us, "p999_us": p999_us,
+        "p9999_us": p9999_us, "max_us": max_us,
+        "recording_us": recording.map(|time| time.as_secs_f64() * 1e6),
     });
     let text = if arguments.json {
         figures.to_string()
@@ -128,7 +124,7 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
 }
 
 /// Starts the workers together, and returns the first member's timings once all have theirs.
-fn time(daemons: &Daemons, task: &Task) -> Result<Timings> {
+fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
     let (mut workers, mut start) =
         (Vec::new(), Start { addresses: Vec::new(), key: Key::generate().0 });
     // One at a time, so that two commands never hold some of the members each.
@@ -149,8 +145,8 @@ fn time(daemons: &Daemons, task: &Task) -> Result<Timings> {
     drop(sender);
     let mut kept = None;
     for (member, report) in reports {
-        let Report::Done(timings) = report? else { bail!(OUT_OF_TURN) };
-        kept = kept.or((member == first).then_some(timings));
+        let Report::Done(timings, recording) = report? else { bail!(OUT_OF_TURN) };
+        kept = kept.or((member == first).then_some((timings, recording)));
     }
     kept.context(OUT_OF_TURN)
 }

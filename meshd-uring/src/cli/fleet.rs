@@ -98,3 +98,14 @@ impl Daemons {
         self.all.get(member.index()).unwrap_or(&self.all[0]).open(member)
     }
 }
+
+/// Calls `ask` for all at once, and returns the answers in their order.
+pub(super) fn each<I: Send, T: Send>(
+    items: impl Iterator<Item = I>,
+    ask: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.map(|item| scope.spawn(|| ask(item))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("nobody panics")).collect()
+    })
+}

@@ -6,7 +6,9 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use super::fleet::Target;
-use super::{bench, events, local, print, program, status, wrong_arguments, wrong_call};
+use super::{
+    bench, events, local, port, print, program, status, trace, wrong_arguments, wrong_call,
+};
 use crate::control::Daemon;
 use crate::{Key, hosts, run_dir};
 
@@ -49,7 +51,12 @@ enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Start the tails and the worst stall afresh, after showing them
+        #[arg(long)]
+        reset: bool,
     },
+    /// Write the latest rounds of all members as a timeline for Perfetto
+    Trace(trace::Arguments),
     /// List the latest view changes and stalls, each with its member, cause and duration
     Events {
         /// Print JSON
@@ -58,7 +65,10 @@ enum Command {
     },
     /// Resident programs
     #[command(subcommand)]
-    Program(program::Command),
+    Program(Box<program::Command>),
+    /// Live records, into and out of programs
+    #[command(subcommand)]
+    Port(port::Command),
     /// Benchmarks
     #[command(subcommand)]
     Bench(Bench),
@@ -90,11 +100,17 @@ pub(super) fn main() -> Result<()> {
             };
             print(&hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
         }
-        Command::Status { json } => status::print(&target.reach(false)?.daemons.status()?, json),
+        Command::Status { json, reset } => {
+            let fleet = target.reach(false)?;
+            status::print(&fleet.daemons.ask(Daemon::status_with_tails)?, json)?;
+            if reset { fleet.daemons.ask(Daemon::reset_tails) } else { Ok(()) }
+        }
+        Command::Trace(arguments) => trace::run(&target, arguments),
+        Command::Port(command) => port::main(&target, command),
         Command::Events { json } => {
             events::show(&target.reach(false)?.daemons.ask(Daemon::events)?, json)
         }
-        Command::Program(command) => program::main(&target, command),
+        Command::Program(command) => program::main(&target, *command),
         Command::Bench(Bench::Rounds(arguments)) => bench::run(&target, &arguments),
     }
 }

@@ -6,14 +6,18 @@ mod events;
 mod fleet;
 mod local;
 mod mesh;
+mod port;
 mod program;
 mod status;
+mod trace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
+use mesh_core::limits::MAX_PERIOD;
 
 use crate::user_text::printable;
 use crate::{probe, process, worker};
@@ -84,6 +88,15 @@ fn complaint(error: clap::Error) -> String {
 
 fn wrong_arguments(error: clap::Error) -> anyhow::Error {
     wrong_call(format!("{}; see --help", complaint(error)))
+}
+
+fn period(text: &str) -> Result<Duration> {
+    let time = humantime::parse_duration(text)?;
+    ensure!(
+        (Duration::from_micros(1)..=MAX_PERIOD).contains(&time),
+        "choose one from 1us to 1h (MAX_PERIOD)"
+    );
+    Ok(time)
 }
 
 /// A name that no other run's group has.

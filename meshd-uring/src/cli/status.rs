@@ -3,7 +3,7 @@
 use anyhow::Result;
 use comfy_table::{Table, presets};
 
-use crate::control::{MemberStatus, Status};
+use crate::control::{MemberStatus, PortStatus, Status, TailStatus};
 use crate::user_text::printable;
 
 pub(super) fn print(status: &Status, json: bool) -> Result<()> {
@@ -29,6 +29,13 @@ pub(super) fn render(status: &Status) -> String {
         });
         lines.push(format!("\n{}", table(["group", "round", "participants", "owed"], rows)));
     }
+    if !status.ports.is_empty() {
+        lines.push(format!("\n{}", ports(&status.ports)));
+    }
+    if !status.tails.is_empty() {
+        lines.push(format!("\n{}", tails(&status.tails)));
+        lines.push(format!("this daemon's worst stall: {}", span(status.worst_stall_us)));
+    }
     if !status.quorum {
         lines.push(NO_QUORUM.into());
     }
@@ -43,6 +50,62 @@ pub(super) const NO_QUORUM: &str = "no quorum: rounds wait until this member is 
 pub(super) fn waiting_for(status: &Status) -> Option<String> {
     let member = status.members.get(status.waiting_for?)?;
     Some(printable(&format!("waiting for member {} ({})", member.id, member.address)))
+}
+
+pub(super) fn ports(ports: &[PortStatus]) -> String {
+    let row = |PortStatus { name, direction, connected, shape, counts }: &PortStatus| {
+        [
+            name.clone(),
+            direction.clone(),
+            if *connected { "taken" } else { "free" }.into(),
+            shape.record_len.to_string(),
+            counts.offered.to_string(),
+            format!("{}/{}", counts.unread, shape.slots),
+            counts.overruns.to_string(),
+            counts.voided.to_string(),
+        ]
+    };
+    let head = ["port", "way", "other end", "bytes", "records", "unread", "overruns", "voided"];
+    table(head, ports.iter().map(row))
+}
+
+fn tails(tails: &[TailStatus]) -> String {
+    let row = |tail: &TailStatus| {
+        let cause =
+            if 2.0 * tail.worst_computing_us >= tail.worst_us { "computing" } else { "in transit" };
+        let worst = format!("{} in round {}, {cause}", span(tail.worst_us), tail.worst_round);
+        [
+            format!("{}{}", tail.group, if tail.ended { " (ended)" } else { "" }),
+            tail.member.to_string(),
+            tail.rounds.to_string(),
+            tail.missed.to_string(),
+            span(tail.computing_us),
+            span(tail.transit_us),
+            span(tail.p99_us),
+            span(tail.p9999_us),
+            if tail.worst_round == 0 { String::new() } else { worst },
+        ]
+    };
+    let head = [
+        "waits in",
+        "for",
+        "rounds",
+        "missed",
+        "computing",
+        "transit",
+        "p99 <=",
+        "p99.99 <=",
+        "worst",
+    ];
+    table(head, tails.iter().map(row))
+}
+
+pub(super) fn span(micros: f64) -> String {
+    match micros {
+        ..1e3 => format!("{micros:.1} us"),
+        1e3..1e6 => format!("{:.2} ms", micros / 1e3),
+        _ => format!("{:.2} s", micros / 1e6),
+    }
 }
 
 fn member_row(member: &MemberStatus) -> [String; 11] {

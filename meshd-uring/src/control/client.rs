@@ -2,22 +2,34 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::MemberId;
-use rustix::net::sockopt;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv, sockopt};
 use serde::de::DeserializeOwned;
 
 use super::{Attachment, Event, Presence, Request, Status, message};
 use crate::mailbox;
+use crate::port::Shape;
 use crate::resident::Placement;
 use crate::run_dir::{self, CONTROL};
+use crate::timeline::Label;
 
 /// A daemon answers within a turn of its loop, unless it is stopped.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+const NO_FILE: &str = "the daemon's memory did not arrive; raise `ulimit -n`";
+
+/// For a socket on which the daemon has no more to say: whether it has died.
+pub(crate) fn has_hung_up(socket: &UnixStream) -> bool {
+    let peeked = recv(socket, &mut [0; 1], RecvFlags::DONTWAIT | RecvFlags::PEEK);
+    !matches!(peeked, Err(Errno::AGAIN | Errno::INTR))
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Daemon {
@@ -27,6 +39,35 @@ pub(crate) struct Daemon {
 impl Daemon {
     pub(crate) fn status(&self) -> Result<Status> {
         self.answer(&self.ask(&Request::Status)?)
+    }
+
+    /// With the tails, which are too many for the daemon to spell out.
+    pub(crate) fn status_with_tails(&self) -> Result<Status> {
+        let (status, block) = (self.status()?, crate::status::Block::open(&self.dir)?.read()?);
+        let tails = block.tails.iter().map(Into::into).collect();
+        Ok(Status { tails, worst_stall_us: block.worst_stall.as_secs_f64() * 1e6, ..status })
+    }
+
+    pub(crate) fn reset_tails(&self) -> Result<()> {
+        self.answer(&self.ask(&Request::ResetTails)?)
+    }
+
+    /// The first whose number is above `after`.
+    pub(crate) fn recorder(&self, after: u64) -> Result<Option<(Label, OwnedFd)>> {
+        let (label, file): (Option<Label>, _) =
+            self.answer_with_file(&self.ask(&Request::Recorder { after })?)?;
+        label.map(|label| Ok((label, file.context(NO_FILE)?))).transpose()
+    }
+
+    /// That end is held as long as the socket.
+    pub(crate) fn port(
+        &self,
+        name: &str,
+        writes: bool,
+        shape: Option<Shape>,
+    ) -> Result<(OwnedFd, UnixStream)> {
+        let socket = self.ask(&Request::Port { name: name.into(), writes, shape })?;
+        Ok((self.answer_with_file::<()>(&socket)?.1.context(NO_FILE)?, socket))
     }
 
     pub(crate) fn events(&self) -> Result<Vec<Event>> {
@@ -64,10 +105,7 @@ impl Daemon {
 
     pub(crate) fn attach(&self, attachment: Attachment) -> Result<mailbox::Client> {
         let socket = self.ask(&Request::Attach(attachment))?;
-        let (answer, file): (Result<(), String>, _) =
-            message::receive(&socket).map_err(|error| self.explain(&error))?;
-        answer.map_err(anyhow::Error::msg)?;
-        let file = file.context("the mailbox did not arrive; raise `ulimit -n`")?;
+        let file = self.answer_with_file::<()>(&socket)?.1.context(NO_FILE)?;
         Ok(mailbox::Client::new(&file, socket)?)
     }
 
@@ -114,6 +152,15 @@ impl Daemon {
         let answer: Result<T, String> =
             message::read(from).map_err(|error| self.explain(&error))?;
         answer.map_err(anyhow::Error::msg)
+    }
+
+    fn answer_with_file<T: DeserializeOwned>(
+        &self,
+        from: &UnixStream,
+    ) -> Result<(T, Option<OwnedFd>)> {
+        let (answer, file): (Result<T, String>, _) =
+            message::receive(from).map_err(|error| self.explain(&error))?;
+        Ok((answer.map_err(anyhow::Error::msg)?, file))
     }
 
     fn explain(&self, error: &io::Error) -> anyhow::Error {

@@ -1,6 +1,7 @@
 //! The daemon's Unix socket. A connection carries one request and its answer, and then is whatever
-//! was asked for: a stream to a worker, a lease, a mailbox's doorbell, or a service's door.
+//! was asked for: a stream to a worker, a lease, a mailbox's doorbell, a port's end, or a service's door.
 
+mod attachment;
 mod client;
 mod events;
 pub(crate) mod message;
@@ -8,9 +9,14 @@ mod status;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use client::Daemon;
+use crate::port::Shape;
+pub(crate) use attachment::{Attachment, Timing};
+pub(crate) use client::{Daemon, has_hung_up};
 pub(crate) use events::Event;
-pub(crate) use status::{MemberStatus, Status};
+pub(crate) use status::{MemberStatus, PortStatus, Status, TailStatus};
+
+/// How the answer begins if there is none of that name.
+pub(crate) const NO_SUCH_PORT: &str = "no port is called";
 
 /// The answer to each is a `Result` whose error is a line of text.
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,6 +25,13 @@ pub(crate) enum Request {
     Status,
     /// Answered with a list of [`Event`], the oldest first.
     Events,
+    /// Starts the tails afresh.
+    ResetTails,
+    /// Answered with the label of the recorder that has the next higher number, and its descriptor.
+    Recorder { after: u64 },
+    /// Takes an end of a port until the client hangs up, and with a `shape` makes the port. Its
+    /// descriptor comes with the answer.
+    Port { name: String, writes: bool, shape: Option<Shape> },
     /// Stops the fleet. The connection closes as the daemon ends.
     Down,
     /// Starts a worker on a member, at the other end of this connection.
@@ -43,14 +56,4 @@ pub(crate) enum Presence {
     Here,
     Absent,
     Retired,
-}
-
-/// A [`mesh_core::GroupSpec`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Attachment {
-    pub group: String,
-    pub participants: u64,
-    pub declared_in_view: Option<u64>,
-    pub part_capacity: usize,
-    pub state_len: usize,
 }

@@ -1,11 +1,13 @@
 //! What `mesh status --json` prints.
 
-use mesh_core::status::{BACKEND_CUDA, STATE_NAMES, unpad};
+use mesh_core::status::{BACKEND_CUDA, STATE_NAMES, TailRecord, unpad};
 use mesh_core::{GroupId, Instant, MemberId, MemberSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Roster;
 use crate::links::{Core, Links};
+use crate::port::{Counts, Shape};
+use crate::timeline::percentile_us;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
@@ -19,6 +21,10 @@ pub(crate) struct Status {
     pub slots: u32,
     pub members: Vec<MemberStatus>,
     pub groups: Vec<GroupStatus>,
+    pub ports: Vec<PortStatus>,
+    /// These two come from the status block, and only where they are asked for.
+    pub tails: Vec<TailStatus>,
+    pub worst_stall_us: f64,
     /// Why links do not form.
     pub problems: Vec<String>,
 }
@@ -55,6 +61,62 @@ pub(crate) struct GroupStatus {
     /// Who owes the next round.
     pub owing: Vec<usize>,
     pub waited_us: u64,
+    pub period_us: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PortStatus {
+    pub name: String,
+    /// As its maker sees it.
+    pub direction: String,
+    /// Whether a process has the other end.
+    pub connected: bool,
+    #[serde(flatten)]
+    pub shape: Shape,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct TailStatus {
+    pub group: String,
+    pub member: u32,
+    pub ended: bool,
+    pub rounds: u64,
+    pub missed: u64,
+    /// Bounds, from the histogram.
+    pub p50_us: f64,
+    pub p99_us: f64,
+    pub p9999_us: f64,
+    pub worst_us: f64,
+    pub worst_round: u64,
+    pub worst_computing_us: f64,
+    /// Means.
+    pub computing_us: f64,
+    pub transit_us: f64,
+    pub histogram: Vec<u64>,
+}
+
+impl From<&TailRecord> for TailStatus {
+    fn from(tail: &TailRecord) -> Self {
+        let micros = |nanoseconds: u64| nanoseconds as f64 / 1e3;
+        Self {
+            group: unpad(&tail.group).into(),
+            member: tail.member,
+            ended: tail.ended != 0,
+            rounds: tail.rounds,
+            missed: tail.missed,
+            p50_us: percentile_us(tail, 5000),
+            p99_us: percentile_us(tail, 9900),
+            p9999_us: percentile_us(tail, 9999),
+            worst_us: micros(tail.worst_ns),
+            worst_round: tail.worst_round,
+            worst_computing_us: micros(tail.worst_computing_ns),
+            computing_us: micros(tail.computing_ns / tail.rounds.max(1)),
+            transit_us: micros(tail.transit_ns / tail.rounds.max(1)),
+            histogram: tail.histogram.into(),
+        }
+    }
 }
 
 impl Status {
@@ -71,6 +133,9 @@ impl Status {
             slots,
             members: roster.members().iter().map(member).collect(),
             groups: core.groups().map(|id| GroupStatus::new(now, core, id)).collect(),
+            ports: Vec::new(),
+            tails: Vec::new(),
+            worst_stall_us: 0.0,
             problems: links.problems.current(now).map(String::from).collect(),
         }
     }
@@ -120,6 +185,7 @@ impl GroupStatus {
             participants: list(record.participants),
             owing: list(record.owing),
             waited_us: record.waited_ns / 1000,
+            period_us: (record.period_ns > 0).then(|| record.period_ns as f64 / 1e3),
         }
     }
 }

@@ -1,14 +1,20 @@
 //! A participant behind a mailbox: its requests become calls of the core, and notices its replies.
+//!
+//! When it misses a deadline, the daemon takes part in its place and keeps the results. The
+//! participant's next requests are answered from those at once, until it has caught up.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
-use mesh_core::{GroupId, GroupSpec, Instant, MemberSet, Notice, Operation};
+use mesh_core::{GroupId, Instant, MemberSet, Notice, OnLate, Operation};
 use mesh_core::{PublishError, RoundError};
 
+use super::backlog::{Backlog, Missed};
+use crate::clock;
 use crate::control::Attachment;
 use crate::links::Core;
 use crate::mailbox::Server;
@@ -19,6 +25,8 @@ const STEP: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
+    /// It came before its round's start.
+    Early,
     Publishing,
     Waiting,
     /// This much of the result is in the mailbox.
@@ -31,61 +39,118 @@ pub(super) struct Attached {
     /// The request that has yet to be answered.
     open: Option<(Request, Stage)>,
     inside: bool,
+    /// The start that the last reply named, until it has come.
+    start: Option<Instant>,
+    deadline: Option<(Duration, OnLate)>,
+    /// Nothing was published for it in the round in flight.
+    skipped: bool,
+    backlog: Backlog,
 }
 
 impl Attached {
     /// Joins the group, and returns the mailbox's descriptor too.
     pub(super) fn new(engine: &mut Engine, asked: &Attachment) -> Result<(Self, OwnedFd)> {
-        let Attachment { part_capacity, state_len, .. } = *asked;
-        let participants = MemberSet::from_bits(asked.participants);
-        let mut spec =
-            GroupSpec::new(&asked.group, participants, part_capacity).with_state(state_len);
-        spec.declared_in_view = asked.declared_in_view;
+        let spec = asked.spec();
         let mesh_core::Config { id, roster_size, .. } = *engine.links.core.config();
         spec.memory_len(roster_size)?;
-        let (mailbox, file) = Server::create(id, roster_size, part_capacity, state_len)
+        let (mailbox, file) = Server::create(id, roster_size, spec.part_capacity, spec.state_len)
             .context("cannot make a mailbox; raise `ulimit -n` or `ulimit -v`")?;
-        Ok((Self { group: engine.join(&spec)?, mailbox, open: None, inside: false }, file))
+        let (group, deadline) = (engine.join(&spec)?, spec.deadline);
+        if deadline.is_some() {
+            // No deadline runs for a participant that has yet to ask for entry.
+            engine.links.core.withdraw(group);
+        }
+        let backlog = Backlog::default();
+        let (open, inside, start, skipped) = (None, false, None, false);
+        Ok((Self { group, mailbox, open, inside, start, deadline, skipped, backlog }, file))
     }
 
     /// Says whether [`serve`](Self::serve) has work to do at once.
     pub(super) fn set_asleep(&self, asleep: bool) -> bool {
         self.mailbox.set_asleep(asleep);
-        self.open
-            .map_or_else(|| self.mailbox.request().is_some(), |(_, stage)| stage != Stage::Waiting)
+        let is_active = |(_, stage)| !matches!(stage, Stage::Early | Stage::Waiting);
+        self.open.map_or_else(|| self.mailbox.request().is_some(), is_active)
+    }
+
+    /// When [`serve`](Self::serve) has work to do if nothing happens before.
+    pub(super) fn due_at(&self, core: &Core) -> Instant {
+        [self.start, self.late_at(core)].into_iter().flatten().min().unwrap_or(clock::NEVER)
+    }
+
+    /// One that is behind already is not waited for.
+    fn late_at(&self, core: &Core) -> Option<Instant> {
+        let (deadline, _) = self.deadline?;
+        let grace = if self.backlog.is_empty() { deadline } else { Duration::ZERO };
+        Some(core.owed_since(self.group)? + grace)
     }
 
     /// Does a bounded amount of work, and says whether there was any.
-    pub(super) fn serve(&mut self, now: Instant, core: &mut Core) -> bool {
+    pub(super) fn serve(&mut self, engine: &mut Engine) -> bool {
+        let has_started = self.start.take_if(|start| *start <= engine.now).is_some();
+        if has_started {
+            self.mailbox.mark_started();
+        }
+        if self.skipped {
+            self.keep_result(engine);
+        }
+        let answered = self.answer(engine);
+        let is_late = self.late_at(&engine.links.core).is_some_and(|at| at <= engine.now);
+        if is_late {
+            self.stand_in(engine);
+        }
+        has_started || answered || is_late
+    }
+
+    fn answer(&mut self, engine: &mut Engine) -> bool {
         let fresh = || Some((self.mailbox.request()?, Stage::Publishing));
         let Some((request, before)) = self.open.or_else(fresh) else { return false };
-        let stage = if before == Stage::Publishing {
-            self.publish(now, core, &request)
+        let next = if let Some(missed) = self.backlog.pop() {
+            Break(self.replay(&engine.links.core, &request, missed))
         } else {
-            Some(before)
-        };
-        let next = match stage {
-            None => Break(reply(ReplyKind::Invalid)),
-            Some(Stage::Publishing) => Continue(Stage::Publishing),
-            Some(Stage::Waiting) => self.collect(core, &request, 0),
-            Some(Stage::Delivering(done)) => self.collect(core, &request, done),
+            let stage = match before {
+                Stage::Early | Stage::Publishing => self.publish(engine, &request),
+                stage => Some(stage),
+            };
+            match stage {
+                None => Break(reply(ReplyKind::Invalid)),
+                Some(Stage::Waiting) => self.collect(engine, 0),
+                Some(Stage::Delivering(done)) => self.collect(engine, done),
+                Some(stage) => Continue(stage),
+            }
         };
         self.open = next.continue_value().map(|stage| (request, stage));
         if let Break(reply) = next {
-            self.mailbox.reply(&Reply { sequence: request.sequence, ..reply });
+            self.send(engine, &Reply { sequence: request.sequence, ..reply });
         }
-        before != Stage::Waiting || self.open.is_none_or(|(_, stage)| stage != Stage::Waiting)
+        let is_idle = matches!(before, Stage::Early | Stage::Waiting);
+        !is_idle || self.open.is_none_or(|(_, stage)| stage != before)
+    }
+
+    fn send(&mut self, engine: &Engine, reply: &Reply) {
+        let behind = self.skipped || !self.backlog.is_empty();
+        let start = engine.links.core.round_start(self.group);
+        self.start = (self.inside && !behind && start > engine.now).then_some(start);
+        let start_ns = self.start.map_or(0, |start| start.0);
+        self.mailbox.reply(&Reply { start_ns, behind: behind.into(), ..*reply });
     }
 
     /// `None` if the request makes no sense.
-    fn publish(&self, now: Instant, core: &mut Core, request: &Request) -> Option<Stage> {
+    fn publish(&self, engine: &mut Engine, request: &Request) -> Option<Stage> {
+        let (now, core) = (engine.now, &mut engine.links.core);
         if !self.inside {
-            return (request.operation == ENTER).then_some(Stage::Waiting);
+            return (request.operation == ENTER).then(|| {
+                core.readmit(self.group);
+                Stage::Waiting
+            });
         }
-        let published = if request.operation == CLOSE {
+        let operation = operation_of(request)?;
+        let published = if self.skipped {
+            Ok(true)
+        } else if request.operation == CLOSE {
             core.close(now, self.group).map(|()| true)
+        } else if self.start.is_some() {
+            return Some(Stage::Early);
         } else {
-            let operation = Operation::from_code(request.operation)?;
             let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
             core.publish_step(now, self.group, operation, request.len as usize, read)
         };
@@ -98,70 +163,116 @@ impl Attached {
     }
 
     /// The notice is taken last, so an eviction meanwhile undoes a result that was half copied.
-    fn collect(
-        &mut self,
-        core: &mut Core,
-        request: &Request,
-        done: usize,
-    ) -> ControlFlow<Reply, Stage> {
-        let Some(notice) = core.peek_notice(self.group) else {
+    fn collect(&mut self, engine: &mut Engine, done: usize) -> ControlFlow<Reply, Stage> {
+        let core = &mut engine.links.core;
+        let Some(notice) = core.peek_notice(self.group).filter(|_| !self.skipped) else {
             if let Some(place) = core.state_wanted(self.group) {
                 self.mailbox.read_state(place);
             }
             return Continue(Stage::Waiting);
         };
-        if let Notice::Completed(_) = notice {
-            let rest = &core.result(self.group)[done..];
-            self.mailbox.write_result(done, &rest[..rest.len().min(STEP)]);
-            if rest.len() > STEP {
-                return Continue(Stage::Delivering(done + STEP));
-            }
-        }
-        core.poll_notice(self.group);
-        Break(self.deliver(core, request, notice))
-    }
-
-    fn deliver(&mut self, core: &Core, request: &Request, notice: Notice) -> Reply {
-        self.inside = matches!(notice, Notice::Entered(_) | Notice::Completed(_));
         match notice {
-            Notice::Entered(entry) => {
-                if entry.handed_over {
-                    self.mailbox.write_state(core.state(self.group));
-                }
-                let kind =
-                    if entry.handed_over { ReplyKind::HandedOver } else { ReplyKind::Entered };
-                let (round, epoch) = (entry.round.0, entry.epoch.0);
-                Reply { round, epoch, participants: entry.participants.bits(), ..reply(kind) }
-            }
             Notice::Completed(completion) => {
-                let outcome = match completion.error {
-                    None => self.describe_result(core, request),
-                    Some(RoundError::Mismatch(culprits)) => {
-                        Reply { culprits: culprits.bits(), ..reply(ReplyKind::Mismatch) }
-                    }
-                    Some(RoundError::RootLost) => reply(ReplyKind::RootLost),
-                    Some(_) => reply(ReplyKind::TooLarge),
-                };
-                let (round, epoch) = (completion.round.0, completion.epoch.0);
-                Reply { round, epoch, participants: completion.participants.bits(), ..outcome }
+                let rest = &core.result(self.group)[done..];
+                self.mailbox.write_result(done, &rest[..rest.len().min(STEP)]);
+                if rest.len() > STEP {
+                    return Continue(Stage::Delivering(done + STEP));
+                } else if completion.operation == Some(Operation::AllGather) {
+                    self.mailbox.write_lengths(self.lengths(core, &mut [0; MAX_MEMBERS]));
+                }
             }
-            Notice::Refused(culprits) => {
-                Reply { culprits: culprits.bits(), ..reply(ReplyKind::Refused) }
+            Notice::Entered(entry) if entry.handed_over => {
+                self.mailbox.write_state(core.state(self.group));
             }
-            _ => reply(ReplyKind::Evicted),
+            _ => {}
+        }
+        self.inside = matches!(notice, Notice::Entered(_) | Notice::Completed(_));
+        engine.take_notice(self.group);
+        Break(describe(notice, engine.links.core.result(self.group).len()))
+    }
+
+    fn lengths<'a>(&self, core: &Core, room: &'a mut [u32; MAX_MEMBERS]) -> &'a [u32] {
+        let roster_size = core.config().roster_size;
+        for member in MemberSet::first(roster_size).iter() {
+            let len = core.part_len(self.group, member);
+            room[member.index()] = u32::try_from(len).expect("a part is within MAX_RESULT");
+        }
+        &room[..roster_size]
+    }
+
+    /// One that has yet to be told of an eviction cannot be skipped, and waits outside instead.
+    fn stand_in(&mut self, engine: &mut Engine) {
+        let core = &mut engine.links.core;
+        let may_skip = self.deadline.is_some_and(|(_, on_late)| on_late == OnLate::Skip);
+        self.skipped = may_skip && core.skip(engine.now, self.group).is_ok();
+        if self.skipped {
+            self.keep_result(engine);
+        } else {
+            engine.timelines.note_drop(self.group, core.config().id);
+            core.withdraw(self.group);
         }
     }
 
-    fn describe_result(&self, core: &Core, request: &Request) -> Reply {
-        if request.operation == Operation::AllGather.code() {
-            let (mut lengths, roster_size) = ([0; MAX_MEMBERS], core.config().roster_size);
-            for member in MemberSet::first(roster_size).iter() {
-                let len = core.part_len(self.group, member);
-                lengths[member.index()] = u32::try_from(len).expect("a part is within MAX_RESULT");
-            }
-            self.mailbox.write_lengths(&lengths[..roster_size]);
+    /// Moves the result of a round that was skipped to the backlog, once it is there.
+    fn keep_result(&mut self, engine: &mut Engine) {
+        let core = &mut engine.links.core;
+        let Some(notice) = core.peek_notice(self.group) else { return };
+        self.skipped = false;
+        if !matches!(notice, Notice::Completed(_)) {
+            return;
+        } else if !self.backlog.has_room_for(core.result(self.group)) {
+            return core.withdraw(self.group);
         }
-        Reply { len: core.result(self.group).len() as u64, ..reply(ReplyKind::Result) }
+        let result = core.result(self.group).to_vec();
+        let lengths = self.lengths(core, &mut [0; MAX_MEMBERS]).into();
+        self.backlog.push(Missed { reply: describe(notice, result.len()), lengths, result });
+        engine.take_notice(self.group);
+    }
+
+    fn replay(&self, core: &Core, request: &Request, missed: Missed) -> Reply {
+        self.mailbox.write_result(0, &missed.result);
+        self.mailbox.write_lengths(&missed.lengths);
+        let (asked, reply) = (operation_of(request), missed.reply);
+        let is_reduced = matches!(asked, Some(Operation::AllReduce(..)));
+        let would_match = asked.map(Operation::code) == Some(reply.operation)
+            && (!is_reduced || u64::from(request.len) == reply.len);
+        if would_match || reply.kind != ReplyKind::Result as u32 {
+            return reply;
+        }
+        Reply { culprits: MemberSet::EMPTY.with(core.config().id).bits(), ..reply }
+    }
+}
+
+fn operation_of(request: &Request) -> Option<Operation> {
+    match request.operation {
+        CLOSE => Some(Operation::Barrier),
+        code => Operation::from_code(code),
+    }
+}
+
+/// `len` is that of the result, if there is one.
+fn describe(notice: Notice, len: usize) -> Reply {
+    let naming = |culprits: MemberSet, kind| Reply { culprits: culprits.bits(), ..reply(kind) };
+    match notice {
+        Notice::Entered(entry) => {
+            let kind = if entry.handed_over { ReplyKind::HandedOver } else { ReplyKind::Entered };
+            let (round, epoch) = (entry.round.0, entry.epoch.0);
+            Reply { round, epoch, participants: entry.participants.bits(), ..reply(kind) }
+        }
+        Notice::Completed(completion) => {
+            let operation = completion.operation.map_or(0, Operation::code);
+            let outcome = match completion.error {
+                None => Reply { len: len as u64, operation, ..reply(ReplyKind::Result) },
+                Some(RoundError::Mismatch(culprits)) => naming(culprits, ReplyKind::Mismatch),
+                Some(RoundError::RootLost) => reply(ReplyKind::RootLost),
+                Some(RoundError::Empty) => reply(ReplyKind::Empty),
+                Some(_) => reply(ReplyKind::TooLarge),
+            };
+            let (round, epoch) = (completion.round.0, completion.epoch.0);
+            Reply { round, epoch, participants: completion.participants.bits(), ..outcome }
+        }
+        Notice::Refused(culprits) => naming(culprits, ReplyKind::Refused),
+        _ => reply(ReplyKind::Evicted),
     }
 }
 

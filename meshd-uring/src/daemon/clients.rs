@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::Daemon;
 use super::attached::Attached;
+use super::ports::PortEnd;
 use super::relay::Relay;
 use crate::control::{Attachment, Event, Request, Status, message};
 use crate::links::Tag;
@@ -37,6 +38,7 @@ pub(super) enum Purpose {
     Attached(Box<Attached>),
     /// It is sent the visitors to this name.
     Service(String),
+    Port(PortEnd),
 }
 
 impl Daemon {
@@ -80,7 +82,7 @@ impl Daemon {
         self.engine.links.ring.close(socket);
         match purpose {
             Purpose::Lease(sms) => self.leases.give_back(sms),
-            Purpose::Attached(attached) => drop(self.engine.links.core.leave(attached.group)),
+            Purpose::Attached(attached) => self.engine.leave(attached.group),
             _ => {}
         }
         // The loop walks this list at every turn.
@@ -96,7 +98,7 @@ impl Daemon {
             let engine = &mut self.engine;
             let keep = match purpose {
                 Purpose::Attached(attached) => {
-                    if attached.serve(engine.now, &mut engine.links.core) {
+                    if attached.serve(engine) {
                         engine.pace.worked(engine.now);
                     }
                     true
@@ -160,10 +162,25 @@ impl Daemon {
     fn grant(&mut self, socket: &Socket, request: Request) -> Result<Purpose> {
         match request {
             Request::Status => {
+                // The asker may read the block next.
+                self.engine.update_status();
                 let status =
                     Status::new(self.engine.now, &self.engine.links, &self.roster, self.slots);
-                Ok(self.conclude(socket, status))
+                Ok(self.conclude(socket, Status { ports: self.port_statuses(), ..status }))
             }
+            Request::ResetTails => {
+                self.engine.timelines.reset();
+                Ok(self.conclude(socket, ()))
+            }
+            Request::Recorder { after } => {
+                let recorders = self.engine.timelines.all().map(|timeline| &timeline.recorder);
+                let next =
+                    recorders.filter(|it| it.label.number > after).min_by_key(|it| it.label.number);
+                let (label, file) = next.map(|it| (&it.label, &it.file)).unzip();
+                message::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(label), file)?;
+                Ok(Purpose::Answered)
+            }
+            Request::Port { name, writes, shape } => self.give_port(socket, name, writes, shape),
             Request::Events => {
                 let entries = self.engine.journal.entries.iter();
                 let events: Vec<_> =

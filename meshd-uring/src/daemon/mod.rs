@@ -1,9 +1,11 @@
 //! The daemon: a node with services around it, all on one thread and one ring.
 
 mod attached;
+mod backlog;
 mod clients;
 mod control_socket;
 mod leases;
+mod ports;
 mod relay;
 mod services;
 mod workers;
@@ -22,6 +24,7 @@ use crate::node::Engine;
 use crate::resident::Placement;
 use crate::ring::{Done, Socket};
 use crate::{Config, Roster, clock};
+use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
 use leases::Leases;
@@ -101,9 +104,9 @@ impl Daemon {
         while !self.stopping && !self.engine.halted {
             self.accept_streams();
             self.serve_clients();
-            let sleepy = self.engine.pace.may_sleep(self.engine.now);
-            let until =
-                if sleepy && !self.set_asleep(true) { clock::NEVER } else { self.engine.now };
+            let wake_at = self.engine.pace.wake_for(self.due_at());
+            let sleepy = self.engine.pace.may_sleep(self.engine.now) && wake_at > self.engine.now;
+            let until = if sleepy && !self.set_asleep(true) { wake_at } else { self.engine.now };
             self.engine.turn(until, |guest, done| completions.push((guest, done)));
             if sleepy {
                 self.set_asleep(false);
@@ -125,12 +128,21 @@ impl Daemon {
         }
     }
 
+    fn attached(&self) -> impl Iterator<Item = &Attached> {
+        self.clients.iter().flatten().filter_map(|client| match &client.purpose {
+            Purpose::Attached(attached) => Some(&**attached),
+            _ => None,
+        })
+    }
+
+    /// The next start or deadline of any participant.
+    fn due_at(&self) -> Instant {
+        self.attached().map(|it| it.due_at(&self.engine.links.core)).min().unwrap_or(clock::NEVER)
+    }
+
     /// Tells the mailboxes whether requests need the doorbell. Says whether one has come meanwhile.
     fn set_asleep(&self, asleep: bool) -> bool {
-        self.clients.iter().flatten().fold(false, |found, client| match &client.purpose {
-            Purpose::Attached(attached) => attached.set_asleep(asleep) || found,
-            _ => found,
-        })
+        self.attached().filter(|attached| attached.set_asleep(asleep)).count() > 0
     }
 
     fn take_signals(&mut self) {

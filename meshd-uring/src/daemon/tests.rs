@@ -11,7 +11,7 @@ use std::sync::mpsc;
 use mesh_core::mailbox::{ENTER, ReplyKind};
 
 use super::*;
-use crate::control::{self, Attachment};
+use crate::control;
 use crate::hosts::Host;
 use crate::resident::Backend;
 use crate::{ElementType, GroupSpec, Key, Node, Operation, Reduction, links};
@@ -70,14 +70,8 @@ fn steady_rounds_allocate_nothing() {
     });
     has_started.recv().unwrap();
     let control = control::Daemon { dir: dirs[0].path().into() };
-    let attachment = Attachment {
-        group: "steady".into(),
-        participants: 0b11,
-        declared_in_view: None,
-        part_capacity: PART,
-        state_len: 0,
-    };
-    let mailbox = control.attach(attachment).unwrap();
+    let spec = GroupSpec::new("steady", roster.members(), PART);
+    let mailbox = control.attach((&spec).into()).unwrap();
     let attached = std::thread::spawn(move || {
         let (part, mut reply) = (vec![1; PART], mailbox.call(ENTER, &[]));
         while reply.is_ok_and(|reply| reply.kind <= ReplyKind::Entered as u32) {
@@ -87,7 +81,7 @@ fn steady_rounds_allocate_nothing() {
 
     let (mut node, part) = (Node::start(&embedded).unwrap(), vec![2; PART]);
     node.set_timeout(Some(Duration::from_secs(60)));
-    let mut group = node.join(&GroupSpec::new("steady", roster.members(), PART)).unwrap();
+    let mut group = node.join(&spec).unwrap();
     node.enter(&mut group).unwrap();
     COUNTED.set(true);
     // Long enough to take in heartbeats, status updates and the upkeep.

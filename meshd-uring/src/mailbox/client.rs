@@ -6,16 +6,17 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
+use mesh_core::Instant;
 use mesh_core::mailbox::{self, Header, Reply, Request};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, SendFlags};
 use rustix::thread::futex;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::offset;
-use crate::clock;
 use crate::memory::Shared;
-use crate::spinner::Spinner;
+use crate::spinner::{Spinner, WAKE_EARLY};
+use crate::{clock, control};
 
 /// How long to watch for a reply before sleeping: a few rounds on a slow network.
 const SPIN: Duration = Duration::from_micros(100);
@@ -32,8 +33,7 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) fn new(file: &OwnedFd, socket: UnixStream) -> io::Result<Self> {
-        let size = usize::try_from(rustix::fs::fstat(file)?.st_size).map_err(io::Error::other)?;
-        let memory = Shared::map(file, size)?;
+        let memory = Shared::map_whole(file)?;
         let mut header = Header::new_zeroed();
         memory.read(0, header.as_mut_bytes());
         if (header.magic, header.version) != (mailbox::MAGIC, mailbox::VERSION) {
@@ -108,6 +108,28 @@ impl Client {
         self.watch(sequence, Duration::MAX, give_up)
     }
 
+    /// Waits for the start that the latest reply named. It is false if `patience` runs out first, or
+    /// `give_up` says so, and fails if the daemon dies.
+    pub(crate) fn await_start(
+        &self,
+        patience: Duration,
+        give_up: impl Fn() -> bool,
+    ) -> io::Result<bool> {
+        let (start, began) = (Instant(self.latest_reply().start_ns), clock::now());
+        let (mut now, until) = (began, start.min(began + patience));
+        while now < until && !give_up() {
+            match (until - now).checked_sub(WAKE_EARLY) {
+                Some(nap) => {
+                    self.check_daemon()?;
+                    std::thread::sleep(nap.min(LIVENESS_CHECK));
+                }
+                None => _ = self.spinner.pause(now),
+            }
+            now = clock::now();
+        }
+        Ok(now >= start)
+    }
+
     fn watch(
         &self,
         sequence: u32,
@@ -149,9 +171,9 @@ impl Client {
     }
 
     pub(crate) fn check_daemon(&self) -> io::Result<()> {
-        match net::recv(&self.socket, &mut [0; 1], RecvFlags::DONTWAIT | RecvFlags::PEEK) {
-            Err(Errno::AGAIN | Errno::INTR) => Ok(()),
-            _ => Err(io::Error::new(io::ErrorKind::ConnectionReset, "the daemon has stopped")),
+        if control::has_hung_up(&self.socket) {
+            return Err(io::Error::new(io::ErrorKind::ConnectionReset, "the daemon has stopped"));
         }
+        Ok(())
     }
 }

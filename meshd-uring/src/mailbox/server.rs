@@ -7,7 +7,6 @@ use std::sync::atomic::{Ordering, fence};
 use mesh_core::MemberId;
 use mesh_core::limits::MAX_RESULT;
 use mesh_core::mailbox::{self, Header, Reply, Request};
-use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::thread::futex;
 use zerocopy::IntoBytes;
 
@@ -45,12 +44,7 @@ impl Server {
             state_offset: state_offset as u64,
             state_len: state_len as u64,
         };
-        let file =
-            fs::memfd_create("mesh-mailbox", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, size as u64)?;
-        // A participant that could shrink the file could kill the daemon with SIGBUS.
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-        let memory = Shared::map(&file, size)?;
+        let (memory, file) = Shared::create("mesh-mailbox", size)?;
         memory.write(0, header.as_bytes());
         Ok((Self { memory, header, answered: 0 }, file))
     }
@@ -98,6 +92,11 @@ impl Server {
         if self.memory.word(mailbox::PARTICIPANT_ASLEEP_OFFSET).load(Ordering::Relaxed) != 0 {
             let _ = futex::wake(sequence, futex::Flags::empty(), 1);
         }
+    }
+
+    /// The start that the last reply named has come.
+    pub(crate) fn mark_started(&self) {
+        self.memory.word(mailbox::STARTED_OFFSET).store(self.answered, Ordering::Release);
     }
 
     /// After setting this, the daemon looks for a request once more before it sleeps.

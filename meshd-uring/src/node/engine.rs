@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use mesh_core::{Event, GroupId, GroupSpec, Incarnation, Instant, JoinError, Loss};
+use mesh_core::{
+    Event, GroupId, GroupSpec, Incarnation, Instant, JoinError, Loss, MemberSet, Notice,
+};
 
 use super::Config;
 use super::journal::Journal;
@@ -13,6 +15,7 @@ use crate::links::{Core, Links, Tag};
 use crate::memory::Pages;
 use crate::ring::Done;
 use crate::secure::Lane;
+use crate::timeline::Timelines;
 use crate::{Key, clock, random};
 
 const RESTORE_PERIOD: Duration = Duration::from_secs(1);
@@ -22,6 +25,7 @@ pub(crate) struct Engine {
     pub status: Option<StatusFile>,
     pub journal: Journal,
     pub pace: Pace,
+    pub timelines: Timelines,
     /// The clock, as of the last turn.
     pub now: Instant,
     /// A peer asked the fleet to stop.
@@ -36,14 +40,16 @@ impl Engine {
         let incarnation = Incarnation(u64::from_le_bytes(random::bytes()).max(1));
         let now = clock::now();
         let core = Box::new(Core::new(member, incarnation, now));
-        let status =
-            config.dir.as_ref().map(|dir| StatusFile::create(dir, now, &core)).transpose()?;
+        let timelines = Timelines::new();
+        let create = |dir| StatusFile::create(dir, now, &core, &timelines);
+        let status = config.dir.as_deref().map(create).transpose()?;
         let key = config.key.clone().unwrap_or_else(Key::generate);
         Ok(Self {
             links: Links::new(core, &config.roster, key, config.plain_rounds)?,
             status,
             journal: Journal::new(),
             pace: Pace::new(config.poll),
+            timelines,
             now: clock::now(),
             halted: false,
             halt_fleet: false,
@@ -53,12 +59,30 @@ impl Engine {
 
     pub(crate) fn join(&mut self, spec: &GroupSpec<'_>) -> Result<GroupId, JoinError> {
         let core = &mut self.links.core;
-        let memory = Pages::new(spec.memory_len(core.config().roster_size)?);
-        core.join(
-            clock::now(),
-            spec,
-            memory.map(Pages::prefer_huge).map_err(|_| JoinError::Memory)?,
-        )
+        let roster_size = core.config().roster_size;
+        let memory = Pages::new(spec.memory_len(roster_size)?).map(Pages::prefer_huge);
+        let timeline = self.timelines.prepare(spec.name, MemberSet::first(roster_size));
+        let (Ok(memory), Ok(timeline)) = (memory, timeline) else { return Err(JoinError::Memory) };
+        let group = core.join(clock::now(), spec, memory)?;
+        self.timelines.begin(group, timeline);
+        Ok(group)
+    }
+
+    pub(crate) fn leave(&mut self, group: GroupId) {
+        self.links.core.leave(group);
+        self.timelines.end(group);
+    }
+
+    pub(crate) fn take_notice(&mut self, group: GroupId) -> Option<Notice> {
+        let notice = self.links.core.poll_notice(group)?;
+        self.timelines.note(self.now, &self.links.core, group, &notice);
+        Some(notice)
+    }
+
+    pub(crate) fn update_status(&self) {
+        if let Some(status) = &self.status {
+            status.update(self.now, &self.links.core, &self.timelines);
+        }
     }
 
     /// Sends what is due, waits for input until `until` at most, and acts on it and on the time.
@@ -67,14 +91,17 @@ impl Engine {
         let links = &mut self.links;
         let more = links.transmit(self.now);
         let wake_at = until.min(links.core.poll_at()).min(links.maintain_at);
-        let patience = if !more && self.pace.may_sleep(self.now) {
-            wake_at - self.now
-        } else {
-            Duration::ZERO
-        };
+        let mut patience = Duration::ZERO;
+        if !more && self.pace.may_sleep(self.now) && wake_at > self.now {
+            let (last, now) = (self.now, clock::now());
+            self.timelines.note_stall(now - last, now);
+            (self.now, patience) = (now, wake_at - now);
+        }
         links.ring.enter(patience);
 
+        let expected_by = self.now + patience;
         self.now = clock::now();
+        self.timelines.note_stall(self.now - expected_by, self.now);
         let (now, completed) = (self.now, links.ring.completed());
         let idle = completed == 0 && links.core.poll_at() > now && patience.is_zero() && !more;
         for _ in 0..completed {
@@ -114,10 +141,10 @@ impl Engine {
         links.streams.expire(now);
         links.maintain(now);
         let Some(status) = &mut self.status else { return };
-        status.update(now, &links.core);
+        status.update(now, &links.core, &self.timelines);
         if now >= self.restore_at {
             self.restore_at = now + RESTORE_PERIOD;
-            if let Err(error) = status.restore(now, &links.core) {
+            if let Err(error) = status.restore(now, &links.core, &self.timelines) {
                 links.problems.report(now, None, format!("cannot put the status back: {error:#}"));
             }
         }

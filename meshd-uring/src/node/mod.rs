@@ -6,12 +6,14 @@ pub(crate) mod journal;
 mod pace;
 mod status_file;
 
+use std::io::{self, Write};
 use std::time::Duration;
 
 use mesh_core::{Entry, Epoch, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
 use mesh_core::{PublishError, Round, ViewId};
 
 use crate::links::Core;
+use crate::timeline::trace::Trace;
 use crate::{Error, clock};
 pub use config::Config;
 pub(crate) use config::check_dead_time;
@@ -120,6 +122,9 @@ impl Node {
 
     /// Reserves a group's memory and announces this participant. [`enter`](Self::enter) follows.
     pub fn join(&mut self, spec: &GroupSpec<'_>) -> Result<Group, Error> {
+        if spec.deadline.is_some() {
+            return Err(Error::Setup("a node cannot act while its owner is late; attach to a daemon, or leave the deadline out".into()));
+        }
         let id = self.engine.join(spec)?;
         Ok(Group { id, state: vec![0; spec.state_len].into(), stage: Stage::Outside })
     }
@@ -145,6 +150,18 @@ impl Node {
         }
     }
 
+    /// In a group with a period: keeps the member alive until the next round's start. A round waits
+    /// for that too, so this is for reading inputs on time. The timeout does not bound it.
+    pub fn await_start(&mut self, group: &Group) -> Result<(), Error> {
+        let engine = &mut self.engine;
+        let start = engine.links.core.round_start(group.id);
+        engine.now = clock::now();
+        while engine.now < start && !engine.halted {
+            engine.turn(engine.pace.wake_for(start), |_, _| ());
+        }
+        if engine.halted { Err(Error::Halted) } else { Ok(()) }
+    }
+
     /// Publishes `part` and waits for the result.
     pub fn round(
         &mut self,
@@ -154,6 +171,7 @@ impl Node {
     ) -> Result<Outcome<'_>, Error> {
         let read =
             |offset: usize, place: &mut [u8]| place.copy_from_slice(&part[offset..][..place.len()]);
+        self.await_start(group)?;
         self.begin(group, |core, now, id| core.publish_step(now, id, operation, part.len(), read))?;
         self.finish(group)
     }
@@ -167,10 +185,12 @@ impl Node {
         len: usize,
         write: impl FnOnce(&mut [u8]),
     ) -> Result<Outcome<'_>, Error> {
+        self.await_start(group)?;
         // With no place, the publication fails or finds a notice waiting.
         if let Some(place) = self.engine.links.core.next_part(group.id) {
             write(place.get_mut(..len).ok_or(PublishError::TooLong)?);
         }
+        self.engine.now = clock::now();
         self.begin(group, |core, now, id| core.publish_step(now, id, operation, len, |_, _| ()))?;
         self.finish(group)
     }
@@ -187,6 +207,7 @@ impl Node {
     /// that left sooner could take the quorum with them.
     pub fn close(&mut self, group: &mut Group) -> Result<(), Error> {
         let barrier = |core: &mut Core, now, id| core.close(now, id).map(|()| true);
+        self.engine.now = clock::now();
         self.begin(group, barrier)?;
         self.finish(group)?;
 
@@ -206,8 +227,28 @@ impl Node {
 
     /// Leaves at once. The others go on as if this participant were lost.
     pub fn leave(&mut self, group: Group) {
-        self.engine.links.core.leave(group.id);
+        self.engine.leave(group.id);
         let _ = self.drive(Duration::ZERO);
+    }
+
+    /// Writes this member's latest rounds as a timeline that Perfetto opens.
+    pub fn write_trace(&self, to: impl Write) -> io::Result<()> {
+        let copies: Vec<_> =
+            self.engine.timelines.all().map(|it| it.recorder.copy(self.id())).collect();
+        Trace::new(&copies).write(io::BufWriter::new(to), |_| String::new())
+    }
+
+    /// What the tails and the recorder add to a round, timed by noting the last one again and again.
+    /// That spoils them.
+    pub(crate) fn time_recording(&mut self, group: &Group) -> Duration {
+        const REPEATS: u32 = 20_000;
+        let reply = mesh_core::mailbox::Reply { round: 1, ..Default::default() };
+        let (notice, began) = (reply.notice().expect("it is a result"), clock::now());
+        for _ in 0..REPEATS {
+            let core = std::hint::black_box(&self.engine.links.core);
+            self.engine.timelines.note(began, core, group.id, &notice);
+        }
+        (clock::now() - began) / REPEATS
     }
 
     fn begin(
@@ -219,7 +260,6 @@ impl Node {
             return Err(PublishError::OutOfTurn.into());
         };
         let engine = &mut self.engine;
-        engine.now = clock::now();
         engine.pace.worked(engine.now);
         loop {
             match publish(&mut engine.links.core, engine.now, group.id) {
@@ -260,7 +300,7 @@ impl Node {
             let more = engine.links.transmit(engine.now);
             if engine.links.core.peek_notice(group.id).is_some()
                 && engine.links.is_flushed()
-                && let Some(notice) = engine.links.core.poll_notice(group.id)
+                && let Some(notice) = engine.take_notice(group.id)
             {
                 return Ok(notice);
             } else if engine.halted {

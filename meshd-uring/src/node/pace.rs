@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mesh_core::Instant;
 
-use crate::spinner::Spinner;
+use crate::spinner::{Spinner, WAKE_EARLY};
 
 /// How a member waits for its peers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +51,11 @@ impl Pace {
             Poll::Spin => false,
             Poll::Sleep => true,
         }
+    }
+
+    /// Until when a turn may sleep, for what must be done at `due`.
+    pub(crate) fn wake_for(&self, due: Instant) -> Instant {
+        if self.poll == Poll::Sleep || due < self.hogged_until { due } else { due - WAKE_EARLY }
     }
 
     /// A turn that did not sleep found nothing to do.

@@ -22,6 +22,7 @@ pub(super) enum Ending {
     Unseated,
     Superseded,
     Orphaned,
+    Resuming,
 }
 
 #[repr(C)]
@@ -30,6 +31,8 @@ pub(super) struct Control {
     may_found: AtomicU32,
     ballots_wanted: AtomicU32,
     outputs_wanted: AtomicU32,
+    may_resume: AtomicU32,
+    _unused: u32,
     offer: AtomicU64,
 
     ending: AtomicU32,
@@ -75,13 +78,16 @@ impl Control {
         self.set_parked(true);
     }
 
-    #[cfg(feature = "cuda")]
     pub(super) fn is_dismissed(&self) -> bool {
         self.dismissed.load(Acquire)
     }
 
     pub(super) fn allow_founding(&self, allowed: bool) {
         self.may_found.store(allowed.into(), Release);
+    }
+
+    pub(super) fn allow_resuming(&self, request: u32) {
+        self.may_resume.store(request, Release);
     }
 
     pub(super) fn set_offer(&self, edition: u64) {
@@ -97,9 +103,9 @@ impl Control {
     }
 
     pub(super) fn ending(&self) -> Option<Ending> {
-        use Ending::{Failed, Finished, Orphaned, Overran, Parked, Superseded, Unseated};
+        use Ending::{Failed, Finished, Orphaned, Overran, Parked, Resuming, Superseded, Unseated};
         let code = self.ending.load(Acquire);
-        let all = [Finished, Parked, Failed, Overran, Unseated, Superseded, Orphaned];
+        let all = [Finished, Parked, Failed, Overran, Unseated, Superseded, Orphaned, Resuming];
         all.into_iter().find(|&ending| ending as u32 == code)
     }
 

@@ -11,6 +11,8 @@ const _: () = assert!(usize::BITS == 64, "resident programs need a 64-bit host")
 /// How often a backend reports progress.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
+/// `MESH_MAX_PORTS`
+pub(crate) const MAX_PORTS: usize = 8;
 /// `MESH_PROGRAM_STATE`
 pub(super) const PROGRAM_STATE_OFFSET: usize = 128;
 /// `mesh_vote`
@@ -60,6 +62,17 @@ pub(super) struct Addresses {
     pub output: usize,
     pub control: usize,
     pub mailbox: usize,
+    pub ports: Vec<usize>,
+}
+
+/// `mesh_ring`
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct PortRing {
+    memory: usize,
+    stride: u32,
+    slots: u32,
+    is_out: usize,
 }
 
 /// `mesh_job`
@@ -71,6 +84,7 @@ pub(super) struct Job {
     columns: usize,
     constants: usize,
     operation: usize,
+    live: usize,
     edition: u64,
     state: usize,
     part: usize,
@@ -85,6 +99,8 @@ pub(super) struct Job {
     output: usize,
     control: usize,
     mailbox: usize,
+    ports: usize,
+    rings: [PortRing; MAX_PORTS],
 }
 
 impl Job {
@@ -94,13 +110,19 @@ impl Job {
         workspace: &Workspace,
         at: &Addresses,
     ) -> Self {
-        let plan = &edition.plan;
+        let (plan, mut rings) = (&edition.plan, [PortRing::default(); MAX_PORTS]);
+        for ((ring, spec), &memory) in rings.iter_mut().zip(&plan.ports).zip(&at.ports) {
+            let [stride, slots] = [spec.shape.stride(), spec.shape.slots]
+                .map(|number| number.try_into().expect("a port is within MAX_PORT"));
+            *ring = PortRing { memory, stride, slots, is_out: spec.is_out.into() };
+        }
         Self {
             input: at.input,
             rows: input.rows,
             columns: input.columns,
             constants: at.constants,
             operation: plan.needs.operation,
+            live: plan.needs.live,
             edition: edition.id,
             state: at.workspace + workspace.state,
             part: at.workspace + workspace.part,
@@ -115,6 +137,8 @@ impl Job {
             board: at.workspace + workspace.board,
             control: at.control,
             mailbox: at.mailbox,
+            ports: plan.ports.len(),
+            rings,
         }
     }
 }

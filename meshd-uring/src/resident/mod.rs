@@ -17,11 +17,13 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::mailbox::Client;
+use crate::port::Spec;
 use crate::table::{Table, View};
 
 pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
 pub use cuda::check::gpu_check;
+pub(crate) use job::MAX_PORTS;
 pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
 pub(crate) use plan::{Plan, Room};
 pub(crate) use program::Program;
@@ -87,13 +89,18 @@ pub(crate) fn is_built_in(name: &str) -> bool {
 }
 
 /// Checks a program's settings and input. Every member and backend gets the same answer.
-pub(crate) fn plan(package: &Package, input: View<'_>, settings: &Settings) -> Result<Plan> {
-    Plan::new(Program::load(package)?, input, settings)
+pub(crate) fn plan(
+    package: &Package,
+    input: View<'_>,
+    ports: &[Spec],
+    settings: &Settings,
+) -> Result<Plan> {
+    Plan::new(Program::load(package)?, input, ports, settings)
 }
 
 /// The plan of kernels/stopwatch.cu, which reads nothing of its input.
 pub(crate) fn plan_stopwatch(input: &Table, settings: &[(String, String)]) -> Result<Arc<Plan>> {
-    Plan::new(&program::STOPWATCH, input.view(), &settings.to_vec().into()).map(Arc::new)
+    Plan::new(&program::STOPWATCH, input.view(), &[], &settings.to_vec().into()).map(Arc::new)
 }
 
 /// Takes part in a group, with one edition, until the program ends or the daemon does.
@@ -107,11 +114,11 @@ pub(crate) fn run(
     attach: impl FnOnce() -> Result<Client>,
     mut progress: impl FnMut(u64),
 ) -> Result<Outcome> {
-    let residence = Residence::new(placement.clone(), input.view())?;
+    let residence = Residence::new(placement.clone(), input.view(), &[])?;
     residence.offer(1, plan.clone())?;
     let tell = |news| match news {
         News::Pulse(pulse) => progress(pulse.steps),
-        News::Output(..) => {}
+        News::Output(..) | News::Resuming => {}
     };
     match residence.run(&attach()?, true, tell)? {
         End::Finished(outcome) => Ok(outcome),

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::job::{PROGRAM_STATE_OFFSET, VOTE_BYTES};
 use super::program::Program;
 use super::settings::{Inquiry, Settings};
+use crate::port::Spec;
 use crate::table::{MAX_VALUES, View};
 
 /// What an upgrade may add to a part and to the state.
@@ -32,6 +33,15 @@ pub(super) struct Needs {
     pub bank_bytes: usize,
     pub output_rows: usize,
     pub output_columns: usize,
+    pub live: usize,
+}
+
+/// `mesh_port`
+#[repr(C)]
+struct PlannedPort {
+    index: u32,
+    bytes: u32,
+    slots: u32,
 }
 
 /// `mesh_planner` in kernels/mesh.h, and after it what the callbacks need.
@@ -45,7 +55,10 @@ pub(super) struct Planner<'a> {
     real_setting: unsafe extern "C" fn(&mut Self, Text, Text, f64, f64, f64) -> f64,
     refuse: unsafe extern "C" fn(&mut Self, Text),
     allocate_constants: extern "C" fn(&mut Self, usize) -> *mut u64,
+    port: unsafe extern "C" fn(&mut Self, Text, u32) -> PlannedPort,
 
+    ports: &'a [Spec],
+    unasked_ports: Vec<String>,
     inquiry: Inquiry<'a>,
     constants: Vec<u64>,
 }
@@ -93,6 +106,23 @@ impl Planner<'_> {
         self.constants = vec![0; bytes.div_ceil(8)];
         self.constants.as_mut_ptr()
     }
+
+    extern "C" fn port(&mut self, name: Text, direction: u32) -> PlannedPort {
+        let (name, is_out) = (name.read(), direction != 0);
+        let found =
+            (0..).zip(self.ports).find(|(_, port)| port.name == name && port.is_out == is_out);
+        let Some((index, Spec { shape, .. })) = found else {
+            let way = if is_out { "out" } else { "in" };
+            self.inquiry
+                .refusal
+                .get_or_insert(format!("it must be started with --port {way}:{name}:SIZE"));
+            return PlannedPort { index: 0, bytes: 8, slots: 2 };
+        };
+        self.unasked_ports.retain(|unasked| *unasked != name);
+        let [bytes, slots] =
+            [shape.record_len, shape.slots].map(|it| it.try_into().unwrap_or(u32::MAX));
+        PlannedPort { index, bytes, slots }
+    }
 }
 
 /// What a group reserves when it is founded, and so what every edition must fit.
@@ -133,9 +163,11 @@ pub(crate) struct Plan {
     pub state_len: usize,
     /// Those that the program asked for and was given.
     pub settings: Vec<(String, String)>,
+    pub unasked_ports: Vec<String>,
     pub(super) program: Program,
     pub(super) needs: Needs,
     pub(super) constants: Vec<u64>,
+    pub(super) ports: Vec<Spec>,
     input: Fingerprint,
 }
 
@@ -143,6 +175,7 @@ impl Plan {
     pub(crate) fn new(
         program: impl Into<Program>,
         input: View<'_>,
+        ports: &[Spec],
         settings: &Settings,
     ) -> Result<Self> {
         let program = program.into();
@@ -162,12 +195,15 @@ impl Plan {
             real_setting: Planner::real_setting,
             refuse: Planner::refuse,
             allocate_constants: Planner::allocate_constants,
+            port: Planner::port,
+            ports,
+            unasked_ports: ports.iter().map(|port| port.name.clone()).collect(),
             inquiry: Inquiry::new(settings),
             constants: Vec::new(),
         };
         // SAFETY: the table has the shape that the planner states, and outlives the call.
         unsafe { (program.cpu.plan)(&mut planner) };
-        let Planner { mut needs, inquiry, constants, .. } = planner;
+        let Planner { mut needs, inquiry, constants, unasked_ports, .. } = planner;
         let settings = inquiry.finish(&program.name)?;
         needs.check_limits(&program.name)?;
 
@@ -180,9 +216,11 @@ impl Plan {
             part_capacity: needs.part_bytes.max(VOTE_BYTES),
             state_len: PROGRAM_STATE_OFFSET + needs.state_bytes,
             settings,
+            unasked_ports,
             program,
             needs,
             constants,
+            ports: ports.into(),
             input: Fingerprint::of(input),
         })
     }

@@ -62,7 +62,8 @@ macro_rules! program {
 }
 
 /// The programs that people can name.
-pub(super) static BUILT_IN: [BuiltIn; 2] = [program!("kmeans"), program!("nbody")];
+pub(super) static BUILT_IN: [BuiltIn; 3] =
+    [program!("kmeans"), program!("nbody"), program!("beamform")];
 
 /// For checking a backend.
 #[cfg(any(test, feature = "cuda"))]

@@ -16,6 +16,7 @@ use super::control::{ControlPage, Ending, Pulse};
 use super::{Backend, Outcome, Placement, Plan, Room, cpu, cuda};
 use crate::mailbox::{Client, offset};
 use crate::memory::Pages;
+use crate::port::Ring;
 use crate::table::{Table, View};
 
 /// The fields are in the order in which they must be dropped.
@@ -25,6 +26,7 @@ pub(crate) struct Residence<'a> {
     control: ControlPage,
     placement: Placement,
     input: View<'a>,
+    ports: &'a [Ring],
 }
 
 /// A plan with all that it needs to run, so that going over to it cannot fail for want of anything.
@@ -44,6 +46,8 @@ pub(crate) enum News {
     Pulse(Pulse),
     /// What [`Residence::want_output`] asked for under that number.
     Output(u32, Outcome),
+    /// After an eviction it is about to go on from its own state, unless it is dismissed now.
+    Resuming,
 }
 
 pub(crate) enum End {
@@ -56,7 +60,7 @@ pub(crate) enum End {
 }
 
 impl<'a> Residence<'a> {
-    pub(crate) fn new(placement: Placement, input: View<'a>) -> Result<Self> {
+    pub(crate) fn new(placement: Placement, input: View<'a>, ports: &'a [Ring]) -> Result<Self> {
         let distinct: BTreeSet<_> = placement.sms.iter().collect();
         ensure!(
             !distinct.is_empty() && distinct.len() == placement.sms.len(),
@@ -69,16 +73,18 @@ impl<'a> Residence<'a> {
         );
         let control = ControlPage::new()?;
         let tenancy = match placement.backend {
-            Backend::Cuda => Some(cuda::Tenancy::new(&placement, input, &control)?),
+            Backend::Cuda => Some(cuda::Tenancy::new(&placement, input, ports, &control)?),
             Backend::Cpu => None,
         };
-        Ok(Self { offered: Mutex::default(), tenancy, control, placement, input })
+        Ok(Self { offered: Mutex::default(), tenancy, control, placement, input, ports })
     }
 
     /// Loads the edition to start with, or one to go over to if a ballot finds that all offer it.
     /// `id` is from 1 to `i64::MAX`.
     pub(crate) fn offer(&self, id: u64, plan: Arc<Plan>) -> Result<()> {
         plan.check_input(self.input)?;
+        let shapes = plan.ports.iter().map(|port| port.shape);
+        ensure!(shapes.eq(self.ports.iter().map(Ring::shape)), "the plan was made for other ports");
         let values = plan.needs.output_rows * plan.needs.output_columns;
         let output = Pages::new(values * size_of::<f64>()).context("cannot map the output")?;
         let berth = match &self.tenancy {
@@ -153,7 +159,7 @@ impl<'a> Residence<'a> {
                     berth.reside(
                         &self.placement.sms,
                         &edition,
-                        (self.input, &self.control, client),
+                        (self.input, self.ports, &self.control, client),
                         &mut tick,
                     )?;
                 }
@@ -163,7 +169,14 @@ impl<'a> Residence<'a> {
                 (Berth::Cuda(_), None) => unreachable!("a tenancy made the berth"),
             }
             tick();
-            if self.control.ending() != Some(Ending::Superseded) {
+            if self.control.ending() == Some(Ending::Resuming) {
+                tell(News::Resuming);
+                if self.control.is_dismissed() {
+                    return Ok(End::Dismissed);
+                }
+                self.control.allow_resuming(client.requested());
+                continue;
+            } else if self.control.ending() != Some(Ending::Superseded) {
                 return self.end(&edition, client);
             }
             let wanted = self.control.pulse(None).edition;
@@ -175,7 +188,8 @@ impl<'a> Residence<'a> {
     fn pulse(&self, client: &Client) -> Pulse {
         let [request, reply] = [REQUEST_OFFSET, REPLY_OFFSET]
             .map(|at| client.memory().word(at).load(Ordering::Acquire));
-        let is_busy = request == reply && self.control.ending().is_none();
+        let has_started = client.latest_reply().start_ns <= crate::clock::now().0;
+        let is_busy = request == reply && has_started && self.control.ending().is_none();
         self.control.pulse(is_busy.then_some(request))
     }
 

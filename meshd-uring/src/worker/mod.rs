@@ -9,12 +9,15 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use mesh_core::MemberId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::control::{Daemon, message};
+use crate::memory::Shared;
 use crate::process;
 use crate::resident::Placement;
+use crate::timeline::Recording;
 
 /// The first message to a worker.
 #[derive(Serialize, Deserialize)]
@@ -27,6 +30,8 @@ pub(crate) enum Task {
     Visit(String),
     /// Report on every program here.
     Survey,
+    /// Send the recordings of the groups whose names begin so.
+    Trace(String),
     Bench(bench::Task),
 }
 
@@ -52,6 +57,7 @@ pub(crate) fn main() -> Result<()> {
         Task::GpuRunner => program::run_for_visitors(&errand),
         Task::Visit(group) => program::usher(&errand, &group),
         Task::Survey => errand.report(program::survey(&errand.daemon)?),
+        Task::Trace(prefix) => errand.send_recordings(&prefix),
         Task::Bench(task) => bench::run(&errand, &task),
     });
     // The loss of a member is no failure of the task: the others go on.
@@ -99,6 +105,17 @@ impl Errand {
             process::vanish();
         })?;
         Ok(start)
+    }
+
+    fn send_recordings(&self, prefix: &str) -> Result<()> {
+        let (me, mut after) = (MemberId::new(self.daemon.status()?.id).context("no such id")?, 0);
+        while let Some((label, file)) = self.daemon.recorder(after)? {
+            after = label.number;
+            if label.group.starts_with(prefix) {
+                Recording::of(me, label, &Shared::map_whole(&file)?).write(&self.stream)?;
+            }
+        }
+        self.report(None::<Recording>)
     }
 
     fn lease(&self, sms: Option<u32>) -> Result<(Placement, UnixStream)> {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use mesh_core::limits::{MAX_GROUP_NAME, MAX_MEMBERS, MAX_RESULT, MAX_STATE};
 use mesh_core::mailbox::DAEMON_LOST_OFFSET;
-use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, NOBODY, STATE_NAMES};
+use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, NOBODY, STATE_NAMES, WAIT_BUCKETS};
 
 use crate::abi::{self, Section};
 use crate::root;
@@ -33,7 +33,7 @@ fn interface() -> Result<String> {
     Ok(text.replace("[`", "MESHD_").replace("`]", ""))
 }
 
-fn constants() -> [Section; 3] {
+fn constants() -> [Section; 5] {
     let define = |(name, value): (&str, usize)| (name.into(), value.to_string());
     let limits = [
         ("MAX_MEMBERS", MAX_MEMBERS),
@@ -46,9 +46,16 @@ fn constants() -> [Section; 3] {
     let mut status: Vec<_> = STATE_NAMES.into_iter().enumerate().map(state).collect();
     let codes = [("BACKEND_CUDA", BACKEND_CUDA), ("BACKEND_CPU", BACKEND_CPU), ("NOBODY", NOBODY)];
     status.extend(codes.map(|(name, code)| (name.into(), format!("{code}u"))));
+    status.push(define(("WAIT_BUCKETS", WAIT_BUCKETS)));
+    let numbered = |names: &[&str]| names.iter().copied().zip(0..).map(define).collect();
     [
         ("The operations, and an all-reduce's reductions and types.", abi::operations()),
         ("Limits. All but the first are in bytes.", limits.map(define).into()),
+        ("What becomes of a participant that misses its deadline.", numbered(&["SKIP", "DROP"])),
+        (
+            "The ends of a port. A provisional reader does not wait for a record to be stable.",
+            numbered(&["WRITER", "READER", "PROVISIONAL_READER"]),
+        ),
         ("In the status block.", status),
     ]
 }

@@ -43,7 +43,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     }
 
     /// Publishes our part in the next round, which ends in [`Notice::Completed`] or
-    /// [`Notice::Evicted`]. A barrier, and a broadcast from another, ignore `part`.
+    /// [`Notice::Evicted`]. A barrier, and a broadcast from another, ignore `part`. In a group with
+    /// a period, wait for the core's [`round_start`](mesh_core::Core::round_start) first.
     pub fn publish(
         &mut self,
         now: Instant,

@@ -86,7 +86,7 @@ enum mesh_core_error
   MESH_CORE_ERROR_GROUP = -11,
   // The group's name is empty, too long or not UTF-8.
   MESH_CORE_ERROR_NAME = -12,
-  // A part capacity, a state or a result is past its limit.
+  // A part capacity, a state, a result or a period is past its limit.
   MESH_CORE_ERROR_TOO_LARGE = -13,
   // The group's memory is shorter than mesh_core_group_len.
   MESH_CORE_ERROR_MEMORY = -14,
@@ -156,11 +156,11 @@ enum mesh_core_kind
   // The participant is in `group` with `members`, and may publish `round` of `epoch`.
   MESH_CORE_KIND_ENTERED = 8,
   // `round` of `epoch` in `group` is over, with the parts of `members`. It has a `result`, or an
-  // `error` and any `culprits`. The participant may publish the next.
+  // `error` and any `culprits`. The participant may publish the next at `start`.
   MESH_CORE_KIND_COMPLETED = 9,
   // `group` may have gone on without the participant. It enters again with no further call.
   MESH_CORE_KIND_EVICTED = 10,
-  // `group` does not let it in: `culprits` joined with another part capacity or state length.
+  // `group` does not let it in: `culprits` joined with another part capacity, state length or period.
   MESH_CORE_KIND_REFUSED = 11,
 };
 #ifndef __cplusplus
@@ -187,6 +187,8 @@ typedef struct {
   void *state;
   // The same for all participants. It may be 0.
   size_t state_len;
+  // A round starts every so many nanoseconds, or at once with 0. The same for all participants.
+  uint64_t period;
   // Zeros.
   uint32_t reserved[8];
 } mesh_core_group;
@@ -237,6 +239,8 @@ typedef struct {
   const void *result;
   // Its length in bytes.
   size_t result_len;
+  // With a period, the host publishes the next round no earlier.
+  uint64_t start;
   // Zeros.
   uint32_t reserved[8];
 } mesh_core_output;

@@ -33,7 +33,7 @@ pub enum Error {
     Group = -11,
     /// The group's name is empty, too long or not UTF-8.
     Name = -12,
-    /// A part capacity, a state or a result is past its limit.
+    /// A part capacity, a state, a result or a period is past its limit.
     TooLarge = -13,
     /// The group's memory is shorter than mesh_core_group_len.
     Memory = -14,
@@ -129,7 +129,7 @@ impl From<JoinError> for Error {
     fn from(error: JoinError) -> Self {
         match error {
             JoinError::Name => Self::Name,
-            JoinError::TooLarge => Self::TooLarge,
+            JoinError::TooLarge | JoinError::Time => Self::TooLarge,
             JoinError::NotInRoster => Self::NotInRoster,
             JoinError::Memory => Self::Memory,
             JoinError::AlreadyJoined => Self::AlreadyJoined,

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use core::ffi::{CStr, c_char, c_void};
+use core::time::Duration;
 
 use mesh_core::{GroupId, GroupSpec, Instant, MemberId, MemberSet, Operation};
 
@@ -24,6 +25,8 @@ pub struct Group {
     pub state: *mut c_void,
     /// The same for all participants. It may be 0.
     pub state_len: usize,
+    /// A round starts every so many nanoseconds, or at once with 0. The same for all participants.
+    pub period: u64,
     /// Zeros.
     pub reserved: [u32; 8],
 }
@@ -37,7 +40,9 @@ unsafe fn spec(group: &Group) -> Result<GroupSpec<'_>, Error> {
     // SAFETY: it is not null, so it is a string.
     let name = unsafe { CStr::from_ptr(group.name) }.to_str().map_err(|_| Error::Name)?;
     let participants = MemberSet::from_bits(group.participants);
-    Ok(GroupSpec::new(name, participants, group.part_capacity).with_state(group.state_len))
+    let mut spec = GroupSpec::new(name, participants, group.part_capacity);
+    spec.period = (group.period != 0).then(|| Duration::from_nanos(group.period));
+    Ok(spec.with_state(group.state_len))
 }
 
 fn find(core: &Member, number: i32) -> Result<GroupId, Error> {

@@ -30,11 +30,11 @@ pub enum Kind {
     /// The participant is in `group` with `members`, and may publish `round` of `epoch`.
     Entered = 8,
     /// `round` of `epoch` in `group` is over, with the parts of `members`. It has a `result`, or an
-    /// `error` and any `culprits`. The participant may publish the next.
+    /// `error` and any `culprits`. The participant may publish the next at `start`.
     Completed = 9,
     /// `group` may have gone on without the participant. It enters again with no further call.
     Evicted = 10,
-    /// `group` does not let it in: `culprits` joined with another part capacity or state length.
+    /// `group` does not let it in: `culprits` joined with another part capacity, state length or period.
     Refused = 11,
 }
 
@@ -64,6 +64,8 @@ pub struct Output {
     pub result: *const c_void,
     /// Its length in bytes.
     pub result_len: usize,
+    /// With a period, the host publishes the next round no earlier.
+    pub start: u64,
     /// Zeros.
     pub reserved: [u32; 8],
 }
@@ -135,6 +137,7 @@ fn flatten_notice(core: &Member, group: GroupId, notice: Notice) -> Option<Outpu
                 result_len: result.len(),
                 error: error.map_or(0, |error| Error::from(error) as i32),
                 culprits: if let Some(RoundError::Mismatch(set)) = error { set.bits() } else { 0 },
+                start: core.0.core().round_start(group).0,
                 ..of(Kind::Completed)
             }
         }

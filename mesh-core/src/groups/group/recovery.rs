@@ -5,7 +5,7 @@ use crate::figures::Figures;
 use crate::groups::store::Layout;
 use crate::groups::verdict::{self, Course, Verdict};
 use crate::wire::{Frame, Handover, Outcome, Position, Report, Standing, Ticket};
-use crate::{Entry, Epoch, Malformed, MemberId, MemberSet, Notice};
+use crate::{Entry, Epoch, Instant, Malformed, MemberId, MemberSet, Notice};
 
 /// All that belongs to one roll call. The next starts it afresh.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -90,6 +90,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     pub(crate) fn freeze(&mut self, seated_since: impl Fn(u64) -> MemberSet) {
         (self.phase, self.gathered) = (Phase::Frozen, 0);
         self.unscatter();
+        self.schedule.freeze();
         self.recovery = Recovery::new();
         self.handle_report(self.me, self.report(seated_since));
         self.recovery.received = self.recovery.start(self.me, &self.layout);
@@ -105,7 +106,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     /// Takes the verdict of a full roll call. False if it finds our state unfit to go on with.
-    pub(crate) fn decide(&mut self, view: u64, fresh: Epoch) -> bool {
+    pub(crate) fn decide(&mut self, now: Instant, view: u64, fresh: Epoch) -> bool {
         let Recovery { reports, present, .. } = &self.recovery;
         let report = |member: MemberId| reports[member.index()];
         let misfits = present.filter(|member| report(member).shape != self.shape);
@@ -117,7 +118,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
                 if self.standing == Standing::Holder && !keeps_state {
                     return false;
                 } else if course.participants.contains(self.me) {
-                    self.follow(view, &course);
+                    self.follow(now, view, &course);
                 } else if misfits.contains(course.donor) {
                     self.refuse(misfits);
                 } else {
@@ -133,18 +134,19 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.notice = Some(Notice::Refused(misfits));
     }
 
-    fn follow(&mut self, view: u64, course: &Course) {
+    fn follow(&mut self, now: Instant, view: u64, course: &Course) {
         self.seat(course.participants);
         let needy = course.laggards | course.entrants;
         if course.donor == self.me {
             (self.recovery.needy, self.recovery.unserved) = (needy, needy);
+            self.schedule.keep_time_for(course.participants.without(self.me));
         }
         self.recovery.goal = Position { epoch: course.epoch, view, completed: course.completed };
         self.phase = if needy.contains(self.me) { Phase::CatchingUp } else { Phase::Running };
         if self.standing == Standing::Holder {
             self.position.view = view;
         } else if self.phase == Phase::Running {
-            self.enter(false);
+            self.enter(now, false);
         }
     }
 
@@ -156,7 +158,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.participants = participants;
     }
 
-    fn enter(&mut self, handed_over: bool) {
+    fn enter(&mut self, now: Instant, handed_over: bool) {
+        (self.start, self.behind) = (now, false);
         self.standing = Standing::Holder;
         self.position = self.recovery.goal;
         let (round, epoch, participants) = (self.round(), self.position.epoch, self.participants);
@@ -186,18 +189,18 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         Ok(())
     }
 
-    pub(super) fn finish_catching_up(&mut self, figures: &mut Figures<MEMBERS>) {
+    pub(super) fn finish_catching_up(&mut self, now: Instant, figures: &mut Figures<MEMBERS>) {
         let Some(outcome) = self.recovery.handed else { return };
         let gained = self.recovery.goal.completed.0.saturating_sub(self.position.completed.0);
         figures.total_rounds = figures.total_rounds.wrapping_add(gained);
         self.phase = Phase::Running;
         if self.standing == Standing::Holder {
-            self.complete(outcome, self.layout.result);
+            self.complete(now, &figures.clocks, outcome, self.layout.result);
             // Whoever lacks that round is handed it too, so nobody needs our part in it.
             self.inbox.discard(self.me, |_| true);
         } else {
             self.outcome = outcome;
-            self.enter(true);
+            self.enter(now, true);
         }
     }
 

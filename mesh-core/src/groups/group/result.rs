@@ -7,7 +7,9 @@ use crate::figures::Figures;
 use crate::groups::combine::{agreed_operation, reduce};
 use crate::groups::scatter::shard;
 use crate::wire::{Outcome, Part};
-use crate::{ElementType, MemberId, Operation, Reduction, RoundError};
+use crate::{ElementType, Instant, MemberId, MemberSet, Operation, Reduction, RoundError};
+
+type Fold = (Reduction, ElementType);
 
 /// What a step came to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,16 +24,19 @@ pub(crate) enum Step {
 
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// Works on the round in flight, and completes it if nothing is missing.
-    pub(crate) fn advance(&mut self, figures: &mut Figures<MEMBERS>) -> Step {
+    pub(crate) fn advance(&mut self, now: Instant, figures: &mut Figures<MEMBERS>) -> Step {
         if self.phase == Phase::CatchingUp {
-            self.finish_catching_up(figures);
+            self.finish_catching_up(now, figures);
         }
         let (round, participants) = (self.round(), self.participants);
         let begun = participants.iter().all(|member| self.inbox.begun(member, round).is_some());
         if self.phase != Phase::Running || !begun {
             return Step::Idle;
         }
-        let step = self.step();
+        let givers = participants.filter(|member| self.head(member).operation.is_some());
+        let request = |member| (self.head(member).operation, self.head(member).len);
+        let agreed = agreed_operation(givers, request);
+        let step = self.step(givers, agreed);
         let Step::Done(result) = &step else { return step };
         let published = self.inbox.begun(self.me, round).expect("all have begun").arrived;
         for member in participants.iter() {
@@ -43,10 +48,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
         figures.total_rounds += 1;
         let place = result.clone().unwrap_or(self.layout.result..self.layout.result);
-        self.complete(
-            Outcome { participants, error: result.clone().err(), len: place.len() },
-            place.start,
-        );
+        let (error, operation) = (result.clone().err(), agreed.ok());
+        let outcome = Outcome { participants: givers, error, len: place.len(), operation };
+        self.complete(now, &figures.clocks, outcome, place.start);
         step
     }
 
@@ -54,26 +58,26 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         &self.inbox.begun(member, self.round()).expect("all have begun").head
     }
 
-    fn step(&mut self) -> Step {
-        let request = |member| (self.head(member).operation, self.head(member).len);
-        let (agreed, own) = (agreed_operation(self.participants, request), *self.head(self.me));
-        let whole = |member| self.inbox.whole(member, own.round).is_some();
+    /// `givers` are the participants whose parts were not skipped.
+    fn step(&mut self, givers: MemberSet, agreed: Result<Operation, RoundError>) -> Step {
+        let model = *self.head(givers.lowest().unwrap_or(self.me));
+        let whole = |member| self.inbox.whole(member, model.round).is_some();
         let result = self.layout.result;
         match agreed {
-            Ok(Operation::AllReduce(reduction, element)) if self.layout.scatters(&own) => {
-                self.reduce_shard(reduction, element, own.len)
+            Ok(Operation::AllReduce(reduction, element)) if self.layout.scatters(&model) => {
+                self.reduce_shard(givers, (reduction, element), model.len)
             }
             _ if !self.participants.iter().all(whole) => Step::Idle,
             Err(mismatch) => Step::Done(Err(mismatch)),
             Ok(Operation::Barrier) => Step::Done(Ok(result..result)),
-            Ok(Operation::Broadcast(root)) if self.participants.contains(root) => {
+            Ok(Operation::Broadcast(root)) if givers.contains(root) => {
                 Step::Done(Ok(self.span(root)))
             }
             Ok(Operation::Broadcast(_)) => Step::Done(Err(RoundError::RootLost)),
             Ok(Operation::AllGather) => self.gather(),
             Ok(Operation::AllReduce(reduction, element)) => {
-                self.reduce(reduction, element, 0..own.len);
-                Step::Done(Ok(result..result + own.len))
+                self.reduce(givers, (reduction, element), 0..model.len);
+                Step::Done(Ok(result..result + model.len))
             }
         }
     }
@@ -114,22 +118,22 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if goal == total { Step::Done(Ok(result..result + total)) } else { Step::Worked }
     }
 
-    fn reduce(&mut self, reduction: Reduction, element: ElementType, range: Range<usize>) {
+    fn reduce(&mut self, givers: MemberSet, (reduction, element): Fold, range: Range<usize>) {
         let (round, layout) = (self.round(), self.layout);
         let (result, part) = layout.split(self.memory.as_mut(), round);
-        let parts = self.participants.iter().map(|member| &part(member)[range.clone()]);
+        let parts = givers.iter().map(|member| &part(member)[range.clone()]);
         reduce(reduction, element, parts, &mut result[range.clone()]);
     }
 
-    /// Reduces what all have sent of our shard.
-    fn reduce_shard(&mut self, reduction: Reduction, element: ElementType, len: usize) -> Step {
+    /// Reduces what all have sent of our shard, which we have even if we were skipped.
+    fn reduce_shard(&mut self, givers: MemberSet, fold @ (_, element): Fold, len: usize) -> Step {
         let (round, own) = (self.round(), shard(self.participants, self.me, len));
         let from = own.start + self.scatter.reduced(round, self.me);
-        let arrived = self.participants.iter().map(|member| self.head(member).offset);
+        let arrived = givers.iter().map(|member| self.head(member).offset);
         let to = arrived.fold(own.end.min(from + self.layout.step), usize::min);
         let to = to - to % element.size();
         if to > from {
-            self.reduce(reduction, element, from..to);
+            self.reduce(givers, fold, from..to);
             self.scatter.mark_reduced(round, self.me, to - own.start);
             Step::Worked
         } else if self.has_published() && self.owing_shards(len).is_empty() {
@@ -140,7 +144,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     /// Whose reduced shards of a part of `len` are not all here.
-    pub(super) fn owing_shards(&self, len: usize) -> crate::MemberSet {
+    pub(super) fn owing_shards(&self, len: usize) -> MemberSet {
         let reduced = |owner| self.scatter.reduced(self.round(), owner);
         self.participants
             .filter(|owner| reduced(owner) < shard(self.participants, owner, len).len())

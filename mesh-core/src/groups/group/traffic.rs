@@ -5,7 +5,7 @@ use core::ops::Range;
 use super::{Group, Phase};
 use crate::groups::scatter::{Scatter, shard};
 use crate::groups::store::parity;
-use crate::wire::{Frame, Part, Piece, Stage};
+use crate::wire::{Frame, Part, Piece, Stage, Tempo};
 use crate::{Instant, MemberId, Operation, PublishError};
 
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
@@ -23,14 +23,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     pub(crate) fn publish(
         &mut self,
         now: Instant,
-        operation: Operation,
+        operation: Option<Operation>,
         len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
         let len = match operation {
-            Operation::Barrier => 0,
-            Operation::Broadcast(root) if root != self.me => 0,
-            Operation::AllReduce(_, element) if !len.is_multiple_of(element.size()) => {
+            None | Some(Operation::Barrier) => 0,
+            Some(Operation::Broadcast(root)) if root != self.me => 0,
+            Some(Operation::AllReduce(_, element)) if !len.is_multiple_of(element.size()) => {
                 return Err(PublishError::Ragged);
             }
             _ => len,
@@ -40,11 +40,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
         let (ticket, round) = (self.ticket, self.round());
         let offset = self.inbox.begun(self.me, round).map_or(0, |slot| slot.head.offset);
-        let part = Part { offset, ..Part::whole(ticket, round, operation, len) };
+        let computed = (now - self.start).into();
+        let part = Part { offset, computed, ..Part::whole(ticket, round, operation, len) };
         let end = len.min(offset + self.layout.step);
         if !self.inside || self.notice.is_some() || !self.inbox.wants(self.me, &part, end) {
             return Err(PublishError::OutOfTurn);
         }
+        self.behind = operation.is_none();
         read(offset, &mut self.memory.as_mut()[self.layout.part(self.me, round)..][offset..end]);
         Ok(self.inbox.receive(now, self.me, &part, end))
     }
@@ -54,7 +56,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         let bounds =
             [part.start, part.offset, part.offset.saturating_add(*len), part.end, part.len];
         let all_of_it = self.layout.scatters(part) || (part.start, part.end) == (0, part.len);
-        bounds.is_sorted() && part.len <= self.shape.part_capacity && all_of_it
+        let capacity = if part.operation.is_some() { self.shape.part_capacity } else { 0 };
+        bounds.is_sorted() && part.len <= capacity && all_of_it
     }
 
     /// Where a piece that fits goes, if it is wanted. `answered` says whether its sender is in our
@@ -80,9 +83,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
                 let own = self.inbox.begun(self.me, self.round())?.head;
                 let reached = part.start + self.scatter.reduced(part.round, from);
                 let expected = self.phase == Phase::Running
-                    && (part.round, part.len) == (own.round, own.len)
+                    && part.round == own.round
+                    && (part.len == own.len || own.operation.is_none())
                     && self.inbox.ticket(from) == Some(part.from)
-                    && shard(self.participants, from, own.len) == (part.start..part.end);
+                    && shard(self.participants, from, part.len) == (part.start..part.end);
                 (expected && (part.offset..end).contains(&reached)).then_some(self.layout.result)?
             }
         };
@@ -122,10 +126,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     fn unsent_shard(&self, to: MemberId) -> Option<(Part, usize)> {
         let (round, unsent) = self.scatter.unsent(self.me, to)?;
-        let own = self.inbox.begun(self.me, round)?.head;
-        let Range { start, end } = shard(self.participants, self.me, own.len);
-        let part =
-            Part { to: self.inbox.ticket(to)?, offset: start + unsent.start, start, end, ..own };
+        let (model, from, to) = (*self.model(round)?, self.ticket, self.inbox.ticket(to)?);
+        let Range { start, end } = shard(self.participants, self.me, model.len);
+        let part = Part { to, from, offset: start + unsent.start, start, end, ..model };
         Some((part, start + unsent.end))
     }
 
@@ -136,8 +139,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         })
     }
 
+    fn unsent_tempo(&self, to: MemberId) -> Option<Tempo> {
+        Some(Tempo { origin: self.schedule.news_for(to)?, to: self.inbox.ticket(to)? })
+    }
+
     pub(crate) fn has_frame(&self, to: MemberId) -> bool {
-        self.recovery.has_frame(to) || self.unsent_part(to).or(self.unsent_shard(to)).is_some()
+        self.recovery.has_frame(to)
+            || self.unsent_part(to).or(self.unsent_shard(to)).is_some()
+            || self.unsent_tempo(to).is_some()
     }
 
     /// The oldest news goes first. `room` is for a hand-over's payload, and `part_room` a round's.
@@ -147,7 +156,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         room: usize,
         part_room: usize,
     ) -> Option<Frame<'_>> {
-        if self.recovery.has_frame(to) {
+        if let Some(tempo) = self.unsent_tempo(to) {
+            self.schedule.mark_told(to);
+            return Some(Frame::Tempo(tempo));
+        } else if self.recovery.has_frame(to) {
             return Some(self.next_handover(to, room));
         }
         let (stage, (part, ready)) = match self.unsent_shard(to) {

@@ -5,14 +5,18 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::roll::{Roll, each};
-use crate::cli::fleet::Daemons;
+use super::roll::Roll;
+use crate::cli::fleet::{Daemons, each};
 use crate::cli::note;
 use crate::control::message;
 use crate::resident::Package;
 use crate::worker::program::{Ask, Change, Phase, Recipe, Summary};
 use crate::worker::read_report;
+
+/// A member that takes longer than this to load is worth a mention.
+const SLOW: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
 pub(super) fn make(
     daemons: &Daemons,
@@ -35,6 +39,9 @@ pub(super) fn make(
         let loaded = program.ask(member, &ask).and_then(|stream| {
             // A keeper that refuses at once may not read it, and its answer says why.
             let _ = package.map(|package| package.write(&stream));
+            if poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&SLOW)) == Ok(0) {
+                note(&format!("{name}: waiting for member {member} to load the change"));
+            }
             read_report::<()>(&stream).map(|()| stream)
         });
         loaded.with_context(|| format!("{name} is unchanged, because of member {member}"))

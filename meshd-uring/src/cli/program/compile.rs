@@ -20,7 +20,7 @@ macro_rules! headers {
 }
 
 /// An installed `mesh` needs no checkout to build against.
-const HEADERS: [(&str, &str); 11] = headers![
+const HEADERS: [(&str, &str); 12] = headers![
     "mesh.h",
     "mesh_abi.h",
     "runtime/cpu.h",
@@ -31,6 +31,7 @@ const HEADERS: [(&str, &str); 11] = headers![
     "runtime/lanes.h",
     "runtime/loop.h",
     "runtime/platform.h",
+    "runtime/port.h",
     "runtime/ptx.h"
 ];
 

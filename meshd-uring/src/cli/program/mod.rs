@@ -14,8 +14,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::fleet::{Daemons, Fleet, Target};
-use super::{group_name, note, status, wrong_call};
-use crate::resident::{self, Package};
+use super::{group_name, note, period, status, wrong_call};
+use crate::control::Timing;
+use crate::port::Spec;
+use crate::resident::{self, MAX_PORTS, Package};
 use crate::table::{self, Table};
 use crate::worker::program::{Brief, Change, Recipe, Shape};
 use compile::{Flags, Platforms, Source};
@@ -81,7 +83,7 @@ pub(super) enum Command {
 
 #[derive(clap::Args)]
 pub(super) struct Code {
-    /// kmeans, nbody, a .cu file, or what `build` made of one
+    /// beamform, kmeans, nbody, a .cu file, or what `build` made of one
     program: PathBuf,
     /// One of the program's settings
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = setting)]
@@ -106,6 +108,26 @@ pub(super) struct Launch {
     /// How long one step may take before the program counts as hung
     #[arg(long, value_name = "TIME", default_value = "1min", value_parser = step_limit)]
     step_limit: Duration,
+    /// A ring of records of SIZE bytes on each member, into or out of the program
+    #[arg(long = "port", value_name = "in|out:NAME:SIZE[:RECORDS]")]
+    ports: Vec<Spec>,
+    /// Start a round this often, rather than right after the last
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    period: Option<Duration>,
+    /// How long the others wait for a member's part
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    deadline: Option<Duration>,
+    /// What becomes of a member that misses the deadline
+    #[arg(long, default_value = "skip", requires = "deadline")]
+    on_late: OnLate,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum OnLate {
+    /// Rounds go on without its part until it has caught up
+    Skip,
+    /// It is taken out, and then enters again
+    Drop,
 }
 
 #[derive(clap::Args)]
@@ -132,6 +154,20 @@ fn step_limit(text: &str) -> Result<Duration> {
     let limit = humantime::parse_duration(text)?;
     ensure!(limit >= Duration::from_secs(1), "give 1s or more");
     Ok(limit)
+}
+
+fn check_ports(ports: &[Spec]) -> Result<()> {
+    ensure!(
+        ports.len() <= MAX_PORTS,
+        "a program has at most {MAX_PORTS} ports (MAX_PORTS); join some"
+    );
+    for (index, Spec { name, .. }) in ports.iter().enumerate() {
+        ensure!(
+            ports[..index].iter().all(|port| port.name != *name),
+            "two ports are called {name}; rename one"
+        );
+    }
+    Ok(())
 }
 
 pub(super) fn main(target: &Target, command: Command) -> Result<()> {
@@ -173,7 +209,18 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
 }
 
 fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<Table>)> {
-    let Launch { code: Code { program, settings, flags }, input, name, sms, step_limit } = launch;
+    let Launch {
+        code: Code { program, settings, flags },
+        input,
+        name,
+        sms,
+        step_limit,
+        ports,
+        period,
+        deadline,
+        on_late,
+    } = launch;
+    check_ports(&ports).map_err(wrong_call)?;
     let source = Source::find(&program)?;
     let name = self::name(&name.unwrap_or_else(|| source.name())).map_err(wrong_call)?;
     let input = input.as_deref().map_or(Ok(Table::default()), Table::read)?;
@@ -181,7 +228,8 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     if let Source::Built(package) = &source
         && package.is_built_in()
     {
-        resident::plan(package, input.view(), &settings.clone().into()).map_err(wrong_call)?;
+        resident::plan(package, input.view(), &ports, &settings.clone().into())
+            .map_err(wrong_call)?;
     }
 
     let fleet = target.reach(false)?;
@@ -195,6 +243,8 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
         name,
         input: Shape::of(&input),
         sms,
+        ports,
+        timing: Timing { period, deadline, drops: on_late == OnLate::Drop },
         step_limit,
         lasting: None,
     };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
 
-use crate::cli::fleet::Daemons;
+use crate::cli::fleet::{Daemons, each};
 use crate::cli::note;
 use crate::control::{Presence, message};
 use crate::table::Table;
@@ -26,17 +26,6 @@ pub(super) struct Program {
     daemons: Daemons,
     /// Never empty, and in the order of their ids.
     pub keepers: Vec<(MemberId, Summary)>,
-}
-
-/// Calls `ask` for all at once, and returns the answers in their order.
-pub(super) fn each<I: Send, T: Send>(
-    items: impl Iterator<Item = I>,
-    ask: impl Fn(I) -> T + Sync,
-) -> Vec<T> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = items.map(|item| scope.spawn(|| ask(item))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("nobody panics")).collect()
-    })
 }
 
 impl Roll {

@@ -60,6 +60,7 @@ struct Finish {
     steps: u64,
     output: Table,
     finishers: MemberSet,
+    losses: Vec<String>,
 }
 
 struct Supervisor<'a> {
@@ -126,8 +127,8 @@ pub(super) fn run(daemons: &Daemons, goal: Goal, job: Job) -> Result<Option<Tabl
         }
     });
     loop {
-        if let Some(finish) = supervisor.take(inbox.recv()?)? {
-            return Ok(Some(supervisor.finish(finish, &inbox)));
+        if let Some(first) = supervisor.take(inbox.recv()?)? {
+            return Ok(Some(supervisor.finish(first, &inbox)));
         }
         if goal == Goal::Start && supervisor.release()? {
             return Ok(None);
@@ -139,7 +140,7 @@ pub(super) fn run(daemons: &Daemons, goal: Goal, job: Job) -> Result<Option<Tabl
 }
 
 impl Supervisor<'_> {
-    fn take(&mut self, news: News) -> Result<Option<Finish>> {
+    fn take(&mut self, news: News) -> Result<Option<(MemberId, Finish)>> {
         match news {
             News::Status(Ok(status)) => self.follow(status)?,
             News::Status(Err(error)) if self.staffed.is_empty() => {
@@ -160,7 +161,7 @@ impl Supervisor<'_> {
                 }
             }
             News::Done(member, _) if self.goal == Goal::Start => self.stepped.insert(member),
-            News::Done(_, finish) => return Ok(Some(finish)),
+            News::Done(member, finish) => return Ok(Some((member, finish))),
             News::Released(member) => self.released.insert(member),
             News::Stopped => bail!("{} was ended with `mesh program stop`", self.job.brief.name),
             News::Failed(member, failure) => self.go_on_without(member, &failure)?,
@@ -214,14 +215,20 @@ impl Supervisor<'_> {
     }
 
     /// The output can overtake the news of a crash, since the others go on at once.
-    fn finish(&mut self, finish: Finish, inbox: &Receiver<News>) -> Table {
-        let mut unheard = (self.running & self.status.runners()) - finish.finishers;
+    fn finish(&mut self, (first, finish): (MemberId, Finish), inbox: &Receiver<News>) -> Table {
+        // The end of this command would cut short a member that has yet to fill its ports.
+        let has_ports = !self.job.brief.ports.is_empty();
+        let heard = if has_ports { MemberSet::EMPTY.with(first) } else { finish.finishers };
+        let mut unheard = (self.running & self.status.runners()) - heard;
+        self.tell_losses(first, &finish);
         let deadline = Instant::now() + LAST_WORD_PATIENCE;
         while !unheard.is_empty()
             && let Ok(news) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
             if let News::Failed(member, failure) = &news {
                 self.progress.say(&format!("went on without member {member}: {failure}"));
+            } else if let News::Done(member, finish) = &news {
+                self.tell_losses(*member, finish);
             }
             if let News::Failed(member, _) | News::Lost(member, _) | News::Done(member, _) = news {
                 unheard.take(member);
@@ -229,6 +236,12 @@ impl Supervisor<'_> {
         }
         self.progress.finish(finish.steps);
         finish.output
+    }
+
+    fn tell_losses(&self, member: MemberId, finish: &Finish) {
+        for loss in &finish.losses {
+            self.progress.say(&format!("on member {member}, {loss}"));
+        }
     }
 
     /// Tells the workers to stay, once all have taken a step. Says whether all have agreed.
@@ -288,7 +301,7 @@ impl Supervisor<'_> {
             let (daemons, job, news) = (self.daemons.clone(), self.job.clone(), self.news.clone());
             std::thread::spawn(move || {
                 let last = attend(&daemons, member, &job, &news);
-                news.send(last.unwrap_or_else(|cause| News::Lost(member, cause)))
+                let _ = news.send(last.unwrap_or_else(|cause| News::Lost(member, cause)));
             });
         }
     }
@@ -347,10 +360,10 @@ fn attend(daemons: &Daemons, member: MemberId, job: &Job, news: &Sender<News>) -
             }
             Ok(Report::Ready) => News::Ready(member, stream.try_clone()?),
             Ok(Report::Progress { steps, busy }) => News::Progress(member, steps, busy),
-            Ok(Report::Done { steps, output, finishers }) => {
+            Ok(Report::Done { steps, output, finishers, losses }) => {
                 let (output, finishers) =
                     (output.read_table(&stream)?, MemberSet::from_bits(finishers));
-                News::Done(member, Finish { steps, output, finishers })
+                News::Done(member, Finish { steps, output, finishers, losses })
             }
             Ok(Report::Released) => return Ok(News::Released(member)),
             Ok(Report::Stopped) => return Ok(News::Stopped),

@@ -7,6 +7,7 @@ mod barrier;
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -17,6 +18,7 @@ use super::job::{Addresses, Job, TICK, Workspace};
 use super::{Backend, Device, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
+use crate::port::Ring;
 use crate::table::View;
 use barrier::Barrier;
 
@@ -42,6 +44,7 @@ pub(super) struct CpuJob<'a> {
     team: &'a Team<'a>,
     sync: extern "C" fn(&Team),
     await_reply: extern "C" fn(&Team, u32) -> bool,
+    await_start: extern "C" fn(&Team),
     job: Job,
 }
 
@@ -59,6 +62,11 @@ extern "C" fn sync(team: &Team) {
 extern "C" fn await_reply(team: &Team, sequence: u32) -> bool {
     team.client.nudge();
     team.client.await_reply_unless(sequence, || team.control.is_parked()).unwrap_or(false)
+}
+
+/// The wait for the next reply tells of a park or the daemon's death.
+extern "C" fn await_start(team: &Team) {
+    let _ = team.client.await_start(Duration::MAX, || team.control.is_parked());
 }
 
 /// What one edition has of its own.
@@ -81,7 +89,7 @@ impl Berth {
         &self,
         cores: &[u32],
         edition: &super::Edition,
-        (input, control, client): (View<'_>, &Control, &Client),
+        (input, ports, control, client): (View<'_>, &[Ring], &Control, &Client),
         tick: impl FnMut(),
     ) -> Result<()> {
         let (plan, threads) = (&edition.plan, u32::try_from(cores.len())?);
@@ -93,10 +101,11 @@ impl Berth {
             output: edition.output.base().expose_provenance(),
             control: std::ptr::from_ref(control).expose_provenance(),
             mailbox: client.memory().base().expose_provenance(),
+            ports: ports.iter().map(|ring| ring.memory().base().expose_provenance()).collect(),
         };
         let team = Team { barrier: Barrier::new(threads), control, client };
         let job = Job::new(edition, input, &self.workspace, &addresses);
-        let job = CpuJob { team: &team, sync, await_reply, job };
+        let job = CpuJob { team: &team, sync, await_reply, await_start, job };
         // SAFETY: the input and the mailbox match the plan, every buffer has the size that the plan
         // asked for and outlives the threads, and each thread has an index of its own.
         on_every_core(cores, control, |thread| unsafe { run(&job, thread, threads) }, tick)

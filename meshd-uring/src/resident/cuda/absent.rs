@@ -6,6 +6,7 @@ use super::control::ControlPage;
 use super::{Device, Edition, Placement, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
+use crate::port::Ring;
 use crate::table::View;
 
 const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
@@ -18,7 +19,7 @@ pub(super) fn probe(_: u32) -> Result<Device> {
 }
 
 impl Tenancy {
-    pub(super) fn new(_: &Placement, _: View<'_>, _: &ControlPage) -> Result<Self> {
+    pub(super) fn new(_: &Placement, _: View<'_>, _: &[Ring], _: &ControlPage) -> Result<Self> {
         bail!(ABSENT)
     }
 

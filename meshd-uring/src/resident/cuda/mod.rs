@@ -21,6 +21,7 @@ use super::job::{Addresses, Job, TICK, Workspace};
 use super::{Device, Edition, Placement, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
+use crate::port::Ring;
 use crate::table::View;
 use floor::{Floor, Furniture, Launch};
 use gpu::{Buffer, Code, Mapped, argument};
@@ -40,8 +41,8 @@ pub(super) fn probe(ordinal: u32) -> Result<Device> {
 
 /// What a program keeps on the GPU through all its editions.
 pub(super) struct Tenancy {
-    /// The input, and the control page.
-    kept: Furniture<(Buffer, Mapped)>,
+    /// The input, the control page and the ports.
+    kept: Furniture<(Buffer, Mapped, Vec<Mapped>)>,
     control: ControlPage,
     floor: Arc<Floor>,
 }
@@ -68,16 +69,25 @@ impl Seat {
 }
 
 impl Tenancy {
+    /// It must be dropped before `ports`.
     pub(super) fn new(
         placement: &Placement,
         input: View<'_>,
+        ports: &[Ring],
         control: &ControlPage,
     ) -> Result<Self> {
         let floor = Floor::of(placement.device)?;
         let kept = floor.furnish(|| {
             // SAFETY: the tenancy keeps the page, and drops it later.
             let mapped = unsafe { Mapped::new(control.0.base(), size_of::<Control>()) }?;
-            Ok((Buffer::copy_of(input.values)?, mapped))
+            // SAFETY: the caller's promise.
+            let map =
+                |ring: &Ring| unsafe { Mapped::new(ring.memory().base(), ring.memory().len()) };
+            Ok((
+                Buffer::copy_of(input.values)?,
+                mapped,
+                ports.iter().map(map).collect::<Result<_>>()?,
+            ))
         })?;
         Ok(Self { kept, control: control.clone(), floor })
     }
@@ -137,6 +147,7 @@ impl Tenancy {
             output: seat.output.address,
             control: self.kept.1.address,
             mailbox: mailbox.address,
+            ports: self.kept.2.iter().map(|port| port.address).collect(),
         };
         let job = Job::new(edition, input, &seat.workspace.0, &addresses);
         self.floor.launch(Launch { seat: Arc::clone(seat), job, control: self.control.clone() })?;

@@ -106,7 +106,7 @@ fn the_gpu_check_passes_only_a_sound_device() {
         let mut report = Vec::new();
         check::gpu_check(0, 20, &mut report).unwrap();
         let report = String::from_utf8(report).unwrap();
-        assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 8, "{report}");
+        assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 9, "{report}");
         assert_refused(check::gpu_check(CROWDED, 20, &mut Vec::new()), "seats");
     });
 }

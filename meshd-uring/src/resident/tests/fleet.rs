@@ -144,7 +144,12 @@ impl Fleet {
         for id in ids {
             let member = self.members.get_mut(id).unwrap();
             member.server.write_result(0, result.as_bytes());
-            let rest = Reply { participants, len: first.len.into(), ..Reply::default() };
+            let rest = Reply {
+                participants,
+                len: first.len.into(),
+                operation: first.operation,
+                ..Reply::default()
+            };
             member.answer(ReplyKind::Result, rest);
         }
         self.rounds += 1;

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Errand;
 use crate::attached::Participant;
-use crate::control::Attachment;
 use crate::hosts::{self, Host};
 use crate::resident::{self, Backend, Placement};
 use crate::table::Table;
@@ -49,20 +48,19 @@ impl Task {
         self.rounds / 10 + 1
     }
 
-    fn attachment(&self, part_capacity: usize, state_len: usize) -> Attachment {
-        let (group, participants) = (self.group.clone(), self.members);
-        Attachment { group, participants, declared_in_view: None, part_capacity, state_len }
+    fn spec(&self, members: MemberSet, part_capacity: usize) -> GroupSpec<'_> {
+        let mut spec = GroupSpec::new(&self.group, members, part_capacity);
+        spec.period = self.period;
+        spec
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
     /// Where an embedded node would listen.
-    Ready {
-        address: String,
-        fast: Option<String>,
-    },
-    Done(Timings),
+    Ready { address: String, fast: Option<String> },
+    /// For an embedded node, also what its tails and recorder take of a round.
+    Done(Timings, Option<Duration>),
 }
 
 /// The fleet that embedded nodes form.
@@ -78,6 +76,7 @@ pub(crate) struct Timings {
     pub mean_us: f64,
     pub p50_us: f64,
     pub p99_us: f64,
+    pub p999_us: f64,
     pub p9999_us: f64,
     pub max_us: f64,
 }
@@ -89,7 +88,14 @@ impl Timings {
         let at =
             |per_myriad: usize| micros(samples[(samples.len() * per_myriad).div_ceil(10_000) - 1]);
         let mean_us = micros(samples.iter().sum()) / samples.len() as f64;
-        Self { mean_us, p50_us: at(5000), p99_us: at(9900), p9999_us: at(9999), max_us: at(10_000) }
+        Self {
+            mean_us,
+            p50_us: at(5000),
+            p99_us: at(9900),
+            p999_us: at(9990),
+            p9999_us: at(9999),
+            max_us: at(10_000),
+        }
     }
 }
 
@@ -113,55 +119,46 @@ pub(super) fn run(errand: &Errand, task: &Task) -> Result<()> {
     if placement.backend == Backend::Cpu {
         process::pin(&placement.sms)?;
     }
-    let samples = match task.mode {
+    let (samples, recording) = match task.mode {
         Mode::Embedded => {
             let dir = errand.daemon.dir.join("bench");
             let samples = embedded(task, start, rank, &dir);
             let _ = std::fs::remove_dir(dir);
-            samples?
+            samples.map(|(samples, recording)| (samples, Some(recording)))?
         }
-        Mode::Resident => resident(errand, task, &placement)?,
-        Mode::Attached => attached(errand, task)?,
+        Mode::Resident => (resident(errand, task, &placement)?, None),
+        Mode::Attached => (attached(errand, task)?, None),
     };
-    errand.report(Report::Done(Timings::of(samples)))
+    errand.report(Report::Done(Timings::of(samples), recording))
 }
 
 fn single_host(address: &str) -> Result<Host> {
     hosts::parse_list(address)?.pop().context("no host")
 }
 
-/// Calls `round` for each round, with when it is due. It returns how long the round took.
+/// Calls `round` for each round. It returns how long the round took.
 fn sample(
     task: &Task,
     workload: &mut Workload,
-    mut round: impl FnMut(&Workload, Option<Instant>) -> Result<Duration>,
+    mut round: impl FnMut(&Workload) -> Result<Duration>,
 ) -> Result<Vec<Duration>> {
     let warm_up = task.warm_up();
     // Filled now, so that no round pays for a page of it.
     let mut samples = vec![Duration::MAX; warm_up + task.rounds];
-    let mut due = None;
     for (index, sample) in samples.iter_mut().enumerate() {
         workload.prepare(index);
-        *sample = round(workload, due)?;
-        // The first round ends at one time for all, which lines up their clocks.
-        due = task.period.map(|period| due.unwrap_or_else(Instant::now) + period);
+        *sample = round(workload)?;
     }
     samples.drain(..warm_up);
     Ok(samples)
 }
 
-/// Sleeps through `idle` until shortly before `due`, and spins for the rest: timers are late.
-fn await_due(due: Option<Instant>, idle: impl FnOnce(Duration) -> Result<()>) -> Result<()> {
-    let Some(due) = due else { return Ok(()) };
-    let left = due.saturating_duration_since(Instant::now());
-    left.checked_sub(Duration::from_micros(200)).map_or(Ok(()), idle)?;
-    while Instant::now() < due {
-        std::thread::yield_now();
-    }
-    Ok(())
-}
-
-fn embedded(task: &Task, start: Start, rank: usize, dir: &Path) -> Result<Vec<Duration>> {
+fn embedded(
+    task: &Task,
+    start: Start,
+    rank: usize,
+    dir: &Path,
+) -> Result<(Vec<Duration>, Duration)> {
     let host = |(address, fast): (String, _)| Ok(Host { fast, ..single_host(&address)? });
     let roster = Roster::new(start.addresses.into_iter().map(host).collect::<Result<_>>()?)?;
     let everyone = roster.members();
@@ -172,15 +169,15 @@ fn embedded(task: &Task, start: Start, rank: usize, dir: &Path) -> Result<Vec<Du
     let mut workload = Workload::new(task.op, me, everyone, task.bytes);
 
     let mut node = Node::start(&config)?;
-    let mut group = node.join(&GroupSpec::new(&task.group, everyone, task.bytes))?;
+    let mut group = node.join(&task.spec(everyone, task.bytes))?;
     node.set_timeout(Some(Duration::from_secs(10)));
     node.enter(&mut group).context(
         "the nodes did not link; let the members reach each other's high ports, or use --mode attached",
     )?;
     node.set_timeout(Some(Duration::from_secs(60)));
     let (operation, mut places_filled) = (task.op.operation(), 0);
-    let samples = sample(task, &mut workload, |workload, due| {
-        await_due(due, |span| Ok(node.drive(span)?))?;
+    let samples = sample(task, &mut workload, |workload| {
+        node.await_start(&group)?;
         let began = Instant::now();
         let outcome = if task.in_place {
             let changed = if places_filled < 2 { &workload.part } else { workload.stamp() };
@@ -193,22 +190,19 @@ fn embedded(task: &Task, start: Start, rank: usize, dir: &Path) -> Result<Vec<Du
         let took = began.elapsed();
         workload.check(outcome.participants, outcome.bytes).map(|()| took)
     })?;
+    let recording = node.time_recording(&group);
     node.close(&mut group)?;
-    Ok(samples)
+    Ok((samples, recording))
 }
 
 fn attached(errand: &Errand, task: &Task) -> Result<Vec<Duration>> {
     let members = MemberSet::from_bits(task.members);
-    let spec = GroupSpec::new(&task.group, members, task.bytes);
-    let mut participant = Participant::join(&errand.daemon.dir, &spec)?;
+    let mut participant = Participant::join(&errand.daemon.dir, &task.spec(members, task.bytes))?;
     let mut workload = Workload::new(task.op, participant.id(), members, task.bytes);
     participant.enter()?;
     let mut result = vec![0; workload.result_len()];
-    let samples = sample(task, &mut workload, |workload, due| {
-        await_due(due, |span| {
-            std::thread::sleep(span);
-            Ok(())
-        })?;
+    let samples = sample(task, &mut workload, |workload| {
+        participant.await_start()?;
         let began = Instant::now();
         let outcome = participant.round(task.op.operation(), &workload.part);
         let outcome = outcome.context("a round failed; run the benchmark again")?;
@@ -227,11 +221,11 @@ fn resident(errand: &Errand, task: &Task, placement: &Placement) -> Result<Vec<D
         ("floats", (task.bytes / size_of::<f32>()).to_string()),
         ("members", task.members.count_ones().to_string()),
         ("rounds", (task.warm_up() + task.rounds).to_string()),
-        ("period", task.period.unwrap_or_default().as_nanos().to_string()),
     ];
     let input = Table { rows: 1, columns: 1, values: vec![0.0] };
     let plan = resident::plan_stopwatch(&input, &settings.map(|(key, value)| (key.into(), value)))?;
-    let attach = || errand.daemon.attach(task.attachment(plan.part_capacity, plan.state_len));
+    let spec = task.spec(MemberSet::from_bits(task.members), plan.part_capacity);
+    let attach = || errand.daemon.attach((&spec.with_state(plan.state_len)).into());
     let laps = resident::run(placement, &plan, &input, attach, drop)?.output.values;
     let laps = laps.iter().map(|nanoseconds| Duration::try_from_secs_f64(nanoseconds / 1e9));
     let mut samples = laps
@@ -253,6 +247,7 @@ mod tests {
             mean_us: 100.5,
             p50_us: 100.0,
             p99_us: 198.0,
+            p999_us: 200.0,
             p9999_us: 200.0,
             max_us: 200.0,
         };

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::ports::HeldPort;
 use super::runner::{Hire, Planned};
 use super::runner_handle::RunnerHandle;
 use super::visits::Phase;
@@ -31,6 +32,7 @@ pub(super) struct Keeper {
     pub brief: Brief,
     /// The values, in memory that runners map.
     pub input: OwnedFd,
+    ports: Vec<HeldPort>,
     state: Mutex<State>,
     news: Condvar,
     /// The command that the program ends with, if there still is one.
@@ -65,6 +67,8 @@ pub(in crate::worker) fn keep(errand: &Errand, brief: Brief) -> Result<()> {
     let visitors = patiently(|| daemon.serve(&service_name(&brief.group)))?;
     // A founder that cannot have its SMs says so before the input is sent.
     let lease = brief.lasting.is_none().then(|| errand.lease(brief.sms)).transpose()?;
+    let ports = brief.ports.iter().map(|spec| HeldPort::create(daemon, spec));
+    let ports = ports.collect::<Result<_>>()?;
     let sms = lease.as_ref().map_or(0, |(placement, _)| placement.sms.len());
     errand.report(Report::Accepted { sms: sms.try_into()? })?;
 
@@ -87,6 +91,7 @@ pub(in crate::worker) fn keep(errand: &Errand, brief: Brief) -> Result<()> {
         daemon: daemon.clone(),
         me,
         input: store_input(stream, brief.input)?,
+        ports,
         state: state.into(),
         news: Condvar::new(),
         command: brief.lasting.is_none().then(|| stream.try_clone()).transpose()?.into(),
@@ -152,9 +157,10 @@ impl Keeper {
     }
 
     pub(super) fn hire(&self, placement: Placement, is_trial: bool) -> Result<RunnerHandle> {
-        let hire =
-            Hire { dir: self.daemon.dir.clone(), input: self.brief.input, placement, is_trial };
-        RunnerHandle::hire(&hire, self.me, &self.input)
+        let (dir, ports) = (self.daemon.dir.clone(), self.brief.ports.clone());
+        let hire = Hire { dir, input: self.brief.input, ports, placement, is_trial };
+        let files = self.ports.iter().map(|port| &port.file);
+        RunnerHandle::hire(&hire, self.me, &self.input, files)
     }
 
     /// Reports that the program is loaded, and then listens to the command for good.
@@ -191,7 +197,11 @@ impl Keeper {
                     self.update(|state| state.output = Some((u32::MAX, outcome.clone())));
                     let (steps, output) = (outcome.steps, Shape::of(&outcome.output));
                     let finishers = self.state().meter.pulse.participants;
-                    self.tell_command(&Report::Done { steps, output, finishers }, Some(&outcome));
+                    let losses = self.ports.iter().filter_map(HeldPort::close).collect();
+                    self.tell_command(
+                        &Report::Done { steps, output, finishers, losses },
+                        Some(&outcome),
+                    );
                     Phase::Done
                 }
                 // The command starts the run again.

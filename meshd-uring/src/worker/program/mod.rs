@@ -5,6 +5,7 @@
 //! program has a runner to itself. On a GPU all share one, since processes there take turns.
 
 mod keeper;
+mod ports;
 mod recipe;
 mod recruit;
 mod runner;
@@ -19,6 +20,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
+use crate::control::Timing;
+use crate::port::Spec;
 use crate::table::{MAX_VALUES, Table};
 pub(super) use keeper::keep;
 pub(crate) use recipe::{Change, Recipe};
@@ -36,6 +39,8 @@ pub(crate) struct Brief {
     pub group: String,
     pub input: Shape,
     pub sms: Option<u32>,
+    pub ports: Vec<Spec>,
+    pub timing: Timing,
     /// The longest that a step may take.
     pub step_limit: Duration,
     /// Set for one that joins a lasting program. Any other ends with its stream, until released.
@@ -74,6 +79,8 @@ pub(crate) enum Report {
         output: Shape,
         /// Who took part in the last round.
         finishers: u64,
+        /// A line for each port here that lost records.
+        losses: Vec<String>,
     },
     Released,
     Stopped,

@@ -12,9 +12,11 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::visits::final_output;
 use super::{Failure, Shape, write_values};
 use crate::control::{Attachment, Daemon, message};
 use crate::memory::Shared;
+use crate::port::{Ring, Spec};
 use crate::process;
 use crate::resident::{Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
 use crate::resident::{Residence, Room, Settings, Spoiled};
@@ -23,11 +25,12 @@ use crate::worker::Errand;
 
 pub(super) const GPU_RUNNER: &str = "the GPU's runner";
 
-/// The first message, which comes with a file of the input's values.
+/// The first message, which comes with a file of the input's values. Then one brings each port's.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hire {
     pub dir: PathBuf,
     pub input: Shape,
+    pub ports: Vec<Spec>,
     pub placement: Placement,
     /// It only plans, to find out whether that is safe.
     pub is_trial: bool,
@@ -101,10 +104,15 @@ fn serve(keeper: &UnixStream) -> Result<()> {
     let memory = Shared::map_read_only(&file, (count * size_of::<f64>()).max(1))?;
     // SAFETY: the file holds that many, any bits are a float, and its keeper has done writing.
     let values = unsafe { std::slice::from_raw_parts(memory.base().cast(), count) };
+    let receive_port = |_| {
+        let file = message::receive::<()>(keeper)?.1;
+        Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)
+    };
+    let ports = hire.ports.iter().map(receive_port).collect::<Result<Vec<_>>>()?;
     let runner = Runner { keeper: keeper.into(), hire, input: Table { rows, columns, values } };
 
     let residence = (!runner.hire.is_trial)
-        .then(|| Residence::new(runner.hire.placement.clone(), runner.input));
+        .then(|| Residence::new(runner.hire.placement.clone(), runner.input, &ports));
     match residence.transpose() {
         Ok(residence) => thread::scope(|scope| {
             let obeyed = runner.obey(keeper, residence.as_ref(), scope);
@@ -160,8 +168,14 @@ impl<'a> Runner<'a> {
             !code.is_cuda_only() || self.hire.placement.backend == Backend::Cuda,
             Failure::Unfit
         );
-        let plan = Plan::new(code, self.input, settings)
+        let plan = Plan::new(code, self.input, &self.hire.ports, settings)
             .map_err(|error| Failure::Refused(format!("{error:#}")))?;
+        // A later version may do without one.
+        if let (None, [port, ..]) = (room, &plan.unasked_ports[..]) {
+            let refusal =
+                format!("{} has no port called {port}: leave that --port out", package.name);
+            return Err(Failure::Refused(refusal).into());
+        }
         let planned = Planned { room: plan.room(), settings: plan.settings.clone() };
         room.map_or(Ok(()), |room| room.check_holds(planned.room))?;
         residence.map_or(Ok(()), |residence| residence.offer(edition, plan.into()))?;
@@ -174,7 +188,8 @@ impl<'a> Runner<'a> {
         attachment: Attachment,
         may_found: bool,
     ) -> Result<()> {
-        let client = Daemon { dir: self.hire.dir.clone() }.attach(attachment)?;
+        let (daemon, group) = (Daemon { dir: self.hire.dir.clone() }, attachment.group.clone());
+        let (client, mut finished_elsewhere) = (daemon.attach(attachment)?, None);
         let tell_output = |number, Outcome { output, steps }| {
             self.tell(&Word::Output { number, steps, shape: Shape::of(&output) }, Some(&output))
         };
@@ -182,6 +197,11 @@ impl<'a> Runner<'a> {
         let end = residence.run(&client, may_found, |news| match news {
             News::Pulse(pulse) => drop(self.tell(&Word::Pulse(pulse), None)),
             News::Output(number, outcome) => drop(tell_output(Some(number), outcome)),
+            // The group may be empty because it has finished, and our steps would then differ.
+            News::Resuming => {
+                finished_elsewhere = final_output(&daemon, &group);
+                finished_elsewhere.iter().for_each(|_| residence.dismiss());
+            }
         });
         // The others must not wait for us while the output is on its way.
         drop(client);
@@ -189,7 +209,9 @@ impl<'a> Runner<'a> {
             End::Finished(outcome) => tell_output(None, outcome),
             End::Stale => self.tell(&Word::Stale, None),
             End::Orphaned => self.tell(&Word::Orphaned, None),
-            End::Dismissed => Ok(()),
+            End::Dismissed => {
+                finished_elsewhere.map_or(Ok(()), |outcome| tell_output(None, outcome))
+            }
         }
     }
 

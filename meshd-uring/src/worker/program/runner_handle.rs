@@ -30,7 +30,12 @@ pub(super) struct RunnerHandle {
 }
 
 impl RunnerHandle {
-    pub(super) fn hire(hire: &Hire, me: MemberId, input: &OwnedFd) -> Result<Self> {
+    pub(super) fn hire<'a>(
+        hire: &Hire,
+        me: MemberId,
+        input: &OwnedFd,
+        ports: impl Iterator<Item = &'a OwnedFd>,
+    ) -> Result<Self> {
         let runner = if hire.placement.backend == Backend::Cuda && !hire.is_trial {
             Self { socket: reach_gpu_runner(&Daemon { dir: hire.dir.clone() }, me)?, child: None }
         } else {
@@ -43,6 +48,7 @@ impl RunnerHandle {
         };
         // If it has gone already, hearing it says so.
         let _ = message::send(&runner.socket, hire, Some(input));
+        ports.for_each(|port| drop(message::send(&runner.socket, &(), Some(port))));
         Ok(runner)
     }
 

@@ -106,6 +106,23 @@ pub(in crate::worker) fn survey(daemon: &Daemon) -> Result<Vec<Summary>> {
     Ok(programs.filter_map(|name| summary(name).ok()).collect())
 }
 
+/// That of a member where the program has finished, if one answers.
+pub(super) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
+    let ask = |member, ask: &Ask| -> Result<UnixStream> {
+        let keeper = visit(daemon.open(member)?, group)?.1;
+        message::write(&keeper, ask)?;
+        Ok(keeper)
+    };
+    let fetch = |member| -> Result<Outcome> {
+        let summary: Summary = read_report(ask(member, &Ask::Summary)?)?;
+        ensure!(summary.phase == Phase::Done);
+        let keeper = ask(member, &Ask::Output)?;
+        let (steps, shape): (u64, Shape) = read_report(&keeper)?;
+        Ok(Outcome { output: shape.read_table(&keeper)?, steps })
+    };
+    daemon.status().ok()?.runners().iter().find_map(|member| fetch(member).ok())
+}
+
 fn answer(visitor: &UnixStream, answer: impl Serialize) -> Result<()> {
     Ok(message::write(visitor, &Ok::<_, ()>(answer))?)
 }
@@ -217,14 +234,22 @@ impl Keeper {
         number
     }
 
+    /// A wish takes up to four rounds, and each of them a period.
+    fn round_patience(&self) -> Duration {
+        OUTPUT_PATIENCE + 4 * self.brief.timing.period.unwrap_or_default()
+    }
+
     fn stable_output(&self) -> Result<Arc<Outcome>> {
         let wish = self.wish(Order::Output);
         let fresh = |state: &mut State| match &state.output {
             Some((number, outcome)) if *number >= wish => Some(Some(outcome.clone())),
             _ => (state.phase != Phase::Running).then_some(None),
         };
-        let outcome = self.wait_for(OUTPUT_PATIENCE, fresh).with_context(|| {
-            format!("no round made its state stable in {OUTPUT_PATIENCE:?}; see whom `mesh status` waits for")
+        let patience = self.round_patience();
+        let outcome = self.wait_for(patience, fresh).with_context(|| {
+            format!(
+                "no round made its state stable in {patience:?}; see whom `mesh status` waits for"
+            )
         })?;
         outcome.context("it is not running there; see `mesh program list`")
     }
@@ -265,7 +290,7 @@ impl Keeper {
             }
             _ => (state.phase != Phase::Running).then_some(Err(None)),
         };
-        match self.wait_for(self.brief.step_limit.max(OUTPUT_PATIENCE), outcome) {
+        match self.wait_for(self.brief.step_limit.max(self.round_patience()), outcome) {
             Some(Ok(version)) => Ok(version),
             Some(Err(Some(voters))) => bail!(
                 "one of members {voters} joined or gave up meanwhile, so none switched; try again"

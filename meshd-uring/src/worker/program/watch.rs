@@ -128,6 +128,7 @@ impl Keeper {
             declared_in_view: start.map(|start| start.view),
             part_capacity,
             state_len,
+            timing: self.brief.timing,
         };
         order(&runner.socket, &Order::Enter { attachment, may_found: start.is_some() });
         let orders = Arc::new(Mutex::new(runner.socket.try_clone()?));

@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow};
 use mesh_core::MemberId;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind};
 
+use crate::clock;
 use crate::mailbox::{Client, Server};
 use crate::resident::{self, Outcome, Placement, Plan, Room};
 use crate::table::Table;
@@ -26,15 +27,16 @@ pub(super) fn run(
     input: &Table,
     lifetime: usize,
 ) -> Result<(Outcome, Vec<Instant>)> {
-    serve(plan.room(), lifetime, |client| {
+    serve(plan.room(), (lifetime, Duration::ZERO), |client| {
         resident::run(placement, plan, input, || Ok(client), drop)
     })
 }
 
-/// The same for any participant, which drops its client when it is done.
+/// The same for any participant, which drops its client when it is done. Each round starts
+/// a `pause` after the last, and the daemon dies if a request comes before that.
 pub(super) fn serve<T>(
     room: Room,
-    lifetime: usize,
+    (lifetime, pause): (usize, Duration),
     take_part: impl FnOnce(Client) -> Result<T>,
 ) -> Result<(T, Vec<Instant>)> {
     let member = MemberId::new(0).expect("0 is an id");
@@ -43,14 +45,19 @@ pub(super) fn serve<T>(
     socket.set_nonblocking(true)?;
     let client = Client::new(&file, far_end)?;
     thread::scope(|scope| {
-        let daemon = scope.spawn(move || answer(server, socket, lifetime));
+        let daemon = scope.spawn(move || answer(server, socket, lifetime, pause));
         let outcome = take_part(client)?;
         Ok((outcome, daemon.join().map_err(|_| anyhow!("the serving thread panicked"))?))
     })
 }
 
 /// With one participant, the result of any round is its part.
-fn answer(mut server: Server, mut socket: UnixStream, lifetime: usize) -> Vec<Instant> {
+fn answer(
+    mut server: Server,
+    mut socket: UnixStream,
+    lifetime: usize,
+    pause: Duration,
+) -> Vec<Instant> {
     let mut arrivals = Vec::new();
     let mut part = Vec::new();
     let mut heard_at = Instant::now();
@@ -69,13 +76,24 @@ fn answer(mut server: Server, mut socket: UnixStream, lifetime: usize) -> Vec<In
         server.read_part(0, &mut part);
         server.write_result(0, &part);
         let kind = if request.operation == ENTER { ReplyKind::Entered } else { ReplyKind::Result };
+        let start = clock::now() + pause;
         server.reply(&Reply {
             sequence: request.sequence,
             kind: kind as u32,
             participants: 1,
             len: request.len.into(),
+            operation: request.operation,
+            start_ns: if pause.is_zero() { 0 } else { start.0 },
             ..Reply::default()
         });
+        while !pause.is_zero() {
+            match (server.request(), clock::now() < start) {
+                (Some(_), true) => return arrivals,
+                (None, true) => thread::yield_now(),
+                (_, false) => break,
+            }
+        }
+        server.mark_started();
     }
     arrivals
 }

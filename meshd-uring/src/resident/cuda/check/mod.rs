@@ -1,5 +1,6 @@
 //! The check of the CUDA backend on a real GPU. It needs a driver, and no daemon, file or io_uring.
 
+mod beam;
 mod lone_daemon;
 mod tenant;
 
@@ -27,11 +28,12 @@ pub fn gpu_check(ordinal: u32, samples: u32, report: &mut impl Write) -> Result<
     let device = super::probe(ordinal).context("device")?;
     let check = Check { ordinal, samples, device };
     type Stage = fn(&Check) -> Result<String>;
-    let stages: [(&str, Stage); 8] = [
+    let stages: [(&str, Stage); 9] = [
         ("device", Check::describe),
         ("seats", Check::seats),
         ("kmeans", Check::kmeans),
         ("nbody", Check::nbody),
+        ("ports", Check::ports),
         ("pair", Check::pair),
         ("upgrade", Check::upgrade),
         ("park", Check::park),
@@ -92,12 +94,16 @@ impl Check {
         Ok(format!("exact in {count} placements, up to {most} blocks an SM; ids {first} to {last}"))
     }
 
-    fn matches_cpu(&self, program: &str, input: &Table, [key, value]: [&str; 2]) -> Result<()> {
+    fn on_cpu(&self) -> Result<Placement> {
         let core = resident::probe(Some(Backend::Cpu), 0)?.sms[0];
-        let cpu = Placement { backend: Backend::Cpu, ..self.on(&[core], 1) };
+        Ok(Placement { backend: Backend::Cpu, ..self.on(&[core], 1) })
+    }
+
+    fn matches_cpu(&self, program: &str, input: &Table, [key, value]: [&str; 2]) -> Result<()> {
         let settings = vec![(key.into(), value.into())].into();
-        let plan = resident::plan(&Package::built_in(program), input.view(), &settings)?.into();
-        let expected = lone_daemon::run(&cpu, &plan, input, FOREVER)?.0;
+        let plan =
+            resident::plan(&Package::built_in(program), input.view(), &[], &settings)?.into();
+        let expected = lone_daemon::run(&self.on_cpu()?, &plan, input, FOREVER)?.0;
         for placement in [self.on(&[0], 2), self.on(&self.device.sms, 1)] {
             let found = lone_daemon::run(&placement, &plan, input, FOREVER)?.0;
             ensure!(
@@ -122,6 +128,15 @@ impl Check {
     fn nbody(&self) -> Result<String> {
         self.matches_cpu("nbody", &scattered_points(301, 1.0), ["steps", "10"])?;
         Ok("the CPU backend's bits, on one SM and on all".into())
+    }
+
+    fn ports(&self) -> Result<String> {
+        let expected = beam::run(&self.on_cpu()?)?;
+        for placement in [self.on(&[0], 2), self.on(&self.device.sms, 1)] {
+            ensure!(beam::run(&placement)? == expected, "the beam differs from the CPU backend's");
+        }
+        Ok("beamform gives the CPU backend's bits through its ports, and waits for each start"
+            .into())
     }
 
     fn pair(&self) -> Result<String> {
@@ -209,7 +224,7 @@ impl Check {
 fn roll_call(rounds: u32, blocks: usize) -> Result<(Arc<Plan>, Table)> {
     let input = Table { rows: 1, columns: 1, values: vec![0.0] };
     let settings = [("rounds".into(), rounds.to_string()), ("blocks".into(), blocks.to_string())];
-    Ok((Plan::new(&ROLL_CALL, input.view(), &Vec::from(settings).into())?.into(), input))
+    Ok((Plan::new(&ROLL_CALL, input.view(), &[], &Vec::from(settings).into())?.into(), input))
 }
 
 /// Points with full mantissas and no clusters, so that many are near a boundary.

@@ -24,18 +24,19 @@ pub(super) fn host<T>(
     (plan, input): &(Arc<Plan>, Table),
     steer: impl FnOnce(&Tenant) -> Result<T>,
 ) -> Result<(T, End, Vec<Instant>)> {
-    let residence = &Residence::new(placement.clone(), input.view())?;
+    let residence = &Residence::new(placement.clone(), input.view(), &[])?;
     residence.offer(1, plan.clone())?;
-    let ((steered, end), arrivals) = lone_daemon::serve(plan.room(), FOREVER, |client| {
-        let (tell, news) = mpsc::channel();
-        thread::scope(|scope| {
-            let run =
-                scope.spawn(move || residence.run(&client, true, |news| drop(tell.send(news))));
-            let steered = steer(&Tenant { residence, news });
-            residence.dismiss();
-            Ok((steered, run.join().map_err(|_| anyhow!("the program's thread panicked"))??))
-        })
-    })?;
+    let ((steered, end), arrivals) =
+        lone_daemon::serve(plan.room(), (FOREVER, Duration::ZERO), |client| {
+            let (tell, news) = mpsc::channel();
+            thread::scope(|scope| {
+                let run =
+                    scope.spawn(move || residence.run(&client, true, |news| drop(tell.send(news))));
+                let steered = steer(&Tenant { residence, news });
+                residence.dismiss();
+                Ok((steered, run.join().map_err(|_| anyhow!("the program's thread panicked"))??))
+            })
+        })?;
     Ok((steered?, end, arrivals))
 }
 
@@ -49,7 +50,7 @@ impl Tenant<'_> {
     pub(super) fn await_pulse(&self, is_wanted: impl Fn(&Pulse) -> bool) -> Result<Pulse> {
         self.hear(|news| match news {
             News::Pulse(pulse) => Some(pulse).filter(&is_wanted),
-            News::Output(..) => None,
+            _ => None,
         })
     }
 
@@ -58,7 +59,7 @@ impl Tenant<'_> {
         self.residence.want_output(number);
         self.hear(|news| match news {
             News::Output(made, outcome) => (made == number).then_some(outcome),
-            News::Pulse(_) => None,
+            _ => None,
         })
     }
 }

@@ -54,7 +54,7 @@ typedef struct {
     stream streams[MOST_STREAMS];
 } context;
 
-extern const program kmeans, nbody, roll_call;
+extern const program beamform, kmeans, nbody, roll_call;
 
 static _Atomic bool initialized;
 static context contexts[DEVICES];
@@ -172,7 +172,7 @@ int cuModuleLoadDataEx(module **loaded, const char *ptx, unsigned options, int *
     REQUIRE(fields == 3, INVALID_PTX);
     REQUIRE(major * 10 + minor <= PTX_MAJOR * 10 + PTX_MINOR, UNSUPPORTED_PTX_VERSION);
     REQUIRE(target <= (current == &contexts[TOO_OLD] ? 61 : 86), INVALID_PTX);
-    const program *known[] = {&kmeans, &nbody, &roll_call, NULL}, **found = known;
+    const program *known[] = {&beamform, &kmeans, &nbody, &roll_call, NULL}, **found = known;
     while (*found && !file_holds((*found)->ptx_path, ptx)) found++;
     REQUIRE(*found, INVALID_PTX);
     for (*loaded = current->modules; IS_AMONG(*loaded, current->modules); ++*loaded) {

@@ -30,7 +30,7 @@ typedef struct {
 
 struct grid {
     const kernel *kernel;
-    _Alignas(8) char arguments[2][256];
+    _Alignas(8) char arguments[2][512];
     void *parameters[2];
     uint32_t blocks, threads, sms, lane_count;
     atomic_uint next_block, lanes_ended;

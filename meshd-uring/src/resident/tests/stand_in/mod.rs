@@ -39,7 +39,7 @@ fn build(directory: &Path) {
     // Its own calls must not reach the forwarders of the same names in the test binary.
     link.args(["-shared", "-Wl,-Bsymbolic", "-lm", "-o", "libcuda.so.1"]);
     link.args([sources.join("driver.c"), sources.join("grid.c")]);
-    for program in ["kmeans", "nbody", "roll_call"] {
+    for program in ["beamform", "kmeans", "nbody", "roll_call"] {
         let object = format!("{program}.o");
         succeed(compiler().args(["-c", "-o", &object]).arg(sources.join("program.c")).args([
             format!("-DSOURCE=\"{}/../kernels/{program}.cu\"", package.display()),

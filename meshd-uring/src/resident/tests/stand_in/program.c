@@ -48,6 +48,9 @@ static bool is_sound_resident(void **parameters) {
     const mesh_job *job = parameters[0];
     const mesh_seating *seating = parameters[1];
     if (seating->seats == 0) return true;
+    for (const mesh_ring *ring = job->rings; ring < job->rings + job->ports; ring++) {
+        if (!is_reachable(ring->memory, MESH_PORT_SLOTS + ring->slots * ring->stride)) return false;
+    }
     return is_reachable(job->input, 8 * job->rows * job->columns) &&
            is_reachable(job->constants, 1) && is_reachable(job->state, job->state_bytes) &&
            is_reachable(job->part, job->part_bytes) &&

@@ -1,0 +1,80 @@
+//! `mesh trace`.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::MemberId;
+
+use super::fleet::{Daemons, Target, each};
+use super::{NO_STDOUT, note, status};
+use crate::control::message;
+use crate::table;
+use crate::timeline::Recording;
+use crate::timeline::trace::Trace;
+use crate::worker::{self, read_report};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Only the groups or programs whose names begin so
+    group: Option<String>,
+    /// [default: standard output, or trace.json if that is a terminal]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Result<()> {
+    let output = output.or_else(|| io::stdout().is_terminal().then(|| "trace.json".into()));
+    output.as_deref().map_or(Ok(()), table::check_output)?;
+    let fleet = target.reach(false)?;
+    let (members, prefix) = (fleet.daemons.status()?.members, group.unwrap_or_default());
+    let present = members.iter().filter(|member| member.state != "absent");
+    let ids = present.filter_map(|member| MemberId::new(member.id));
+    let mut recordings = Vec::new();
+    for (member, answer) in each(ids, |id| (id, fetch(&fleet.daemons, id, &prefix))) {
+        match answer {
+            Ok(own) => recordings.extend(own),
+            Err(error) => note(&format!("leaving out member {member}: {error:#}")),
+        }
+    }
+
+    let trace = Trace::new(&recordings);
+    let summaries: Vec<_> = trace.summaries().collect();
+    ensure!(
+        !summaries.is_empty(),
+        "no rounds are recorded for such a group; see `mesh status` for the groups"
+    );
+    let host = |id: usize| members.get(id).map_or(String::new(), |member| member.host.clone());
+    let write = |to: &mut dyn Write| trace.write(BufWriter::new(to), host);
+    match &output {
+        Some(path) => table::write_file(path, |mut file| Ok(write(&mut file)?))?,
+        None => write(&mut io::stdout().lock()).context(NO_STDOUT)?,
+    }
+    for (name, rounds, latest) in summaries {
+        let latest = latest.map_or(String::new(), |latest| {
+            let late = status::span(latest.late_ns as f64 / 1e3);
+            format!(
+                "; the latest was member {} in round {}, by {late}",
+                latest.member, latest.round
+            )
+        });
+        note(&format!("{name}: {rounds} rounds{latest}"));
+    }
+    if let Some(path) = output.as_deref().map(Path::display) {
+        note(&format!("wrote {path}; open it in Perfetto"));
+    }
+    Ok(())
+}
+
+fn fetch(daemons: &Daemons, member: MemberId, prefix: &str) -> Result<Vec<Recording>> {
+    let (stream, mut recordings) = (daemons.open(member)?, Vec::new());
+    stream.set_read_timeout(Some(PATIENCE))?;
+    message::write(&stream, &worker::Task::Trace(prefix.into()))?;
+    while let Some(head) = read_report::<Option<Recording>>(&stream)? {
+        recordings.push(head.read_rows(&stream)?);
+    }
+    Ok(recordings)
+}

@@ -1,0 +1,89 @@
+//! This member's ports. The daemon names them and hands out their ends, and moves no record.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use anyhow::{Result, bail, ensure};
+
+use super::Daemon;
+use super::clients::Purpose;
+use crate::control::{NO_SUCH_PORT, PortStatus, message};
+use crate::port::{Ring, Shape, check_name};
+use crate::ring::Socket;
+
+struct Port {
+    name: String,
+    ring: Ring,
+    file: OwnedFd,
+    maker_writes: bool,
+}
+
+/// A client's hold on one end. The port closes with its maker's.
+pub(super) struct PortEnd {
+    port: Rc<Port>,
+    is_makers: bool,
+}
+
+impl Drop for PortEnd {
+    fn drop(&mut self) {
+        if self.is_makers {
+            self.port.ring.close();
+        }
+    }
+}
+
+impl Daemon {
+    fn ports(&self) -> impl Iterator<Item = &Rc<Port>> {
+        self.clients.iter().flatten().filter_map(|client| match &client.purpose {
+            Purpose::Port(end) if end.is_makers => Some(&end.port),
+            _ => None,
+        })
+    }
+
+    pub(super) fn port_statuses(&self) -> Vec<PortStatus> {
+        let status = |port: &Rc<Port>| PortStatus {
+            name: port.name.clone(),
+            direction: if port.maker_writes { "out" } else { "in" }.into(),
+            connected: Rc::strong_count(port) > 1,
+            shape: port.ring.shape(),
+            counts: port.ring.counts(),
+        };
+        self.ports().map(status).collect()
+    }
+
+    /// With a `shape`, it makes the port.
+    pub(super) fn give_port(
+        &mut self,
+        socket: &Socket,
+        name: String,
+        writes: bool,
+        shape: Option<Shape>,
+    ) -> Result<Purpose> {
+        check_name(&name)?;
+        let port = match (self.ports().find(|port| port.name == name), shape) {
+            (Some(_), Some(_)) => bail!("a port is called {name} already; choose another name"),
+            (None, None) => bail!("{NO_SUCH_PORT} {name}; see `mesh port list`"),
+            (None, Some(shape)) => {
+                let (ring, file) = Ring::create(shape)?;
+                Rc::new(Port { name, ring, file, maker_writes: writes })
+            }
+            (Some(port), None) => {
+                let (theirs, ours) =
+                    if port.maker_writes { ("out", "read") } else { ("in", "write") };
+                ensure!(
+                    writes != port.maker_writes,
+                    "{name} is an {theirs} port; {ours} it instead"
+                );
+                ensure!(
+                    Rc::strong_count(port) == 1,
+                    "another process has that end of {name}; end it first"
+                );
+                Rc::clone(port)
+            }
+        };
+        // If the client has gone, the next receive says so.
+        let _ =
+            message::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), Some(&port.file));
+        Ok(Purpose::Port(PortEnd { port, is_makers: shape.is_some() }))
+    }
+}

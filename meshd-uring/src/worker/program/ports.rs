@@ -1,0 +1,31 @@
+//! A program's ports on this member. Its keeper holds them, so they outlast its runners.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+
+use crate::control::Daemon;
+use crate::port::{Ring, Spec};
+use crate::worker::patiently;
+
+pub(super) struct HeldPort {
+    name: String,
+    pub file: OwnedFd,
+    ring: Ring,
+    _hold: UnixStream,
+}
+
+impl HeldPort {
+    pub(super) fn create(daemon: &Daemon, Spec { name, is_out, shape }: &Spec) -> Result<Self> {
+        let (file, _hold) = patiently(|| daemon.port(name, *is_out, Some(*shape)))?;
+        Ok(Self { name: name.clone(), ring: Ring::map(&file)?, file, _hold })
+    }
+
+    /// Tells the other end that the program has finished. Says what was lost, if anything was.
+    pub(super) fn close(&self) -> Option<String> {
+        self.ring.close();
+        let counts = self.ring.counts();
+        (counts.overruns + counts.voided > 0).then(|| counts.losses(&self.name))
+    }
+}
