@@ -1,4 +1,4 @@
-// bare sockets|uring BYTES ROUNDS
+// bare sockets|uring BYTES ROUNDS [PERIOD_US]
 //
 // Two pinned processes swap their parts over loopback TCP, spinning, with no framing and no copy.
 // Each part lies in its place in the result from the start.
@@ -81,7 +81,7 @@ static void pin(int rank) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 4) fail("usage: bare sockets|uring BYTES ROUNDS");
+    if (argc < 4) fail("usage: bare sockets|uring BYTES ROUNDS [PERIOD_US]");
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t len = sizeof address;
     int listener = socket(AF_INET, SOCK_STREAM, 0), dialled = socket(AF_INET, SOCK_STREAM, 0);
@@ -100,6 +100,7 @@ int main(int argc, char **argv) {
     unsigned flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN;
     if (uses_uring && io_uring_queue_init(4, &ring, flags) != 0) fail("cannot use io_uring");
     workload work = make_workload(false, rank, 2, atol(argv[2]));
+    work.period_us = argc > 4 ? atof(argv[4]) : 0;
     work.part = memcpy(work.result + rank * work.floats, work.part, work.floats * sizeof(float));
     time_rounds(&work, atol(argv[3]), uses_uring ? swap_by_uring : swap_by_sockets);
     int status = 0;

@@ -11,6 +11,7 @@ typedef struct {
     bool reduces;
     int rank, ranks;
     size_t floats, result_floats;
+    double period_us; // or 0
     float *part, *result, *expected;
 } workload;
 
@@ -63,17 +64,24 @@ static int by_value(const void *first, const void *second) {
 static void time_rounds(workload *work, size_t rounds, void (*round)(workload *)) {
     size_t warm_up = rounds / 10 + 1;
     double *samples = (double *)floats(2 * (warm_up + rounds));
+    double origin = 0;
     for (size_t index = 0; index < warm_up + rounds; index++) {
         set_position(work, 0, index);
-        double began = microseconds();
+        double began;
+        do began = microseconds();
+        while (began < origin + index * work->period_us);
         round(work);
         samples[index] = microseconds() - began;
+        // As in mesh, the schedule counts from the first round's end, which is one for all.
+        if (index == 0) origin = microseconds();
         if (memcmp(work->result, work->expected, work->result_floats * sizeof(float)) != 0)
             fail("a round's result was wrong");
     }
     if (work->rank != 0) return;
     samples += warm_up;
     qsort(samples, rounds, sizeof *samples, by_value);
-    printf("{\"members\": %d, \"p50_us\": %.3f, \"p99_us\": %.3f}\n", work->ranks,
-           samples[(rounds + 1) / 2 - 1], samples[(rounds * 99 + 99) / 100 - 1]);
+#define AT(per_myriad) samples[(rounds * (per_myriad) + 9999) / 10000 - 1]
+    printf("{\"members\": %d, \"p50_us\": %.3f, \"p99_us\": %.3f, \"p999_us\": %.3f, "
+           "\"p9999_us\": %.3f, \"max_us\": %.3f}\n",
+           work->ranks, AT(5000), AT(9900), AT(9990), AT(9999), AT(10000));
 }

@@ -68,6 +68,10 @@ impl<'a> Contenders<'a> {
         Ok(Self { mesh: programs.join("mesh"), built, pair })
     }
 
+    pub(super) fn program(&self, name: &str) -> PathBuf {
+        self.built.path().join(name)
+    }
+
     /// Its p50 and p99, in microseconds.
     pub(super) fn time(&self, contender: Contender, case: Case) -> Result<[f64; 2]> {
         figures(&mut self.command(contender, case), case.members)
@@ -146,13 +150,19 @@ impl<'a> Contenders<'a> {
     }
 }
 
-/// Runs a command that prints its p50 and p99 as JSON.
-pub(super) fn figures(command: &mut Command, members: usize) -> Result<[f64; 2]> {
+/// Runs a command that prints its figures as a line of JSON.
+pub(super) fn json_line(command: &mut Command, members: usize) -> Result<serde_json::Value> {
     let output = shell::read(command)?;
     let json = output.lines().rfind(|line| line.starts_with('{')).unwrap_or_default();
     let json: serde_json::Value = serde_json::from_str(json).context(output.clone())?;
     // A launcher that does not suit its library starts jobs of one rank each.
     ensure!(json["members"] == members, "{command:?} ran on other members: {output}");
-    let figure = |key| json[key].as_f64().with_context(|| format!("no {key} in {output}"));
+    Ok(json)
+}
+
+/// Its p50 and p99.
+pub(super) fn figures(command: &mut Command, members: usize) -> Result<[f64; 2]> {
+    let json = json_line(command, members)?;
+    let figure = |key| json[key].as_f64().with_context(|| format!("no {key} in {json}"));
     Ok([figure("p50_us")?, figure("p99_us")?])
 }

@@ -8,6 +8,7 @@ mod endurance;
 mod failover;
 mod faults;
 mod names;
+mod paced;
 mod plot;
 mod report;
 mod rounds;
@@ -38,6 +39,8 @@ enum Suite {
     Costs,
     /// A call from Python, and a tensor's all-reduce beside Gloo's
     Attached,
+    /// 10 kHz beside a bare loop, a late member, and the cost of the tails
+    Paced,
     /// From a member's failure to the survivors' next round
     Failover,
     /// kmeans with members killed and restarted
@@ -97,6 +100,7 @@ impl Bench {
                 Suite::Traffic => traffic,
                 Suite::Costs => costs::run,
                 Suite::Attached => attached::run,
+                Suite::Paced => paced::run,
                 Suite::Failover => failover::run,
                 Suite::Survival => endurance::kmeans,
                 Suite::Scale => endurance::scale,
