@@ -18,6 +18,7 @@ typedef struct {
 
 #if MESH_CPU
 #include <stdlib.h>
+#include <unistd.h>
 
 static void mesh_plan(mesh_planner *planner) {
 #ifdef FUSSY
@@ -47,9 +48,9 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
     const volatile counter_plan *plan = (const counter_plan *)m->constants;
     if (plan->crash_on == m->member) *(volatile int *)(uint64_t)m->thread = 0;
     while (plan->hang_on == m->member) {}
-    if (plan->late_on == m->member && plan->late_step == (int64_t)m->steps) {
-        for (uint64_t until = mesh_nanoseconds() + 1000 * plan->late_us; mesh_nanoseconds() < until;) {}
-    }
+#if MESH_CPU
+    if (plan->late_on == m->member && plan->late_step == (int64_t)m->steps) usleep(plan->late_us);
+#endif
     if (m->thread == 0) {
         int64_t *terms = (int64_t *)part;
         terms[0] = plan->mark, terms[1] = -plan->mark, terms[2] = (int64_t)mesh_nanoseconds();

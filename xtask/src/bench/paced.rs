@@ -29,22 +29,43 @@ fn number(value: &Value) -> Result<f64> {
     value.as_f64().context("a figure is missing")
 }
 
+/// A minute each, in turns. Embedded nodes are started by two daemons, which then idle on the same
+/// cores. Their heartbeats reach a round in a thousand, so the bare loop runs both with and without.
 fn ten_kilohertz(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (rounds, peers) = (bench.scaled(600_000), Contenders::build(&bench.programs, None)?);
-    let mut bare = limited(300, peers.program("bare"));
-    let bare = json_line(bare.args(["sockets", "64", &rounds.to_string(), "100"]), 2)?;
+    let (rounds, peers) = (bench.scaled(100_000), Contenders::build(&bench.programs, None)?);
+    let bare = || {
+        let mut bare = limited(300, peers.program("bare"));
+        json_line(bare.args(["sockets", "64", &rounds.to_string(), "100"]), 2)
+    };
     let paced = |links| embedded_pair(bench, &format!("--period 100us --rounds {rounds} {links}"));
-    let (plain, encrypted) = (paced("--plain-rounds")?, paced("")?);
+    let turn = |_| {
+        let beside_daemons = Rack::up(&bench.programs, 2, None, "").and_then(|_idle| bare())?;
+        Ok([bare()?, beside_daemons, paced("--plain-rounds")?, paced("")?])
+    };
+    let turns: Vec<_> = (0..if bench.smoke { 1 } else { 6 }).map(turn).collect::<Result<_>>()?;
 
-    report.table("64 B at 10 kHz, µs | p50 | p99 | p99.9 | p99.99 | worst | p99.9 / bare");
-    for (name, run) in
-        [("bare sockets", &bare), ("mesh, plain", &plain), ("mesh, encrypted", &encrypted)]
-    {
-        let keys = ["p50_us", "p99_us", "p999_us", "p9999_us", "max_us"];
-        let cells = keys.iter().map(|key| Ok(format!("{:.1}", number(&run[key])?)));
-        let cells = cells.collect::<Result<Vec<_>>>()?.join(" | ");
-        let ratio = number(&run["p999_us"])? / number(&bare["p999_us"])?;
-        report.row(format!("{name} | {cells} | {ratio:.2}"));
+    report.table("64 B at 10 kHz, µs | p50 | p99.9 | p99.99 | worst | p99.9 / bare, beside daemons | / alone");
+    let names =
+        ["bare sockets, alone", "beside two idle daemons", "mesh, plain", "mesh, encrypted"];
+    for (index, name) in names.into_iter().enumerate() {
+        let figure =
+            |key| turns.iter().map(|turn| number(&turn[index][key])).collect::<Result<Spread>>();
+        let ratio = |peer: usize| {
+            let of = |turn: &[Value; 4]| {
+                Ok(number(&turn[index]["p999_us"])? / number(&turn[peer]["p999_us"])?)
+            };
+            turns.iter().map(of).collect::<Result<Spread>>().map(|ratios| ratios.median())
+        };
+        let [p50, p999, p9999, worst] = ["p50_us", "p999_us", "p9999_us", "max_us"].map(figure);
+        report.row(format!(
+            "{name} | {} | {} | {} | {} | {:.2} | {:.2}",
+            p50?,
+            p999?,
+            p9999?,
+            worst?,
+            ratio(1)?,
+            ratio(0)?
+        ));
     }
     Ok(())
 }
