@@ -104,6 +104,7 @@ impl Attached {
     fn answer(&mut self, engine: &mut Engine) -> bool {
         let fresh = || Some((self.mailbox.request()?, Stage::Publishing));
         let Some((request, before)) = self.open.or_else(fresh) else { return false };
+        let is_current = self.backlog.is_empty();
         let next = if let Some(missed) = self.backlog.pop() {
             Break(self.replay(&engine.links.core, &request, missed))
         } else {
@@ -121,6 +122,10 @@ impl Attached {
         self.open = next.continue_value().map(|stage| (request, stage));
         if let Break(reply) = next {
             self.send(engine, &Reply { sequence: request.sequence, ..reply });
+            // Only now, so that the participant does not wait for the round to be recorded.
+            if is_current && reply.kind != ReplyKind::Invalid as u32 {
+                engine.take_notice(self.group);
+            }
         }
         let is_idle = matches!(before, Stage::Early | Stage::Waiting);
         !is_idle || self.open.is_none_or(|(_, stage)| stage != before)
@@ -162,7 +167,7 @@ impl Attached {
         }
     }
 
-    /// The notice is taken last, so an eviction meanwhile undoes a result that was half copied.
+    /// The notice is only peeked at, so an eviction meanwhile undoes a result that was half copied.
     fn collect(&mut self, engine: &mut Engine, done: usize) -> ControlFlow<Reply, Stage> {
         let core = &mut engine.links.core;
         let Some(notice) = core.peek_notice(self.group).filter(|_| !self.skipped) else {
@@ -187,8 +192,7 @@ impl Attached {
             _ => {}
         }
         self.inside = matches!(notice, Notice::Entered(_) | Notice::Completed(_));
-        engine.take_notice(self.group);
-        Break(describe(notice, engine.links.core.result(self.group).len()))
+        Break(describe(notice, core.result(self.group).len()))
     }
 
     fn lengths<'a>(&self, core: &Core, room: &'a mut [u32; MAX_MEMBERS]) -> &'a [u32] {

@@ -92,7 +92,7 @@ fn kmeans(bench: &Bench, report: &mut Report) -> Result<()> {
 
 /// The program itself times the gap between the last step of one version and the first of the next.
 fn upgrade(bench: &Bench, report: &mut Report) -> Result<()> {
-    let rack = Rack::up(&bench.programs, 3, None, "--backend=cpu")?;
+    let rack = Rack::up(&bench.programs, 3, None, "")?;
     let package = |version: usize| rack.path(format!("{}.mesh", version % 2));
     for version in [1, 2] {
         let mut build = rack.mesh(0, &format!("program build -DVERSION={version} -o"));
