@@ -123,7 +123,7 @@ fn no_round_comes_before_its_start_and_all_need_one_period() {
     let mut alone = GroupSpec::new("alone", BOTH - FIRST, 8).with_period(20 * MS);
     let mut held = join(&fleet, 1, &alone);
     held.enter().unwrap();
-    (0..4).for_each(|_| drop(held.round(SUM, &ONE).unwrap()));
+    (0..4).for_each(|_| _ = held.round(SUM, &ONE).unwrap());
     assert!(began.elapsed() >= 60 * MS);
     let refusal = join(&fleet, 1, &spec().with_period(MS)).enter().unwrap_err();
     assert!(refusal.to_string().contains("period"), "{refusal}");
@@ -133,7 +133,7 @@ fn no_round_comes_before_its_start_and_all_need_one_period() {
     assert!(node.join(&alone.with_deadline(MS, OnLate::Skip)).is_err());
     let mut group = node.join(&alone).unwrap();
     node.enter(&mut group).unwrap();
-    (0..4).for_each(|_| drop(node.round(&mut group, SUM, &ONE).unwrap()));
+    (0..4).for_each(|_| _ = node.round(&mut group, SUM, &ONE).unwrap());
     assert!(began.elapsed() >= 60 * MS);
     let mut trace = Vec::new();
     node.write_trace(&mut trace).unwrap();
