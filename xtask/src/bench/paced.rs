@@ -130,6 +130,9 @@ fn a_pause(bench: &Bench, report: &mut Report) -> Result<()> {
         let lane = |member: u64| {
             events.iter().filter(move |it| it["pid"] == member + 1 && it["ph"] == "X")
         };
+        // The run ends with its first finisher, so the others may not record the last rounds.
+        let last_of = |member| lane(member).filter_map(|it| it["args"]["round"].as_u64()).max();
+        let last = (0..3).map(last_of).min().flatten().context("a member has no rounds")?;
         let without_it = |member| -> BTreeSet<_> {
             let lacks = |args: &&Value| {
                 args["skipped"].as_array().is_some_and(|ids| ids.contains(&1.into()))
@@ -138,6 +141,7 @@ fn a_pause(bench: &Bench, report: &mut Report) -> Result<()> {
                 .map(|it| &it["args"])
                 .filter(lacks)
                 .filter_map(|args| args["round"].as_u64())
+                .filter(|&round| round < last)
                 .collect()
         };
         let rounds = Vec::from_iter(without_it(0));
