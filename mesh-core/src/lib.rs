@@ -11,6 +11,7 @@ mod event;
 mod figures;
 mod groups;
 mod ids;
+pub mod job;
 pub mod limits;
 mod links;
 pub mod mailbox;

@@ -12,6 +12,10 @@ pub const MAX_RESULT: usize = 256 << 20;
 pub const MAX_STATE: usize = 1 << 30;
 /// The longest period, and the longest deadline.
 pub const MAX_PERIOD: core::time::Duration = core::time::Duration::from_secs(3600);
+/// Ranks in a job.
+pub const MAX_RANKS: usize = 16_384;
+/// Programs in a job.
+pub const MAX_APPS: usize = 64;
 /// Bytes in a frame. With its authentication tag it fits a Noise message of 65,535.
 pub const MAX_FRAME: usize = 65_535 - 16;
 /// The least room that a host offers for a frame. Every frame without a round's bytes fits it.
