@@ -5,6 +5,9 @@ const PROGRAMS: &[&str] = &["beamform", "kmeans", "nbody", "roll_call", "stopwat
 
 fn main() {
     println!("cargo::rerun-if-changed=../kernels");
+    if std::env::var_os("CARGO_FEATURE_COMMANDS").is_none() {
+        return;
+    }
     let levels: &[(&str, &[&str])] = match std::env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
         Ok("x86_64") => &[("baseline", &[]), ("avx2", &["-mavx2"]), ("avx512", &["-mavx512f"])],
         _ => &[("baseline", &[])],

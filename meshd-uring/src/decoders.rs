@@ -115,7 +115,7 @@ pub fn records(bytes: &[u8]) {
 pub fn streams(bytes: &[u8]) {
     let (mut streams, peer) = (Streams::new(1), MemberId::FIRST);
     streams.meet(Instant(0), peer, Incarnation(1));
-    let mut open = Vec::from_iter(streams.open(peer).into_iter().chain(streams.accept()));
+    let mut open = Vec::from_iter(streams.open(peer, false).into_iter().chain(streams.accept()));
     for frame in pieces(bytes) {
         if streams.handle_frame(peer, frame).is_err() {
             streams.link_up(peer);

@@ -19,38 +19,56 @@
 //! # Ok::<(), meshd_uring::Error>(())
 //! ```
 
+// The daemon's halves of the modules that it shares with the library.
+#![cfg_attr(not(feature = "commands"), allow(dead_code, unused_imports))]
+
 pub mod attached;
+#[cfg(feature = "commands")]
+mod channel;
+#[cfg(feature = "commands")]
 mod cli;
 mod clock;
 mod control;
+#[cfg(feature = "commands")]
 mod daemon;
-#[cfg(any(test, fuzzing))]
+#[cfg(all(feature = "commands", any(test, fuzzing)))]
 pub mod decoders;
 mod error;
 #[doc(hidden)]
 pub mod harness;
 mod hosts;
+#[cfg(feature = "commands")]
+mod inbox;
+#[cfg(feature = "commands")]
+mod job;
 mod links;
 mod mailbox;
 mod memory;
 mod node;
 pub mod port;
 mod predecessor;
+#[cfg(feature = "commands")]
 mod probe;
+#[cfg(feature = "commands")]
 mod process;
 mod random;
+#[cfg(feature = "commands")]
 mod resident;
 mod ring;
 mod roster;
 mod run_dir;
 mod secure;
+#[cfg(feature = "commands")]
+mod site;
 mod slab;
 mod spinner;
 pub mod status;
 mod streams;
+#[cfg(feature = "commands")]
 mod table;
 mod timeline;
 mod user_text;
+#[cfg(feature = "commands")]
 mod worker;
 
 pub use error::Error;
@@ -62,6 +80,7 @@ pub use node::{Config, Group, Node, Outcome, Poll};
 pub use roster::Roster;
 pub use secure::Key;
 
+#[cfg(feature = "commands")]
 #[doc(hidden)]
 pub use cli::{daemon_main, mesh_main};
 #[cfg(feature = "cuda")]

@@ -1,6 +1,6 @@
 //! The hosts of a fleet. A member's id is its position.
 
-use std::net::{ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, ToSocketAddrs, UdpSocket};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -36,6 +36,11 @@ impl Roster {
             "no host votes; take role=nonvoter off at least one"
         );
         for host in &mut hosts {
+            let mut names = [Some(&host.name), host.fast.as_ref()].into_iter().flatten();
+            ensure!(
+                !names.any(|name| hosts::is_member_id(name)),
+                "{host} has a bare number for an address; give a name or an IP address"
+            );
             host.port.get_or_insert(DEFAULT_PORT);
         }
         for (index, host) in hosts.iter().enumerate() {
@@ -121,9 +126,10 @@ pub(crate) fn hostname() -> String {
 }
 
 /// One of the names may lack its domain.
-fn same_machine(first: &str, second: &str) -> bool {
+pub(crate) fn same_machine(first: &str, second: &str) -> bool {
     let shortens = |long: &str, short: &str| {
-        long.split_once('.').is_some_and(|(label, _)| label.eq_ignore_ascii_case(short))
+        let label = long.split_once('.').filter(|_| long.parse::<Ipv4Addr>().is_err());
+        label.is_some_and(|(label, _)| label.eq_ignore_ascii_case(short))
     };
     first.eq_ignore_ascii_case(second) || shortens(first, second) || shortens(second, first)
 }
@@ -151,6 +157,7 @@ mod tests {
             ("127.0.0.1:[7701-7702]", None, "members 0,1 are all on this machine"),
             ("a,b", Some(2), "from 0 to 1"),
             ("a,b,A:7701", Some(0), "twice"),
+            ("a,4", Some(0), "bare number"),
             ("n[1-65]", Some(0), "MAX_MEMBERS"),
         ] {
             assert!(identify(list, id).unwrap_err().contains(cause), "{list}");

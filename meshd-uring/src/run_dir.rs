@@ -19,10 +19,13 @@ pub(crate) fn from_environment() -> Option<PathBuf> {
     std::env::var_os("MESH_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from)
 }
 
-/// In memory, and kept when the user logs out, unlike `XDG_RUNTIME_DIR`.
 pub(crate) fn default_path() -> PathBuf {
-    let user = rustix::process::geteuid().as_raw();
-    from_environment().unwrap_or_else(|| format!("/dev/shm/mesh-{user}").into())
+    from_environment().unwrap_or_else(usual_path)
+}
+
+/// In memory, and kept when the user logs out, unlike `XDG_RUNTIME_DIR`.
+pub(crate) fn usual_path() -> PathBuf {
+    format!("/dev/shm/mesh-{}", rustix::process::geteuid().as_raw()).into()
 }
 
 pub(crate) fn is_locked(path: &Path) -> bool {
@@ -96,6 +99,14 @@ pub(crate) fn open_own(path: &Path) -> Result<File> {
         "the directory {path:?} belongs to another user; choose one of your own with --dir"
     );
     Ok(directory)
+}
+
+/// Makes a directory, and those above it, for this user alone.
+pub(crate) fn make_private(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.map_err(|error| {
+        anyhow!("cannot make {path:?}: {error}; make room, or give the daemon another directory")
+    })
 }
 
 /// A socket's path may have only 107 bytes, and this one does however deep the directory is.

@@ -59,6 +59,10 @@ impl Fleet {
         self.root.path().join(id.to_string())
     }
 
+    pub fn state_dir(&self, id: usize) -> PathBuf {
+        self.root.path().join(format!("state-{id}"))
+    }
+
     /// The daemon's command. Each of `flags`, written `--flag=value`, replaces the usual one.
     pub fn daemon(&self, id: usize, flags: &[&str]) -> Command {
         let usual = [
@@ -66,6 +70,7 @@ impl Fleet {
             ("--id=", id.to_string()),
             ("--key=", self.root.path().join("key").display().to_string()),
             ("--dir=", self.dir(id).display().to_string()),
+            ("--state-dir=", self.state_dir(id).display().to_string()),
             ("--dead-time=", "60s".into()),
         ];
         let kept =

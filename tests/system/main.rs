@@ -7,6 +7,7 @@ mod embedded;
 mod events;
 mod fleet;
 mod hostile;
+mod jobs;
 mod lasting;
 mod lateness;
 mod links;

@@ -9,8 +9,14 @@ use anyhow::{Context, Result};
 use crate::shell::{self, limited};
 use crate::{bindings, root};
 
-const PACKAGES: [&str; 5] =
-    ["scikit-learn==1.9.1", "ruff==0.17.8", "mypy==2.5.0", "pytest==9.2.0", "maturin==1.16.0"];
+const PACKAGES: [&str; 6] = [
+    "mpi4py==4.1.2",
+    "scikit-learn==1.9.1",
+    "ruff==0.17.8",
+    "mypy==2.5.0",
+    "pytest==9.2.0",
+    "maturin==1.16.0",
+];
 /// From conda-forge, whose PyTorch does not bring gigabytes of CUDA with it.
 const TORCH_PACKAGES: [&str; 4] = ["python=3.11", "pytorch-cpu=2.13", "numpy=2.4", "pip"];
 

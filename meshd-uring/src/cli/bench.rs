@@ -9,10 +9,10 @@ use bytesize::ByteSize;
 use mesh_core::limits::MAX_RESULT;
 use mesh_core::{MemberId, MemberSet};
 
-use super::fleet::{Daemons, Target};
+use super::fleet::Target;
 use super::{group_name, period, wrong_call};
 use crate::Key;
-use crate::control::message;
+use crate::control::{Daemons, message};
 use crate::worker;
 use crate::worker::bench::{Collective, Mode, Report, Start, Task, Timings};
 

@@ -1,18 +1,11 @@
 //! The fleet that a command works on.
 
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use mesh_core::MemberId;
+use anyhow::Result;
 
 use super::local::{self, PrivateFleet};
-use crate::control::{Daemon, Status};
-
-pub(super) const NO_RUNNERS: &str = "no member that is up runs programs; see `mesh status`";
+use crate::control::Daemons;
 
 /// Which fleet the user means. A private one starts only once the command's arguments are checked.
 pub(super) struct Target {
@@ -25,15 +18,6 @@ pub(super) struct Fleet {
     _private: Option<PrivateFleet>,
 }
 
-/// The daemons that we can talk to: our own, or every one of a fleet on this machine, by id.
-#[derive(Clone)]
-pub(super) struct Daemons {
-    all: Arc<[Daemon]>,
-    /// It is asked first, so that a paused one costs one wait only.
-    last_to_answer: Arc<AtomicUsize>,
-    is_private: bool,
-}
-
 impl Target {
     /// `plain_rounds` is for a private fleet's daemons.
     pub(super) fn reach(&self, plain_rounds: bool) -> Result<Fleet> {
@@ -43,69 +27,6 @@ impl Target {
             }
             None => (None, local::lasting(&self.dir)),
         };
-        let daemons = Daemons {
-            all: all.into(),
-            last_to_answer: Arc::default(),
-            is_private: private.is_some(),
-        };
-        Ok(Fleet { daemons, _private: private })
+        Ok(Fleet { daemons: Daemons::new(all, private.is_some()), _private: private })
     }
-}
-
-impl Daemons {
-    /// The first answer, or else the first failure.
-    pub(super) fn ask<T>(&self, question: impl Fn(&Daemon) -> Result<T>) -> Result<T> {
-        let (first, count) = (self.last_to_answer.load(Ordering::Relaxed), self.all.len());
-        question(&self.all[first]).or_else(|error| {
-            let mut others = (1..count).map(|step| (first + step) % count);
-            let (index, answer) = others
-                .find_map(|index| Some((index, question(&self.all[index]).ok()?)))
-                .ok_or(error)?;
-            self.last_to_answer.store(index, Ordering::Relaxed);
-            Ok(answer)
-        })
-    }
-
-    pub(super) fn status(&self) -> Result<Status> {
-        self.ask(Daemon::status)
-    }
-
-    /// Whether too few are left for a quorum, in a fleet whose members nobody can start again.
-    pub(super) fn is_doomed(&self) -> bool {
-        let votes = || 2 * self.all.iter().filter(|daemon| daemon.is_alive()).count();
-        self.is_private && votes() + usize::from(self.all[0].is_alive()) <= self.all.len()
-    }
-
-    /// Gives a fleet that has just been started a moment to form.
-    pub(super) fn working_status(&self) -> Result<Status> {
-        let start = Instant::now();
-        let mut status = self.status()?;
-        while !status.quorum && start.elapsed() < Duration::from_secs(5) {
-            std::thread::sleep(Duration::from_millis(10));
-            status = self.status()?;
-        }
-        ensure!(
-            status.quorum,
-            "the fleet has no quorum; start the members that `mesh status` shows absent"
-        );
-        ensure!(!status.runners().is_empty(), NO_RUNNERS);
-        Ok(status)
-    }
-
-    /// A stream to a new worker on `member`. Asking a daemon directly, where we can, lets the work
-    /// outlive any one of them.
-    pub(super) fn open(&self, member: MemberId) -> Result<UnixStream> {
-        self.all.get(member.index()).unwrap_or(&self.all[0]).open(member)
-    }
-}
-
-/// Calls `ask` for all at once, and returns the answers in their order.
-pub(super) fn each<I: Send, T: Send>(
-    items: impl Iterator<Item = I>,
-    ask: impl Fn(I) -> T + Sync,
-) -> Vec<T> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = items.map(|item| scope.spawn(|| ask(item))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("nobody panics")).collect()
-    })
 }

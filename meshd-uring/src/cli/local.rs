@@ -14,9 +14,10 @@ use mesh_core::limits::MAX_MEMBERS;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::daemon::{BackendChoice, PollChoice, QuorumChoice, dead_time};
+use super::daemon::{BackendChoice, PollChoice, QuorumChoice, dead_time, usual_state_dir};
 use crate::control::{Daemon, Status};
 use crate::hosts::Host;
+use crate::job::folder::Folder;
 use crate::resident::Backend;
 use crate::{Key, links, probe, process, run_dir};
 
@@ -27,7 +28,7 @@ const LOG: &str = "local.log";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// What `mesh up` passes on to the daemons.
-#[derive(Default, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub(super) struct Settings {
     /// How long a member may be silent before it leaves the view [default: 1s]
     #[arg(long, value_name = "TIME", value_parser = dead_time)]
@@ -44,6 +45,12 @@ pub(super) struct Settings {
     /// Send the parts of rounds unprotected
     #[arg(long)]
     plain_rounds: bool,
+    /// How many ranks and tasks each member takes [default: its GPUs, or the machine's cores]
+    #[arg(long, value_name = "N")]
+    slots: Option<u32>,
+    /// Holds what must outlive a reboot [default: ~/.local/state/mesh/local, or with --dir in that]
+    #[arg(long)]
+    state_dir: Option<PathBuf>,
 }
 
 /// Daemons that end when this is dropped, or with this process.
@@ -103,6 +110,9 @@ pub(super) fn up(dir: &Path, count: usize, settings: &Settings) -> Result<Status
         .into_iter()
         .chain((1..count).map(|id| member(dir, id)))
         .collect();
+    let usual = (*dir == run_dir::usual_path()).then(|| usual_state_dir().join("local"));
+    let state_dir = settings.state_dir.as_deref().map(std::path::absolute).transpose()?.or(usual);
+    let settings = &Settings { state_dir, ..settings.clone() };
     let started = Members::start(&daemons, settings, |daemon, command| {
         run_dir::open_own(&daemon.dir)?;
         command.arg("--key").arg(dir.join(KEY)).stdin(Stdio::null()).current_dir("/");
@@ -143,6 +153,7 @@ fn tidy(dir: &Path) {
             for name in [run_dir::STATUS, run_dir::CONTROL] {
                 let _ = fs::remove_file(daemon.dir.join(name));
             }
+            Folder::remove_all_in(&daemon.dir);
         }
         if daemon.dir != dir {
             let _ = fs::remove_dir(&daemon.dir);
@@ -168,7 +179,8 @@ impl Members {
         let address =
             |socket| Ok(SocketAddr::try_from(rustix::net::getsockname(socket)?)?.to_string());
         let roster = reserved.iter().map(address).collect::<Result<Vec<_>>>()?.join(",");
-        let device = probe::device(settings.backend.into(), 0)?;
+        let (device, gpus) = probe::devices(settings.backend.into(), 0, true)?;
+        let gpus: Vec<_> = gpus.iter().map(|gpu| gpu.ordinal).collect();
 
         let mut members = Self(Vec::new());
         for (id, daemon) in daemons.iter().enumerate() {
@@ -180,7 +192,13 @@ impl Members {
             command
                 .args(["--backend", if device.backend == Backend::Cuda { "cuda" } else { "cpu" }]);
             command.args(["--sms", &share(&device.sms, id, daemons.len())]);
-            command.args(settings.flags());
+            let own_gpus =
+                if gpus.is_empty() { "none".into() } else { share(&gpus, id, daemons.len()) };
+            command.args(["--gpus", &own_gpus]).args(settings.flags());
+            command.arg("--state-dir").arg(match &settings.state_dir {
+                Some(place) => place.join(format!("member-{id}")),
+                None => daemon.dir.join("state"),
+            });
             let log = prepare(daemon, &mut command)?;
             // In a group of its own, a daemon gets no signal from our terminal.
             command.stdout(Stdio::null()).stderr(log.try_clone()?).process_group(0);
@@ -236,7 +254,8 @@ impl Settings {
         let choices = choices.map(|(flag, value)| Some(format!("--{flag}={}", value?.get_name())));
         let dead_time = self.dead_time.map(|time| format!("--dead-time={}ns", time.as_nanos()));
         let plain = self.plain_rounds.then(|| "--plain-rounds".into());
-        choices.into_iter().chain([dead_time, plain]).flatten().collect()
+        let slots = self.slots.map(|slots| format!("--slots={slots}"));
+        choices.into_iter().chain([dead_time, plain, slots]).flatten().collect()
     }
 }
 

@@ -7,7 +7,8 @@ use clap::{Parser, Subcommand};
 
 use super::fleet::Target;
 use super::{
-    bench, events, local, port, print, program, status, trace, wrong_arguments, wrong_call,
+    bench, events, jobs, local, port, print, program, run, status, trace, wrong_arguments,
+    wrong_call,
 };
 use crate::control::Daemon;
 use crate::{Key, hosts, run_dir};
@@ -27,6 +28,7 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Write a new fleet key
     Keygen {
@@ -62,6 +64,37 @@ enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Launch a job, as mpirun or torchrun would
+    Run(Box<run::Arguments>),
+    /// List the jobs, or show one with its ranks
+    Jobs {
+        /// An id or a name
+        job: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the output of a detached job
+    Logs {
+        /// An id or a name
+        job: String,
+        /// Go on until the job ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// End a job, and wait until nothing of it is left
+    Kill {
+        /// An id or a name
+        job: String,
+    },
+    /// Start no more ranks or tasks on a member
+    Drain {
+        /// Its name, address or id, or a list of those
+        host: String,
+        /// Take work again
+        #[arg(long)]
+        undo: bool,
     },
     /// Resident programs
     #[command(subcommand)]
@@ -110,6 +143,11 @@ pub(super) fn main() -> Result<()> {
         Command::Events { json } => {
             events::show(&target.reach(false)?.daemons.ask(Daemon::events)?, json)
         }
+        Command::Run(arguments) => run::main(&target, &arguments),
+        Command::Jobs { job, json } => jobs::show(&target, job.as_deref(), json),
+        Command::Logs { job, follow } => jobs::logs(&target, &job, follow),
+        Command::Kill { job } => jobs::kill(&target, &job),
+        Command::Drain { host, undo } => jobs::drain(&target, &host, undo),
         Command::Program(command) => program::main(&target, *command),
         Command::Bench(Bench::Rounds(arguments)) => bench::run(&target, &arguments),
     }

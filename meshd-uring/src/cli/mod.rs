@@ -4,10 +4,13 @@ mod bench;
 pub(crate) mod daemon;
 mod events;
 mod fleet;
+mod jobs;
 mod local;
 mod mesh;
 mod port;
 mod program;
+mod run;
+mod site;
 mod status;
 mod trace;
 
@@ -41,6 +44,17 @@ fn wrong_call(cause: impl std::fmt::Display) -> anyhow::Error {
     WrongCall(format!("{cause:#}")).into()
 }
 
+/// An end with a code of its own, of which all has been said.
+#[derive(Debug, thiserror::Error)]
+#[error("exit code {0}")]
+struct Exit(u8);
+
+impl Exit {
+    fn with(code: u8) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(Self(code).into()) }
+    }
+}
+
 fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     let part = process::assume_part();
     let main = match part {
@@ -51,6 +65,9 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         _ => usual,
     };
     let Err(error) = main() else { return ExitCode::SUCCESS };
+    if let Some(&Exit(code)) = error.downcast_ref() {
+        return code.into();
+    }
     // As in `mesh hosts ... | head`: the reader has what it wanted.
     if error
         .downcast_ref()

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 
-use super::fleet::{Daemons, Target, each};
+use super::fleet::Target;
 use super::{NO_STDOUT, note, status};
-use crate::control::message;
+use crate::control::{Daemons, each, message};
 use crate::table;
 use crate::timeline::Recording;
 use crate::timeline::trace::Trace;

@@ -13,10 +13,9 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv, sockopt};
 use serde::de::DeserializeOwned;
 
-use super::{Attachment, Event, Presence, Request, Status, message};
+use super::{Attachment, Demand, Event, Grant, Presence, Request, Status, Stock, message};
 use crate::mailbox;
 use crate::port::Shape;
-use crate::resident::Placement;
 use crate::run_dir::{self, CONTROL};
 use crate::timeline::Label;
 
@@ -91,14 +90,43 @@ impl Daemon {
 
     /// A stream to a new worker on `member`.
     pub(crate) fn open(&self, member: MemberId) -> Result<UnixStream> {
-        let socket = self.ask(&Request::Open { member: member.index() })?;
+        self.open_stream(member, false)
+    }
+
+    /// The same for ends that keep time themselves: no silence ends it.
+    pub(crate) fn open_patiently(&self, member: MemberId) -> Result<UnixStream> {
+        self.open_stream(member, true)
+    }
+
+    fn open_stream(&self, member: MemberId, is_patient: bool) -> Result<UnixStream> {
+        let socket = self.ask(&Request::Open { member: member.index(), is_patient })?;
         self.answer::<()>(&socket)?;
         socket.set_read_timeout(None)?;
         Ok(socket)
     }
 
+    pub(crate) fn stock(&self) -> Result<Stock> {
+        self.answer(&self.ask(&Request::Stock)?)
+    }
+
+    /// The grant lasts as long as the socket.
+    pub(crate) fn reserve(&self, demand: Demand) -> Result<Option<(Grant, UnixStream)>> {
+        let socket = self.ask(&Request::Reserve(demand))?;
+        Ok(self.answer::<Option<Grant>>(&socket)?.map(|grant| (grant, socket)))
+    }
+
+    /// The claim lasts as long as the socket.
+    pub(crate) fn claim(&self) -> Result<UnixStream> {
+        let socket = self.ask(&Request::Claim)?;
+        self.answer::<()>(&socket).map(|()| socket)
+    }
+
     /// The lease lasts as long as the socket.
-    pub(crate) fn lease(&self, sms: Option<u32>) -> Result<(Placement, UnixStream)> {
+    #[cfg(feature = "commands")]
+    pub(crate) fn lease(
+        &self,
+        sms: Option<u32>,
+    ) -> Result<(crate::resident::Placement, UnixStream)> {
         let socket = self.ask(&Request::Lease { sms })?;
         Ok((self.answer(&socket)?, socket))
     }

@@ -3,17 +3,21 @@
 
 mod attachment;
 mod client;
+mod daemons;
 mod events;
 pub(crate) mod message;
 mod status;
+mod stock;
 
 use serde::{Deserialize, Serialize};
 
 use crate::port::Shape;
 pub(crate) use attachment::{Attachment, Timing};
 pub(crate) use client::{Daemon, has_hung_up};
+pub(crate) use daemons::{Daemons, NO_RUNNERS, each};
 pub(crate) use events::Event;
 pub(crate) use status::{MemberStatus, PortStatus, Status, TailStatus};
+pub(crate) use stock::{Demand, Gpu, Grant, Holder, LeastGpu, Stock};
 
 /// How the answer begins if there is none of that name.
 pub(crate) const NO_SUCH_PORT: &str = "no port is called";
@@ -34,8 +38,19 @@ pub(crate) enum Request {
     Port { name: String, writes: bool, shape: Option<Shape> },
     /// Stops the fleet. The connection closes as the daemon ends.
     Down,
-    /// Starts a worker on a member, at the other end of this connection.
-    Open { member: usize },
+    /// Starts a worker on a member, at the other end of this connection. A patient one
+    /// outlasts any silence, since its ends keep time themselves.
+    Open {
+        member: usize,
+        #[serde(default)]
+        is_patient: bool,
+    },
+    /// Answered with a [`Stock`].
+    Stock,
+    /// Answered with a [`Grant`] if all of it is free. That is the client's until it hangs up.
+    Reserve(Demand),
+    /// Until the client hangs up, tasks are granted nothing.
+    Claim,
     /// Answered with a `Placement` on that many SMs, or on all that are free. They are the
     /// client's until it hangs up.
     Lease { sms: Option<u32> },

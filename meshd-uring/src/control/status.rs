@@ -1,12 +1,15 @@
 //! What `mesh status --json` prints.
 
+use anyhow::{Context, Result};
 use mesh_core::status::{BACKEND_CUDA, STATE_NAMES, TailRecord, unpad};
 use mesh_core::{GroupId, Instant, MemberId, MemberSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Roster;
+use crate::hosts::{self, DEFAULT_PORT, Host};
 use crate::links::{Core, Links};
 use crate::port::{Counts, Shape};
+use crate::roster::same_machine;
 use crate::timeline::percentile_us;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -147,9 +150,62 @@ impl Status {
         };
         self.members.iter().filter(runs).filter_map(|member| MemberId::new(member.id)).collect()
     }
+
+    /// Whether a stream can reach it. That takes no view.
+    pub(crate) fn is_present(&self, member: &MemberStatus) -> bool {
+        member.state != "absent" || member.id == self.id
+    }
+
+    /// The members that are present and no witnesses.
+    pub(crate) fn present(&self) -> MemberSet {
+        let works = |member: &&MemberStatus| self.is_present(member) && member.sms > 0;
+        self.members.iter().filter(works).map(MemberStatus::member).collect()
+    }
+
+    /// The members that a user means: by their entry in the roster, their id or their hostname.
+    pub(crate) fn named(&self, host: &Host) -> Result<Vec<&MemberStatus>> {
+        let is_at = |address: &str| {
+            hosts::parse_list(address).unwrap_or_default().iter().any(|it| {
+                same_machine(&it.name, &host.name) && host.port.is_none_or(|_| it.port == host.port)
+            })
+        };
+        let is_bare = host.port.is_none();
+        let ways: [&dyn Fn(&MemberStatus) -> bool; 4] = [
+            &|it| is_bare && host.name == it.id.to_string(),
+            &|it| is_at(&it.address) || it.fast.as_deref().is_some_and(is_at),
+            &|it| is_bare && same_machine(&it.host, &host.name),
+            &|it| is_bare && host.name == "localhost" && it.id == self.id,
+        ];
+        let found = ways.map(|way| self.members.iter().filter(|it| way(it)).collect::<Vec<_>>());
+        found.into_iter().find(|members| !members.is_empty()).with_context(|| {
+            format!(
+                "{host} is no member of the fleet; give a host, address or id from `mesh status`"
+            )
+        })
+    }
 }
 
 impl MemberStatus {
+    pub(crate) fn member(&self) -> MemberId {
+        MemberId::new(self.id).expect("a daemon has no other ids")
+    }
+
+    /// Without the usual port.
+    pub(crate) fn short_address(&self) -> String {
+        let bare = self.address.strip_suffix(&format!(":{DEFAULT_PORT}"));
+        bare.map_or(&*self.address, |name| name.trim_matches(['[', ']'])).into()
+    }
+
+    /// For messages.
+    pub(crate) fn label(&self) -> String {
+        let (Self { id, host, .. }, address) = (self, self.short_address());
+        if host.is_empty() || same_machine(host, &address) {
+            format!("{address} (member {id})")
+        } else {
+            format!("{host} (member {id}, {address})")
+        }
+    }
+
     fn new(now: Instant, core: &Core, roster: &Roster, id: MemberId) -> Self {
         let (record, host) = (core.member_record(now, id), roster.host(id));
         let backend = if record.backend & 0xff == BACKEND_CUDA { "cuda" } else { "cpu" };

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::MemberId;
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use super::Daemon;
 use super::attached::Attached;
 use super::ports::PortEnd;
 use super::relay::Relay;
-use crate::control::{Attachment, Event, Request, Status, message};
+use crate::control::{Attachment, Event, Grant, Holder, Request, Status, Stock, message};
 use crate::links::Tag;
 use crate::ring::{Done, Socket};
 use crate::slab;
@@ -35,6 +35,8 @@ pub(super) enum Purpose {
     AwaitingExit,
     Relay(Relay),
     Lease(Vec<u32>),
+    Grant(Holder, Grant),
+    Claim,
     Attached(Box<Attached>),
     /// It is sent the visitors to this name.
     Service(String),
@@ -82,6 +84,7 @@ impl Daemon {
         self.engine.links.ring.close(socket);
         match purpose {
             Purpose::Lease(sms) => self.leases.give_back(sms),
+            Purpose::Grant(holder, grant) => self.slots.take_back(holder, &grant),
             Purpose::Attached(attached) => self.engine.leave(attached.group),
             _ => {}
         }
@@ -164,8 +167,12 @@ impl Daemon {
             Request::Status => {
                 // The asker may read the block next.
                 self.engine.update_status();
-                let status =
-                    Status::new(self.engine.now, &self.engine.links, &self.roster, self.slots);
+                let status = Status::new(
+                    self.engine.now,
+                    &self.engine.links,
+                    &self.roster,
+                    self.slots.total(),
+                );
                 Ok(self.conclude(socket, Status { ports: self.port_statuses(), ..status }))
             }
             Request::ResetTails => {
@@ -193,12 +200,33 @@ impl Daemon {
                 self.answer(socket, ());
                 Ok(Purpose::AwaitingExit)
             }
-            Request::Open { member } => {
-                let purpose = self.open(socket, member)?;
+            Request::Open { member, is_patient } => {
+                let purpose = self.open(socket, member, is_patient)?;
                 self.answer(socket, ());
                 Ok(purpose)
             }
+            Request::Stock => {
+                let stock = self.stock();
+                Ok(self.conclude(socket, stock))
+            }
+            Request::Reserve(demand) => {
+                let mut clients = self.clients.iter().flatten();
+                let gives_way = demand.holder == Holder::Task
+                    && clients.any(|it| matches!(it.purpose, Purpose::Claim));
+                let grant =
+                    if gives_way { None } else { self.slots.lend(&demand, self.leases.resident()) };
+                self.answer(socket, &grant);
+                Ok(grant.map_or(Purpose::Answered, |grant| Purpose::Grant(demand.holder, grant)))
+            }
+            Request::Claim => {
+                self.answer(socket, ());
+                Ok(Purpose::Claim)
+            }
             Request::Lease { sms } => {
+                ensure!(
+                    !self.leases.gpu().is_some_and(|gpu| self.slots.is_lent(gpu)),
+                    "a job or a task holds its GPU; see `mesh jobs`"
+                );
                 let placement = self.leases.take(sms)?;
                 self.answer(socket, &placement);
                 Ok(Purpose::Lease(placement.sms))
@@ -217,6 +245,18 @@ impl Daemon {
         }
     }
 
+    fn stock(&mut self) -> Stock {
+        let id = self.engine.links.core.config().id;
+        Stock {
+            member: id.index(),
+            setup: self.roster.host(id).setup.clone(),
+            fast: self.roster.host(id).fast.clone(),
+            sources: self.engine.links.sources(),
+            state_dir: self.state_dir.clone().into(),
+            ..self.slots.stock(self.leases.resident())
+        }
+    }
+
     fn answer(&mut self, socket: &Socket, answer: impl Serialize) {
         self.engine.links.ring.write(socket, &message::encode(&Ok::<_, ()>(answer)));
     }
@@ -226,7 +266,7 @@ impl Daemon {
         Purpose::Answered
     }
 
-    fn open(&mut self, socket: &Socket, member: usize) -> Result<Purpose> {
+    fn open(&mut self, socket: &Socket, member: usize, is_patient: bool) -> Result<Purpose> {
         let links = &mut self.engine.links;
         if member == links.core.config().id.index() {
             self.workers.spawn(links.ring.fd(socket).try_clone_to_owned()?)?;
@@ -234,7 +274,7 @@ impl Daemon {
         }
         let peer = MemberId::new(member).filter(|&peer| links.core.linked().contains(peer));
         let peer = peer.with_context(|| format!("member {member} is absent; see `mesh status`"))?;
-        let stream = links.streams.open(peer).with_context(|| {
+        let stream = links.streams.open(peer, is_patient).with_context(|| {
             format!(
                 "{MAX_STREAMS} streams to member {member} are open (MAX_STREAMS); run less at once"
             )

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use crate::resident::Placement;
+use super::slots::Resident;
+use crate::resident::{Backend, Placement};
 
 pub(super) struct Leases {
     free: Placement,
@@ -12,6 +13,19 @@ pub(super) struct Leases {
 impl Leases {
     pub(super) fn new(all: Placement) -> Self {
         Self { total: all.sms.len(), free: all }
+    }
+
+    /// The GPU that programs run on.
+    pub(super) fn gpu(&self) -> Option<u32> {
+        (self.free.backend == Backend::Cuda).then_some(self.free.device)
+    }
+
+    pub(super) fn resident(&self) -> Resident<'_> {
+        match self.gpu() {
+            None => Resident::CoresBut(&self.free.sms),
+            Some(ordinal) if self.free.sms.len() < self.total => Resident::Gpu(ordinal),
+            Some(_) => Resident::Nothing,
+        }
     }
 
     /// With no count, all that are free.

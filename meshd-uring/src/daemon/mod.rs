@@ -8,10 +8,11 @@ mod leases;
 mod ports;
 mod relay;
 mod services;
+mod slots;
 mod workers;
 
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -19,6 +20,7 @@ use mesh_core::Instant;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
+use crate::control::Gpu;
 use crate::links::Tag;
 use crate::node::Engine;
 use crate::resident::Placement;
@@ -29,6 +31,7 @@ use clients::{Client, Purpose};
 use control_socket::ControlSocket;
 use leases::Leases;
 use services::Retired;
+use slots::Slots;
 use workers::Workers;
 
 /// Guests in the ring. Clients have the numbers below these.
@@ -41,6 +44,8 @@ const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 pub(crate) struct Resources {
     pub placement: Placement,
     pub slots: u32,
+    pub gpus: Vec<Gpu>,
+    pub state_dir: PathBuf,
     /// Where workers may run, which is not only where the loop is pinned.
     pub cores: Vec<u32>,
 }
@@ -50,7 +55,8 @@ pub(crate) struct Daemon {
     control: ControlSocket,
     engine: Engine,
     roster: Roster,
-    slots: u32,
+    slots: Slots,
+    state_dir: PathBuf,
     signals: (SignalFd, Socket),
     clients: Vec<Option<Client>>,
     leases: Leases,
@@ -87,7 +93,8 @@ impl Daemon {
             })?,
             engine,
             roster: config.roster.clone(),
-            slots: resources.slots,
+            slots: Slots::new(resources.slots, resources.gpus, &resources.cores),
+            state_dir: resources.state_dir,
             signals: (signals, watched),
             clients: Vec::new(),
             leases: Leases::new(resources.placement),

@@ -43,6 +43,11 @@ fn split(text: &str) -> Result<(&str, Option<&str>)> {
     }
 }
 
+/// A job may name a member so, though a roster may not.
+pub(crate) fn is_member_id(name: &str) -> bool {
+    name.parse().ok().and_then(mesh_core::MemberId::new).is_some()
+}
+
 /// Names end up on ssh's command line and in terminals, so only plain ones pass.
 fn check_name(name: &str, text: &str) -> Result<()> {
     let shown = || excerpt(text);
@@ -59,7 +64,8 @@ fn check_name(name: &str, text: &str) -> Result<()> {
     // The resolver would take 7702 for an address, and the 010 of 10.0.0.010 for octal.
     ensure!(
         name.contains(|c: char| !c.is_ascii_digit() && c != '.')
-            || name.parse::<Ipv4Addr>().is_ok(),
+            || name.parse::<Ipv4Addr>().is_ok()
+            || is_member_id(name),
         "{} is not an IPv4 address; write four numbers from 0 to 255 with no leading zeros",
         shown()
     );

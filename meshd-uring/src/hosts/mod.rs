@@ -11,6 +11,7 @@ use anyhow::{Result, bail, ensure};
 
 use crate::user_text::excerpt;
 use address::Suffix;
+pub(crate) use address::is_member_id;
 
 #[cfg(any(test, fuzzing))]
 pub(crate) use file::parse as parse_file;
@@ -20,6 +21,8 @@ pub(crate) const DEFAULT_PORT: u16 = 7701;
 
 /// The most hosts that a list or a file may expand to.
 pub(crate) const MAX_HOSTS: usize = 1 << 16;
+
+const EMPTY: &str = "the host list is empty; write it like gpu[01-04],login";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Host {
@@ -67,8 +70,15 @@ pub(crate) fn parse_list(list: &str) -> Result<Vec<Host>> {
         Ok(Host { name, port, ..Host::default() })
     });
     let hosts = hosts.collect::<Result<Vec<_>>>()?;
-    ensure!(!hosts.is_empty(), "the host list is empty; write it like gpu[01-04],login");
+    ensure!(!hosts.is_empty(), EMPTY);
     Ok(hosts)
+}
+
+/// A list in which `host:4` and repeats give slots, as in a hostfile.
+pub(crate) fn parse_with_slots(list: &str) -> Result<Vec<Host>> {
+    let hosts = ranges::expand(list)?.collect::<Vec<_>>();
+    ensure!(!hosts.is_empty(), EMPTY);
+    file::parse(&hosts.join("\n")).map_err(|error| anyhow::anyhow!("{}", error.root_cause()))
 }
 
 #[cfg(test)]

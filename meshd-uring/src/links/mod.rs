@@ -11,6 +11,8 @@ mod tests;
 
 use std::time::Duration;
 
+use std::net::{IpAddr, SocketAddr};
+
 use anyhow::Result;
 use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
 use mesh_core::{Instant, MemberId, MemberSet};
@@ -95,6 +97,16 @@ impl Links {
 
     pub(crate) fn plain_rounds(&self) -> bool {
         self.credentials.plain_rounds
+    }
+
+    /// Our address on the round link to each peer.
+    pub(crate) fn sources(&mut self) -> Vec<(usize, IpAddr)> {
+        let source = |(index, peer): (usize, &Peer)| {
+            let socket = self.ring.fd(&peer.links[Lane::Round as usize].as_ref()?.socket);
+            let address = SocketAddr::try_from(rustix::net::getsockname(socket).ok()?).ok()?;
+            Some((index, address.ip().to_canonical()))
+        };
+        self.peers.iter().enumerate().filter_map(source).collect()
     }
 
     /// Takes a completion that is not a guest's.

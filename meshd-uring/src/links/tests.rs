@@ -93,6 +93,6 @@ fn a_small_member_gets_one_connection_with_frames_that_it_can_take() {
     }
     assert!(host.results.iter().all(|result| *result == [&part[..], &[1; 100]].concat()));
     assert_eq!((host.calls, engine.links.problems.current(engine.now).count()), (1, 0));
-    let stream = engine.links.streams.open(small).unwrap();
+    let stream = engine.links.streams.open(small, false).unwrap();
     assert!(engine.links.streams.with(stream, |_| ()).is_none());
 }

@@ -84,6 +84,11 @@ pub(crate) fn probe(backend: Option<Backend>, ordinal: u32) -> Result<Device> {
     }
 }
 
+/// None without a driver that works. This too belongs in a helper process.
+pub(crate) fn gpus() -> Vec<crate::control::Gpu> {
+    cuda::list().unwrap_or_default()
+}
+
 pub(crate) fn is_built_in(name: &str) -> bool {
     program::BUILT_IN.iter().any(|program| program.name == name)
 }

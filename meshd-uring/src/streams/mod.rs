@@ -25,6 +25,8 @@ pub(crate) const MAX_STREAMS: usize = 256;
 const OPENER: u8 = 1;
 /// In [`Head::flags`]: the stream is over.
 const RESET: u8 = 2;
+/// In [`Head::flags`]: no silence ends the stream.
+const PATIENT: u8 = 4;
 
 /// The front of a frame on a bulk link.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -117,20 +119,20 @@ impl Streams {
     pub(crate) fn expire(&mut self, now: Instant) {
         for peer in &mut self.peers {
             if peer.unlinked_at.is_some_and(|at| now - at >= GRACE) {
-                peer.streams.clear();
+                peer.streams.retain(|_, stream| stream.outlasts_silence());
             }
         }
     }
 
     /// `None` past [`MAX_STREAMS`].
-    pub(crate) fn open(&mut self, member: MemberId) -> Option<StreamId> {
+    pub(crate) fn open(&mut self, member: MemberId, is_patient: bool) -> Option<StreamId> {
         let peer = &mut self.peers[member.index()];
         let number =
             peer.last_opened.checked_add(1).filter(|_| peer.streams.len() < MAX_STREAMS)?;
         peer.last_opened = number;
         let name = Name { ours: true, number };
         if !peer.forgone {
-            peer.streams.insert(name, Stream::new());
+            peer.streams.insert(name, Stream::new(is_patient));
             self.due.insert(member);
         }
         Some(StreamId { peer: member, incarnation: peer.incarnation, name })
@@ -170,7 +172,7 @@ impl Streams {
         if !name.ours && name.number > peer.last_accepted {
             peer.last_accepted = name.number;
             if let (Some(arrivals), ..MAX_STREAMS) = (&mut self.arrivals, peer.streams.len()) {
-                peer.streams.insert(name, Stream::new());
+                peer.streams.insert(name, Stream::new(head.flags & PATIENT != 0));
                 arrivals.push_back(StreamId { peer: from, incarnation: peer.incarnation, name });
             }
         }
@@ -214,8 +216,9 @@ impl Streams {
         };
         peer.last_served = Some(name);
         let stream = peer.streams.get_mut(&name)?;
+        let flags = if stream.is_patient { PATIENT } else { 0 };
         let (offset, consumed, payload) = stream.transmit(room.min(MAX_FRAME) - HEAD_LEN);
-        let head = Head { offset: offset.into(), consumed: consumed.into(), ..head(name, 0) };
+        let head = Head { offset: offset.into(), consumed: consumed.into(), ..head(name, flags) };
         Some((zerocopy::transmute!(head), payload))
     }
 }

@@ -18,10 +18,12 @@ pub(crate) struct Stream {
     /// The other end has yet to hear of this stream, or of what we consumed.
     news: bool,
     closed: bool,
+    /// While it is open, it waits for a link however long that takes.
+    pub(super) is_patient: bool,
 }
 
 impl Stream {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(is_patient: bool) -> Self {
         let (outgoing, incoming) = Default::default();
         Self {
             outgoing,
@@ -31,6 +33,7 @@ impl Stream {
             consumed: 0,
             news: true,
             closed: false,
+            is_patient,
         }
     }
 
@@ -56,6 +59,10 @@ impl Stream {
     pub(crate) fn close(&mut self) {
         self.closed = true;
         self.read(<[u8]>::len);
+    }
+
+    pub(super) fn outlasts_silence(&self) -> bool {
+        self.is_patient && !self.closed
     }
 
     pub(super) fn is_done(&self) -> bool {

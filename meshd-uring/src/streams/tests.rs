@@ -48,18 +48,18 @@ fn a_stream_to_a_member_with_no_bulk_link_is_over_at_once() {
     let mut streams = Streams::new(1);
     streams.meet(Instant(0), PEER, Incarnation(7));
     streams.forgo(PEER);
-    let id = streams.open(PEER).unwrap();
+    let id = streams.open(PEER, false).unwrap();
     assert!(streams.with(id, |_| ()).is_none() && streams.due().is_empty());
 
     streams.meet(Instant(0), PEER, Incarnation(8));
-    let id = streams.open(PEER).unwrap();
+    let id = streams.open(PEER, false).unwrap();
     assert!(streams.with(id, |_| ()).is_some(), "a daemon has taken the id");
 }
 
 #[test]
 fn a_reader_that_stops_holds_up_its_own_stream_only() {
     let mut ends = pair();
-    let [stuck, other] = [(); 2].map(|()| ends[0].open(PEER).unwrap());
+    let [stuck, other] = [(); 2].map(|()| ends[0].open(PEER, false).unwrap());
     assert_eq!(ends[0].with(stuck, |stream| stream.write(&[1; 2 * WINDOW])), Some(WINDOW));
     ends[0].with(other, |stream| stream.write(b"hello"));
     exchange(&mut ends);
@@ -73,7 +73,7 @@ fn a_reader_that_stops_holds_up_its_own_stream_only() {
 #[test]
 fn a_stream_ends_with_the_grace_period_or_the_incarnation() {
     let [mut streams, _] = pair();
-    let id = streams.open(PEER).unwrap();
+    let id = streams.open(PEER, false).unwrap();
     streams.link_down(Instant(0), PEER);
     streams.expire(Instant(0) + GRACE / 2);
     assert!(streams.with(id, |_| ()).is_some());
@@ -81,15 +81,30 @@ fn a_stream_ends_with_the_grace_period_or_the_incarnation() {
     assert!(streams.with(id, |_| ()).is_none());
 
     streams.meet(Instant(0), PEER, Incarnation(8));
-    assert_eq!(streams.open(PEER).unwrap().name, id.name);
+    assert_eq!(streams.open(PEER, false).unwrap().name, id.name);
     assert!(streams.with(id, |_| ()).is_none());
+}
+
+#[test]
+fn a_patient_stream_outlasts_any_silence_at_both_ends_until_it_is_closed() {
+    let mut ends = pair();
+    let near = ends[0].open(PEER, true).unwrap();
+    exchange(&mut ends);
+    let far = ends[1].accept().unwrap();
+    for (streams, id) in ends.iter_mut().zip([near, far]) {
+        streams.link_down(Instant(0), id.peer);
+        streams.expire(Instant(0) + 1000 * GRACE);
+        assert!(streams.with(id, Stream::close).is_some());
+        streams.expire(Instant(0) + 1000 * GRACE);
+        assert!(streams.with(id, |_| ()).is_none());
+    }
 }
 
 #[test]
 fn a_member_that_takes_no_streams_resets_them() {
     let mut ends = pair();
     ends[1].arrivals = None;
-    let id = ends[0].open(PEER).unwrap();
+    let id = ends[0].open(PEER, false).unwrap();
     exchange(&mut ends);
     assert!(ends[0].with(id, |_| ()).is_none());
 }
@@ -103,7 +118,7 @@ proptest! {
     fn every_byte_arrives_once_however_the_link_breaks(steps in prop::collection::vec(0..8u8, 0..200)) {
         let bytes: Vec<u8> = (0..600_000u32).flat_map(u32::to_le_bytes).collect();
         let [mut a, mut b] = pair();
-        let near = a.open(PEER).unwrap();
+        let near = a.open(PEER, false).unwrap();
         let (mut far, mut written, mut got) = (None, 0, Vec::new());
         for step in steps.into_iter().chain((0..7).cycle().take(1000)) {
             match step {

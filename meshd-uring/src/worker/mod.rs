@@ -3,9 +3,10 @@
 pub(crate) mod bench;
 pub(crate) mod program;
 
-use std::io::{ErrorKind, Read};
+use std::io::{BufReader, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -14,10 +15,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::control::{Daemon, message};
+use crate::job::{folder, shepherd};
 use crate::memory::Shared;
-use crate::process;
 use crate::resident::Placement;
 use crate::timeline::Recording;
+use crate::{process, site};
+
+/// How long a worker may take over a simple question.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The first message to a worker.
 #[derive(Serialize, Deserialize)]
@@ -33,6 +38,13 @@ pub(crate) enum Task {
     /// Send the recordings of the groups whose names begin so.
     Trace(String),
     Bench(bench::Task),
+    /// Be a job's shepherd.
+    Shepherd {
+        grace: Duration,
+    },
+    /// Take a directory into the copy of this name.
+    Sync(String),
+    Jobs(folder::Inquiry),
 }
 
 /// The other end gets a `Result` whose error is a line of text.
@@ -59,6 +71,15 @@ pub(crate) fn main() -> Result<()> {
         Task::Survey => errand.report(program::survey(&errand.daemon)?),
         Task::Trace(prefix) => errand.send_recordings(&prefix),
         Task::Bench(task) => bench::run(&errand, &task),
+        Task::Shepherd { grace } => {
+            shepherd::serve(&errand.daemon, errand.stream.try_clone()?, grace);
+            Ok(())
+        }
+        Task::Sync(name) => {
+            let place = Path::new(&errand.daemon.stock()?.state_dir).join("sync").join(name);
+            errand.report(site::sync::receive(&place, &errand.stream)?)
+        }
+        Task::Jobs(inquiry) => folder::answer(&errand.daemon, inquiry, &errand.stream),
     });
     // The loss of a member is no failure of the task: the others go on.
     if let Err(error) = done
@@ -76,6 +97,19 @@ pub(crate) fn read_report<T: DeserializeOwned>(from: impl Read) -> Result<T> {
         _ => anyhow!("its worker has gone; see `mesh status`"),
     })?;
     report.map_err(anyhow::Error::msg)
+}
+
+/// A worker's last report, which may be longer than a message.
+pub(crate) fn write_long(mut to: &UnixStream, report: &impl Serialize) -> Result<()> {
+    message::write(to, &Ok::<_, ()>(()))?;
+    Ok(to.write_all(&serde_json::to_vec(report)?)?)
+}
+
+pub(crate) fn read_long<T: DeserializeOwned>(from: &UnixStream) -> Result<T> {
+    read_report::<()>(from)?;
+    serde_json::from_reader(BufReader::new(from))
+        .ok()
+        .context("its worker has gone; see `mesh status`")
 }
 
 /// For what a process that has just ended may hold for a moment more.

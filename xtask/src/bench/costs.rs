@@ -187,10 +187,7 @@ fn idle(bench: &Bench, report: &mut Report) -> Result<()> {
     let (before, span) = (cpu_ns()?, Duration::from_secs(if bench.smoke { 1 } else { 10 }));
     std::thread::sleep(span);
     let percent = (cpu_ns()? - before) / 1e7 / span.as_secs_f64();
-    let status = fs::read_to_string(format!("{process}/status"))?;
-    let resident =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
-    let mib = resident.context("no VmRSS")?.parse::<f64>()? / 1024.0;
+    let mib = rack.daemon(0)?.memory("VmRSS")? as f64 / 1024.0;
     report.row(format!("an idle member of 3 | {percent:.2}% of a core, {mib:.1} MiB resident"));
     Ok(())
 }

@@ -7,6 +7,8 @@ mod costs;
 mod endurance;
 mod failover;
 mod faults;
+mod jobs;
+mod launch;
 mod names;
 mod paced;
 mod plot;
@@ -41,6 +43,10 @@ enum Suite {
     Attached,
     /// 10 kHz beside a bare loop, a late member, and the cost of the tails
     Paced,
+    /// MPICH, Open MPI, mpi4py and PyTorch under `mesh run`, across namespaces
+    Jobs,
+    /// Starting, ending and restarting a job, beside mpirun and torchrun
+    Launch,
     /// From a member's failure to the survivors' next round
     Failover,
     /// kmeans with members killed and restarted
@@ -65,7 +71,7 @@ pub(crate) struct Bench {
     /// For the random faults
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// Do a small part of the work, which shows only that everything runs
+    /// Do a small part of the work with the debug build, which shows only that everything runs
     #[arg(long)]
     smoke: bool,
     /// Write the figures and the plot into docs/
@@ -82,7 +88,7 @@ impl Bench {
             if self.suites.is_empty() || self.suites.contains(&Suite::Attached) {
                 bindings::install_wheel(if self.smoke { Profile::Dev } else { Profile::Release })?;
             }
-            return enter(std::env::args().skip(2));
+            return enter(self.smoke, std::env::args().skip(2));
         }
         // `ip netns` keeps its names there.
         shell::run(Command::new("mount").args(["-t", "tmpfs", "none", "/run"]))?;
@@ -101,6 +107,8 @@ impl Bench {
                 Suite::Costs => costs::run,
                 Suite::Attached => attached::run,
                 Suite::Paced => paced::run,
+                Suite::Jobs => jobs::run,
+                Suite::Launch => launch::run,
                 Suite::Failover => failover::run,
                 Suite::Survival => endurance::kmeans,
                 Suite::Scale => endurance::scale,
@@ -129,12 +137,17 @@ fn traffic(bench: &Bench, report: &mut Report) -> Result<()> {
 
 pub(crate) fn smoke() -> Result<()> {
     bindings::install_wheel(Profile::Dev)?;
-    enter(["--smoke", "--turns=1"].map(String::from))
+    enter(true, ["--smoke", "--turns=1"].map(String::from))
 }
 
 /// Builds outside the namespaces, where cargo has a network, and starts again inside them.
-fn enter(arguments: impl IntoIterator<Item = String>) -> Result<()> {
-    let mesh = shell::build(&["--bins", "--example=ledger"], "mesh")?;
+fn enter(is_smoke: bool, arguments: impl IntoIterator<Item = String>) -> Result<()> {
+    let mesh = if is_smoke {
+        // As the workspace's tests have left them built.
+        bindings::build(&["test", "--workspace", "--no-run"], "mesh")?.join("mesh")
+    } else {
+        shell::build(&["--bins", "--example=ledger"], "mesh")?
+    };
     shell::run(shell::cargo().args([
         "build",
         "--profile=sim",
@@ -142,6 +155,7 @@ fn enter(arguments: impl IntoIterator<Item = String>) -> Result<()> {
         "--bin=traffic",
     ]))?;
     crate::python::install()?;
+    crate::python::install_torch()?;
     let mut unshare = Command::new("unshare");
     unshare.args(["--net", "--mount", "--pid", "--mount-proc", "--kill-child"]);
     if !rustix::process::geteuid().is_root() {

@@ -37,7 +37,7 @@ impl Profile {
 }
 
 /// Runs cargo, and returns the directory in which it made `file`.
-fn build(arguments: &[&str], file: &str) -> Result<PathBuf> {
+pub(crate) fn build(arguments: &[&str], file: &str) -> Result<PathBuf> {
     let mut command = cargo();
     command.args(arguments).args(["--locked", "--message-format=json-render-diagnostics"]);
     let messages = shell::read(command.stderr(Stdio::inherit()))?;

@@ -6,13 +6,14 @@ mod network;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
 use mesh_core::status::{Header, MEMBERS_OFFSET, MemberRecord};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use tempfile::TempDir;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -32,6 +33,17 @@ impl Process {
             .with_context(|| format!("cannot start {command:?}"))
     }
 
+    /// Returns the moment that it ends. Five minutes are a hang.
+    pub(crate) fn finish(&mut self) -> Result<ExitStatus> {
+        let end = pidfd_open(Pid::from_child(&self.0), PidfdFlags::empty())?;
+        poll(&mut [PollFd::new(&end, PollFlags::IN)], Some(&Timespec { tv_sec: 300, tv_nsec: 0 }))?;
+        self.0.try_wait()?.context("a program hangs")
+    }
+
+    pub(crate) fn memory(&self, key: &str) -> Result<u64> {
+        memory(self.0.id(), key)
+    }
+
     pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.0), signal)?)
     }
@@ -44,7 +56,14 @@ impl Drop for Process {
     }
 }
 
-/// Polls until `condition` gives something. Not getting there in a minute is a hang.
+/// A figure of `/proc/PID/status`, in KiB.
+pub(crate) fn memory(pid: u32, key: &str) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let figure = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1));
+    Ok(figure.with_context(|| format!("a process has no {key}"))?.parse()?)
+}
+
+/// Polls until `condition` gives something. Not getting there in two minutes is a hang.
 pub(crate) fn eventually<T>(
     what: &str,
     mut condition: impl FnMut() -> Result<Option<T>>,
@@ -54,7 +73,7 @@ pub(crate) fn eventually<T>(
         if let Some(value) = condition()? {
             return Ok(value);
         }
-        ensure!(start.elapsed() < Duration::from_secs(60), "gave up waiting for {what}");
+        ensure!(start.elapsed() < Duration::from_secs(120), "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -71,6 +90,8 @@ pub(crate) struct Rack {
     programs: PathBuf,
     flags: Vec<String>,
     root: TempDir,
+    /// On a disk.
+    pub state: TempDir,
 }
 
 impl Rack {
@@ -105,7 +126,8 @@ impl Rack {
             .into_iter()
             .chain(["--backend=cpu"].into_iter().chain(flags.split_whitespace()).map(String::from));
         let daemons = hosts.iter().map(|_| None).collect();
-        Ok(Self { daemons, network, programs: programs.into(), flags: flags.collect(), root })
+        let (flags, state) = (flags.collect(), tempfile::tempdir_in(programs)?);
+        Ok(Self { daemons, network, programs: programs.into(), flags, root, state })
     }
 
     /// With all in one view.
@@ -129,6 +151,10 @@ impl Rack {
         self.root.path().join(name.to_string())
     }
 
+    pub(crate) fn program(&self, name: &str) -> PathBuf {
+        self.programs.join(name)
+    }
+
     /// In place of any daemon that the member has.
     pub(crate) fn start(&mut self, id: usize) -> Result<()> {
         self.daemons[id] = None;
@@ -139,6 +165,7 @@ impl Rack {
             Command::new(program)
         };
         daemon.args(&self.flags).arg(format!("--id={id}")).arg("--dir").arg(self.path(id));
+        daemon.arg("--state-dir").arg(self.state.path().join(id.to_string()));
         let log = File::options().create(true).append(true).open(self.path(format!("{id}.log")))?;
         self.daemons[id] = Some(Process::start(daemon.stderr(log))?);
         Ok(())

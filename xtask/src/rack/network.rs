@@ -37,20 +37,22 @@ impl Network {
             shell::run(Self::inside(id, "sh").args(["-c", reno]))?;
             network.nft(id, "add table ip faults; add chain ip faults in { type filter hook input priority 0; }")?;
         }
-        // The kernel takes up to a second to call a link up, and UCX passes over one that is not.
-        for id in 0..size {
-            let show = || {
-                shell::read(limited(30, "ip").args([
-                    "-n",
-                    &format!("member{id}"),
-                    "link",
-                    "show",
-                    "eth0",
-                ]))
-            };
-            super::eventually("a link", || Ok(show()?.contains("state UP").then_some(())))?;
-        }
+        (0..size).try_for_each(|id| Self::await_link(id, "eth0"))?;
         Ok(network)
+    }
+
+    /// The kernel takes up to a second to call a link up, and UCX passes over one that is not.
+    pub(crate) fn await_link(id: usize, link: &str) -> Result<()> {
+        let show = || {
+            shell::read(limited(30, "ip").args([
+                "-n",
+                &format!("member{id}"),
+                "link",
+                "show",
+                link,
+            ]))
+        };
+        super::eventually("a link", || Ok(show()?.contains("state UP").then_some(())))
     }
 
     pub(crate) fn address(id: usize) -> String {

@@ -30,13 +30,13 @@ pub(super) struct Flags {
     /// This member's position in the roster, from 0 [default: where this machine is]
     #[arg(long, value_name = "K")]
     pub id: Option<usize>,
-    /// The fleet's key, from `mesh keygen` [default: STATE_DIR/key]
+    /// The fleet's key, from `mesh keygen` [default: key in --state-dir, or in ~/.local/state/mesh]
     #[arg(long, value_name = "FILE")]
     pub key: Option<PathBuf>,
     /// Holds the control socket and the status block [default: MESH_DIR, or /dev/shm/mesh-UID]
     #[arg(long)]
     pub dir: Option<PathBuf>,
-    /// Holds what must outlive a reboot [default: ~/.local/state/mesh]
+    /// Holds what must outlive a reboot [default: ~/.local/state/mesh/HOSTNAME]
     #[arg(long)]
     pub state_dir: Option<PathBuf>,
     /// How long a member may be silent before it leaves the view
@@ -63,7 +63,10 @@ pub(super) struct Flags {
     /// Blocks of a program on each SM
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=32))]
     pub blocks_per_sm: u32,
-    /// How many processes this member offers to take [default: its slots in the roster, or cores]
+    /// The GPUs for jobs and tasks, such as 0-3, or none [default: all]
+    #[arg(long, value_name = "LIST", value_parser = gpu_list)]
+    pub gpus: Option<SmList>,
+    /// How many ranks and tasks this member takes [default: its slots in the roster, GPUs, or cores]
     #[arg(long, value_name = "N")]
     pub slots: Option<u32>,
     /// Pin the daemon's loop to this core
@@ -78,6 +81,10 @@ pub(super) struct Flags {
     /// End with the parent, which has this process id, as a member of `mesh --local`.
     #[arg(long, hide = true)]
     pub private: Option<i32>,
+}
+
+fn gpu_list(text: &str) -> Result<SmList> {
+    if text == "none" { Ok(SmList(BTreeSet::new())) } else { text.parse() }
 }
 
 pub(in crate::cli) fn dead_time(text: &str) -> Result<Duration> {
@@ -166,12 +173,7 @@ impl FromStr for SmList {
 
 impl fmt::Display for SmList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sms = Vec::from_iter(self.0.iter().copied());
-        let runs = sms.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
-        f.write_str(&runs.collect::<Vec<_>>().join(","))
+        f.write_str(&crate::user_text::ranges(&Vec::from_iter(self.0.iter().copied())))
     }
 }
 

@@ -13,9 +13,10 @@ use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, pad};
 use rustix::process::{Pid, Signal};
 
 use super::{local, wrong_call};
+use crate::control::Gpu;
 use crate::daemon::{Daemon, Resources};
-use crate::hosts::Role;
-use crate::resident::{Backend, Device, Placement};
+use crate::hosts::{DEFAULT_PORT, Host, Role};
+use crate::resident::{self, Backend, Device, Placement};
 use crate::{Config, Key, Roster, probe, process, run_dir};
 use flags::Flags;
 pub(super) use flags::{BackendChoice, PollChoice, QuorumChoice, dead_time};
@@ -37,17 +38,23 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let mut member = config.for_core().map_err(wrong_call)?;
     let host = config.roster.host(member.id);
 
-    let cores = probe::device(Some(Backend::Cpu), 0)?.sms;
-    let device = probe::device(flags.backend.into(), flags.device)?;
+    let cores = resident::probe(Some(Backend::Cpu), 0)?.sms;
+    let wants_gpus = flags.gpus.as_ref().is_none_or(|list| !list.0.is_empty());
+    let (device, visible) = probe::devices(flags.backend.into(), flags.device, wants_gpus)?;
+    let gpus = gpus(flags, visible)?;
     let sms = if host.role == Role::Witness { Vec::new() } else { sms(flags, &device)? };
     let Flags { device: ordinal, blocks_per_sm, .. } = *flags;
     let placement = Placement { backend: device.backend, device: ordinal, sms, blocks_per_sm };
     describe(&mut member.profile, &device, &placement)?;
-    let slots = flags.slots.or(host.slots).unwrap_or(u32::try_from(cores.len())?);
+    let units = if gpus.is_empty() { cores.len() } else { gpus.len() };
+    let slots = flags.slots.or(host.slots).unwrap_or(u32::try_from(units)?);
+    let state_dir =
+        std::path::absolute(flags.state_dir.clone().unwrap_or_else(|| own_state_dir(host)))?;
+    let resources = Resources { placement, slots, gpus, state_dir, cores };
 
     let _log = log::start()?;
     realtime::set_up(flags)?;
-    let daemon = Daemon::start(&config, member, dir, Resources { placement, slots, cores })?;
+    let daemon = Daemon::start(&config, member, dir, resources)?;
     tracing::info!("member {} of {} at {host}, in {dir:?}", member.id, member.roster_size);
     daemon.run();
     Ok(())
@@ -59,7 +66,8 @@ fn config(flags: &Flags) -> Result<Config> {
         (_, Some(path)) => Roster::read(path)?,
         _ => Roster::default(),
     };
-    let usual_key = (roster.members().len() > 1).then(|| state_dir(flags).join("key"));
+    let usual_key = (roster.members().len() > 1)
+        .then(|| flags.state_dir.clone().unwrap_or_else(usual_state_dir).join("key"));
     Ok(Config {
         key: flags.key.clone().or(usual_key).map(Key::read).transpose()?,
         roster,
@@ -72,10 +80,28 @@ fn config(flags: &Flags) -> Result<Config> {
     })
 }
 
-fn state_dir(flags: &Flags) -> PathBuf {
+pub(super) fn usual_state_dir() -> PathBuf {
     let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
     let base = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    flags.state_dir.clone().unwrap_or_else(|| base.unwrap_or_default().join("mesh"))
+    base.unwrap_or_default().join("mesh")
+}
+
+/// Machines often share a home directory, and members sometimes a machine.
+fn own_state_dir(host: &Host) -> PathBuf {
+    let port = host.port.filter(|&port| port != DEFAULT_PORT).map(|port| format!("-{port}"));
+    usual_state_dir().join(crate::roster::hostname() + &port.unwrap_or_default())
+}
+
+fn gpus(flags: &Flags, mut visible: Vec<Gpu>) -> Result<Vec<Gpu>> {
+    if let Some(chosen) = &flags.gpus {
+        let count = visible.len();
+        visible.retain(|gpu| chosen.0.contains(&gpu.ordinal));
+        ensure!(
+            visible.len() == chosen.0.len(),
+            "CUDA sees {count} GPUs here; give --gpus some of those, from 0"
+        );
+    }
+    Ok(visible)
 }
 
 fn sms(flags: &Flags, device: &Device) -> Result<Vec<u32>> {

@@ -8,9 +8,8 @@ use mesh_core::MemberId;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::roll::Roll;
-use crate::cli::fleet::{Daemons, each};
 use crate::cli::note;
-use crate::control::message;
+use crate::control::{Daemons, each, message};
 use crate::resident::Package;
 use crate::worker::program::{Ask, Change, Phase, Recipe, Summary};
 use crate::worker::read_report;

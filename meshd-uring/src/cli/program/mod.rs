@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::fleet::{Daemons, Fleet, Target};
+use super::fleet::{Fleet, Target};
 use super::{group_name, note, period, status, wrong_call};
-use crate::control::Timing;
+use crate::control::{Daemons, Timing};
 use crate::port::Spec;
 use crate::resident::{self, MAX_PORTS, Package};
 use crate::table::{self, Table};

@@ -7,9 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
 
-use crate::cli::fleet::{Daemons, each};
 use crate::cli::note;
-use crate::control::{Presence, message};
+use crate::control::{Daemons, Presence, each, message};
 use crate::table::Table;
 use crate::user_text::excerpt;
 use crate::worker::program::{Ask, Phase, Shape, Summary, visit};

@@ -14,10 +14,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 use mesh_core::{MemberId, MemberSet};
 
 use super::progress::{Progress, stuck_for};
-use crate::cli::fleet::{Daemons, NO_RUNNERS};
 use crate::cli::status::{NO_QUORUM, waiting_for};
 use crate::cli::wrong_call;
-use crate::control::{Status, message};
+use crate::control::{Daemons, NO_RUNNERS, Status, message};
 use crate::table::Table;
 use crate::worker;
 use crate::worker::program::{Brief, Failure, Lasting, Recipe, Report, Start, write_values};

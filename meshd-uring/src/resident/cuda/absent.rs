@@ -18,6 +18,10 @@ pub(super) fn probe(_: u32) -> Result<Device> {
     bail!(ABSENT)
 }
 
+pub(super) fn list() -> Result<Vec<crate::control::Gpu>> {
+    bail!(ABSENT)
+}
+
 impl Tenancy {
     pub(super) fn new(_: &Placement, _: View<'_>, _: &[Ring], _: &ControlPage) -> Result<Self> {
         bail!(ABSENT)

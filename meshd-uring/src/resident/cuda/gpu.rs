@@ -34,18 +34,36 @@ pub(super) fn find(ordinal: u32) -> Result<(Device, resident::Device)> {
          CUDA_VISIBLE_DEVICES"
     );
     let device = Device::get_device(ordinal).doing("open the GPU")?;
-    let attribute = |which| -> Result<u32> {
-        Ok(device.get_attribute(which).doing("query the GPU")?.try_into()?)
-    };
-    let name = device.name().doing("query the GPU")?;
-    let cc = 10 * attribute(DeviceAttribute::ComputeCapabilityMajor)?
-        + attribute(DeviceAttribute::ComputeCapabilityMinor)?;
+    let (name, cc) = (device.name().doing("query the GPU")?, capability(device)?);
     ensure!(
         cc >= LEAST_CC,
         "{name} is sm_{cc}, and programs need sm_{LEAST_CC} or later: use --backend cpu"
     );
-    let sms = (0..attribute(DeviceAttribute::MultiprocessorCount)?).collect();
+    let sms = (0..attribute(device, DeviceAttribute::MultiprocessorCount)?).collect();
     Ok((device, resident::Device { backend: Backend::Cuda, name, cc, sms }))
+}
+
+fn attribute(device: Device, which: DeviceAttribute) -> Result<u32> {
+    Ok(device.get_attribute(which).doing("query the GPU")?.try_into()?)
+}
+
+fn capability(device: Device) -> Result<u32> {
+    Ok(10 * attribute(device, DeviceAttribute::ComputeCapabilityMajor)?
+        + attribute(device, DeviceAttribute::ComputeCapabilityMinor)?)
+}
+
+/// Every one that is visible, even if it is too old for programs.
+pub(in crate::resident) fn list() -> Result<Vec<crate::control::Gpu>> {
+    cust::init(CudaFlags::empty()).doing("start CUDA")?;
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+    let mut ids = visible.split(',').map(str::trim).filter(|id| !id.is_empty());
+    let describe = |ordinal: u32| {
+        let device = Device::get_device(ordinal).doing("open the GPU")?;
+        let memory = device.total_memory().doing("query the GPU")? as u64;
+        let id = ids.next().map_or(ordinal.to_string(), String::from);
+        Ok(crate::control::Gpu { id, ordinal, memory, cc: capability(device)? })
+    };
+    (0..Device::num_devices().doing("count the GPUs")?).map(describe).collect()
 }
 
 pub(super) struct Gpu {

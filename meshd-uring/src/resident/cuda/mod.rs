@@ -24,6 +24,7 @@ use crate::memory::Pages;
 use crate::port::Ring;
 use crate::table::View;
 use floor::{Floor, Furniture, Launch};
+pub(super) use gpu::list;
 use gpu::{Buffer, Code, Mapped, argument};
 use seating::{Chart, Seating};
 

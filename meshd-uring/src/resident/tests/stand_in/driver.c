@@ -113,6 +113,12 @@ int cuDeviceGetName(char *name, int len, int device) {
     return SUCCESS;
 }
 
+int cuDeviceTotalMem_v2(size_t *bytes, int device) {
+    NEED_DEVICE(device);
+    *bytes = (size_t)(device + 1) << 30;
+    return SUCCESS;
+}
+
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     enum { MULTIPROCESSOR_COUNT = 16, CC_MAJOR = 75, CC_MINOR = 76 };
     NEED_DEVICE(device);

@@ -1,0 +1,270 @@
+//! Messages between a coordinator and its worker on a member. Neither end ever waits for the other.
+//!
+//! A frame is two little-endian `u32` lengths, then that much JSON and that many raw bytes. One with
+//! no JSON is a beat. The worker sends its clock in each, the coordinator returns it, and the worker
+//! counts its grace from the latest that came back. So it always gives up before it is given up.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const HEAD: usize = 8;
+/// The least room for a read. It doubles while reads fill it, up to a socket's worth.
+const READ: std::ops::Range<usize> = 4 << 10..256 << 10;
+
+/// Why a channel is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Gone {
+    #[error("its daemon or its shepherd has died")]
+    Closed,
+    #[error("it was silent for {}, the --grace", humantime::format_duration(*.0))]
+    Silent(Duration),
+    #[error("it runs another release of mesh")]
+    Garbled,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum End {
+    Coordinator,
+    Worker,
+}
+
+pub(crate) struct Channel {
+    socket: UnixStream,
+    end: End,
+    inbox: Vec<u8>,
+    taken: usize,
+    outbox: Vec<u8>,
+    sent: usize,
+    is_closed: bool,
+    grace: Duration,
+    born: Instant,
+    /// `None` while the other end is excused.
+    heard_at: Option<Instant>,
+    beat_at: Instant,
+}
+
+impl Channel {
+    pub(crate) fn new(socket: UnixStream, end: End, grace: Duration) -> Self {
+        let (now, inbox, outbox) = (Instant::now(), Vec::new(), Vec::new());
+        let (taken, sent, is_closed) = (0, 0, false);
+        let (born, heard_at, beat_at) = (now, Some(now), now + period(grace));
+        Self { socket, end, inbox, taken, outbox, sent, is_closed, grace, born, heard_at, beat_at }
+    }
+
+    pub(crate) fn send(&mut self, message: &impl Serialize) {
+        self.send_with(message, &[]);
+    }
+
+    /// It leaves at the next [`flush`](Self::flush). The protocol must bound what piles up.
+    pub(crate) fn send_with(&mut self, message: &impl Serialize, bytes: &[u8]) {
+        self.put(&serde_json::to_vec(message).expect("our messages have string keys"), bytes);
+    }
+
+    fn put(&mut self, json: &[u8], bytes: &[u8]) {
+        let len = |part: &[u8]| u32::try_from(part.len()).expect("under 4 GiB").to_le_bytes();
+        for part in [&len(json), &len(bytes), json, bytes] {
+            self.outbox.extend(part);
+        }
+    }
+
+    pub(crate) fn unsent(&self) -> usize {
+        self.outbox.len() - self.sent
+    }
+
+    /// Sends what the socket takes. If the other end has gone, a receive will say so.
+    pub(crate) fn flush(&mut self) {
+        while self.unsent() > 0 {
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            match net::send(&self.socket, &self.outbox[self.sent..], flags) {
+                Ok(len) => self.sent += len,
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(_) => self.sent = self.outbox.len(),
+            }
+        }
+        if self.sent >= self.unsent() {
+            self.outbox.drain(..std::mem::take(&mut self.sent));
+        }
+    }
+
+    /// What to wait for after a flush.
+    pub(crate) fn interest(&self) -> PollFd<'_> {
+        let writing = if self.unsent() > 0 { PollFlags::OUT } else { PollFlags::empty() };
+        PollFd::new(&self.socket, PollFlags::IN | writing)
+    }
+
+    /// Reads a bounded amount, for [`next`](Self::next).
+    pub(crate) fn receive(&mut self) {
+        let was_full = self.inbox.len() == self.inbox.capacity();
+        let room = if was_full { 2 * self.inbox.len() } else { 0 };
+        self.inbox.drain(..std::mem::take(&mut self.taken));
+        self.inbox.reserve(room.clamp(READ.start, READ.end));
+        match net::recv(&self.socket, spare_capacity(&mut self.inbox), RecvFlags::DONTWAIT) {
+            Ok((1.., _)) if self.end == End::Coordinator => self.hear(Instant::now()),
+            Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
+            _ => self.is_closed = true,
+        }
+    }
+
+    /// The next message with its bytes. It also keeps the beat, so call it until it gives `None`.
+    pub(crate) fn next<T: DeserializeOwned>(&mut self) -> Result<Option<(T, Vec<u8>)>, Gone> {
+        while let Some((json, bytes)) = split_frame(&self.inbox[self.taken..]) {
+            self.taken += HEAD + json.len() + bytes.len();
+            if !json.is_empty() {
+                let message = serde_json::from_slice(json).map_err(|_| Gone::Garbled)?;
+                return Ok(Some((message, bytes.into())));
+            }
+            let clock: [u8; 8] = bytes.try_into().map_err(|_| Gone::Garbled)?;
+            match self.end {
+                End::Coordinator => self.put(&[], &clock),
+                End::Worker => {
+                    self.hear(self.born + Duration::from_nanos(u64::from_le_bytes(clock)))
+                }
+            }
+        }
+        let now = Instant::now();
+        if self.is_closed {
+            return Err(Gone::Closed);
+        } else if self.deadline().is_some_and(|deadline| now >= deadline) {
+            return Err(Gone::Silent(self.grace));
+        } else if self.next_beat().is_some_and(|at| now >= at) {
+            self.beat_at = now + period(self.grace);
+            self.put(&[], &(now - self.born).as_nanos().to_le_bytes()[..8]);
+        }
+        Ok(None)
+    }
+
+    fn hear(&mut self, at: Instant) {
+        self.heard_at = self.heard_at.map(|before| before.max(at));
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let periods = if self.end == End::Worker { 1 } else { 2 };
+        Some(self.heard_at? + self.grace + periods * period(self.grace))
+    }
+
+    fn next_beat(&self) -> Option<Instant> {
+        self.heard_at.filter(|_| self.end == End::Worker).map(|_| self.beat_at)
+    }
+
+    /// When [`next`](Self::next) is needed even if nothing comes.
+    pub(crate) fn due_at(&self) -> Option<Instant> {
+        self.deadline().into_iter().chain(self.next_beat()).min()
+    }
+
+    /// Whether a worker has missed some beats.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.heard_at.is_some_and(|at| at.elapsed() > 3 * period(self.grace))
+    }
+
+    /// Silence does not count while a job is suspended, and then counts afresh.
+    pub(crate) fn excuse(&mut self, is_excused: bool) {
+        self.heard_at = (!is_excused).then(Instant::now);
+    }
+
+    /// For a worker with nothing else to do.
+    pub(crate) fn await_next<T: DeserializeOwned>(&mut self) -> anyhow::Result<(T, Vec<u8>)> {
+        loop {
+            if let Some(message) = self.next()? {
+                return Ok(message);
+            }
+            self.flush();
+            wait(&mut [self.interest()], self.due_at())?;
+            self.receive();
+        }
+    }
+
+    /// A worker's last message, behind all the others, unless the coordinator is gone first.
+    pub(crate) fn conclude(&mut self, message: &impl Serialize) {
+        self.send(message);
+        self.flush();
+        while self.unsent() > 0 && wait(&mut [self.interest()], self.due_at()).is_ok() {
+            self.receive();
+            if self.skip_all().is_err() {
+                return;
+            }
+            self.flush();
+        }
+    }
+
+    fn skip_all(&mut self) -> Result<(), Gone> {
+        while self.next::<serde::de::IgnoredAny>()?.is_some() {}
+        Ok(())
+    }
+}
+
+fn period(grace: Duration) -> Duration {
+    (grace / 20).min(Duration::from_secs(1))
+}
+
+fn split_frame(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (json_len, rest) = bytes.split_first_chunk()?;
+    let (bytes_len, rest) = rest.split_first_chunk()?;
+    let (json, rest) = rest.split_at_checked(u32::from_le_bytes(*json_len) as usize)?;
+    Some((json, rest.get(..u32::from_le_bytes(*bytes_len) as usize)?))
+}
+
+pub(crate) fn readable(file: &impl AsFd) -> PollFd<'_> {
+    PollFd::new(file, PollFlags::IN)
+}
+
+pub(crate) fn is_readable(file: &impl AsFd) -> bool {
+    poll(&mut [readable(file)], Some(&Timespec::default())) == Ok(1)
+}
+
+/// Until any of `files` is ready, or `until`.
+pub(crate) fn wait(files: &mut [PollFd<'_>], until: Option<Instant>) -> io::Result<()> {
+    let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+    match poll(files, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair(grace: Duration) -> [Channel; 2] {
+        let (first, second) = UnixStream::pair().unwrap();
+        [Channel::new(first, End::Coordinator, grace), Channel::new(second, End::Worker, grace)]
+    }
+
+    #[test]
+    fn a_message_larger_than_the_socket_arrives_whole_and_then_the_end() {
+        let [mut coordinator, mut worker] = pair(Duration::from_secs(600));
+        let bytes: Vec<u8> = (0..=250).cycle().take(3 << 20).collect();
+        worker.send_with(&"large", &bytes);
+        let worker = std::thread::spawn(move || worker.conclude(&"last"));
+        assert_eq!(coordinator.await_next().unwrap(), ("large".to_owned(), bytes));
+        assert_eq!(coordinator.await_next().unwrap(), ("last".to_owned(), vec![]));
+        worker.join().unwrap();
+        let gone = coordinator.await_next::<String>().unwrap_err();
+        assert_eq!(gone.downcast_ref(), Some(&Gone::Closed));
+    }
+
+    #[test]
+    fn a_worker_gives_up_first_even_if_only_its_own_beats_are_lost() {
+        let grace = Duration::from_millis(40);
+        let [mut coordinator, mut worker] = pair(grace);
+        worker.beat_at = worker.born;
+        assert_eq!(worker.next::<()>(), Ok(None));
+        worker.flush();
+        coordinator.receive();
+        assert_eq!(coordinator.next::<()>(), Ok(None));
+        coordinator.send(&());
+        coordinator.flush();
+        let _ = worker.await_next::<()>();
+        assert!(worker.deadline() < coordinator.deadline());
+        let gone = worker.await_next::<()>().unwrap_err();
+        assert_eq!(gone.downcast_ref(), Some(&Gone::Silent(grace)));
+    }
+}

@@ -1,0 +1,194 @@
+//! `mesh jobs`, `logs`, `kill` and `drain`. A job's record is on the member that it was launched from.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, bail, ensure};
+use mesh_core::MemberId;
+
+use super::fleet::Target;
+use super::{NO_STDOUT, note, print, status, wrong_call};
+use crate::control::{Daemons, each, message};
+use crate::hosts;
+use crate::job::folder::{Inquiry, Survey};
+use crate::job::record::{RankRecord, Record, Summary};
+use crate::site::Stream;
+use crate::user_text::{excerpt, printable};
+use crate::worker::{PATIENCE, Task, read_long, read_report};
+
+fn inquire(daemons: &Daemons, member: MemberId, inquiry: Inquiry) -> Result<UnixStream> {
+    let stream = daemons.open(member)?;
+    message::write(&stream, &Task::Jobs(inquiry))?;
+    Ok(stream)
+}
+
+/// Every job with the member that has its record, the oldest first, and the drained members.
+fn survey(daemons: &Daemons) -> Result<(Vec<(MemberId, Summary)>, Vec<String>)> {
+    let status = daemons.status()?;
+    let members: Vec<_> = status.members.iter().filter(|it| status.is_present(it)).collect();
+    let surveys = each(members.iter(), |member| {
+        let stream = inquire(daemons, member.member(), Inquiry::List)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        read_long::<Survey>(&stream)
+    });
+    let (mut jobs, mut drained) = (Vec::new(), Vec::new());
+    for (member, survey) in members.into_iter().zip(surveys) {
+        match survey {
+            Ok(survey) => {
+                jobs.extend(survey.jobs.into_iter().map(|job| (member.member(), job)));
+                drained.extend(survey.is_drained.then(|| member.label()));
+            }
+            Err(error) => {
+                note(&format!("mesh: the jobs of {} are left out: {error:#}", member.label()))
+            }
+        }
+    }
+    // Members that share a state directory all have the same records.
+    jobs.sort_by_key(|(member, job)| {
+        (job.started.clone(), job.id.clone(), member.index() != job.member)
+    });
+    jobs.dedup_by(|(_, later), (_, job)| later.id == job.id);
+    Ok((jobs, drained))
+}
+
+/// By its id, or by its name: the one that has not ended, or else the latest.
+fn find(daemons: &Daemons, name: &str) -> Result<(MemberId, Summary)> {
+    let (mut jobs, _) = survey(daemons)?;
+    let is_id = jobs.iter().any(|(_, job)| job.id == name);
+    jobs.retain(|(_, job)| if is_id { job.id == name } else { job.name == name });
+    let living: Vec<_> = jobs.iter().filter(|(_, job)| !job.is_over()).collect();
+    let ids: Vec<_> = living.iter().map(|(_, job)| job.id.as_str()).collect();
+    ensure!(
+        ids.len() < 2,
+        "{} jobs are called {}; give one of {}",
+        ids.len(),
+        excerpt(name),
+        ids.join(", ")
+    );
+    let found = living.first().copied().or(jobs.last()).cloned();
+    found.with_context(|| format!("no job is called {}; see `mesh jobs`", excerpt(name)))
+}
+
+pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()> {
+    let fleet = target.reach(false)?;
+    let Some(name) = job else { return list(&fleet.daemons, json) };
+    let (member, job) = find(&fleet.daemons, name)?;
+    let record: Record = read_long(&inquire(&fleet.daemons, member, Inquiry::Show(job.id))?)?;
+    if json {
+        return print(&serde_json::to_string_pretty(&record)?);
+    }
+    let row = |it: &RankRecord| {
+        let (pid, exit) = (it.pid.map(|it| it.to_string()), it.exit_code.map(|it| it.to_string()));
+        [
+            it.rank.to_string(),
+            it.host.clone(),
+            it.state.clone(),
+            pid.unwrap_or_default(),
+            exit.unwrap_or_default(),
+        ]
+    };
+    let ranks =
+        status::table(["rank", "host", "state", "pid", "exit"], record.ranks.iter().map(row));
+    print(&format!("{}\n\n{ranks}", table([&record.summary].into_iter())))
+}
+
+fn list(daemons: &Daemons, json: bool) -> Result<()> {
+    let (jobs, drained) = survey(daemons)?;
+    let jobs: Vec<_> = jobs.into_iter().map(|(_, job)| job).collect();
+    if json {
+        return print(&serde_json::to_string_pretty(&jobs)?);
+    }
+    let drained = drained.iter().map(|label| printable(&format!("{label} is drained")));
+    print(&[table(jobs.iter())].into_iter().chain(drained).collect::<Vec<_>>().join("\n"))
+}
+
+fn table<'a>(jobs: impl Iterator<Item = &'a Summary>) -> String {
+    let row = |job: &Summary| {
+        [
+            job.id.clone(),
+            job.name.clone(),
+            job.state.clone(),
+            job.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+            job.size.to_string(),
+            job.hostlist.len().to_string(),
+            job.started.get(..19).unwrap_or_default().to_owned() + "Z",
+            job.cause.clone().unwrap_or_default(),
+        ]
+    };
+    status::table(
+        ["job", "name", "state", "exit", "ranks", "nodes", "started", "cause"],
+        jobs.map(row),
+    )
+}
+
+pub(super) fn map(record: &Record) -> String {
+    let row = |it: &RankRecord| {
+        let [rank, member, local, app] =
+            [it.rank as usize, it.member, it.local_rank as usize, it.app as usize]
+                .map(|it| it.to_string());
+        [rank, it.host.clone(), member, local, app, record.apps[it.app as usize].command.join(" ")]
+    };
+    status::table(
+        ["rank", "host", "member", "local", "app", "command"],
+        record.ranks.iter().map(row),
+    )
+}
+
+pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
+    let fleet = target.reach(false)?;
+    let (member, job) = find(&fleet.daemons, name)?;
+    ensure!(
+        job.detached,
+        "the output of job {} went to its `mesh run`; give --detach to keep it",
+        job.id
+    );
+    let mut worker = inquire(&fleet.daemons, member, Inquiry::Logs { job: job.id, follows })?;
+    while let Some((stream, len)) = read_report::<Option<(Stream, usize)>>(&worker)? {
+        let mut bytes = vec![0; len];
+        worker.read_exact(&mut bytes).context("the job's member has gone")?;
+        match stream {
+            Stream::Out => io::stdout()
+                .write_all(&bytes)
+                .and_then(|()| io::stdout().flush())
+                .context(NO_STDOUT)?,
+            Stream::Err => io::stderr().write_all(&bytes)?,
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn kill(target: &Target, name: &str) -> Result<()> {
+    let fleet = target.reach(false)?;
+    let (member, job) = find(&fleet.daemons, name)?;
+    if job.is_over() {
+        note(&format!("mesh: job {} had ended already", job.id));
+        return Ok(());
+    }
+    read_long(&inquire(&fleet.daemons, member, Inquiry::Kill(job.id))?)
+}
+
+pub(super) fn drain(target: &Target, list: &str, undoes: bool) -> Result<()> {
+    let (hosts, fleet) = (hosts::parse_list(list).map_err(wrong_call)?, target.reach(false)?);
+    let status = fleet.daemons.status()?;
+    let members = hosts
+        .iter()
+        .map(|host| status.named(host))
+        .collect::<Result<Vec<_>>>()
+        .map_err(wrong_call)?;
+    for member in members.into_iter().flatten() {
+        let label = member.label();
+        if !status.is_present(member) {
+            bail!("{label} is absent, and keeps that mark itself; start it first");
+        }
+        let asked = inquire(&fleet.daemons, member.member(), Inquiry::Drain(!undoes));
+        let running: u32 =
+            asked.and_then(|worker| read_long(&worker)).with_context(|| label.clone())?;
+        note(&match undoes {
+            true => format!("{label} takes work again"),
+            false => {
+                format!("{label} takes no new work, and has {running} ranks and tasks to finish")
+            }
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,271 @@
+//! `mesh run`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Parser, ValueEnum, value_parser};
+use mesh_core::job::{Attribute, JobId, JobState, MapBy, Owner, Rank, Scope, Unsound};
+use mesh_core::limits::{MAX_APPS, MAX_RANKS};
+
+use super::fleet::Target;
+use super::site::{self, Assignment, Site};
+use super::{Exit, jobs, print, wrong_arguments, wrong_call};
+use crate::control::{Daemons, Status};
+use crate::hosts;
+use crate::job::folder::Folder;
+use crate::job::launcher::{Launcher, Spec, Wish};
+use crate::site::{AttributeList, Stream, family};
+
+#[derive(clap::Args)]
+#[command(override_usage = "mesh run [OPTIONS] COMMAND... [: -n RANKS COMMAND...]...")]
+pub(super) struct Arguments {
+    /// How many ranks [default: one for each slot]
+    #[arg(short = 'n', long = "np", value_name = "RANKS", value_parser = value_parser!(u32).range(1..))]
+    ranks: Option<u32>,
+    /// The members to use, by name, address or id, such as gpu[01-02] or a:4,b:2 [default: all that are up]
+    #[arg(long, value_name = "LIST")]
+    hosts: Option<String>,
+    /// The same, from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
+    hostfile: Option<PathBuf>,
+    /// Whether ranks fill one member after another, or go round them
+    #[arg(long, default_value = "slot")]
+    map_by: MapChoice,
+    /// Ranks on each member
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    per_node: Option<u32>,
+    /// Allow more ranks than there are free slots
+    #[arg(long)]
+    oversubscribe: bool,
+    /// Whether each rank is bound to a core
+    #[arg(long, default_value = "none")]
+    bind: BindChoice,
+    #[command(flatten)]
+    site: Site,
+    /// Start each line of output with its rank
+    #[arg(long)]
+    tag: bool,
+    /// Who reads standard input
+    #[arg(long, value_name = "RANK|all|none", default_value = "0", value_parser = reader)]
+    stdin: Rank,
+    /// Print the job's id, and leave it running with its output kept
+    #[arg(long)]
+    detach: bool,
+    /// What the other commands may call the job [default: its program's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// End the job once it has run this long, or waited this long to start
+    #[arg(long, value_name = "TIME", value_parser = site::time)]
+    timeout: Option<Duration>,
+    /// How long the ranks have between a signal that ends the job and SIGKILL
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = site::time)]
+    kill_after: Duration,
+    /// How long after the first rank the last may call MPI_Init
+    #[arg(long, value_name = "TIME", default_value = "5min", value_parser = site::time)]
+    init_timeout: Duration,
+    /// After a failure, start again this many times on the members that are up
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restarts: u32,
+    /// The fewest members to make do with [default: all of --hosts at first, and 1 for a restart]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
+    min_nodes: Option<u8>,
+    /// Let the other ranks live on when one fails
+    #[arg(long)]
+    keep_going: bool,
+    /// Print where the ranks would go, and start none
+    #[arg(long, conflicts_with = "detach")]
+    dry_run: bool,
+    /// Print the dry run as JSON
+    #[arg(long, requires = "dry_run")]
+    json: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// A further program of the job
+#[derive(Parser)]
+#[command(no_binary_name = true, name = ":")]
+struct Further {
+    /// How many ranks
+    #[arg(short = 'n', long = "np", value_parser = value_parser!(u32).range(1..))]
+    ranks: u32,
+    /// A variable for these ranks only
+    #[arg(short = 'x', value_parser = site::assignment())]
+    variables: Vec<Assignment>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum MapChoice {
+    Slot,
+    Node,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum BindChoice {
+    Core,
+    None,
+}
+
+fn reader(text: &str) -> Result<Rank> {
+    Ok(match text {
+        "all" => Rank::WILDCARD,
+        "none" => Rank::INVALID,
+        rank => Rank(rank.parse::<u16>().ok().context("give a rank, all or none")?.into()),
+    })
+}
+
+pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
+    if arguments.detach && target.local.is_some() {
+        return Err(wrong_call(
+            "--local ends its fleet with the command; for --detach use `mesh up --local N`",
+        ));
+    }
+    let spec = arguments.spec()?;
+    let fleet = target.reach(false)?;
+    let daemons = fleet.daemons.clone();
+    if let Some(hosts) = &spec.wish.hosts {
+        let status: Status = daemons.working_status()?;
+        hosts.iter().try_for_each(|host| status.named(host).map(drop)).map_err(wrong_call)?;
+    }
+    if arguments.dry_run {
+        let record = Launcher::new(spec, daemons, None, None)?.rehearse()?;
+        return print(&if arguments.json {
+            serde_json::to_string_pretty(&record)?
+        } else {
+            jobs::map(&record)
+        });
+    }
+    let folder = daemons.ask(|daemon| Folder::create(daemon, spec.id, arguments.detach))?;
+    if arguments.detach {
+        return detach(spec, daemons, folder);
+    }
+    Exit::with(Launcher::new(spec, daemons, Some(folder), None)?.run()?)
+}
+
+/// Returns once the job runs, waits or has ended.
+fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
+    let log = |stream| {
+        File::create(folder.log(stream))
+            .with_context(|| format!("cannot make {:?}", folder.log(stream)))
+    };
+    let (output, errors, (mut started, starter)) =
+        (log(Stream::Out)?, log(Stream::Err)?, std::io::pipe()?);
+    if family::fork()?.is_none() {
+        rustix::process::setsid()?;
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+        rustix::stdio::dup2_stdout(output)?;
+        rustix::stdio::dup2_stderr(errors)?;
+        let starter = Some(OwnedFd::from(starter).into());
+        return Exit::with(Launcher::new(spec, daemons, Some(folder), starter)?.run()?);
+    }
+    drop(starter);
+    started.read_to_end(&mut Vec::new())?;
+    let record = folder
+        .read()
+        .with_context(|| format!("the job did not start; see {:?}", folder.log(Stream::Err)))?;
+    let (summary, never_ran) = (record.summary, record.ranks.iter().any(|rank| rank.pid.is_none()));
+    match summary.cause {
+        Some(cause)
+            if summary.state == JobState::Failed.name() && (never_ran || summary.size == 0) =>
+        {
+            bail!(cause)
+        }
+        Some(why) if summary.state == JobState::Waiting.name() => {
+            super::note(&format!("mesh: the job is {why}"))
+        }
+        _ => {}
+    }
+    print(&summary.id)
+}
+
+impl Arguments {
+    fn spec(&self) -> Result<Spec> {
+        let mut commands = self.command.split(|word| word == ":");
+        let first = commands.next().unwrap_or_default();
+        let further = commands
+            .map(Further::try_parse_from)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(wrong_arguments)?;
+        let sizes = self.sizes(first, &further).map_err(wrong_call)?;
+
+        let mut attributes = AttributeList::default();
+        let sync = self.site.describe(&mut attributes)?;
+        self.describe(first, &mut attributes);
+        for (index, app) in (1..).zip(&further) {
+            site::assign(&app.variables, Owner::App(index), &mut attributes)?;
+        }
+        for (index, command) in
+            (0..).zip([first].into_iter().chain(further.iter().map(|app| &*app.command)))
+        {
+            for word in command {
+                attributes.add(
+                    Owner::App(index),
+                    Scope::Sent,
+                    Attribute::Argument(word.as_bytes()),
+                );
+            }
+        }
+        let hosts = match (&self.hosts, &self.hostfile) {
+            (Some(list), _) => Some(hosts::parse_with_slots(list).map_err(wrong_call)?),
+            (_, path) => path.as_deref().map(hosts::read_file).transpose()?,
+        };
+        let (gpus, gpu_memory) = self.site.gpus()?;
+        let wish = Wish {
+            sizes,
+            hosts,
+            map_by: if matches!(self.map_by, MapChoice::Node) { MapBy::Node } else { MapBy::Slot },
+            per_node: self.per_node,
+            oversubscribes: self.oversubscribe,
+            binds: self.bind == BindChoice::Core,
+            gpus,
+            gpu_memory,
+            min_nodes: self.min_nodes.map(usize::from),
+        };
+        let id = JobId(u32::from_le_bytes(crate::random::bytes()) % JobId::WILDCARD.0);
+        Ok(Spec {
+            id,
+            attributes,
+            wish,
+            sync,
+            kill_after: self.kill_after,
+            init_timeout: self.init_timeout,
+        })
+    }
+
+    fn sizes(&self, first: &[OsString], further: &[Further]) -> Result<Option<Vec<u32>>> {
+        ensure!(!first.is_empty(), "give a command before the `:`");
+        ensure!(further.len() < MAX_APPS, Unsound::Apps);
+        ensure!(self.ranks.is_some() || further.is_empty(), "give -n for the first program too");
+        let sizes: Vec<_> =
+            self.ranks.into_iter().chain(further.iter().map(|app| app.ranks)).collect();
+        let size = sizes.iter().map(|&size| size as usize).sum::<usize>();
+        ensure!(size.max(self.per_node.unwrap_or(0) as usize) <= MAX_RANKS, Unsound::Ranks);
+        Ok(self.ranks.map(|_| sizes))
+    }
+
+    fn describe(&self, command: &[OsString], attributes: &mut AttributeList) {
+        let program = Path::new(&command[0]).file_name().unwrap_or_default().to_string_lossy();
+        let local = [
+            Some(Attribute::Name(self.name.as_deref().unwrap_or(&program))),
+            self.timeout.map(Attribute::Timeout),
+            self.keep_going.then_some(Attribute::KeepGoing),
+        ];
+        local.into_iter().flatten().for_each(|it| attributes.add(Owner::Job, Scope::Local, it));
+        let sent =
+            [Some(Attribute::Restarts(self.restarts)), self.tag.then_some(Attribute::WholeLines)];
+        sent.into_iter().flatten().for_each(|it| attributes.add(Owner::Job, Scope::Sent, it));
+        if self.stdin != Rank::INVALID && !self.detach {
+            attributes.add(Owner::Rank(self.stdin), Scope::Sent, Attribute::Input);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! News from other threads, for one that waits in `poll`.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, mpsc};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+pub(crate) struct Inbox<T> {
+    news: mpsc::Receiver<T>,
+    post: Post<T>,
+}
+
+pub(crate) struct Post<T> {
+    news: mpsc::Sender<T>,
+    bell: Arc<OwnedFd>,
+}
+
+impl<T> Inbox<T> {
+    pub(crate) fn new() -> io::Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into();
+        let (sender, news) = mpsc::channel();
+        Ok(Self { news, post: Post { news: sender, bell } })
+    }
+
+    pub(crate) fn post(&self) -> Post<T> {
+        Post { news: self.post.news.clone(), bell: self.post.bell.clone() }
+    }
+
+    pub(crate) fn take(&self) -> Vec<T> {
+        let _ = rustix::io::read(&self.post.bell, &mut [0; 8]);
+        self.news.try_iter().collect()
+    }
+}
+
+impl<T> AsFd for Inbox<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.post.bell.as_fd()
+    }
+}
+
+impl<T> Post<T> {
+    /// Nobody minds news that comes too late.
+    pub(crate) fn send(&self, news: T) {
+        let _ = self.news.send(news);
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+}

@@ -1,0 +1,80 @@
+//! Why a job ended, out of all that went wrong with it.
+
+use mesh_core::job::{Exit, JobState};
+use nix::sys::signal::Signal;
+
+/// As `timeout` has it.
+pub(super) const TIMED_OUT: u8 = 124;
+
+/// One failure brings on others, and those may be heard of first. The cause is the first of the
+/// kind that comes earliest here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    /// The same would happen again.
+    Unstartable,
+    LostNode,
+    /// A signal that no broken connection brings.
+    Struck,
+    Exited,
+    /// An MPI library aborts when it loses a peer.
+    Aborted,
+    Overdue,
+    Interrupted,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Ending {
+    pub kind: Kind,
+    pub code: u8,
+    /// Empty where there is nothing to say.
+    pub cause: String,
+    /// The rank at fault.
+    pub rank: Option<usize>,
+}
+
+impl Ending {
+    pub(super) fn new(kind: Kind, code: u8, cause: impl ToString) -> Self {
+        Self { kind, code, cause: cause.to_string(), rank: None }
+    }
+
+    pub(super) fn of_rank(rank: usize, host: &str, exit: Exit) -> Self {
+        let (kind, what) = match exit {
+            Exit::Code(0) => (Kind::Exited, "exited without calling MPI_Finalize".into()),
+            Exit::Code(code) => (Kind::Exited, format!("exited with {code}")),
+            Exit::Abort(code) => (Kind::Aborted, format!("aborted the job with {code}")),
+            Exit::Signal(number) => match Signal::try_from(i32::from(number)) {
+                Ok(signal @ (Signal::SIGABRT | Signal::SIGPIPE)) => {
+                    (Kind::Exited, format!("died of {signal}"))
+                }
+                Ok(Signal::SIGKILL) => (
+                    Kind::Struck,
+                    "was killed by SIGKILL, which the kernel sends when memory runs out".into(),
+                ),
+                Ok(signal) => (Kind::Struck, format!("died of {signal}")),
+                Err(_) => (Kind::Struck, format!("died of signal {number}")),
+            },
+        };
+        let code = if exit == Exit::Code(0) { 1 } else { exit.code() };
+        Self { kind, code, cause: format!("rank {rank} on {host} {what}"), rank: Some(rank) }
+    }
+
+    pub(super) fn by_signal(signal: Signal) -> Self {
+        let by = if signal == Signal::SIGTERM { "`mesh kill` or SIGTERM" } else { signal.as_str() };
+        let code = Exit::Signal((signal as i32).to_le_bytes()[0]).code();
+        Self::new(Kind::Interrupted, code, format!("it was stopped by {by}"))
+    }
+
+    pub(super) fn may_pass(&self) -> bool {
+        !matches!(self.kind, Kind::Unstartable | Kind::Overdue | Kind::Interrupted)
+    }
+
+    pub(super) fn state(&self) -> JobState {
+        if self.kind == Kind::Interrupted { JobState::Killed } else { JobState::Failed }
+    }
+}
+
+impl From<anyhow::Error> for Ending {
+    fn from(error: anyhow::Error) -> Self {
+        Self::new(Kind::Unstartable, 1, format!("{error:#}"))
+    }
+}

@@ -1,0 +1,120 @@
+//! What `mesh jobs --json` prints.
+
+use mesh_core::job::{Attribute, Edit, Entry, Owner, Scope};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub id: String,
+    pub name: String,
+    pub state: String,
+    /// Of `mesh run`, once the job has ended.
+    pub exit_code: Option<u8>,
+    /// Why it waits, or why it ended badly.
+    pub cause: Option<String>,
+    /// The one that it was launched from.
+    pub member: usize,
+    pub detached: bool,
+    pub command: Vec<String>,
+    pub started: String,
+    pub ended: Option<String>,
+    pub restarts: u32,
+    pub size: u32,
+    pub hostlist: Vec<String>,
+}
+
+/// The state of a job whose launcher died.
+pub(crate) const LOST: &str = "lost";
+
+impl Summary {
+    pub(crate) fn is_over(&self) -> bool {
+        self.ended.is_some() || self.state == LOST
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Record {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub universe_size: u32,
+    pub node_count: usize,
+    pub tasks_per_node: Vec<u32>,
+    pub packed_map: String,
+    pub nodes: Vec<NodeRecord>,
+    pub apps: Vec<AppRecord>,
+    pub ranks: Vec<RankRecord>,
+    pub attributes: Vec<AttributeRecord>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct NodeRecord {
+    pub id: u8,
+    pub member: usize,
+    pub host: String,
+    pub state: String,
+    pub tasks: u32,
+    pub gpus: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct AppRecord {
+    pub index: u32,
+    pub size: u32,
+    pub offset: u32,
+    pub leader: u32,
+    pub command: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RankRecord {
+    pub name: String,
+    pub rank: u32,
+    pub node: u8,
+    pub member: usize,
+    pub host: String,
+    pub local_rank: u32,
+    pub node_rank: u32,
+    pub app: u32,
+    pub state: String,
+    pub pid: Option<i32>,
+    pub exit_code: Option<u8>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct AttributeRecord {
+    owner: String,
+    scope: String,
+    key: String,
+    value: Value,
+}
+
+impl AttributeRecord {
+    /// The inherited environment is left out, since it may hold secrets. Commands are with the apps.
+    pub(super) fn of(entry: Entry<'_>) -> Option<Self> {
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        let variable = |name, value| json!({"name": text(name), "value": text(value)});
+        let (key, value) = match entry.attribute {
+            Attribute::Name(name) => ("name", name.into()),
+            Attribute::Directory(path) => ("directory", text(path).into()),
+            Attribute::Variable(Edit::Set, name, value) => ("set", variable(name, value)),
+            Attribute::Variable(Edit::Prepend, name, value) => ("prepend", variable(name, value)),
+            Attribute::Variable(Edit::Append, name, value) => ("append", variable(name, value)),
+            Attribute::Input => ("stdin", true.into()),
+            Attribute::Core(core) => ("core", core.into()),
+            Attribute::Timeout(time) => ("timeout_s", time.as_secs_f64().into()),
+            Attribute::Grace(time) => ("grace_s", time.as_secs_f64().into()),
+            Attribute::Restarts(count) => ("restarts", count.into()),
+            Attribute::KeepGoing => ("keep_going", true.into()),
+            Attribute::WholeLines => ("tag", true.into()),
+            _ => return None,
+        };
+        let owner = match entry.owner {
+            Owner::Job => "job".into(),
+            Owner::App(index) => format!("app {index}"),
+            Owner::Rank(rank) => format!("rank {rank}"),
+        };
+        let scope = if entry.scope == Scope::Sent { "sent" } else { "local" };
+        Some(Self { owner, scope: scope.into(), key: key.into(), value })
+    }
+}

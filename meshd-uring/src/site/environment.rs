@@ -1,0 +1,137 @@
+//! The environment of a rank or a task.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use mesh_core::job::{Attribute, Edit};
+
+use crate::control::{Grant, Stock};
+
+/// These come from the daemon where the process runs. A `*` stands for any ending.
+const OF_THE_MEMBER: &[&str] = &[
+    "CUDA_DEVICE_ORDER",
+    "CUDA_VISIBLE_DEVICES",
+    "HOME",
+    "HOSTNAME",
+    "LOGNAME",
+    "NVIDIA_VISIBLE_DEVICES",
+    "USER",
+    "XDG_RUNTIME_DIR",
+];
+
+/// These describe the caller's login or its own launcher, and would mislead anywhere else.
+const OF_THE_LOGIN: &[&str] = &[
+    "DBUS_SESSION_BUS_ADDRESS",
+    "DISPLAY",
+    "HOST",
+    "HYDRA_*",
+    "KRB5CCNAME",
+    "MESH_GRID_*",
+    "MESH_SYNC",
+    "OLDPWD",
+    "OMPI_COMM_WORLD_*",
+    "PMI_*",
+    "PMIX_*",
+    "SLURM_*",
+    "SSH_*",
+    "STY",
+    "TMUX*",
+    "TORCHELASTIC_*",
+    "WAYLAND_DISPLAY",
+    "XAUTHORITY",
+    "XDG_SESSION_*",
+];
+
+/// Settings that look like those.
+const OF_THE_USER: &[&str] = &["PMIX_MCA_*"];
+
+fn is_among(name: &OsString, patterns: &[&str]) -> bool {
+    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
+        Some(start) => name.as_bytes().starts_with(start.as_bytes()),
+        None => name == pattern,
+    })
+}
+
+/// This process's variables, less those that belong to its machine.
+pub(crate) fn portable() -> impl Iterator<Item = (OsString, OsString)> {
+    std::env::vars_os().filter(|(name, _)| {
+        is_among(name, OF_THE_USER)
+            || !is_among(name, OF_THE_MEMBER) && !is_among(name, OF_THE_LOGIN)
+    })
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Environment(BTreeMap<Vec<u8>, Vec<u8>>);
+
+impl Environment {
+    /// This member's own variables, and the inherited ones among `attributes`.
+    pub(crate) fn inherit<'a>(attributes: impl Iterator<Item = Attribute<'a>>) -> Self {
+        let own = std::env::vars_os().filter(|(name, _)| is_among(name, OF_THE_MEMBER));
+        let inherited = attributes.filter_map(|attribute| match attribute {
+            Attribute::Variable(Edit::Inherit, name, value) => Some((name.into(), value.into())),
+            _ => None,
+        });
+        Self(
+            own.map(|(name, value)| (name.into_vec(), value.into_vec())).chain(inherited).collect(),
+        )
+    }
+
+    /// From what `env -0` prints.
+    pub(super) fn parse(listing: &[u8]) -> Self {
+        let split = |entry: &[u8]| {
+            let equals = entry.iter().position(|&byte| byte == b'=')?;
+            Some((entry[..equals].into(), entry[equals + 1..].into()))
+        };
+        Self(listing.split(|&byte| byte == 0).filter_map(split).collect())
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&[u8]> {
+        self.0.get(name.as_bytes()).map(Vec::as_slice)
+    }
+
+    pub(crate) fn set(&mut self, name: &str, value: impl ToString) {
+        self.set_bytes(name, value.to_string().as_bytes());
+    }
+
+    pub(crate) fn set_bytes(&mut self, name: &str, value: &[u8]) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    pub(crate) fn set_path(&mut self, name: &str, path: impl AsRef<std::ffi::OsStr>) {
+        self.set_bytes(name, path.as_ref().as_bytes());
+    }
+
+    /// Unless the user has set it.
+    pub(crate) fn suggest(&mut self, name: &str, value: impl ToString) {
+        self.0.entry(name.into()).or_insert_with(|| value.to_string().into());
+    }
+
+    /// What every rank and task is told of its member.
+    pub(crate) fn place(&mut self, daemon_dir: &std::path::Path, stock: &Stock, grant: &Grant) {
+        self.set_path("MESH_DIR", daemon_dir);
+        self.set("MESH_MEMBER", stock.member);
+        // Into a pipe, Python would hold its output back, and lose it if killed.
+        self.suggest("PYTHONUNBUFFERED", 1);
+        if !stock.gpus.is_empty() {
+            let ids: Vec<_> = grant.gpus.iter().map(|gpu| gpu.id.as_str()).collect();
+            self.set("CUDA_VISIBLE_DEVICES", ids.join(","));
+        }
+    }
+
+    /// Makes the edits that the user asked for, which have the last word.
+    pub(crate) fn edit<'a>(&mut self, attributes: impl Iterator<Item = Attribute<'a>>) {
+        for attribute in attributes {
+            if let Attribute::Variable(edit, name, value) = attribute
+                && edit != Edit::Inherit
+            {
+                let old = self.0.entry(name.into()).or_default();
+                *old = edit.apply(old, value).concat();
+            }
+        }
+    }
+
+    pub(super) fn entries(&self) -> Result<Vec<CString>, std::ffi::NulError> {
+        self.0.iter().map(|(name, value)| CString::new([name, &b"="[..], value].concat())).collect()
+    }
+}

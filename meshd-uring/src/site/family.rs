@@ -1,0 +1,137 @@
+//! Making sure that no descendant outlives its job, whoever is killed.
+//!
+//! Two processes stand above the user's. Orphans come to the nearer, or once that is gone to the
+//! other, so even one that called `setsid` is found. Each clears up if the other dies.
+
+#![allow(unsafe_code)]
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use mesh_core::job::Exit;
+use nix::libc;
+use nix::sys::prctl;
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
+use nix::unistd::{self, ForkResult, Pid};
+use rustix::process::WaitOptions;
+
+/// Those that ask a process to end.
+const ENDINGS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
+/// In the flags of `/proc/PID/stat`.
+const PF_EXITING: u64 = 4;
+
+/// The child gets `None`. The caller has no other thread.
+pub(crate) fn fork() -> Result<Option<Pid>> {
+    debug_assert_eq!(fs::read_dir("/proc/self/task")?.count(), 1);
+    // SAFETY: with one thread, the child finds no lock held.
+    Ok(match unsafe { unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    })
+}
+
+/// The nearer of the two. Dropping it ends every descendant.
+pub(crate) struct Family {
+    pub signals: SignalFd,
+}
+
+impl Family {
+    /// Forks. The parent gets `None`, once the child and all its descendants have ended.
+    pub(crate) fn found() -> Result<Option<Self>> {
+        // Nothing that is sent to the daemon's terminal or group may reach both at once.
+        unistd::setsid()?;
+        prctl::set_child_subreaper(true)?;
+        let guard = unistd::getpid();
+        if let Some(child) = fork()? {
+            let _ = waitpid(child, None);
+            sweep(|_| false);
+            return Ok(None);
+        }
+        let caught = SigSet::from_iter(ENDINGS) | Signal::SIGCHLD;
+        caught.thread_block()?;
+        for ending in ENDINGS {
+            // SAFETY: no handler is installed. Under `nohup` or `&`, ranks would ignore these.
+            unsafe { signal::signal(ending, SigHandler::SigDfl) }?;
+        }
+        prctl::set_child_subreaper(true)?;
+        prctl::set_pdeathsig(Signal::SIGTERM)?;
+        ensure!(unistd::getppid() == guard, "its daemon has ended");
+        let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
+        Ok(Some(Self { signals: SignalFd::with_flags(&caught, flags)? }))
+    }
+
+    /// Takes the signals that have come. It fails on one that asks us to end.
+    pub(crate) fn take_signals(&self) -> Result<()> {
+        while let Some(signal) = self.signals.read_signal()? {
+            ensure!(
+                signal.ssi_signo == Signal::SIGCHLD as u32,
+                "its daemon or its shepherd was stopped"
+            );
+        }
+        Ok(())
+    }
+
+    /// The next child that has ended, which may be an adopted one.
+    pub(crate) fn reap(&self) -> Option<(Pid, Exit)> {
+        let (pid, status) = rustix::process::wait(WaitOptions::NOHANG).ok()??;
+        let low = |number: i32| number.to_le_bytes()[0];
+        let exit = match status.terminating_signal() {
+            Some(signal) => Exit::Signal(low(signal)),
+            None => Exit::Code(low(status.exit_status()?)),
+        };
+        Some((Pid::from_raw(pid.as_raw_pid()), exit))
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        sweep(|_| false);
+    }
+}
+
+/// Kills and reaps all children but those to `spare`, and then their orphans in turn.
+pub(crate) fn sweep(spare: impl Fn(Pid) -> bool) {
+    let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    while waitid(Id::All, peek) != Err(nix::Error::ECHILD) {
+        let mut doomed = children();
+        doomed.retain(|&child| !spare(child) && send(child, libc::SIGKILL));
+        if doomed.is_empty() {
+            return;
+        }
+        for child in doomed {
+            let _ = waitpid(child, None);
+        }
+    }
+}
+
+/// Signals a child that is not reaped, and its group. Says whether we may.
+pub(crate) fn send(child: Pid, signal: i32) -> bool {
+    // SAFETY: it touches no memory.
+    let kill = |pid: i32| unsafe { libc::kill(pid, signal) } == 0;
+    let reached = kill(-child.as_raw());
+    // It may have left the group, and must not get the signal twice.
+    reached && unistd::getpgid(Some(child)) == Ok(child) || kill(child.as_raw())
+}
+
+/// Whether a child was dying anyway. Its sockets close, and others fail, before it can be reaped.
+pub(crate) fn is_exiting(child: Pid) -> bool {
+    stat_field(child, 9).is_some_and(|flags| flags & PF_EXITING != 0)
+}
+
+/// Not every kernel has `/proc/PID/task/TID/children`.
+fn children() -> Vec<Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    let is_ours = |pid: &Pid| waitid(Id::Pid(*pid), peek) != Err(nix::Error::ECHILD);
+    pids.map(Pid::from_raw).filter(is_ours).collect()
+}
+
+/// By its number in proc(5), from 3 up.
+fn stat_field(pid: Pid, number: usize) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
+}

@@ -1,0 +1,60 @@
+//! A host's `setup=` line. It runs once, and the environment that it leaves is every process's.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use mesh_core::job::Exit;
+use nix::unistd::Pid;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::{Environment, Spawner, Start, find_program};
+
+/// The line is an argument, so that nothing in it can reach the rest.
+const SCRIPT: &str = r#"line=$1; shift; eval "$line" >&2 && /usr/bin/env -0"#;
+
+pub(crate) struct Setup {
+    pub pid: Pid,
+    log: File,
+    listing: File,
+}
+
+impl Setup {
+    pub(crate) fn start(
+        spawner: &mut Spawner,
+        line: &str,
+        environment: &Environment,
+        directory: &Path,
+    ) -> Result<Self> {
+        let file = || memfd_create("setup", MemfdFlags::CLOEXEC).map(File::from);
+        let (nothing, log, listing) = (File::open("/dev/null")?, file()?, file()?);
+        let pid = spawner.spawn(Start {
+            program: &find_program(b"bash", environment, directory)?,
+            arguments: ["bash", "-c", SCRIPT, "setup", line].map(Vec::from).into(),
+            environment,
+            directory,
+            standard: [&nothing, &listing, &log].map(AsFd::as_fd),
+            extra: None,
+            core: None,
+            adopts: false,
+        })?;
+        Ok(Self { pid, log, listing })
+    }
+
+    pub(crate) fn finish(self, exit: Exit) -> Result<Environment> {
+        let [log, listing] = [self.log, self.listing].map(|mut file| {
+            let mut bytes = Vec::new();
+            file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)
+        });
+        let (log, listing) = (log?, listing?);
+        ensure!(
+            exit == Exit::Code(0) && !listing.is_empty(),
+            "its setup= line ended with {}, saying {:?}; correct it in the hostfile",
+            exit.code(),
+            String::from_utf8_lossy(&log).lines().last().unwrap_or_default()
+        );
+        Ok(Environment::parse(&listing))
+    }
+}

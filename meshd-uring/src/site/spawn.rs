@@ -1,0 +1,123 @@
+//! Starting a process. `std` would copy our page tables for each to set it up as we need.
+
+#![allow(unsafe_code)]
+
+use std::convert::Infallible;
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr;
+
+use anyhow::{Result, anyhow};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sched::{self, CloneFlags};
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
+use nix::sys::wait::waitpid;
+use nix::unistd::{self, Pid};
+
+use super::Environment;
+
+/// Above the numbers that shell scripts take for themselves.
+pub(crate) const EXTRA_FD: i32 = 47;
+const STACK: usize = 128 << 10;
+
+pub(crate) struct Start<'a> {
+    pub program: &'a CStr,
+    pub arguments: Vec<Vec<u8>>,
+    pub environment: &'a Environment,
+    pub directory: &'a Path,
+    /// Its standard input, output and error. None of them has such a number here.
+    pub standard: [BorrowedFd<'a>; 3],
+    /// It gets this one as [`EXTRA_FD`].
+    pub extra: Option<BorrowedFd<'a>>,
+    pub core: Option<u32>,
+    /// Its orphaned descendants stay its own while it lives.
+    pub adopts: bool,
+}
+
+pub(crate) struct Spawner {
+    stack: Vec<u8>,
+    /// The limits on open files that we came with, and that children get.
+    open_files: (libc::rlim_t, libc::rlim_t),
+}
+
+impl Spawner {
+    /// It takes as many descriptors for this process as it may have.
+    pub(crate) fn new() -> Result<Self> {
+        let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1)?;
+        Ok(Self { stack: vec![0; STACK], open_files })
+    }
+
+    /// The child leads a process group, and is killed if the calling thread ends.
+    pub(crate) fn spawn(&mut self, start: Start<'_>) -> Result<Pid> {
+        let arguments = start.arguments.iter().map(|word| CString::new(&word[..]));
+        let words = [arguments.collect::<Result<_, _>>()?, start.environment.entries()?];
+        let [arguments, environment] = words.each_ref().map(|words| {
+            words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect::<Vec<_>>()
+        });
+        let directory = CString::new(start.directory.as_os_str().as_bytes())?;
+        let (parent, open_files) = (unistd::getpid(), self.open_files);
+
+        let become_it = || -> nix::Result<Infallible> {
+            unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+            prctl::set_pdeathsig(Signal::SIGKILL)?;
+            if unistd::getppid() != parent {
+                return Err(Errno::ESRCH);
+            }
+            if start.adopts {
+                prctl::set_child_subreaper(true)?;
+            }
+            for (number, file) in
+                (0..).zip(start.standard).chain(start.extra.map(|it| (EXTRA_FD, it)))
+            {
+                // SAFETY: the child has its own table of descriptors, and closes none that we own.
+                unsafe {
+                    Errno::result(libc::dup2(file.as_raw_fd(), number))?;
+                    // It may have had that number already.
+                    libc::fcntl(number, libc::F_SETFD, 0);
+                }
+            }
+            start.core.map_or(Ok(()), |core| crate::process::pin(&[core]))?;
+            setrlimit(Resource::RLIMIT_NOFILE, open_files.0, open_files.1)?;
+            SigSet::empty().thread_set_mask()?;
+            // SAFETY: no handler is installed, and the strings and lists end as C wants them to.
+            unsafe {
+                signal::signal(Signal::SIGPIPE, SigHandler::SigDfl)?;
+                Errno::result(libc::chdir(directory.as_ptr()))?;
+                libc::execve(start.program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+            }
+            Err(Errno::last())
+        };
+        let mut failure = None;
+        let child = Box::new(|| {
+            failure = become_it().err();
+            127
+        });
+        let shares = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+        // SAFETY: this thread sleeps until the child has left our memory. Until then the child only
+        // makes system calls, on a stack of its own: it takes no lock and allocates nothing.
+        let started = unsafe { sched::clone(child, &mut self.stack, shares, Some(libc::SIGCHLD)) };
+        let started = started.and_then(|pid| match failure {
+            Some(errno) => waitpid(pid, None).and(Err(errno)),
+            None => Ok(pid),
+        });
+        started.map_err(|errno| {
+            anyhow!("cannot start {:?}: {}; {}", start.program, errno.desc(), remedy(errno))
+        })
+    }
+}
+
+fn remedy(errno: Errno) -> &'static str {
+    match errno {
+        Errno::ENOENT => "check its #! line, for a carriage return too, and the working directory",
+        Errno::ENOEXEC => "give a script a #! line, or build the program for this processor",
+        Errno::EAGAIN => "raise the daemon's `ulimit -u`",
+        Errno::E2BIG => "pass long arguments in a file",
+        _ => "try it on that machine",
+    }
+}

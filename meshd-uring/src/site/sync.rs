@@ -1,0 +1,182 @@
+//! Copying a directory to a member: only what changed, and nothing that `.gitignore` names.
+//!
+//! The copy lives in the member's state directory, so no file of the user's is ever replaced.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::control::message;
+use crate::worker::{Task, read_report};
+
+/// Files, links and directories in one copy.
+const MAX_SYNC_FILES: usize = 1_000_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Kind {
+    Directory,
+    Link(OsString),
+    File { len: u64, modified: SystemTime, mode: u32 },
+}
+
+impl Kind {
+    /// `None` for a socket, a device or a pipe.
+    fn of(path: &Path) -> io::Result<Option<Self>> {
+        let it = fs::symlink_metadata(path)?;
+        Ok(match it.file_type() {
+            kind if kind.is_dir() => Some(Self::Directory),
+            kind if kind.is_symlink() => Some(Self::Link(fs::read_link(path)?.into())),
+            kind if kind.is_file() => Some(Self::File {
+                len: it.len(),
+                modified: it.modified()?,
+                mode: it.mode() & 0o777,
+            }),
+            _ => None,
+        })
+    }
+}
+
+/// A directory as it was at one moment. Parents come before what they hold.
+pub(crate) struct Listing {
+    root: PathBuf,
+    entries: Vec<(OsString, Kind)>,
+}
+
+impl Listing {
+    /// What `.gitignore` files leave of `root`, in a repository or not.
+    pub(crate) fn of(root: &Path) -> Result<Self> {
+        let mut walk = ignore::WalkBuilder::new(root);
+        let in_repository = root.ancestors().any(|place| place.join(".git").exists());
+        walk.hidden(false).ignore(false).git_global(false).require_git(in_repository);
+        walk.parents(in_repository).filter_entry(|entry| entry.file_name() != ".git");
+        let mut entries = Vec::new();
+        for entry in walk.build().skip(1) {
+            let path = entry.context("cannot list what to copy; put it in .gitignore")?.into_path();
+            entries.extend(
+                Kind::of(&path)?
+                    .zip(path.strip_prefix(root).ok())
+                    .map(|(kind, path)| (path.into(), kind)),
+            );
+            ensure!(
+                entries.len() <= MAX_SYNC_FILES,
+                "{root:?} has over {MAX_SYNC_FILES} files (MAX_SYNC_FILES); put some in .gitignore"
+            );
+        }
+        Ok(Self { root: root.into(), entries })
+    }
+
+    /// The same for every run from this directory of this machine.
+    pub(crate) fn copy_name(&self) -> String {
+        let source =
+            [crate::roster::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
+        hex::encode(&ring::digest::digest(&ring::digest::SHA256, &source).as_ref()[..8])
+    }
+
+    /// Brings the copy called `name` up to date, through a new worker. Returns where it is.
+    pub(crate) fn send(&self, name: &str, worker: &UnixStream) -> Result<OsString> {
+        let mut to = BufWriter::new(worker);
+        let sent = (|| -> Result<()> {
+            message::write(&mut to, &Task::Sync(name.into()))?;
+            self.entries.iter().try_for_each(|entry| message::write(&mut to, &Some(entry)))?;
+            message::write(&mut to, &None::<()>)?;
+            to.flush()?;
+            // A bit for each entry.
+            let mut wanted = vec![0u8; self.entries.len().div_ceil(8)];
+            read_report::<()>(worker)?;
+            (&mut &*worker).read_exact(&mut wanted)?;
+            for (index, (path, kind)) in self.entries.iter().enumerate() {
+                if let (Kind::File { len, .. }, 1) = (kind, wanted[index / 8] >> (index % 8) & 1) {
+                    let path = self.root.join(path);
+                    let file =
+                        File::open(&path).with_context(|| format!("cannot read {path:?}"))?;
+                    let copied = io::copy(&mut file.take(*len), &mut to)?;
+                    ensure!(copied == *len, "{path:?} changed while it was copied; run it again");
+                }
+            }
+            Ok(to.flush()?)
+        })();
+        let is_hang_up = |error: &anyhow::Error| {
+            error
+                .downcast_ref()
+                .is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe)
+        };
+        match sent {
+            Err(error) if !is_hang_up(&error) => Err(error),
+            // A worker that hung up has said why.
+            _ => read_report(worker),
+        }
+    }
+}
+
+/// The worker's side. `place` holds the copy, and the list of what was sent. Files that the
+/// user's programs made in the copy are not on that list, and so stay.
+pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
+    let (mut from, mut entries) = (BufReader::new(stream), Vec::<(OsString, Kind)>::new());
+    while let Some(entry) = message::read(&mut from)? {
+        entries.push(entry);
+    }
+    let (copy, list) = (place.join("files"), place.join("list"));
+    crate::run_dir::make_private(&copy)?;
+    let lock = File::create(place.join("lock"))?;
+    lock.lock()?;
+
+    let paths: BTreeSet<_> = entries.iter().map(|(path, _)| path.as_bytes()).collect();
+    let before = fs::read(&list).unwrap_or_default();
+    for gone in
+        before.rsplit(|&byte| byte == 0).filter(|path| !path.is_empty() && !paths.contains(path))
+    {
+        let gone = copy.join(std::ffi::OsStr::from_bytes(gone));
+        let _ = fs::remove_file(&gone).or_else(|_| fs::remove_dir(&gone));
+    }
+    fs::write(&list, Vec::from_iter(paths).join(&0))?;
+
+    let (mut wanted, mut files) = (vec![0u8; entries.len().div_ceil(8)], Vec::new());
+    for (index, (path, kind)) in entries.iter().enumerate() {
+        let path = copy.join(path);
+        let there = Kind::of(&path).ok().flatten();
+        if there.as_ref() == Some(kind) {
+            continue;
+        }
+        let made = match (there, kind) {
+            (Some(Kind::Directory), _) => fs::remove_dir_all(&path),
+            (None, _) | (_, Kind::File { .. }) => Ok(()),
+            _ => fs::remove_file(&path),
+        };
+        let made = made.and_then(|()| match kind {
+            Kind::Directory => fs::create_dir(&path),
+            Kind::Link(target) => std::os::unix::fs::symlink(target, &path),
+            &Kind::File { len, modified, mode } => {
+                wanted[index / 8] |= 1 << (index % 8);
+                files.push((path.clone(), len, modified, mode));
+                Ok(())
+            }
+        });
+        made.with_context(|| format!("cannot make {path:?}"))?;
+    }
+    message::write(stream, &Ok::<_, ()>(()))?;
+    (&mut &*stream).write_all(&wanted)?;
+
+    for (path, len, modified, mode) in files {
+        // By a rename, since a running job may have the old one open.
+        let mut write = || -> io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(place)?;
+            if io::copy(&mut from.by_ref().take(len), &mut file)? < len {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            file.as_file().set_permissions(Permissions::from_mode(mode))?;
+            file.as_file().set_modified(modified)?;
+            Ok(file.persist(&path).map(drop)?)
+        };
+        write().with_context(|| format!("cannot write {path:?}"))?;
+    }
+    Ok(copy.into())
+}

@@ -1,0 +1,50 @@
+//! Detached jobs, and the commands that look after them.
+
+use super::{LINGER, fleet};
+use crate::process::{Process, eventually, run};
+
+#[test]
+fn a_detached_job_keeps_its_output_and_its_exit_code() {
+    let mut fleet = fleet(2);
+    let script =
+        "echo early; until [ -e go ]; do sleep 0.01; done; echo late; echo oops >&2; exit 6";
+    let id = run(&mut fleet.script("--detach --name train --hosts 1 -n 1", script)).success();
+    let job = fleet.json("jobs train");
+    assert_eq!((job["id"].as_str(), job["state"].as_str()), (Some(id.trim()), Some("running")));
+
+    let mut follower = Process::start(fleet.mesh(1).args(["logs", "-f", id.trim()]));
+    eventually("its first line", || (follower.stdout_bytes() == b"early\n").then_some(()));
+    std::fs::write(fleet.work().join("go"), "").unwrap();
+    let followed = follower.wait();
+    assert!(followed.stderr.starts_with("oops\n") && followed.stderr.contains("exited with 6"));
+    assert_eq!(followed.success(), "early\nlate\n");
+
+    fleet.start(0, &[]);
+    fleet.await_states(0, &["up", "up"]);
+    assert_eq!(fleet.json("jobs")[0]["exit_code"], 6);
+    assert_eq!(run(&mut fleet.call("logs train")).success(), "early\nlate\n");
+}
+
+#[test]
+fn any_member_kills_a_job_by_its_id_or_its_own_name() {
+    let fleet = fleet(2);
+    let ids = [(); 2].map(|()| run(&mut fleet.script("--detach --per-node 1", LINGER)).success());
+    fleet.await_lines("pids", 8);
+    fleet.await_lines("places", 4);
+    run(&mut fleet.call("kill sh")).refusal(1, &[ids[0].trim(), ids[1].trim()]);
+    run(fleet.mesh(1).args(["kill", ids[0].trim()])).success();
+    run(fleet.mesh(1).args(["kill", "sh"])).success();
+    assert!(fleet.is_clear());
+    assert_eq!(fleet.json("jobs sh")["state"], "killed");
+    run(&mut fleet.call("kill nobody")).refusal(1, &["mesh jobs"]);
+}
+
+#[test]
+fn old_records_go_and_names_stay_text() {
+    let fleet = fleet(1);
+    (0..52).for_each(|_| drop(run(&mut fleet.call("run -n 1 true")).success()));
+    run(fleet.call("run -n 1 --name").args(["\x1b[2J\n", "true"])).success();
+    let table = run(&mut fleet.call("jobs")).success();
+    assert!(table.lines().count() == 51 && !table.contains('\x1b'), "{table}");
+    run(&mut fleet.call("logs true")).refusal(1, &["--detach"]);
+}

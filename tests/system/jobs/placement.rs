@@ -1,0 +1,111 @@
+//! Which ranks go where, and when.
+
+use serde_json::json;
+
+use super::fleet;
+use crate::process::{Process, eventually, mesh, run};
+
+const WHERE: &str = "echo $MESH_RANK/$MESH_SIZE $MESH_MEMBER.$MESH_LOCAL_RANK";
+
+#[test]
+fn ranks_go_by_slot_by_node_or_as_listed() {
+    let fleet = fleet(3);
+    let places = |flags: &str| fleet.lines(flags, WHERE).join(", ");
+    assert_eq!(places("-n 3"), "0/3 0.0, 1/3 0.1, 2/3 1.0");
+    assert_eq!(places("-n 4 --map-by node"), "0/4 0.0, 1/4 1.0, 2/4 2.0, 3/4 0.1");
+    assert_eq!(places("--per-node 1"), "0/3 0.0, 1/3 1.0, 2/3 2.0");
+    assert_eq!(places("--hosts 2:1,0"), "0/3 2.0, 1/3 0.0, 2/3 0.1");
+    assert_eq!(places("-n 3 --hosts 1 --oversubscribe"), "0/3 1.0, 1/3 1.1, 2/3 1.2");
+    let [first, second] = [2, 1].map(|id| fleet.ports[id].address);
+    let hostfile = format!("# ours\r\n{first}\r\n\r\n{second} slots=1\r\n{first}\r\n");
+    std::fs::write(fleet.work().join("hosts"), hostfile).unwrap();
+    assert_eq!(places("--hostfile hosts"), "0/3 2.0, 1/3 2.1, 2/3 1.0");
+}
+
+#[test]
+fn a_dry_run_maps_several_programs_on_part_of_the_fleet() {
+    let fleet = fleet(3);
+    let words = "run --dry-run --json --hosts 2,1 -n 1 touch a : -n 2 -x A^=b touch b";
+    let job: serde_json::Value =
+        serde_json::from_str(&run(&mut fleet.call(words)).success()).unwrap();
+    assert_eq!((&job["size"], &job["universe_size"]), (&json!(3), &json!(4)));
+    assert_eq!(
+        (&job["tasks_per_node"], &job["packed_map"]),
+        (&json!([2, 1]), &json!("(vector,(0,1,2),(1,1,1))"))
+    );
+    assert_eq!(
+        job["apps"][1],
+        json!({"index": 1, "size": 2, "offset": 1, "leader": 1, "command": ["touch", "b"]})
+    );
+    let last =
+        ["node", "member", "local_rank", "app"].map(|key| job["ranks"][2][key].as_u64().unwrap());
+    assert_eq!(last, [1, 1, 0, 1]);
+    let edit = json!({"owner": "app 1", "scope": "sent", "key": "prepend", "value": {"name": "A", "value": "b"}});
+    assert!(job["attributes"].as_array().unwrap().contains(&edit), "{job}");
+    assert_eq!(std::fs::read_dir(fleet.work()).unwrap().count(), 0);
+
+    let mut both = fleet.script("-n 1", "echo $MESH_RANK $MESH_APP a$A");
+    both.args([":", "-n", "2", "-x", "A=1", "sh", "-c", "echo $MESH_RANK $MESH_APP b$A"]);
+    assert_eq!(super::sorted(&run(&mut both).success()), ["0 0 a", "1 1 b1", "2 1 b1"]);
+}
+
+#[test]
+fn a_job_that_does_not_fit_yet_waits_and_says_for_what() {
+    let fleet = fleet(2);
+    let _first = fleet.linger(3, "--name first");
+    let mut second = Process::start(&mut fleet.script("-n 2 --name second", "echo $MESH_MEMBER"));
+    eventually("a reason", || second.stderr().contains("waiting for slots").then_some(()));
+    assert_eq!(fleet.json("jobs second")["state"], "waiting");
+    assert_eq!(fleet.lines("-n 1", "echo $MESH_MEMBER $OMPI_COMM_WORLD_NODE_RANK"), ["1 1"]);
+    run(&mut fleet.call("kill first")).success();
+    assert_eq!(second.wait().success().lines().count(), 2);
+}
+
+#[test]
+fn a_drained_member_takes_nothing_even_after_a_restart() {
+    let mut fleet = fleet(2);
+    run(&mut fleet.call("drain 1")).success();
+    fleet.start(1, &["--slots=2"]);
+    eventually("the mark", || {
+        run(&mut fleet.call("jobs")).stdout.contains("is drained").then_some(())
+    });
+    fleet.await_states(0, &["up", "up"]);
+    assert_eq!(fleet.lines("", "echo $MESH_MEMBER"), ["0", "0"]);
+    run(&mut fleet.call("run --hosts 1 true")).refusal(1, &["member 1", "drained"]);
+    run(&mut fleet.call("drain 1 --undo")).success();
+    assert_eq!(fleet.lines("", "echo $MESH_MEMBER").len(), 4);
+}
+
+#[test]
+fn bound_ranks_get_cores_of_their_own() {
+    let cores = std::thread::available_parallelism().unwrap().get().min(2);
+    let mut lists = fleet(1).lines("--bind core", "grep Cpus_allowed_list /proc/self/status");
+    assert!(lists.iter().all(|list| !list.contains(['-', ','])), "{lists:?}");
+    lists.dedup();
+    assert_eq!(lists.len(), cores);
+}
+
+#[test]
+fn what_cannot_work_is_refused_in_one_line() {
+    let fleet = fleet(2);
+    for (words, code, cause) in [
+        ("-n 5 true", 1, "--oversubscribe"),
+        ("-n 99999 true", 2, "MAX_RANKS"),
+        ("-n 0 true", 2, "--np"),
+        ("--hosts nowhere true", 2, "nowhere is no member"),
+        ("--gpus 1 true", 1, "no GPU"),
+        ("--gpu-mem 40 true", 2, "unit"),
+        ("--min-nodes 3 true", 1, "--min-nodes"),
+        ("-n 1 --stdin 1 true", 1, "--stdin"),
+        ("-x NOT_SET_ANYWHERE true", 2, "not set here"),
+        ("true : -n 1 true", 2, "-n for the first"),
+        ("-n 1 true : true", 2, "--np"),
+        ("--sync nowhere true", 2, "no directory"),
+        ("--hosts 1 no-such-program", 1, "member 1"),
+        ("--detach ./no-such-program", 1, "work/./no-such-program"),
+        ("--cwd /no/such/place true", 1, "/no/such/place"),
+    ] {
+        run(&mut fleet.call(&format!("run {words}"))).refusal(code, &[cause]);
+    }
+    run(mesh().args(["--local", "1", "run", "--detach", "true"])).refusal(2, &["mesh up"]);
+}

@@ -1,0 +1,87 @@
+//! Standard input, output and error.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::process::Stdio;
+
+use super::fleet;
+use crate::process::{Process, eventually, run};
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(7);
+    std::iter::repeat_with(|| random.u8(..)).take(len).collect()
+}
+
+#[test]
+fn long_lines_from_many_ranks_stay_whole_with_one_tag() {
+    let script =
+        "for i in 1 2 3; do head -c 300000 /dev/zero | tr '\\0' $RANK; echo; done; printf end";
+    let output = run(&mut fleet(2).script("--tag -n 8 --oversubscribe", script)).success();
+    let expected = (0..8).flat_map(|rank| {
+        let long = format!("[{rank}] {}", rank.to_string().repeat(300_000));
+        [long.clone(), long.clone(), long, format!("[{rank}] end")]
+    });
+    assert!(super::sorted(&output).into_iter().eq(expected));
+}
+
+#[test]
+fn binary_input_comes_back_whole_from_another_member() {
+    let (fleet, bytes) = (fleet(2), noise(5 << 20));
+    fs::write(fleet.work().join("in"), &bytes).unwrap();
+    let fed = |flags, script| {
+        let input = File::open(fleet.work().join("in")).unwrap();
+        let mut job = Process::start(fleet.script(flags, script).stdin(input));
+        assert_eq!(job.wait_for_code(), Some(0), "{}", job.stderr());
+        job.stdout_bytes()
+    };
+    assert!(fed("--stdin 3", "cat") == bytes);
+    assert_eq!(fed("--stdin none", "cat"), b"");
+    // One that stops reading holds nobody up.
+    assert_eq!(
+        fed("--stdin all", "[ $RANK = 2 ] || { cmp - in && echo same; }"),
+        b"same\n".repeat(3)
+    );
+}
+
+#[test]
+fn a_reader_that_stalls_holds_the_rank_up_and_one_that_leaves_ends_the_job() {
+    let fleet = fleet(2);
+    let mut job = fleet.script("--hosts 1 -n 1", "echo $$ > pid; exec yes");
+    let mut job = job.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let rank = fleet.pid_in("pid");
+    let written = || {
+        let counts = fs::read_to_string(format!("/proc/{rank}/io")).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse::<usize>().ok()).unwrap()
+    };
+    let mut bytes = vec![0; 20 << 20];
+    job.stdout.as_mut().unwrap().read_exact(&mut bytes).unwrap();
+    assert!(bytes.chunks(2).all(|pair| pair == b"y\n"));
+    // The launcher still answers, and all the while the rank gets no further ahead.
+    for _ in 0..5 {
+        assert_eq!(fleet.json("jobs sh")["state"], "running");
+        assert!(written() < bytes.len() + (4 << 20));
+    }
+    job.stdout = None;
+    assert_eq!(eventually("its end", || job.try_wait().unwrap()).code(), Some(1));
+    assert!(!crate::process::is_running(rank));
+}
+
+#[test]
+fn a_prompt_shows_before_its_line_ends() {
+    let fleet = fleet(1);
+    let job = Process::start(&mut fleet.script("-n 1", "printf 'name? '; sleep 600"));
+    eventually("the prompt", || (job.stdout_bytes() == b"name? ").then_some(()));
+}
+
+#[test]
+fn more_ranks_start_than_the_soft_limit_has_descriptors_for() {
+    let mut fleet = crate::fleet::Fleet::new(1);
+    let (daemon, mut limited) = (fleet.daemon(0, &[]), std::process::Command::new("sh"));
+    limited
+        .args(["-c", "ulimit -Sn 100; exec \"$@\"", "sh"])
+        .arg(daemon.get_program())
+        .args(daemon.get_args());
+    fleet.start_as(0, limited.env("CUDA_VISIBLE_DEVICES", ""));
+    fleet.await_states(0, &["up"]);
+    assert_eq!(fleet.lines("-n 200 --oversubscribe --stdin all", "cat; ulimit -n"), ["100"; 200]);
+}

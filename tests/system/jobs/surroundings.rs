@@ -1,0 +1,100 @@
+//! A rank's variables, arguments and files.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+
+use super::{fleet, sorted};
+use crate::process::run;
+
+#[test]
+fn ranks_get_the_callers_variables_less_its_machines() {
+    let fleet = fleet(2);
+    let flags = "--hosts 1 -n 1 -x DISPLAY -x A^=front -x A+=back -x B=a=b";
+    let mut job = fleet.script(flags, "echo $KEPT $DISPLAY,$SSH_TTY,$SLURM_PROCID $A $B $MESH_DIR; printf %s \"$RAW\" | od -An -tx1");
+    job.envs([
+        ("KEPT", "k"),
+        ("DISPLAY", ":1"),
+        ("SSH_TTY", "t"),
+        ("SLURM_PROCID", "9"),
+        ("A", "mid"),
+    ]);
+    let output = run(job.env("RAW", std::ffi::OsStr::from_bytes(b"\xff\n"))).success();
+    assert_eq!(output, format!("k :1,, front:mid:back a=b {}\n ff 0a\n", fleet.dir(1).display()));
+}
+
+#[test]
+fn ranks_are_told_what_torchrun_would_tell_them() {
+    let fleet = fleet(2);
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE {node_rank} \
+                  {master_addr} $MASTER_ADDR $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME $OMP_NUM_THREADS. {other}";
+    let mut job = fleet.script("-n 3", script);
+    let output = run(job.env("NCCL_SOCKET_IFNAME", "ib0").env_remove("OMP_NUM_THREADS")).success();
+    let expected = [("0/3 0/2 0/2 0", "1"), ("1/3 1/2 0/2 0", "1"), ("2/3 0/1 1/2 1", "")];
+    let expected = expected
+        .map(|(place, threads)| format!("{place} 127.0.0.1 127.0.0.1 lo ib0 {threads}. {{other}}"));
+    assert_eq!(sorted(&output), expected);
+    let ports = fleet.lines("", "echo $MASTER_PORT");
+    assert!(ports.iter().all(|port| *port == ports[0] && port.parse::<u16>().unwrap() > 0));
+}
+
+#[test]
+fn a_setup_line_prepares_only_its_own_host() {
+    let fleet = fleet(2);
+    fs::create_dir(fleet.work().join("bin")).unwrap();
+    symlink("/bin/sh", fleet.work().join("bin/ours")).unwrap();
+    fs::write(fleet.work().join("activate"), "echo noise; export WHO=set PATH=$PWD/bin:$PATH")
+        .unwrap();
+    let with = |hosts: &str, words: &str| {
+        fs::write(fleet.work().join("hosts"), hosts).unwrap();
+        run(&mut fleet.call(&format!("run --hostfile hosts --per-node 1 {words}")))
+    };
+    let hosts = "0\n1 setup=\"source ./activate\"";
+    assert_eq!(sorted(&with(hosts, "-x WHO+=x printenv WHO").success()), ["set:x", "x"]);
+    with(hosts, "ours -c true").refusal(1, &["member 0", "\"ours\" is not on the PATH"]);
+    with("1 setup='source nothing'", "true")
+        .refusal(1, &["member 1", "setup=", "nothing: No such file"]);
+}
+
+#[test]
+fn sync_copies_what_changed_and_keeps_what_the_job_made() {
+    let fleet = fleet(2);
+    let write = |name: &str, text: &str| {
+        let path = fleet.work().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    };
+    for (name, text) in [
+        (".gitignore", "*.big\r\nout/\r\n"),
+        ("a.big", ""),
+        ("sub/same", "1"),
+        ("sub/edited", "1"),
+        ("gone/file", ""),
+        ("turns", ""),
+    ] {
+        write(name, text);
+    }
+    write("go", "#!/bin/sh\nmkdir -p out; echo >> out/runs; pwd");
+    fs::set_permissions(fleet.work().join("go"), fs::Permissions::from_mode(0o755)).unwrap();
+    symlink("sub/same", fleet.work().join("link")).unwrap();
+    let go = || {
+        std::path::PathBuf::from(
+            run(&mut fleet.call("run --hosts 1 -n 1 --sync . ./go")).success().trim(),
+        )
+    };
+    let copy = go();
+    assert!(copy.starts_with(fleet.state_dir(1)) && !copy.join("a.big").exists());
+    let inode = || fs::metadata(copy.join("link")).unwrap().ino();
+    let before = inode();
+
+    write("sub/edited", "22");
+    fs::remove_dir_all(fleet.work().join("gone")).unwrap();
+    fs::remove_file(fleet.work().join("turns")).unwrap();
+    write("turns/into a directory", "3");
+    assert_eq!((go(), inode(), copy.join("gone").exists()), (copy.clone(), before, false));
+    let texts = ["sub/edited", "turns/into a directory", "out/runs"]
+        .map(|name| fs::read_to_string(copy.join(name)).unwrap());
+    assert_eq!(texts, ["22", "3", "\n\n"]);
+    let mut below = fleet.call("run --per-node 1 --sync .. cat edited");
+    assert_eq!(run(below.current_dir(fleet.work().join("sub"))).success(), "2222");
+}
