@@ -13,7 +13,8 @@ import torch.distributed as dist  # noqa: E402
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 model = torch.nn.Linear(1, 1, bias=False)
-torch.nn.parallel.DistributedDataParallel(model)(torch.tensor([rank + 1.0])).backward()
+shared = torch.nn.parallel.DistributedDataParallel(model)
+shared(torch.tensor([rank + 1.0])).backward()
 print(f"rank {rank} of {size}, gradient {model.weight.grad.item()}", flush=True)
 while endless:
     dist.all_reduce(torch.ones(1))
