@@ -19,6 +19,7 @@ mod member;
 mod membership;
 mod operation;
 pub mod port;
+pub mod queue;
 #[doc(hidden)]
 pub mod secure;
 pub mod status;

@@ -34,6 +34,8 @@ mod daemon;
 #[cfg(all(feature = "commands", any(test, fuzzing)))]
 pub mod decoders;
 mod error;
+#[cfg(feature = "commands")]
+mod feeder;
 #[doc(hidden)]
 pub mod harness;
 mod hosts;
@@ -51,6 +53,7 @@ mod predecessor;
 mod probe;
 #[cfg(feature = "commands")]
 mod process;
+pub mod queue;
 mod random;
 #[cfg(feature = "commands")]
 mod resident;

@@ -97,7 +97,7 @@ class Fleet:
         if not any(flag.startswith("--dead-time") for flag in flags):
             usual.append("--dead-time=300s")
         self.daemons = [
-            processes.start(*usual, f"--id={member}", f"--dir={dir}")
+            processes.start(*usual, f"--id={member}", f"--dir={dir}", f"--state-dir={dir}-state")
             for member, dir in enumerate(self.dirs)
         ]
         for member in range(size):

@@ -17,4 +17,5 @@ mod ports;
 mod process;
 mod programs;
 mod proxy;
+mod queue;
 mod refusals;

@@ -50,7 +50,9 @@ pub(crate) fn run() -> Result<()> {
 fn installs() -> Result<()> {
     let place = tempfile::tempdir()?;
     let mut install = cargo();
-    install.args(["install", "--debug", "--locked", "--path", "meshd-uring", "--root"]).arg(place.path());
+    install
+        .args(["install", "--debug", "--locked", "--path", "meshd-uring", "--root"])
+        .arg(place.path());
     shell::run(&mut install)?;
     std::fs::copy(root().join("tests/data/digits.csv"), place.path().join("digits.csv"))?;
     let installed = |name| {

@@ -85,6 +85,9 @@ typedef struct meshd_port meshd_port;
 // The status block in a daemon's directory, mapped.
 typedef struct meshd_status_block meshd_status_block;
 
+// Takes the tasks of one app from this member's queue, one at a time.
+typedef struct meshd_worker meshd_worker;
+
 // What a participant declares when it joins. Fields that are not set must be zero.
 typedef struct meshd_spec {
     // sizeof(meshd_spec)
@@ -158,6 +161,20 @@ typedef struct meshd_record {
     // The round that its writer gave it.
     uint64_t round;
 } meshd_record;
+
+// A task that a worker holds. It lasts until the worker's next reservation.
+typedef struct meshd_task {
+    // Its index in the array, or its position among the lines or the grid's points, from 1.
+    uint64_t number;
+    // The number that ends its batch's id.
+    uint32_t batch;
+    // From 1.
+    uint32_t attempt;
+    // That index in decimal, its line, or its point as NAME=VALUE words, as a string.
+    const char *input;
+    // Without the NUL.
+    size_t input_len;
+} meshd_task;
 
 // What this member knows of one member, itself included.
 typedef struct meshd_member_record {
@@ -387,6 +404,25 @@ enum meshd_code meshd_port_read(struct meshd_port *port,
 // Waits for a record or, at the writer's end, for room. A negative time has no bound. It is
 // MESHD_CLOSED once the port's maker is done and no record is left.
 enum meshd_code meshd_port_wait(struct meshd_port *port, int64_t nanoseconds);
+
+// For the tasks that are submitted with --app APP. It sets *worker, to NULL on failure. dir may be
+// NULL, as in a spec.
+enum meshd_code meshd_worker_open(const char *dir, const char *app, struct meshd_worker **worker);
+
+// Frees the worker, which may be NULL. A task that it holds runs again.
+void meshd_worker_close(struct meshd_worker *worker);
+
+// Waits for a task, and sets *task. A negative time has no bound. After MESHD_NO_DAEMON it may be
+// called again.
+enum meshd_code meshd_worker_reserve(struct meshd_worker *worker,
+                                     int64_t nanoseconds,
+                                     const struct meshd_task **task);
+
+// Gives the result of the task that it holds, with 0 for success. With a len of 0, output may be NULL.
+enum meshd_code meshd_worker_complete(struct meshd_worker *worker,
+                                      uint8_t exit_code,
+                                      const void *output,
+                                      size_t len);
 
 // Maps and verifies the status block in dir, and sets *block, to NULL on failure. dir may be NULL,
 // as in a spec.

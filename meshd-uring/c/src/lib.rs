@@ -6,6 +6,7 @@
 mod error;
 mod group;
 mod port;
+mod queue;
 mod spec;
 mod status;
 

@@ -13,6 +13,7 @@ from meshd._errors import (
 from meshd._group import Entry, Group
 from meshd._native import Outcome
 from meshd._port import Port, PortCounts, Record
+from meshd._queue import Task, Worker
 from meshd._status import GroupStatus, MemberStatus, Status, Tail, status
 
 __all__ = [
@@ -33,7 +34,9 @@ __all__ = [
     "SetupError",
     "Status",
     "Tail",
+    "Task",
     "TimedOutError",
+    "Worker",
     "status",
 ]
 

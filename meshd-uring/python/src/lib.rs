@@ -6,6 +6,7 @@ mod error;
 mod outcome;
 mod participant;
 mod port;
+mod queue;
 mod region;
 mod round;
 mod status;
@@ -24,6 +25,8 @@ mod _native {
     use crate::participant::Participant;
     #[pymodule_export]
     use crate::port::Port;
+    #[pymodule_export]
+    use crate::queue::Worker;
     #[pymodule_export]
     use crate::status::read_status;
 }

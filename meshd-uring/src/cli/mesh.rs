@@ -7,7 +7,7 @@ use clap::{Parser, Subcommand};
 
 use super::fleet::Target;
 use super::{
-    bench, events, jobs, local, port, print, program, run, status, trace, wrong_arguments,
+    bench, events, jobs, local, port, print, program, queue, run, status, trace, wrong_arguments,
     wrong_call,
 };
 use crate::control::Daemon;
@@ -96,6 +96,9 @@ enum Command {
         #[arg(long)]
         undo: bool,
     },
+    /// The durable work queue
+    #[command(subcommand)]
+    Queue(queue::Command),
     /// Resident programs
     #[command(subcommand)]
     Program(Box<program::Command>),
@@ -148,6 +151,7 @@ pub(super) fn main() -> Result<()> {
         Command::Logs { job, follow } => jobs::logs(&target, &job, follow),
         Command::Kill { job } => jobs::kill(&target, &job),
         Command::Drain { host, undo } => jobs::drain(&target, &host, undo),
+        Command::Queue(command) => queue::main(&target, command),
         Command::Program(command) => program::main(&target, *command),
         Command::Bench(Bench::Rounds(arguments)) => bench::run(&target, &arguments),
     }

@@ -9,6 +9,7 @@ mod local;
 mod mesh;
 mod port;
 mod program;
+mod queue;
 mod run;
 mod site;
 mod status;
@@ -23,7 +24,7 @@ use clap::error::ErrorKind;
 use mesh_core::limits::MAX_PERIOD;
 
 use crate::user_text::printable;
-use crate::{probe, process, worker};
+use crate::{feeder, probe, process, worker};
 
 /// The `main` of `mesh`.
 pub fn mesh_main() -> ExitCode {
@@ -61,6 +62,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::DAEMON) => daemon::main,
         Some(process::WORKER) => worker::main,
         Some(process::RUNNER) => worker::program::runner_main,
+        Some(process::FEEDER) => feeder::main,
         Some(process::PROBE) => probe::main,
         _ => usual,
     };

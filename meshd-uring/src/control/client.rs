@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv, sockopt};
 use serde::de::DeserializeOwned;
 
-use super::{Attachment, Demand, Event, Grant, Presence, Request, Status, Stock, message};
+use super::{Attachment, Demand, Event, Grant, Holder, Presence, Request, Status, Stock, message};
 use crate::mailbox;
 use crate::port::Shape;
 use crate::run_dir::{self, CONTROL};
@@ -106,7 +106,13 @@ impl Daemon {
     }
 
     pub(crate) fn stock(&self) -> Result<Stock> {
-        self.answer(&self.ask(&Request::Stock)?)
+        self.stock_within(PATIENCE)
+    }
+
+    pub(crate) fn stock_within(&self, patience: Duration) -> Result<Stock> {
+        let socket = self.ask(&Request::Stock)?;
+        socket.set_read_timeout(Some(patience))?;
+        self.answer(&socket)
     }
 
     /// The grant lasts as long as the socket.
@@ -116,8 +122,8 @@ impl Daemon {
     }
 
     /// The claim lasts as long as the socket.
-    pub(crate) fn claim(&self) -> Result<UnixStream> {
-        let socket = self.ask(&Request::Claim)?;
+    pub(crate) fn claim(&self, holder: Holder) -> Result<UnixStream> {
+        let socket = self.ask(&Request::Claim(holder))?;
         self.answer::<()>(&socket).map(|()| socket)
     }
 

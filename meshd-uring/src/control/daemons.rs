@@ -26,6 +26,11 @@ impl Daemons {
         Self { all: all.into(), last_to_answer: Arc::default(), is_private }
     }
 
+    /// Nobody starts a private fleet's daemon again.
+    pub(crate) fn may_return(&self, member: MemberId) -> bool {
+        !self.is_private || self.nearest(member).is_alive()
+    }
+
     /// Whether all were stopped on purpose. A killed daemon leaves its socket.
     pub(crate) fn were_stopped(&self) -> bool {
         !self.all.iter().any(|daemon| daemon.dir.join(crate::run_dir::CONTROL).exists())

@@ -12,6 +12,8 @@ use serde::de::DeserializeOwned;
 
 /// Tables do not go in messages but after them, raw.
 const MAX_LEN: usize = 256 << 10;
+/// More than the arguments and variables that a kernel takes.
+const MAX_BLOCK: usize = 16 << 20;
 
 pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     let json = serde_json::to_vec(message).expect("our messages have string keys");
@@ -23,16 +25,30 @@ pub(crate) fn write(mut to: impl Write, message: &impl Serialize) -> io::Result<
 }
 
 /// Reads nothing past the message.
-pub(crate) fn read<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {
+pub(crate) fn read<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
+    let json = read_up_to(MAX_LEN, from)?;
+    serde_json::from_slice(&json).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Raw bytes behind their length.
+pub(crate) fn write_block(mut to: impl Write, bytes: &[u8]) -> io::Result<()> {
+    to.write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
+    to.write_all(bytes)
+}
+
+pub(crate) fn read_block(from: impl Read) -> io::Result<Vec<u8>> {
+    read_up_to(MAX_BLOCK, from)
+}
+
+fn read_up_to(most: usize, mut from: impl Read) -> io::Result<Vec<u8>> {
     let mut len = [0; 4];
     from.read_exact(&mut len)?;
     let len = u32::from_le_bytes(len) as usize;
-    if len > MAX_LEN {
+    if len > most {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the message is too long"));
     }
-    let mut json = vec![0; len];
-    from.read_exact(&mut json)?;
-    serde_json::from_slice(&json).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+    let mut bytes = vec![0; len];
+    from.read_exact(&mut bytes).map(|()| bytes)
 }
 
 /// For a short message, with a descriptor. It fails rather than wait for room.

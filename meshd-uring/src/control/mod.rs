@@ -49,8 +49,9 @@ pub(crate) enum Request {
     Stock,
     /// Answered with a [`Grant`] if all of it is free. That is the client's until it hangs up.
     Reserve(Demand),
-    /// Until the client hangs up, tasks are granted nothing.
-    Claim,
+    /// Until the client hangs up, tasks are granted nothing: no task for a job's claim, and for
+    /// a task's only those that have one too.
+    Claim(Holder),
     /// Answered with a `Placement` on that many SMs, or on all that are free. They are the
     /// client's until it hangs up.
     Lease { sms: Option<u32> },

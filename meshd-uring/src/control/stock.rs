@@ -25,7 +25,7 @@ pub(crate) enum Holder {
     Job,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stock {
     pub member: usize,
     pub slots: u32,
@@ -49,6 +49,8 @@ pub(crate) struct Demand {
     pub gpus: u32,
     pub least_gpu: LeastGpu,
     pub binds: bool,
+    /// It does not give way to the claims of tasks.
+    pub has_claim: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ use super::ports::PortEnd;
 use super::relay::Relay;
 use crate::control::{Attachment, Event, Grant, Holder, Request, Status, Stock, message};
 use crate::links::Tag;
+use crate::queue::door;
 use crate::ring::{Done, Socket};
 use crate::slab;
 use crate::streams::{MAX_STREAMS, Stream};
@@ -36,7 +37,7 @@ pub(super) enum Purpose {
     Relay(Relay),
     Lease(Vec<u32>),
     Grant(Holder, Grant),
-    Claim,
+    Claim(Holder),
     Attached(Box<Attached>),
     /// It is sent the visitors to this name.
     Service(String),
@@ -210,17 +211,20 @@ impl Daemon {
                 Ok(self.conclude(socket, stock))
             }
             Request::Reserve(demand) => {
-                let mut clients = self.clients.iter().flatten();
-                let gives_way = demand.holder == Holder::Task
-                    && clients.any(|it| matches!(it.purpose, Purpose::Claim));
+                let goes_first = |client: &Client| match client.purpose {
+                    Purpose::Claim(holder) => holder == Holder::Job || !demand.has_claim,
+                    _ => false,
+                };
+                let gives_way =
+                    demand.holder == Holder::Task && self.clients.iter().flatten().any(goes_first);
                 let grant =
                     if gives_way { None } else { self.slots.lend(&demand, self.leases.resident()) };
                 self.answer(socket, &grant);
                 Ok(grant.map_or(Purpose::Answered, |grant| Purpose::Grant(demand.holder, grant)))
             }
-            Request::Claim => {
+            Request::Claim(holder) => {
                 self.answer(socket, ());
-                Ok(Purpose::Claim)
+                Ok(Purpose::Claim(holder))
             }
             Request::Lease { sms } => {
                 ensure!(
@@ -235,6 +239,9 @@ impl Daemon {
             Request::Serve(name) => self.register(socket, name),
             Request::Visit(name) => {
                 let presence = self.introduce(socket, &name)?;
+                if name == door::SERVICE {
+                    self.workers.keep_feeder()?;
+                }
                 Ok(self.conclude(socket, presence))
             }
             Request::Services => Ok(self.conclude(socket, self.service_names())),

@@ -87,7 +87,8 @@ impl Daemon {
         let ring = &mut engine.links.ring;
         let watched = ring.add(signals.as_fd().try_clone_to_owned()?, Tag::Guest(SIGNALS))?;
         ring.watch(&watched);
-        Ok(Self {
+        let has_queue = resources.state_dir.join(crate::feeder::DATABASE).exists();
+        let mut this = Self {
             control: ControlSocket::bind(&mut engine).with_context(|| {
                 format!("cannot make a socket in {dir:?}; choose another --dir")
             })?,
@@ -102,7 +103,11 @@ impl Daemon {
             workers: Workers::new(std::path::absolute(dir)?, resources.cores),
             upkeep_at: Instant::default(),
             stopping: false,
-        })
+        };
+        if has_queue {
+            this.workers.keep_feeder()?;
+        }
+        Ok(this)
     }
 
     /// Serves until a signal or `mesh down`, and says goodbye.
@@ -131,6 +136,7 @@ impl Daemon {
             if self.engine.now >= self.upkeep_at {
                 self.upkeep_at = self.engine.now + UPKEEP_PERIOD;
                 self.control.keep_up(&mut self.engine);
+                self.workers.keep_up();
             }
         }
     }

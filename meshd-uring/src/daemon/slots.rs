@@ -120,7 +120,15 @@ mod tests {
 
     fn demand(processes: u32, gpus: u32, memory: u64) -> Demand {
         let (holder, least_gpu) = (Holder::Job, LeastGpu { memory, cc: 0 });
-        Demand { holder, processes, oversubscribes: false, gpus, least_gpu, binds: true }
+        Demand {
+            holder,
+            processes,
+            oversubscribes: false,
+            gpus,
+            least_gpu,
+            binds: true,
+            has_claim: false,
+        }
     }
 
     fn ordinals(grant: &Grant) -> Vec<u32> {

@@ -65,11 +65,14 @@ impl Folder {
         let age = SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
         let folder = Self(std::path::absolute(place.join(format!("{age:020}-{job}")))?);
         run_dir::make_private(&folder.0)?;
-        if !is_detached {
-            let old = Self::all_in(&place).into_iter().rev().skip(KEPT);
-            old.filter(|old| old.knock().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
-        }
         Ok(folder)
+    }
+
+    /// Removes the oldest of its kind.
+    pub(super) fn prune(&self) {
+        let place = self.0.parent().filter(|place| place.ends_with(ATTACHED));
+        let old = place.into_iter().flat_map(Self::all_in).rev().skip(KEPT);
+        old.filter(|old| old.knock().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
     }
 
     /// Those in a daemon's directory.

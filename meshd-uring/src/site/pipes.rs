@@ -74,6 +74,11 @@ impl Pipes {
         self.sources.is_empty()
     }
 
+    /// Whether any process may still write to one of its pipes.
+    pub(crate) fn has(&self, owner: u64) -> bool {
+        self.sources.iter().flatten().any(|source| source.owner == owner)
+    }
+
     pub(crate) fn due_at(&self) -> Option<Instant> {
         self.sources.iter().flatten().filter_map(|source| source.release_at).min()
     }

@@ -20,6 +20,12 @@ use crate::worker::{Task, read_report};
 
 /// Files, links and directories in one copy.
 const MAX_SYNC_FILES: usize = 1_000_000;
+const FILES: &str = "files";
+
+/// Where a member keeps the copy of that name.
+pub(crate) fn place(state_dir: &Path, name: &str) -> PathBuf {
+    state_dir.join("sync").join(name)
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Kind {
@@ -58,6 +64,10 @@ impl Listing {
         let in_repository = root.ancestors().any(|place| place.join(".git").exists());
         walk.hidden(false).ignore(false).git_global(false).require_git(in_repository);
         walk.parents(in_repository).filter_entry(|entry| entry.file_name() != ".git");
+        Self::walk(root, &walk)
+    }
+
+    fn walk(root: &Path, walk: &ignore::WalkBuilder) -> Result<Self> {
         let mut entries = Vec::new();
         for entry in walk.build().skip(1) {
             let path = entry.context("cannot list what to copy; put it in .gitignore")?.into_path();
@@ -72,6 +82,12 @@ impl Listing {
             );
         }
         Ok(Self { root: root.into(), entries })
+    }
+
+    /// All of a copy that [`receive`] made there.
+    pub(crate) fn of_copy(place: &Path) -> Result<Self> {
+        let root = place.join(FILES);
+        Self::walk(&root, ignore::WalkBuilder::new(&root).standard_filters(false))
     }
 
     /// The same for every run from this directory of this machine.
@@ -124,7 +140,7 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
     while let Some(entry) = message::read(&mut from)? {
         entries.push(entry);
     }
-    let (copy, list) = (place.join("files"), place.join("list"));
+    let (copy, list) = (place.join(FILES), place.join("list"));
     crate::run_dir::make_private(&copy)?;
     let lock = File::create(place.join("lock"))?;
     lock.lock()?;

@@ -6,7 +6,6 @@ pub(crate) mod program;
 use std::io::{BufReader, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -19,7 +18,7 @@ use crate::job::{folder, shepherd};
 use crate::memory::Shared;
 use crate::resident::Placement;
 use crate::timeline::Recording;
-use crate::{process, site};
+use crate::{feeder, process, site};
 
 /// How long a worker may take over a simple question.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -45,6 +44,14 @@ pub(crate) enum Task {
     /// Take a directory into the copy of this name.
     Sync(String),
     Jobs(folder::Inquiry),
+    /// Hand the stream to the feeder. Unless it `makes` a queue, only if there is one.
+    Queue {
+        makes: bool,
+    },
+    /// Start a queue's tasks.
+    Foreman {
+        grace: Duration,
+    },
 }
 
 /// The other end gets a `Result` whose error is a line of text.
@@ -53,14 +60,19 @@ struct Errand {
     stream: UnixStream,
 }
 
-pub(crate) fn main() -> Result<()> {
+/// A helper's first steps, from the arguments that its daemon gave it.
+pub(crate) fn settle_in() -> Result<Daemon> {
     process::end_with_parent(rustix::process::Signal::KILL)?;
     let mut arguments = std::env::args_os().skip(1);
     let (dir, cores) =
         arguments.next().zip(arguments.next()).context("only a daemon starts this")?;
     process::pin(&serde_json::from_slice::<Vec<u32>>(cores.as_encoded_bytes())?)?;
+    Ok(Daemon { dir: dir.into() })
+}
+
+pub(crate) fn main() -> Result<()> {
     let stream = std::io::stdin().as_fd().try_clone_to_owned()?.into();
-    let errand = Errand { daemon: Daemon { dir: dir.into() }, stream };
+    let errand = Errand { daemon: settle_in()?, stream };
 
     let task =
         message::read(&errand.stream).context("its task is unknown; run one release of mesh");
@@ -76,8 +88,13 @@ pub(crate) fn main() -> Result<()> {
             Ok(())
         }
         Task::Sync(name) => {
-            let place = Path::new(&errand.daemon.stock()?.state_dir).join("sync").join(name);
+            let place = site::sync::place(errand.daemon.stock()?.state_dir.as_ref(), &name);
             errand.report(site::sync::receive(&place, &errand.stream)?)
+        }
+        Task::Queue { makes } => feeder::usher(&errand.daemon, &errand.stream, makes),
+        Task::Foreman { grace } => {
+            feeder::oversee(&errand.daemon, errand.stream.try_clone()?, grace);
+            Ok(())
         }
         Task::Jobs(inquiry) => folder::answer(&errand.daemon, inquiry, &errand.stream),
     });
@@ -113,7 +130,7 @@ pub(crate) fn read_long<T: DeserializeOwned>(from: &UnixStream) -> Result<T> {
 }
 
 /// For what a process that has just ended may hold for a moment more.
-fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {

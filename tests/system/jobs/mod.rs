@@ -1,7 +1,7 @@
 //! `mesh run`, with shell scripts for ranks. `cargo xtask bench jobs` has the real MPIs and PyTorch.
 
 mod endings;
-mod gpus;
+pub mod gpus;
 mod lasting;
 mod placement;
 mod pmi;
@@ -24,6 +24,17 @@ exec sleep 600"#;
 
 pub fn fleet(size: usize) -> Fleet {
     Fleet::up(size, &["--slots=2"])
+}
+
+/// One member, whose daemon has that `ulimit`.
+pub fn under_limit(limit: &str, flags: &[&str]) -> Fleet {
+    let mut fleet = Fleet::new(1);
+    let (daemon, mut shell) = (fleet.daemon(0, flags), Command::new("sh"));
+    shell.args(["-c", &format!("trap '' XFSZ; ulimit {limit}; exec \"$@\""), "sh"]);
+    shell.arg(daemon.get_program()).args(daemon.get_args());
+    fleet.start_as(0, shell.env("CUDA_VISIBLE_DEVICES", ""));
+    fleet.await_states(0, &["up"]);
+    fleet
 }
 
 impl Fleet {

@@ -75,13 +75,6 @@ fn a_prompt_shows_before_its_line_ends() {
 
 #[test]
 fn more_ranks_start_than_the_soft_limit_has_descriptors_for() {
-    let mut fleet = crate::fleet::Fleet::new(1);
-    let (daemon, mut limited) = (fleet.daemon(0, &[]), std::process::Command::new("sh"));
-    limited
-        .args(["-c", "ulimit -Sn 100; exec \"$@\"", "sh"])
-        .arg(daemon.get_program())
-        .args(daemon.get_args());
-    fleet.start_as(0, limited.env("CUDA_VISIBLE_DEVICES", ""));
-    fleet.await_states(0, &["up"]);
+    let fleet = super::under_limit("-Sn 100", &[]);
     assert_eq!(fleet.lines("-n 200 --oversubscribe --stdin all", "cat; ulimit -n"), ["100"; 200]);
 }

@@ -19,7 +19,7 @@ const MPICH: &str = "mpirun.mpich";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
 
 /// With no `timeout` in front, whose own start would be timed. [`Process::finish`] has a limit.
-fn command(rack: &Rack, line: &str) -> Command {
+pub(super) fn command(rack: &Rack, line: &str) -> Command {
     let mut words = line.split(' ');
     let program = words.next().unwrap_or_default();
     let mut command =
@@ -37,7 +37,7 @@ pub(super) fn time(command: &mut Command) -> Result<f64> {
 }
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
-    report.table("ms | mesh | beside it | | ratio");
+    report.table("ms | mesh | peer | which | ratio");
     for members in [1, 2] {
         let rack = Rack::up(&bench.programs, members, None, &format!("--slots={}", 4 / members))?;
         let on = if members == 1 { "one member" } else { "two members" };

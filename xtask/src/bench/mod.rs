@@ -12,6 +12,7 @@ mod launch;
 mod names;
 mod paced;
 mod plot;
+mod queue;
 mod report;
 mod rounds;
 mod spread;
@@ -47,6 +48,8 @@ enum Suite {
     Jobs,
     /// Starting, ending and restarting a job, beside mpirun and torchrun
     Launch,
+    /// The work queue beside xargs and GNU parallel, at scale, and under kills
+    Queue,
     /// From a member's failure to the survivors' next round
     Failover,
     /// kmeans with members killed and restarted
@@ -109,6 +112,7 @@ impl Bench {
                 Suite::Paced => paced::run,
                 Suite::Jobs => jobs::run,
                 Suite::Launch => launch::run,
+                Suite::Queue => queue::run,
                 Suite::Failover => failover::run,
                 Suite::Survival => endurance::kmeans,
                 Suite::Scale => endurance::scale,
@@ -146,7 +150,7 @@ fn enter(is_smoke: bool, arguments: impl IntoIterator<Item = String>) -> Result<
         // As the workspace's tests have left them built.
         bindings::build(&["test", "--workspace", "--no-run"], "mesh")?.join("mesh")
     } else {
-        shell::build(&["--bins", "--example=ledger"], "mesh")?
+        shell::build(&["--bins", "--example=ledger", "--example=worker"], "mesh")?
     };
     shell::run(shell::cargo().args([
         "build",

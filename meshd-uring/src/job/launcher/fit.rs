@@ -117,6 +117,7 @@ impl Wish {
             gpus: processes.saturating_mul(self.gpus.unwrap_or(1)).min(most),
             least_gpu: self.least_gpu(),
             binds: self.binds,
+            has_claim: false,
         }
     }
 

@@ -28,7 +28,6 @@ impl Launcher {
         let mut status =
             if is_first { self.daemons.working_status() } else { self.daemons.status() };
         self.summary.member = status.as_ref().map_or(self.summary.member, |status| status.id);
-        self.save()?;
         loop {
             let fit = match status {
                 Ok(status) => self.canvass(&status)?,
@@ -114,6 +113,12 @@ impl Launcher {
             }
         }
         self.tell_all(&Order::Offer);
+        // While the shepherds start.
+        if !std::mem::replace(&mut self.is_registered, true) {
+            self.flush();
+            self.folder.iter().for_each(|(folder, _)| folder.prune());
+            self.save()?;
+        }
         problems.extend(self.await_answers(self.shepherds.iter().map(|it| it.member).collect())?);
         self.shepherds.retain(|shepherd| shepherd.channel.is_some());
         if let Some(problem) = problems.pop().filter(|_| needs_all || self.shepherds.is_empty()) {

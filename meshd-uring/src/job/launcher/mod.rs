@@ -59,6 +59,8 @@ pub(crate) struct Launcher {
     daemons: Daemons,
     /// With its door. A dry run has none.
     folder: Option<(Folder, UnixListener)>,
+    /// Its first record is written.
+    is_registered: bool,
     /// A `mesh run --detach` waits until this is closed.
     starter: Option<File>,
     signals: SignalFd,
@@ -104,6 +106,7 @@ impl Launcher {
             roll: None,
             interruption: None,
             is_interrupted: false,
+            is_registered: false,
             spec,
             daemons,
             starter,
@@ -179,12 +182,16 @@ impl Launcher {
         self.shepherds.iter_mut().for_each(|shepherd| shepherd.send(order, &[]));
     }
 
-    /// Sends what is due, waits for anything to happen, and deals with what needs no shepherd's word.
-    fn wait(&mut self, until: Option<Instant>, input: Option<BorrowedFd<'_>>) -> Result<()> {
+    fn flush(&mut self) {
         self.shepherds
             .iter_mut()
             .flat_map(|it| &mut it.channel)
             .for_each(|channel| channel.flush());
+    }
+
+    /// Sends what is due, waits for anything to happen, and deals with what needs no shepherd's word.
+    fn wait(&mut self, until: Option<Instant>, input: Option<BorrowedFd<'_>>) -> Result<()> {
+        self.flush();
         let channels = || self.shepherds.iter().flat_map(|it| &it.channel);
         let mut files: Vec<_> = channels().map(|channel| channel.interest()).collect();
         files.extend([readable(&self.signals), readable(&self.inbox)]);
@@ -247,10 +254,7 @@ impl Launcher {
     /// Returns once we are continued.
     fn suspend(&mut self) -> Result<()> {
         self.tell_all(&Order::Suspend(true));
-        self.shepherds
-            .iter_mut()
-            .flat_map(|it| &mut it.channel)
-            .for_each(|channel| channel.flush());
+        self.flush();
         nix::sys::signal::raise(Signal::SIGSTOP)?;
         self.tell_all(&Order::Suspend(false));
         self.shepherds

@@ -19,7 +19,7 @@ use mesh_core::job::{Attributes, NodeId};
 use super::Namespace;
 use super::protocol::{Launch, Offer, Order, Report, Seat};
 use crate::channel::{Channel, End};
-use crate::control::{Daemon, Grant, Stock};
+use crate::control::{Daemon, Grant, Holder, Stock};
 use crate::site::family::Family;
 use crate::site::{self, Scratch};
 use flock::Flock;
@@ -70,7 +70,9 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
                 channel.send(&Report::Offer(offer.into()));
             }
             (Order::Claim(true), _) if claim.is_some() => {}
-            (Order::Claim(claims), _) => claim = claims.then(|| daemon.claim()).transpose()?,
+            (Order::Claim(claims), _) => {
+                claim = claims.then(|| daemon.claim(Holder::Job)).transpose()?
+            }
             (Order::Reserve { demand, peer }, _) => {
                 let (address, interface) = network::toward(peer.as_deref())?;
                 let port = network::free_port(address)?;

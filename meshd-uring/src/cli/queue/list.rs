@@ -1,0 +1,104 @@
+//! `mesh queue list`.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Context, Result};
+
+use super::{BatchId, Unreachable, Visit, word};
+use crate::cli::{NO_STDOUT, note, print, status};
+use crate::control::{Daemons, each};
+use crate::feeder::asks::{Ask, BatchView, TaskView};
+use crate::user_text::printable;
+use crate::worker::PATIENCE;
+
+pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
+    let status = daemons.status()?;
+    let members = status.members.iter().filter(|it| status.is_present(it));
+    let queues = each(members, |member| -> Result<Vec<BatchView>> {
+        let Some(visit) = Visit::begin(daemons, member.member(), &Ask::Batches)? else {
+            return Ok(vec![]);
+        };
+        visit.stream.get_ref().set_read_timeout(Some(6 * PATIENCE))?;
+        visit.items().collect::<Result<_>>().with_context(|| member.label())
+    });
+    let (mut batches, mut failure) = (Vec::new(), None);
+    for queue in queues {
+        match queue {
+            Ok(queue) => batches.extend(queue),
+            Err(error) if error.is::<Unreachable>() => note(&format!("mesh: {error:#}")),
+            Err(error) => failure = Some(error),
+        }
+    }
+    batches.sort_by(|a, b| a.submitted.cmp(&b.submitted));
+    print(&if json { serde_json::to_string_pretty(&batches)? } else { table(&batches) })?;
+    failure.map_or(Ok(()), Err)
+}
+
+fn table(batches: &[BatchView]) -> String {
+    let row = |it: &BatchView| {
+        let [priority, tasks, running, succeeded, failed] = [
+            it.priority.into(),
+            it.tasks.into(),
+            it.running.into(),
+            it.succeeded.into(),
+            it.failed.into(),
+        ]
+        .map(|it: i64| it.to_string());
+        let command = it.command.join(" ");
+        let command = command[..command.floor_char_boundary(60)].into();
+        [
+            it.id.clone(),
+            it.app.clone(),
+            word(it.state),
+            priority,
+            tasks,
+            running,
+            succeeded,
+            failed,
+            command,
+        ]
+    };
+    let head =
+        ["batch", "app", "state", "priority", "tasks", "running", "succeeded", "failed", "command"];
+    let whys = batches
+        .iter()
+        .filter_map(|it| Some(printable(&format!("{} waits: {}", it.id, it.why.as_ref()?))));
+    [status::table(head, batches.iter().map(row))]
+        .into_iter()
+        .chain(whys)
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// A line at a time, since there may be millions.
+pub(super) fn tasks(daemons: &Daemons, id: BatchId, only_failed: bool, json: bool) -> Result<()> {
+    let mut tasks = Visit::about(daemons, id, &Ask::Tasks { batch: id.number, only_failed })?
+        .items::<TaskView>();
+    let (first, mut to) = (tasks.next().transpose()?, BufWriter::new(io::stdout().lock()));
+    let line = |[task, state, attempts, member, exit, seconds, input]: [String; 7]| {
+        printable(&format!(
+            "{task:<8}  {state:<9}  {attempts:<8}  {member:<6}  {exit:<4}  {seconds:<9}  {input}"
+        ))
+    };
+    let head =
+        ["task", "state", "attempts", "member", "exit", "seconds", "input"].map(String::from);
+    write!(to, "{}", if json { "[".into() } else { line(head) }).context(NO_STDOUT)?;
+    for (index, task) in first.map(Ok).into_iter().chain(tasks).enumerate() {
+        let task = task?;
+        let text = if json { serde_json::to_string(&task)? } else { line(row(task)) };
+        write!(to, "{}\n{text}", if json && index > 0 { "," } else { "" }).context(NO_STDOUT)?;
+    }
+    writeln!(to, "{}", if json { "\n]" } else { "" }).and_then(|()| to.flush()).context(NO_STDOUT)
+}
+
+fn row(task: TaskView) -> [String; 7] {
+    [
+        task.task.to_string(),
+        word(task.state),
+        task.attempts.to_string(),
+        task.member.map(|it| it.to_string()).unwrap_or_default(),
+        task.exit_code.map(|it| it.to_string()).unwrap_or_default(),
+        task.duration_s.map(|it| format!("{it:.3}")).unwrap_or_default(),
+        task.input + &task.cause.map(|cause| format!("  ({cause})")).unwrap_or_default(),
+    ]
+}

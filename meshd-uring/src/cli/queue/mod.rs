@@ -1,0 +1,245 @@
+//! `mesh queue`.
+
+mod apps;
+mod list;
+mod slots;
+mod submit;
+mod tasks;
+mod wait;
+
+use std::fmt;
+use std::io::{self, BufReader, BufWriter, Write};
+use std::os::unix::net::UnixStream;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::MemberId;
+use serde::de::DeserializeOwned;
+
+use super::fleet::Target;
+use super::{NO_STDOUT, note};
+use crate::control::{Daemons, message};
+use crate::feeder::asks::{Ask, Piece};
+use crate::site::{Pen, Stream};
+use crate::worker::{Task, read_report};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Add a batch of tasks to this member's queue, and print its id once it is on disk
+    Submit(Box<submit::Arguments>),
+    /// Wait for a batch. It exits with 0 only if every task succeeded
+    Wait {
+        /// As `submit` printed it
+        batch: BatchId,
+    },
+    /// List the batches of every queue in reach, or the tasks of one batch
+    List {
+        /// As `submit` printed it
+        batch: Option<BatchId>,
+        /// Only the tasks that failed
+        #[arg(long, requires = "batch")]
+        failed: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print what a batch's tasks, or one of them, have written
+    Output {
+        /// As `submit` printed it
+        batch: BatchId,
+        /// Its index in the array, or its position from 1
+        task: Option<u64>,
+        /// Go on until they have ended
+        #[arg(short, long)]
+        follow: bool,
+        /// Start each line with its task
+        #[arg(long)]
+        tag: bool,
+    },
+    /// Kill a batch's running tasks, and start no more
+    Cancel {
+        /// As `submit` printed it
+        batch: BatchId,
+    },
+    /// Run a batch's failed and cancelled tasks again
+    Retry {
+        /// As `submit` printed it
+        batch: BatchId,
+        /// Then wait for it
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Delete a batch that has ended, with its output
+    Remove {
+        /// As `submit` printed it
+        batch: BatchId,
+    },
+    /// Print this member's shared segment
+    Slots {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// The apps of this member's queue
+    #[command(subcommand)]
+    App(apps::Command),
+}
+
+/// The member whose queue has it, and its number there.
+#[derive(Clone, Copy)]
+pub(super) struct BatchId {
+    member: MemberId,
+    number: u32,
+}
+
+impl FromStr for BatchId {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = |(member, number): (&str, &str)| {
+            Some(Self {
+                member: MemberId::new(member.parse().ok()?)?,
+                number: number.parse().ok()?,
+            })
+        };
+        text.trim().split_once('-').and_then(parse).context("a batch's id is like 0-17")
+    }
+}
+
+impl fmt::Display for BatchId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.member, self.number)
+    }
+}
+
+/// What may pass, as opposed to a feeder's refusal.
+#[derive(Debug, thiserror::Error)]
+#[error("the queue of member {0} is out of reach: {1}")]
+struct Unreachable(MemberId, String);
+
+/// One question to a feeder.
+struct Visit {
+    member: MemberId,
+    stream: BufReader<UnixStream>,
+}
+
+impl Visit {
+    /// `None` if the member has no queue, and the question makes none.
+    fn begin(daemons: &Daemons, member: MemberId, ask: &Ask) -> Result<Option<Self>> {
+        let makes = matches!(ask, Ask::Submit(_) | Ask::AddVersion(_));
+        let reach = || -> Result<_> {
+            let stream = daemons.open(member)?;
+            message::write(&stream, &Task::Queue { makes })?;
+            Ok(read_report::<bool>(&stream)?.then_some(stream))
+        };
+        let stream = reach().map_err(|error| Unreachable(member, format!("{error:#}")))?;
+        // If it has hung up, the answer says why.
+        stream.iter().for_each(|stream| _ = message::write(stream, ask));
+        Ok(stream.map(|stream| Self { member, stream: BufReader::new(stream) }))
+    }
+
+    fn about(daemons: &Daemons, batch: BatchId, ask: &Ask) -> Result<Self> {
+        Self::begin(daemons, batch.member, ask)?
+            .with_context(|| format!("there is no batch {batch}; see `mesh queue list`"))
+    }
+
+    fn gone(&self) -> Unreachable {
+        Unreachable(
+            self.member,
+            "its feeder has gone; see `mesh status`, and `mesh queue list` for what it had done"
+                .into(),
+        )
+    }
+
+    fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let answer: Result<T, String> = message::read(&mut self.stream).map_err(|_| self.gone())?;
+        answer.map_err(anyhow::Error::msg)
+    }
+
+    fn items<T: DeserializeOwned>(mut self) -> impl Iterator<Item = Result<T>> {
+        std::iter::from_fn(move || self.answer::<Option<T>>().transpose())
+    }
+
+    /// The next piece of output.
+    fn piece(&mut self) -> Result<Option<(Piece, Vec<u8>)>> {
+        let Some(piece) = self.answer()? else { return Ok(None) };
+        Ok(Some((piece, message::read_block(&mut self.stream).map_err(|_| self.gone())?)))
+    }
+}
+
+/// The member that takes a submission.
+fn home(daemons: &Daemons) -> Result<MemberId> {
+    MemberId::new(daemons.status()?.id).context("no such member")
+}
+
+pub(super) fn main(target: &Target, command: Command) -> Result<()> {
+    if let Command::Submit(arguments) = command {
+        return submit::main(target, &arguments);
+    }
+    let fleet = target.reach(false)?;
+    let daemons = &fleet.daemons;
+    match command {
+        Command::Submit(_) => unreachable!("it is dealt with above"),
+        Command::Wait { batch } => wait::main(daemons, batch),
+        Command::List { batch: Some(batch), failed, json } => {
+            list::tasks(daemons, batch, failed, json)
+        }
+        Command::List { json, .. } => list::batches(daemons, json),
+        Command::Output { batch, task, follow, tag } => output(
+            Visit::about(
+                daemons,
+                batch,
+                &Ask::Output { batch: batch.number, task, follows: follow },
+            )?,
+            tag,
+        ),
+        Command::Cancel { batch } => {
+            let count: u32 = Visit::about(daemons, batch, &Ask::Cancel(batch.number))?.answer()?;
+            note(&format!("batch {batch}: {} cancelled", plural(count)));
+            Ok(())
+        }
+        Command::Retry { batch, wait } => {
+            let count: u32 = Visit::about(daemons, batch, &Ask::Retry(batch.number))?.answer()?;
+            note(&format!("batch {batch}: {} to run again", plural(count)));
+            if wait { wait::main(daemons, batch) } else { Ok(()) }
+        }
+        Command::Remove { batch } => {
+            Visit::about(daemons, batch, &Ask::Remove(batch.number))?.answer()
+        }
+        Command::Slots { json } => slots::main(daemons, json),
+        Command::App(command) => apps::main(daemons, command),
+    }
+}
+
+fn plural(tasks: u32) -> String {
+    format!("{tasks} task{}", if tasks == 1 { "" } else { "s" })
+}
+
+fn output(mut visit: Visit, tags: bool) -> Result<()> {
+    let (mut pens, mut stdout) =
+        ([Pen::default(), Pen::default()], BufWriter::new(io::stdout().lock()));
+    while let Some((Piece { task, stream }, bytes)) = visit.piece()? {
+        let pen = &mut pens[stream as usize];
+        match stream {
+            Stream::Out => pen.write(Some(task), tags, &bytes, &mut stdout).context(NO_STDOUT)?,
+            Stream::Err => {
+                stdout.flush().and_then(|()| pen.write(Some(task), tags, &bytes, io::stderr()))?
+            }
+        }
+        if visit.stream.buffer().is_empty() {
+            stdout.flush().context(NO_STDOUT)?;
+        }
+    }
+    stdout.flush().context(NO_STDOUT)
+}
+
+/// The word that `--json` has for a state.
+fn word(state: impl serde::Serialize) -> String {
+    serde_json::to_string(&state).unwrap_or_default().trim_matches('"').into()
+}
+
+fn app_name(name: &str) -> Result<String> {
+    crate::queue::door::check_app_name(name)?;
+    ensure!(!name.starts_with('-'), "an app's name does not start with -");
+    Ok(name.into())
+}

@@ -1,0 +1,190 @@
+//! `mesh queue submit`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::MemberSet;
+use mesh_core::job::{Attribute, Owner, Scope};
+
+use super::tasks::{self, Array};
+use super::{Visit, app_name, home, wait};
+use crate::cli::fleet::Target;
+use crate::cli::site::{self, Site};
+use crate::cli::{note, print, wrong_call};
+use crate::control::{Daemons, message};
+use crate::feeder::asks::{Ask, BatchView};
+use crate::feeder::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
+use crate::hosts;
+use crate::site::AttributeList;
+use crate::site::sync::Listing;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Arguments {
+    /// Its app. If that has a command, COMMAND goes after it. With neither, workers take the tasks
+    #[arg(long, value_name = "NAME", value_parser = app_name)]
+    app: Option<String>,
+    /// A task for each index, which stands for {}
+    #[arg(long, value_name = "1-1000", group = "tasks", value_parser = tasks::array)]
+    array: Option<Array>,
+    /// A task for each line, which stands for {}. - is standard input
+    #[arg(long, value_name = "FILE", group = "tasks")]
+    each_line: Option<PathBuf>,
+    /// A task for each combination of values, which stand for {NAME}
+    #[arg(long, value_name = "NAME=A,B,C", group = "tasks", num_args = 1.., value_parser = tasks::axis)]
+    grid: Vec<(String, Vec<String>)>,
+    /// Higher goes first
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    priority: i32,
+    /// A task that has run this long is killed, and runs again elsewhere
+    #[arg(long, value_name = "TIME", value_parser = deadline)]
+    deadline: Option<Duration>,
+    /// How long a task is expected to take. Long ones lean to fast members [default: the mean so far]
+    #[arg(long, value_name = "TIME", value_parser = site::time)]
+    estimate: Option<Duration>,
+    /// How often a failed task runs again [default: 0, and 2 past the deadline]
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Use only members with a good recent record, while there are any
+    #[arg(long)]
+    reliable: bool,
+    /// Use only these members
+    #[arg(long, value_name = "HOSTS")]
+    on: Option<String>,
+    #[command(flatten)]
+    site: Site,
+    /// Then wait for the batch, showing its progress
+    #[arg(long)]
+    wait: bool,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn deadline(text: &str) -> Result<Duration> {
+    Some(site::time(text)?).filter(|time| !time.is_zero()).context("choose more than 0")
+}
+
+pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
+    let mut recipe = arguments.recipe(target).map_err(wrong_call)?;
+    let mut attributes = AttributeList::default();
+    let sync = arguments.site.describe(&mut attributes)?;
+    for word in &arguments.command {
+        attributes.add(Owner::Job, Scope::Sent, Attribute::Argument(word.as_bytes()));
+    }
+    let lines = arguments
+        .each_line
+        .as_deref()
+        .map(|path| open(path).map(|file| (path, file)))
+        .transpose()?;
+
+    let fleet = target.reach(false)?;
+    let (daemons, member) = (&fleet.daemons, home(&fleet.daemons)?);
+    recipe.on = arguments
+        .on
+        .as_deref()
+        .map(|list| members(daemons, list).map_err(wrong_call))
+        .transpose()?;
+    if let Some(root) = sync {
+        let name = crate::cli::group_name("source");
+        Listing::of(&root)?.send(&name, &daemons.open(member)?).context("--sync fails")?;
+        recipe.snapshot = Some(name);
+    }
+    let mut visit = Visit::begin(daemons, member, &Ask::Submit(recipe.into()))?
+        .context("the member makes no queue")?;
+    let mut is_heard = true;
+    let mut send = |block: &[u8]| {
+        is_heard = message::write_block(visit.stream.get_ref(), block).is_ok();
+        is_heard.then_some(()).context("the feeder has hung up")
+    };
+    let sent = send(&attributes.0).and_then(|()| {
+        let Some((path, file)) = lines else { return Ok(()) };
+        let count =
+            tasks::read_lines(file, &mut send).with_context(|| format!("cannot read {path:?}"))?;
+        ensure!(count > 0, "{path:?} has no line; put a task on each");
+        send(&[])
+    });
+    // A feeder that has hung up has said why.
+    sent.or_else(|error| if is_heard { Err(error) } else { Ok(()) })?;
+    let batch: BatchView = visit.answer()?;
+    print(&batch.id)?;
+    if arguments.wait {
+        return wait::main(daemons, batch.id.parse()?);
+    }
+    batch.why.iter().for_each(|why| note(&format!("mesh: the batch waits: {why}")));
+    Ok(())
+}
+
+fn open(path: &Path) -> Result<Box<dyn Read>> {
+    if path == "-" {
+        return Ok(Box::new(io::stdin()));
+    }
+    Ok(Box::new(File::open(path).with_context(|| format!("cannot read {path:?}"))?))
+}
+
+fn members(daemons: &Daemons, list: &str) -> Result<u64> {
+    let (status, mut members) = (daemons.status()?, MemberSet::EMPTY);
+    for host in hosts::parse_list(list)? {
+        status.named(&host)?.iter().for_each(|it| members.insert(it.member()));
+    }
+    Ok(members.bits())
+}
+
+impl Arguments {
+    fn recipe(&self, target: &Target) -> Result<Recipe> {
+        ensure!(
+            self.app.is_some() || !self.command.is_empty(),
+            "give a command after --, or an --app"
+        );
+        ensure!(
+            self.wait || target.local.is_none(),
+            "--local ends its fleet with the command; give --wait, or use `mesh up --local N`"
+        );
+        for (index, (name, _)) in self.grid.iter().enumerate() {
+            ensure!(
+                self.grid[..index].iter().all(|(other, _)| other != name),
+                "--grid names {name} twice; give all its values once"
+            );
+        }
+        let size = self
+            .grid
+            .iter()
+            .flat_map(|(name, values)| values.iter().chain([name]))
+            .map(String::len)
+            .sum::<usize>();
+        ensure!(
+            size <= MAX_TASK_LINE / 2,
+            "--grid is over {} bytes; use --each-line",
+            MAX_TASK_LINE / 2
+        );
+        let tasks = match (&self.array, &self.each_line) {
+            (Some(Array(runs)), _) => Tasks::Array(runs.clone()),
+            (_, Some(_)) => Tasks::Lines,
+            _ if self.grid.is_empty() => Tasks::Array(vec![Run { first: 1, step: 1, count: 1 }]),
+            _ => Tasks::Grid(self.grid.clone()),
+        };
+        ensure!(
+            tasks.count() <= MAX_TASKS.into(),
+            "a batch has at most {MAX_TASKS} tasks (MAX_TASKS); submit several"
+        );
+        let (gpus, gpu_memory) = self.site.gpus()?;
+        Ok(Recipe {
+            tasks,
+            app: self.app.clone().unwrap_or(DEFAULT_APP.into()),
+            priority: self.priority,
+            deadline: self.deadline,
+            estimate: self.estimate,
+            retries: self.retries,
+            is_reliable: self.reliable,
+            on: None,
+            gpus,
+            gpu_memory,
+            grace: self.site.grace,
+            snapshot: None,
+        })
+    }
+}

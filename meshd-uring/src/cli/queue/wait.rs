@@ -1,0 +1,149 @@
+//! Waiting for a batch: its progress, and then its failures.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{BatchId, Unreachable, Visit, plural};
+use crate::cli::note;
+use crate::control::Daemons;
+use crate::feeder::asks::{Ask, BatchView, TaskView};
+use crate::site::{LastWords, Stream};
+use crate::user_text::{excerpt, printable};
+
+/// Between two lines of progress, where there is no terminal.
+const LOG_PERIOD: Duration = Duration::from_secs(5);
+const RETRY_PERIOD: Duration = Duration::from_millis(200);
+const FAILURES_SHOWN: usize = 10;
+
+struct Progress {
+    id: BatchId,
+    bar: ProgressBar,
+    /// When we first looked, and how many had ended by then.
+    start: Option<(Instant, u32)>,
+    logged_at: Instant,
+    said: String,
+}
+
+impl Progress {
+    fn say(&mut self, news: String) {
+        if news != self.said {
+            self.bar.suspend(|| note(&format!("batch {}: {news}", self.id)));
+            self.said = news;
+        }
+    }
+
+    fn show(&mut self, batch: &BatchView) {
+        let (ended, now) = (batch.succeeded + batch.failed, Instant::now());
+        let (began, before) = *self.start.get_or_insert((now, ended));
+        let mut text = format!(
+            "{ended} of {}, {} running, {} failed",
+            batch.tasks, batch.running, batch.failed
+        );
+        let rate = f64::from(ended.saturating_sub(before)) / (now - began).as_secs_f64();
+        if let Ok(left) =
+            Duration::try_from_secs_f64((f64::from(batch.tasks - ended) / rate).ceil())
+        {
+            let (rate, unit) = if rate < 0.1 { (3600.0 * rate, "h") } else { (rate, "s") };
+            text += &format!(", {rate:.1}/{unit}, {} left", humantime::format_duration(left));
+        }
+        self.bar.set_length(batch.tasks.into());
+        self.bar.set_position(ended.into());
+        self.bar.set_message(printable(&text));
+        if let Some(why) = &batch.why {
+            self.say(why.clone());
+        } else if self.bar.is_hidden()
+            && now - self.logged_at >= LOG_PERIOD
+            && !batch.state.is_over()
+        {
+            self.logged_at = now;
+            self.say(text);
+        }
+    }
+
+    fn follow(&mut self, daemons: &Daemons) -> Result<BatchView> {
+        for batch in
+            Visit::about(daemons, self.id, &Ask::Wait(self.id.number))?.items::<BatchView>()
+        {
+            let batch = batch?;
+            self.show(&batch);
+            if batch.state.is_over() {
+                return Ok(batch);
+            }
+        }
+        bail!("the feeder said nothing of the batch's end; run one release of mesh")
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
+    let members = daemons.status()?.members.len();
+    anyhow::ensure!(id.member.index() < members, "there is no batch {id}; see `mesh queue list`");
+    let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template("{bar:20} {msg}")?);
+    let mut progress =
+        Progress { id, bar, start: None, logged_at: Instant::now(), said: String::new() };
+    let batch = loop {
+        match progress.follow(daemons) {
+            Err(error) if error.is::<Unreachable>() && daemons.may_return(id.member) => {
+                progress.say(format!("it goes on when the queue of member {} is back", id.member));
+                std::thread::sleep(RETRY_PERIOD);
+            }
+            batch => break batch?,
+        }
+    };
+    drop(progress);
+    if batch.succeeded == batch.tasks {
+        note(&format!("batch {id}: {} succeeded", plural(batch.tasks)));
+        return Ok(());
+    }
+    let failures =
+        Visit::about(daemons, id, &Ask::Tasks { batch: id.number, only_failed: true })?.items();
+    for failure in failures.take(FAILURES_SHOWN.min(batch.failed as usize)) {
+        note(&describe(daemons, id, &failure?)?);
+    }
+    let cancelled = if batch.cancelled > 0 {
+        format!(", and {} were cancelled", batch.cancelled)
+    } else {
+        String::new()
+    };
+    bail!(
+        "{} of {} failed{cancelled}; see `mesh queue list {id} --failed`, then `mesh queue retry {id}`",
+        batch.failed,
+        plural(batch.tasks)
+    )
+}
+
+fn describe(daemons: &Daemons, id: BatchId, task: &TaskView) -> Result<String> {
+    let mut visit = Visit::about(
+        daemons,
+        id,
+        &Ask::Output { batch: id.number, task: Some(task.task), follows: false },
+    )?;
+    let mut last_words = LastWords::default();
+    while let Some((piece, bytes)) = visit.piece()? {
+        if piece.stream == Stream::Err {
+            last_words.add(&bytes);
+        }
+    }
+    let input = if task.input == task.task.to_string() {
+        String::new()
+    } else {
+        format!(" ({})", excerpt(&task.input))
+    };
+    let cause = task
+        .cause
+        .clone()
+        .unwrap_or_else(|| format!("exit code {}", task.exit_code.unwrap_or_default()));
+    let said = last_words.lines().pop().map(|line| format!(": {line}")).unwrap_or_default();
+    Ok(format!(
+        "task {}{input} on member {}: {cause}{said}",
+        task.task,
+        task.member.unwrap_or_default()
+    ))
+}

@@ -1,0 +1,71 @@
+//! A foreman's slots and GPUs. Each task has a lease, which short tasks pass on to the next.
+
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use crate::control::{Daemon, Demand, Grant, Holder, Stock};
+
+/// After this a lease goes back with its task, so that a waiting job or queue gets its turn.
+const FRESH: Duration = Duration::from_millis(250);
+/// How long a lease waits for the next task.
+const SPARE: Duration = Duration::from_millis(20);
+/// How long after its last refusal a foreman claims a share.
+const CLAIM: Duration = Duration::from_millis(500);
+
+pub(super) struct Lease {
+    pub grant: Grant,
+    demand: Demand,
+    taken_at: Instant,
+    _socket: UnixStream,
+}
+
+#[derive(Default)]
+pub(super) struct Leases {
+    spare: Vec<(Lease, Instant)>,
+    claim: Option<(UnixStream, Instant)>,
+}
+
+impl Leases {
+    /// `own` is how many of the member's tasks are this foreman's.
+    pub(super) fn take(
+        &mut self,
+        daemon: &Daemon,
+        stock: &Stock,
+        demand: Demand,
+        own: usize,
+    ) -> Option<Lease> {
+        if let Some(at) = self.spare.iter().position(|(lease, _)| lease.demand == demand) {
+            return Some(self.spare.swap_remove(at).0);
+        }
+        self.spare.clear();
+        let now = Instant::now();
+        let reserved =
+            daemon.reserve(Demand { has_claim: self.claim.is_some(), ..demand.clone() }).ok()?;
+        let is_short = own == 0 || 2 * (own + 1) <= stock.tasks as usize;
+        let claim = self.claim.take().map(|(claim, _)| claim);
+        if reserved.is_none() && is_short {
+            self.claim =
+                claim.or_else(|| daemon.claim(Holder::Task).ok()).map(|claim| (claim, now + CLAIM));
+        }
+        reserved.map(|(grant, socket)| Lease { grant, demand, taken_at: now, _socket: socket })
+    }
+
+    pub(super) fn give_back(&mut self, lease: Lease) {
+        if lease.taken_at.elapsed() < FRESH {
+            self.spare.push((lease, Instant::now() + SPARE));
+        }
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        self.spare.retain(|(_, until)| now < *until);
+        self.claim.take_if(|(_, until)| now >= *until);
+    }
+
+    pub(super) fn due_at(&self) -> Option<Instant> {
+        self.spare
+            .iter()
+            .map(|(_, until)| *until)
+            .chain(self.claim.iter().map(|(_, until)| *until))
+            .min()
+    }
+}

@@ -1,0 +1,78 @@
+//! Lost members, missed deadlines, and the death of the queue's own processes.
+
+use rustix::process::Signal;
+
+use super::GATED;
+use crate::jobs::fleet;
+use crate::process::{Process, eventually, is_running, run, signal};
+
+#[test]
+fn the_tasks_of_a_lost_member_run_elsewhere() {
+    let mut fleet = fleet(2);
+    let batch = fleet.submit("--array 1-4", GATED);
+    fleet.await_lines("started", 4);
+    fleet.signal(1, Signal::KILL);
+    fleet.await_batch(&batch, |it| it["running"] == 2);
+    fleet.write("go", "");
+    fleet.queue(&format!("wait {batch}"));
+    assert_eq!(fleet.column(&batch, "member"), [0; 4]);
+    assert_eq!(fleet.column(&batch, "attempts").iter().filter(|it| **it == 2).count(), 2);
+}
+
+#[test]
+fn a_member_that_is_cut_off_has_killed_its_task_before_another_gets_it() {
+    let mut fleet = fleet(2);
+    run(&mut fleet.call("drain 0")).success();
+    let script =
+        "[ $MESH_ATTEMPT = 1 ] && { echo $$ > first; exec sleep 600; }; ! kill -0 $(cat first)";
+    let batch = fleet.submit("--grace 3s", script);
+    fleet.pid_in("first");
+    run(&mut fleet.call("drain 0 --undo")).success();
+    fleet.signal(1, Signal::STOP);
+    fleet.queue(&format!("wait {batch}"));
+    assert_eq!(fleet.column(&batch, "attempts"), [2]);
+}
+
+#[test]
+fn past_its_deadline_a_task_is_killed_and_runs_elsewhere() {
+    let fleet = fleet(2);
+    let script = "echo $MESH_MEMBER $$ >> tries; exec sleep 600";
+    let ended = run(&mut fleet.submission("--wait --deadline 1s --retries 1", script));
+    assert!(ended.code == Some(1) && ended.stderr.contains("past its deadline of 1s"), "{ended:?}");
+    let tries = fleet.await_lines("tries", 2);
+    assert!(tries.len() == 2 && tries[0][..1] != tries[1][..1], "{tries:?}");
+    assert!(tries.iter().all(|line| !is_running(line[2..].parse().unwrap())));
+}
+
+#[test]
+fn a_batch_outlives_its_feeder_and_its_daemon_and_repeats_nothing_that_was_done() {
+    let mut fleet = fleet(2);
+    let batch = fleet
+        .submit("--array 1-12", &format!("echo {{}} >> runs; [ {{}} -le 6 ] || {{ {GATED}; }}"));
+    let mut waiter = Process::start(fleet.mesh(1).args(["queue", "wait", &batch]));
+    fleet.await_batch(&batch, |it| it["succeeded"] == 6);
+    let first = fleet.await_lines("started", 4);
+    signal(fleet.feeder(), Signal::KILL);
+    fleet.await_lines("started", 8);
+    eventually("the first to end", || {
+        first.iter().all(|pid| !is_running(pid.parse().unwrap())).then_some(())
+    });
+
+    fleet.signal(0, Signal::KILL);
+    eventually("a word of it", || waiter.stderr().contains("member 0 is back").then_some(()));
+    fleet.write("go", "");
+    fleet.start(0, &["--slots=2"]);
+    waiter.wait().success();
+    let runs = fleet.await_lines("runs", 12);
+    assert!(
+        (1..=6).all(|task| runs.iter().filter(|run| **run == task.to_string()).count() == 1),
+        "{runs:?}"
+    );
+    assert_eq!(fleet.column(&batch, "state"), ["succeeded"; 12]);
+}
+
+#[test]
+fn tasks_all_run_under_a_low_limit_on_open_files() {
+    let fleet = crate::jobs::under_limit("-n 40", &["--slots=64"]);
+    fleet.submit("--wait --array 1-500", "sleep 0.01");
+}

@@ -1,0 +1,47 @@
+//! A database that is damaged, foreign or out of room.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::jobs::{fleet, under_limit};
+use crate::process::{eventually, run};
+
+#[test]
+fn a_file_that_is_not_sound_is_named_and_left_as_it_is() {
+    let mut fleet = fleet(1);
+    let batch = fleet.submit("--wait --array 1-300", "seq 100");
+    let (path, log) =
+        (fleet.state_dir(0).join("queue.db"), fleet.state_dir(0).join("queue.db-wal"));
+    eventually("the log to settle", || (fs::metadata(&log).unwrap().len() == 0).then_some(()));
+    let sound = fs::read(&path).unwrap();
+    let with = |at: usize, bytes: &[u8]| [&sound[..at], bytes, &sound[at + bytes.len()..]].concat();
+    for (bytes, cause) in [
+        (b"not a database at all".to_vec(), "damaged"),
+        (sound[..sound.len() / 2].to_vec(), "damaged"),
+        (with(sound.len() - 4096, &[0xff; 4096]), "damaged"),
+        (with(60, &2u32.to_be_bytes()), "later release"),
+        (with(68, b"else"), "another program"),
+    ] {
+        fleet.signal(0, Signal::TERM);
+        fleet.process(0).wait_for_code();
+        fs::write(&path, &bytes).unwrap();
+        fleet.start(0, &[]);
+        fleet.await_states(0, &["up"]);
+        run(&mut fleet.submission("", "true")).refusal(1, &[cause, "queue.db"]);
+        assert!(fs::read(&path).unwrap() == bytes);
+    }
+    fs::write(&path, sound).unwrap();
+    assert_eq!(fleet.column(&batch, "state").len(), 300);
+}
+
+/// A limit on a file's size stands in for a full disk, which takes root to make.
+#[test]
+fn a_submission_that_finds_no_room_is_refused_and_a_smaller_one_is_taken() {
+    let fleet = under_limit("-f 20000", &[]);
+    fleet.write("lines", "a line of some length\n".repeat(1_500_000));
+    run(&mut fleet.submission("--each-line lines", "true"))
+        .refusal(1, &["queue.db", "disk is full"]);
+    fleet.submit("--wait", "true");
+    assert_eq!(fleet.json("queue list").as_array().unwrap().len(), 1);
+}
