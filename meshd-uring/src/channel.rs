@@ -27,6 +27,8 @@ pub(crate) enum Gone {
     Closed,
     #[error("it was silent for {}, the --grace", humantime::format_duration(*.0))]
     Silent(Duration),
+    #[error("it heard nothing from its launcher for {}, the --grace", humantime::format_duration(*.0))]
+    CutOff(Duration),
     #[error("it runs another release of mesh")]
     Garbled,
 }
@@ -134,7 +136,9 @@ impl Channel {
         if self.is_closed {
             return Err(Gone::Closed);
         } else if self.deadline().is_some_and(|deadline| now >= deadline) {
-            return Err(Gone::Silent(self.grace));
+            return Err(if self.end == End::Worker { Gone::CutOff } else { Gone::Silent }(
+                self.grace,
+            ));
         } else if self.next_beat().is_some_and(|at| now >= at) {
             self.beat_at = now + period(self.grace);
             self.put(&[], &(now - self.born).as_nanos().to_le_bytes()[..8]);
@@ -147,8 +151,13 @@ impl Channel {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let periods = if self.end == End::Worker { 1 } else { 2 };
+        let periods = if self.end == End::Worker { 1 } else { 3 };
         Some(self.heard_at? + self.grace + periods * period(self.grace))
+    }
+
+    /// When a worker that has not noticed its deadline must be gone all the same.
+    pub(crate) fn last_moment(&self) -> Option<Instant> {
+        Some(self.deadline()? + period(self.grace) / 2)
     }
 
     fn next_beat(&self) -> Option<Instant> {
@@ -263,8 +272,8 @@ mod tests {
         coordinator.send(&());
         coordinator.flush();
         let _ = worker.await_next::<()>();
-        assert!(worker.deadline() < coordinator.deadline());
+        assert!(worker.last_moment() < coordinator.deadline());
         let gone = worker.await_next::<()>().unwrap_err();
-        assert_eq!(gone.downcast_ref(), Some(&Gone::Silent(grace)));
+        assert_eq!(gone.downcast_ref(), Some(&Gone::CutOff(grace)));
     }
 }

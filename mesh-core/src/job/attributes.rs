@@ -80,6 +80,8 @@ pub enum Attribute<'a> {
     KeepGoing,
     /// Its output is passed on in whole lines.
     WholeLines,
+    /// Its standard output is a terminal.
+    Terminal,
 }
 
 const EDITS: [Edit; 4] = [Edit::Inherit, Edit::Set, Edit::Prepend, Edit::Append];
@@ -101,6 +103,7 @@ impl<'a> Attribute<'a> {
             8 => Self::Restarts(number()?),
             9 => Self::KeepGoing,
             10 => Self::WholeLines,
+            11 => Self::Terminal,
             _ => {
                 let edit = key.checked_sub(VARIABLE).and_then(|at| EDITS.get(usize::from(at)));
                 let Some(&edit) = edit else { return Ok(None) };
@@ -123,6 +126,7 @@ impl<'a> Attribute<'a> {
             Self::Restarts(count) => take(8, &[&count.to_le_bytes()]),
             Self::KeepGoing => take(9, &[]),
             Self::WholeLines => take(10, &[]),
+            Self::Terminal => take(11, &[]),
             Self::Variable(edit, name, value) => take(VARIABLE + edit as u8, &[name, b"=", value]),
         }
     }

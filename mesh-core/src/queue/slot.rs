@@ -70,10 +70,17 @@ pub struct Work {
     pub attempt: u32,
     /// Its [`App`](super::App)'s index.
     pub app: u16,
-    /// 1 if it needs a member with a good recent record.
-    pub needs_reliable: u8,
+    /// [`NEEDS_RELIABLE`](Self::NEEDS_RELIABLE) and [`HAS_COMMAND`](Self::HAS_COMMAND).
+    pub flags: u8,
     /// One more than the id of the member that had the last attempt, or 0.
     pub avoids: u8,
+}
+
+impl Work {
+    /// It needs a member with a good recent record.
+    pub const NEEDS_RELIABLE: u8 = 1;
+    /// Its batch has words of a command, so it is not for workers.
+    pub const HAS_COMMAND: u8 = 2;
 }
 
 /// What takers say of a task.

@@ -66,7 +66,7 @@ fn find(daemons: &Daemons, name: &str) -> Result<(MemberId, Summary)> {
         ids.join(", ")
     );
     let found = living.first().copied().or(jobs.last()).cloned();
-    found.with_context(|| format!("no job is called {}; see `mesh jobs`", excerpt(name)))
+    found.with_context(|| format!("no job in reach is called {}; see `mesh jobs`", excerpt(name)))
 }
 
 pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()> {

@@ -21,7 +21,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind;
+use mesh_core::job::Exit;
 use mesh_core::limits::MAX_PERIOD;
+use nix::sys::signal::{SigSet, Signal, raise};
 
 use crate::user_text::printable;
 use crate::{feeder, probe, process, worker};
@@ -45,15 +47,13 @@ fn wrong_call(cause: impl std::fmt::Display) -> anyhow::Error {
     WrongCall(format!("{cause:#}")).into()
 }
 
-/// An end with a code of its own, of which all has been said.
+/// An end of which all has been said.
 #[derive(Debug, thiserror::Error)]
-#[error("exit code {0}")]
-struct Exit(u8);
+#[error("{0:?}")]
+struct Ended(Exit);
 
-impl Exit {
-    fn with(code: u8) -> Result<()> {
-        if code == 0 { Ok(()) } else { Err(Self(code).into()) }
-    }
+fn end_with(exit: Exit) -> Result<()> {
+    if exit == Exit::Code(0) { Ok(()) } else { Err(Ended(exit).into()) }
 }
 
 fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
@@ -67,8 +67,13 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         _ => usual,
     };
     let Err(error) = main() else { return ExitCode::SUCCESS };
-    if let Some(&Exit(code)) = error.downcast_ref() {
-        return code.into();
+    if let Some(&Ended(exit)) = error.downcast_ref() {
+        if let Exit::Signal(number) = exit
+            && let Ok(signal) = Signal::try_from(i32::from(number))
+        {
+            let _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal));
+        }
+        return exit.code().into();
     }
     // As in `mesh hosts ... | head`: the reader has what it wanted.
     if error

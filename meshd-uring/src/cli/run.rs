@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use mesh_core::limits::{MAX_APPS, MAX_RANKS};
 
 use super::fleet::Target;
 use super::site::{self, Assignment, Site};
-use super::{Exit, jobs, print, wrong_arguments, wrong_call};
+use super::{complaint, end_with, jobs, print, wrong_call};
 use crate::control::{Daemons, Status};
 use crate::hosts;
 use crate::job::folder::Folder;
@@ -26,7 +26,7 @@ use crate::site::{AttributeList, Stream, family};
 #[command(override_usage = "mesh run [OPTIONS] COMMAND... [: -n RANKS COMMAND...]...")]
 pub(super) struct Arguments {
     /// How many ranks [default: one for each slot]
-    #[arg(short = 'n', long = "np", value_name = "RANKS", value_parser = value_parser!(u32).range(1..))]
+    #[arg(short = 'n', long = "np", value_name = "RANKS", value_parser = rank_count)]
     ranks: Option<u32>,
     /// The members to use, by name, address or id, such as gpu[01-02] or a:4,b:2 [default: all that are up]
     #[arg(long, value_name = "LIST")]
@@ -116,6 +116,11 @@ enum BindChoice {
     None,
 }
 
+fn rank_count(text: &str) -> Result<u32> {
+    ensure!(text != "p", "write -n or --np for mpirun's -np");
+    text.parse().ok().filter(|&count| count > 0).context("give 1 or more")
+}
+
 fn reader(text: &str) -> Result<Rank> {
     Ok(match text {
         "all" => Rank::WILDCARD,
@@ -149,7 +154,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     if arguments.detach {
         return detach(spec, daemons, folder);
     }
-    Exit::with(Launcher::new(spec, daemons, Some(folder), None)?.run()?)
+    end_with(Launcher::new(spec, daemons, Some(folder), None)?.run()?)
 }
 
 /// Returns once the job runs, waits or has ended.
@@ -166,7 +171,7 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;
         let starter = Some(OwnedFd::from(starter).into());
-        return Exit::with(Launcher::new(spec, daemons, Some(folder), starter)?.run()?);
+        return end_with(Launcher::new(spec, daemons, Some(folder), starter)?.run()?);
     }
     drop(starter);
     started.read_to_end(&mut Vec::new())?;
@@ -195,7 +200,7 @@ impl Arguments {
         let further = commands
             .map(Further::try_parse_from)
             .collect::<Result<Vec<_>, _>>()
-            .map_err(wrong_arguments)?;
+            .map_err(|error| wrong_call(format!("a lone `:` starts another program, and there {}; join a `:` that is an argument to its flag", complaint(error))))?;
         let sizes = self.sizes(first, &further).map_err(wrong_call)?;
 
         let mut attributes = AttributeList::default();
@@ -261,8 +266,11 @@ impl Arguments {
             self.keep_going.then_some(Attribute::KeepGoing),
         ];
         local.into_iter().flatten().for_each(|it| attributes.add(Owner::Job, Scope::Local, it));
-        let sent =
-            [Some(Attribute::Restarts(self.restarts)), self.tag.then_some(Attribute::WholeLines)];
+        let sent = [
+            Some(Attribute::Restarts(self.restarts)),
+            self.tag.then_some(Attribute::WholeLines),
+            (std::io::stdout().is_terminal() && !self.detach).then_some(Attribute::Terminal),
+        ];
         sent.into_iter().flatten().for_each(|it| attributes.add(Owner::Job, Scope::Sent, it));
         if self.stdin != Rank::INVALID && !self.detach {
             attributes.add(Owner::Rank(self.stdin), Scope::Sent, Attribute::Input);

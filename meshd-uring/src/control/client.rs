@@ -178,8 +178,11 @@ impl Daemon {
             self.dir
         );
         socket.set_read_timeout(Some(PATIENCE))?;
-        message::write(&socket, request).map_err(|error| self.explain(&error))?;
-        Ok(socket)
+        match message::write(&socket, request) {
+            // A daemon that has hung up may have said why.
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(self.explain(&error)),
+            _ => Ok(socket),
+        }
     }
 
     fn answer<T: DeserializeOwned>(&self, from: impl Read) -> Result<T> {

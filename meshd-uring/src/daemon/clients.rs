@@ -47,7 +47,6 @@ pub(super) enum Purpose {
 impl Daemon {
     pub(super) fn accept_clients(&mut self) {
         if let Some(socket) = self.control.accept(&mut self.engine) {
-            // Dropping the socket is all the answer that there is room for.
             let _ = self.add_client(socket, Purpose::Asking);
         }
     }
@@ -72,6 +71,13 @@ impl Daemon {
             let problem =
                 format!("turned a client away: {MAX_CLIENTS} are connected (MAX_CLIENTS)");
             links.problems.report(self.engine.now, None, &problem);
+            if matches!(purpose, Purpose::Asking) {
+                let _ = message::send(
+                    &socket,
+                    &Err::<(), _>(format!("the daemon {problem}; run less at once")),
+                    None,
+                );
+            }
             return Err(anyhow!(problem));
         }
         let socket = links.ring.add(socket, Tag::Guest(number))?;

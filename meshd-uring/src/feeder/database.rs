@@ -18,6 +18,9 @@ use super::recipe::Recipe;
 use crate::site::AttributeList;
 
 pub(crate) const FILE: &str = "queue.db";
+/// A file beside it that only holds room.
+const SPARE: &str = "spare-room";
+const SPARE_LEN: usize = 256 << 10;
 /// "mesh"
 const APPLICATION_ID: i32 = 0x6d65_7368;
 const SCHEMA_VERSION: i32 = 1;
@@ -149,6 +152,7 @@ impl Database {
         let unfinished: Vec<u32> =
             this.with(|sql| sql.prepare(unfinished)?.query_map([], |row| row.get(0))?.collect())?;
         unfinished.into_iter().for_each(|batch| _ = this.remove(batch));
+        this.set_room_aside();
         Ok(this)
     }
 
@@ -165,6 +169,20 @@ impl Database {
         self.with(|sql| {
             let transaction = sql.unchecked_transaction()?;
             work(&transaction).and_then(|done| transaction.commit().map(|()| done))
+        })
+    }
+
+    fn set_room_aside(&self) {
+        let _ = fs::write(self.path.with_file_name(SPARE), vec![0; SPARE_LEN]);
+    }
+
+    /// For what a user does about a full disk.
+    pub(super) fn with_spare_room(&mut self, work: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
+        work(self).or_else(|_| {
+            let _ = fs::remove_file(self.path.with_file_name(SPARE));
+            let done = work(self);
+            self.set_room_aside();
+            done
         })
     }
 

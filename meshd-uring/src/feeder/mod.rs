@@ -16,7 +16,7 @@ mod visits;
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
@@ -57,6 +57,8 @@ struct Floor {
     annexes: Mutex<HashMap<usize, Annex>>,
     /// By batch, why no member takes its tasks.
     whys: Mutex<HashMap<u32, String>>,
+    /// The bits of the members whose foremen have answered.
+    answered: AtomicU64,
     dispatcher: Post<News>,
     /// The dispatcher has 0.
     last_ticket: AtomicU32,
@@ -92,6 +94,14 @@ pub(crate) fn main() -> Result<()> {
     Ok(())
 }
 
+impl Floor {
+    fn remove_snapshot(&self, recipe: &recipe::Recipe) {
+        if let Some(name) = &recipe.snapshot {
+            let _ = std::fs::remove_dir_all(crate::site::sync::place(&self.state_dir, name));
+        }
+    }
+}
+
 impl Queue {
     fn open(daemon: &Daemon, stock: &Stock) -> Result<Arc<Self>> {
         let ((segment, segment_file), inbox) = (Segment::create()?, Inbox::new()?);
@@ -103,6 +113,7 @@ impl Queue {
             segment_file,
             annexes: Mutex::default(),
             whys: Mutex::default(),
+            answered: AtomicU64::new(0),
             dispatcher: inbox.post(),
             last_ticket: AtomicU32::new(0),
         });

@@ -29,6 +29,8 @@ pub(crate) struct Recipe {
     pub grace: Duration,
     /// The name of the directory that `--sync` copied to the queue's member.
     pub snapshot: Option<String>,
+    /// Its app had no version when it came, so its own words are its command for good.
+    pub stands_alone: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +58,8 @@ pub(super) struct Batch {
     /// Its directory, variables and arguments.
     pub attributes: AttributeList,
     pub has_command: bool,
+    /// An earlier feeder had it, and a member that can start it may be yet to return.
+    pub is_resumed: bool,
 }
 
 impl Tasks {

@@ -81,7 +81,9 @@ impl Queue {
         let books = || lock(&self.books);
         match ask {
             Ask::Submit(recipe) => {
-                let id = self.submit(&recipe, visitor)?;
+                let id = self
+                    .submit(&recipe, visitor)
+                    .inspect_err(|_| self.floor.remove_snapshot(&recipe))?;
                 let view = books().view(id)?;
                 to.one(view)
             }

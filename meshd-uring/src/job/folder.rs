@@ -14,9 +14,9 @@ use mesh_core::job::JobId;
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
-use super::record::{LOST, Record, Summary};
+use super::record::{LOST, Record, SUSPENDED, Summary};
 use crate::channel::{self, readable};
-use crate::control::{Daemon, message};
+use crate::control::{Daemon, each, message};
 use crate::run_dir;
 use crate::site::{self, Stream};
 
@@ -111,18 +111,24 @@ impl Folder {
     }
 
     pub(crate) fn read(&self) -> Result<Record> {
+        let stored = || {
+            Ok::<Record, anyhow::Error>(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
+        };
         let visit = self.knock();
-        let is_alive = visit.is_ok();
-        let mut json = Vec::new();
-        let _ = visit
-            .and_then(|mut it| it.set_read_timeout(Some(PATIENCE)).and(it.read_to_end(&mut json)));
+        let (is_alive, mut json) = (visit.is_ok(), Vec::new());
+        if let Ok(mut visit) = visit
+            && !stored().is_ok_and(|it| it.summary.state == SUSPENDED)
+        {
+            let _ =
+                visit.set_read_timeout(Some(PATIENCE)).and_then(|()| visit.read_to_end(&mut json));
+        }
         if let Ok(record) = serde_json::from_slice(&json) {
             return Ok(record);
         }
-        let mut record: Record = serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?;
+        let mut record = stored()?;
         let summary = &mut record.summary;
         if summary.ended.is_none() && is_alive {
-            summary.state = "suspended".into();
+            summary.state = SUSPENDED.into();
         } else if summary.ended.is_none() {
             (summary.state, summary.cause) =
                 (LOST.into(), Some("its `mesh run` was killed".into()));
@@ -187,7 +193,13 @@ pub(crate) fn answer(daemon: &Daemon, inquiry: Inquiry, to: &UnixStream) -> Resu
     let mark = site::drain_mark(&stock);
     match inquiry {
         Inquiry::List => {
-            let jobs = folders.iter().filter_map(|it| Some(it.read().ok()?.summary)).collect();
+            // Each launcher may take its time.
+            let (living, over): (Vec<_>, Vec<_>) =
+                folders.iter().partition(|it| it.knock().is_ok());
+            let records = each(living.into_iter(), Folder::read)
+                .into_iter()
+                .chain(over.into_iter().map(Folder::read));
+            let jobs = records.filter_map(|it| Some(it.ok()?.summary)).collect();
             crate::worker::write_long(to, &Survey { jobs, is_drained: mark.exists() })
         }
         Inquiry::Show(job) => crate::worker::write_long(to, &find(&job)?.read()?),

@@ -24,7 +24,8 @@ pub(crate) struct Summary {
     pub hostlist: Vec<String>,
 }
 
-/// The state of a job whose launcher died.
+/// The states of a job whose launcher is stopped, and of one whose launcher died.
+pub(crate) const SUSPENDED: &str = "suspended";
 pub(crate) const LOST: &str = "lost";
 
 impl Summary {

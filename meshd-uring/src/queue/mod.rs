@@ -19,7 +19,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use mesh_core::queue::{INLINE, State, Verdict};
+use mesh_core::queue::{INLINE, State, Verdict, Work};
 use mesh_core::{Instant, MemberId};
 
 use crate::attached::{Uninherited, hang_up, refusal, signals};
@@ -99,7 +99,9 @@ impl Link {
             let (tables, member) = (self.catalog.tables(), self.member);
             let app = tables.app(app);
             let is_ours = |it: &Offer| {
-                Some(it.work.app) == app && tables.members_for(it.work.batch).contains(member)
+                Some(it.work.app) == app
+                    && it.work.flags & Work::HAS_COMMAND == 0
+                    && tables.members_for(it.work.batch).contains(member)
             };
             offers.retain(is_ours);
             offers.sort_unstable_by_key(|it| {
@@ -143,7 +145,7 @@ impl Drop for Link {
 }
 
 impl Worker {
-    /// For the tasks that are submitted with `--app APP` to the daemon in `dir`.
+    /// For the tasks that are submitted with `--app APP` and no command to the daemon in `dir`.
     pub fn open(dir: impl AsRef<Path>, app: &str) -> Result<Self, Error> {
         door::check_app_name(app).map_err(Error::setup)?;
         let daemon = Daemon { dir: dir.as_ref().into() };

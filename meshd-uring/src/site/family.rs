@@ -6,14 +6,17 @@
 #![allow(unsafe_code)]
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use mesh_core::job::Exit;
 use nix::libc;
 use nix::sys::prctl;
-use nix::sys::signal::{self, SigHandler, SigSet, Signal};
+use nix::sys::signal::{self, SigEvent, SigHandler, SigSet, SigevNotify, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
+use nix::time::ClockId;
 use nix::unistd::{self, ForkResult, Pid};
 use rustix::process::WaitOptions;
 
@@ -35,6 +38,8 @@ pub(crate) fn fork() -> Result<Option<Pid>> {
 /// The nearer of the two. Dropping it ends every descendant.
 pub(crate) struct Family {
     pub signals: SignalFd,
+    /// It sends us SIGKILL, and when.
+    fuse: (Timer, Option<Instant>),
 }
 
 impl Family {
@@ -59,7 +64,24 @@ impl Family {
         prctl::set_pdeathsig(Signal::SIGTERM)?;
         ensure!(unistd::getppid() == guard, "its daemon has ended");
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
-        Ok(Some(Self { signals: SignalFd::with_flags(&caught, flags)? }))
+        let kill = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGKILL, si_value: 0 });
+        let fuse = (Timer::new(ClockId::CLOCK_MONOTONIC, kill)?, None);
+        Ok(Some(Self { signals: SignalFd::with_flags(&caught, flags)?, fuse }))
+    }
+
+    /// Has the kernel end this process then, and so the family, even if it is stopped or blocked.
+    pub(crate) fn end_at(&mut self, at: Option<Instant>) -> Result<()> {
+        if std::mem::replace(&mut self.fuse.1, at) != at {
+            // No time at all would put the fuse out.
+            let left = at.map(|at| {
+                at.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1))
+            });
+            self.fuse.0.set(
+                Expiration::OneShot(left.unwrap_or_default().into()),
+                TimerSetTimeFlags::empty(),
+            )?;
+        }
+        Ok(())
     }
 
     /// Takes the signals that have come. It fails on one that asks us to end.
@@ -113,6 +135,11 @@ pub(crate) fn send(child: Pid, signal: i32) -> bool {
     let reached = kill(-child.as_raw());
     // It may have left the group, and must not get the signal twice.
     reached && unistd::getpgid(Some(child)) == Ok(child) || kill(child.as_raw())
+}
+
+/// Whether any process is left in the group that `leader` led.
+pub(crate) fn has_group(leader: Pid) -> bool {
+    signal::killpg(leader, None).is_ok()
 }
 
 /// Whether a child was dying anyway. Its sockets close, and others fail, before it can be reaped.

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{Timespec, epoll};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios;
 use serde::{Deserialize, Serialize};
 
 use crate::slab;
@@ -55,11 +57,15 @@ impl Pipes {
         Ok(Self { epoll, sources: Vec::new(), pieces, buffer: Vec::new() })
     }
 
-    /// A process's standard output and error.
-    pub(crate) fn open(&mut self, owner: u64) -> Result<[PipeWriter; 2]> {
+    /// A process's standard output and error. C's library holds back output that is not to a
+    /// terminal, and a killed process loses it.
+    pub(crate) fn open(&mut self, owner: u64, is_terminal: bool) -> Result<[PipeWriter; 2]> {
         let mut open = |stream| -> Result<_> {
-            let (pipe, writer) =
-                std::io::pipe().context("raise the daemon's hard `ulimit -n`, for a pipe")?;
+            let terminal =
+                (is_terminal && stream == Stream::Out).then(terminal).and_then(Result::ok);
+            let (pipe, writer) = terminal
+                .map_or_else(std::io::pipe, Ok)
+                .context("raise the daemon's hard `ulimit -n`, for a pipe")?;
             let index = slab::vacancy(&mut self.sources);
             let data = epoll::EventData::new_u64(index as u64);
             epoll::add(&self.epoll, &pipe, data, epoll::EventFlags::IN)?;
@@ -92,7 +98,8 @@ impl Pipes {
             let index = usize::try_from(event.data.u64())?;
             let Some(source) = &mut self.sources[index] else { continue };
             self.buffer.resize(READ, 0);
-            match source.pipe.read(&mut self.buffer)? {
+            // A terminal ends with an error.
+            match source.pipe.read(&mut self.buffer).unwrap_or(0) {
                 0 => self.close(index, &mut emit),
                 len => source.take(now, &self.buffer[..len], self.pieces, &mut emit),
             }
@@ -130,6 +137,18 @@ impl Pipes {
         }
         while self.sources.pop_if(|last| last.is_none()).is_some() {}
     }
+}
+
+/// One that changes no byte. A machine has only so many.
+fn terminal() -> rustix::io::Result<(PipeReader, PipeWriter)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags)?;
+    pty::unlockpt(&ours)?;
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
+    let mut modes = termios::tcgetattr(&theirs)?;
+    modes.make_raw();
+    termios::tcsetattr(&theirs, termios::OptionalActions::Now, &modes)?;
+    Ok((ours.into(), theirs.into()))
 }
 
 impl AsFd for Pipes {

@@ -2,7 +2,7 @@
 //!
 //! The copy lives in the member's state directory, so no file of the user's is ever replaced.
 
-use std::collections::BTreeSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -102,9 +102,7 @@ impl Listing {
         let mut to = BufWriter::new(worker);
         let sent = (|| -> Result<()> {
             message::write(&mut to, &Task::Sync(name.into()))?;
-            self.entries.iter().try_for_each(|entry| message::write(&mut to, &Some(entry)))?;
-            message::write(&mut to, &None::<()>)?;
-            to.flush()?;
+            write_entries(&mut to, &self.entries)?;
             // A bit for each entry.
             let mut wanted = vec![0u8; self.entries.len().div_ceil(8)];
             read_report::<()>(worker)?;
@@ -133,33 +131,39 @@ impl Listing {
     }
 }
 
-/// The worker's side. `place` holds the copy, and the list of what was sent. Files that the
-/// user's programs made in the copy are not on that list, and so stay.
+/// Entries, and then none.
+fn read_entries(mut from: impl Read) -> io::Result<Vec<(OsString, Kind)>> {
+    std::iter::from_fn(|| message::read(&mut from).transpose()).collect()
+}
+
+fn write_entries(mut to: impl Write, entries: &[(OsString, Kind)]) -> io::Result<()> {
+    entries.iter().map(Some).chain([None]).try_for_each(|entry| message::write(&mut to, &entry))?;
+    to.flush()
+}
+
+/// The worker's side. `place` holds the copy, and the list of what was last sent. Only a change at
+/// the source changes the copy, so what the user's programs wrote there stays.
 pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
-    let (mut from, mut entries) = (BufReader::new(stream), Vec::<(OsString, Kind)>::new());
-    while let Some(entry) = message::read(&mut from)? {
-        entries.push(entry);
-    }
-    let (copy, list) = (place.join(FILES), place.join("list"));
+    let mut from = BufReader::new(stream);
+    let entries = read_entries(&mut from)?;
+    let (copy, list, part) = (place.join(FILES), place.join("list"), place.join("part"));
     crate::run_dir::make_private(&copy)?;
     let lock = File::create(place.join("lock"))?;
     lock.lock()?;
 
-    let paths: BTreeSet<_> = entries.iter().map(|(path, _)| path.as_bytes()).collect();
-    let before = fs::read(&list).unwrap_or_default();
-    for gone in
-        before.rsplit(|&byte| byte == 0).filter(|path| !path.is_empty() && !paths.contains(path))
-    {
-        let gone = copy.join(std::ffi::OsStr::from_bytes(gone));
-        let _ = fs::remove_file(&gone).or_else(|_| fs::remove_dir(&gone));
+    let before =
+        File::open(&list).and_then(|list| read_entries(BufReader::new(list))).unwrap_or_default();
+    let paths: HashSet<_> = entries.iter().map(|(path, _)| path).collect();
+    for (gone, _) in before.iter().rev().filter(|(path, _)| !paths.contains(path)) {
+        let _ = fs::remove_file(copy.join(gone)).or_else(|_| fs::remove_dir(copy.join(gone)));
     }
-    fs::write(&list, Vec::from_iter(paths).join(&0))?;
+    let before: HashMap<_, _> = before.into_iter().collect();
 
     let (mut wanted, mut files) = (vec![0u8; entries.len().div_ceil(8)], Vec::new());
     for (index, (path, kind)) in entries.iter().enumerate() {
-        let path = copy.join(path);
+        let (is_unchanged, path) = (before.get(path) == Some(kind), copy.join(path));
         let there = Kind::of(&path).ok().flatten();
-        if there.as_ref() == Some(kind) {
+        if there.as_ref().is_some_and(|there| is_unchanged || there == kind) {
             continue;
         }
         let made = match (there, kind) {
@@ -184,15 +188,18 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
     for (path, len, modified, mode) in files {
         // By a rename, since a running job may have the old one open.
         let mut write = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(place)?;
+            let _ = fs::remove_file(&part);
+            let mut file = File::create(&part)?;
             if io::copy(&mut from.by_ref().take(len), &mut file)? < len {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
-            file.as_file().set_permissions(Permissions::from_mode(mode))?;
-            file.as_file().set_modified(modified)?;
-            Ok(file.persist(&path).map(drop)?)
+            file.set_permissions(Permissions::from_mode(mode))?;
+            file.set_modified(modified)?;
+            fs::rename(&part, &path)
         };
         write().with_context(|| format!("cannot write {path:?}"))?;
     }
+    write_entries(BufWriter::new(File::create(&part)?), &entries)?;
+    fs::rename(part, list)?;
     Ok(copy.into())
 }

@@ -47,7 +47,11 @@ fn a_killed_rank_shepherd_or_daemon_leaves_nothing_once_the_job_has_ended() {
 
 #[test]
 fn an_interrupted_or_killed_launcher_leaves_nothing() {
-    for (which, code, state) in [(Signal::INT, Some(130), "killed"), (Signal::KILL, None, "lost")] {
+    for (which, code, state) in [
+        (Signal::TERM, Some(143), "killed"),
+        (Signal::INT, None, "killed"),
+        (Signal::KILL, None, "lost"),
+    ] {
         let fleet = fleet(2);
         let mut job = fleet.linger(4, "");
         signal(job.pid(), which);
@@ -78,6 +82,17 @@ fn signals_reach_the_ranks_and_a_stubborn_one_is_killed() {
 }
 
 #[test]
+fn a_program_behind_a_script_has_its_time_to_save() {
+    let fleet = fleet(1);
+    let inner = "trap 'while kill -0 $PPID 2>&-; do :; done; sleep 0.2; echo saved; exit' TERM; echo >> ready; sleep 600 & wait";
+    let mut job =
+        Process::start(fleet.script("-n 1 --kill-after 1h", "sh -c \"$0\"; echo never").arg(inner));
+    fleet.await_lines("ready", 1);
+    signal(job.pid(), Signal::TERM);
+    assert_eq!(job.wait().stdout, "saved\n");
+}
+
+#[test]
 fn a_suspended_job_stops_its_ranks_and_goes_on() {
     let fleet = fleet(2);
     let job = fleet.linger(4, "");
@@ -86,6 +101,8 @@ fn a_suspended_job_stops_its_ranks_and_goes_on() {
     let rank = fleet.pid_in("rank3");
     signal(job.pid(), Signal::TSTP);
     eventually("a stop", || (is_stopped(rank) && is_stopped(job.pid())).then_some(()));
+    let record = fleet.json("jobs sh");
+    assert_eq!((record["state"].as_str(), record["size"].as_u64()), (Some("suspended"), Some(4)));
     signal(job.pid(), Signal::CONT);
     eventually("it to go on", || (!is_stopped(rank)).then_some(()));
 }
@@ -114,11 +131,17 @@ fn a_stalled_member_leaves_the_view_and_keeps_its_ranks() {
 
 #[test]
 fn past_its_grace_a_member_has_killed_its_ranks_and_is_given_up() {
-    let mut fleet = fleet(2);
-    let mut job = fleet.linger(4, "--grace 3s");
-    fleet.signal(1, Signal::STOP);
-    job.wait().refusal(1, &["member 1", "silent for 3s"]);
-    eventually("a clear fleet", || fleet.is_clear().then_some(()));
+    for stalls_daemon in [true, false] {
+        let mut fleet = fleet(2);
+        let mut job = fleet.linger(4, "--grace 3s");
+        signal(
+            if stalls_daemon { fleet.process(1).pid() } else { fleet.pid_in("shepherd1") },
+            Signal::STOP,
+        );
+        job.wait()
+            .refusal(1, &["member 1", if stalls_daemon { "silent for 3s" } else { "ranks 2-3" }]);
+        eventually("a clear fleet", || fleet.is_clear().then_some(()));
+    }
 }
 
 #[test]

@@ -78,3 +78,17 @@ fn more_ranks_start_than_the_soft_limit_has_descriptors_for() {
     let fleet = super::under_limit("-Sn 100", &[]);
     assert_eq!(fleet.lines("-n 200 --oversubscribe --stdin all", "cat; ulimit -n"), ["100"; 200]);
 }
+
+#[test]
+fn under_a_terminal_ranks_have_one_too_which_changes_no_byte() {
+    use rustix::pty::{self, OpenptFlags};
+    let (fleet, flags) = (fleet(1), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+    let ours = pty::openpt(flags).and_then(|it| pty::unlockpt(&it).map(|()| it)).unwrap();
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
+    let mut job = fleet.script("-n 1", "[ -t 1 ] && echo terminal").stdout(theirs).spawn().unwrap();
+    assert!(eventually("its end", || job.try_wait().unwrap()).success());
+    let mut shown = Vec::new();
+    File::from(ours).read_to_end(&mut shown).unwrap_err();
+    // Ours adds the one carriage return.
+    assert_eq!(shown, b"terminal\r\n");
+}

@@ -98,3 +98,12 @@ fn sync_copies_what_changed_and_keeps_what_the_job_made() {
     let mut below = fleet.call("run --per-node 1 --sync .. cat edited");
     assert_eq!(run(below.current_dir(fleet.work().join("sub"))).success(), "2222");
 }
+
+#[test]
+fn a_restart_and_a_later_run_find_the_checkpoint_that_a_rank_wrote_over_a_copied_file() {
+    let fleet = fleet(1);
+    fs::write(fleet.work().join("step"), "0").unwrap();
+    let script = "n=$(cat step); echo $n; echo $((n + 1)) > step; [ $n != 0 ]";
+    assert_eq!(fleet.lines("-n 1 --sync . --restarts 1", script), ["0", "1"]);
+    assert_eq!(fleet.lines("-n 1 --sync .", script), ["2"]);
+}

@@ -98,15 +98,19 @@ fn long_output_keeps_its_start_and_its_end_and_says_so() {
 #[test]
 fn cancelling_kills_what_runs_and_a_retry_goes_on_from_there() {
     let fleet = fleet(1);
-    let script =
-        format!("[ {{}} = 1 ] && exit; setsid sleep 600 >&- 2>&- & echo $! >> started; {GATED}");
+    let script = format!(
+        "[ {{}} = 1 ] && exit; echo so far; setsid sleep 600 >&- 2>&- & echo $! >> started; {GATED}"
+    );
     let batch = fleet.submit("--array 1-5", &script);
     let pids = fleet.await_lines("started", 4);
+    let output = || fleet.queue(&format!("output {batch}"));
+    eventually("its output", || (output() == "so far\n".repeat(2)).then_some(()));
     fleet.queue(&format!("cancel {batch}"));
     eventually("their end", || {
         pids.iter().all(|pid| !is_running(pid.parse().unwrap())).then_some(())
     });
     run(&mut fleet.call(&format!("queue wait {batch}"))).refusal(1, &["4 were cancelled"]);
+    assert_eq!(output(), "so far\n".repeat(2));
     fleet.write("go", "");
     fleet.queue(&format!("retry --wait {batch}"));
     assert_eq!(fleet.column(&batch, "attempts")[0], 1);

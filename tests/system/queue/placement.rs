@@ -119,3 +119,43 @@ fn a_member_gets_the_version_and_the_gpus_that_fit() {
         ["0", "2", "3", "GPU-abc"]
     );
 }
+
+#[test]
+fn a_batch_that_fails_everywhere_puts_no_member_on_probation() {
+    let fleet = Fleet::up(2, &["--slots=1"]);
+    fleet.submit("--on 1", GATED);
+    fleet.await_lines("started", 1);
+    let ended = run(&mut fleet.submission("--wait --array 1-30", "false"));
+    assert!(ended.stderr.contains("30 of 30 tasks failed"), "{ended:?}");
+}
+
+#[test]
+fn a_batch_waits_for_the_one_member_that_can_start_it_to_come_back() {
+    let mut fleet = fleet(2);
+    let flag = format!("--hostfile={}", fleet.work().join("hosts").display());
+    let [first, second] = [0, 1].map(|id| fleet.ports[id].address);
+    fleet.write("hosts", format!("{first}\n{second} setup='PATH=$PWD/bin:$PATH'"));
+    std::fs::create_dir(fleet.work().join("bin")).unwrap();
+    std::os::unix::fs::symlink("/bin/sh", fleet.work().join("bin/train")).unwrap();
+    let start_able = |fleet: &mut Fleet| {
+        let usual = fleet.daemon(1, &[]);
+        let mut daemon = crate::process::meshd();
+        daemon
+            .args(usual.get_args().filter(|it| !it.to_string_lossy().starts_with("--members")))
+            .arg(&flag);
+        fleet.start_as(1, &mut daemon);
+    };
+    start_able(&mut fleet);
+    (0..2).rev().for_each(|id| drop(fleet.await_states(id, &["up", "up"])));
+    let batch =
+        run(fleet.call("queue submit --array 1-9 --grace 1s -- train -c").arg(GATED)).success();
+    fleet.await_lines("started", 1);
+    fleet.signal(1, rustix::process::Signal::KILL);
+    fleet.start(0, &[]);
+    fleet.await_batch(batch.trim(), |it| {
+        it["why"].as_str().is_some_and(|why| why.contains("not on the PATH"))
+    });
+    fleet.write("go", "");
+    start_able(&mut fleet);
+    fleet.queue(&format!("wait {batch}"));
+}

@@ -98,3 +98,16 @@ fn a_worker_goes_on_with_the_next_feeder() {
     fleet.process(0).wait_for_code();
     assert!(matches!(worker.reserve(Some(PATIENCE)), Err(Error::NoDaemon(_))));
 }
+
+#[test]
+fn a_batch_with_its_own_command_keeps_that_whatever_its_app_gets() {
+    let fleet = Fleet::up(1, &["--slots=1"]);
+    let mut worker = open(&fleet);
+    let batch = fleet.submit("--app ours --array 1-3", &format!("{}; echo own", super::GATED));
+    fleet.await_lines("started", 1);
+    assert!(matches!(worker.reserve(Some(Duration::ZERO)), Err(Error::TimedOut)));
+    fleet.queue("app add ours -- echo other");
+    fleet.write("go", "");
+    fleet.queue(&format!("wait {batch}"));
+    assert_eq!(fleet.queue(&format!("output {batch}")), "own\n".repeat(3));
+}

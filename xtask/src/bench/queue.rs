@@ -118,9 +118,10 @@ fn kills(bench: &Bench, report: &mut Report) -> Result<()> {
     let (mut rack, count) =
         (Rack::up(&bench.programs, 3, None, "--slots=2")?, bench.scaled(10_000));
     let (mut random, mut kills) = (fastrand::Rng::with_seed(bench.seed), [0; 4]);
-    let mut submit =
-        rack.mesh(0, &format!("queue submit --app echo --array 1-{count} --grace 2s -- sh -c"));
-    let batch = shell::read(submit.arg("sleep 0.005; echo {}"))?;
+    shell::read(rack.mesh(0, "queue app add echo -- sh -c").arg("sleep 0.005; echo {}"))?;
+    let batch = shell::read(
+        &mut rack.mesh(0, &format!("queue submit --app echo --array 1-{count} --grace 2s")),
+    )?;
     let mut waiter =
         Process::start(&mut quiet(&rack, &format!("mesh queue wait {}", batch.trim())))?;
     while waiter.0.try_wait()?.is_none() {

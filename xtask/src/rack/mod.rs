@@ -35,6 +35,9 @@ impl Process {
 
     /// Returns the moment that it ends. Five minutes are a hang.
     pub(crate) fn finish(&mut self) -> Result<ExitStatus> {
+        if let Some(status) = self.0.try_wait()? {
+            return Ok(status);
+        }
         let end = pidfd_open(Pid::from_child(&self.0), PidfdFlags::empty())?;
         poll(&mut [PollFd::new(&end, PollFlags::IN)], Some(&Timespec { tv_sec: 300, tv_nsec: 0 }))?;
         self.0.try_wait()?.context("a program hangs")

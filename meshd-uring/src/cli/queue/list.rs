@@ -18,7 +18,7 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
         let Some(visit) = Visit::begin(daemons, member.member(), &Ask::Batches)? else {
             return Ok(vec![]);
         };
-        visit.stream.get_ref().set_read_timeout(Some(6 * PATIENCE))?;
+        visit.stream.get_ref().set_read_timeout(Some(PATIENCE))?;
         visit.items().collect::<Result<_>>().with_context(|| member.label())
     });
     let (mut batches, mut failure) = (Vec::new(), None);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mesh_core::MemberSet;
-use mesh_core::queue::{Header, Processors, State, Version};
+use mesh_core::queue::{Header, Processors, State, Version, Work};
 use mesh_core::status::unpad;
 use serde_json::{Value, json};
 
@@ -80,7 +80,7 @@ fn read(segment: &Segment, member: usize) -> Value {
             "batch": format!("{member}-{}", work.batch), "task": work.number, "app": app(work.app),
             "priority": work.priority, "deadline_s": seconds(work.deadline_ns),
             "estimate_s": seconds(work.estimate_ns), "age_s": seconds(now.saturating_sub(work.added_ns)),
-            "reliable": work.needs_reliable != 0, "infeasible": segment.progress(slot).infeasible,
+            "reliable": work.flags & Work::NEEDS_RELIABLE != 0, "infeasible": segment.progress(slot).infeasible,
         })
     });
     let sections = [

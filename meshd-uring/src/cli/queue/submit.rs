@@ -185,6 +185,7 @@ impl Arguments {
             gpu_memory,
             grace: self.site.grace,
             snapshot: None,
+            stands_alone: false,
         })
     }
 }

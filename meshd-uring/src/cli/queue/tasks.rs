@@ -30,7 +30,10 @@ pub(super) fn array(text: &str) -> Result<Array> {
     runs.sort_by_key(|run| run.first);
     let is_apart =
         |pair: &[Run]| pair[0].first + (pair[0].count - 1) * pair[0].step < pair[1].first;
-    ensure!(runs.windows(2).all(is_apart), "its ranges overlap; name each index once");
+    ensure!(
+        runs.windows(2).all(is_apart),
+        "its ranges overlap; let each end before the next begins"
+    );
     Ok(Array(runs))
 }
 

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::io::Write;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use mesh_core::MemberId;
 use mesh_core::queue::{INLINE, MAX_SLOTS, Processors, State, Work};
+use mesh_core::{MemberId, MemberSet};
 
 use super::{Books, Held, Open, RETRY_PERIOD};
 use crate::clock;
@@ -62,7 +63,8 @@ fn work(batch: &Batch, row: &TaskRow, input: &[u8], added_ns: u64) -> Result<Wor
         input_len: input.len().try_into()?,
         attempt: row.attempts + 1,
         app: batch.app,
-        needs_reliable: (recipe.is_reliable || row.attempts > 0).into(),
+        flags: u8::from(recipe.is_reliable || row.attempts > 0) * Work::NEEDS_RELIABLE
+            | u8::from(batch.has_command) * Work::HAS_COMMAND,
         avoids: row.member.map_or(0, |member| member + 1).try_into()?,
     })
 }
@@ -161,6 +163,21 @@ impl Books {
         filled.map(|()| due_in)
     }
 
+    /// Takes the present tasks back, so that none starts.
+    pub(super) fn withdraw(&mut self, of: impl Fn(u32) -> bool) {
+        let floor = self.floor.clone();
+        for (slot, state) in
+            floor.segment.states().filter(|(_, state)| matches!(state, State::Present { .. }))
+        {
+            if let Some(held) =
+                self.held[slot].take_if(|held| of(held.batch) && floor.segment.empty(slot, state))
+            {
+                lock(&floor.annexes).remove(&slot);
+                self.open.entry(held.batch).and_modify(|open| open.ready.push_front(held.row));
+            }
+        }
+    }
+
     pub(super) fn announce(&self) {
         let tables = self.catalog.tables();
         let processors = self.open.values().map(|open| match open.batch.recipe.gpus {
@@ -176,13 +193,11 @@ impl Books {
         self.floor.dispatcher.send(News::Filled);
     }
 
-    /// A member in reach has seen the last feeder's streams end. Any other has its grace.
+    /// A member whose foreman answers this feeder has seen the last one's streams end. Any other has
+    /// its grace.
     fn end_quarantines(&mut self) {
-        if self.open.values().all(|open| open.quarantined.is_empty()) {
-            return;
-        }
-        let (present, now) =
-            (self.floor.daemon.status().map(|it| it.present()).unwrap_or_default(), Instant::now());
+        let answered = MemberSet::from_bits(self.floor.answered.load(Ordering::Relaxed));
+        let (present, now) = (answered.with(self.floor.member), Instant::now());
         let is_over = |(row, until): &mut (TaskRow, Instant)| {
             now >= *until
                 || row

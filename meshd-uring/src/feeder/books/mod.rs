@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::job::Owner;
-use mesh_core::queue::{Assignment, MAX_BATCHES, State};
+use mesh_core::queue::{Assignment, MAX_BATCHES};
 
+use super::asks::TaskState;
 use super::database::{BatchRow, Database, Entry, Tally, TaskRow};
 use super::dispatcher::News;
 use super::recipe::{Batch, Recipe};
@@ -85,7 +86,7 @@ impl Books {
             quiet_since,
         };
         this.load_apps()?;
-        this.database.batches(true)?.into_iter().try_for_each(|id| this.take_up(id))?;
+        this.database.batches(true)?.into_iter().try_for_each(|id| this.take_up(id, true))?;
         Ok(this)
     }
 
@@ -96,6 +97,9 @@ impl Books {
         let filled = if self.trouble.is_none() { self.fill() } else { Ok(Some(Duration::ZERO)) };
         let fill_in = self.record().and(filled);
         self.trouble = fill_in.as_ref().err().map(|error| format!("{error:#}"));
+        if self.trouble.is_some() {
+            self.withdraw(|_| true);
+        }
         if self
             .quiet_since
             .take_if(|since| self.open.is_empty() && since.elapsed() >= SETTLE_AFTER)
@@ -135,21 +139,29 @@ impl Books {
     ) -> Result<u32> {
         self.check_room()?;
         self.know_app(&recipe.app)?;
-        let id = self.database.add_batch(recipe, attributes, tasks)?;
-        tasks.map_or(Ok(id), |_| self.take_up(id).map(|()| id))
+        let tables = self.catalog.tables();
+        let has_versions =
+            tables.app(&recipe.app).is_some_and(|app| tables.versions_of(app).next().is_some());
+        let stands_alone = !has_versions && !attributes.command(Owner::Job).is_empty();
+        let id = self.database.add_batch(
+            &Recipe { stands_alone, ..recipe.clone() },
+            attributes,
+            tasks,
+        )?;
+        tasks.map_or(Ok(id), |_| self.take_up(id, false).map(|()| id))
     }
 
     pub(super) fn seal(&mut self, id: u32, tasks: u32) -> Result<()> {
         self.check_room()?;
         self.database.seal(id, tasks)?;
-        self.take_up(id)
+        self.take_up(id, false)
     }
 
-    fn take_up(&mut self, id: u32) -> Result<()> {
+    fn take_up(&mut self, id: u32, is_resumed: bool) -> Result<()> {
         let BatchRow { recipe, attributes, tally, .. } = self.row(id)?;
         let app = self.catalog.tables().app(&recipe.app).context("a batch's app is missing")?;
         let has_command = !attributes.command(Owner::Job).is_empty();
-        let batch = Arc::new(Batch { id, app, recipe, attributes, has_command });
+        let batch = Arc::new(Batch { id, app, recipe, attributes, has_command, is_resumed });
         let (cursor, skipped, ready, quarantined, followers) = Default::default();
         self.open.insert(
             id,
@@ -186,23 +198,31 @@ impl Books {
         self.record()
     }
 
-    /// Returns how many tasks were left.
+    /// Returns how many tasks were left. It works on a full disk too, at the cost of what the batch
+    /// had yet to record.
     pub(super) fn cancel(&mut self, id: u32) -> Result<u32> {
-        self.catch_up()?;
+        let _ = self.catch_up();
         let Some(left) = self.open.get(&id).map(|open| open.tally.left()) else {
             return self.row(id).map(|_| 0);
         };
-        self.database.cancel(id)?;
-        let floor = self.floor.clone();
-        for (slot, state) in floor.segment.states() {
-            let Some(held) = self.held[slot].as_mut().filter(|held| held.batch == id) else {
-                continue;
-            };
+        self.database.with_spare_room(|database| database.cancel(id))?;
+        self.withdraw(|batch| batch == id);
+        let held = self
+            .held
+            .iter_mut()
+            .enumerate()
+            .filter_map(|(slot, held)| Some((slot, held.as_mut()?)));
+        for (slot, held) in held.filter(|(_, held)| held.batch == id && !held.is_void) {
             held.is_void = true;
-            if matches!(state, State::Present { .. }) && floor.segment.empty(slot, state) {
-                self.held[slot] = None;
-                lock(&floor.annexes).remove(&slot);
-            }
+            let logs =
+                lock(&self.floor.annexes).get(&slot).map(|it| it.logs.clone()).unwrap_or_default();
+            let (attempts, member) =
+                (held.row.attempts + 1, Some(self.floor.segment.progress(slot).member));
+            let row = TaskRow { state: TaskState::Pending, attempts, member, ..held.row.clone() };
+            self.unrecorded.push(Entry { batch: id, row, logs });
+        }
+        if self.record().is_err() {
+            self.unrecorded.retain(|entry| entry.batch != id);
         }
         self.close(id);
         Ok(left)
@@ -219,7 +239,9 @@ impl Books {
             self.check_room()?;
         }
         self.database.retry(id)?;
-        let Some(open) = self.open.get_mut(&id) else { return self.take_up(id).map(|()| again) };
+        let Some(open) = self.open.get_mut(&id) else {
+            return self.take_up(id, false).map(|()| again);
+        };
         let held = self.held.iter().flatten().filter(|held| held.batch == id && !held.is_void);
         let rows = held
             .map(|held| &held.row)
@@ -233,11 +255,9 @@ impl Books {
 
     pub(super) fn remove(&mut self, id: u32) -> Result<()> {
         ensure!(!self.open.contains_key(&id), "the batch has work left; cancel it first");
-        let snapshot = self.row(id)?.recipe.snapshot;
-        self.database.remove(id)?;
-        snapshot.iter().for_each(|name| {
-            _ = std::fs::remove_dir_all(crate::site::sync::place(&self.floor.state_dir, name))
-        });
+        let recipe = self.row(id)?.recipe;
+        self.database.with_spare_room(|database| database.remove(id))?;
+        self.floor.remove_snapshot(&recipe);
         Ok(())
     }
 

@@ -34,7 +34,9 @@ impl Books {
     pub(in crate::feeder) fn view(&self, id: u32) -> Result<BatchView> {
         let BatchRow { recipe, attributes, submitted, tally, is_cancelled, .. } = self.row(id)?;
         let open = self.open.get(&id);
-        let running = open.map_or(0, |_| self.running(id).map(|_| 1).sum());
+        let verdicts =
+            || self.running(id).map(|(slot, _)| self.floor.segment.progress(slot).verdict);
+        let running = open.map_or(0, |_| verdicts().map(|verdict| u32::from(verdict == 0)).sum());
         let cancelled = if is_cancelled { tally.left() } else { 0 };
         let why = open.and_then(|open| {
             let is_for_workers = !open.batch.has_command
@@ -43,10 +45,14 @@ impl Books {
             let unserved = unserved.then(|| {
                 format!("app {} has no command and no worker; see `mesh queue app add`", recipe.app)
             });
+            let is_here = self.catalog.tables().members_for(id).contains(self.floor.member);
+            let elsewhere = (is_for_workers && !is_here)
+                .then(|| "workers are on the queue's member, which --on leaves out".into());
             let quarantined = (running == 0 && !open.quarantined.is_empty())
                 .then(|| "an absent member has its grace to end its tasks".into());
             self.trouble
                 .clone()
+                .or(elsewhere)
                 .or(unserved)
                 .or(quarantined)
                 .or_else(|| lock(&self.floor.whys).get(&id).cloned().filter(|_| running == 0))
@@ -60,8 +66,8 @@ impl Books {
         Ok(BatchView {
             id: format!("{}-{id}", self.floor.member),
             member: self.floor.member.index(),
-            state: match (open, running) {
-                (Some(_), 0) => BatchState::Waiting,
+            state: match (open, open.and_then(|_| verdicts().next())) {
+                (Some(_), None) => BatchState::Waiting,
                 (Some(_), _) => BatchState::Running,
                 (None, _) if is_cancelled => BatchState::Cancelled,
                 (None, _) if tally.failed > 0 => BatchState::Failed,

@@ -79,20 +79,30 @@ impl Dispatcher<'_> {
     /// A wish for a better member yields where there is none, so that no task waits for ever.
     fn suits(&self, account: &Account, work: &Work, member: MemberId, now: Instant) -> bool {
         let merit = |member: MemberId| {
-            let is_reliable =
-                work.needs_reliable == 0 || self.members[member.index()].record.is_reliable(now);
+            let is_reliable = work.flags & Work::NEEDS_RELIABLE == 0
+                || self.members[member.index()].record.is_reliable(now);
             (is_reliable, usize::from(work.avoids) != member.index() + 1)
         };
         merit(member) == (true, true)
             || account.candidates.iter().all(|other| merit(other) <= merit(member))
     }
 
+    /// Whether another member gets on with this batch: otherwise the fault may be the tasks'.
+    pub(super) fn does_better(&self, account: &Account, than: MemberId) -> bool {
+        account.candidates.without(than).iter().any(|other| {
+            let is_at_it =
+                || self.running_on(other).any(|running| running.batch == account.batch.id);
+            !self.members[other.index()].record.is_failing()
+                && (account.successes.2.contains(other) || is_at_it())
+        })
+    }
+
     /// A failing member has one task at a time, and rests between them.
     fn is_on_probation(&self, account: &Account, member: MemberId, now: Instant) -> bool {
-        let record = |member: MemberId| &self.members[member.index()].record;
-        record(member).is_failing()
-            && account.candidates.iter().any(|other| !record(other).is_failing())
-            && (record(member).rests(now) || self.running_on(member).next().is_some())
+        let record = &self.members[member.index()].record;
+        record.is_failing()
+            && self.does_better(account, member)
+            && (record.rests(now) || self.running_on(member).next().is_some())
     }
 
     fn pick(&self, member: MemberId, now: Instant) -> Option<Pick> {

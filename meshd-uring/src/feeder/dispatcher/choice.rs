@@ -65,7 +65,8 @@ pub(super) fn need(
         .iter()
         .filter(|(gpu, _)| recipe.gpus != Some(0) && gpu.memory >= recipe.gpu_memory);
     let version = tables.best_version(batch.app, platform, gpus.map(|(gpu, _)| gpu.cc).max());
-    if version.is_none() && (!batch.has_command || tables.versions_of(batch.app).next().is_some()) {
+    let version = version.filter(|_| !recipe.stands_alone);
+    if version.is_none() && !recipe.stands_alone {
         return Err(Obstacle::NoVersion);
     }
     let class = version.map(|version| tables.versions[version].plan_class);

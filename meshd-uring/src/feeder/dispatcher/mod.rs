@@ -8,6 +8,7 @@ mod review;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -52,6 +53,8 @@ struct Account {
     offers: Vec<Offer>,
     /// The members that are up and could take them, as of the last review.
     candidates: MemberSet,
+    /// Some member could start its tasks, so they never fail for want of one.
+    is_startable: bool,
     /// Of its successes: how many, how long they took in seconds, and where.
     successes: (u32, f64, MemberSet),
 }
@@ -163,7 +166,16 @@ impl Dispatcher<'_> {
             News::Batch(batch) => {
                 self.admit_app(batch.app);
                 let (offers, candidates, successes) = Default::default();
-                self.accounts.insert(batch.id, Account { batch, offers, candidates, successes });
+                self.accounts.insert(
+                    batch.id,
+                    Account {
+                        is_startable: batch.is_resumed,
+                        batch,
+                        offers,
+                        candidates,
+                        successes,
+                    },
+                );
                 self.seen = None;
                 self.review_soon();
             }
@@ -209,6 +221,7 @@ impl Dispatcher<'_> {
                 Err(gone) => break gone.to_string(),
                 Ok(Some((Report::Failed(cause), _))) => break cause,
                 Ok(Some((Report::Offer { stock, is_drained }, _))) => {
+                    self.floor.answered.fetch_or(1 << crew.member.index(), Ordering::Relaxed);
                     let is_news = member.stock.is_none() || member.is_drained != is_drained;
                     (member.stock, member.is_drained, member.trouble) =
                         (Some(*stock), is_drained, None);
@@ -218,6 +231,7 @@ impl Dispatcher<'_> {
                 }
                 Ok(Some((Report::Briefed { batch, obstacle }, _))) => {
                     let is_unable = obstacle.is_some();
+                    self.accounts.entry(batch).and_modify(|it| it.is_startable |= !is_unable);
                     if let Some(briefing @ Briefing::Sent) = crew.briefings.get_mut(&batch) {
                         *briefing = obstacle.map_or(Briefing::Ready, |it| {
                             Briefing::Unable(it, Instant::now() + SECOND_CHANCE)
@@ -262,9 +276,9 @@ impl Dispatcher<'_> {
         };
         let paused = crew.briefings.values_mut().filter(|it| matches!(it, Briefing::Paused(_)));
         paused.for_each(|briefing| *briefing = Briefing::Ready);
+        let another_is_sound = code != 0
+            && self.accounts.get(&running.batch).is_some_and(|it| self.does_better(it, member));
         if let Some(account) = self.accounts.get_mut(&running.batch) {
-            let is_sound = |other: MemberId| !self.members[other.index()].record.is_failing();
-            let another_is_sound = account.candidates.without(member).iter().any(is_sound);
             let (record, (count, total, members)) =
                 (&mut self.members[member.index()].record, &mut account.successes);
             if code == 0 {

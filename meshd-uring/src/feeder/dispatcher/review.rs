@@ -175,7 +175,7 @@ impl Dispatcher<'_> {
         account.offers.iter().for_each(|offer| segment.set_infeasible(offer.slot, infeasible));
         let account = self.accounts.get_mut(&id)?;
         account.candidates = candidates;
-        if let Some((member, cause)) = hopeless.filter(|_| !may_pass && account.successes.0 == 0) {
+        if let Some((member, cause)) = hopeless.filter(|_| !may_pass && !account.is_startable) {
             for offer in account
                 .offers
                 .drain(..)

@@ -101,6 +101,7 @@ impl Foreman<'_> {
             while let Some((order, bytes)) = self.channel.next()? {
                 self.obey(order, bytes)?;
             }
+            self.family.end_at(self.channel.last_moment())?;
             self.family.take_signals()?;
             while let Some((pid, exit)) = self.family.reap() {
                 self.bury(pid, exit);
@@ -200,7 +201,7 @@ impl Foreman<'_> {
             .then(|| self.leases.take(self.daemon, stock, run.demand.clone(), own))
             .flatten();
         let Some(lease) = lease else { return Ok(Some(End::Refused)) };
-        let [output, errors] = match self.pipes.open(run.slot as u64) {
+        let [output, errors] = match self.pipes.open(run.slot as u64, false) {
             // There will be descriptors again when one ends.
             Err(_) if own > 0 => return Ok(Some(End::Refused)),
             pipes => pipes?,

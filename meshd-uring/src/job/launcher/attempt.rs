@@ -49,7 +49,7 @@ impl Launcher {
             let setup = shepherd.listed.as_ref().and_then(|host| host.setup.clone());
             let launch = Launch {
                 setup,
-                root: shepherd.copy.take().and_then(Result::ok),
+                root: self.copies.get(&shepherd.member).and_then(|it| it.as_ref().ok()).cloned(),
                 ..roll.launch.clone()
             };
             shepherd.send(&Order::Launch(launch.into()), &attributes);
@@ -99,6 +99,13 @@ impl Attempt<'_> {
             }
             let now = Instant::now();
             self.keep_time(now);
+            // Its output may take as long as its reader likes.
+            if self.ending.is_none()
+                && self.launcher.deadline.is_some()
+                && self.roll().ranks.iter().all(|it| it.state.is_final())
+            {
+                self.launcher.deadline = None;
+            }
             if self.abandon_at.is_some_and(|at| now >= at) {
                 (0..self.launcher.shepherds.len()).for_each(|node| _ = self.write_off(node));
                 break;
@@ -294,7 +301,12 @@ impl Attempt<'_> {
         let next = if self.launcher.summary.restarts > 0 {
             Some((std::mem::take(&mut self.input.readers), vec![]))
         } else {
-            self.input.read()
+            self.input.read().map(|(readers, piece)| {
+                let note = |error| {
+                    self.launcher.console.note(&format!("mesh: standard input ends early: {error}"))
+                };
+                (readers, piece.map_err(note).unwrap_or_default())
+            })
         };
         if let Some((readers, piece)) = next {
             let shepherds =

@@ -1,6 +1,5 @@
 //! The launcher's end of a shepherd.
 
-use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -22,8 +21,6 @@ pub(super) struct Shepherd {
     pub channel: Option<Channel>,
     pub offer: Offer,
     pub seat: Option<Seat>,
-    /// Where `--sync` has put its directory.
-    pub copy: Option<Result<OsString>>,
     /// Written, and not yet acknowledged.
     owed: usize,
 }
@@ -44,7 +41,7 @@ impl Shepherd {
         let member = status.member();
         let stream = daemons.open_patiently(member)?;
         message::write(&stream, &Task::Shepherd { grace })?;
-        let (offer, seat, copy, owed) = Default::default();
+        let (offer, seat, owed) = Default::default();
         let channel = Some(Channel::new(stream, End::Coordinator, grace));
         Ok(Self {
             member,
@@ -54,7 +51,6 @@ impl Shepherd {
             channel,
             offer,
             seat,
-            copy,
             owed,
         })
     }

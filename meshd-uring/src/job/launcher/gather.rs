@@ -1,6 +1,5 @@
 //! Finding a job its members. It reserves on all or on none, so two waiting jobs never block each other.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -19,6 +18,8 @@ use crate::site::sync::Listing;
 
 /// Between two looks at the members. A job that has just ended is gone by the first.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
+/// After a long wait a pause is a tenth of that, up to this, and the job keeps no shepherds in it.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 impl Launcher {
     /// Leaves a shepherd with a seat for each node, and the roll.
@@ -34,15 +35,16 @@ impl Launcher {
                 Err(error) if is_first || self.daemons.were_stopped() => return Err(error.into()),
                 Err(error) => Fit::Never(format!("{error:#}")),
             };
+            let claims = matches!(fit, Fit::Later { after: Holder::Task, .. });
             let why = match fit {
                 Fit::Now(shares) | Fit::Later { shares, .. } if self.folder.is_none() => {
                     return self.enrol(&shares);
                 }
                 Fit::Now(shares) if self.reserve(&shares)? => return self.enrol(&shares),
                 Fit::Now(_) => "waiting for slots that another job has just taken".into(),
-                Fit::Later { shares, after, why } => {
+                Fit::Later { shares, why, .. } => {
                     for (shepherd, share) in self.shepherds.iter_mut().zip(shares) {
-                        shepherd.send(&Order::Claim(after == Holder::Task && share > 0), &[]);
+                        shepherd.send(&Order::Claim(claims && share > 0), &[]);
                     }
                     hopeless_since = None;
                     why
@@ -60,6 +62,10 @@ impl Launcher {
                 self.console.note(&format!("mesh: job {} is {why}", self.spec.id));
                 self.starter = None;
                 self.summary.cause = Some(why);
+            }
+            if !claims && began.elapsed() / 10 > PAUSES.end {
+                pause = LONGEST_PAUSE.min(began.elapsed() / 10);
+                self.shepherds.clear();
             }
             // At random, or two jobs that collide would do so again.
             let jitter = f64::from(crate::random::bytes::<1>()[0]) / 512.0;
@@ -243,33 +249,34 @@ impl Launcher {
         Ok(())
     }
 
+    /// A member that an earlier attempt ran on has the job's code already.
     fn sync(&mut self) -> Result<(), Ending> {
         let Some(root) = self.spec.sync.clone() else { return Ok(()) };
+        self.copies.retain(|_, copy| copy.is_ok());
         let members: Vec<_> = self.shepherds.iter().map(|it| it.member).collect();
-        let (daemons, post) = (self.daemons.clone(), Arc::new(self.inbox.post()));
+        let lacking: Vec<_> =
+            members.iter().copied().filter(|it| !self.copies.contains_key(it)).collect();
+        let (daemons, post) = (self.daemons.clone(), self.inbox.post());
         std::thread::spawn(move || {
             let listing = Listing::of(&root);
-            crate::control::each(members.into_iter().enumerate(), |(node, member)| {
+            crate::control::each(lacking.into_iter(), |member| {
                 let listing = listing.as_ref().map_err(|error| anyhow!("{error:#}"));
                 let copy = listing.and_then(|it| it.send(&it.copy_name(), &daemons.open(member)?));
-                post.send(News::Synced { node, copy });
+                post.send(News::Synced { member, copy });
             });
         });
-        while self.shepherds.iter().any(|shepherd| shepherd.copy.is_none()) {
-            let heard = self.listen(None)?;
-            let lost = heard.into_iter().find_map(|(member, loss)| Some((member, loss?)));
-            if let Some((member, loss)) = lost {
-                return Err(Ending::new(
-                    Kind::Unstartable,
-                    1,
-                    format!("lost member {member} during --sync: {loss}"),
-                ));
+        let fail = |cause| Err(Ending::new(Kind::LostNode, 1, cause));
+        while !members.iter().all(|member| self.copies.contains_key(member)) {
+            if let Some((member, Some(loss))) =
+                self.listen(None)?.into_iter().find(|it| it.1.is_some())
+            {
+                return fail(format!("lost member {member} during --sync: {loss}"));
             }
         }
         let failure = self
             .shepherds
             .iter()
-            .find_map(|it| Some((&it.label, it.copy.as_ref()?.as_ref().err()?)));
-        failure.map_or(Ok(()), |(label, error)| Err(anyhow!("--sync to {label}: {error:#}").into()))
+            .find_map(|it| Some((&it.label, self.copies[&it.member].as_ref().err()?)));
+        failure.map_or(Ok(()), |(label, error)| fail(format!("--sync to {label}: {error:#}")))
     }
 }

@@ -38,15 +38,15 @@ impl Input {
     }
 
     /// The next piece, which is empty at the end, and who gets it.
-    pub(super) fn read(&mut self) -> Option<(MemberSet, Vec<u8>)> {
+    pub(super) fn read(&mut self) -> Option<(MemberSet, Result<Vec<u8>, Errno>)> {
         let (file, mut piece) =
             (self.file().filter(crate::channel::is_readable)?, Vec::with_capacity(PIECE));
-        if let Err(Errno::AGAIN | Errno::INTR) = rustix::io::read(file, spare_capacity(&mut piece))
-        {
+        let read = rustix::io::read(file, spare_capacity(&mut piece));
+        if let Err(Errno::AGAIN | Errno::INTR) = read {
             return None;
         }
         self.busy = self.readers;
-        Some((self.readers, piece))
+        Some((self.readers, read.map(|_| piece)))
     }
 
     pub(super) fn taken(&mut self, member: mesh_core::MemberId, wants_more: bool) {

@@ -11,6 +11,7 @@ mod input;
 mod roll;
 mod spec;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -19,13 +20,14 @@ use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use mesh_core::job::{Attribute, JobState, Owner};
+use mesh_core::MemberId;
+use mesh_core::job::{Attribute, Exit, JobState, Owner};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::folder::Folder;
 use super::protocol::Order;
-use super::record::{Record, Summary};
+use super::record::{Record, SUSPENDED, Summary};
 use crate::channel::{self, readable};
 use crate::control::Daemons;
 use crate::inbox::Inbox;
@@ -49,7 +51,7 @@ enum News {
         outcome: io::Result<()>,
     },
     Synced {
-        node: usize,
+        member: MemberId,
         copy: Result<OsString>,
     },
 }
@@ -71,6 +73,8 @@ pub(crate) struct Launcher {
     /// By node, once there is a `roll`.
     shepherds: Vec<Shepherd>,
     roll: Option<Roll>,
+    /// Where `--sync` has put its directory.
+    copies: BTreeMap<MemberId, Result<OsString>>,
     deadline: Option<Instant>,
     /// Not yet acted on. It ends the job for good, and gives the ranks this signal.
     interruption: Option<(Ending, Signal)>,
@@ -104,6 +108,7 @@ impl Launcher {
             state: JobState::default(),
             shepherds: Vec::new(),
             roll: None,
+            copies: BTreeMap::new(),
             interruption: None,
             is_interrupted: false,
             is_registered: false,
@@ -121,8 +126,8 @@ impl Launcher {
         Ok(self.record())
     }
 
-    /// Returns the exit code.
-    pub(crate) fn run(mut self) -> Result<u8> {
+    /// Returns how `mesh run` should end.
+    pub(crate) fn run(mut self) -> Result<Exit> {
         let ending = loop {
             let ending = match self.gather() {
                 Ok(()) => self.attempt()?,
@@ -139,6 +144,11 @@ impl Launcher {
             self.advance(JobState::Waiting);
         };
         let code = ending.as_ref().map_or(0, |ending| ending.code);
+        // A script goes on after a command that merely exits on Ctrl-C.
+        let by_ctrl_c = Ending::by_signal(Signal::SIGINT);
+        let is_ctrl_c = ending
+            .as_ref()
+            .is_some_and(|it| (it.kind, it.code) == (by_ctrl_c.kind, by_ctrl_c.code));
         self.advance(ending.as_ref().map_or(JobState::Succeeded, Ending::state));
         (self.summary.exit_code, self.summary.ended) = (Some(code), Some(timestamp()));
         self.summary.cause = ending.as_ref().map(|it| it.cause.clone()).filter(|it| !it.is_empty());
@@ -152,7 +162,7 @@ impl Launcher {
             self.wait(give_up_at, None)?;
             give_up_at = self.interruption.take().map(|_| Instant::now()).or(give_up_at);
         }
-        Ok(code)
+        Ok(if is_ctrl_c { Exit::Signal(code & 127) } else { Exit::Code(code) })
     }
 
     fn tell(&mut self, ending: &Ending, what: &str) {
@@ -255,7 +265,11 @@ impl Launcher {
     fn suspend(&mut self) -> Result<()> {
         self.tell_all(&Order::Suspend(true));
         self.flush();
+        let mut record = self.record();
+        record.summary.state = SUSPENDED.into();
+        self.folder.iter().for_each(|(folder, _)| _ = folder.write(&record));
         nix::sys::signal::raise(Signal::SIGSTOP)?;
+        let _ = self.save();
         self.tell_all(&Order::Suspend(false));
         self.shepherds
             .iter_mut()
@@ -279,13 +293,7 @@ impl Launcher {
                     self.interrupt(Ending::new(Kind::Interrupted, 1, cause), Signal::SIGKILL);
                 }
             }
-            News::Synced { node, copy } => {
-                self.shepherds
-                    .get_mut(node)
-                    .into_iter()
-                    .zip([copy])
-                    .for_each(|(it, copy)| it.copy = Some(copy));
-            }
+            News::Synced { member, copy } => _ = self.copies.insert(member, copy),
         }
     }
 

@@ -77,6 +77,7 @@ impl<'a> Flock<'a> {
             while let Some((order, bytes)) = self.channel.next()? {
                 self.obey(order, bytes)?;
             }
+            self.family.end_at(self.channel.last_moment())?;
             self.start_ranks()?;
             self.family.take_signals()?;
             while let Some((pid, exit)) = self.family.reap() {
@@ -203,11 +204,14 @@ impl<'a> Flock<'a> {
             return Ok(());
         }
         // Nobody can finish writing while the launcher's reader stalls.
-        if !self.has_credit() {
+        if !self.has_credit() || self.is_stopping {
             self.sweep_at = None;
         }
         let has_lingered = now >= *self.sweep_at.get_or_insert(now + LINGER);
-        let may_sweep = self.is_stopping || has_lingered || self.pipes.is_empty();
+        // A script dies of the signal at once, while the program behind it saves its work.
+        let is_saving =
+            self.kill_at.is_some() && self.ranks.groups.iter().any(|&it| family::has_group(it));
+        let may_sweep = !is_saving && (self.is_stopping || has_lingered || self.pipes.is_empty());
         if let Some((scratch, lease)) = self.holdings.take_if(|_| may_sweep) {
             family::sweep(|_| false);
             drop(scratch);

@@ -33,6 +33,8 @@ pub(super) struct Ranks<'a> {
     /// The last to start comes first.
     pending: Vec<Process>,
     pub pids: Vec<i32>,
+    /// The process groups of those that the launcher's stop found alive.
+    pub groups: Vec<Pid>,
     pub living: HashMap<Pid, Living>,
     programs: HashMap<u32, Program>,
     environment: Environment,
@@ -46,8 +48,8 @@ impl Charge<'_> {
 
 impl<'a> Ranks<'a> {
     pub(super) fn new(charge: &'a Charge<'a>) -> Self {
-        let (pending, pids, living, programs, environment) = Default::default();
-        Self { charge, pending, pids, living, programs, environment }
+        let (pending, pids, groups, living, programs, environment) = Default::default();
+        Self { charge, pending, pids, groups, living, programs, environment }
     }
 
     /// Finds every program, so that none starts unless all can.
@@ -92,10 +94,10 @@ impl<'a> Ranks<'a> {
     ) -> Result<()> {
         let Some(process) = self.pending.pop() else { return Ok(()) };
         let (rank, program) = (process.name.rank, &self.programs[&process.app.index]);
-        let reads = self.charge.attributes.clone().of(process).any(|it| it == Attribute::Input);
-        let [output, errors] = pipes.open(rank.0.into())?;
+        let has = |attribute| self.charge.attributes.clone().of(process).any(|it| it == attribute);
+        let [output, errors] = pipes.open(rank.0.into(), has(Attribute::Terminal))?;
         let pmi = pmi1.open(process)?;
-        let input = if reads {
+        let input = if has(Attribute::Input) {
             feed.open(rank).map(OwnedFd::from)
         } else {
             File::open("/dev/null").map(OwnedFd::from)
@@ -123,6 +125,7 @@ impl<'a> Ranks<'a> {
     /// No more start, and the end of those that live is from now on the launcher's doing.
     pub(super) fn doom(&mut self) {
         self.pending.clear();
+        self.groups.extend(self.living.keys());
         for (&pid, rank) in &mut self.living {
             rank.is_doomed = rank.is_doomed || !family::is_exiting(pid);
         }
