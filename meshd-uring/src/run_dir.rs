@@ -40,11 +40,13 @@ pub(crate) struct RunDir {
 
 impl RunDir {
     pub(crate) fn claim(path: &Path) -> Result<Self> {
-        let locked = open_own(path)?;
-        predecessor::outwait(io::ErrorKind::WouldBlock, || Ok(locked.try_lock()?)).map_err(|_| {
-            anyhow!("a member is running in {path:?}; stop it with `mesh down`, or use another --dir")
-        })?;
-        let dir = Self { path: path.into(), locked };
+        let dir = Self { path: path.into(), locked: open_own(path)? };
+        let lock = |take: fn(&File) -> Result<(), fs::TryLockError>| {
+            predecessor::outwait(io::ErrorKind::WouldBlock, || Ok(take(&dir.locked)?)).map_err(|_| {
+                anyhow!("a member is running in {path:?}; stop it with `mesh down`, or use another --dir")
+            })
+        };
+        lock(File::try_lock_shared)?;
         for name in [STATUS, CONTROL] {
             ensure!(
                 dir.may_replace(name),
@@ -52,6 +54,9 @@ impl RunDir {
                 path.join(name)
             );
         }
+        // Readers take a block in a locked directory for a live one.
+        let _ = fs::remove_file(dir.entry(STATUS));
+        lock(File::try_lock)?;
         Ok(dir)
     }
 

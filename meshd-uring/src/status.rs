@@ -88,7 +88,7 @@ impl Block {
             Err(Error::Setup(format!(
                 "{path:?} is of version {version}, not {VERSION}; use the daemon's release of mesh"
             )))
-        } else if run_dir::is_locked(dir) {
+        } else if run_dir::is_locked(dir) && run_dir::is_at(&metadata, &path) {
             Ok(block)
         } else {
             Err(Error::no_daemon_in(dir))
