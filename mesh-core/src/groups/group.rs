@@ -209,6 +209,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if self.phase != Phase::Running || self.inbox.begun(self.me, round).is_some() {
             return None;
         }
+        self.first_arrival(round)
+    }
+
+    fn first_arrival(&self, round: Round) -> Option<Instant> {
         let arrivals = self.participants.iter().filter_map(|id| self.inbox.whole(id, round));
         arrivals.map(|slot| slot.arrived.max(self.start)).min()
     }
@@ -219,8 +223,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if let Phase::Waiting(members) = self.phase {
             return Some(Debt { members, round, since: self.joined_at });
         }
-        let arrivals = self.participants.iter().filter_map(|id| self.inbox.whole(id, round));
-        let since = arrivals.map(|slot| slot.arrived.max(self.start)).min()?;
+        let since = self.first_arrival(round)?;
         let mut members = self.participants.filter(|id| self.inbox.whole(id, round).is_none());
         if members.is_empty()
             && let Some(model) = self.model(round).filter(|model| self.layout.scatters(model))

@@ -187,9 +187,9 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         Command::List { json } => list::print(&Roll::call(&target.reach(false)?.daemons)?, json),
         Command::Output { name, output } => {
             output.check()?;
-            let (steps, table) = Roll::call(&lasting()?)?.find(&name)?.output()?;
-            note(&format!("{name}: the output after {steps} steps"));
-            output.write(&table)
+            let outcome = Roll::call(&lasting()?)?.find(&name)?.output()?;
+            note(&format!("{name}: the output after {} steps", outcome.steps));
+            output.write(&outcome.output)
         }
         Command::Set { name, settings } => {
             change::make(&lasting()?, &name, &Change::Set(settings), None)

@@ -9,9 +9,9 @@ use mesh_core::MemberId;
 
 use crate::cli::note;
 use crate::control::{Daemons, Presence, each, message};
-use crate::table::Table;
+use crate::resident::Outcome;
 use crate::user_text::excerpt;
-use crate::worker::program::{Ask, Phase, Shape, Summary, visit};
+use crate::worker::program::{Ask, Phase, Summary, read_outcome, visit};
 use crate::worker::{self, read_report};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -96,7 +96,7 @@ impl Program {
         Ok(stream)
     }
 
-    pub(super) fn output(&self) -> Result<(u64, Table)> {
+    pub(super) fn output(&self) -> Result<Outcome> {
         let (member, lead) = self
             .keepers
             .iter()
@@ -106,9 +106,7 @@ impl Program {
             if let Phase::Failed(cause) | Phase::Lost(cause) = &lead.phase {
                 bail!("{cause}");
             }
-            let stream = self.ask(*member, &Ask::Output)?;
-            let (steps, shape): (u64, Shape) = read_report(&stream)?;
-            Ok((steps, shape.read_table(&stream)?))
+            read_outcome(&self.ask(*member, &Ask::Output)?)
         };
         fetch().with_context(|| format!("{} has no output on member {member}", lead.name))
     }

@@ -27,7 +27,7 @@ pub(super) use keeper::keep;
 pub(crate) use recipe::{Change, Recipe};
 pub(super) use runner::run_for_visitors;
 pub(crate) use runner::runner_main;
-pub(crate) use visits::{Ask, Phase, Summary, visit};
+pub(crate) use visits::{Ask, Phase, Summary, read_outcome, visit};
 pub(super) use visits::{survey, usher};
 
 /// What a keeper is first told. Once it reports [`Report::Accepted`], a [`Recipe`] and the input

@@ -116,11 +116,15 @@ pub(super) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
     let fetch = |member| -> Result<Outcome> {
         let summary: Summary = read_report(ask(member, &Ask::Summary)?)?;
         ensure!(summary.phase == Phase::Done);
-        let keeper = ask(member, &Ask::Output)?;
-        let (steps, shape): (u64, Shape) = read_report(&keeper)?;
-        Ok(Outcome { output: shape.read_table(&keeper)?, steps })
+        read_outcome(&ask(member, &Ask::Output)?)
     };
     daemon.status().ok()?.runners().iter().find_map(|member| fetch(member).ok())
+}
+
+/// The answer to [`Ask::Output`].
+pub(crate) fn read_outcome(keeper: &UnixStream) -> Result<Outcome> {
+    let (steps, shape): (u64, Shape) = read_report(keeper)?;
+    Ok(Outcome { output: shape.read_table(keeper)?, steps })
 }
 
 fn answer(visitor: &UnixStream, answer: impl Serialize) -> Result<()> {
