@@ -46,6 +46,8 @@ mod job;
 mod links;
 mod mailbox;
 mod memory;
+#[cfg(feature = "commands")]
+mod metrics;
 mod node;
 pub mod port;
 mod predecessor;
@@ -85,7 +87,7 @@ pub use secure::Key;
 
 #[cfg(feature = "commands")]
 #[doc(hidden)]
-pub use cli::{daemon_main, mesh_main};
+pub use cli::{commands, daemon_main, mesh_main};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use resident::gpu_check;

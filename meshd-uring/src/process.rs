@@ -14,6 +14,7 @@ pub(crate) const DAEMON: &str = "meshd-uring";
 pub(crate) const WORKER: &str = "mesh-worker";
 pub(crate) const RUNNER: &str = "mesh-runner";
 pub(crate) const FEEDER: &str = "mesh-feeder";
+pub(crate) const METRICS: &str = "mesh-metrics";
 pub(crate) const PROBE: &str = "mesh-probe";
 
 /// This very program as `part`, even if its file has been replaced since.
@@ -26,7 +27,8 @@ pub(crate) fn command(part: &str) -> Command {
 /// The part that [`command`] gave this process, which then goes by that name in `ps`.
 pub(crate) fn assume_part() -> Option<&'static str> {
     let name = std::env::args_os().next()?;
-    let part = [DAEMON, WORKER, RUNNER, FEEDER, PROBE].into_iter().find(|&part| name == part)?;
+    let part =
+        [DAEMON, WORKER, RUNNER, FEEDER, METRICS, PROBE].into_iter().find(|&part| name == part)?;
     let _ = rustix::thread::set_name(&CString::new(part).ok()?);
     Some(part)
 }

@@ -93,7 +93,7 @@ impl Roster {
     }
 
     /// All lookups run at once, since each may take seconds to fail.
-    fn with_a_local_address(&self) -> MemberSet {
+    pub(crate) fn with_a_local_address(&self) -> MemberSet {
         let is_local = |host: &Host| {
             let addresses = (host.name.as_str(), 0).to_socket_addrs();
             addresses.is_ok_and(|mut all| all.any(|address| UdpSocket::bind(address).is_ok()))

@@ -46,6 +46,11 @@ mod tests {
     }
 
     #[test]
+    fn runs_of_numbers_are_ranges() {
+        assert_eq!(ranges(&[0, 1, 2, 5, 7, 8]), "0-2,5,7-8");
+    }
+
+    #[test]
     fn an_excerpt_is_escaped_and_short() {
         assert_eq!(excerpt("a\n\x1b[2J"), r#""a\n\u{1b}[2J""#);
         assert_eq!(excerpt(&"é".repeat(99)), format!("\"{}\"...", "é".repeat(40)));

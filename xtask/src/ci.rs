@@ -42,6 +42,8 @@ pub(crate) fn run() -> Result<()> {
     crate::simulate("model", &[])?;
     eprintln!("== the benchmarks run, and their results are right");
     bench::smoke()?;
+    eprintln!("== the packages");
+    crate::dist::smoke()?;
     eprintln!("== cargo install");
     installs()
 }

@@ -74,13 +74,8 @@ fn lint(builds: &Builds) -> Result<()> {
     shell::run(cargo().args(doc.split(' ')).env("RUSTDOCFLAGS", "-D warnings"))
 }
 
-/// Where rustup has no such target, `RUST_SRC` names the `library` directory of Rust's source.
 fn for_bare_metal(cargo: &mut Command) -> &mut Command {
-    if let Some(source) = std::env::var_os("RUST_SRC") {
-        cargo.arg("-Zbuild-std=core").env("RUSTC_BOOTSTRAP", "1");
-        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
-    }
-    cargo.args(["--target", BARE_METAL])
+    shell::for_target(cargo, BARE_METAL, "core")
 }
 
 fn compile_c(builds: &Builds, source: &str, name: &str) -> Result<()> {

@@ -4,6 +4,7 @@ mod abi;
 mod bench;
 mod bindings;
 mod ci;
+mod dist;
 mod firmware;
 mod fuzz;
 mod gpu_check;
@@ -45,6 +46,8 @@ enum Task {
         #[arg(last = true)]
         arguments: Vec<String>,
     },
+    /// Make a tarball and a Debian package, and check them
+    Dist(dist::Dist),
     /// Run every check beyond `cargo test --workspace`
     Ci,
     /// Fuzz every decoder
@@ -78,6 +81,7 @@ fn main() -> Result<()> {
         Task::InstallC { prefix } => bindings::c::install(&prefix, bindings::Profile::Release),
         Task::Headers => bindings::headers::write(),
         Task::Bindings { arguments } => python::check_with(&arguments),
+        Task::Dist(dist) => dist.run(),
         Task::Ci => ci::run(),
         Task::Bench(bench) => bench.run(),
         Task::Sim { arguments } => simulate("storms", &arguments),

@@ -21,6 +21,20 @@ pub(crate) fn cargo() -> Command {
     command
 }
 
+/// Where rustup cannot add the target, `RUST_SRC` names the `library` directory of Rust's source, from
+/// which `library` is then built.
+pub(crate) fn for_target<'a>(
+    cargo: &'a mut Command,
+    target: &str,
+    library: &str,
+) -> &'a mut Command {
+    if let Some(source) = std::env::var_os("RUST_SRC") {
+        cargo.arg(format!("-Zbuild-std={library}")).env("RUSTC_BOOTSTRAP", "1");
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
+    }
+    cargo.args(["--target", target])
+}
+
 /// `program`, ended with all its children if it takes longer than `seconds`.
 pub(crate) fn limited(seconds: u32, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("timeout");

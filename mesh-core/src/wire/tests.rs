@@ -150,3 +150,21 @@ proptest! {
         }
     }
 }
+
+/// A head may grow at its end, and new kinds go after these.
+#[test]
+fn the_frames_of_version_1_are_read_and_written_as_ever() {
+    let byte = |pair: &[u8]| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap();
+    let lines = include_str!("../../../tests/data/golden/frames-1.txt").lines();
+    let stored: Vec<Vec<u8>> =
+        lines.map(|line| line.as_bytes().chunks(2).map(byte).collect()).collect();
+    let written = [join().frame()].into_iter().chain(samples().into_iter().map(|it| it.encode()));
+    for (stored, written) in stored.iter().zip(written.map(|it| bytes(&it))) {
+        let [(kind, head, payload), now] = [stored, &written].map(|frame| split(frame).unwrap());
+        assert_eq!((kind, head, payload), (now.0, &now.1[..head.len()], now.2));
+    }
+    assert_eq!((stored.len(), Join::parse(&stored[0])), (13, Ok(join())));
+    for (stored, frame) in stored[1..].iter().zip(samples()) {
+        assert_eq!(Frame::parse(stored, ROSTER), Ok(Some(frame)));
+    }
+}

@@ -18,7 +18,7 @@ pub(super) fn show(events: &[Event], json: bool) -> Result<()> {
     ))
 }
 
-fn row(event: &Event) -> [String; 6] {
+pub(super) fn row(event: &Event) -> [String; 6] {
     let what = match (event.kind, event.group.as_ref().zip(event.round)) {
         (Kind::Stall, Some((group, round))) => format!("stalled {group} in round {round}"),
         (Kind::Stall, None) => "stalled".into(),

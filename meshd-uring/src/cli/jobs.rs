@@ -22,8 +22,11 @@ fn inquire(daemons: &Daemons, member: MemberId, inquiry: Inquiry) -> Result<Unix
     Ok(stream)
 }
 
-/// Every job with the member that has its record, the oldest first, and the drained members.
-fn survey(daemons: &Daemons) -> Result<(Vec<(MemberId, Summary)>, Vec<String>)> {
+/// With the member that has its record.
+type Job = (MemberId, Summary);
+
+/// Every job, the oldest first, and the drained members.
+fn survey(daemons: &Daemons) -> Result<(Vec<Job>, Vec<String>)> {
     let status = daemons.status()?;
     let members: Vec<_> = status.members.iter().filter(|it| status.is_present(it)).collect();
     let surveys = each(members.iter(), |member| {
@@ -52,7 +55,7 @@ fn survey(daemons: &Daemons) -> Result<(Vec<(MemberId, Summary)>, Vec<String>)> 
 }
 
 /// By its id, or by its name: the one that has not ended, or else the latest.
-fn find(daemons: &Daemons, name: &str) -> Result<(MemberId, Summary)> {
+fn find(daemons: &Daemons, name: &str) -> Result<Job> {
     let (mut jobs, _) = survey(daemons)?;
     let is_id = jobs.iter().any(|(_, job)| job.id == name);
     jobs.retain(|(_, job)| if is_id { job.id == name } else { job.name == name });

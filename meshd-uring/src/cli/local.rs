@@ -48,9 +48,12 @@ pub(super) struct Settings {
     /// How many ranks and tasks each member takes [default: its GPUs, or the machine's cores]
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
-    /// Holds what must outlive a reboot [default: ~/.local/state/mesh/local, or with --dir in that]
+    /// Holds what must outlive a reboot [default: below ~/.local/state/mesh]
     #[arg(long)]
-    state_dir: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    /// Where each member serves Prometheus's metrics, such as 0.0.0.0:9701
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    metrics: Option<String>,
 }
 
 /// Daemons that end when this is dropped, or with this process.
@@ -182,6 +185,9 @@ impl Members {
         let (device, gpus) = probe::devices(settings.backend.into(), 0, true)?;
         let gpus: Vec<_> = gpus.iter().map(|gpu| gpu.ordinal).collect();
 
+        let backend =
+            if device.backend == Backend::Cuda { BackendChoice::Cuda } else { BackendChoice::Cpu };
+
         let mut members = Self(Vec::new());
         for (id, daemon) in daemons.iter().enumerate() {
             let mut command = process::command(process::DAEMON);
@@ -189,12 +195,14 @@ impl Members {
                 .args(["--members", &roster, "--id", &id.to_string()])
                 .arg("--dir")
                 .arg(&daemon.dir);
-            command
-                .args(["--backend", if device.backend == Backend::Cuda { "cuda" } else { "cpu" }]);
             command.args(["--sms", &share(&device.sms, id, daemons.len())]);
+            // They cannot all have its port.
+            let metrics = settings.metrics.clone().filter(|_| id == 0);
             let own_gpus =
                 if gpus.is_empty() { "none".into() } else { share(&gpus, id, daemons.len()) };
-            command.args(["--gpus", &own_gpus]).args(settings.flags());
+            command
+                .args(["--gpus", &own_gpus])
+                .args(Settings { backend, metrics, ..settings.clone() }.flags());
             command.arg("--state-dir").arg(match &settings.state_dir {
                 Some(place) => place.join(format!("member-{id}")),
                 None => daemon.dir.join("state"),
@@ -248,14 +256,18 @@ impl Drop for Members {
 }
 
 impl Settings {
-    fn flags(&self) -> Vec<String> {
-        let choices =
-            [("quorum", self.quorum.to_possible_value()), ("poll", self.poll.to_possible_value())];
+    pub(super) fn flags(&self) -> Vec<String> {
+        let choices = [
+            ("quorum", self.quorum.to_possible_value()),
+            ("poll", self.poll.to_possible_value()),
+            ("backend", self.backend.to_possible_value()),
+        ];
         let choices = choices.map(|(flag, value)| Some(format!("--{flag}={}", value?.get_name())));
         let dead_time = self.dead_time.map(|time| format!("--dead-time={}ns", time.as_nanos()));
         let plain = self.plain_rounds.then(|| "--plain-rounds".into());
+        let metrics = self.metrics.as_ref().map(|address| format!("--metrics={address}"));
         let slots = self.slots.map(|slots| format!("--slots={slots}"));
-        choices.into_iter().chain([dead_time, plain, slots]).flatten().collect()
+        choices.into_iter().chain([dead_time, plain, slots, metrics]).flatten().collect()
     }
 }
 

@@ -7,8 +7,8 @@ use clap::{Parser, Subcommand};
 
 use super::fleet::Target;
 use super::{
-    bench, events, jobs, local, port, print, program, queue, run, status, trace, wrong_arguments,
-    wrong_call,
+    bench, doctor, events, jobs, local, port, print, program, queue, run, status, top, trace, up,
+    wrong_arguments, wrong_call,
 };
 use crate::control::Daemon;
 use crate::{Key, hosts, run_dir};
@@ -16,7 +16,7 @@ use crate::{Key, hosts, run_dir};
 /// Make a rack of Linux machines act as one
 #[derive(Parser)]
 #[command(name = "mesh", version)]
-struct Arguments {
+pub(super) struct Arguments {
     /// The daemon's directory [default: MESH_DIR, or /dev/shm/mesh-UID]
     #[arg(long, global = true)]
     dir: Option<PathBuf>,
@@ -35,8 +35,10 @@ enum Command {
         /// It must not exist yet
         file: PathBuf,
     },
-    /// Start a lasting fleet on this machine: mesh up --local N
-    Up(local::Settings),
+    /// Start or repair a lasting fleet: over ssh, in a Slurm allocation, or with --local N here
+    Up(up::Arguments),
+    #[command(hide = true)]
+    UpAgent,
     /// Stop every member of the fleet
     Down,
     /// Print the hosts of a list or a hostfile, one a line
@@ -56,6 +58,17 @@ enum Command {
         /// Start the tails and the worst stall afresh, after showing them
         #[arg(long)]
         reset: bool,
+    },
+    /// Watch the members, who waits for whom, the work and the events
+    Top,
+    /// Check this machine and its links, with a remedy for each finding
+    Doctor {
+        /// The key to check [default: ~/.local/state/mesh/key]
+        #[arg(long, value_name = "FILE")]
+        key: Option<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Write the latest rounds of all members as a timeline for Perfetto
     Trace(trace::Arguments),
@@ -118,15 +131,15 @@ enum Bench {
 
 pub(super) fn main() -> Result<()> {
     let Arguments { dir, local, command } = Arguments::try_parse().map_err(wrong_arguments)?;
-    let dir = dir.unwrap_or_else(run_dir::default_path);
+    let named = dir.or_else(run_dir::from_environment);
+    let dir = named.clone().unwrap_or_else(run_dir::usual_path);
     let target = Target { dir, local: local.map(usize::from) };
     match command {
         Command::Keygen { file } => Ok(Key::generate().write(file)?),
-        Command::Up(settings) => {
-            let count =
-                target.local.ok_or_else(|| wrong_call("say how many: mesh up --local N"))?;
-            status::print(&local::up(&target.dir, count, &settings)?, false)
-        }
+        Command::Up(arguments) => up::main(named, target.local, &arguments),
+        Command::UpAgent => up::agent_main(),
+        Command::Top => top::main(&target),
+        Command::Doctor { key, json } => doctor::main(&target, key, json),
         Command::Down if local.is_some() => Err(wrong_call("leave out --local: just `mesh down`")),
         Command::Down => local::down(&target.dir),
         Command::Hosts { list, hostfile } => {

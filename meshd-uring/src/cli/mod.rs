@@ -2,6 +2,7 @@
 
 mod bench;
 pub(crate) mod daemon;
+mod doctor;
 mod events;
 mod fleet;
 mod jobs;
@@ -13,13 +14,16 @@ mod queue;
 mod run;
 mod site;
 mod status;
+mod top;
 mod trace;
+mod up;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::CommandFactory;
 use clap::error::ErrorKind;
 use mesh_core::job::Exit;
 use mesh_core::limits::MAX_PERIOD;
@@ -36,6 +40,11 @@ pub fn mesh_main() -> ExitCode {
 /// The `main` of `meshd-uring`.
 pub fn daemon_main() -> ExitCode {
     play(daemon::main, process::DAEMON)
+}
+
+/// Both, for their man pages and completions.
+pub fn commands() -> [clap::Command; 2] {
+    [mesh::Arguments::command(), daemon::Flags::command()]
 }
 
 /// An error in how the command was called, which exits with 2.
@@ -63,6 +72,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::WORKER) => worker::main,
         Some(process::RUNNER) => worker::program::runner_main,
         Some(process::FEEDER) => feeder::main,
+        Some(process::METRICS) => crate::metrics::main,
         Some(process::PROBE) => probe::main,
         _ => usual,
     };

@@ -13,6 +13,8 @@ pub(crate) struct Gpu {
     pub ordinal: u32,
     pub memory: u64,
     pub cc: u32,
+    /// It drives a display, and so ends kernels that run long.
+    pub has_watchdog: bool,
 }
 
 /// Who has a slot or a GPU. The later in this order, the longer the wait for it.

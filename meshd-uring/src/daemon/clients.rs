@@ -246,7 +246,7 @@ impl Daemon {
             Request::Visit(name) => {
                 let presence = self.introduce(socket, &name)?;
                 if name == door::SERVICE {
-                    self.workers.keep_feeder()?;
+                    self.workers.keep(crate::process::FEEDER, None)?;
                 }
                 Ok(self.conclude(socket, presence))
             }

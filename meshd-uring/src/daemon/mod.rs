@@ -9,6 +9,7 @@ mod ports;
 mod relay;
 mod services;
 mod slots;
+mod systemd;
 mod workers;
 
 use std::os::fd::AsFd;
@@ -25,7 +26,7 @@ use crate::links::Tag;
 use crate::node::Engine;
 use crate::resident::Placement;
 use crate::ring::{Done, Socket};
-use crate::{Config, Roster, clock};
+use crate::{Config, Roster, clock, process};
 use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
@@ -48,6 +49,7 @@ pub(crate) struct Resources {
     pub state_dir: PathBuf,
     /// Where workers may run, which is not only where the loop is pinned.
     pub cores: Vec<u32>,
+    pub metrics: Option<std::net::TcpListener>,
 }
 
 pub(crate) struct Daemon {
@@ -75,7 +77,7 @@ impl Daemon {
         resources: Resources,
     ) -> Result<Self> {
         let mut caught = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]);
-        if !crate::process::ignores(Signal::SIGHUP) {
+        if !process::ignores(Signal::SIGHUP) {
             caught.add(Signal::SIGHUP);
         }
         caught.thread_block()?;
@@ -105,7 +107,10 @@ impl Daemon {
             stopping: false,
         };
         if has_queue {
-            this.workers.keep_feeder()?;
+            this.workers.keep(process::FEEDER, None)?;
+        }
+        if let Some(listener) = resources.metrics {
+            this.workers.keep(process::METRICS, Some(listener.into()))?;
         }
         Ok(this)
     }
@@ -113,6 +118,8 @@ impl Daemon {
     /// Serves until a signal or `mesh down`, and says goodbye.
     pub(crate) fn run(mut self) {
         let mut completions = Vec::with_capacity(64);
+        let manager = systemd::Manager::from_environment();
+        manager.tell("READY=1");
         while !self.stopping && !self.engine.halted {
             self.accept_streams();
             self.serve_clients();
@@ -136,7 +143,10 @@ impl Daemon {
             if self.engine.now >= self.upkeep_at {
                 self.upkeep_at = self.engine.now + UPKEEP_PERIOD;
                 self.control.keep_up(&mut self.engine);
-                self.workers.keep_up();
+                if let Err(error) = self.workers.keep_up() {
+                    self.engine.links.problems.report(self.engine.now, None, format!("{error:#}"));
+                }
+                manager.tell("WATCHDOG=1");
             }
         }
     }

@@ -114,7 +114,13 @@ mod tests {
     use crate::control::LeastGpu;
 
     fn slots() -> Slots {
-        let gpu = |(ordinal, memory)| Gpu { id: format!("GPU-{ordinal}"), ordinal, memory, cc: 86 };
+        let gpu = |(ordinal, memory)| Gpu {
+            id: format!("GPU-{ordinal}"),
+            ordinal,
+            memory,
+            cc: 86,
+            has_watchdog: false,
+        };
         Slots::new(4, [(0, 80), (1, 24), (2, 24)].map(gpu).into(), &[4, 5])
     }
 

@@ -12,13 +12,20 @@ pub(super) struct Workers {
     dir: PathBuf,
     cores: Vec<u32>,
     children: Vec<Child>,
-    /// Once the member has a queue: the feeder's process id, while it lives.
-    feeder: Option<Option<u32>>,
+    kept: Vec<Kept>,
+}
+
+/// A helper that is started again whenever it ends.
+struct Kept {
+    part: &'static str,
+    input: Option<OwnedFd>,
+    /// While it lives.
+    pid: Option<u32>,
 }
 
 impl Workers {
     pub(super) fn new(dir: PathBuf, cores: Vec<u32>) -> Self {
-        Self { dir, cores, children: Vec::new(), feeder: None }
+        Self { dir, cores, children: Vec::new(), kept: Vec::new() }
     }
 
     pub(super) fn spawn(&mut self, stream: OwnedFd) -> Result<()> {
@@ -32,26 +39,28 @@ impl Workers {
         Ok(self.children.push_mut(child.context("cannot start a worker; raise `ulimit -u`")?).id())
     }
 
-    /// Starts one unless it runs. From then on, [`keep_up`](Self::keep_up) starts it again.
-    pub(super) fn keep_feeder(&mut self) -> Result<()> {
-        if self.feeder.get_or_insert_default().is_none() {
-            self.feeder = Some(Some(self.start(process::FEEDER, Stdio::null())?));
+    /// Starts it unless it runs. From then on, [`keep_up`](Self::keep_up) starts it again.
+    pub(super) fn keep(&mut self, part: &'static str, input: Option<OwnedFd>) -> Result<()> {
+        if self.kept.iter().all(|kept| kept.part != part) {
+            self.kept.push(Kept { part, input, pid: None });
+        }
+        self.keep_up()
+    }
+
+    pub(super) fn keep_up(&mut self) -> Result<()> {
+        while let Some(index) = self.kept.iter().position(|kept| kept.pid.is_none()) {
+            let Kept { part, input, .. } = &self.kept[index];
+            let input = input.as_ref().map(OwnedFd::try_clone).transpose()?;
+            self.kept[index].pid =
+                Some(self.start(part, input.map_or_else(Stdio::null, Stdio::from))?);
         }
         Ok(())
     }
 
-    pub(super) fn keep_up(&mut self) {
-        if self.feeder == Some(None)
-            && let Err(error) = self.keep_feeder()
-        {
-            tracing::warn!("the queue has no feeder: {error:#}");
-        }
-    }
-
     pub(super) fn reap(&mut self) {
         self.children.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
-        if let Some(feeder) = &mut self.feeder {
-            feeder.take_if(|pid| self.children.iter().all(|child| child.id() != *pid));
+        for kept in &mut self.kept {
+            kept.pid.take_if(|pid| self.children.iter().all(|child| child.id() != *pid));
         }
     }
 }

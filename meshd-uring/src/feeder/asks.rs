@@ -16,7 +16,9 @@ pub(crate) enum Ask {
     /// Answered with a list of [`AppView`].
     Apps,
     /// Answered with a list of [`BatchView`].
-    Batches,
+    Batches {
+        only_open: bool,
+    },
     /// Answered with a list of [`BatchView`] as it goes on, the last when it has ended.
     Wait(u32),
     /// Answered with a list of [`TaskView`].

@@ -33,7 +33,7 @@ pub(crate) use database::FILE as DATABASE;
 use dispatcher::News;
 pub(crate) use foreman::serve as oversee;
 use log::Log;
-pub(crate) use visits::usher;
+pub(crate) use visits::{open_batches, usher};
 
 /// How long results wait for others to share their write to the disk, unless a taker is idle.
 const GATHER: Duration = Duration::from_millis(25);

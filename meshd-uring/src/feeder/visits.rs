@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::queue::{State, Verdict};
 use serde::Serialize;
 
-use super::asks::Ask;
+use super::asks::{Ask, BatchView};
 use super::recipe::{MAX_TASKS, Recipe, Tasks};
 use super::{DATABASE, Queue, following, lock};
 use crate::channel::is_readable;
@@ -35,6 +35,18 @@ pub(crate) fn usher(daemon: &Daemon, stream: &UnixStream, makes: bool) -> Result
         message::send(&feeder, &Knock::Ushered, Some(&stream.try_clone()?.into()))?;
     }
     Ok(())
+}
+
+/// Those of this member's queue that have work left. It starts no feeder.
+pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchView>> {
+    if !daemon.services()?.iter().any(|name| name == door::SERVICE) {
+        return Ok(Vec::new());
+    }
+    let feeder = door::visit(daemon)?;
+    feeder.set_read_timeout(Some(Duration::from_secs(2)))?;
+    message::write(&feeder, &Knock::Ushered)?;
+    message::write(&feeder, &Ask::Batches { only_open: true })?;
+    std::iter::from_fn(|| crate::worker::read_report(&feeder).transpose()).collect()
 }
 
 /// Answers, buffered until they are [flushed](Write::flush).
@@ -92,8 +104,8 @@ impl Queue {
                 let apps = books().apps()?;
                 to.items(apps).and_then(|()| to.end())
             }
-            Ask::Batches => {
-                let ids = books().database.batches(false)?;
+            Ask::Batches { only_open } => {
+                let ids = books().database.batches(only_open)?;
                 to.items(ids.into_iter().filter_map(|id| books().view(id).ok()))
                     .and_then(|()| to.end())
             }

@@ -13,9 +13,7 @@ use crate::user_text::excerpt;
 use address::Suffix;
 pub(crate) use address::is_member_id;
 
-#[cfg(any(test, fuzzing))]
-pub(crate) use file::parse as parse_file;
-pub(crate) use file::read_file;
+pub(crate) use file::{parse as parse_file, read_file};
 
 pub(crate) const DEFAULT_PORT: u16 = 7701;
 
@@ -42,6 +40,20 @@ pub(crate) enum Role {
     Member,
     Witness,
     Nonvoter,
+}
+
+impl Host {
+    /// As a hostfile has it.
+    pub(crate) fn line(&self) -> String {
+        let quoted = |text: &String| text.replace('\\', "\\\\").replace('"', "\\\"");
+        let options = [
+            self.slots.map(|slots| format!(" slots={slots}")),
+            self.fast.as_ref().map(|fast| format!(" fast={fast}")),
+            (self.role != Role::Member).then(|| format!(" role={:?}", self.role).to_lowercase()),
+            self.setup.as_ref().map(|setup| format!(" setup=\"{}\"", quoted(setup))),
+        ];
+        self.to_string() + &options.into_iter().flatten().collect::<String>()
+    }
 }
 
 impl fmt::Display for Host {

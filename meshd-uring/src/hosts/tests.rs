@@ -144,3 +144,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_hosts_line_reads_back_as_that_host() {
+    let text =
+        "[fd00::1]:7702 slots=3 fast=[fd00::2]:7703 role=witness setup='a \"b\" \\ # c'\nplain";
+    for host in parse_file(text).unwrap() {
+        assert_eq!(parse_file(&host.line()).unwrap(), [host]);
+    }
+}

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{LOST, Record, SUSPENDED, Summary};
 use crate::channel::{self, readable};
-use crate::control::{Daemon, each, message};
+use crate::control::{Daemon, Stock, each, message};
 use crate::run_dir;
 use crate::site::{self, Stream};
 
@@ -180,11 +180,21 @@ impl Folder {
     }
 }
 
+fn all(daemon: &Daemon, stock: &Stock) -> Vec<Folder> {
+    let places = [daemon.dir.join(ATTACHED), Path::new(&stock.state_dir).join(DETACHED)];
+    places.iter().flat_map(|place| Folder::all_in(place)).collect()
+}
+
+/// The jobs of this member whose launchers live.
+pub(crate) fn living(daemon: &Daemon, stock: &Stock) -> Vec<Summary> {
+    let folders = all(daemon, stock).into_iter().filter(|folder| folder.knock().is_ok());
+    folders.filter_map(|folder| Some(folder.read().ok()?.summary)).collect()
+}
+
 /// The worker's side.
 pub(crate) fn answer(daemon: &Daemon, inquiry: Inquiry, to: &UnixStream) -> Result<()> {
     let stock = daemon.stock()?;
-    let places = [daemon.dir.join(ATTACHED), Path::new(&stock.state_dir).join(DETACHED)];
-    let folders: Vec<_> = places.iter().flat_map(|place| Folder::all_in(place)).collect();
+    let folders = all(daemon, &stock);
     let find = |job: &str| {
         let folder =
             folders.iter().find(|it| it.0.as_os_str().as_encoded_bytes().ends_with(job.as_bytes()));

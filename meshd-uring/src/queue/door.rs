@@ -17,7 +17,7 @@ const MAX_APP_NAME: usize = 48;
 /// A visitor's first message.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Knock {
-    /// The stream of a command comes with it.
+    /// A command's question follows, on the stream that comes with it or else on this one.
     Ushered,
     /// Answered with an [`Admission`] and the segment.
     Look,

@@ -1,9 +1,11 @@
 //! A helper process of the daemon. It does one task for whoever opened a stream to it.
 
 pub(crate) mod bench;
+pub(crate) mod glance;
 pub(crate) mod program;
 
 use std::io::{BufReader, ErrorKind, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -44,6 +46,10 @@ pub(crate) enum Task {
     /// Take a directory into the copy of this name.
     Sync(String),
     Jobs(folder::Inquiry),
+    /// Report a glance at this member, again and again.
+    Watch,
+    /// See whether this address takes a connection from here.
+    Dial(String),
     /// Hand the stream to the feeder. Unless it `makes` a queue, only if there is one.
     Queue {
         makes: bool,
@@ -96,6 +102,11 @@ pub(crate) fn main() -> Result<()> {
             feeder::oversee(&errand.daemon, errand.stream.try_clone()?, grace);
             Ok(())
         }
+        Task::Watch => loop {
+            errand.report(glance::Glance::take(&errand.daemon)?.abridge())?;
+            std::thread::sleep(glance::PERIOD);
+        },
+        Task::Dial(address) => errand.report(dial(&address)?),
         Task::Jobs(inquiry) => folder::answer(&errand.daemon, inquiry, &errand.stream),
     });
     // The loss of a member is no failure of the task: the others go on.
@@ -105,6 +116,21 @@ pub(crate) fn main() -> Result<()> {
         let _ = message::write(&errand.stream, &Err::<(), _>(format!("{error:#}")));
     }
     Ok(())
+}
+
+fn dial(address: &str) -> Result<()> {
+    let resolved = address
+        .to_socket_addrs()
+        .ok()
+        .context("its name does not resolve; put it in /etc/hosts, or its address in the roster")?;
+    let mut tries = resolved
+        .take(3)
+        .map(|address| TcpStream::connect_timeout(&address, Duration::from_secs(2)));
+    let first = tries.next().context("its name has no address; put one in the roster")?;
+    first.or_else(|error| tries.find_map(Result::ok).ok_or(error)).map(drop).map_err(|error| match error.kind() {
+        ErrorKind::ConnectionRefused => anyhow!("nothing listens on {address}; start its daemon, with `mesh up` for one"),
+        _ => anyhow!("{address}: {error}; see that the machine is on, and that firewalls let that port through"),
+    })
 }
 
 /// Reads what [`Errand::report`] wrote, or the worker's error.

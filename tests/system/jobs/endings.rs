@@ -28,11 +28,12 @@ fn the_first_failure_is_named_with_its_last_words() {
 #[test]
 fn a_killed_rank_shepherd_or_daemon_leaves_nothing_once_the_job_has_ended() {
     let guard = |fleet: &mut Fleet| children(fleet.process(1).pid())[0];
-    let victims: [(&dyn Fn(&mut Fleet) -> u64, _, _); 4] = [
-        (&|fleet| fleet.pid_in("rank2"), 137, "rank 2 on"),
-        (&|fleet| fleet.pid_in("shepherd1"), 1, "ranks 2-3"),
-        (&guard, 1, "ranks 2-3"),
-        (&|fleet| fleet.process(1).pid(), 1, "ranks 2-3"),
+    type Victim = fn(&mut Fleet) -> u64;
+    let victims: [(Victim, _, _); 4] = [
+        (|fleet| fleet.pid_in("rank2"), 137, "rank 2 on"),
+        (|fleet| fleet.pid_in("shepherd1"), 1, "ranks 2-3"),
+        (guard, 1, "ranks 2-3"),
+        (|fleet| fleet.process(1).pid(), 1, "ranks 2-3"),
     ];
     for (index, (victim, code, cause)) in victims.into_iter().enumerate() {
         let mut fleet = fleet(2);

@@ -32,13 +32,13 @@ impl Fleet {
 
     /// The standard output of `mesh queue WORDS`.
     #[track_caller]
-    fn queue(&self, words: &str) -> String {
+    pub fn queue(&self, words: &str) -> String {
         run(&mut self.call(&format!("queue {words}"))).success()
     }
 
     /// One field of each of its tasks.
     #[track_caller]
-    fn column(&self, batch: &str, key: &str) -> Vec<Value> {
+    pub fn column(&self, batch: &str, key: &str) -> Vec<Value> {
         let tasks = self.json(&format!("queue list {batch}"));
         tasks.as_array().unwrap().iter().map(|task| task[key].clone()).collect()
     }

@@ -52,12 +52,13 @@ fn expect_failure(command: &mut Command, code: i32, cause: &str) -> Result<()> {
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     report.table("on two members in network namespaces | result");
     let rack = Rack::up(&bench.programs, 2, Some(Network::new(2)?), "--slots=2")?;
-    let checks: [(_, &dyn Fn(&Rack) -> Result<()>); 5] = [
-        ("MPICH: an all-reduce, two programs, an exit and an abort", &|rack| mpi(rack, "mpich")),
-        ("Open MPI: the same", &|rack| mpi(rack, "openmpi")),
-        ("a PMIx client: fetches, three kinds of fence, and a time-out", &pmix),
-        ("mpi4py on both", &mpi4py),
-        ("PyTorch's DistributedDataParallel on Gloo", &torch),
+    type Check = fn(&Rack) -> Result<()>;
+    let checks: [(_, Check); 5] = [
+        ("MPICH: an all-reduce, two programs, an exit and an abort", |rack| mpi(rack, "mpich")),
+        ("Open MPI: the same", |rack| mpi(rack, "openmpi")),
+        ("a PMIx client: fetches, three kinds of fence, and a time-out", pmix),
+        ("mpi4py on both", mpi4py),
+        ("PyTorch's DistributedDataParallel on Gloo", torch),
     ];
     for (name, check) in checks {
         check(&rack).context(name)?;

@@ -182,13 +182,10 @@ fn endurance(bench: &Bench, report: &mut Report) -> Result<()> {
             .try_for_each(|_| time(&mut command(&rack, "mesh run --per-node 2 true")).map(drop))
     };
     // A daemon closes a job's sockets a moment after the job has ended.
-    let settled = |id| {
-        let process = rack.daemon(id)?;
-        let count = || {
-            Ok::<_, anyhow::Error>(fs::read_dir(format!("/proc/{}/fd", process.0.id()))?.count())
-        };
-        let counts = (0..20).map(|_| time(&mut Command::new("true")).and_then(|_| count()));
-        Ok::<_, anyhow::Error>((counts.last().context("no count")??, process.memory("VmRSS")?))
+    let settled = |id| -> Result<_> {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        let daemon = rack.daemon(id)?;
+        Ok((fs::read_dir(format!("/proc/{}/fd", daemon.0.id()))?.count(), daemon.memory("VmRSS")?))
     };
     launch(bench.scaled(100))?;
     let before = [settled(0)?, settled(1)?];

@@ -10,6 +10,7 @@ mod faults;
 mod jobs;
 mod launch;
 mod names;
+mod operations;
 mod paced;
 mod plot;
 mod queue;
@@ -50,6 +51,8 @@ enum Suite {
     Launch,
     /// The work queue beside xargs and GNU parallel, at scale, and under kills
     Queue,
+    /// mesh up, top and the metrics against sshd, Slurm, tmux and promtool
+    Operations,
     /// From a member's failure to the survivors' next round
     Failover,
     /// kmeans with members killed and restarted
@@ -113,6 +116,7 @@ impl Bench {
                 Suite::Jobs => jobs::run,
                 Suite::Launch => launch::run,
                 Suite::Queue => queue::run,
+                Suite::Operations => operations::run,
                 Suite::Failover => failover::run,
                 Suite::Survival => endurance::kmeans,
                 Suite::Scale => endurance::scale,

@@ -25,7 +25,7 @@ pub(crate) fn install(prefix: &Path, profile: Profile) -> Result<()> {
         writable.with_context(cannot)?;
     }
     let built = super::build(&["build", profile.flag(), "--package=meshd-c"], "libmeshd.so")?;
-    copy_in(&built, &prefix).with_context(cannot)?;
+    copy_in(&built, &prefix, &prefix.to_string_lossy().replace(' ', "\\ ")).with_context(cannot)?;
     eprintln!(
         "Installed. pkg-config finds it with PKG_CONFIG_PATH={}/lib/pkgconfig",
         prefix.display()
@@ -33,7 +33,8 @@ pub(crate) fn install(prefix: &Path, profile: Profile) -> Result<()> {
     Ok(())
 }
 
-fn copy_in(built: &Path, prefix: &Path) -> io::Result<()> {
+/// pkg-config knows `prefix` as `known_as`.
+pub(crate) fn copy_in(built: &Path, prefix: &Path, known_as: &str) -> io::Result<()> {
     let (source, lib) = (root().join("meshd-uring/c"), prefix.join("lib"));
     for header in fs::read_dir(source.join("include"))? {
         let header = header?;
@@ -44,7 +45,7 @@ fn copy_in(built: &Path, prefix: &Path) -> io::Result<()> {
     let _ = fs::remove_file(lib.join("libmeshd.so"));
     symlink(SONAME, lib.join("libmeshd.so"))?;
     let description = fs::read_to_string(source.join("meshd.pc.in"))?
-        .replace("@PREFIX@", &prefix.to_string_lossy().replace(' ', "\\ "))
+        .replace("@PREFIX@", known_as)
         .replace("@VERSION@", env!("CARGO_PKG_VERSION"));
     replace(&lib.join("pkgconfig"), "meshd.pc", description.as_bytes())
 }

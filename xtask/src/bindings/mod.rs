@@ -38,8 +38,11 @@ impl Profile {
 
 /// Runs cargo, and returns the directory in which it made `file`.
 pub(crate) fn build(arguments: &[&str], file: &str) -> Result<PathBuf> {
-    let mut command = cargo();
-    command.args(arguments).args(["--locked", "--message-format=json-render-diagnostics"]);
+    build_with(cargo().args(arguments), file)
+}
+
+pub(crate) fn build_with(command: &mut std::process::Command, file: &str) -> Result<PathBuf> {
+    command.args(["--locked", "--message-format=json-render-diagnostics"]);
     let messages = shell::read(command.stderr(Stdio::inherit()))?;
     let messages = serde_json::Deserializer::from_str(&messages).into_iter::<serde_json::Value>();
     let mut made = messages.flatten().flat_map(|mut message| {

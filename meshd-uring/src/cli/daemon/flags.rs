@@ -17,7 +17,7 @@ use crate::resident::Backend;
 /// One member of a mesh fleet. It stays in the foreground
 #[derive(Parser)]
 #[command(name = "meshd-uring", version)]
-pub(super) struct Flags {
+pub(in crate::cli) struct Flags {
     /// A TOML file whose keys are these flags. A flag overrides its key
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -69,6 +69,9 @@ pub(super) struct Flags {
     /// How many ranks and tasks this member takes [default: its slots in the roster, GPUs, or cores]
     #[arg(long, value_name = "N")]
     pub slots: Option<u32>,
+    /// Serve Prometheus's metrics there, such as 0.0.0.0:9701
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    pub metrics: Option<String>,
     /// Pin the daemon's loop to this core
     #[arg(long, value_name = "N")]
     pub cpu: Option<u32>,
@@ -152,7 +155,7 @@ impl From<BackendChoice> for Option<Backend> {
 
 /// Written as the kernel writes lists of cores: `0-7,12`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct SmList(pub BTreeSet<u32>);
+pub(in crate::cli) struct SmList(pub BTreeSet<u32>);
 
 impl FromStr for SmList {
     type Err = anyhow::Error;

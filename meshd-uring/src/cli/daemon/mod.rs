@@ -5,9 +5,11 @@ mod log;
 mod realtime;
 pub(crate) mod toml_file;
 
+use std::io::ErrorKind;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use mesh_core::Profile;
 use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, pad};
 use rustix::process::{Pid, Signal};
@@ -17,9 +19,8 @@ use crate::control::Gpu;
 use crate::daemon::{Daemon, Resources};
 use crate::hosts::{DEFAULT_PORT, Host, Role};
 use crate::resident::{self, Backend, Device, Placement};
-use crate::{Config, Key, Roster, probe, process, run_dir};
-use flags::Flags;
-pub(super) use flags::{BackendChoice, PollChoice, QuorumChoice, dead_time};
+use crate::{Config, Key, Roster, predecessor, probe, process, run_dir};
+pub(super) use flags::{BackendChoice, Flags, PollChoice, QuorumChoice, dead_time};
 
 pub(super) fn main() -> Result<()> {
     let flags = toml_file::parse_with_file()?;
@@ -50,7 +51,12 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let slots = flags.slots.or(host.slots).unwrap_or(u32::try_from(units)?);
     let state_dir =
         std::path::absolute(flags.state_dir.clone().unwrap_or_else(|| own_state_dir(host)))?;
-    let resources = Resources { placement, slots, gpus, state_dir, cores };
+    let listen = |address: &String| {
+        let listener = predecessor::outwait(ErrorKind::AddrInUse, || TcpListener::bind(address));
+        listener.map_err(|error| anyhow!("cannot listen on {address}: {error}; give --metrics a free ADDRESS:PORT of this machine"))
+    };
+    let metrics = flags.metrics.as_ref().map(listen).transpose()?;
+    let resources = Resources { placement, slots, gpus, state_dir, cores, metrics };
 
     let _log = log::start()?;
     realtime::set_up(flags)?;
@@ -87,7 +93,7 @@ pub(super) fn usual_state_dir() -> PathBuf {
 }
 
 /// Machines often share a home directory, and members sometimes a machine.
-fn own_state_dir(host: &Host) -> PathBuf {
+pub(super) fn own_state_dir(host: &Host) -> PathBuf {
     let port = host.port.filter(|&port| port != DEFAULT_PORT).map(|port| format!("-{port}"));
     usual_state_dir().join(crate::roster::hostname() + &port.unwrap_or_default())
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::progress::stuck_for;
 use super::roll::{Program, Roll};
 use crate::cli::{self, status};
-use crate::user_text::printable;
+use crate::user_text::{printable, ranges};
 use crate::worker::program::{Phase, Summary};
 
 pub(super) fn print(roll: &Roll, as_json: bool) -> Result<()> {
@@ -73,15 +73,6 @@ fn row(program: &Program) -> [String; 10] {
     ]
 }
 
-/// As `--sms` of the daemon takes them: `0-7,12`.
-fn ranges(sms: &[u32]) -> String {
-    let text = |run: &[u32]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    sms.chunk_by(|one, next| one + 1 == *next).map(text).collect::<Vec<_>>().join(",")
-}
-
 fn json_of(program: &Program) -> Value {
     let member = |(id, summary): &(MemberId, Summary)| {
         json!({
@@ -106,9 +97,4 @@ fn json_of(program: &Program) -> Value {
         "steps": lead.steps,
         "members": program.keepers.iter().map(member).collect::<Vec<_>>(),
     })
-}
-
-#[test]
-fn runs_of_sms_are_ranges() {
-    assert_eq!(ranges(&[0, 1, 2, 5, 7, 8]), "0-2,5,7-8");
 }

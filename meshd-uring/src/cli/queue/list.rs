@@ -15,7 +15,9 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
     let status = daemons.status()?;
     let members = status.members.iter().filter(|it| status.is_present(it));
     let queues = each(members, |member| -> Result<Vec<BatchView>> {
-        let Some(visit) = Visit::begin(daemons, member.member(), &Ask::Batches)? else {
+        let Some(visit) =
+            Visit::begin(daemons, member.member(), &Ask::Batches { only_open: false })?
+        else {
             return Ok(vec![]);
         };
         visit.stream.get_ref().set_read_timeout(Some(PATIENCE))?;

@@ -105,7 +105,7 @@ mod tests {
 
     fn lines(bytes: &[u8]) -> Result<Vec<u8>> {
         let mut all = Vec::new();
-        read_lines(bytes, |block| Ok(all.extend(block))).map(|_| all)
+        read_lines(bytes, |block| Ok(std::io::Write::write_all(&mut all, block)?)).map(|_| all)
     }
 
     #[test]

@@ -64,7 +64,7 @@ fn work(batch: &Batch, row: &TaskRow, input: &[u8], added_ns: u64) -> Result<Wor
         attempt: row.attempts + 1,
         app: batch.app,
         flags: u8::from(recipe.is_reliable || row.attempts > 0) * Work::NEEDS_RELIABLE
-            | u8::from(batch.has_command) * Work::HAS_COMMAND,
+            + u8::from(batch.has_command) * Work::HAS_COMMAND,
         avoids: row.member.map_or(0, |member| member + 1).try_into()?,
     })
 }

@@ -195,7 +195,9 @@ mod tests {
 
     /// Each GPU is its memory and its holder.
     fn offer(slots: u32, ranks: u32, gpus: &[(u64, Holder)]) -> Offer {
-        let gpu = |&(memory, holder)| (Gpu { id: "0".into(), ordinal: 0, memory, cc: 86 }, holder);
+        let gpu = |&(memory, holder)| {
+            (Gpu { id: "0".into(), ordinal: 0, memory, cc: 86, has_watchdog: false }, holder)
+        };
         let stock =
             Stock { slots, ranks, gpus: gpus.iter().map(gpu).collect(), ..Stock::default() };
         Offer { stock, ..Offer::default() }

@@ -23,6 +23,7 @@ use crate::control::{Daemon, Grant, Holder, Stock};
 use crate::site::family::Family;
 use crate::site::{self, Scratch};
 use flock::Flock;
+pub(crate) use pmix::version as pmix_version;
 pub(super) use pmix::{ERR_NOT_FOUND, ERR_TIMEOUT};
 
 /// All that is settled before the first rank starts.

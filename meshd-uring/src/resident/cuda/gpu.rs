@@ -61,7 +61,9 @@ pub(in crate::resident) fn list() -> Result<Vec<crate::control::Gpu>> {
         let device = Device::get_device(ordinal).doing("open the GPU")?;
         let memory = device.total_memory().doing("query the GPU")? as u64;
         let id = ids.next().map_or(ordinal.to_string(), String::from);
-        Ok(crate::control::Gpu { id, ordinal, memory, cc: capability(device)? })
+        let has_watchdog =
+            attribute(device, DeviceAttribute::KernelExecTimeout).is_ok_and(|has| has == 1);
+        Ok(crate::control::Gpu { id, ordinal, memory, cc: capability(device)?, has_watchdog })
     };
     (0..Device::num_devices().doing("count the GPUs")?).map(describe).collect()
 }

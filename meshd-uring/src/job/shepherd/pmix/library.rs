@@ -77,8 +77,11 @@ fn padded<const LEN: usize>(text: &str) -> [u8; LEN] {
 impl Info {
     pub(super) fn int(&self, key: &str) -> Option<c_int> {
         let is_it = self.key.starts_with(key.as_bytes()) && self.key[key.len()] == 0;
+        if !is_it || !matches!(self.value.kind, INT | UINT32) {
+            return None;
+        }
         // SAFETY: the kind says which field is there, and either is four bytes.
-        (is_it && matches!(self.value.kind, INT | UINT32)).then(|| unsafe { self.value.data.int })
+        Some(unsafe { self.value.data.int })
     }
 }
 
@@ -138,6 +141,22 @@ fn check(action: &str, status: c_int) -> Result<()> {
         "libpmix cannot {action} (error {status}); name another with -x MESH_PMIX=FILE"
     );
     Ok(())
+}
+
+pub(super) fn version(file: &OsStr) -> Result<String> {
+    // SAFETY: its initialisers ask nothing of us, and the function returns a constant string.
+    unsafe {
+        let library = Library::new(file).ok().with_context(|| {
+            format!("{file:?} cannot be loaded, so Open MPI cannot run here; install libpmix2")
+        })?;
+        let version = library.get::<unsafe extern "C" fn() -> *const c_char>("PMIx_Get_version")?;
+        Ok(CStr::from_ptr(version())
+            .to_string_lossy()
+            .split(" (")
+            .next()
+            .unwrap_or_default()
+            .into())
+    }
 }
 
 impl Server {

@@ -29,6 +29,11 @@ use upcalls::{Reply, Upcall};
 
 const LIBRARY: &str = "libpmix.so.2";
 
+/// Of the library that a job would get.
+pub(crate) fn version() -> Result<String> {
+    library::version(&std::env::var_os("MESH_PMIX").unwrap_or(LIBRARY.into()))
+}
+
 pub(super) struct Pmix<'a> {
     charge: &'a Charge<'a>,
     /// Until somebody dials it.

@@ -1,0 +1,235 @@
+//! `mesh doctor`: checks of this machine and its links. Each finding has its remedy.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+
+use super::daemon::usual_state_dir;
+use super::fleet::Target;
+use super::{print, status};
+use crate::control::{Daemons, MemberStatus, Status, each, message};
+use crate::job::shepherd::pmix_version;
+use crate::resident::Backend;
+use crate::ring::Ring;
+use crate::worker::{PATIENCE, Task, read_report};
+use crate::{Key, probe};
+
+const LEAST_KERNEL: (u32, u32) = (5, 15);
+/// The oldest that takes our PTX.
+const LEAST_DRIVER: u32 = 525;
+/// A rank takes three or four of its shepherd's.
+const ENOUGH_FILES: u64 = 4096;
+const ENOUGH_PROCESSES: u64 = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Grade {
+    Ok,
+    /// Some part of mesh will not work.
+    Warning,
+    Failure,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    grade: Grade,
+    found: String,
+    remedy: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    /// An error's text is its cause, and after the last `; ` its remedy.
+    fn add(&mut self, check: &str, grade: Grade, outcome: Result<String>) {
+        let (grade, text) =
+            outcome.map_or_else(|error| (grade, format!("{error:#}")), |found| (Grade::Ok, found));
+        let halves = text.rsplit_once("; ").filter(|_| grade != Grade::Ok);
+        let (found, remedy) = halves
+            .map_or((text.clone(), None), |(found, remedy)| (found.into(), Some(remedy.into())));
+        self.0.push(Finding { check: check.into(), grade, found, remedy });
+    }
+}
+
+pub(super) fn main(target: &Target, key: Option<PathBuf>, json: bool) -> Result<()> {
+    let mut findings = Findings::default();
+    findings.add(
+        "kernel",
+        Grade::Failure,
+        kernel(&rustix::system::uname().release().to_string_lossy()),
+    );
+    findings.add(
+        "io_uring",
+        Grade::Failure,
+        Ring::<()>::new().map(|_| "it has every operation that mesh needs".into()),
+    );
+    findings.add("open files", Grade::Warning, limit(Resource::Nofile, ENOUGH_FILES, "-Hn"));
+    findings.add("processes", Grade::Warning, limit(Resource::Nproc, ENOUGH_PROCESSES, "-Hu"));
+    if let Some(path) = key.or(Some(usual_state_dir().join("key")).filter(|usual| usual.exists())) {
+        findings.add(
+            "key",
+            Grade::Failure,
+            Key::read(&path).map(|_| format!("{path:?} is yours alone")).map_err(Into::into),
+        );
+    }
+    gpus(&mut findings);
+    findings.add("C compiler", Grade::Warning, compiler());
+    findings.add("libpmix", Grade::Warning, pmix_version());
+    match target.reach(false).and_then(|fleet| Ok((fleet.daemons.status()?, fleet))) {
+        Ok((status, fleet)) => links(&mut findings, &fleet.daemons, &status),
+        Err(error) => findings.add("daemon", Grade::Warning, Err(error)),
+    }
+
+    let row = |it: &Finding| {
+        let grade = match it.grade {
+            Grade::Ok => "ok",
+            Grade::Warning => "warning",
+            Grade::Failure => "FAILURE",
+        };
+        let remedy =
+            it.remedy.iter().map(|remedy| [String::new(), String::new(), format!("-> {remedy}")]);
+        [[it.check.clone(), grade.into(), it.found.clone()]]
+            .into_iter()
+            .chain(remedy)
+            .collect::<Vec<_>>()
+    };
+    let rows = findings.0.iter().flat_map(row);
+    print(&if json {
+        serde_json::to_string_pretty(&findings.0)?
+    } else {
+        status::table(["check", "", "found"], rows)
+    })?;
+    let failures = findings.0.iter().filter(|it| it.grade == Grade::Failure).count();
+    anyhow::ensure!(failures == 0, "{failures} of the checks failed; each has its remedy above");
+    Ok(())
+}
+
+fn kernel(release: &str) -> Result<String> {
+    let mut numbers =
+        release.split(|letter: char| !letter.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    anyhow::ensure!(version >= LEAST_KERNEL, "Linux {release} is too old; use 5.15 or later");
+    Ok(format!("Linux {release}"))
+}
+
+fn limit(resource: Resource, enough: u64, flag: &str) -> Result<String> {
+    let Some(most) = getrlimit(resource).maximum else { return Ok("no limit".into()) };
+    anyhow::ensure!(
+        most >= enough,
+        "{most} at most, too few for a large job; raise `ulimit {flag}` to {enough} in limits.conf"
+    );
+    Ok(format!("{most} at most"))
+}
+
+fn compiler() -> Result<String> {
+    let name = std::env::var("CC").unwrap_or("cc".into());
+    let mut words = name.split_whitespace();
+    let said = Command::new(words.next().unwrap_or("cc"))
+        .args(words)
+        .arg("--version")
+        .stdin(Stdio::null())
+        .output();
+    let version = said
+        .ok()
+        .and_then(|said| Some(String::from_utf8_lossy(&said.stdout).lines().next()?.to_owned()));
+    version.ok_or_else(|| {
+        anyhow::anyhow!(
+            "{name} does not start, so no program of your own builds here; install gcc, or set CC"
+        )
+    })
+}
+
+fn gpus(findings: &mut Findings) {
+    let driver =
+        std::fs::read_to_string("/sys/module/nvidia/version").ok().map(|it| it.trim().to_owned());
+    let found = probe::devices(Some(Backend::Cuda), 0, true);
+    if driver.is_none() && found.is_err() {
+        return findings.add("GPU", Grade::Ok, Ok("none, so programs run on the CPU".into()));
+    }
+    findings.0.extend(driver.map(|version| {
+        let is_new =
+            version.split('.').next().and_then(|major| major.parse().ok()) >= Some(LEAST_DRIVER);
+        let (grade, remedy) = if is_new {
+            (Grade::Ok, None)
+        } else {
+            (Grade::Warning, Some(format!("install version {LEAST_DRIVER} or later")))
+        };
+        Finding { check: "GPU driver".into(), grade, found: version, remedy }
+    }));
+    let gpus = match found {
+        Ok((_, gpus)) => gpus,
+        Err(error) => {
+            return findings.add(
+                "GPU",
+                Grade::Warning,
+                Err(anyhow::anyhow!("{error:#}; see `nvidia-smi`")),
+            );
+        }
+    };
+    for gpu in gpus {
+        let found = format!("sm_{}, {}", gpu.cc, bytesize::ByteSize(gpu.memory));
+        let watchdog = || {
+            anyhow::anyhow!(
+                "{found}, and a display's watchdog ends resident programs; give the daemon another --device"
+            )
+        };
+        findings.add(
+            &format!("GPU {}", gpu.ordinal),
+            Grade::Warning,
+            if gpu.has_watchdog { Err(watchdog()) } else { Ok(found.clone()) },
+        );
+    }
+}
+
+/// A link forms if either end can dial, so each direction is tried by itself.
+fn links(findings: &mut Findings, daemons: &Daemons, status: &Status) {
+    let (id, me) = (status.id, &status.members[status.id]);
+    let quorum = status.quorum.then(|| format!("member {id} is in view {}", status.view));
+    findings.add(
+        "daemon",
+        Grade::Failure,
+        quorum
+            .ok_or_else(|| anyhow::anyhow!("member {id} has no quorum; start the absent members")),
+    );
+    for problem in &status.problems {
+        findings.add("links", Grade::Failure, Err(anyhow::anyhow!("{problem}")));
+    }
+    let dial = |from: &MemberStatus, address: &str| {
+        let worker = daemons.open(from.member())?;
+        worker.set_read_timeout(Some(PATIENCE))?;
+        message::write(&worker, &Task::Dial(address.into()))?;
+        read_report::<()>(&worker)
+    };
+    let peers = status.members.iter().filter(|peer| peer.id != id);
+    let checks = each(peers, |peer| {
+        let (label, is_linked) = (peer.label(), status.is_present(peer));
+        let outward = dial(me, &peer.address)
+            .map_err(|error| error.context(format!("we cannot reach {label}")));
+        let check = outward.and_then(|()| {
+            anyhow::ensure!(
+                is_linked,
+                "{label} listens and does not link; see that it has the same key and roster"
+            );
+            dial(peer, &me.address)
+                .map_err(|error| error.context(format!("{label} cannot reach us")))?;
+            Ok(format!(
+                "{label} is {} and in reach both ways, {} there and back",
+                peer.state,
+                status::span(peer.rtt_us.into())
+            ))
+        });
+        (format!("member {}", peer.id), check)
+    });
+    checks.into_iter().for_each(|(name, check)| findings.add(&name, Grade::Failure, check));
+}
+
+#[test]
+fn a_kernel_is_judged_by_its_numbers() {
+    let releases = ["5.15.0-1-generic", "6.1.0", "10.0", "5.4.0-150", "4.19.128-microsoft"];
+    assert_eq!(releases.map(|release| kernel(release).is_ok()), [true, true, true, false, false]);
+}

@@ -1,0 +1,128 @@
+//! `mesh top`.
+
+mod views;
+mod waits;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::IsTerminal;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use mesh_core::MemberId;
+use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
+
+use super::fleet::Target;
+use crate::control::{Daemon, Daemons, Event, Status, message};
+use crate::worker::glance::{Glance, PERIOD};
+use crate::worker::{Task, read_report};
+use views::View;
+
+const REDRAW: Duration = Duration::from_millis(200);
+/// Seconds of it, which is more than a terminal is wide.
+const HISTORY: usize = 400;
+
+/// All that is shown. Threads keep it current, so a member that hangs never freezes the keys.
+struct Picture {
+    status: Status,
+    events: Vec<Event>,
+    /// Why those are out of date.
+    trouble: Option<String>,
+    /// By member: what it says of itself, while it does.
+    glances: BTreeMap<usize, Glance>,
+    /// By member, the latest last: its rounds in a second, and our wait for it in microseconds.
+    history: Vec<VecDeque<[u64; 2]>>,
+}
+
+type Shared = Arc<Mutex<Picture>>;
+
+fn edit<T>(picture: &Shared, change: impl FnOnce(&mut Picture) -> T) -> T {
+    change(&mut picture.lock().expect("nobody panics"))
+}
+
+pub(super) fn main(target: &Target) -> Result<()> {
+    ensure!(std::io::stdout().is_terminal(), "top needs a terminal; use `mesh status` in a script");
+    let fleet = target.reach(false)?;
+    let (status, (events, trouble, glances, history)) =
+        (fleet.daemons.status()?, Default::default());
+    let members: Vec<_> = status.members.iter().map(|member| member.member()).collect();
+    let picture = Arc::new(Mutex::new(Picture { status, events, trouble, glances, history }));
+    repeat(&fleet.daemons, &picture, look);
+    for member in members {
+        repeat(&fleet.daemons, &picture, move |daemons, picture| watch(daemons, picture, member));
+    }
+    ratatui::run(|terminal| interact(terminal, &picture))
+}
+
+fn repeat(daemons: &Daemons, picture: &Shared, work: impl Fn(&Daemons, &Shared) + Send + 'static) {
+    let (daemons, picture) = (daemons.clone(), picture.clone());
+    std::thread::spawn(move || {
+        loop {
+            work(&daemons, &picture);
+            std::thread::sleep(PERIOD);
+        }
+    });
+}
+
+fn look(daemons: &Daemons, picture: &Shared) {
+    let news = daemons.status().and_then(|status| Ok((status, daemons.ask(Daemon::events)?)));
+    edit(picture, |picture| {
+        picture.trouble = news
+            .map(|news| (picture.status, picture.events) = news)
+            .err()
+            .map(|error| format!("{error:#}"));
+        picture.history.resize(picture.status.members.len(), VecDeque::new());
+        for (past, member) in picture.history.iter_mut().zip(&picture.status.members) {
+            let wait = Duration::try_from_secs_f32(member.wait_us / 1e6).unwrap_or_default();
+            past.push_back([member.rounds.into(), wait.as_micros().try_into().unwrap_or(u64::MAX)]);
+            past.drain(..past.len().saturating_sub(HISTORY));
+        }
+    });
+}
+
+/// Until the member stops answering.
+fn watch(daemons: &Daemons, picture: &Shared, member: MemberId) {
+    let follow = || -> Result<()> {
+        let worker = daemons.open(member)?;
+        worker.set_read_timeout(Some(5 * PERIOD))?;
+        message::write(&worker, &Task::Watch)?;
+        loop {
+            let glance = read_report(&worker)?;
+            edit(picture, |picture| picture.glances.insert(member.index(), glance));
+        }
+    };
+    let _ = follow();
+    edit(picture, |picture| picture.glances.remove(&member.index()));
+}
+
+fn interact(terminal: &mut ratatui::DefaultTerminal, picture: &Shared) -> Result<()> {
+    let (mut view, mut scroll) = (0, 0_u16);
+    loop {
+        terminal.draw(|frame| {
+            edit(picture, |picture| views::draw(frame, picture, View::ALL[view], &mut scroll))
+        })?;
+        let Some(key) = event::poll(REDRAW)?
+            .then(event::read)
+            .transpose()?
+            .and_then(|it| it.as_key_press_event())
+        else {
+            continue;
+        };
+        let (before, count) = (view, View::ALL.len());
+        match key.code {
+            KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
+            KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
+            KeyCode::Char(digit @ '1'..='5') => view = digit as usize - '1' as usize,
+            KeyCode::Tab | KeyCode::Right => view = (view + 1) % count,
+            KeyCode::BackTab | KeyCode::Left => view = (view + count - 1) % count,
+            KeyCode::Down | KeyCode::Char('j') => scroll += 1,
+            KeyCode::Up | KeyCode::Char('k') => scroll = scroll.saturating_sub(1),
+            KeyCode::PageDown => scroll += 20,
+            KeyCode::PageUp => scroll = scroll.saturating_sub(20),
+            _ => {}
+        }
+        if view != before {
+            scroll = 0;
+        }
+    }
+}

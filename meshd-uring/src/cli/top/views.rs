@@ -1,0 +1,230 @@
+//! The five pages of `mesh top`. Each fits 80 columns.
+
+use std::collections::BTreeMap;
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Block, Borders, Paragraph, Tabs};
+
+use super::{Picture, waits};
+use crate::cli::{events, status};
+use crate::control::MemberStatus;
+use crate::user_text::printable;
+
+/// More members than this are a grid on the first page.
+const TABLE_ROWS: usize = 9;
+const CELL: usize = 10;
+const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum View {
+    Overview,
+    Members,
+    Waits,
+    Work,
+    Events,
+}
+
+impl View {
+    pub(super) const ALL: [Self; 5] =
+        [Self::Overview, Self::Members, Self::Waits, Self::Work, Self::Events];
+}
+
+pub(super) fn draw(frame: &mut Frame<'_>, picture: &Picture, view: View, scroll: &mut u16) {
+    let [head, body, foot] = frame.area().layout(&Layout::vertical([
+        Constraint::Length(1),
+        Constraint::Fill(1),
+        Constraint::Length(1),
+    ]));
+    frame.render_widget(headline(picture), head);
+    let tabs = Tabs::new(["1 overview", "2 members", "3 waits", "4 work", "5 events", "q quits"]);
+    frame.render_widget(tabs.select(view as usize), foot);
+    let width = usize::from(body.width);
+    let (title, lines) = match view {
+        View::Overview => return overview(frame, body, picture),
+        View::Members => (member_head(), members(picture, width)),
+        View::Waits => (
+            waits::TITLE.into(),
+            waits::matrix(picture, width, usize::from(body.height.saturating_sub(1))),
+        ),
+        View::Work => ("work".into(), work(picture)),
+        View::Events => ("events, the latest first".into(), latest_events(picture)),
+    };
+    *scroll = (*scroll).min(height(&lines).saturating_sub(body.height));
+    frame.render_widget(panel(title, lines).scroll((*scroll, 0)), body);
+}
+
+/// With its title.
+fn height(lines: &[Line<'_>]) -> u16 {
+    u16::try_from(lines.len() + 1).unwrap_or(u16::MAX)
+}
+
+fn panel<'a>(title: String, lines: Vec<Line<'a>>) -> Paragraph<'a> {
+    Paragraph::new(lines).block(Block::new().borders(Borders::TOP).title(title.bold()))
+}
+
+fn overview(frame: &mut Frame<'_>, area: Rect, picture: &Picture) {
+    let width = usize::from(area.width);
+    let (title, members) = match picture.status.members.len() {
+        ..=TABLE_ROWS => (member_head(), members(picture, width)),
+        _ => ("members".into(), grid(picture, width)),
+    };
+    let (work, left) = (work(picture), area.height.saturating_sub(height(&members)));
+    let heights = [height(&members), height(&work).min(left.saturating_sub(3).max(left / 2))]
+        .map(Constraint::Length);
+    let [top, middle, bottom] =
+        area.layout(&Layout::vertical([heights[0], heights[1], Constraint::Fill(1)]));
+    frame.render_widget(panel(title, members), top);
+    frame.render_widget(panel("work".into(), work), middle);
+    frame.render_widget(panel("events".into(), latest_events(picture)), bottom);
+}
+
+fn headline(picture: &Picture) -> Line<'static> {
+    let status = &picture.status;
+    let up = status.members.iter().filter(|member| member.state == "up").count();
+    let title = format!(
+        "member {}, view {}: {up} of {} up  ",
+        status.id,
+        status.view,
+        status.members.len()
+    );
+    let alarm =
+        picture.trouble.as_deref().map(printable).or((!status.quorum).then(|| "no quorum".into()));
+    let late = status
+        .waiting_for
+        .map(|id| printable(&format!("waiting for member {id} ({})", status.members[id].host)));
+    Line::from(vec![
+        title.bold(),
+        alarm.map_or_else(|| late.unwrap_or_default().yellow(), Stylize::red),
+    ])
+}
+
+fn colour(picture: &Picture, member: &MemberStatus) -> Color {
+    match member.state.as_str() {
+        "up" if picture.status.waiting_for == Some(member.id) => Color::Yellow,
+        "up" => Color::Green,
+        "absent" => Color::Red,
+        _ => Color::Magenta,
+    }
+}
+
+/// At most `width` letters of it.
+fn clip(text: &str, width: usize) -> String {
+    printable(text).chars().take(width).collect()
+}
+
+fn name(member: &MemberStatus) -> &str {
+    if member.host.is_empty() { &member.address } else { &member.host }
+}
+
+fn member_head() -> String {
+    format!(
+        "id {:<10} {:<7} {:>5} {:>8} {:>8} {:>8} history of rounds and wait",
+        "host", "state", "slots", "rtt", "wait", "rounds/s"
+    )
+}
+
+fn members(picture: &Picture, width: usize) -> Vec<Line<'static>> {
+    let spark_width = width.saturating_sub(56) / 2;
+    let row = |member: &MemberStatus| {
+        let glance = picture.glances.get(&member.id);
+        let slots = glance.map(|it| {
+            format!("{}/{}{}", it.ranks + it.tasks, it.slots, if it.is_drained { "d" } else { "" })
+        });
+        let [rtt, wait] = [member.rtt_us, member.wait_us].map(|it| status::span(it.into()));
+        Line::from(vec![
+            format!("{:>2} {:<10} ", member.id, clip(name(member), 10)).into(),
+            format!("{:<7} ", member.state).fg(colour(picture, member)),
+            format!("{:>5} {rtt:>8} {wait:>8} {:>8} ", slots.unwrap_or_default(), member.rounds)
+                .into(),
+            sparkline(picture, member.id, 0, spark_width).cyan(),
+            " ".into(),
+            sparkline(picture, member.id, 1, spark_width).yellow(),
+        ])
+    };
+    picture.status.members.iter().map(row).collect()
+}
+
+/// All members have one scale.
+fn sparkline(picture: &Picture, id: usize, figure: usize, width: usize) -> String {
+    let recent = |id: usize| {
+        picture
+            .history
+            .get(id)
+            .into_iter()
+            .flat_map(|past| past.iter().rev().take(width))
+            .map(|it| it[figure])
+    };
+    let most = (0..picture.history.len()).flat_map(recent).max().unwrap_or(0).max(1);
+    let bars: Vec<_> = recent(id)
+        .map(|value| BARS[usize::try_from((8 * value).div_ceil(most)).unwrap_or(8)])
+        .collect();
+    format!("{:>width$}", bars.iter().rev().collect::<String>())
+}
+
+fn grid(picture: &Picture, width: usize) -> Vec<Line<'static>> {
+    let cell = |member: &MemberStatus| -> Span<'static> {
+        let state =
+            if picture.status.waiting_for == Some(member.id) { "late" } else { &member.state };
+        format!("{:>2} {state:<7}", member.id).fg(colour(picture, member))
+    };
+    picture
+        .status
+        .members
+        .chunks((width / CELL).max(1))
+        .map(|row| row.iter().map(cell).collect())
+        .collect()
+}
+
+fn work(picture: &Picture) -> Vec<Line<'static>> {
+    let line = |kind: &'static str, name: &str, rest: String| {
+        Line::from(vec![
+            format!("{kind:<8}").cyan(),
+            format!("{:<17} {}", clip(name, 17), printable(&rest)).into(),
+        ])
+    };
+    let (glances, mut programs) = (|| picture.glances.values(), BTreeMap::<_, Vec<_>>::new());
+    glances()
+        .flat_map(|it| &it.programs)
+        .for_each(|it| programs.entry(&it.group).or_default().push(it));
+    let programs = programs.values().map(|all| {
+        let (lead, count) = (all[0], all.iter().filter(|it| it.takes_part).count());
+        let state = if lead.is_done {
+            "done".into()
+        } else {
+            format!("on {count} members, {:.0} rounds/s", lead.rate)
+        };
+        line("program", &lead.name, format!("{state}, round {}", lead.round))
+    });
+    let jobs = glances().flat_map(|it| &it.jobs).map(|job| {
+        let state = job.cause.clone().unwrap_or_else(|| {
+            format!("{}, {} ranks on {} members", job.state, job.size, job.hostlist.len())
+        });
+        line("job", &job.name, format!("{}  {state}", job.id))
+    });
+    let batches = glances().flat_map(|it| &it.batches).map(|it| {
+        let counts = format!(
+            "{} of {} done, {} running, {} failed",
+            it.succeeded + it.failed,
+            it.tasks,
+            it.running,
+            it.failed
+        );
+        line("batch", &format!("{} {}", it.id, it.app), it.why.clone().unwrap_or(counts))
+    });
+    let lines: Vec<_> = programs.chain(jobs).chain(batches).collect();
+    if lines.is_empty() { vec!["no program, job or batch".dim().into()] } else { lines }
+}
+
+fn latest_events(picture: &Picture) -> Vec<Line<'static>> {
+    let line = |[time, _, member, what, cause, duration]: [String; 6]| {
+        let time = format!("{} ", time.get(11..19).unwrap_or_default());
+        Line::from(vec![
+            time.dim(),
+            printable(&format!("member {member} {what}: {cause}  {duration}")).into(),
+        ])
+    };
+    picture.events.iter().rev().map(events::row).map(line).collect()
+}

@@ -1,0 +1,141 @@
+//! `mesh up` with a roster, `mesh doctor`, the metrics and systemd. `cargo xtask bench operations`
+//! has the real sshd, Slurm, tmux and promtool.
+
+use std::fs::{self, Permissions};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixDatagram;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::fleet::{Fleet, Port, roster};
+use crate::process::{PATIENCE, children, eventually, run, signal};
+
+fn finding(all: &str, check: &str) -> String {
+    let all: Vec<Value> = serde_json::from_str(all).unwrap();
+    all.iter().find(|it| it["check"] == check).unwrap().to_string()
+}
+
+#[test]
+fn the_doctor_finds_a_sound_fleet_sound_and_each_fault_with_its_remedy() {
+    let mut fleet = Fleet::up(3, &[]);
+    let key = fleet.root.path().join("key");
+    let sound = run(fleet.call("doctor --json --key").arg(&key)).success();
+    assert!(finding(&sound, "member 2").contains("both ways"), "{sound}");
+    assert_eq!(fleet.json("status")["problems"], serde_json::json!([]));
+
+    fleet.signal(2, Signal::KILL);
+    fleet.await_states(0, &["up", "up", "absent"]);
+    fs::set_permissions(&key, Permissions::from_mode(0o644)).unwrap();
+    let ended = run(fleet.call("doctor --json --key").arg(&key).env("CC", "no-such-cc"));
+    assert_eq!(ended.code, Some(1));
+    for (check, grade, remedy) in [
+        ("member 2", "failure", "start"),
+        ("key", "failure", "chmod 600"),
+        ("C compiler", "warning", "install"),
+    ] {
+        let found: Value = serde_json::from_str(&finding(&ended.stdout, check)).unwrap();
+        assert!(
+            found["grade"] == grade && found["remedy"].as_str().unwrap().contains(remedy),
+            "{found}"
+        );
+    }
+}
+
+#[test]
+fn metrics_keep_names_as_text_and_outlive_their_helper() {
+    let (mut fleet, port) = (Fleet::new(1), Port::reserve());
+    fleet.start(0, &[&format!("--metrics={}", port.address)]);
+    fleet.await_states(0, &["up"]);
+    run(fleet.call("run --detach -n 1 --name").args(["a\"} 1\nb\\", "sleep", "600"])).success();
+    let scrape = || {
+        let mut scraper = TcpStream::connect(port.address).unwrap();
+        scraper.set_read_timeout(Some(PATIENCE)).unwrap();
+        scraper.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        let mut page = String::new();
+        scraper
+            .read_to_string(&mut page)
+            .map(|_| page)
+            .ok()
+            .filter(|page| page.contains("\nmesh_quorum 1\n"))
+    };
+    let page = scrape().unwrap();
+    assert!(
+        page.contains(r#"name="a\"} 1\nb\\",state="running"} 1"#)
+            && page.contains("\nmesh_ranks 1\n"),
+        "{page}"
+    );
+    let is_helper = |pid: &u64| {
+        fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"mesh-metrics\n")
+    };
+    signal(children(fleet.process(0).pid()).into_iter().find(is_helper).unwrap(), Signal::KILL);
+    eventually("another helper", scrape);
+    run(fleet.call("kill").arg("a\"} 1\nb\\")).success();
+
+    let second = Fleet::new(1);
+    run(&mut second.daemon(0, &[&format!("--metrics={}", port.address)]))
+        .refusal(1, &["--metrics"]);
+}
+
+#[test]
+fn systemd_hears_that_the_daemon_is_ready_and_then_that_it_lives() {
+    let mut fleet = Fleet::new(1);
+    let path = fleet.root.path().join("notify");
+    let manager = UnixDatagram::bind(&path).unwrap();
+    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    let hear = || {
+        let mut bytes = [0; 64];
+        manager
+            .recv(&mut bytes)
+            .map(|len| String::from_utf8_lossy(&bytes[..len]).into_owned())
+            .unwrap()
+    };
+    fleet.start_as(0, fleet.daemon(0, &[]).env("NOTIFY_SOCKET", &path));
+    assert_eq!(hear(), "READY=1");
+    run(&mut fleet.call("status")).success();
+    assert_eq!([hear(), hear()], ["WATCHDOG=1"; 2]);
+}
+
+/// Stops the fleet that `mesh up` has made.
+struct Lasting(Fleet);
+
+impl Drop for Lasting {
+    fn drop(&mut self) {
+        run(&mut self.0.call("down"));
+    }
+}
+
+#[test]
+fn up_starts_repairs_and_rolls_the_members_that_are_this_machine() {
+    let Lasting(fleet) = &Lasting(Fleet::new(3));
+    let up = |more: &str| {
+        let mut command =
+            fleet.call(&format!("up --dead-time 60s --members {} {more}", roster(&fleet.ports)));
+        run(command.env("HOME", fleet.root.path()).env_remove("XDG_STATE_HOME"))
+    };
+    let pid = || fleet.json("status")["pid"].as_u64().unwrap();
+    assert!(up("").success().contains("3 of 3 up"));
+    let first = pid();
+    up("").success();
+    assert_eq!(pid(), first);
+    signal(first, Signal::KILL);
+    assert!(
+        eventually("a repair", || Some(up("")).filter(|it| it.code == Some(0)))
+            .stdout
+            .contains("3 of 3 up")
+    );
+
+    fleet.program(0, &["start", crate::own_code::COUNTER, "--sms=1", "--period=5ms"]).success();
+    let (second, steps) = (pid(), fleet.await_mark(0, 1000.0));
+    let epoch = fleet.json("status")["groups"][0]["epoch"].clone();
+    let refused = up("--slots 1");
+    assert!(refused.stderr.contains("program counter"), "{refused:?}");
+    refused.late_refusal(1, &["--yes"]);
+    up("--rolling").success();
+    assert!(pid() != second && fleet.await_mark(0, 1000.0) > steps);
+    assert_eq!(fleet.json("status")["groups"][0]["epoch"], epoch);
+    up("--slots 1 --yes").success();
+    assert_eq!(fleet.json("status")["slots"], 1);
+}
