@@ -319,34 +319,19 @@ impl Database {
             let mut query = sql.prepare_cached(some)?;
             let mut stored = query.query([key(batch, indices.start), key(batch, indices.end)])?;
             while let Some(row) = stored.next()? {
-                let (
-                    index,
-                    state,
-                    attempts,
-                    failures,
-                    losses,
-                    member,
-                    exit_code,
-                    duration_us,
-                    cause,
-                ) = row.try_into()?;
+                let (index, state): (u32, u8) = (row.get(0)?, row.get(1)?);
                 let states = [TaskState::Running, TaskState::Succeeded, TaskState::Failed];
-                let state = states
-                    .into_iter()
-                    .find(|&it| it as u8 == u8::clone(&state))
-                    .unwrap_or_default();
-                let task = TaskRow {
+                rows[(index - indices.start) as usize] = TaskRow {
                     index,
-                    state,
-                    attempts,
-                    failures,
-                    losses,
-                    member,
-                    exit_code,
-                    duration_us,
-                    cause,
+                    state: states.into_iter().find(|&it| it as u8 == state).unwrap_or_default(),
+                    attempts: row.get(2)?,
+                    failures: row.get(3)?,
+                    losses: row.get(4)?,
+                    member: row.get(5)?,
+                    exit_code: row.get(6)?,
+                    duration_us: row.get(7)?,
+                    cause: row.get(8)?,
                 };
-                rows[(index - indices.start) as usize] = task;
             }
             Ok(rows)
         })

@@ -44,7 +44,7 @@ pub(super) fn draw(frame: &mut Frame<'_>, picture: &Picture, view: View, scroll:
     let width = usize::from(body.width);
     let (title, lines) = match view {
         View::Overview => return overview(frame, body, picture),
-        View::Members => (member_head(), members(picture, width)),
+        View::Members => (member_head(width), members(picture, width)),
         View::Waits => (
             waits::TITLE.into(),
             waits::matrix(picture, width, usize::from(body.height.saturating_sub(1))),
@@ -68,7 +68,7 @@ fn panel<'a>(title: String, lines: Vec<Line<'a>>) -> Paragraph<'a> {
 fn overview(frame: &mut Frame<'_>, area: Rect, picture: &Picture) {
     let width = usize::from(area.width);
     let (title, members) = match picture.status.members.len() {
-        ..=TABLE_ROWS => (member_head(), members(picture, width)),
+        ..=TABLE_ROWS => (member_head(width), members(picture, width)),
         _ => ("members".into(), grid(picture, width)),
     };
     let (work, left) = (work(picture), area.height.saturating_sub(height(&members)));
@@ -119,15 +119,20 @@ fn name(member: &MemberStatus) -> &str {
     if member.host.is_empty() { &member.address } else { &member.host }
 }
 
-fn member_head() -> String {
+fn spark_width(width: usize) -> usize {
+    width.saturating_sub(56) / 2
+}
+
+fn member_head(width: usize) -> String {
+    let spark_width = spark_width(width);
     format!(
-        "id {:<10} {:<7} {:>5} {:>8} {:>8} {:>8} history of rounds and wait",
-        "host", "state", "slots", "rtt", "wait", "rounds/s"
+        "id {:<10} {:<7} {:>5} {:>8} {:>8} {:>8} {:>spark_width$} {:>spark_width$}",
+        "host", "state", "slots", "rtt", "wait", "rounds/s", "past rounds", "past wait"
     )
 }
 
 fn members(picture: &Picture, width: usize) -> Vec<Line<'static>> {
-    let spark_width = width.saturating_sub(56) / 2;
+    let spark_width = spark_width(width);
     let row = |member: &MemberStatus| {
         let glance = picture.glances.get(&member.id);
         let slots = glance.map(|it| {
