@@ -31,7 +31,7 @@ mod clock;
 mod control;
 #[cfg(feature = "commands")]
 mod daemon;
-#[cfg(all(feature = "commands", any(test, fuzzing)))]
+#[cfg(any(feature = "fuzzing", all(feature = "commands", test)))]
 pub mod decoders;
 mod error;
 #[cfg(feature = "commands")]

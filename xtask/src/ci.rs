@@ -19,17 +19,10 @@ pub(crate) fn run() -> Result<()> {
         shell::run(cargo().args(arguments.split(' ')).env("RUSTDOCFLAGS", "-D warnings"))?;
     }
     eprintln!("== the fuzz targets");
-    let mut lint = cargo();
-    lint.args([
-        "clippy",
-        "--locked",
-        "--manifest-path",
-        "meshd-uring/fuzz/Cargo.toml",
-        "--",
-        "-D",
-        "warnings",
-    ]);
-    shell::run(lint.env("RUSTFLAGS", "--cfg fuzzing"))?;
+    let lint = "clippy --locked --manifest-path meshd-uring/fuzz/Cargo.toml --no-default-features";
+    // In the workspace's own directory, most of what they depend on is checked already.
+    let shared = ["--target-dir", "target", "--", "-D", "warnings"];
+    shell::run(cargo().args(lint.split(' ')).args(shared))?;
     eprintln!("== Python");
     crate::python::check()?;
     eprintln!("== firmware");
