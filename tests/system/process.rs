@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::libc;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
@@ -18,7 +19,13 @@ pub fn meshd() -> Command {
     command(env!("CARGO_BIN_EXE_meshd-uring"))
 }
 
+#[expect(unsafe_code)]
 fn command(program: &str) -> Command {
+    // Tests in the background or under nohup would hand these down as ignored.
+    for ending in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP] {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(ending, libc::SIG_DFL) };
+    }
     let mut command = Command::new(program);
     command.env_remove("MESH_DIR").env("CUDA_VISIBLE_DEVICES", "").stdin(Stdio::null());
     command
