@@ -47,7 +47,8 @@ impl Config {
         MemberSet::first(self.roster_size)
     }
 
-    pub(crate) fn is_quorum(&self, members: MemberSet) -> bool {
+    /// Whether these members may form a view.
+    pub fn is_quorum(&self, members: MemberSet) -> bool {
         let voters = self.roster() - self.nonvoters;
         let votes = 2 * (members & voters).len();
         let breaks_tie = voters.lowest().is_some_and(|lowest| members.contains(lowest));

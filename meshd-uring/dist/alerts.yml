@@ -9,7 +9,8 @@ groups:
         annotations:
           summary: "Member {{ $labels.member }} ({{ $labels.address }}) is out of the view. See mesh events."
       - alert: MeshQuorumLost
-        expr: max by (job) (mesh_quorum) == 0
+        # Dead daemons report nothing, so those that reported within a day count as 0.
+        expr: max by (job) (mesh_quorum or 0 * last_over_time(mesh_quorum[1d])) == 0
         for: 30s
         annotations:
           summary: "No member has a quorum, so all rounds wait. See mesh doctor."

@@ -53,8 +53,8 @@ impl Error {
 
     pub(crate) fn no_daemon_in(dir: &Path) -> Self {
         Self::NoDaemon(format!(
-            "no daemon is running in {dir:?}; start one with `mesh up --local N` or \
-             `meshd-uring`, or name its directory in MESH_DIR"
+            "no daemon is running in {dir:?}; run this on a member, start a fleet with \
+             `mesh up`, or name its directory in MESH_DIR"
         ))
     }
 }

@@ -26,3 +26,14 @@ tests:
         exp_alerts:
           - exp_labels: {job: mesh, group: g}
             exp_annotations: {summary: "Group g has waited over a minute. mesh status names the member."}
+  # Every daemon is dead after 2 minutes.
+  - interval: 1m
+    input_series:
+      - {series: 'mesh_quorum{job="mesh",instance="a"}', values: "1x2 stale"}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: MeshQuorumLost, exp_alerts: []}
+      - eval_time: 20m
+        alertname: MeshQuorumLost
+        exp_alerts:
+          - exp_labels: {job: mesh}
+            exp_annotations: {summary: "No member has a quorum, so all rounds wait. See mesh doctor."}

@@ -71,6 +71,14 @@ fn in_a_pair_member_one_waits_and_says_why() {
 }
 
 #[test]
+fn down_names_a_member_that_it_cannot_tell() {
+    let mut fleet = Fleet::up(3, &[]);
+    fleet.signal(2, Signal::KILL);
+    fleet.await_states(0, &["up", "up", "absent"]);
+    run(fleet.mesh(0).arg("down")).refusal(0, &["no link to", "member 2"]);
+}
+
+#[test]
 fn down_stops_every_member() {
     let mut fleet = Fleet::up(3, &[]);
     run(fleet.mesh(1).arg("down")).success();

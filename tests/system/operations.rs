@@ -133,9 +133,42 @@ fn up_starts_repairs_and_rolls_the_members_that_are_this_machine() {
     let refused = up("--slots 1");
     assert!(refused.stderr.contains("program counter"), "{refused:?}");
     refused.late_refusal(1, &["--yes"]);
+    up("--rolling --slots 1").refusal(1, &["--slots=1 is new", "--rolling"]);
+    up("--metrics 9701 --yes").refusal(2, &["0.0.0.0:9701"]);
+    up("--metrics 240.0.0.1:9701 --yes").late_refusal(1, &["no member came up"]);
+    assert_eq!(pid(), second);
+    run(&mut fleet.call("up")).refusal(2, &["--hostfile \"", "--dead-time=1m"]);
     up("--rolling").success();
     assert!(pid() != second && fleet.await_mark(0, 1000.0) > steps);
     assert_eq!(fleet.json("status")["groups"][0]["epoch"], epoch);
     up("--slots 1 --yes").success();
     assert_eq!(fleet.json("status")["slots"], 1);
+}
+
+#[test]
+fn up_stops_no_fleet_for_a_roster_that_cannot_work_and_keeps_each_queue_with_its_host() {
+    let Lasting(fleet) = &Lasting(Fleet::new(2));
+    let call = |verb: &str, hosts: &str| {
+        let mut command = fleet.call(&format!("{verb} --ssh false --members {hosts}"));
+        run(command.env("HOME", fleet.root.path()).env_remove("XDG_STATE_HOME"))
+    };
+    let state = fleet.root.path().join("kept");
+    let up = |hosts: &str| {
+        call(&format!("up --yes --dead-time 60s --state-dir {}", state.display()), hosts)
+    };
+    let [first, second] = [0, 1].map(|id| fleet.ports[id].address);
+    up(&format!("{first},{second}")).success();
+    run(&mut fleet.call("queue submit --wait --app kept -- true")).success();
+
+    up(&format!("{first},240.0.0.1")).refusal(2, &["127.0.0.1 is itself"]);
+    up(&format!("{first},{first}")).refusal(2, &["twice"]);
+    // The wildcard is an address of this machine, and no loopback.
+    up("0.0.0.0,240.0.0.[1-2]").late_refusal(1, &["no quorum", "nothing was restarted"]);
+    let swapped = up(&format!("{second},{first}"));
+    assert!(swapped.stderr.contains("other ids"), "{swapped:?}");
+    swapped.success();
+    assert!(run(&mut fleet.call("queue list")).success().contains("kept"));
+
+    call("down", &format!("{first},{second}")).success();
+    run(&mut fleet.call("status")).refusal(1, &["no daemon"]);
 }

@@ -14,7 +14,10 @@ use mesh_core::limits::MAX_MEMBERS;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::daemon::{BackendChoice, PollChoice, QuorumChoice, dead_time, usual_state_dir};
+use super::daemon::{
+    BackendChoice, PollChoice, QuorumChoice, dead_time, socket_address, usual_state_dir,
+};
+use super::note;
 use crate::control::{Daemon, Status};
 use crate::hosts::Host;
 use crate::job::folder::Folder;
@@ -35,7 +38,7 @@ pub(super) struct Settings {
     dead_time: Option<Duration>,
     /// Which sets of members may form a view
     #[arg(long, default_value = "majority")]
-    quorum: QuorumChoice,
+    pub quorum: QuorumChoice,
     /// How the members wait
     #[arg(long, default_value = "adaptive")]
     poll: PollChoice,
@@ -52,7 +55,7 @@ pub(super) struct Settings {
     #[arg(long)]
     pub state_dir: Option<PathBuf>,
     /// Where each member serves Prometheus's metrics, such as 0.0.0.0:9701
-    #[arg(long, value_name = "ADDRESS:PORT")]
+    #[arg(long, value_name = "ADDRESS:PORT", value_parser = socket_address)]
     metrics: Option<String>,
 }
 
@@ -132,6 +135,7 @@ pub(super) fn up(dir: &Path, count: usize, settings: &Settings) -> Result<Status
 
 pub(super) fn down(dir: &Path) -> Result<()> {
     let daemons = lasting(dir);
+    let status = daemons[0].status();
     // One would tell the rest, but only a daemon that is asked says when it has ended.
     let stopped: Vec<_> = daemons.iter().map(Daemon::down).collect();
     let ours = [KEY, LOG].iter().all(|name| dir.join(name).exists());
@@ -142,6 +146,13 @@ pub(super) fn down(dir: &Path) -> Result<()> {
             })?;
         }
         tidy(dir);
+    } else if let Ok(status) = status {
+        for member in status.members.iter().filter(|it| !status.is_present(it)) {
+            note(&format!(
+                "mesh: there is no link to {}; if it runs, stop it there",
+                member.label()
+            ));
+        }
     }
     stopped.into_iter().find(Result::is_err).filter(|_| !ours).unwrap_or(Ok(()))
 }
@@ -257,13 +268,20 @@ impl Drop for Members {
 
 impl Settings {
     pub(super) fn flags(&self) -> Vec<String> {
+        // The defaults are left out, so that what `mesh up` shows of them is what the user typed.
+        fn choice<T: ValueEnum + Default>(flag: &str, value: T) -> Option<String> {
+            let value = value
+                .to_possible_value()
+                .filter(|it| Some(it) != T::default().to_possible_value().as_ref());
+            Some(format!("--{flag}={}", value?.get_name()))
+        }
         let choices = [
-            ("quorum", self.quorum.to_possible_value()),
-            ("poll", self.poll.to_possible_value()),
-            ("backend", self.backend.to_possible_value()),
+            choice("quorum", self.quorum),
+            choice("poll", self.poll),
+            choice("backend", self.backend),
         ];
-        let choices = choices.map(|(flag, value)| Some(format!("--{flag}={}", value?.get_name())));
-        let dead_time = self.dead_time.map(|time| format!("--dead-time={}ns", time.as_nanos()));
+        let time = self.dead_time.map(|time| humantime::format_duration(time).to_string());
+        let dead_time = time.map(|time| format!("--dead-time={}", time.replace(' ', "")));
         let plain = self.plain_rounds.then(|| "--plain-rounds".into());
         let metrics = self.metrics.as_ref().map(|address| format!("--metrics={address}"));
         let slots = self.slots.map(|slots| format!("--slots={slots}"));

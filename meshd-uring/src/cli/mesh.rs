@@ -39,8 +39,8 @@ enum Command {
     Up(up::Arguments),
     #[command(hide = true)]
     UpAgent,
-    /// Stop every member of the fleet
-    Down,
+    /// Stop every member of the fleet: from one of them, or with a roster over ssh
+    Down(up::Hosts),
     /// Print the hosts of a list or a hostfile, one a line
     Hosts {
         /// Such as gpu[01-04],login:7702
@@ -140,8 +140,11 @@ pub(super) fn main() -> Result<()> {
         Command::UpAgent => up::agent_main(),
         Command::Top => top::main(&target),
         Command::Doctor { key, json } => doctor::main(&target, key, json),
-        Command::Down if local.is_some() => Err(wrong_call("leave out --local: just `mesh down`")),
-        Command::Down => local::down(&target.dir),
+        Command::Down(_) if local.is_some() => {
+            Err(wrong_call("leave out --local: just `mesh down`"))
+        }
+        Command::Down(hosts) if hosts.are_named() => up::down(named, &hosts),
+        Command::Down(_) => local::down(&target.dir),
         Command::Hosts { list, hostfile } => {
             let hosts = match hostfile {
                 Some(path) => hosts::read_file(&path)?,

@@ -204,8 +204,8 @@ impl Daemon {
         let dir = &self.dir;
         match error.kind() {
             ErrorKind::NotFound | ErrorKind::NotADirectory => anyhow!(
-                "no daemon is running in {dir:?}; start one with `mesh up --local N` or \
-                 `meshd-uring`, or name its directory with --dir"
+                "no daemon is running in {dir:?}; run this on a member, start a fleet with \
+                 `mesh up`, or name its directory with --dir"
             ),
             ErrorKind::ConnectionRefused
             | ErrorKind::ConnectionReset

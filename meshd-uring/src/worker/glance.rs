@@ -30,7 +30,7 @@ pub(crate) struct Glance {
     pub batches: Vec<BatchView>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Program {
     pub name: String,
     pub group: String,

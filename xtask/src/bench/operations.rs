@@ -134,7 +134,7 @@ fn over_ssh(bench: &Bench, report: &mut Report) -> Result<()> {
     let (before, newer) = (epoch()?, site.path("newer"));
     fs::write(&newer, [fs::read(bench.programs.join("mesh"))?, b"another build".into()].concat())?;
     let binary = format!("--binary={}={newer}", std::env::consts::ARCH);
-    expect(&mut up(&binary), 0, &["4 members run another build"])?;
+    expect(&mut up(&binary), 0, &["another build runs on 4 members"])?;
     expect(&mut up(&format!("{binary} --rolling")), 0, &["(member 3) has restarted"])?;
     let said = expect(&mut on(2, "echo; MESH program output counter"), 0, &[])?;
     let steps = said
@@ -149,12 +149,27 @@ fn over_ssh(bench: &Bench, report: &mut Report) -> Result<()> {
     report.row(format!("`--rolling` replaces the build on 4 members under a program | one epoch, and all {steps} rounds in its state"));
 
     fs::write(site.path("hosts"), "10.77.0.[1-3]\n")?;
-    expect(&mut up(""), 1, &["program counter", "--yes"])?;
+    expect(&mut on(3, "MESH run --detach --name lonely -n 1 --hosts 3 sleep 600"), 0, &[])?;
+    expect(
+        &mut up(""),
+        1,
+        &["10.77.0.4:7701 is left out", "program counter", "job lonely", "--yes"],
+    )?;
     expect(&mut up("--yes"), 0, &["3 of 3 up"])?;
     expect(&mut on(3, "MESH status"), 1, &["no daemon"])?;
     report.row(
         "a changed hostfile says what it interrupts, asks, and stops the host that left | right",
     );
+
+    let mut down = limited(300, bench.programs.join("mesh"));
+    expect(
+        down.args(["down", "--ssh", &ssh, "--hostfile", &site.path("hosts")])
+            .env_remove("MESH_DIR"),
+        0,
+        &[],
+    )?;
+    expect(&mut on(1, "MESH status"), 1, &["no daemon"])?;
+    report.row("`mesh down --hostfile` stops the fleet from outside it | right");
     Ok(())
 }
 
@@ -247,7 +262,7 @@ fn top(bench: &Bench, report: &mut Report) -> Result<()> {
         ),
         ("2", &["rounds/s", "1/1"]),
         ("3", &["rows wait for columns", &format!("60-63 {}", ".".repeat(64))]),
-        ("4", &["running, 1 ranks"]),
+        ("4", &["running, 1 rank on 1 member"]),
         ("5", &["it started"]),
         ("q", &["ended with 0"]),
     ];

@@ -70,7 +70,7 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "N")]
     pub slots: Option<u32>,
     /// Serve Prometheus's metrics there, such as 0.0.0.0:9701
-    #[arg(long, value_name = "ADDRESS:PORT")]
+    #[arg(long, value_name = "ADDRESS:PORT", value_parser = socket_address)]
     pub metrics: Option<String>,
     /// Pin the daemon's loop to this core
     #[arg(long, value_name = "N")]
@@ -93,6 +93,12 @@ fn gpu_list(text: &str) -> Result<SmList> {
 pub(in crate::cli) fn dead_time(text: &str) -> Result<Duration> {
     let time = humantime::parse_duration(text).ok().context("write it like 250ms or 1s")?;
     check_dead_time(time).map(|()| time)
+}
+
+pub(in crate::cli) fn socket_address(text: &str) -> Result<String> {
+    let is_whole = |(host, port): (&str, &str)| !host.is_empty() && port.parse::<u16>().is_ok();
+    ensure!(text.rsplit_once(':').is_some_and(is_whole), "write it like 0.0.0.0:9701");
+    Ok(text.into())
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]

@@ -10,6 +10,7 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use clap::Parser;
 use mesh_core::Profile;
 use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, pad};
 use rustix::process::{Pid, Signal};
@@ -20,7 +21,7 @@ use crate::daemon::{Daemon, Resources};
 use crate::hosts::{DEFAULT_PORT, Host, Role};
 use crate::resident::{self, Backend, Device, Placement};
 use crate::{Config, Key, Roster, predecessor, probe, process, run_dir};
-pub(super) use flags::{BackendChoice, Flags, PollChoice, QuorumChoice, dead_time};
+pub(super) use flags::{BackendChoice, Flags, PollChoice, QuorumChoice, dead_time, socket_address};
 
 pub(super) fn main() -> Result<()> {
     let flags = toml_file::parse_with_file()?;
@@ -49,11 +50,11 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     describe(&mut member.profile, &device, &placement)?;
     let units = if gpus.is_empty() { cores.len() } else { gpus.len() };
     let slots = flags.slots.or(host.slots).unwrap_or(u32::try_from(units)?);
-    let state_dir =
-        std::path::absolute(flags.state_dir.clone().unwrap_or_else(|| own_state_dir(host)))?;
+    let usual = || usual_state_dir().join(own_state_name(host));
+    let state_dir = std::path::absolute(flags.state_dir.clone().unwrap_or_else(usual))?;
     let listen = |address: &String| {
         let listener = predecessor::outwait(ErrorKind::AddrInUse, || TcpListener::bind(address));
-        listener.map_err(|error| anyhow!("cannot listen on {address}: {error}; give --metrics a free ADDRESS:PORT of this machine"))
+        listener.map_err(|error| cannot_serve(address, &error))
     };
     let metrics = flags.metrics.as_ref().map(listen).transpose()?;
     let resources = Resources { placement, slots, gpus, state_dir, cores, metrics };
@@ -64,6 +65,27 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     tracing::info!("member {} of {} at {host}, in {dir:?}", member.id, member.roster_size);
     daemon.run();
     Ok(())
+}
+
+fn cannot_serve(address: &str, error: &std::io::Error) -> anyhow::Error {
+    anyhow!(
+        "cannot listen on {address}: {error}; give --metrics a free ADDRESS:PORT of this machine"
+    )
+}
+
+/// Fails if a daemon would not start here with these flags. The daemon that it is to replace
+/// `may_have_port` for its own metrics.
+pub(super) fn rehearse(flags: &[String], may_have_port: bool) -> Result<()> {
+    let flags = Flags::try_parse_from([&[process::DAEMON.into()], flags].concat())?;
+    if let BackendChoice::Cuda = flags.backend {
+        probe::devices(Some(Backend::Cuda), flags.device, false)?;
+    }
+    match flags.metrics.map(|address| (TcpListener::bind(&address), address)) {
+        Some((Err(error), address)) if !(may_have_port && error.kind() == ErrorKind::AddrInUse) => {
+            Err(cannot_serve(&address, &error))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn config(flags: &Flags) -> Result<Config> {
@@ -93,9 +115,9 @@ pub(super) fn usual_state_dir() -> PathBuf {
 }
 
 /// Machines often share a home directory, and members sometimes a machine.
-pub(super) fn own_state_dir(host: &Host) -> PathBuf {
+pub(super) fn own_state_name(host: &Host) -> String {
     let port = host.port.filter(|&port| port != DEFAULT_PORT).map(|port| format!("-{port}"));
-    usual_state_dir().join(crate::roster::hostname() + &port.unwrap_or_default())
+    crate::roster::hostname() + &port.unwrap_or_default()
 }
 
 fn gpus(flags: &Flags, mut visible: Vec<Gpu>) -> Result<Vec<Gpu>> {

@@ -21,6 +21,7 @@ use super::{NO_STDOUT, note};
 use crate::control::{Daemons, message};
 use crate::feeder::asks::{Ask, Piece};
 use crate::site::{Pen, Stream};
+use crate::user_text::plural;
 use crate::worker::{Task, read_report};
 
 #[derive(clap::Subcommand)]
@@ -195,12 +196,12 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         ),
         Command::Cancel { batch } => {
             let count: u32 = Visit::about(daemons, batch, &Ask::Cancel(batch.number))?.answer()?;
-            note(&format!("batch {batch}: {} cancelled", plural(count)));
+            note(&format!("batch {batch}: {} cancelled", plural(count, "task")));
             Ok(())
         }
         Command::Retry { batch, wait } => {
             let count: u32 = Visit::about(daemons, batch, &Ask::Retry(batch.number))?.answer()?;
-            note(&format!("batch {batch}: {} to run again", plural(count)));
+            note(&format!("batch {batch}: {} to run again", plural(count, "task")));
             if wait { wait::main(daemons, batch) } else { Ok(()) }
         }
         Command::Remove { batch } => {
@@ -209,10 +210,6 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         Command::Slots { json } => slots::main(daemons, json),
         Command::App(command) => apps::main(daemons, command),
     }
-}
-
-fn plural(tasks: u32) -> String {
-    format!("{tasks} task{}", if tasks == 1 { "" } else { "s" })
 }
 
 fn output(mut visit: Visit, tags: bool) -> Result<()> {

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{BatchId, Unreachable, Visit, plural};
+use super::{BatchId, Unreachable, Visit};
 use crate::cli::note;
 use crate::control::Daemons;
 use crate::feeder::asks::{Ask, BatchView, TaskView};
 use crate::site::{LastWords, Stream};
-use crate::user_text::{excerpt, printable};
+use crate::user_text::{excerpt, plural, printable};
 
 /// Between two lines of progress, where there is no terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(5);
@@ -99,7 +99,7 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
     };
     drop(progress);
     if batch.succeeded == batch.tasks {
-        note(&format!("batch {id}: {} succeeded", plural(batch.tasks)));
+        note(&format!("batch {id}: {} succeeded", plural(batch.tasks, "task")));
         return Ok(());
     }
     let failures =
@@ -115,7 +115,7 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
     bail!(
         "{} of {} failed{cancelled}; see `mesh queue list {id} --failed`, then `mesh queue retry {id}`",
         batch.failed,
-        plural(batch.tasks)
+        plural(batch.tasks, "task")
     )
 }
 

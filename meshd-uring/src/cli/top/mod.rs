@@ -71,6 +71,9 @@ fn look(daemons: &Daemons, picture: &Shared) {
             .map(|news| (picture.status, picture.events) = news)
             .err()
             .map(|error| format!("{error:#}"));
+        if picture.trouble.is_some() {
+            return picture.history.clear();
+        }
         picture.history.resize(picture.status.members.len(), VecDeque::new());
         for (past, member) in picture.history.iter_mut().zip(&picture.status.members) {
             let wait = Duration::try_from_secs_f32(member.wait_us / 1e6).unwrap_or_default();

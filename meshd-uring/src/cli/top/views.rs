@@ -6,12 +6,13 @@ use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
-use ratatui::widgets::{Block, Borders, Paragraph, Tabs};
+use ratatui::widgets::{Block, Borders, Paragraph, Tabs, Wrap};
+use unicode_truncate::{Alignment, UnicodeTruncateStr};
 
 use super::{Picture, waits};
 use crate::cli::{events, status};
 use crate::control::MemberStatus;
-use crate::user_text::printable;
+use crate::user_text::{plural, printable};
 
 /// More members than this are a grid on the first page.
 const TABLE_ROWS: usize = 9;
@@ -43,6 +44,10 @@ pub(super) fn draw(frame: &mut Frame<'_>, picture: &Picture, view: View, scroll:
     frame.render_widget(tabs.select(view as usize), foot);
     let width = usize::from(body.width);
     let (title, lines) = match view {
+        _ if let Some(trouble) = &picture.trouble => {
+            return frame
+                .render_widget(Paragraph::new(printable(trouble)).wrap(Wrap { trim: true }), body);
+        }
         View::Overview => return overview(frame, body, picture),
         View::Members => (member_head(width), members(picture, width)),
         View::Waits => (
@@ -83,6 +88,9 @@ fn overview(frame: &mut Frame<'_>, area: Rect, picture: &Picture) {
 
 fn headline(picture: &Picture) -> Line<'static> {
     let status = &picture.status;
+    if picture.trouble.is_some() {
+        return format!("member {} does not answer", status.id).red().bold().into();
+    }
     let up = status.members.iter().filter(|member| member.state == "up").count();
     let title = format!(
         "member {}, view {}: {up} of {} up  ",
@@ -90,14 +98,12 @@ fn headline(picture: &Picture) -> Line<'static> {
         status.view,
         status.members.len()
     );
-    let alarm =
-        picture.trouble.as_deref().map(printable).or((!status.quorum).then(|| "no quorum".into()));
     let late = status
         .waiting_for
         .map(|id| printable(&format!("waiting for member {id} ({})", status.members[id].host)));
     Line::from(vec![
         title.bold(),
-        alarm.map_or_else(|| late.unwrap_or_default().yellow(), Stylize::red),
+        if status.quorum { late.unwrap_or_default().yellow() } else { "no quorum".red() },
     ])
 }
 
@@ -110,9 +116,9 @@ fn colour(picture: &Picture, member: &MemberStatus) -> Color {
     }
 }
 
-/// At most `width` letters of it.
-fn clip(text: &str, width: usize) -> String {
-    printable(text).chars().take(width).collect()
+/// Cut or filled to `width` columns, of which a letter may take two.
+fn fit(text: &str, width: usize) -> String {
+    printable(text).unicode_pad(width, Alignment::Left, true).into()
 }
 
 fn name(member: &MemberStatus) -> &str {
@@ -140,7 +146,7 @@ fn members(picture: &Picture, width: usize) -> Vec<Line<'static>> {
         });
         let [rtt, wait] = [member.rtt_us, member.wait_us].map(|it| status::span(it.into()));
         Line::from(vec![
-            format!("{:>2} {:<10} ", member.id, clip(name(member), 10)).into(),
+            format!("{:>2} {} ", member.id, fit(name(member), 10)).into(),
             format!("{:<7} ", member.state).fg(colour(picture, member)),
             format!("{:>5} {rtt:>8} {wait:>8} {:>8} ", slots.unwrap_or_default(), member.rounds)
                 .into(),
@@ -187,7 +193,7 @@ fn work(picture: &Picture) -> Vec<Line<'static>> {
     let line = |kind: &'static str, name: &str, rest: String| {
         Line::from(vec![
             format!("{kind:<8}").cyan(),
-            format!("{:<17} {}", clip(name, 17), printable(&rest)).into(),
+            format!("{} {}", fit(name, 17), printable(&rest)).into(),
         ])
     };
     let (glances, mut programs) = (|| picture.glances.values(), BTreeMap::<_, Vec<_>>::new());
@@ -195,17 +201,18 @@ fn work(picture: &Picture) -> Vec<Line<'static>> {
         .flat_map(|it| &it.programs)
         .for_each(|it| programs.entry(&it.group).or_default().push(it));
     let programs = programs.values().map(|all| {
-        let (lead, count) = (all[0], all.iter().filter(|it| it.takes_part).count());
+        let (lead, count) = (all[0], all.iter().map(|it| u32::from(it.takes_part)).sum());
         let state = if lead.is_done {
             "done".into()
         } else {
-            format!("on {count} members, {:.0} rounds/s", lead.rate)
+            format!("on {}, {:.0} rounds/s", plural(count, "member"), lead.rate)
         };
         line("program", &lead.name, format!("{state}, round {}", lead.round))
     });
     let jobs = glances().flat_map(|it| &it.jobs).map(|job| {
         let state = job.cause.clone().unwrap_or_else(|| {
-            format!("{}, {} ranks on {} members", job.state, job.size, job.hostlist.len())
+            let members = plural(job.hostlist.iter().map(|_| 1).sum(), "member");
+            format!("{}, {} on {members}", job.state, plural(job.size, "rank"))
         });
         line("job", &job.name, format!("{}  {state}", job.id))
     });

@@ -1,10 +1,9 @@
 //! The part of `mesh up` that runs on each host. It reads an [`Order`], and prints the answer.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
@@ -13,28 +12,19 @@ use mesh_core::MemberSet;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
+use super::losses::Losses;
+use super::plan::{HOSTFILE, KEY, Plan, Record, Terms};
 use super::shell::MARK;
-use crate::cli::daemon::{own_state_dir, usual_state_dir};
-use crate::control::{Daemon, Status};
+use crate::cli::daemon::{own_state_name, rehearse, usual_state_dir};
+use crate::control::{Daemon, MemberStatus, Status, each, message};
 use crate::hosts::{self, Host};
 use crate::worker::glance::Glance;
-use crate::{Key, process, run_dir};
+use crate::worker::{PATIENCE, Task, read_report};
+use crate::{Key, Roster, process, run_dir};
 
-/// In the daemon's directory.
-const RECORD: &str = "up.json";
 const START: Duration = Duration::from_secs(60);
 const VIEW: Duration = Duration::from_secs(15);
 const HANDOVER: Duration = Duration::from_secs(240);
-
-/// What must be the same on all.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Plan {
-    pub hostfile: String,
-    pub key: [u8; 32],
-    pub flags: Vec<String>,
-    pub dir: Option<OsString>,
-    pub state_dir: Option<OsString>,
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Order {
@@ -45,10 +35,14 @@ pub(super) struct Order {
     pub stays: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Step {
-    /// Answered with a [`Finding`].
+    /// Answered with what is [`Running`], if anything. It fails if the plan cannot work here.
     Inspect,
+    /// Answered with the [`Losses`] of the members at other addresses than those.
+    SurveyOthers {
+        known: Vec<String>,
+    },
     Start {
         build: String,
     },
@@ -63,38 +57,18 @@ pub(super) enum Step {
     },
 }
 
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Finding {
-    pub is_running: bool,
-    /// It was started by this very plan.
-    pub has_plan: bool,
-    pub build: String,
-    /// What a restart would end, beside the programs.
-    pub work: Vec<String>,
-    pub programs: Vec<Program>,
-}
-
 #[derive(Serialize, Deserialize)]
-pub(super) struct Program {
-    pub name: String,
-    pub group: String,
-}
-
-/// Of the daemon that was last started in a directory.
-#[derive(Default, Serialize, Deserialize)]
-struct Record {
-    address: String,
-    pid: u32,
-    plan: String,
-    build: String,
+pub(super) struct Running {
+    /// How the plan differs from the one that started it.
+    pub changes: Vec<String>,
+    pub build: String,
+    pub losses: Losses,
 }
 
 struct Agent {
     order: Order,
-    host: Host,
+    hosts: Vec<Host>,
     daemon: Daemon,
-    /// Among those that share the usual directory, all but the first have one below it.
-    suffix: PathBuf,
     child: Option<Child>,
 }
 
@@ -112,13 +86,6 @@ pub(in crate::cli) fn main() -> Result<()> {
     Ok(child.iter_mut().filter(|_| stays).try_for_each(|daemon| daemon.wait().map(drop))?)
 }
 
-fn record(dir: &Path) -> Record {
-    fs::read(dir.join(RECORD))
-        .ok()
-        .and_then(|json| serde_json::from_slice(&json).ok())
-        .unwrap_or_default()
-}
-
 /// Gives up, with `None`, after `patience`.
 fn poll<T>(patience: Duration, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
     let start = Instant::now();
@@ -133,37 +100,30 @@ fn poll<T>(patience: Duration, mut look: impl FnMut() -> Result<Option<T>>) -> R
 impl Agent {
     fn new(order: Order) -> Result<Self> {
         let hosts = hosts::parse_file(&order.plan.hostfile)?;
-        let host = hosts.get(order.id).context("the member is not in the roster")?.clone();
+        let own = hosts.get(order.id).context("the member is not in the roster")?.to_string();
         let top = order.plan.dir.clone().map_or_else(run_dir::usual_path, PathBuf::from);
         run_dir::open_own(&top)?;
         let lock = File::create(top.join("up.lock"))?;
         lock.lock()?;
-        let (first, own) = (record(&top), host.to_string());
-        let below = PathBuf::from(format!("member-at-{own}"));
+        // Of the members that share a directory, all but the first have one below it.
+        let (first, below) = (Record::read(&top), top.join(format!("member-at-{own}")));
         let is_taken =
             first.address != own && hosts.iter().any(|other| other.to_string() == first.address);
-        let suffix =
-            if is_taken || run_dir::is_locked(&top.join(&below)) { below } else { PathBuf::new() };
-        if suffix.as_os_str().is_empty() && first.address != own {
-            fs::write(top.join(RECORD), serde_json::to_vec(&Record { address: own, ..first })?)?;
+        let dir = if is_taken || run_dir::is_locked(&below) { below } else { top.clone() };
+        if dir == top && first.address != own {
+            Record { address: own, ..first }.write(&top)?;
         }
-        Ok(Self {
-            order,
-            host,
-            daemon: Daemon { dir: top.join(&suffix).components().collect() },
-            suffix,
-            child: None,
-        })
+        Ok(Self { order, hosts, daemon: Daemon { dir }, child: None })
     }
 
-    fn fingerprint(&self) -> Result<String> {
-        let plan = serde_json::to_vec(&(&self.order.plan, self.order.id))?;
-        Ok(hex::encode(ring::digest::digest(&ring::digest::SHA256, &plan)))
+    fn terms(&self) -> Terms {
+        Terms::new(&self.order.plan, &self.hosts)
     }
 
     fn obey(&mut self) -> Result<serde_json::Value> {
         Ok(match &self.order.step {
             Step::Inspect => serde_json::to_value(self.inspect()?)?,
+            Step::SurveyOthers { known } => serde_json::to_value(self.survey_others(known)?)?,
             Step::Start { build } => self.start(build.clone())?.into(),
             Step::Stop => self
                 .stop(|status| {
@@ -180,31 +140,47 @@ impl Agent {
         })
     }
 
-    fn inspect(&self) -> Result<Finding> {
+    fn inspect(&self) -> Result<Option<Running>> {
+        let flags = &self.order.plan.flags;
         if !self.daemon.is_alive() {
-            return Ok(Finding::default());
+            return rehearse(flags, false).map(|()| None);
         }
-        let (status, Record { pid, plan, build, .. }) =
-            (self.daemon.status()?, record(&self.daemon.dir));
-        let glance = Glance::take(&self.daemon)?;
-        let counts = [(glance.ranks, "ranks"), (glance.tasks, "tasks, which run again")];
-        let work = glance.jobs.iter().map(|job| format!("job {}", job.name));
-        let work = work.chain(
-            counts.iter().filter(|it| it.0 > 0).map(|(count, what)| format!("{count} {what}")),
-        );
-        let is_attached =
-            |group: &&String| glance.programs.iter().all(|program| program.group != **group);
-        let groups = status.groups.iter().map(|group| &group.name).filter(is_attached);
-        let programs = glance.programs.iter().filter(|it| it.takes_part);
-        Ok(Finding {
-            is_running: true,
-            has_plan: pid == status.pid && plan == self.fingerprint()?,
-            build,
-            work: work.chain(groups.map(|name| format!("a participant of {name}"))).collect(),
-            programs: programs
-                .map(|it| Program { name: it.name.clone(), group: it.group.clone() })
-                .collect(),
-        })
+        let (status, record) = (self.daemon.status()?, Record::read(&self.daemon.dir));
+        let changes = if record.pid == status.pid {
+            self.terms().changes_from(&record.terms)
+        } else {
+            vec!["`mesh up` did not start it".into()]
+        };
+        if !changes.is_empty() {
+            let had_metrics = record.terms.flags.iter().any(|flag| flag.starts_with("--metrics"));
+            rehearse(flags, had_metrics || record.pid != status.pid)?;
+        }
+        let losses = Losses::new(&status, &status.members[status.id], Glance::take(&self.daemon)?);
+        Ok(Some(Running { changes, build: record.build, losses }))
+    }
+
+    fn survey_others(&self, known: &[String]) -> Result<Vec<Losses>> {
+        let status = self.daemon.status()?;
+        let is_other = |it: &&MemberStatus| it.id != status.id && !known.contains(&it.address);
+        let others = status.members.iter().filter(|it| status.is_present(it)).filter(is_other);
+        let survey = |member: &MemberStatus| {
+            let worker = self.daemon.open(member.member())?;
+            worker.set_read_timeout(Some(PATIENCE))?;
+            message::write(&worker, &Task::Watch)?;
+            read_report(&worker).map(|glance| Losses::new(&status, member, glance))
+        };
+        let named =
+            |it| survey(it).with_context(|| format!("cannot ask {} what it runs", it.label()));
+        each(others, named).into_iter().collect()
+    }
+
+    /// It goes by the host and not by its id, so that a queue stays with its host.
+    fn state_dir(&self) -> Result<PathBuf> {
+        let (roster, host) = (Roster::new(self.hosts.clone())?, &self.hosts[self.order.id]);
+        let place = self.order.plan.state_dir.clone().map_or_else(usual_state_dir, PathBuf::from);
+        let (state, here) = (place.join(own_state_name(host)), roster.with_a_local_address());
+        let is_shared = here.filter(|id| roster.host(id).port == host.port).len() > 1;
+        Ok(if is_shared { state.join(&host.name) } else { state })
     }
 
     /// Another member's goodbye may have stopped it already.
@@ -219,16 +195,13 @@ impl Agent {
 
     fn start(&mut self, build: String) -> Result<()> {
         let Order { plan, id, .. } = &self.order;
-        let own =
-            plan.state_dir.as_ref().map(|place| Path::new(place).join(format!("member-{id}")));
-        let state = own.unwrap_or_else(|| own_state_dir(&self.host).join(&self.suffix));
-        let [key, hostfile, log] =
-            ["fleet.key", "hosts", "daemon.log"].map(|name| state.join(name));
+        let state = self.state_dir()?;
+        let [key, hostfile, log] = [KEY, HOSTFILE, "daemon.log"].map(|name| state.join(name));
         run_dir::make_private(&state)?;
         let _ = fs::remove_file(&key);
         Key::from(plan.key).write(&key)?;
-        // So that `mesh up` works from here too. One that is there stays.
-        let _ = Key::from(plan.key).write(usual_state_dir().join("key"));
+        // So that `mesh up` works from here too, whatever the key becomes. One that is there stays.
+        let _ = std::os::unix::fs::symlink(&key, usual_state_dir().join("key"));
         fs::write(&hostfile, &plan.hostfile)?;
         let _ = fs::rename(&log, log.with_extension("log.old"));
         let link = std::env::current_exe()?.with_file_name("mesh");
@@ -261,13 +234,14 @@ impl Agent {
         })?;
         ensure!(answers.is_some(), "its daemon does not answer; see {log:?} there");
         let record = Record {
-            address: self.host.to_string(),
+            address: self.hosts[*id].to_string(),
             pid: child.id(),
-            plan: self.fingerprint()?,
+            terms: self.terms(),
             build,
+            state_dir: Some(state.into()),
         };
         self.child = Some(child);
-        Ok(fs::write(self.daemon.dir.join(RECORD), serde_json::to_vec(&record)?)?)
+        record.write(&self.daemon.dir)
     }
 
     fn settle(&self, members: MemberSet, programs: &[String]) -> Result<Status> {

@@ -2,11 +2,12 @@
 //! home directory, and daemons that run an older one, are never disturbed.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use super::plan::hash;
 use super::shell::{MARK, Shell};
 
 /// Below the home directory.
@@ -26,9 +27,10 @@ pub(super) struct Binaries<'a> {
 }
 
 pub(super) fn choice(text: &str) -> Result<(String, PathBuf)> {
-    text.split_once('=')
-        .map(|(arch, file)| (arch.into(), file.into()))
-        .context("write it like aarch64=path/to/mesh")
+    let (arch, file) = text.split_once('=').context("write it like aarch64=path/to/mesh")?;
+    ensure!(["x86_64", "aarch64"].contains(&arch), "choose x86_64 or aarch64, as `uname -m` says");
+    ensure!(Path::new(file).is_file(), "there is no such file");
+    Ok((arch.into(), file.into()))
 }
 
 /// The script that starts the agent.
@@ -55,11 +57,9 @@ impl<'a> Binaries<'a> {
         let bytes = bytes.with_context(|| {
             format!("it is {arch}, and there is no {path:?}; give --binary {arch}=FILE")
         })?;
-        let hash = hex::encode(&ring::digest::digest(&ring::digest::SHA256, &bytes).as_ref()[..8]);
-        Ok(read
-            .entry(arch.into())
-            .or_insert(Arc::new(Build { name: format!("mesh-{hash}"), bytes }))
-            .clone())
+        let build = Arc::new(Build { name: format!("mesh-{}", hash(&bytes)), bytes });
+        read.insert(arch.into(), build.clone());
+        Ok(build)
     }
 
     /// Returns the build's name there.

@@ -1,43 +1,39 @@
-//! `mesh up` on a rack: over ssh, or in a Slurm allocation.
+//! `mesh up` and `mesh down` on a rack: over ssh, or in a Slurm allocation.
 
 mod agent;
 mod binaries;
+mod losses;
+mod plan;
+mod rack;
 mod shell;
 mod slurm;
 
-use std::io::{self, IsTerminal, Write};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use mesh_core::MemberSet;
+use anyhow::{Context, Result, ensure};
+use mesh_core::{MemberId, MemberSet};
 
 use super::daemon::usual_state_dir;
 use super::local::{self, Settings};
 use super::{note, status, wrong_call};
 use crate::control::{Status, each};
-use crate::{Key, Roster, hosts, run_dir};
+use crate::user_text::plural;
+use crate::{Key, Roster, run_dir};
 pub(super) use agent::main as agent_main;
-use agent::{Finding, Order, Plan, Step};
-use binaries::Binaries;
-use shell::Shell;
+use agent::{Running, Step};
+use losses::{Losses, confirm};
+use plan::{Plan, Record};
+pub(super) use rack::Hosts;
+use rack::{Member, Rack, successes};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// The roster, such as gpu[01-04] [default: the nodes of this Slurm allocation]
-    #[arg(long, value_name = "LIST")]
-    members: Option<String>,
-    /// The roster, from a file with a host on each line
-    #[arg(long, value_name = "FILE", conflicts_with = "members")]
-    hostfile: Option<PathBuf>,
+    #[command(flatten)]
+    hosts: Hosts,
     /// The fleet's key [default: ~/.local/state/mesh/key, which is made if need be]
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
-    /// How to reach a host. It is split at spaces
-    #[arg(long, value_name = "COMMAND", env = "MESH_SSH", default_value = "ssh")]
-    ssh: String,
-    /// The mesh for hosts of another architecture [default: ../lib/mesh/ARCH/mesh, from this one]
-    #[arg(long, value_name = "ARCH=FILE", value_parser = binaries::choice)]
-    binary: Vec<(String, PathBuf)>,
     /// Restart the members one at a time with this build, while programs go on
     #[arg(long)]
     rolling: bool,
@@ -48,243 +44,202 @@ pub(super) struct Arguments {
     settings: Settings,
 }
 
-/// A host that answers.
-struct Member {
-    id: usize,
-    shell: Shell,
-    /// Its file among the host's builds.
-    build: String,
-    finding: Finding,
-}
-
 /// `dir` is what the user named, if anything.
 pub(super) fn main(
     dir: Option<PathBuf>,
     local: Option<usize>,
     arguments: &Arguments,
 ) -> Result<()> {
-    let names_hosts =
-        arguments.members.is_some() || arguments.hostfile.is_some() || arguments.rolling;
-    match local {
-        Some(_) if names_hosts => {
-            Err(wrong_call("--local takes no roster and no --rolling; leave one out"))
+    let place = dir.clone().unwrap_or_else(run_dir::usual_path);
+    if let Some(count) = local {
+        if arguments.hosts.are_named() || arguments.rolling {
+            return Err(wrong_call("--local takes no roster and no --rolling; leave one out"));
         }
-        Some(count) => status::print(
-            &local::up(&dir.unwrap_or_else(run_dir::usual_path), count, &arguments.settings)?,
-            false,
-        ),
-        None => Rack::new(dir, arguments)?.bring_up(),
+        return status::print(&local::up(&place, count, &arguments.settings)?, false);
     }
+    let rack = arguments.hosts.rack()?.ok_or_else(|| {
+        let ours =
+            Record::read(&place).arguments().map(|it| format!(". This machine's fleet has {it}"));
+        let choices = "--hostfile FILE, --members LIST or --local N";
+        wrong_call(format!("say which machines: {choices}{}", ours.unwrap_or_default()))
+    })?;
+    let plan = Plan {
+        key: key(arguments.key.as_deref())?.0,
+        flags: arguments.settings.flags(),
+        state_dir: absolute(arguments.settings.state_dir.as_deref())?,
+        ..bare_plan(&rack.roster, dir.as_deref())?
+    };
+    Rise { arguments, rack, plan }.run()
 }
 
-struct Rack<'a> {
-    arguments: &'a Arguments,
-    roster: Roster,
-    shells: Vec<Shell>,
-    plan: Plan,
+/// It needs neither the key nor a member to be run on.
+pub(super) fn down(dir: Option<PathBuf>, hosts: &Hosts) -> Result<()> {
+    let rack = hosts.rack()?.context("name the hosts")?;
+    let told = rack.reach::<()>(&bare_plan(&rack.roster, dir.as_deref())?, &Step::StopFleet);
+    let missed = rack.roster.members() - told.iter().map(|it| it.0.id).collect();
+    ensure!(
+        missed.is_empty(),
+        "{} may still run; mend what is said above, and run this again",
+        some(missed)
+    );
+    Ok(())
+}
+
+/// Enough to find the daemons.
+fn bare_plan(roster: &Roster, dir: Option<&Path>) -> Result<Plan> {
+    let hostfile = roster.members().iter().map(|id| roster.host(id).line() + "\n").collect();
+    Ok(Plan { hostfile, dir: absolute(dir)?, ..Plan::default() })
+}
+
+fn absolute(path: Option<&Path>) -> Result<Option<OsString>> {
+    Ok(path.map(std::path::absolute).transpose()?.map(Into::into))
 }
 
 fn key(path: Option<&Path>) -> Result<Key> {
     let usual = usual_state_dir().join("key");
     if path.is_none() && !usual.exists() {
         run_dir::make_private(&usual_state_dir())?;
+        // A link to the key of a fleet that is gone.
+        let _ = std::fs::remove_file(&usual);
         Key::generate().write(&usual)?;
     }
     Ok(Key::read(path.unwrap_or(&usual))?)
 }
 
-impl<'a> Rack<'a> {
-    fn new(dir: Option<PathBuf>, arguments: &'a Arguments) -> Result<Self> {
-        let (hosts, nodes) = match (&arguments.members, &arguments.hostfile) {
-            (Some(list), _) => (hosts::parse_list(list).map_err(wrong_call)?, None),
-            (_, Some(path)) => (hosts::read_file(path)?, None),
-            _ => {
-                let which = "say which machines: --hostfile FILE, --members LIST or --local N";
-                slurm::allocation()
-                    .ok_or_else(|| wrong_call(which))?
-                    .map(|(hosts, nodes)| (hosts, Some(nodes)))?
-            }
-        };
-        let roster = Roster::new(hosts)?;
-        let shells = match nodes {
-            Some(nodes) => nodes.into_iter().map(Shell::Slurm).collect(),
-            None => {
-                let here = roster.with_a_local_address();
-                let over_ssh = |id| Shell::Ssh(arguments.ssh.clone(), roster.host(id).name.clone());
-                roster
-                    .members()
-                    .iter()
-                    .map(|id| if here.contains(id) { Shell::Here } else { over_ssh(id) })
-                    .collect()
-            }
-        };
-        let absolute = |path: Option<&Path>| {
-            path.map(|it| std::path::absolute(it).map(Into::into)).transpose()
-        };
-        let plan = Plan {
-            hostfile: roster.members().iter().map(|id| roster.host(id).line() + "\n").collect(),
-            key: key(arguments.key.as_deref())?.0,
-            flags: arguments.settings.flags(),
-            dir: absolute(dir.as_deref())?,
-            state_dir: absolute(arguments.settings.state_dir.as_deref())?,
-        };
-        Ok(Self { arguments, roster, shells, plan })
-    }
+fn some(members: MemberSet) -> String {
+    format!("member{} {members}", if members.len() == 1 { "" } else { "s" })
+}
 
-    fn name(&self, id: usize) -> String {
-        let member = self.roster.members().iter().nth(id).expect("it is in the roster");
-        format!("{} (member {id})", self.roster.host(member).name)
-    }
+fn in_view(status: &Status) -> MemberSet {
+    let members = status.members.iter().filter(|it| it.state == "up" || it.state == "suspect");
+    members.map(|it| it.member()).collect()
+}
 
-    fn ask<T: serde::de::DeserializeOwned>(
-        &self,
-        id: usize,
-        shell: &Shell,
-        build: &str,
-        step: Step,
-    ) -> Result<T> {
-        let stays = matches!((shell, &step), (Shell::Slurm(_), Step::Start { .. }));
-        let order = Order { plan: self.plan.clone(), id, step, stays };
-        let answer = shell.run(&binaries::start(build), &serde_json::to_vec(&order)?, stays)?;
-        serde_json::from_str::<Result<T, String>>(&answer)?.map_err(anyhow::Error::msg)
-    }
+/// One run of `mesh up`.
+struct Rise<'a> {
+    arguments: &'a Arguments,
+    rack: Rack<'a>,
+    plan: Plan,
+}
 
-    fn tell<T: serde::de::DeserializeOwned>(&self, member: &Member, step: Step) -> Result<T> {
-        self.ask(member.id, &member.shell, &member.build, step)
-            .with_context(|| self.name(member.id))
-    }
-
-    /// Those that fail are named, and the rest go on.
-    fn keep<T>(outcomes: Vec<Result<T>>) -> Vec<T> {
-        outcomes
-            .into_iter()
-            .filter_map(|it| it.map_err(|error| note(&format!("mesh: {error:#}"))).ok())
-            .collect()
-    }
-
-    fn bring_up(self) -> Result<()> {
-        let binaries = Binaries::new(&self.arguments.binary);
-        let members = Self::keep(each(self.shells.iter().enumerate(), |(id, shell)| {
-            let reach = || -> Result<_> {
-                let build = binaries.provide(shell)?;
-                Ok(Member {
-                    id,
-                    shell: shell.clone(),
-                    finding: self.ask(id, shell, &build, Step::Inspect)?,
-                    build,
-                })
-            };
-            reach().with_context(|| self.name(id))
-        }));
-        let differs =
-            members.iter().any(|member| member.finding.is_running && !member.finding.has_plan);
-        if differs {
-            self.confirm(
-                "the hostfile, the key or a flag has changed, so all members restart",
-                &members,
-                true,
-            )?;
-            each(members.iter(), |member| self.tell::<()>(member, Step::StopFleet))
-                .into_iter()
-                .collect::<Result<()>>()?;
+impl Rise<'_> {
+    fn run(&self) -> Result<()> {
+        let found = self.rack.reach::<Option<Running>>(&self.plan, &Step::Inspect);
+        let mut running: Vec<_> =
+            found.iter().filter_map(|(member, daemon)| Some((member, daemon.as_ref()?))).collect();
+        if let Some((member, daemon)) = running.iter().find(|it| !it.1.changes.is_empty()) {
+            let changes = format!("{} runs otherwise: {}", member.label, daemon.changes.join(", "));
+            self.stop_all(&changes, &running, found.iter().map(|it| it.0.id).collect())?;
+            running.clear();
         }
-        let (running, stopped): (Vec<_>, Vec<_>) =
-            members.iter().partition(|it| it.finding.is_running && !differs);
-        let start =
-            |member: &Member| self.tell::<()>(member, Step::Start { build: member.build.clone() });
-        let started =
-            Self::keep(each(stopped.into_iter(), |member| start(member).map(|()| member)));
-        let up: Vec<_> = running.iter().chain(&started).collect();
-        let first = *up.first().context("no member came up; see above")?;
-        let expected = up.iter().fold(0, |bits, member| bits | 1 << member.id);
-        let settle = |member, programs| {
-            self.tell::<Status>(member, Step::Settle { members: expected, programs })
-        };
-        let mut status = settle(first, vec![])?;
+        let mut up: Vec<_> = running.iter().map(|it| it.0).collect();
+        let stopped = found.iter().map(|it| &it.0).filter(|it| up.iter().all(|up| up.id != it.id));
+        up.extend(successes(each(stopped, |member| self.start(member).map(|()| member))));
+        let first = up.first().context("no member came up; see above")?;
+        let expected = up.iter().map(|member| member.id).collect();
+        let mut status = self.settle(first, expected, vec![])?;
 
-        let outdated = running.iter().filter(|member| member.finding.build != member.build).count();
+        let outdated =
+            running.iter().filter(|(member, daemon)| daemon.build != member.build).count();
         if self.arguments.rolling && !running.is_empty() {
-            ensure!(
-                status.quorum && up.len() == self.shells.len(),
-                "a rolling restart needs every member up; mend those first"
-            );
-            self.confirm("the members restart one at a time", &members, self.shells.len() == 1)?;
-            for member in running {
-                self.tell::<()>(member, Step::Stop).and_then(|()| start(member))?;
-                status = settle(
-                    member,
-                    member.finding.programs.iter().map(|it| it.group.clone()).collect(),
-                )?;
-                ensure!(
-                    status.quorum,
-                    "{} did not come back into the view; see `mesh doctor` there",
-                    self.name(member.id)
-                );
-                note(&format!("{} has restarted", self.name(member.id)));
-            }
+            status = self.roll(status, &running)?;
         } else if outdated > 0 {
-            note(&format!(
-                "mesh: {outdated} members run another build; add --rolling to replace it"
-            ));
+            let members = plural(u32::try_from(outdated)?, "member");
+            note(&format!("mesh: another build runs on {members}; add --rolling to replace it"));
         }
-        self.conclude(&status)
+        self.conclude(&status, expected)
     }
 
-    fn conclude(&self, status: &Status) -> Result<()> {
+    fn start(&self, member: &Member) -> Result<()> {
+        member.take(&self.plan, Step::Start { build: member.build.clone() })
+    }
+
+    fn settle(&self, at: &Member, members: MemberSet, programs: Vec<String>) -> Result<Status> {
+        at.take(&self.plan, Step::Settle { members: members.bits(), programs })
+    }
+
+    /// Only if the fleet that is to follow, of the members that are `ready`, can work.
+    fn stop_all(
+        &self,
+        changes: &str,
+        running: &[(&Member, &Running)],
+        ready: MemberSet,
+    ) -> Result<()> {
+        ensure!(
+            !self.arguments.rolling,
+            "{changes}; give --rolling the fleet's own hostfile, key and flags"
+        );
+        let roster = &self.rack.roster;
+        let mut rules = mesh_core::Config::new(MemberId::FIRST, roster.members().len());
+        (rules.nonvoters, rules.quorum) =
+            (roster.nonvoters(), self.arguments.settings.quorum.into());
+        ensure!(
+            rules.is_quorum(ready),
+            "without {} there would be no quorum, so nothing was restarted; mend what is said above",
+            some(roster.members() - ready)
+        );
+        let known = running.iter().map(|it| roster.host(it.0.id).to_string()).collect();
+        let others: Vec<Losses> = running[0].0.take(&self.plan, Step::SurveyOthers { known })?;
+        let losses = running.iter().map(|it| &it.1.losses).chain(&others);
+        let lines: Vec<_> = losses.filter_map(|it| it.line(true)).collect();
+        confirm(&format!("{changes}. So all members restart"), &lines, self.arguments.yes)?;
+        each(running.iter(), |it| it.0.take(&self.plan, Step::StopFleet)).into_iter().collect()
+    }
+
+    fn roll(&self, mut status: Status, running: &[(&Member, &Running)]) -> Result<Status> {
+        let all = self.rack.roster.members();
+        // With one member out, the next to go might take the quorum along.
+        let is_whole = |status: &Status| {
+            let missing = all - in_view(status);
+            ensure!(
+                missing.is_empty(),
+                "a rolling restart needs {} in the view; see `mesh doctor` there",
+                some(missing)
+            );
+            Ok(())
+        };
+        is_whole(&status)?;
+        let lines: Vec<_> =
+            running.iter().filter_map(|it| it.1.losses.line(all.len() == 1)).collect();
+        if !lines.is_empty() {
+            confirm("the members restart one at a time", &lines, self.arguments.yes)?;
+        }
+        for (member, daemon) in running {
+            let programs =
+                daemon.losses.programs.iter().filter(|it| it.takes_part && all.len() > 1);
+            member.take::<()>(&self.plan, Step::Stop)?;
+            self.start(member)?;
+            status = self.settle(member, all, programs.map(|it| it.group.clone()).collect())?;
+            note(&format!("{} has restarted", member.label));
+            is_whole(&status)?;
+        }
+        Ok(status)
+    }
+
+    fn conclude(&self, status: &Status, started: MemberSet) -> Result<()> {
         status::print(status, false)?;
-        if !self.shells.contains(&Shell::Here) {
+        if !self.rack.has_this_machine() {
             note(&format!(
                 "mesh: use the fleet from any of its members, where mesh is ~/{}/mesh",
                 binaries::PLACE
             ));
         }
-        let up: MemberSet = status
-            .members
-            .iter()
-            .filter(|it| it.state == "up" || it.state == "suspect")
-            .map(|it| it.member())
-            .collect();
-        let missing = self.roster.members() - up;
+        let unlinked =
+            status.members.iter().filter(|it| !status.is_present(it)).map(|it| it.member());
+        let unlinked = started & unlinked.collect();
+        ensure!(
+            unlinked.is_empty(),
+            "member {} has no link to {}; the hosts must reach each other's port by the roster's names, \
+             and know nothing of your ssh aliases",
+            status.id,
+            some(unlinked)
+        );
+        let missing = self.rack.roster.members() - in_view(status);
         ensure!(
             missing.is_empty(),
-            "members {missing} are not up; mend what is said above, and run this again"
+            "the view lacks {}; mend what is said above, and run this again",
+            some(missing)
         );
-        Ok(())
-    }
-
-    fn confirm(&self, reason: &str, members: &[Member], ends_programs: bool) -> Result<()> {
-        let mut losses = Vec::new();
-        for Member { id, finding, .. } in members {
-            let programs = finding
-                .programs
-                .iter()
-                .filter(|_| ends_programs)
-                .map(|it| format!("program {}", it.name));
-            let work: Vec<_> = finding.work.iter().cloned().chain(programs).collect();
-            losses.extend(
-                (!work.is_empty()).then(|| format!("  on {}: {}", self.name(*id), work.join(", "))),
-            );
-        }
-        // A rolling restart was asked for.
-        if losses.is_empty() && !ends_programs {
-            return Ok(());
-        }
-        note(&format!(
-            "mesh: {reason}. That interrupts{}",
-            if losses.is_empty() { " nothing." } else { ":" }
-        ));
-        losses.iter().for_each(|line| note(line));
-        if self.arguments.yes {
-            return Ok(());
-        }
-        let mut answer = String::new();
-        if io::stdin().is_terminal() {
-            write!(io::stderr(), "Go on? [y/N] ")?;
-            io::stdin().read_line(&mut answer)?;
-        }
-        if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-            bail!("nothing was restarted; answer y, or give --yes");
-        }
         Ok(())
     }
 }

@@ -89,10 +89,13 @@ impl Shell {
         }
         let (status, mut said) = (child.wait()?, Vec::new());
         errors.rewind().and_then(|()| errors.read_to_end(&mut said))?;
+        let silence = || {
+            format!("it gave no answer ({status}); see that any --binary is this release's mesh")
+        };
         let cause = String::from_utf8_lossy(&said)
             .lines()
             .last()
-            .map_or(status.to_string(), |line| line.trim().into());
+            .map_or_else(silence, |line| line.trim().into());
         match self {
             Self::Ssh(_, host) if status.code() == Some(255) => {
                 bail!("{cause}; see that `ssh {host} true` works with no question")
