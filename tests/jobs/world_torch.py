@@ -7,8 +7,8 @@ endless = len(sys.argv) > 1
 if endless:
     print("started", os.environ["WORLD_SIZE"], flush=True)
 
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
+import torch
+import torch.distributed as dist
 
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Buffer
 
-__all__ = ["Outcome", "Participant", "Port", "read_status"]
+__all__ = ["Outcome", "Participant", "Port", "Worker", "read_status"]
 
 # NumPy's own types say that they are buffers only from Python 3.12 on.
 _Array: TypeAlias = NDArray[Any] | np.generic | Buffer
