@@ -120,6 +120,18 @@ fn cancelling_kills_what_runs_and_a_retry_goes_on_from_there() {
     });
 }
 
+/// The foreman outlives the cancelled batch, and has no new offer to make.
+#[test]
+fn a_batch_that_follows_a_cancelled_one_at_once_runs() {
+    let fleet = fleet(1);
+    for turn in 1..=10 {
+        let batch = fleet.submit("", GATED);
+        fleet.await_lines("started", turn);
+        fleet.queue(&format!("cancel {batch}"));
+        fleet.queue("submit --wait -- true");
+    }
+}
+
 #[test]
 fn tasks_run_in_the_directory_as_it_was_when_they_were_submitted() {
     let fleet = fleet(2);

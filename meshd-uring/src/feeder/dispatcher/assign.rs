@@ -11,7 +11,7 @@ use super::choice::{Bid, Need};
 use super::review::holder;
 use super::{Account, Briefing, Dispatcher, News, Running, SECOND_CHANCE};
 use crate::clock;
-use crate::control::Holder;
+use crate::control::{Holder, Stock};
 use crate::feeder::foreman::protocol::{Brief, Order, Run};
 use crate::feeder::lock;
 use crate::feeder::recipe::Tasks;
@@ -66,9 +66,13 @@ impl Dispatcher<'_> {
             .flat_map(|crew| crew.running.values())
     }
 
+    fn stock(&self, member: MemberId) -> Option<&Stock> {
+        self.crews.iter().filter(|crew| crew.member == member).find_map(|crew| crew.stock.as_ref())
+    }
+
     fn has_room(&self, id: MemberId) -> bool {
         let member = &self.members[id.index()];
-        member.stock.as_ref().is_some_and(|stock| {
+        self.stock(id).is_some_and(|stock| {
             let own = if stock.gpus.is_empty() { Processors::CPU } else { Processors::ANY };
             !member.is_drained
                 && self.floor.segment.processors().meets(own)
@@ -106,7 +110,7 @@ impl Dispatcher<'_> {
     }
 
     fn pick(&self, member: MemberId, now: Instant) -> Option<Pick> {
-        let (stock, usages) = (self.members[member.index()].stock.as_ref()?, self.usages(now));
+        let (stock, usages) = (self.stock(member)?, self.usages(now));
         let speeds = self.present().iter().map(|it| self.members[it.index()].record.speed);
         let speed = self.members[member.index()].record.speed * self.present().len() as f64
             / speeds.sum::<f64>();

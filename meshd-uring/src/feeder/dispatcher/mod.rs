@@ -63,7 +63,6 @@ struct Account {
 struct Member {
     /// While it is present and no witness.
     status: Option<MemberStatus>,
-    stock: Option<Stock>,
     is_drained: bool,
     record: Record,
     /// Why its last foreman failed, and when to start another.
@@ -86,6 +85,8 @@ struct Crew {
     member: MemberId,
     grace: Duration,
     channel: Channel,
+    /// Its last offer, which it does not repeat.
+    stock: Option<Stock>,
     briefings: HashMap<u32, Briefing>,
     /// By slot.
     running: HashMap<usize, Running>,
@@ -222,8 +223,8 @@ impl Dispatcher<'_> {
                 Ok(Some((Report::Failed(cause), _))) => break cause,
                 Ok(Some((Report::Offer { stock, is_drained }, _))) => {
                     self.floor.answered.fetch_or(1 << crew.member.index(), Ordering::Relaxed);
-                    let is_news = member.stock.is_none() || member.is_drained != is_drained;
-                    (member.stock, member.is_drained, member.trouble) =
+                    let is_news = crew.stock.is_none() || member.is_drained != is_drained;
+                    (crew.stock, member.is_drained, member.trouble) =
                         (Some(*stock), is_drained, None);
                     if is_news {
                         self.review_soon();
@@ -251,7 +252,7 @@ impl Dispatcher<'_> {
         let crew = self.crews.remove(index);
         let member = &mut self.members[crew.member.index()];
         let lost = format!("lost member {}: {cause}", crew.member);
-        (member.stock, member.trouble) = (None, Some((cause, Instant::now() + 2 * REVIEW_PERIOD)));
+        member.trouble = Some((cause, Instant::now() + 2 * REVIEW_PERIOD));
         if !crew.running.is_empty() {
             member.record.fail(Instant::now(), false);
         }

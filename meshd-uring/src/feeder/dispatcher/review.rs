@@ -43,9 +43,7 @@ impl Dispatcher<'_> {
         let graces: BTreeSet<_> = wanted.map(|it| it.batch.recipe.grace).collect();
         self.crews.retain(|crew| graces.contains(&crew.grace) || !crew.running.is_empty());
         if graces.is_empty() {
-            self.members
-                .iter_mut()
-                .for_each(|member| (member.stock, member.trouble) = (None, None));
+            self.members.iter_mut().for_each(|member| member.trouble = None);
             lock(&self.floor.whys).clear();
             self.review_at = (!self.crews.is_empty()).then(|| now + REVIEW_PERIOD);
             return;
@@ -99,9 +97,9 @@ impl Dispatcher<'_> {
     fn hire(&mut self, member: MemberId, grace: Duration) -> Result<()> {
         let stream = self.floor.daemon.open_patiently(member)?;
         message::write(&stream, &Task::Foreman { grace })?;
-        let (channel, (briefings, running)) =
+        let (channel, (stock, briefings, running)) =
             (Channel::new(stream, End::Coordinator, grace), Default::default());
-        self.crews.push(Crew { member, grace, channel, briefings, running });
+        self.crews.push(Crew { member, grace, channel, stock, briefings, running });
         Ok(())
     }
 
@@ -113,16 +111,15 @@ impl Dispatcher<'_> {
             batch,
             id,
             &member.status.as_ref()?.arch,
-            member.stock.as_ref()?,
+            self.crews[self.crew(id, batch.recipe.grace)?].stock.as_ref()?,
         ))
     }
 
     fn standing(&self, account: &Account, id: MemberId, now: Instant) -> Standing<'_> {
         let (batch, member) = (&account.batch, &self.members[id.index()]);
-        let briefing = self
-            .crew(id, batch.recipe.grace)
-            .and_then(|at| self.crews[at].briefings.get(&batch.id));
-        match (self.need(batch, id), &member.stock, briefing) {
+        let crew = self.crew(id, batch.recipe.grace).map(|at| &self.crews[at]);
+        let briefing = crew.and_then(|crew| crew.briefings.get(&batch.id));
+        match (self.need(batch, id), crew.and_then(|crew| crew.stock.as_ref()), briefing) {
             _ if !self.catalog.tables().members_for(batch.id).contains(id) => {
                 Standing::Unfit(Obstacle::NotAssigned)
             }
