@@ -63,7 +63,9 @@ impl Engine {
         let memory = Pages::new(spec.memory_len(roster_size)?).map(Pages::prefer_huge);
         let timeline = self.timelines.prepare(spec.name, MemberSet::first(roster_size));
         let (Ok(memory), Ok(timeline)) = (memory, timeline) else { return Err(JoinError::Memory) };
-        let group = core.join(clock::now(), spec, memory)?;
+        // The core's time must not pass ours, or its first round would seem to start in the future.
+        self.now = clock::now();
+        let group = core.join(self.now, spec, memory)?;
         self.timelines.begin(group, timeline);
         Ok(group)
     }
