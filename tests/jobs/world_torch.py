@@ -18,4 +18,6 @@ shared(torch.tensor([rank + 1.0])).backward()
 print(f"rank {rank} of {size}, gradient {model.weight.grad.item()}", flush=True)
 while endless:
     dist.all_reduce(torch.ones(1))
+# The wrapper would keep Gloo's threads alive into the interpreter's exit, where they can abort it.
+del shared
 dist.destroy_process_group()
