@@ -30,7 +30,7 @@ const KEY: &str = "local.key";
 const LOG: &str = "local.log";
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// What `mesh up` passes on to the daemons.
+// What `mesh up` passes on to the daemons. A doc comment would replace that command's help.
 #[derive(Clone, Default, clap::Args)]
 pub(super) struct Settings {
     /// How long a member may be silent before it leaves the view [default: 1s]

@@ -137,3 +137,19 @@ fn period(text: &str) -> Result<Duration> {
 fn group_name(purpose: &str) -> String {
     format!("{purpose}-{}", hex::encode(crate::random::bytes::<4>()))
 }
+
+#[cfg(test)]
+mod tests {
+    fn summaries(command: &clap::Command) -> Vec<String> {
+        let listed = command.get_subcommands().filter(|listed| listed.get_name() != "help");
+        listed.map(|listed| format!("{}: {:?}", listed.get_name(), listed.get_about())).collect()
+    }
+
+    #[test]
+    fn a_subcommand_says_of_itself_what_the_list_says() {
+        let [mut mesh, _] = super::commands();
+        let listed = summaries(&mesh);
+        mesh.build();
+        assert_eq!(summaries(&mesh), listed);
+    }
+}
