@@ -12,7 +12,9 @@ use libloading::Library;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::cpu::CpuJob;
-use super::package::{GpuArch, Level, Package, Target};
+#[cfg(target_arch = "x86_64")]
+use super::package::Level;
+use super::package::{GpuArch, Package, Target};
 use super::plan::Planner;
 use crate::user_text::excerpt;
 
