@@ -117,8 +117,8 @@ impl Dispatcher<'_> {
         let picks =
             self.accounts.values().filter(|it| !it.offers.is_empty()).filter_map(|account| {
                 let batch = &account.batch;
-                let (need, crew) =
-                    (self.need(batch, member)?.ok()?, self.crew(member, batch.recipe.grace)?);
+                let crew = self.crew(member, batch.recipe.grace)?;
+                let need = self.need(batch, &self.crews[crew])?.ok()?;
                 let is_barred = matches!(
                     self.crews[crew].briefings.get(&batch.id),
                     Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
@@ -241,7 +241,7 @@ impl Dispatcher<'_> {
 
     fn brief(&mut self, index: usize, id: u32, root: Option<OsString>) {
         let batch = &self.accounts[&id].batch;
-        let need = self.need(batch, self.crews[index].member).and_then(Result::ok);
+        let need = self.need(batch, &self.crews[index]).and_then(Result::ok);
         let command = need.and_then(|need| {
             need.version.map_or(Some(vec![]), |it| self.commands.get(it).cloned())
         });

@@ -103,15 +103,15 @@ impl Dispatcher<'_> {
         Ok(())
     }
 
-    /// `None` until the member has made an offer.
-    pub(super) fn need(&self, batch: &Batch, id: MemberId) -> Option<Result<Need, Obstacle>> {
-        let member = &self.members[id.index()];
+    /// `None` until the crew has made an offer.
+    pub(super) fn need(&self, batch: &Batch, crew: &Crew) -> Option<Result<Need, Obstacle>> {
+        let member = &self.members[crew.member.index()];
         Some(choice::need(
             self.catalog.tables(),
             batch,
-            id,
+            crew.member,
             &member.status.as_ref()?.arch,
-            self.crews[self.crew(id, batch.recipe.grace)?].stock.as_ref()?,
+            crew.stock.as_ref()?,
         ))
     }
 
@@ -119,7 +119,8 @@ impl Dispatcher<'_> {
         let (batch, member) = (&account.batch, &self.members[id.index()]);
         let crew = self.crew(id, batch.recipe.grace).map(|at| &self.crews[at]);
         let briefing = crew.and_then(|crew| crew.briefings.get(&batch.id));
-        match (self.need(batch, id), crew.and_then(|crew| crew.stock.as_ref()), briefing) {
+        let need = crew.and_then(|crew| self.need(batch, crew));
+        match (need, crew.and_then(|crew| crew.stock.as_ref()), briefing) {
             _ if !self.catalog.tables().members_for(batch.id).contains(id) => {
                 Standing::Unfit(Obstacle::NotAssigned)
             }
