@@ -1,5 +1,6 @@
 //! From no link to a link. Both ends dial, so that either can find the other gone or moved.
 
+use std::mem;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ use crate::slab;
 const MAX_CALLERS: usize = 128;
 /// So that a flood of callers delays no heartbeat.
 const ACCEPTS_PER_TURN: usize = 16;
+/// This much of any turn counts, so that an opening ends even on a member that is never idle.
+const LONGEST_TURN: Duration = Duration::from_millis(10);
 
 impl Links {
     /// Ends the openings that take too long, and dials where a link is wanted.
@@ -50,12 +53,21 @@ impl Links {
         self.maintain_at = deadlines.fold(next, Instant::min);
     }
 
+    /// Time that this member spent busy or off its core counts against no opening. Otherwise a
+    /// starved fleet cuts its own handshakes short, and stays starved by making them again.
+    pub(crate) fn excuse_delay(&mut self, now: Instant, patience: Duration) {
+        let delay = now - (mem::replace(&mut self.listened_at, now) + patience + LONGEST_TURN);
+        if !delay.is_zero() {
+            self.openings.iter_mut().flatten().for_each(|opening| opening.excused += delay);
+        }
+    }
+
     /// A lost SYN is not sent again for a second, so a connect is cut short and tried anew.
     fn deadline(&self, opening: &Opening) -> Instant {
         let dead_time = self.core.config().dead_time;
         let connect = (dead_time / 8).max(Duration::from_millis(25));
         let whole = dead_time.clamp(Duration::from_secs(1), Duration::from_secs(10));
-        opening.began + if opening.is_connecting() { connect } else { whole }
+        opening.began + opening.excused + if opening.is_connecting() { connect } else { whole }
     }
 
     fn lane_to_dial(&self, now: Instant, member: MemberId) -> Option<Lane> {

@@ -63,6 +63,8 @@ pub(crate) struct Links {
     /// The peers with a round link.
     linked: MemberSet,
     openings: Vec<Option<Opening>>,
+    /// When the ring last returned.
+    listened_at: Instant,
     /// When [`maintain`](Self::maintain) is next needed.
     pub maintain_at: Instant,
 }
@@ -91,6 +93,7 @@ impl Links {
             peers: roster.members().iter().map(peer).collect(),
             linked: MemberSet::EMPTY,
             openings: Vec::new(),
+            listened_at: Instant::default(),
             maintain_at: Instant::default(),
         })
     }

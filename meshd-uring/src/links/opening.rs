@@ -1,6 +1,7 @@
 //! A connection on its way to being a link: connect, handshake, and the peer's JOIN.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use mesh_core::{Instant, Join, MemberId};
 use rustix::io::Errno;
@@ -22,6 +23,8 @@ pub(super) struct Opening {
     /// For a connection that we accepted, known once the handshake is over.
     pub lane: Lane,
     pub began: Instant,
+    /// How long this member has been held up since then.
+    pub excused: Duration,
     stage: Stage,
 }
 
@@ -54,12 +57,13 @@ pub(super) struct Credentials {
 
 impl Opening {
     pub(super) fn dialled(now: Instant, socket: Socket, peer: MemberId, lane: Lane) -> Self {
-        Self { origin: Origin::Dialled(peer), lane, began: now, stage: Stage::Connecting(socket) }
+        let stage = Stage::Connecting(socket);
+        Self { origin: Origin::Dialled(peer), lane, began: now, excused: Duration::ZERO, stage }
     }
 
     pub(super) fn accepted(now: Instant, socket: Socket, from: Option<IpAddr>) -> Self {
-        let stage = Stage::AwaitingHello(socket);
-        Self { origin: Origin::Accepted(from), lane: Lane::Round, began: now, stage }
+        let (origin, stage) = (Origin::Accepted(from), Stage::AwaitingHello(socket));
+        Self { origin, lane: Lane::Round, began: now, excused: Duration::ZERO, stage }
     }
 
     pub(super) fn is_connecting(&self) -> bool {

@@ -1,4 +1,4 @@
-//! A node's links with a member that has little memory and no bulk link.
+//! A node's links with a peer that the test plays.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -12,6 +12,7 @@ use crate::node::Engine;
 use crate::{Key, clock};
 
 const PART_LEN: usize = 100_000;
+const DEAD_TIME: Duration = Duration::from_secs(60);
 
 /// The small member's host. It only listens, so the node dials, and would dial a bulk link too.
 struct Host {
@@ -58,9 +59,7 @@ impl Host {
     }
 }
 
-#[test]
-fn a_small_member_gets_one_connection_with_frames_that_it_can_take() {
-    let (key, dead_time) = (Key::generate(), Duration::from_secs(60));
+fn node_and_its_peers_port(key: &Key) -> (Engine, TcpListener) {
     let loopback = SocketAddr::from(([127, 0, 0, 1], 0));
     let reserved = sockets::tcp(loopback, rustix::net::SocketFlags::empty()).unwrap();
     rustix::net::bind(&reserved, &loopback).unwrap();
@@ -70,19 +69,43 @@ fn a_small_member_gets_one_connection_with_frames_that_it_can_take() {
 
     let roster = format!("{ours},{}", listener.local_addr().unwrap()).parse().unwrap();
     let mut config = crate::Config::new(roster, 0, key.clone());
-    (config.dead_time, config.plain_rounds) = (dead_time, true);
-    let mut engine = Engine::start(&config, config.for_core().unwrap()).unwrap();
+    (config.dead_time, config.plain_rounds) = (DEAD_TIME, true);
+    (Engine::start(&config, config.for_core().unwrap()).unwrap(), listener)
+}
+
+#[test]
+fn a_handshake_runs_out_of_time_only_while_the_node_listens() {
+    for (was_held_up, survives) in [(true, true), (false, false)] {
+        let (mut engine, _mute) = node_and_its_peers_port(&Key::generate());
+        engine.turn(engine.now, |_, _| ());
+
+        let links = &mut engine.links;
+        let dial = links.openings[0].as_mut().unwrap();
+        let began = dial.began - DEAD_TIME;
+        (dial.began, links.maintain_at) = (began, began);
+        if was_held_up {
+            links.listened_at = links.listened_at - DEAD_TIME;
+        }
+        engine.turn(engine.now, |_, _| ());
+        assert_eq!(engine.links.openings.iter().flatten().any(|it| it.began == began), survives);
+    }
+}
+
+#[test]
+fn a_small_member_gets_one_connection_with_frames_that_it_can_take() {
+    let key = Key::generate();
+    let (mut engine, listener) = node_and_its_peers_port(&key);
     let spec = GroupSpec::new("g", MemberSet::first(2), PART_LEN);
     let group = engine.join(&spec).unwrap();
 
     let small = MemberId::new(1).unwrap();
     let mut config = Config::new(small, 2);
-    config.dead_time = dead_time;
+    config.dead_time = DEAD_TIME;
     let mut endpoint = Endpoint::new(config, &key.0, &crate::random::bytes(), clock::now());
     endpoint.join(clock::now(), &spec, vec![0; spec.memory_len(2).unwrap()], vec![]).unwrap();
     let mut host = Host { endpoint, listener, streams: [None, None], calls: 0, results: vec![] };
 
-    let (part, give_up) = (vec![2; PART_LEN], clock::now() + dead_time);
+    let (part, give_up) = (vec![2; PART_LEN], clock::now() + DEAD_TIME);
     while host.results.len() < 3 {
         assert!(engine.now < give_up, "{} rounds completed", host.results.len());
         engine.turn(engine.now, |_, _| ());

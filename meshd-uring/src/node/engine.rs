@@ -104,6 +104,7 @@ impl Engine {
         let expected_by = self.now + patience;
         self.now = clock::now();
         self.timelines.note_stall(self.now - expected_by, self.now);
+        links.excuse_delay(self.now, patience);
         let (now, completed) = (self.now, links.ring.completed());
         let idle = completed == 0 && links.core.poll_at() > now && patience.is_zero() && !more;
         for _ in 0..completed {
