@@ -92,17 +92,20 @@ fn every_operation_gives_everyone_its_result() {
 
 #[test]
 fn those_who_close_stay_until_the_last_is_through_the_barrier() {
+    let is_through = AtomicBool::new(false);
     on_members(3, |node, config| {
         let all = config.roster.members();
         let mut group = node.join(&GroupSpec::new("closing", all, 0)).unwrap();
         node.enter(&mut group).unwrap();
         if node.id() == member(2) {
             node.round(&mut group, Operation::Barrier, &[]).unwrap();
+            is_through.store(true, Ordering::SeqCst);
             assert_eq!(node.round(&mut group, Operation::Barrier, &[]).unwrap().participants, all);
         } else {
+            // No leave follows: the last one's round in flight could then end without our part.
             node.close(&mut group).unwrap();
+            assert!(is_through.load(Ordering::SeqCst));
         }
-        node.leave(group);
     });
 }
 
