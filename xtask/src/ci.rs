@@ -1,13 +1,29 @@
 //! `cargo xtask ci`: every check beyond `cargo test --workspace`. A missing program fails it.
 
 use std::path::Path;
+use std::thread;
 
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, cargo, limited};
-use crate::{bench, ptx, root};
+use crate::{bench, bindings, firmware, ptx, python, root};
 
 pub(crate) fn run() -> Result<()> {
+    // Most of these steps use one core. The tests that follow have the machine to themselves.
+    thread::scope(|scope| {
+        let lanes = [lints_and_packages, python_ptx_and_simulations, firmware::build];
+        let running = lanes.map(|lane| scope.spawn(lane));
+        running.into_iter().try_for_each(|lane| lane.join().expect("a check panicked"))
+    })?;
+    eprintln!("== the C and Python libraries");
+    bindings::test(&[])?;
+    eprintln!("== firmware");
+    firmware::test()?;
+    eprintln!("== the benchmarks run, and their results are right");
+    bench::smoke()
+}
+
+fn lints_and_packages() -> Result<()> {
     for arguments in [
         "fmt --all --check",
         "fmt --manifest-path meshd-uring/fuzz/Cargo.toml --check",
@@ -23,22 +39,22 @@ pub(crate) fn run() -> Result<()> {
     // In the workspace's own directory, most of what they depend on is checked already.
     let shared = ["--target-dir", "target", "--", "-D", "warnings"];
     shell::run(cargo().args(lint.split(' ')).args(shared))?;
-    eprintln!("== Python");
-    crate::python::check()?;
-    eprintln!("== firmware");
-    crate::firmware::run()?;
-    eprintln!("== PTX");
-    ptx::run(true)?;
-    eprintln!("== the simulator");
-    crate::simulate("storms", &["--seeds=2000".into()])?;
-    eprintln!("== the model check");
-    crate::simulate("model", &[])?;
-    eprintln!("== the benchmarks run, and their results are right");
-    bench::smoke()?;
+    // Both leave their own build of the commands in `target/debug`, so they share a lane.
     eprintln!("== the packages");
     crate::dist::smoke()?;
     eprintln!("== cargo install");
     installs()
+}
+
+fn python_ptx_and_simulations() -> Result<()> {
+    eprintln!("== ruff and mypy");
+    python::lint()?;
+    eprintln!("== PTX");
+    ptx::run(true)?;
+    eprintln!("== the model check");
+    crate::simulate("model", &[])?;
+    eprintln!("== the simulator");
+    crate::simulate("storms", &["--seeds=2000".into()])
 }
 
 /// The installed commands work with no checkout beside them.

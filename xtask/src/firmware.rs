@@ -24,6 +24,12 @@ struct Builds {
 }
 
 impl Builds {
+    fn locate() -> Result<Self> {
+        let daemons =
+            std::env::current_exe()?.parent().context("xtask is in no directory")?.to_owned();
+        Ok(Self { firmware: daemons.with_file_name("firmware"), daemons })
+    }
+
     fn hosted(&self, name: &str) -> PathBuf {
         self.firmware.join("release").join(name)
     }
@@ -40,15 +46,19 @@ impl Builds {
     }
 }
 
-pub(crate) fn run() -> Result<()> {
-    let daemons = std::env::current_exe()?.parent().context("xtask is in no directory")?.to_owned();
-    let builds = Builds { firmware: daemons.with_file_name("firmware"), daemons };
+pub(crate) fn build() -> Result<()> {
+    let builds = Builds::locate()?;
     header::refresh()?;
     lint(&builds)?;
 
     shell::run(&mut builds.cargo("build --locked --release"))?;
     let build = "build --locked --profile=small --package=mesh-core-c --package=mesh-cortex-m";
-    shell::run(for_bare_metal(&mut builds.cargo(build)))?;
+    shell::run(for_bare_metal(&mut builds.cargo(build)))
+}
+
+/// Runs what [`build`] has made.
+pub(crate) fn test() -> Result<()> {
+    let builds = Builds::locate()?;
     // With the whole workspace selected, this finds what `cargo test --workspace` has built.
     let daemons = "build --locked --workspace --bin=mesh --bin=meshd-uring --example=tally";
     shell::run(cargo().args(daemons.split(' ')))?;

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::root;
 use crate::shell::{self, limited};
-use crate::{bindings, root};
 
 const PACKAGES: [&str; 6] = [
     "mpi4py==4.1.2",
@@ -74,11 +74,7 @@ pub(crate) fn provide(
     Ok(fs::write(receipt, wanted)?)
 }
 
-pub(crate) fn check() -> Result<()> {
-    check_with(&[])
-}
-
-pub(crate) fn check_with(pytest_arguments: &[String]) -> Result<()> {
+pub(crate) fn lint() -> Result<()> {
     install()?;
     install_torch()?;
     let tool = |name| {
@@ -91,6 +87,5 @@ pub(crate) fn check_with(pytest_arguments: &[String]) -> Result<()> {
     }
     let mut mypy = tool("mypy");
     mypy.args(["--config-file=meshd-uring/python/mypy.ini", "--python-executable"]);
-    shell::run(mypy.arg(with_torch()).args(TYPED))?;
-    bindings::test(pytest_arguments)
+    shell::run(mypy.arg(with_torch()).args(TYPED))
 }
