@@ -82,6 +82,7 @@ pub use mesh_core::{
     OnLate, Operation, PublishError, Quorum, Reduction, Round, RoundError, ViewId,
 };
 pub use node::{Config, Group, Node, Outcome, Poll};
+pub use ring::Io;
 pub use roster::Roster;
 pub use secure::Key;
 

@@ -4,6 +4,7 @@ mod attached;
 mod block;
 mod commands;
 mod embedded;
+mod epoll;
 mod events;
 mod fleet;
 mod golden;

@@ -18,6 +18,18 @@ pub fn numbers(csv: &str) -> Vec<f64> {
     csv.lines().flat_map(|line| line.split(',')).map(|text| text.parse().unwrap()).collect()
 }
 
+/// The README's first command, less its choice of fleet.
+pub fn main_job<'a>(mesh: &'a mut Command, output: &Path) -> &'a mut Command {
+    mesh.args(["program", "run", "kmeans", "--input", DIGITS, "--set", "k=10", "--output"])
+        .arg(output)
+}
+
+#[track_caller]
+pub fn assert_golden(output: &Path) {
+    let centroids = fs::read_to_string(output).unwrap();
+    assert!(centroids == include_str!("../data/golden/centroids.csv"), "{centroids}");
+}
+
 /// Evenly spaced points, with every centroid starting at one end, take thousands of steps. The
 /// input is longer than a stream's window.
 pub fn slow_kmeans<'a>(mesh: &'a mut Command, dir: &Path) -> &'a mut Command {
@@ -39,21 +51,12 @@ pub fn undisturbed_output() -> &'static String {
 fn the_readmes_command_finds_scikit_learns_centroids_on_any_number_of_members() {
     let dir = tempfile::tempdir().unwrap();
     let outputs = [3, 1, 2, 5].map(|members| {
-        let mut command = mesh();
-        command.args([
-            "--local",
-            &members.to_string(),
-            "program",
-            "run",
-            "kmeans",
-            "--input",
-            DIGITS,
-        ]);
-        let table = run(command.args(["--set", "k=10", "--output", "out.csv"]).current_dir(&dir));
+        let output = dir.path().join(format!("{members}.csv"));
+        let table = run(main_job(mesh().args(["--local", &members.to_string()]), &output));
         assert_eq!(table.success().matches(" up ").count(), members);
-        fs::read_to_string(dir.path().join("out.csv")).unwrap()
+        assert_golden(&output);
+        fs::read_to_string(output).unwrap()
     });
-    assert!(outputs.iter().all(|output| *output == outputs[0]));
     let (ours, theirs) =
         (numbers(&outputs[0]), numbers(include_str!("../data/digits-centroids.csv")));
     assert_eq!((ours.len(), theirs.len()), (640, 640));

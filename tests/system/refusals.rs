@@ -3,7 +3,6 @@
 use std::fs::{self, Permissions};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use crate::fleet::Fleet;
 use crate::process::{mesh, meshd, run};
@@ -30,20 +29,6 @@ fn a_key_that_is_missing_or_open_to_others() {
     run(&mut fleet.daemon(0, &[])).refusal(1, &["644", "chmod 600"]);
     fs::remove_file(&key).unwrap();
     run(&mut fleet.daemon(0, &[])).refusal(1, &["no such file", "mesh keygen"]);
-}
-
-#[test]
-fn blocked_io_uring() {
-    let dir = tempfile::tempdir().unwrap();
-    let sandbox = dir.path().join("sandbox");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/system/without_io_uring.c");
-    run(Command::new("cc").arg(source).arg("-o").arg(&sandbox)).success();
-    let mut daemon = Command::new(&sandbox);
-    daemon.arg(meshd().get_program()).arg("--dir").arg(dir.path());
-    run(&mut daemon).refusal(1, &["io_uring", "seccomp"]);
-    let mut command = Command::new(&sandbox);
-    command.arg(mesh().get_program()).args(["--local=2", "status"]);
-    run(&mut command).refusal(1, &["io_uring", "seccomp"]);
 }
 
 #[test]

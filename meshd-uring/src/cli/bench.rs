@@ -105,7 +105,7 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
     let Timings { mean_us, p50_us, p99_us, p999_us, p9999_us, max_us } = timings;
     let figures = serde_json::json!({
         "op": op, "mode": mode, "members": members.len(), "bytes": bytes, "rounds": rounds,
-        "plain_rounds": plain_rounds, "in_place": in_place,
+        "plain_rounds": plain_rounds, "in_place": in_place, "io": status.io,
         "mean_us": mean_us, "p50_us": p50_us, "p99_us": p99_us, "p999_us": p999_us,
         "p9999_us": p9999_us, "max_us": max_us,
         "recording_us": recording.map(|time| time.as_secs_f64() * 1e6),

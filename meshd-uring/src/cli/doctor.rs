@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
@@ -15,7 +15,7 @@ use crate::job::shepherd::pmix_version;
 use crate::resident::Backend;
 use crate::ring::Ring;
 use crate::worker::{PATIENCE, Task, read_report};
-use crate::{Key, probe};
+use crate::{Io, Key, probe};
 
 const LEAST_KERNEL: (u32, u32) = (5, 15);
 /// The oldest that takes our PTX.
@@ -28,7 +28,7 @@ const ENOUGH_PROCESSES: u64 = 1024;
 #[serde(rename_all = "snake_case")]
 enum Grade {
     Ok,
-    /// Some part of mesh will not work.
+    /// Some part of mesh will not work, or not at full speed.
     Warning,
     Failure,
 }
@@ -63,11 +63,7 @@ pub(super) fn main(target: &Target, key: Option<PathBuf>, json: bool) -> Result<
         Grade::Failure,
         kernel(&rustix::system::uname().release().to_string_lossy()),
     );
-    findings.add(
-        "io_uring",
-        Grade::Failure,
-        Ring::<()>::new().map(|_| "it has every operation that mesh needs".into()),
-    );
+    findings.add("io_uring", Grade::Warning, io_uring());
     findings.add("open files", Grade::Warning, limit(Resource::Nofile, ENOUGH_FILES, "-Hn"));
     findings.add("processes", Grade::Warning, limit(Resource::Nproc, ENOUGH_PROCESSES, "-Hu"));
     if let Some(path) = key.or(Some(usual_state_dir().join("key")).filter(|usual| usual.exists())) {
@@ -115,6 +111,11 @@ fn kernel(release: &str) -> Result<String> {
     let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
     anyhow::ensure!(version >= LEAST_KERNEL, "Linux {release} is too old; use 5.15 or later");
     Ok(format!("Linux {release}"))
+}
+
+fn io_uring() -> Result<String> {
+    Ring::<()>::new(Io::Uring).context("daemons that start here run on epoll")?;
+    Ok("it has every operation that mesh needs".into())
 }
 
 fn limit(resource: Resource, enough: u64, flag: &str) -> Result<String> {
@@ -195,6 +196,13 @@ fn links(findings: &mut Findings, daemons: &Daemons, status: &Status) {
         Grade::Failure,
         quorum
             .ok_or_else(|| anyhow::anyhow!("member {id} has no quorum; start the absent members")),
+    );
+    let io = status::io(status);
+    let is_as_asked = status.io_uring_refusal.is_none();
+    findings.add(
+        "I/O",
+        Grade::Warning,
+        if is_as_asked { Ok(io) } else { Err(anyhow::anyhow!(io)) },
     );
     for problem in &status.problems {
         findings.add("links", Grade::Failure, Err(anyhow::anyhow!("{problem}")));

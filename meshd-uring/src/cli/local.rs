@@ -15,7 +15,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::daemon::{
-    BackendChoice, PollChoice, QuorumChoice, dead_time, socket_address, usual_state_dir,
+    BackendChoice, IoChoice, PollChoice, QuorumChoice, dead_time, socket_address, usual_state_dir,
 };
 use super::note;
 use crate::control::{Daemon, Status};
@@ -42,6 +42,9 @@ pub(super) struct Settings {
     /// How the members wait
     #[arg(long, default_value = "adaptive")]
     poll: PollChoice,
+    /// How the members do input and output
+    #[arg(long, default_value = "auto")]
+    io: IoChoice,
     /// What programs run on
     #[arg(long, default_value = "auto")]
     backend: BackendChoice,
@@ -278,6 +281,7 @@ impl Settings {
         let choices = [
             choice("quorum", self.quorum),
             choice("poll", self.poll),
+            choice("io", self.io),
             choice("backend", self.backend),
         ];
         let time = self.dead_time.map(|time| humantime::format_duration(time).to_string());

@@ -3,12 +3,24 @@
 use anyhow::Result;
 use comfy_table::{Table, presets};
 
-use crate::control::{MemberStatus, PortStatus, Status, TailStatus};
+use crate::control::{IoInUse, MemberStatus, PortStatus, Status, TailStatus};
 use crate::user_text::printable;
 
 pub(super) fn print(status: &Status, json: bool) -> Result<()> {
-    let text = if json { serde_json::to_string_pretty(status)? } else { render(status) };
-    super::print(&text)
+    if json {
+        return super::print(&serde_json::to_string_pretty(status)?);
+    }
+    super::print(&format!("{}\n\n{}", render(status), printable(&io(status))))
+}
+
+/// What the daemon runs on, and after the last `; ` how to get the other.
+pub(super) fn io(status: &Status) -> String {
+    let (name, other) = match (status.io, status.io_uring_refusal.as_deref()) {
+        (IoInUse::IoUring, _) => ("io_uring", "; start it with --io epoll for epoll".into()),
+        (IoInUse::Epoll, None) => ("epoll", "; start it without --io epoll for io_uring".into()),
+        (IoInUse::Epoll, Some(refusal)) => ("epoll", format!(": {refusal}")),
+    };
+    format!("member {} runs on {name}{other}", status.id)
 }
 
 pub(super) fn render(status: &Status) -> String {

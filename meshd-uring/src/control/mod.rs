@@ -16,7 +16,7 @@ pub(crate) use attachment::{Attachment, Timing};
 pub(crate) use client::{Daemon, has_hung_up};
 pub(crate) use daemons::{Daemons, NO_RUNNERS, each};
 pub(crate) use events::Event;
-pub(crate) use status::{MemberStatus, PortStatus, Status, TailStatus};
+pub(crate) use status::{IoInUse, MemberStatus, PortStatus, Status, TailStatus};
 pub(crate) use stock::{Demand, Gpu, Grant, Holder, LeastGpu, Stock};
 
 /// How the answer begins if there is none of that name.

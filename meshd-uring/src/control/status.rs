@@ -21,6 +21,11 @@ pub(crate) struct Status {
     pub quorum: bool,
     pub waiting_for: Option<usize>,
     pub plain_rounds: bool,
+    #[serde(default)]
+    pub io: IoInUse,
+    /// Why that is epoll although io_uring was wanted, with the remedy.
+    #[serde(default)]
+    pub io_uring_refusal: Option<String>,
     pub slots: u32,
     pub members: Vec<MemberStatus>,
     pub groups: Vec<GroupStatus>,
@@ -30,6 +35,15 @@ pub(crate) struct Status {
     pub worst_stall_us: f64,
     /// Why links do not form.
     pub problems: Vec<String>,
+}
+
+/// A daemon that does not say is from before there was a choice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum IoInUse {
+    #[default]
+    IoUring,
+    Epoll,
 }
 
 /// The member's record, and its entry in the roster.
@@ -133,6 +147,8 @@ impl Status {
             quorum: core.has_quorum(),
             waiting_for: core.waiting_for(now).map(MemberId::index),
             plain_rounds: links.plain_rounds(),
+            io: if links.ring.is_epoll() { IoInUse::Epoll } else { IoInUse::IoUring },
+            io_uring_refusal: links.ring.refusal().map(String::from),
             slots,
             members: roster.members().iter().map(member).collect(),
             groups: core.groups().map(|id| GroupStatus::new(now, core, id)).collect(),

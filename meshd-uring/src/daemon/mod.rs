@@ -87,6 +87,9 @@ impl Daemon {
         let mut engine =
             Engine::start(&Config { dir: Some(dir.into()), ..config.clone() }, member)?;
         let ring = &mut engine.links.ring;
+        if let Some(refusal) = ring.refusal() {
+            tracing::warn!("running on epoll: {refusal}");
+        }
         let watched = ring.add(signals.as_fd().try_clone_to_owned()?, Tag::Guest(SIGNALS))?;
         ring.watch(&watched);
         let has_queue = resources.state_dir.join(crate::feeder::DATABASE).exists();

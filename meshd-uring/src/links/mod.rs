@@ -19,7 +19,7 @@ use mesh_core::{Instant, MemberId, MemberSet};
 
 use crate::Roster;
 use crate::memory::Pages;
-use crate::ring::{BATCH, Done, Socket};
+use crate::ring::{BATCH, Done, Io, Socket};
 use crate::secure::{Key, Lane};
 use crate::streams::Streams;
 use dialler::Dialler;
@@ -70,9 +70,15 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    pub(crate) fn new(core: Box<Core>, roster: &Roster, key: Key, plain: bool) -> Result<Self> {
+    pub(crate) fn new(
+        core: Box<Core>,
+        roster: &Roster,
+        key: Key,
+        plain: bool,
+        io: Io,
+    ) -> Result<Self> {
         let mesh_core::Config { id, dead_time, roster_size, .. } = *core.config();
-        let mut ring = Ring::new()?;
+        let mut ring = Ring::new(io)?;
         let listener = (roster_size > 1).then(|| sockets::listen(roster.host(id))).transpose()?;
         let listener = listener.map(|socket| ring.add(socket, Tag::Listener)).transpose()?;
         listener.iter().try_for_each(|listener| ring.loosen(listener))?;

@@ -8,7 +8,7 @@ use mesh_core::Quorum;
 use mesh_core::status::{BACKEND_CPU, pad};
 
 use super::Poll;
-use crate::{Key, Roster, roster};
+use crate::{Io, Key, Roster, roster};
 
 /// A member's place in its fleet. The default is a fleet of one.
 #[derive(Clone, Debug)]
@@ -30,6 +30,8 @@ pub struct Config {
     pub poll: Poll,
     /// Sends the parts of rounds unprotected, to the peers that set this too.
     pub plain_rounds: bool,
+    /// io_uring or epoll. Members may differ in this.
+    pub io: Io,
 }
 
 impl Default for Config {
@@ -43,6 +45,7 @@ impl Default for Config {
             quorum: Quorum::Majority,
             poll: Poll::Adaptive,
             plain_rounds: false,
+            io: Io::Auto,
         }
     }
 }

@@ -45,7 +45,7 @@ impl Engine {
         let status = config.dir.as_deref().map(create).transpose()?;
         let key = config.key.clone().unwrap_or_else(Key::generate);
         Ok(Self {
-            links: Links::new(core, &config.roster, key, config.plain_rounds)?,
+            links: Links::new(core, &config.roster, key, config.plain_rounds, config.io)?,
             status,
             journal: Journal::new(),
             pace: Pace::new(config.poll),

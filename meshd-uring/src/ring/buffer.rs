@@ -44,7 +44,7 @@ impl Buffer {
         (self.pages.base().wrapping_add(range.start), len)
     }
 
-    /// Only for a buffer that the kernel fills.
+    /// Only for a buffer that the kernel fills, or holds none of.
     pub(super) fn filled(&mut self) -> &mut [u8] {
         let (first, len) = self.filled_for_kernel();
         // SAFETY: in bounds, and a receive in flight writes only behind these bytes.

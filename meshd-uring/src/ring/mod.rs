@@ -1,4 +1,4 @@
-//! One io_uring, with the descriptors and buffers that it works on.
+//! One io_uring, or epoll in its place, with the descriptors and buffers that it works on.
 //!
 //! The kernel owns an operation's memory until its completion arrives. So the ring owns all of it,
 //! and a slot is freed, and its number used again, only when nothing of it is in flight.
@@ -7,23 +7,39 @@
 
 mod borrowed;
 mod buffer;
+mod epoll;
+mod request;
 mod setup;
+mod uring;
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use io_uring::types::{Fd, SubmitArgs, Timespec};
-use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
-use nix::libc;
-use rustix::event::epoll;
+use anyhow::Context;
+use rustix::event::epoll::{self as kernel_epoll, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::SocketAddrAny;
 
 pub(crate) use buffer::BATCH;
 use buffer::{Buffer, OUTBOX};
+use epoll::Epoll;
+use request::{Completion, Operation, Request};
+use uring::Uring;
+
+/// How a member does its input and output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Io {
+    /// io_uring, unless the kernel or a container refuses it, and then epoll.
+    #[default]
+    Auto,
+    /// io_uring, or an error that says why not.
+    Uring,
+    /// epoll.
+    Epoll,
+}
 
 /// A descriptor in the ring. [`Ring::close`] takes it back.
 #[derive(Debug)]
@@ -44,19 +60,11 @@ pub(crate) enum Done {
     Ended(Option<Errno>),
 }
 
-// A socket has at most one of each in flight. Two sends could interleave.
-const CONNECT: u8 = 1;
-const WATCH: u8 = 2;
-const RECEIVE: u8 = 4;
-const SEND: u8 = 8;
-// In place of a socket and an operation.
-const CANCEL: u64 = u64::MAX;
-const BORROWED: u64 = u64::MAX - 1;
-
 struct Slot<Tag> {
     fd: OwnedFd,
     /// `None` once it is closed.
     tag: Option<Tag>,
+    /// A bit for each [`Operation`].
     in_flight: u8,
     inbox: Buffer,
     outbox: Buffer,
@@ -65,28 +73,51 @@ struct Slot<Tag> {
     stand_in: Option<OwnedFd>,
 }
 
+impl<Tag> Slot<Tag> {
+    fn is_doing(&self, operation: Operation) -> bool {
+        self.in_flight & operation.bit() != 0
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one, and a round goes through it")]
+enum Backend {
+    Uring(Uring),
+    Epoll(Epoll),
+}
+
 /// `Tag` tells the caller what each socket is for.
 pub(crate) struct Ring<Tag: Copy> {
-    uring: IoUring,
+    backend: Backend,
     slots: Vec<Option<Slot<Tag>>>,
-    /// Receives go to the kernel behind the sends. By then a round's answer is often there, which
-    /// saves a wait and the peer a wake-up.
-    receives: Vec<squeue::Entry>,
-    /// Completions that came while we looked for another.
-    backlog: VecDeque<cqueue::Entry>,
+    /// Why io_uring was wanted and is not used, with the remedy.
+    refusal: Option<String>,
     /// The kernel takes submissions only from the thread that made the ring.
     _one_thread: std::marker::PhantomData<*const ()>,
 }
 
 impl<Tag: Copy> Ring<Tag> {
-    pub(crate) fn new() -> anyhow::Result<Self> {
-        Ok(Self {
-            uring: setup::open()?,
-            slots: Vec::new(),
-            receives: Vec::with_capacity(setup::COMPLETIONS as usize),
-            backlog: VecDeque::with_capacity(setup::COMPLETIONS as usize),
-            _one_thread: Default::default(),
-        })
+    pub(crate) fn new(io: Io) -> anyhow::Result<Self> {
+        let epoll = || {
+            let epoll = Epoll::new().context("cannot use epoll; check `ulimit -n`");
+            epoll.map(Backend::Epoll)
+        };
+        let (backend, refusal) = match io {
+            Io::Epoll => (epoll()?, None),
+            Io::Uring => (Backend::Uring(Uring::new()?), None),
+            Io::Auto => match Uring::new() {
+                Ok(uring) => (Backend::Uring(uring), None),
+                Err(refusal) => (epoll()?, Some(refusal.to_string())),
+            },
+        };
+        Ok(Self { backend, slots: Vec::new(), refusal, _one_thread: Default::default() })
+    }
+
+    pub(crate) fn is_epoll(&self) -> bool {
+        matches!(self.backend, Backend::Epoll(_))
+    }
+
+    pub(crate) fn refusal(&self) -> Option<&str> {
+        self.refusal.as_deref()
     }
 
     /// A socket for sending or receiving must be a blocking one: the ring does the waiting.
@@ -98,7 +129,12 @@ impl<Tag: Copy> Ring<Tag> {
     }
 
     fn slot(&mut self, socket: &Socket) -> &mut Slot<Tag> {
-        self.slots[socket.0].as_mut().expect("a socket's slot lasts until it is closed")
+        self.slot_and_backend(socket).0
+    }
+
+    fn slot_and_backend(&mut self, socket: &Socket) -> (&mut Slot<Tag>, &mut Backend) {
+        let slot = self.slots[socket.0].as_mut();
+        (slot.expect("a socket's slot lasts until it is closed"), &mut self.backend)
     }
 
     pub(crate) fn retag(&mut self, socket: &Socket, tag: Tag) {
@@ -111,45 +147,36 @@ impl<Tag: Copy> Ring<Tag> {
 
     /// What has been sent gets one try to leave first. No completion is reported after this.
     pub(crate) fn close(&mut self, socket: Socket) {
-        self.push_receives();
-        let slot = self.slot(&socket);
+        let (slot, backend) = self.slot_and_backend(&socket);
         slot.tag = None;
-        let in_flight = slot.in_flight;
-        if in_flight == 0 {
-            self.slots[socket.0] = None;
+        match backend {
+            Backend::Uring(uring) => uring.cancel(socket.0, slot.in_flight),
+            Backend::Epoll(epoll) => epoll.cancel(socket.0),
         }
-        for operation in [CONNECT, WATCH, RECEIVE, SEND] {
-            if in_flight & operation != 0 {
-                let cancel = opcode::AsyncCancel::new(user_data(&socket, operation));
-                self.push(&cancel.build().user_data(CANCEL));
-            }
-        }
+        self.slots[socket.0].take_if(|slot| slot.in_flight == 0);
     }
 
     pub(crate) fn connect(&mut self, socket: &Socket, to: SocketAddr) {
-        self.start(socket, CONNECT, |fd, slot| {
-            let address = slot.address.insert(Box::new(to.into()));
-            Some(opcode::Connect::new(fd, address.as_ptr().cast(), address.addr_len()).build())
+        self.start(socket, Operation::Connect, |slot| {
+            Some(Request::Connect(&**slot.address.insert(Box::new(to.into()))))
         });
     }
 
     /// Asks for one [`Done::Readable`].
     pub(crate) fn watch(&mut self, socket: &Socket) {
-        let readable = libc::POLLIN.cast_unsigned().into();
-        self.start(socket, WATCH, |fd, slot| {
-            let watched = slot.stand_in.as_ref().map_or(fd, |epoll| Fd(epoll.as_raw_fd()));
-            Some(opcode::PollAdd::new(watched, readable).build())
-        });
+        self.start(socket, Operation::Watch, |_| Some(Request::Watch));
     }
 
     /// From now on a [`watch`](Self::watch) does not keep the socket open if we are killed.
     ///
-    /// An operation holds its socket until the kernel has torn the ring down, which is some 10 ms
+    /// io_uring holds an operation's socket until the kernel has torn the ring down, which is some 10 ms
     /// after the process has gone. An epoll instance holds nothing, so we wait on one of those.
     pub(crate) fn loosen(&mut self, socket: &Socket) -> io::Result<()> {
-        let (slot, epoll) = (self.slot(socket), epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        epoll::add(&epoll, &slot.fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-        slot.stand_in = Some(epoll);
+        if !self.is_epoll() {
+            let (slot, epoll) = (self.slot(socket), kernel_epoll::create(CreateFlags::CLOEXEC)?);
+            kernel_epoll::add(&epoll, &slot.fd, EventData::new_u64(0), EventFlags::IN)?;
+            slot.stand_in = Some(epoll);
+        }
         Ok(())
     }
 
@@ -159,11 +186,11 @@ impl<Tag: Copy> Ring<Tag> {
     }
 
     pub(crate) fn receive_up_to(&mut self, socket: &Socket, most: usize) {
-        self.start(socket, RECEIVE, |fd, slot| {
+        self.start(socket, Operation::Receive, |slot| {
             slot.inbox.make_room();
             let (room, len) = slot.inbox.room_for_kernel();
             let len = len.min(most.try_into().unwrap_or(u32::MAX));
-            (len > 0).then(|| opcode::Recv::new(fd, room, len).build())
+            (len > 0).then_some(Request::Receive(room, len))
         });
     }
 
@@ -188,9 +215,9 @@ impl<Tag: Copy> Ring<Tag> {
 
     /// Sends all that is staged.
     pub(crate) fn flush(&mut self, socket: &Socket) {
-        self.start(socket, SEND, |fd, slot| {
+        self.start(socket, Operation::Send, |slot| {
             let (bytes, len) = slot.outbox.filled_for_kernel();
-            (len > 0).then(|| opcode::Send::new(fd, bytes, len).flags(libc::MSG_NOSIGNAL).build())
+            (len > 0).then_some(Request::Send(bytes, len))
         });
     }
 
@@ -212,87 +239,59 @@ impl<Tag: Copy> Ring<Tag> {
     fn start(
         &mut self,
         socket: &Socket,
-        operation: u8,
-        prepare: impl FnOnce(Fd, &mut Slot<Tag>) -> Option<squeue::Entry>,
+        operation: Operation,
+        prepare: impl FnOnce(&mut Slot<Tag>) -> Option<Request>,
     ) {
-        let slot = self.slot(socket);
-        if slot.in_flight & operation == 0
-            && let Some(entry) = prepare(Fd(slot.fd.as_raw_fd()), slot)
+        let (slot, backend) = self.slot_and_backend(socket);
+        if !slot.is_doing(operation)
+            && let Some(request) = prepare(slot)
         {
-            slot.in_flight |= operation;
-            let entry = entry.user_data(user_data(socket, operation));
-            if operation == RECEIVE { self.receives.push(entry) } else { self.push(&entry) }
+            slot.in_flight |= operation.bit();
+            let stand_in = slot.stand_in.as_ref().filter(|_| operation == Operation::Watch);
+            let fd = stand_in.unwrap_or(&slot.fd).as_raw_fd();
+            // SAFETY: a request refers to its slot's descriptor and heap memory, which stay put
+            // until the slot is closed and `next` has seen every completion. `Buffer` keeps our
+            // slices off the kernel's bytes.
+            unsafe {
+                match backend {
+                    Backend::Uring(uring) => uring.submit(socket.0, fd, request),
+                    Backend::Epoll(epoll) => epoll.submit(socket.0, fd, request),
+                }
+            }
         }
     }
 
-    fn push_receives(&mut self) {
-        while let Some(entry) = self.receives.pop() {
-            self.push(&entry);
-        }
-    }
-
-    fn push(&mut self, entry: &squeue::Entry) {
-        // SAFETY: an entry refers to its slot's descriptor and heap memory, which stay put until
-        // `next` has seen its completion, or to memory that `at_once` keeps borrowed until then.
-        // `Buffer` keeps our slices off the kernel's bytes.
-        while unsafe { self.uring.submission().push(entry) }.is_err() {
-            self.enter_kernel(Duration::ZERO);
-        }
-    }
-
-    /// Submits, and waits up to `patience` for a completion. With no patience and nothing to do it
-    /// makes no system call.
+    /// Submits, and waits up to `patience` for a completion.
     pub(crate) fn enter(&mut self, patience: Duration) {
-        self.push_receives();
-        self.enter_kernel(if self.backlog.is_empty() { patience } else { Duration::ZERO });
-    }
-
-    fn enter_kernel(&mut self, patience: Duration) {
-        let queue = self.uring.submission();
-        let queued = u32::try_from(queue.len()).expect("the queue is short");
-        let idle = queued == 0 && !queue.taskrun() && !queue.cq_overflow();
-        drop(queue);
-        let submitter = self.uring.submitter();
-        let entered = if !patience.is_zero() {
-            let timeout = Timespec::from(patience);
-            // Otherwise an idle member shows as a core that waits for its disk.
-            let mut flags = EnterFlags::empty();
-            flags.set(EnterFlags::NO_IOWAIT, self.uring.params().is_feature_no_iowait());
-            submitter.submit_with_args_and_flags(1, &SubmitArgs::new().timespec(&timeout), flags)
-        } else if idle {
-            return;
-        } else {
-            // SAFETY: no argument is passed, and `push` vouches for the entries.
-            unsafe { submitter.enter::<()>(queued, 0, EnterFlags::GETEVENTS.bits(), None) }
-        };
-        if let Err(error) = entered {
-            let passing = [Errno::TIME, Errno::INTR, Errno::BUSY, Errno::AGAIN, Errno::NOMEM];
-            let errno = Errno::from_io_error(&error);
-            assert!(errno.is_some_and(|errno| passing.contains(&errno)), "io_uring_enter: {error}");
+        match &mut self.backend {
+            Backend::Uring(uring) => uring.enter(patience),
+            Backend::Epoll(epoll) => epoll.enter(patience),
         }
     }
 
     /// The most that [`next`](Self::next) has now. Acting on them can bring more.
     pub(crate) fn completed(&mut self) -> usize {
-        self.backlog.len() + self.uring.completion().len()
+        match &mut self.backend {
+            Backend::Uring(uring) => uring.completed(),
+            Backend::Epoll(epoll) => epoll.completed(),
+        }
     }
 
     /// The next completion.
     pub(crate) fn next(&mut self) -> Option<(Tag, Done)> {
         loop {
-            let completion = self.backlog.pop_front().or_else(|| self.uring.completion().next())?;
-            if completion.user_data() == CANCEL {
-                continue;
-            }
-            let socket = Socket((completion.user_data() >> 8) as usize);
-            let operation = completion.user_data().to_le_bytes()[0];
+            let Completion { slot, operation, result } = match &mut self.backend {
+                Backend::Uring(uring) => uring.next(),
+                Backend::Epoll(epoll) => epoll.next(),
+            }?;
+            let socket = Socket(slot);
             let slot = self.slot(&socket);
-            slot.in_flight &= !operation;
+            slot.in_flight &= !operation.bit();
             let Some(tag) = slot.tag else {
                 self.slots[socket.0].take_if(|slot| slot.in_flight == 0);
                 continue;
             };
-            if let Some(done) = self.complete(&socket, operation, result_of(&completion)) {
+            if let Some(done) = self.complete(&socket, operation, result) {
                 return Some((tag, done));
             }
         }
@@ -301,12 +300,12 @@ impl<Tag: Copy> Ring<Tag> {
     fn complete(
         &mut self,
         socket: &Socket,
-        operation: u8,
+        operation: Operation,
         result: Result<usize, Errno>,
     ) -> Option<Done> {
         let slot = self.slot(socket);
         Some(match (operation, result) {
-            (SEND, result) => {
+            (Operation::Send, result) => {
                 slot.outbox.drain(result.unwrap_or(0));
                 if result.is_ok() && !slot.outbox.is_empty() {
                     self.flush(socket);
@@ -320,8 +319,8 @@ impl<Tag: Copy> Ring<Tag> {
                 Done::Sent
             }
             (_, Err(errno)) => Done::Ended(Some(errno)),
-            (CONNECT, _) => Done::Connected,
-            (WATCH, _) => Done::Readable,
+            (Operation::Connect, _) => Done::Connected,
+            (Operation::Watch, _) => Done::Readable,
             (_, Ok(0)) => Done::Ended(None),
             (_, Ok(len)) => {
                 slot.inbox.fill(len);
@@ -329,14 +328,6 @@ impl<Tag: Copy> Ring<Tag> {
             }
         })
     }
-}
-
-fn result_of(completion: &cqueue::Entry) -> Result<usize, Errno> {
-    usize::try_from(completion.result()).map_err(|_| Errno::from_raw_os_error(-completion.result()))
-}
-
-fn user_data(socket: &Socket, operation: u8) -> u64 {
-    (socket.0 as u64) << 8 | u64::from(operation)
 }
 
 impl<Tag: Copy> Drop for Ring<Tag> {

@@ -28,10 +28,12 @@ pub(super) fn open() -> Result<IoUring> {
     let uring = deferred.build(SUBMISSIONS).or_else(|_| plain.build(SUBMISSIONS));
     let uring = uring.map_err(explain)?;
 
+    // A profile may allow one of the three calls and block another.
+    uring.submit().map_err(explain)?;
     let mut probe = Probe::new();
+    uring.submitter().register_probe(&mut probe).map_err(explain)?;
     ensure!(
         uring.params().is_feature_ext_arg()
-            && uring.submitter().register_probe(&mut probe).is_ok()
             && OPERATIONS.iter().all(|&operation| probe.is_supported(operation)),
         "this kernel's io_uring lacks operations that mesh needs; use Linux 5.15 or later"
     );

@@ -3,8 +3,25 @@ use std::os::unix::net::UnixStream;
 
 use super::*;
 
-fn ring_with_a_peer() -> (Ring<()>, Socket, UnixStream) {
-    let mut ring = Ring::new().unwrap();
+/// Each test runs on io_uring, where this machine allows it, and on epoll.
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {
+        mod auto { $(#[test] fn $test() { super::$test(super::Io::Auto) })* }
+        mod epoll { $(#[test] fn $test() { super::$test(super::Io::Epoll) })* }
+    };
+}
+
+on_both![
+    short_sends_are_continued_in_order,
+    a_failed_send_loses_nothing_that_the_peer_sent,
+    a_slot_is_not_reused_while_the_kernel_has_it,
+    a_connect_says_how_it_ended,
+    input_that_nobody_asks_for_lets_the_ring_sleep,
+    a_closed_socket_is_silent_while_a_copy_lives_on,
+];
+
+fn ring_with_a_peer(io: Io) -> (Ring<()>, Socket, UnixStream) {
+    let mut ring = Ring::new(io).unwrap();
     let (ours, theirs) = UnixStream::pair().unwrap();
     theirs.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     let socket = ring.add(ours.into(), ()).unwrap();
@@ -22,9 +39,8 @@ fn await_done(ring: &mut Ring<()>) -> Done {
     }
 }
 
-#[test]
-fn short_sends_are_continued_in_order() {
-    let (mut ring, socket, mut peer) = ring_with_a_peer();
+fn short_sends_are_continued_in_order(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
     rustix::net::sockopt::set_socket_send_buffer_size(ring.fd(&socket), 4096).unwrap();
     let bytes: Vec<u8> = (0..300_000u32).flat_map(u32::to_le_bytes).collect();
     let reader = std::thread::spawn(move || {
@@ -45,9 +61,8 @@ fn short_sends_are_continued_in_order() {
     assert!(reader.join().unwrap() == bytes);
 }
 
-#[test]
-fn a_failed_send_loses_nothing_that_the_peer_sent() {
-    let (mut ring, socket, mut peer) = ring_with_a_peer();
+fn a_failed_send_loses_nothing_that_the_peer_sent(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
     peer.write_all(b"goodbye").unwrap();
     drop(peer);
     ring.write(&socket, b"beat");
@@ -59,9 +74,8 @@ fn a_failed_send_loses_nothing_that_the_peer_sent() {
     assert_eq!(await_done(&mut ring), Done::Ended(None));
 }
 
-#[test]
-fn a_slot_is_not_reused_while_the_kernel_has_it() {
-    let (mut ring, socket, mut peer) = ring_with_a_peer();
+fn a_slot_is_not_reused_while_the_kernel_has_it(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
     ring.receive(&socket);
     ring.write(&socket, b"last words");
     ring.close(socket);
@@ -70,4 +84,58 @@ fn a_slot_is_not_reused_while_the_kernel_has_it() {
     let mut got = String::new();
     peer.read_to_string(&mut got).unwrap();
     assert_eq!(got, "last words");
+}
+
+fn a_connect_says_how_it_ended(io: Io) {
+    use rustix::net::{AddressFamily, SocketType, bind, getsockname, listen, socket};
+    let tcp = || socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    let (mut ring, listener) = (Ring::new(io).unwrap(), tcp());
+    bind(&listener, &SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+    let mut connect = || {
+        let socket = ring.add(tcp(), ()).unwrap();
+        ring.connect(&socket, getsockname(&listener).unwrap().try_into().unwrap());
+        await_done(&mut ring)
+    };
+    assert_eq!(connect(), Done::Ended(Some(Errno::CONNREFUSED)));
+    listen(&listener, 1).unwrap();
+    assert_eq!(connect(), Done::Connected);
+}
+
+/// A wait may end early once or twice, but not every time.
+fn assert_sleeps(ring: &mut Ring<()>) {
+    let patience = Duration::from_micros(1500);
+    let mut lasts = || {
+        let start = std::time::Instant::now();
+        ring.enter(patience);
+        assert_eq!(ring.next(), None);
+        start.elapsed() >= patience
+    };
+    assert!((0..10).filter(|_| lasts()).count() >= 7);
+}
+
+fn input_that_nobody_asks_for_lets_the_ring_sleep(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
+    peer.write_all(b"ab").unwrap();
+    ring.receive_up_to(&socket, 1);
+    assert_eq!(await_done(&mut ring), Done::Received);
+    assert_sleeps(&mut ring);
+    drop(peer);
+    assert_sleeps(&mut ring);
+    ring.watch(&socket);
+    assert_eq!(await_done(&mut ring), Done::Readable);
+    ring.receive(&socket);
+    assert_eq!(await_done(&mut ring), Done::Received);
+    assert_eq!(ring.inbox(&socket), b"ab");
+    assert_sleeps(&mut ring);
+}
+
+fn a_closed_socket_is_silent_while_a_copy_lives_on(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
+    let mut copy = UnixStream::from(ring.fd(&socket).try_clone_to_owned().unwrap());
+    ring.watch(&socket);
+    ring.enter(Duration::ZERO);
+    ring.close(socket);
+    peer.write_all(b"x").unwrap();
+    assert_sleeps(&mut ring);
+    copy.read_exact(&mut [0]).unwrap();
 }

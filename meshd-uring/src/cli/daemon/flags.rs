@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use mesh_core::Quorum;
 
-use crate::Poll;
 use crate::node::check_dead_time;
 use crate::resident::Backend;
+use crate::{Io, Poll};
 
 /// One member of a mesh fleet. It stays in the foreground
 #[derive(Parser)]
@@ -48,6 +48,9 @@ pub(in crate::cli) struct Flags {
     /// How to wait
     #[arg(long, default_value = "adaptive")]
     pub poll: PollChoice,
+    /// How to do input and output
+    #[arg(long, default_value = "auto")]
+    pub io: IoChoice,
     /// Send the parts of rounds unprotected, to members with this flag too
     #[arg(long)]
     pub plain_rounds: bool,
@@ -122,6 +125,16 @@ pub(in crate::cli) enum PollChoice {
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
+pub(in crate::cli) enum IoChoice {
+    /// io_uring, or epoll where that is refused
+    #[default]
+    Auto,
+    #[value(alias = "io_uring")]
+    IoUring,
+    Epoll,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
 pub(in crate::cli) enum BackendChoice {
     /// CUDA if there is a usable GPU, and otherwise the CPU
     #[default]
@@ -145,6 +158,16 @@ impl From<PollChoice> for Poll {
             PollChoice::Adaptive => Self::Adaptive,
             PollChoice::Spin => Self::Spin,
             PollChoice::Sleep => Self::Sleep,
+        }
+    }
+}
+
+impl From<IoChoice> for Io {
+    fn from(choice: IoChoice) -> Self {
+        match choice {
+            IoChoice::Auto => Self::Auto,
+            IoChoice::IoUring => Self::Uring,
+            IoChoice::Epoll => Self::Epoll,
         }
     }
 }

@@ -20,8 +20,10 @@ use crate::control::Gpu;
 use crate::daemon::{Daemon, Resources};
 use crate::hosts::{DEFAULT_PORT, Host, Role};
 use crate::resident::{self, Backend, Device, Placement};
+use crate::ring::Ring;
 use crate::{Config, Key, Roster, predecessor, probe, process, run_dir};
-pub(super) use flags::{BackendChoice, Flags, PollChoice, QuorumChoice, dead_time, socket_address};
+pub(super) use flags::{BackendChoice, Flags, IoChoice, PollChoice, QuorumChoice};
+pub(super) use flags::{dead_time, socket_address};
 
 pub(super) fn main() -> Result<()> {
     let flags = toml_file::parse_with_file()?;
@@ -77,6 +79,7 @@ fn cannot_serve(address: &str, error: &std::io::Error) -> anyhow::Error {
 /// `may_have_port` for its own metrics.
 pub(super) fn rehearse(flags: &[String], may_have_port: bool) -> Result<()> {
     let flags = Flags::try_parse_from([&[process::DAEMON.into()], flags].concat())?;
+    Ring::<()>::new(flags.io.into())?;
     if let BackendChoice::Cuda = flags.backend {
         probe::devices(Some(Backend::Cuda), flags.device, false)?;
     }
@@ -105,6 +108,7 @@ fn config(flags: &Flags) -> Result<Config> {
         quorum: flags.quorum.into(),
         poll: flags.poll.into(),
         plain_rounds: flags.plain_rounds,
+        io: flags.io.into(),
     })
 }
 

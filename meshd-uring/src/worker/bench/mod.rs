@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Errand;
 use crate::attached::Participant;
+use crate::control::IoInUse;
 use crate::hosts::{self, Host};
 use crate::resident::{self, Backend, Placement};
 use crate::table::Table;
-use crate::{Config, Node, Roster, links, process};
+use crate::{Config, Io, Node, Roster, links, process};
 pub(crate) use workload::Collective;
 use workload::Workload;
 
@@ -122,7 +123,7 @@ pub(super) fn run(errand: &Errand, task: &Task) -> Result<()> {
     let (samples, recording) = match task.mode {
         Mode::Embedded => {
             let dir = errand.daemon.dir.join("bench");
-            let samples = embedded(task, start, rank, &dir);
+            let samples = embedded(task, start, rank, &dir, status.io);
             let _ = std::fs::remove_dir(dir);
             samples.map(|(samples, recording)| (samples, Some(recording)))?
         }
@@ -158,6 +159,7 @@ fn embedded(
     start: Start,
     rank: usize,
     dir: &Path,
+    io: IoInUse,
 ) -> Result<(Vec<Duration>, Duration)> {
     let host = |(address, fast): (String, _)| Ok(Host { fast, ..single_host(&address)? });
     let roster = Roster::new(start.addresses.into_iter().map(host).collect::<Result<_>>()?)?;
@@ -165,6 +167,10 @@ fn embedded(
     let mut config = Config::new(roster, rank, start.key.into());
     // A member that is timed keeps its status block like any other.
     (config.plain_rounds, config.dir) = (task.plain_rounds, Some(dir.into()));
+    config.io = match io {
+        IoInUse::IoUring => Io::Uring,
+        IoInUse::Epoll => Io::Epoll,
+    };
     let me = MemberId::new(rank).context("no such rank")?;
     let mut workload = Workload::new(task.op, me, everyone, task.bytes);
 

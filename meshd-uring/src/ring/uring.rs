@@ -1,0 +1,183 @@
+//! The ring's requests, carried out by io_uring.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
+
+use io_uring::types::{Fd, SubmitArgs, Timespec};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
+use nix::libc;
+use rustix::io::Errno;
+
+use super::request::{Completion, Operation, Request};
+use super::setup;
+
+// In place of a slot and an operation.
+const CANCEL: u64 = u64::MAX;
+const BORROWED: u64 = u64::MAX - 1;
+
+pub(super) struct Uring {
+    uring: IoUring,
+    /// Receives go to the kernel behind the sends. By then a round's answer is often there, which
+    /// saves a wait and the peer a wake-up.
+    receives: Vec<squeue::Entry>,
+    /// Completions that came while we looked for another.
+    backlog: VecDeque<cqueue::Entry>,
+}
+
+impl Uring {
+    pub(super) fn new() -> anyhow::Result<Self> {
+        Ok(Self {
+            uring: setup::open()?,
+            receives: Vec::with_capacity(setup::COMPLETIONS as usize),
+            backlog: VecDeque::with_capacity(setup::COMPLETIONS as usize),
+        })
+    }
+
+    /// # Safety
+    /// `fd` and the request's memory stay valid, and are left alone, until its completion is taken.
+    #[inline]
+    pub(super) unsafe fn submit(&mut self, slot: usize, fd: RawFd, request: Request) {
+        let fd = Fd(fd);
+        let entry = match request {
+            Request::Connect(address) => {
+                // SAFETY: the caller's promise.
+                let address = unsafe { &*address };
+                opcode::Connect::new(fd, address.as_ptr().cast(), address.addr_len()).build()
+            }
+            Request::Watch => opcode::PollAdd::new(fd, libc::POLLIN.cast_unsigned().into()).build(),
+            Request::Send(bytes, len) => {
+                opcode::Send::new(fd, bytes, len).flags(libc::MSG_NOSIGNAL).build()
+            }
+            Request::Receive(room, len) => opcode::Recv::new(fd, room, len).build(),
+        };
+        let entry = entry.user_data(user_data(slot, request.operation()));
+        match request {
+            Request::Receive(..) => self.receives.push(entry),
+            _ => self.push(&entry),
+        }
+    }
+
+    /// Each of the slot's requests gets one try first.
+    pub(super) fn cancel(&mut self, slot: usize, in_flight: u8) {
+        self.push_receives();
+        for operation in Operation::ALL {
+            if in_flight & operation.bit() != 0 {
+                let cancel = opcode::AsyncCancel::new(user_data(slot, operation));
+                self.push(&cancel.build().user_data(CANCEL));
+            }
+        }
+    }
+
+    fn push_receives(&mut self) {
+        while let Some(entry) = self.receives.pop() {
+            self.push(&entry);
+        }
+    }
+
+    fn push(&mut self, entry: &squeue::Entry) {
+        // SAFETY: an entry refers to what the caller of `submit` keeps valid until its completion,
+        // or to memory that `at_once` keeps borrowed until then.
+        while unsafe { self.uring.submission().push(entry) }.is_err() {
+            self.enter_kernel(Duration::ZERO);
+        }
+    }
+
+    /// With no patience and nothing to do it makes no system call.
+    #[inline]
+    pub(super) fn enter(&mut self, patience: Duration) {
+        self.push_receives();
+        self.enter_kernel(if self.backlog.is_empty() { patience } else { Duration::ZERO });
+    }
+
+    fn enter_kernel(&mut self, patience: Duration) {
+        let queue = self.uring.submission();
+        let queued = u32::try_from(queue.len()).expect("the queue is short");
+        let idle = queued == 0 && !queue.taskrun() && !queue.cq_overflow();
+        drop(queue);
+        let submitter = self.uring.submitter();
+        let entered = if !patience.is_zero() {
+            let timeout = Timespec::from(patience);
+            // Otherwise an idle member shows as a core that waits for its disk.
+            let mut flags = EnterFlags::empty();
+            flags.set(EnterFlags::NO_IOWAIT, self.uring.params().is_feature_no_iowait());
+            submitter.submit_with_args_and_flags(1, &SubmitArgs::new().timespec(&timeout), flags)
+        } else if idle {
+            return;
+        } else {
+            // SAFETY: no argument is passed, and `push` vouches for the entries.
+            unsafe { submitter.enter::<()>(queued, 0, EnterFlags::GETEVENTS.bits(), None) }
+        };
+        if let Err(error) = entered {
+            let passing = [Errno::TIME, Errno::INTR, Errno::BUSY, Errno::AGAIN, Errno::NOMEM];
+            let errno = Errno::from_io_error(&error);
+            assert!(errno.is_some_and(|errno| passing.contains(&errno)), "io_uring_enter: {error}");
+        }
+    }
+
+    #[inline]
+    pub(super) fn completed(&mut self) -> usize {
+        self.backlog.len() + self.uring.completion().len()
+    }
+
+    #[inline]
+    pub(super) fn next(&mut self) -> Option<Completion> {
+        loop {
+            let entry = self.backlog.pop_front().or_else(|| self.uring.completion().next())?;
+            if entry.user_data() != CANCEL {
+                let slot = (entry.user_data() >> 8) as usize;
+                let operation = Operation::ALL[(entry.user_data() & 3) as usize];
+                return Some(Completion { slot, operation, result: result_of(&entry) });
+            }
+        }
+    }
+
+    pub(super) fn send_at_once(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Result<usize, Errno> {
+        // SAFETY: all zeros is a header with no address and no control data.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        // An `IoSlice` has the layout of an `iovec`.
+        (header.msg_iov, header.msg_iovlen) = (pieces.as_ptr().cast_mut().cast(), pieces.len());
+        let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL).cast_unsigned();
+        self.at_once(opcode::SendMsg::new(Fd(fd.as_raw_fd()), &header).flags(flags).build())
+    }
+
+    pub(super) fn receive_at_once(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        place: &mut [u8],
+    ) -> Result<usize, Errno> {
+        let (fd, len) = (Fd(fd.as_raw_fd()), place.len().try_into().unwrap_or(u32::MAX));
+        self.at_once(
+            opcode::Recv::new(fd, place.as_mut_ptr(), len).flags(libc::MSG_DONTWAIT).build(),
+        )
+    }
+
+    /// For an entry that never waits, so that the kernel is done with its memory on return.
+    fn at_once(&mut self, entry: squeue::Entry) -> Result<usize, Errno> {
+        self.push(&entry.user_data(BORROWED));
+        let mut patience = Duration::ZERO;
+        loop {
+            self.enter_kernel(patience);
+            for completion in self.uring.completion() {
+                if completion.user_data() == BORROWED {
+                    return result_of(&completion);
+                }
+                self.backlog.push_back(completion);
+            }
+            patience = Duration::from_millis(1);
+        }
+    }
+}
+
+fn result_of(completion: &cqueue::Entry) -> Result<usize, Errno> {
+    usize::try_from(completion.result()).map_err(|_| Errno::from_raw_os_error(-completion.result()))
+}
+
+fn user_data(slot: usize, operation: Operation) -> u64 {
+    (slot as u64) << 8 | operation as u64
+}
