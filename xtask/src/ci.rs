@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, cargo, limited};
-use crate::{bench, bindings, firmware, ptx, python, root};
+use crate::{bench, bindings, epoll, firmware, ptx, python, root};
 
 pub(crate) fn run() -> Result<()> {
     // Most of these steps use one core. The tests that follow have the machine to themselves.
@@ -15,6 +15,8 @@ pub(crate) fn run() -> Result<()> {
         let running = lanes.map(|lane| scope.spawn(lane));
         running.into_iter().try_for_each(|lane| lane.join().expect("a check panicked"))
     })?;
+    eprintln!("== the system tests, with io_uring refused");
+    epoll::test()?;
     eprintln!("== the C and Python libraries");
     bindings::test(&[])?;
     eprintln!("== firmware");

@@ -5,6 +5,7 @@ mod bench;
 mod bindings;
 mod ci;
 mod dist;
+mod epoll;
 mod firmware;
 mod fuzz;
 mod gpu_check;
@@ -30,6 +31,8 @@ enum Task {
     },
     /// Build a check of the CUDA backend that runs on a GPU machine with no cargo
     GpuCheck,
+    /// Run the system tests with io_uring refused
+    Epoll,
     /// Build and check the core for hosts with no operating system
     Firmware,
     /// Build the C library, and install it with its headers and pkg-config file
@@ -76,6 +79,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Ptx { check } => ptx::run(check),
         Task::GpuCheck => gpu_check::run(),
+        Task::Epoll => epoll::test(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Firmware => firmware::build().and_then(|()| firmware::test()),
         Task::InstallC { prefix } => bindings::c::install(&prefix, bindings::Profile::Release),

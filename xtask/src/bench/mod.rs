@@ -5,6 +5,7 @@ mod cipher;
 mod contenders;
 mod costs;
 mod endurance;
+mod epoll;
 mod failover;
 mod faults;
 mod jobs;
@@ -35,6 +36,8 @@ enum Suite {
     Rounds,
     /// The same across a veth pair
     Veth,
+    /// Two members on epoll, beside two on io_uring
+    Epoll,
     /// More members than cores
     Growth,
     /// Frames and bytes in a round of up to 64, from the core alone
@@ -108,6 +111,7 @@ impl Bench {
             let run = match suite {
                 Suite::Rounds => rounds::loopback,
                 Suite::Veth => rounds::veth,
+                Suite::Epoll => epoll::run,
                 Suite::Growth => rounds::growth,
                 Suite::Traffic => traffic,
                 Suite::Costs => costs::run,

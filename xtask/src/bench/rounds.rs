@@ -12,7 +12,7 @@ use super::{Bench, cipher, plot};
 use crate::rack::{Network, Rack};
 
 /// A name, the bytes of each part, and the rounds in a run.
-const SIZES: [(&str, usize, usize); 4] = [
+pub(super) const SIZES: [(&str, usize, usize); 4] = [
     ("64 B", 64, 8000),
     ("8 KiB", 8 << 10, 6000),
     ("64 KiB", 64 << 10, 2000),

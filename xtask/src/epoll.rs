@@ -1,0 +1,16 @@
+//! `cargo xtask epoll`: the system tests again, with io_uring refused as in a container.
+
+use anyhow::Result;
+
+use crate::root;
+use crate::shell::{self, cargo, limited};
+
+pub(crate) fn test() -> Result<()> {
+    let place = tempfile::tempdir()?;
+    let sandbox = place.path().join("without_io_uring");
+    let source = root().join("tests/system/without_io_uring.c");
+    shell::run(limited(60, "cc").arg(source).arg("-o").arg(&sandbox))?;
+    // Every process inherits the filter, so embedded nodes and private fleets fall back too.
+    let runner = format!("--config=target.'cfg(all())'.runner=[{sandbox:?}]");
+    shell::run(cargo().args([&runner, "test", "--locked", "--workspace", "--test=system"]))
+}
