@@ -28,7 +28,7 @@ pub(super) fn with_stand_in(test: &str, environment: &[(&str, &str)], body: impl
 
 fn build(directory: &Path) {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let sources = package.join("src/resident/tests/stand_in");
+    let sources = package.join("../tests/stand-in/driver");
     let compiler = || {
         let mut command = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
         command.args(["-O1", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-Wall"]);
