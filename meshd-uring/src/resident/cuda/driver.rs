@@ -9,10 +9,10 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_void};
 use std::sync::LazyLock;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use cust::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUfunction, CUfunction_attribute,
-    CUjit_option, CUmodule, CUresult, CUstream,
+    CUjit_option, CUjitInputType, CUlinkState, CUmodule, CUresult, CUstream,
 };
 use libloading::Library;
 
@@ -23,6 +23,23 @@ static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| {
 
 pub(super) fn is_installed() -> bool {
     DRIVER.is_some()
+}
+
+/// The newest CUDA that a driver is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version(pub c_int, pub c_int);
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+pub(super) fn version() -> Result<Version> {
+    let mut number = 0;
+    // SAFETY: it writes one number.
+    unsafe { cuDriverGetVersion(&mut number) }.doing("query the driver")?;
+    Ok(Version(number / 1000, number % 1000 / 10))
 }
 
 macro_rules! forward {
@@ -44,6 +61,7 @@ macro_rules! forward {
 
 forward! {
     cuInit(flags: c_uint);
+    cuDriverGetVersion(version: *mut c_int);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
@@ -52,6 +70,12 @@ forward! {
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxSetCurrent(context: CUcontext);
+    cuLinkCreate_v2(count: c_uint, options: *mut CUjit_option, values: *mut *mut c_void,
+        state: *mut CUlinkState);
+    cuLinkAddData_v2(state: CUlinkState, kind: CUjitInputType, data: *mut c_void, bytes: usize,
+        name: *const c_char, count: c_uint, options: *mut CUjit_option, values: *mut *mut c_void);
+    cuLinkComplete(state: CUlinkState, code: *mut *mut c_void, bytes: *mut usize);
+    cuLinkDestroy(state: CUlinkState);
     cuModuleLoadDataEx(module: *mut CUmodule, image: *const c_void, count: c_uint,
         options: *mut CUjit_option, values: *mut *mut c_void);
     cuModuleUnload(module: CUmodule);
@@ -112,18 +136,31 @@ impl Doing<()> for CUresult {
     }
 }
 
+pub(super) const UNSUPPORTED_PTX_VERSION: c_uint = 222;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} (CUDA error {code}): {}", advice(*code))]
+pub(super) struct Failure {
+    action: String,
+    pub code: c_uint,
+}
+
 fn failure(action: &str) -> anyhow::Error {
-    let code = LATEST_CODE.get();
-    let advice = match code {
+    Failure { action: action.into(), code: LATEST_CODE.get() }.into()
+}
+
+fn advice(code: c_uint) -> &'static str {
+    match code {
         2 => "the GPU is out of memory: free some, or use a smaller input",
         34 => "libcuda.so.1 is the toolkit's stub: take its directory off LD_LIBRARY_PATH",
         46 => "the GPU is busy or exclusive to another process: stop that, or use another --device",
         100 => "no GPU is visible: check CUDA_VISIBLE_DEVICES, or use --backend cpu",
-        218 | 222 | 302 => "the driver is too old for this program: install version 525 or later",
+        200 | 209 | 218 | 302 => "the driver does not take this code: build the program again",
+        221 => "the driver lacks its PTX compiler: install libnvidia-ptxjitcompiler",
+        223 => "the driver may not compile PTX: unset CUDA_DISABLE_PTX_JIT",
         700 | 714..=719 => "the program faulted: run it under compute-sanitizer",
         702 => "the display's watchdog ended the program: use a GPU with no display",
         803 | 804 => "the driver's library and kernel module differ: reboot, or reinstall it",
         _ => "check the GPU with nvidia-smi, or use --backend cpu",
-    };
-    anyhow!("cannot {action} (CUDA error {code}): {advice}")
+    }
 }

@@ -109,11 +109,11 @@ pub(super) struct Kernel<'a> {
 }
 
 impl Code {
-    pub(super) fn load(ptx: &str) -> Result<Self> {
+    pub(super) fn load(machine_code: &[u8]) -> Result<Self> {
         Ok(Self {
             // It waits for the default stream, which does the copies and the zeroing.
             stream: Stream::new(StreamFlags::DEFAULT, None).doing("create a stream")?,
-            module: Module::from_ptx(ptx, &[]).doing("load the program")?,
+            module: Module::from_cubin(machine_code, &[]).doing("load the program")?,
         })
     }
 

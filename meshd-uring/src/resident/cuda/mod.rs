@@ -6,6 +6,7 @@ pub(super) mod check;
 mod driver;
 mod floor;
 mod gpu;
+mod jit;
 mod seating;
 
 use std::sync::Arc;
@@ -109,8 +110,10 @@ impl Tenancy {
                 cc = gpu.cc
             )
         })?;
+        // It takes up to a second, for which no program should be parked.
+        let machine_code = jit::compile(gpu, ptx)?;
         let seat = self.floor.furnish(|| {
-            let code = Code::load(ptx)?;
+            let code = Code::load(&machine_code)?;
             let kernel = code.kernel(KERNEL)?;
             // A first launch may have to wait for other kernels, as the driver finds it memory.
             // SAFETY: these are its parameters, and with no seats it touches nothing.

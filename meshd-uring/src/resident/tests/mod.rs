@@ -5,6 +5,8 @@ mod cuda;
 mod fleet;
 mod kmeans;
 mod planning;
+#[cfg(feature = "cuda")]
+mod ptx;
 mod rounds;
 #[cfg(feature = "cuda")]
 mod stand_in;

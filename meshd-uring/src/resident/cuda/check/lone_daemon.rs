@@ -21,7 +21,7 @@ const POLLS: usize = 1000;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Returns when each request came, too. The daemon dies once it has answered `lifetime` of them.
-pub(super) fn run(
+pub(in crate::resident) fn run(
     placement: &Placement,
     plan: &Arc<Plan>,
     input: &Table,

@@ -1,7 +1,7 @@
 //! The check of the CUDA backend on a real GPU. It needs a driver, and no daemon, file or io_uring.
 
 mod beam;
-mod lone_daemon;
+pub(in crate::resident) mod lone_daemon;
 mod tenant;
 
 use std::io::Write;
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use zerocopy::IntoBytes;
 
 use super::gpu::{Code, Gpu};
-use super::seating;
+use super::{jit, seating};
 use crate::resident::program::ROLL_CALL;
 use crate::resident::{self, Backend, Device, Package, Placement, Plan};
 use crate::table::Table;
@@ -64,7 +64,7 @@ impl Check {
     /// The SMs' ids, and how many blocks each holds.
     fn census(&self) -> Result<(Vec<u32>, u32)> {
         let gpu = Gpu::open(self.ordinal)?;
-        let code = Code::load(ROLL_CALL.ptx)?;
+        let code = Code::load(&jit::compile(&gpu, ROLL_CALL.ptx)?)?;
         Ok((seating::census(&gpu, &code)?, code.kernel("mesh_resident")?.blocks_per_sm))
     }
 
@@ -203,8 +203,8 @@ impl Check {
         };
         let (one, all) = (round_trip(&[0])?, round_trip(&self.device.sms)?);
 
-        let _context = Gpu::open(self.ordinal)?;
-        let code = Code::load(ROLL_CALL.ptx)?;
+        let gpu = Gpu::open(self.ordinal)?;
+        let code = Code::load(&jit::compile(&gpu, ROLL_CALL.ptx)?)?;
         let kernel = code.kernel("do_nothing")?;
         let mut ends = vec![Instant::now()];
         for _ in 0..self.samples {
