@@ -1,6 +1,5 @@
 // The CPU's side of the runtime. Waiting takes system calls, so the worker process does it.
 
-#include <stddef.h>
 #include <time.h>
 
 int sched_getcpu(void);

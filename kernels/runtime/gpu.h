@@ -4,23 +4,10 @@
 // and none leaves before the seats are taken: that forces some onto every SM. Each claims a seat
 // on the SM where it finds itself, and those left standing go.
 
-// A seat that is not there, on an SM that is not wanted or is full.
-#define MESH_NO_SEAT 0xffffffffu
 // How long blocks wait for each other before they conclude that the rest cannot start.
 #define MESH_PATIENCE_NS 2000000000u
 
 enum { MESH_SEATING_OPEN, MESH_SEATING_FULL, MESH_SEATING_ABANDONED };
-
-// meshd-uring/src/resident/cuda/seating.rs mirrors it. The counters start as zeros.
-typedef struct {
-    const uint32_t *first_seat; // by SM id
-    uint32_t *claims;           // by SM id
-    uint32_t *seat_of_block;
-    uint32_t *taken;
-    uint32_t *verdict;
-    uint32_t *barrier;
-    uint32_t sm_ids, seats_per_sm, seats;
-} mesh_seating;
 
 // The barrier counts arrivals and never resets, so a fast block cannot lap a slow one.
 MESH_FN void mesh_sync(mesh_context *m) {

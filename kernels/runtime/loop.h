@@ -12,6 +12,7 @@
 typedef struct {
     int64_t offer, negated_offer, called;
 } mesh_vote;
+MESH_ASSERT(sizeof(mesh_vote) == MESH_VOTE_BYTES);
 
 MESH_FN int64_t *mesh_bank(const mesh_context *m, uint32_t bank) {
     return (int64_t *)(m->job->banks + bank * m->job->bank_bytes);

@@ -10,6 +10,7 @@ typedef unsigned long long uint64_t;
 #else
 #include <math.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #endif
 
@@ -18,15 +19,13 @@ typedef unsigned long long uint64_t;
 #define MESH_FN static __device__ __forceinline__
 #define MESH_KERNEL extern "C" __global__ __launch_bounds__(256) void
 #define MESH_UNROLL _Pragma("unroll")
+#define MESH_ASSERT(condition) static_assert(condition, #condition)
 #include "ptx.h"
 #else
-// Whatever runs the GPU's side of the runtime as C defines MESH_CPU as 0, and supplies
-// MESH_KERNEL and the contents of ptx.h.
-#ifndef MESH_CPU
 #define MESH_CPU 1
-#endif
 #define MESH_FN static inline
 #define MESH_UNROLL _Pragma("GCC unroll 16")
+#define MESH_ASSERT(condition) _Static_assert(condition, #condition)
 #endif
 
 #ifdef __FAST_MATH__

@@ -13,6 +13,7 @@ mod nvrtc;
 mod ptx;
 mod python;
 mod rack;
+mod records;
 mod shell;
 
 use std::path::{Path, PathBuf};

@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::nvrtc::Nvrtc;
-use crate::{abi, root};
+use crate::{abi, records, root};
 
 /// An old compiler, because a driver refuses PTX newer than itself. This one writes ISA 8.0.
 const NVRTC: &str = "nvidia-cuda-nvrtc-cu12==12.0.140";
@@ -28,6 +28,8 @@ pub(crate) fn run(check: bool) -> Result<()> {
         fs::write(path, text).with_context(|| format!("cannot write {path:?}"))
     };
     settle(&root().join(abi::PATH), &abi::header())?;
+    settle(&root().join(records::C_PATH), &records::c())?;
+    settle(&root().join(records::RUST_PATH), &records::rust())?;
 
     let nvrtc = Nvrtc::load(&install(NVRTC)?.join("nvidia/cuda_nvrtc/lib"))?;
     let ptxas = install(PTXAS)?.join("nvidia/cu13/bin/ptxas");

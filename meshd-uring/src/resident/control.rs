@@ -1,51 +1,21 @@
-//! The words through which a worker steers the loop: `mesh_control` in kernels/runtime/job.h.
+//! The words through which a runner steers the loop.
 
 #![allow(unsafe_code)]
 
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, fence};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::records::{ControlWords, ENDINGS, Ending};
 use crate::memory::Pages;
 
-/// Why the loop left, in the order of C's enum.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Ending {
-    Finished = 1,
-    Parked,
-    Failed,
-    Overran,
-    Unseated,
-    Superseded,
-    Orphaned,
-    Resuming,
-}
-
-#[repr(C)]
 pub(super) struct Control {
-    park: AtomicU32,
-    may_found: AtomicU32,
-    ballots_wanted: AtomicU32,
-    outputs_wanted: AtomicU32,
-    may_resume: AtomicU32,
-    _unused: u32,
-    offer: AtomicU64,
-
-    ending: AtomicU32,
-    closing: AtomicU32,
-    ballots_held: AtomicU32,
-    outputs_made: AtomicU32,
-    edition: AtomicU64,
-    steps: AtomicU64,
-    output_steps: AtomicU64,
-    round: AtomicU64,
-    participants: AtomicU64,
-
-    /// The worker's alone: a parked loop is not to be launched again.
+    /// The [`ControlWords`], on a page of their own, which a GPU can map.
+    pub page: Pages,
+    /// A parked loop is not to be launched again.
     dismissed: AtomicBool,
 }
 
@@ -64,6 +34,11 @@ pub(crate) struct Pulse {
 }
 
 impl Control {
+    pub(super) fn new() -> Result<Self> {
+        let page = Pages::new(size_of::<ControlWords>()).context("cannot map a page")?;
+        Ok(Self { page, dismissed: false.into() })
+    }
+
     /// A parked loop leaves at its next mailbox wait.
     pub(super) fn set_parked(&self, parked: bool) {
         self.park.store(parked.into(), Release);
@@ -103,10 +78,8 @@ impl Control {
     }
 
     pub(super) fn ending(&self) -> Option<Ending> {
-        use Ending::{Failed, Finished, Orphaned, Overran, Parked, Resuming, Superseded, Unseated};
         let code = self.ending.load(Acquire);
-        let all = [Finished, Parked, Failed, Overran, Unseated, Superseded, Orphaned, Resuming];
-        all.into_iter().find(|&ending| ending as u32 == code)
+        ENDINGS.into_iter().find(|&ending| ending as u32 == code)
     }
 
     /// Only while no loop runs.
@@ -139,21 +112,11 @@ impl Control {
     }
 }
 
-/// A [`Control`] on a page of its own, which a GPU can map.
-#[derive(Clone)]
-pub(super) struct ControlPage(pub Arc<Pages>);
+impl Deref for Control {
+    type Target = ControlWords;
 
-impl ControlPage {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self(Pages::new(size_of::<Control>()).context("cannot map a page")?.into()))
-    }
-}
-
-impl Deref for ControlPage {
-    type Target = Control;
-
-    fn deref(&self) -> &Control {
+    fn deref(&self) -> &ControlWords {
         // SAFETY: the page is aligned, starts as zeros, and is only ever used as these atomics.
-        unsafe { &*self.0.base().cast() }
+        unsafe { &*self.page.base().cast() }
     }
 }

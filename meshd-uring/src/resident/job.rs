@@ -1,7 +1,8 @@
-//! What both backends hand to the resident loop. It mirrors kernels/runtime/job.h.
+//! What both backends hand to the resident loop.
 
 use std::time::Duration;
 
+use super::records::{BOARD_BYTES, Job, MAX_PORTS, PortRing};
 use super::{Edition, Plan};
 use crate::table::View;
 
@@ -11,14 +12,6 @@ const _: () = assert!(usize::BITS == 64, "resident programs need a 64-bit host")
 /// How often a backend reports progress.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
-/// `MESH_MAX_PORTS`
-pub(crate) const MAX_PORTS: usize = 8;
-/// `MESH_PROGRAM_STATE`
-pub(super) const PROGRAM_STATE_OFFSET: usize = 128;
-/// `mesh_vote`
-pub(super) const VOTE_BYTES: usize = 24;
-/// Room for `mesh_board`.
-const BOARD_BYTES: usize = 256;
 /// Of each buffer: a pair of cache lines, which is what processors fetch together.
 const ALIGNMENT: usize = 128;
 
@@ -63,44 +56,6 @@ pub(super) struct Addresses {
     pub control: usize,
     pub mailbox: usize,
     pub ports: Vec<usize>,
-}
-
-/// `mesh_ring`
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct PortRing {
-    memory: usize,
-    stride: u32,
-    slots: u32,
-    is_out: usize,
-}
-
-/// `mesh_job`
-#[derive(Default)]
-#[repr(C)]
-pub(super) struct Job {
-    input: usize,
-    rows: usize,
-    columns: usize,
-    constants: usize,
-    operation: usize,
-    live: usize,
-    edition: u64,
-    state: usize,
-    part: usize,
-    result: usize,
-    state_bytes: usize,
-    part_bytes: usize,
-    result_bytes: usize,
-    scratch: usize,
-    banks: usize,
-    bank_bytes: usize,
-    board: usize,
-    output: usize,
-    control: usize,
-    mailbox: usize,
-    ports: usize,
-    rings: [PortRing; MAX_PORTS],
 }
 
 impl Job {

@@ -8,6 +8,8 @@ mod job;
 mod package;
 mod plan;
 mod program;
+#[rustfmt::skip]
+mod records;
 mod residence;
 mod settings;
 
@@ -23,10 +25,10 @@ use crate::table::{Table, View};
 pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
 pub use cuda::check::gpu_check;
-pub(crate) use job::MAX_PORTS;
 pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
 pub(crate) use plan::{Plan, Room};
 pub(crate) use program::Program;
+pub(crate) use records::MAX_PORTS;
 use residence::Edition;
 pub(crate) use residence::{End, News, Residence};
 pub(crate) use settings::Settings;

@@ -10,8 +10,8 @@ use mesh_core::Operation;
 use mesh_core::limits::{MAX_RESULT, MAX_STATE};
 use serde::{Deserialize, Serialize};
 
-use super::job::{PROGRAM_STATE_OFFSET, VOTE_BYTES};
 use super::program::Program;
+use super::records::{PROGRAM_STATE, VOTE_BYTES};
 use super::settings::{Inquiry, Settings};
 use crate::port::Spec;
 use crate::table::{MAX_VALUES, View};
@@ -141,7 +141,7 @@ impl Room {
     }
 
     pub(crate) fn check_holds(self, needed: Self) -> Result<()> {
-        let own = |room: Self| room.state_len.saturating_sub(PROGRAM_STATE_OFFSET);
+        let own = |room: Self| room.state_len.saturating_sub(PROGRAM_STATE);
         let sizes = [
             ("a part", needed.part_capacity, self.part_capacity),
             ("its state", own(needed), own(self)),
@@ -214,7 +214,7 @@ impl Plan {
         needs.bank_bytes = needs.bank_bytes.next_multiple_of(128);
         Ok(Self {
             part_capacity: needs.part_bytes.max(VOTE_BYTES),
-            state_len: PROGRAM_STATE_OFFSET + needs.state_bytes,
+            state_len: PROGRAM_STATE + needs.state_bytes,
             settings,
             unasked_ports,
             program,
@@ -243,7 +243,7 @@ impl Needs {
         let output = self.output_rows.saturating_mul(self.output_columns).saturating_mul(8);
         let sizes = [
             ("a round's result", self.result_bytes.max(self.part_bytes), MAX_RESULT),
-            ("its state", self.state_bytes.saturating_add(PROGRAM_STATE_OFFSET), MAX_STATE),
+            ("its state", self.state_bytes.saturating_add(PROGRAM_STATE), MAX_STATE),
             ("its output", output, 8 * MAX_VALUES),
             ("its scratch or a bank", self.scratch_bytes.max(self.bank_bytes), MAX_MEMORY),
         ];

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
 use mesh_core::mailbox::{REPLY_OFFSET, REQUEST_OFFSET, Reply, ReplyKind};
 
-use super::control::{ControlPage, Ending, Pulse};
+use super::control::{Control, Pulse};
+use super::records::Ending;
 use super::{Backend, Outcome, Placement, Plan, Room, cpu, cuda};
 use crate::mailbox::{Client, offset};
 use crate::memory::Pages;
@@ -23,7 +24,7 @@ use crate::table::{Table, View};
 pub(crate) struct Residence<'a> {
     offered: Mutex<Option<Edition>>,
     tenancy: Option<cuda::Tenancy>,
-    control: ControlPage,
+    control: Arc<Control>,
     placement: Placement,
     input: View<'a>,
     ports: &'a [Ring],
@@ -71,7 +72,7 @@ impl<'a> Residence<'a> {
             placement.blocks_per_sm > 0,
             "no block would run: set --blocks-per-sm to 1 or more"
         );
-        let control = ControlPage::new()?;
+        let control = Arc::new(Control::new()?);
         let tenancy = match placement.backend {
             Backend::Cuda => Some(cuda::Tenancy::new(&placement, input, ports, &control)?),
             Backend::Cpu => None,

@@ -20,7 +20,7 @@ macro_rules! headers {
 }
 
 /// An installed `mesh` needs no checkout to build against.
-const HEADERS: [(&str, &str); 12] = headers![
+const HEADERS: [(&str, &str); 13] = headers![
     "mesh.h",
     "mesh_abi.h",
     "runtime/cpu.h",
@@ -32,7 +32,8 @@ const HEADERS: [(&str, &str); 12] = headers![
     "runtime/loop.h",
     "runtime/platform.h",
     "runtime/port.h",
-    "runtime/ptx.h"
+    "runtime/ptx.h",
+    "runtime/records.h"
 ];
 
 #[derive(clap::Args)]

@@ -14,7 +14,8 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
 use super::control::Control;
-use super::job::{Addresses, Job, TICK, Workspace};
+use super::job::{Addresses, TICK, Workspace};
+use super::records::Job;
 use super::{Backend, Device, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
@@ -99,7 +100,7 @@ impl Berth {
             constants: plan.constants.as_ptr().expose_provenance(),
             workspace: self.memory.base().expose_provenance(),
             output: edition.output.base().expose_provenance(),
-            control: std::ptr::from_ref(control).expose_provenance(),
+            control: control.page.base().expose_provenance(),
             mailbox: client.memory().base().expose_provenance(),
             ports: ports.iter().map(|ring| ring.memory().base().expose_provenance()).collect(),
         };

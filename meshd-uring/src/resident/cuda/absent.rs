@@ -1,8 +1,10 @@
 //! In place of the CUDA backend, where its feature is off.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 
-use super::control::ControlPage;
+use super::control::Control;
 use super::{Device, Edition, Placement, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
@@ -23,7 +25,7 @@ pub(super) fn list() -> Result<Vec<crate::control::Gpu>> {
 }
 
 impl Tenancy {
-    pub(super) fn new(_: &Placement, _: View<'_>, _: &[Ring], _: &ControlPage) -> Result<Self> {
+    pub(super) fn new(_: &Placement, _: View<'_>, _: &[Ring], _: &Arc<Control>) -> Result<Self> {
         bail!(ABSENT)
     }
 

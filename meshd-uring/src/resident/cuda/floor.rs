@@ -17,8 +17,8 @@ use anyhow::{Result, ensure};
 use super::Seat;
 use super::gpu::Gpu;
 use crate::resident::Spoiled;
-use crate::resident::control::{ControlPage, Ending};
-use crate::resident::job::Job;
+use crate::resident::control::Control;
+use crate::resident::records::{Ending, Job};
 
 /// The driver has this many queues by default, and kernels that share one may not run together.
 const MAX_PROGRAMS_ON_A_GPU: usize = 8;
@@ -35,7 +35,7 @@ pub(super) struct Floor {
 pub(super) struct Launch {
     pub seat: Arc<Seat>,
     pub job: Job,
-    pub control: ControlPage,
+    pub control: Arc<Control>,
 }
 
 impl Floor {

@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use mesh_core::mailbox::REQUEST_OFFSET;
 
-use super::control::{Control, ControlPage};
-use super::job::{Addresses, Job, TICK, Workspace};
+use super::control::Control;
+use super::job::{Addresses, TICK, Workspace};
+use super::records::{Chart, ControlWords, Job};
 use super::{Device, Edition, Placement, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
@@ -27,7 +28,7 @@ use crate::table::View;
 use floor::{Floor, Furniture, Launch};
 pub(super) use gpu::list;
 use gpu::{Buffer, Code, Mapped, argument};
-use seating::{Chart, Seating};
+use seating::Seating;
 
 /// How long after a request the host thread keeps watching without sleeping.
 const ALERT: Duration = Duration::from_micros(500);
@@ -45,7 +46,7 @@ pub(super) fn probe(ordinal: u32) -> Result<Device> {
 pub(super) struct Tenancy {
     /// The input, the control page and the ports.
     kept: Furniture<(Buffer, Mapped, Vec<Mapped>)>,
-    control: ControlPage,
+    control: Arc<Control>,
     floor: Arc<Floor>,
 }
 
@@ -76,12 +77,12 @@ impl Tenancy {
         placement: &Placement,
         input: View<'_>,
         ports: &[Ring],
-        control: &ControlPage,
+        control: &Arc<Control>,
     ) -> Result<Self> {
         let floor = Floor::of(placement.device)?;
         let kept = floor.furnish(|| {
             // SAFETY: the tenancy keeps the page, and drops it later.
-            let mapped = unsafe { Mapped::new(control.0.base(), size_of::<Control>()) }?;
+            let mapped = unsafe { Mapped::new(control.page.base(), size_of::<ControlWords>()) }?;
             // SAFETY: the caller's promise.
             let map =
                 |ring: &Ring| unsafe { Mapped::new(ring.memory().base(), ring.memory().len()) };

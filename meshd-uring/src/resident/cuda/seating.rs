@@ -7,9 +7,8 @@ use zerocopy::IntoBytes;
 
 use super::gpu::{Buffer, Code, Gpu, Kernel, argument};
 use crate::resident::Placement;
+use crate::resident::records::{Chart, NO_SEAT};
 
-/// `MESH_NO_SEAT`
-const NO_SEAT: u32 = u32::MAX;
 const WORD: usize = size_of::<u32>();
 
 /// The hardware's id of each SM, ascending. A [`Placement`] counts SMs in this order.
@@ -32,21 +31,6 @@ pub(super) fn census(gpu: &Gpu, code: &Code) -> Result<Vec<u32>> {
         gpu.sms
     );
     Ok(ids)
-}
-
-/// `mesh_seating`
-#[derive(Default)]
-#[repr(C)]
-pub(super) struct Chart {
-    first_seat: usize,
-    claims: usize,
-    seat_of_block: usize,
-    taken: usize,
-    verdict: usize,
-    barrier: usize,
-    sm_ids: u32,
-    seats_per_sm: u32,
-    seats: u32,
 }
 
 pub(super) struct Seating {

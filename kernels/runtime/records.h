@@ -1,0 +1,152 @@
+// Generated from xtask/src/records.rs by `cargo xtask ptx`. Do not edit.
+
+#define MESH_MAX_PORTS 8u // Of one program.
+#define MESH_PROGRAM_STATE 128u // Where a program's state begins, behind the loop's own.
+#define MESH_VOTE_BYTES 24u // The part in a ballot.
+#define MESH_BOARD_BYTES 256u // Room for the board.
+#define MESH_NO_SEAT 4294967295u // In place of a seat, on an SM that is not wanted or is full.
+
+// Why the loop left.
+enum {
+    MESH_RUNNING,
+    MESH_FINISHED,
+    MESH_PARKED,
+    MESH_FAILED, // A round failed.
+    MESH_OVERRAN, // A part or a result was longer than planned.
+    MESH_UNSEATED, // Its blocks did not all reach their SMs.
+    MESH_SUPERSEDED, // The group runs another edition.
+    MESH_ORPHANED, // It came to join a group of which nothing is left.
+    MESH_RESUMING, // It has come back from an eviction to find nobody with a better state.
+};
+
+// In host memory. Each word has one writer. An edition is a program's code with its settings.
+typedef struct mesh_control {
+    uint32_t park; // The runner's, from here on. Leave at the next mailbox wait.
+    uint32_t may_found; // Start from mesh_init if nobody hands over a state.
+    uint32_t ballots_wanted;
+    uint32_t outputs_wanted;
+    uint32_t may_resume; // The request whose reply may resume the group from our state.
+    uint32_t _unused;
+    uint64_t offer; // The edition that this member could go over to, or 0.
+    uint32_t ending; // The loop's, from here on. Why it left.
+    uint32_t closing; // The last output is about to overwrite any earlier one.
+    uint32_t ballots_held;
+    uint32_t outputs_made;
+    uint64_t edition; // The group's.
+    uint64_t steps;
+    uint64_t output_steps;
+    uint64_t round; // Of the latest reply.
+    uint64_t participants; // Of the latest reply.
+    uint64_t _reserved; // The first release's runner keeps a flag of its own here.
+    uint32_t seated; // On a GPU: every seat is taken.
+    uint32_t others_left; // On a GPU: the blocks that found no seat have gone.
+} mesh_control;
+MESH_ASSERT(sizeof(mesh_control) == 104);
+
+// A port.
+typedef struct mesh_ring {
+    uint8_t *memory;
+    uint32_t stride;
+    uint32_t slots;
+    uint64_t is_out;
+} mesh_ring;
+MESH_ASSERT(sizeof(mesh_ring) == 24);
+
+// Every length is a multiple of 8, and every buffer has room for a multiple of 16.
+typedef struct mesh_job {
+    const double *input;
+    uint64_t rows;
+    uint64_t columns;
+    const void *constants;
+    uint64_t operation;
+    uint64_t live;
+    uint64_t edition;
+    void *state; // Copies of the mailbox's, which a GPU reaches slowly.
+    void *part;
+    void *result;
+    uint64_t state_bytes;
+    uint64_t part_bytes;
+    uint64_t result_bytes;
+    void *scratch;
+    uint8_t *banks;
+    uint64_t bank_bytes;
+    struct mesh_board *board;
+    double *output; // In host memory, from here on.
+    mesh_control *control;
+    uint8_t *mailbox;
+    uint64_t ports;
+    mesh_ring rings[MESH_MAX_PORTS];
+} mesh_job;
+MESH_ASSERT(sizeof(mesh_job) == 360);
+
+// How a GPU's blocks find their SMs. The counters start as zeros.
+typedef struct mesh_seating {
+    const uint32_t *first_seat; // By SM id.
+    uint32_t *claims; // By SM id.
+    uint32_t *seat_of_block;
+    uint32_t *taken; // Counts the seats taken, and then the blocks that left.
+    uint32_t *verdict;
+    uint32_t *barrier;
+    uint32_t sm_ids;
+    uint32_t seats_per_sm;
+    uint32_t seats;
+} mesh_seating;
+MESH_ASSERT(sizeof(mesh_seating) == 64);
+
+// NVRTC has no offsetof.
+#ifndef __CUDACC_RTC__
+MESH_ASSERT(offsetof(mesh_control, park) == 0);
+MESH_ASSERT(offsetof(mesh_control, may_found) == 4);
+MESH_ASSERT(offsetof(mesh_control, ballots_wanted) == 8);
+MESH_ASSERT(offsetof(mesh_control, outputs_wanted) == 12);
+MESH_ASSERT(offsetof(mesh_control, may_resume) == 16);
+MESH_ASSERT(offsetof(mesh_control, _unused) == 20);
+MESH_ASSERT(offsetof(mesh_control, offer) == 24);
+MESH_ASSERT(offsetof(mesh_control, ending) == 32);
+MESH_ASSERT(offsetof(mesh_control, closing) == 36);
+MESH_ASSERT(offsetof(mesh_control, ballots_held) == 40);
+MESH_ASSERT(offsetof(mesh_control, outputs_made) == 44);
+MESH_ASSERT(offsetof(mesh_control, edition) == 48);
+MESH_ASSERT(offsetof(mesh_control, steps) == 56);
+MESH_ASSERT(offsetof(mesh_control, output_steps) == 64);
+MESH_ASSERT(offsetof(mesh_control, round) == 72);
+MESH_ASSERT(offsetof(mesh_control, participants) == 80);
+MESH_ASSERT(offsetof(mesh_control, _reserved) == 88);
+MESH_ASSERT(offsetof(mesh_control, seated) == 96);
+MESH_ASSERT(offsetof(mesh_control, others_left) == 100);
+MESH_ASSERT(offsetof(mesh_ring, memory) == 0);
+MESH_ASSERT(offsetof(mesh_ring, stride) == 8);
+MESH_ASSERT(offsetof(mesh_ring, slots) == 12);
+MESH_ASSERT(offsetof(mesh_ring, is_out) == 16);
+MESH_ASSERT(offsetof(mesh_job, input) == 0);
+MESH_ASSERT(offsetof(mesh_job, rows) == 8);
+MESH_ASSERT(offsetof(mesh_job, columns) == 16);
+MESH_ASSERT(offsetof(mesh_job, constants) == 24);
+MESH_ASSERT(offsetof(mesh_job, operation) == 32);
+MESH_ASSERT(offsetof(mesh_job, live) == 40);
+MESH_ASSERT(offsetof(mesh_job, edition) == 48);
+MESH_ASSERT(offsetof(mesh_job, state) == 56);
+MESH_ASSERT(offsetof(mesh_job, part) == 64);
+MESH_ASSERT(offsetof(mesh_job, result) == 72);
+MESH_ASSERT(offsetof(mesh_job, state_bytes) == 80);
+MESH_ASSERT(offsetof(mesh_job, part_bytes) == 88);
+MESH_ASSERT(offsetof(mesh_job, result_bytes) == 96);
+MESH_ASSERT(offsetof(mesh_job, scratch) == 104);
+MESH_ASSERT(offsetof(mesh_job, banks) == 112);
+MESH_ASSERT(offsetof(mesh_job, bank_bytes) == 120);
+MESH_ASSERT(offsetof(mesh_job, board) == 128);
+MESH_ASSERT(offsetof(mesh_job, output) == 136);
+MESH_ASSERT(offsetof(mesh_job, control) == 144);
+MESH_ASSERT(offsetof(mesh_job, mailbox) == 152);
+MESH_ASSERT(offsetof(mesh_job, ports) == 160);
+MESH_ASSERT(offsetof(mesh_job, rings) == 168);
+MESH_ASSERT(offsetof(mesh_seating, first_seat) == 0);
+MESH_ASSERT(offsetof(mesh_seating, claims) == 8);
+MESH_ASSERT(offsetof(mesh_seating, seat_of_block) == 16);
+MESH_ASSERT(offsetof(mesh_seating, taken) == 24);
+MESH_ASSERT(offsetof(mesh_seating, verdict) == 32);
+MESH_ASSERT(offsetof(mesh_seating, barrier) == 40);
+MESH_ASSERT(offsetof(mesh_seating, sm_ids) == 48);
+MESH_ASSERT(offsetof(mesh_seating, seats_per_sm) == 52);
+MESH_ASSERT(offsetof(mesh_seating, seats) == 56);
+#endif

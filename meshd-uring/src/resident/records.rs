@@ -1,0 +1,174 @@
+//! Generated from xtask/src/records.rs by `cargo xtask ptx`. Do not edit.
+
+#![cfg_attr(not(feature = "cuda"), allow(dead_code))]
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+pub(crate) const MAX_PORTS: usize = 8; // Of one program.
+pub(crate) const PROGRAM_STATE: usize = 128; // Where a program's state begins, behind the loop's own.
+pub(crate) const VOTE_BYTES: usize = 24; // The part in a ballot.
+pub(crate) const BOARD_BYTES: usize = 256; // Room for the board.
+pub(crate) const NO_SEAT: u32 = 4294967295; // In place of a seat, on an SM that is not wanted or is full.
+
+/// Why the loop left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    Finished = 1,
+    Parked = 2,
+    Failed = 3, // A round failed.
+    Overran = 4, // A part or a result was longer than planned.
+    Unseated = 5, // Its blocks did not all reach their SMs.
+    Superseded = 6, // The group runs another edition.
+    Orphaned = 7, // It came to join a group of which nothing is left.
+    Resuming = 8, // It has come back from an eviction to find nobody with a better state.
+}
+
+pub(super) const ENDINGS: [Ending; 8] = [
+    Ending::Finished,
+    Ending::Parked,
+    Ending::Failed,
+    Ending::Overran,
+    Ending::Unseated,
+    Ending::Superseded,
+    Ending::Orphaned,
+    Ending::Resuming,
+];
+
+/// `mesh_control`. In host memory. Each word has one writer. An edition is a program's code with its settings.
+#[repr(C)]
+pub(super) struct ControlWords {
+    pub park: AtomicU32, // The runner's, from here on. Leave at the next mailbox wait.
+    pub may_found: AtomicU32, // Start from mesh_init if nobody hands over a state.
+    pub ballots_wanted: AtomicU32,
+    pub outputs_wanted: AtomicU32,
+    pub may_resume: AtomicU32, // The request whose reply may resume the group from our state.
+    pub _unused: AtomicU32,
+    pub offer: AtomicU64, // The edition that this member could go over to, or 0.
+    pub ending: AtomicU32, // The loop's, from here on. Why it left.
+    pub closing: AtomicU32, // The last output is about to overwrite any earlier one.
+    pub ballots_held: AtomicU32,
+    pub outputs_made: AtomicU32,
+    pub edition: AtomicU64, // The group's.
+    pub steps: AtomicU64,
+    pub output_steps: AtomicU64,
+    pub round: AtomicU64, // Of the latest reply.
+    pub participants: AtomicU64, // Of the latest reply.
+    pub _reserved: AtomicU64, // The first release's runner keeps a flag of its own here.
+    pub seated: AtomicU32, // On a GPU: every seat is taken.
+    pub others_left: AtomicU32, // On a GPU: the blocks that found no seat have gone.
+}
+
+/// `mesh_ring`. A port.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct PortRing {
+    pub memory: usize,
+    pub stride: u32,
+    pub slots: u32,
+    pub is_out: usize,
+}
+
+/// `mesh_job`. Every length is a multiple of 8, and every buffer has room for a multiple of 16.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Job {
+    pub input: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub constants: usize,
+    pub operation: usize,
+    pub live: usize,
+    pub edition: u64,
+    pub state: usize, // Copies of the mailbox's, which a GPU reaches slowly.
+    pub part: usize,
+    pub result: usize,
+    pub state_bytes: usize,
+    pub part_bytes: usize,
+    pub result_bytes: usize,
+    pub scratch: usize,
+    pub banks: usize,
+    pub bank_bytes: usize,
+    pub board: usize,
+    pub output: usize, // In host memory, from here on.
+    pub control: usize,
+    pub mailbox: usize,
+    pub ports: usize,
+    pub rings: [PortRing; MAX_PORTS],
+}
+
+/// `mesh_seating`. How a GPU's blocks find their SMs. The counters start as zeros.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Chart {
+    pub first_seat: usize, // By SM id.
+    pub claims: usize, // By SM id.
+    pub seat_of_block: usize,
+    pub taken: usize, // Counts the seats taken, and then the blocks that left.
+    pub verdict: usize,
+    pub barrier: usize,
+    pub sm_ids: u32,
+    pub seats_per_sm: u32,
+    pub seats: u32,
+}
+
+const _: () = {
+    assert!(offset_of!(ControlWords, park) == 0);
+    assert!(offset_of!(ControlWords, may_found) == 4);
+    assert!(offset_of!(ControlWords, ballots_wanted) == 8);
+    assert!(offset_of!(ControlWords, outputs_wanted) == 12);
+    assert!(offset_of!(ControlWords, may_resume) == 16);
+    assert!(offset_of!(ControlWords, _unused) == 20);
+    assert!(offset_of!(ControlWords, offer) == 24);
+    assert!(offset_of!(ControlWords, ending) == 32);
+    assert!(offset_of!(ControlWords, closing) == 36);
+    assert!(offset_of!(ControlWords, ballots_held) == 40);
+    assert!(offset_of!(ControlWords, outputs_made) == 44);
+    assert!(offset_of!(ControlWords, edition) == 48);
+    assert!(offset_of!(ControlWords, steps) == 56);
+    assert!(offset_of!(ControlWords, output_steps) == 64);
+    assert!(offset_of!(ControlWords, round) == 72);
+    assert!(offset_of!(ControlWords, participants) == 80);
+    assert!(offset_of!(ControlWords, _reserved) == 88);
+    assert!(offset_of!(ControlWords, seated) == 96);
+    assert!(offset_of!(ControlWords, others_left) == 100);
+    assert!(size_of::<ControlWords>() == 104);
+    assert!(offset_of!(PortRing, memory) == 0);
+    assert!(offset_of!(PortRing, stride) == 8);
+    assert!(offset_of!(PortRing, slots) == 12);
+    assert!(offset_of!(PortRing, is_out) == 16);
+    assert!(size_of::<PortRing>() == 24);
+    assert!(offset_of!(Job, input) == 0);
+    assert!(offset_of!(Job, rows) == 8);
+    assert!(offset_of!(Job, columns) == 16);
+    assert!(offset_of!(Job, constants) == 24);
+    assert!(offset_of!(Job, operation) == 32);
+    assert!(offset_of!(Job, live) == 40);
+    assert!(offset_of!(Job, edition) == 48);
+    assert!(offset_of!(Job, state) == 56);
+    assert!(offset_of!(Job, part) == 64);
+    assert!(offset_of!(Job, result) == 72);
+    assert!(offset_of!(Job, state_bytes) == 80);
+    assert!(offset_of!(Job, part_bytes) == 88);
+    assert!(offset_of!(Job, result_bytes) == 96);
+    assert!(offset_of!(Job, scratch) == 104);
+    assert!(offset_of!(Job, banks) == 112);
+    assert!(offset_of!(Job, bank_bytes) == 120);
+    assert!(offset_of!(Job, board) == 128);
+    assert!(offset_of!(Job, output) == 136);
+    assert!(offset_of!(Job, control) == 144);
+    assert!(offset_of!(Job, mailbox) == 152);
+    assert!(offset_of!(Job, ports) == 160);
+    assert!(offset_of!(Job, rings) == 168);
+    assert!(size_of::<Job>() == 360);
+    assert!(offset_of!(Chart, first_seat) == 0);
+    assert!(offset_of!(Chart, claims) == 8);
+    assert!(offset_of!(Chart, seat_of_block) == 16);
+    assert!(offset_of!(Chart, taken) == 24);
+    assert!(offset_of!(Chart, verdict) == 32);
+    assert!(offset_of!(Chart, barrier) == 40);
+    assert!(offset_of!(Chart, sm_ids) == 48);
+    assert!(offset_of!(Chart, seats_per_sm) == 52);
+    assert!(offset_of!(Chart, seats) == 56);
+    assert!(size_of::<Chart>() == 64);
+};
