@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use crate::limits::MAX_FRAME;
-use crate::{MemberId, MemberSet};
+use crate::{Capabilities, MemberId, MemberSet};
 
 /// A member's place in its fleet, and the fleet's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,6 +26,8 @@ pub struct Config {
     pub max_frame: usize,
     /// This member has no bulk link, so its peers dial none and open no stream to it.
     pub rounds_only: bool,
+    /// What this member tells the others that it can do.
+    pub capabilities: Capabilities,
 }
 
 impl Config {
@@ -40,6 +42,7 @@ impl Config {
             profile: Profile::default(),
             max_frame: MAX_FRAME,
             rounds_only: false,
+            capabilities: Capabilities::NONE,
         }
     }
 

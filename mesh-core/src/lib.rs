@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(test), no_std)]
 
+mod capabilities;
 mod clocks;
 mod config;
 mod event;
@@ -25,6 +26,7 @@ pub mod secure;
 pub mod status;
 mod wire;
 
+pub use capabilities::Capabilities;
 pub use config::{Config, Profile, Quorum};
 pub use event::{Event, Loss};
 pub use groups::{

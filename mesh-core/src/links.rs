@@ -3,8 +3,8 @@
 use core::time::Duration;
 
 use crate::wire::{self, Beat, Echo, Frame};
+use crate::{Capabilities, Profile, Refusal};
 use crate::{Config, Event, Incarnation, Instant, Join, Loss, MemberId, MemberSet};
-use crate::{Profile, Refusal};
 
 const BEATS_PER_DEAD_TIME: u32 = 10;
 /// Heartbeats grow with the square of a fleet, so past this size they come half as often.
@@ -20,6 +20,7 @@ pub(crate) struct Peer {
     pub profile: Profile,
     pub beat: Beat,
     pub max_frame: usize,
+    pub capabilities: Capabilities,
     dead_time: Duration,
     last_heard: Instant,
 }
@@ -47,8 +48,9 @@ pub(crate) struct Links<const MEMBERS: usize> {
 impl<const MEMBERS: usize> Links<MEMBERS> {
     pub(crate) fn new(config: Config, incarnation: Incarnation, now: Instant) -> Self {
         let mut peers = [Peer::default(); MEMBERS];
-        let Config { profile, dead_time, .. } = config;
-        peers[config.id.index()] = Peer { incarnation, profile, dead_time, ..Peer::default() };
+        let Config { profile, capabilities, dead_time, .. } = config;
+        peers[config.id.index()] =
+            Peer { incarnation, profile, capabilities, dead_time, ..Peer::default() };
         Self {
             config,
             peers,
@@ -118,13 +120,19 @@ impl<const MEMBERS: usize> Links<MEMBERS> {
 
     /// Takes a vetted peer in, and says whether it is a new incarnation.
     pub(crate) fn admit(&mut self, now: Instant, join: &Join) -> bool {
-        let Config { id: member, profile, dead_time, max_frame, .. } = join.config;
+        let Config { id: member, profile, dead_time, max_frame, capabilities, .. } = join.config;
         let is_new = self.peer(member).incarnation != join.incarnation;
         if is_new {
             self.lose(now, member, Loss::Restarted);
             let incarnation = join.incarnation;
-            self.peers[member.index()] =
-                Peer { incarnation, profile, dead_time, max_frame, ..Peer::default() };
+            self.peers[member.index()] = Peer {
+                incarnation,
+                profile,
+                dead_time,
+                max_frame,
+                capabilities,
+                ..Peer::default()
+            };
         }
         self.gone.take(member);
         self.echoes_due.take(member);

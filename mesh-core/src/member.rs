@@ -12,9 +12,9 @@ use crate::limits::{MAX_FRAME, MAX_GROUPS, MAX_MEMBERS, MIN_FRAME};
 use crate::links::Links;
 use crate::membership::{Change, Membership};
 use crate::wire::{DATA_HEAD_ROOM, Echo, Frame};
+use crate::{Capabilities, Transmit, ViewId};
 use crate::{Config, Event, GroupId, GroupSpec, Incarnation, Instant, Join, JoinError, Loss};
 use crate::{Malformed, MemberId, MemberSet, Notice, Operation, PublishError, Refusal};
-use crate::{Transmit, ViewId};
 
 /// A member of a roster of up to `MEMBERS`, in up to `GROUPS` groups whose memory is an `M` each.
 ///
@@ -117,6 +117,17 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     /// The incarnation of `member` that last had a link.
     pub fn incarnation(&self, member: MemberId) -> Incarnation {
         self.links.peer(member).incarnation
+    }
+
+    /// What `member` announced when it last linked, which is nothing if it never has.
+    pub fn capabilities(&self, member: MemberId) -> Capabilities {
+        self.links.peer(member).capabilities
+    }
+
+    /// The members of the roster whose [`capabilities`](Self::capabilities) cover `wanted`. A set
+    /// of members may use the feature if this covers the set, and the rest of it must upgrade.
+    pub fn members_with(&self, wanted: Capabilities) -> MemberSet {
+        self.config().roster().filter(|member| self.capabilities(member).covers(wanted))
     }
 
     /// Takes one whole frame from the link to `from`.

@@ -5,7 +5,7 @@ use core::time::Duration;
 use super::codec::{Codec, Reader};
 use super::{Head, JOIN, Malformed, Transmit, VERSION, split};
 use crate::limits::MAX_MEMBERS;
-use crate::{Config, Incarnation, MemberId, MemberSet, Profile, Quorum};
+use crate::{Capabilities, Config, Incarnation, MemberId, MemberSet, Profile, Quorum};
 
 /// A member's introduction of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +93,7 @@ impl Codec for Join {
         self.refusal.map_or(0, |refusal| refusal as u8).put(head);
         self.config.max_frame.put(head);
         self.config.rounds_only.put(head);
+        self.config.capabilities.bits().put(head);
     }
 
     fn take(reader: &mut Reader<'_>) -> Option<Self> {
@@ -121,6 +122,7 @@ impl Codec for Join {
             config.max_frame = max_frame;
         }
         config.rounds_only = reader.take()?;
+        config.capabilities = Capabilities::from_bits(reader.take()?);
         Some(Self { config, version, incarnation, to, refusal })
     }
 }

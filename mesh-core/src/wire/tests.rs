@@ -6,8 +6,8 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::limits::{MAX_FRAME, MAX_MEMBERS, MIN_FRAME};
 use crate::status::{BACKEND_CPU, BACKEND_CUDA, pad};
+use crate::{Capabilities, Instant, Round, RoundError, ViewId};
 use crate::{Config, ElementType, Epoch, Incarnation, MemberId, Operation, Quorum, Reduction};
-use crate::{Instant, Round, RoundError, ViewId};
 
 const ROSTER: MemberSet = MemberSet::first(3);
 
@@ -119,6 +119,18 @@ fn join_begins_with_eight_words_and_without_the_eighth_means_cuda() {
     let short = Join::parse(&framed(JOIN, &words[..28], &[])).unwrap();
     assert_eq!((short.config.profile.backend, short.config.profile.cc), (BACKEND_CUDA, 90));
     assert_eq!((short.config.max_frame, short.config.rounds_only), (MAX_FRAME, false));
+}
+
+#[test]
+fn join_ends_with_the_capabilities_and_without_them_means_none() {
+    let mut able = join();
+    able.config.capabilities = Capabilities::from_bits(1 << 63 | 2);
+    let head = able.frame().head()[PREFIX_LEN..].to_vec();
+    let (released, capabilities) = head.split_at(151);
+    assert_eq!(capabilities[..8], [2, 0, 0, 0, 0, 0, 0, 0x80]);
+    assert_eq!(Join::parse(&framed(JOIN, &[&head[..], b"tail"].concat(), &[])), Ok(able));
+    let short = Join::parse(&framed(JOIN, released, &[])).unwrap();
+    assert_eq!(short.config.capabilities, Capabilities::NONE);
 }
 
 #[test]
