@@ -36,6 +36,8 @@ pub mod decoders;
 mod error;
 #[cfg(feature = "commands")]
 mod feeder;
+#[cfg(all(feature = "commands", test))]
+mod golden;
 #[doc(hidden)]
 pub mod harness;
 mod hosts;

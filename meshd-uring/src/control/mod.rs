@@ -73,3 +73,39 @@ pub(crate) enum Presence {
     Absent,
     Retired,
 }
+
+#[cfg(feature = "commands")]
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden;
+
+    golden::check(
+        "control.txt",
+        &[
+            ("request", golden::message::<Request>),
+            ("status", golden::message::<Status>),
+            ("counts, within a status", golden::message::<crate::port::Counts>),
+            ("events", golden::message::<Vec<Event>>),
+            ("recorder", golden::message::<crate::timeline::Label>),
+            ("stock", golden::message::<Stock>),
+            ("grant", golden::message::<Option<Grant>>),
+            ("lease", golden::message::<crate::resident::Placement>),
+            ("presence", golden::message::<Presence>),
+        ],
+    );
+}
+
+#[cfg(feature = "commands")]
+#[test]
+fn the_probes_messages_are_as_released() {
+    use crate::golden;
+    use crate::resident::{Backend, Device};
+
+    golden::check(
+        "probe.txt",
+        &[
+            ("question", golden::message::<(Option<Backend>, u32)>),
+            ("answer", golden::message::<Result<(Device, Vec<Gpu>), String>>),
+        ],
+    );
+}

@@ -133,3 +133,26 @@ impl Queue {
         }
     }
 }
+
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden;
+    use crate::queue::door;
+
+    golden::check(
+        "queue.txt",
+        &[
+            ("first message to a feeder", golden::message::<door::Knock>),
+            ("admission", golden::message::<door::Admission>),
+            ("request of a long-lived worker", golden::message::<door::Errand>),
+            ("question to a feeder", golden::message::<asks::Ask>),
+            ("recipe, stored in queue.db", golden::message::<recipe::Recipe>),
+            ("app", golden::message::<asks::AppView>),
+            ("batch", golden::message::<asks::BatchView>),
+            ("task", golden::message::<asks::TaskView>),
+            ("piece of output", golden::message::<asks::Piece>),
+            ("order to a foreman", golden::message::<foreman::protocol::Order>),
+            ("report of a foreman", golden::message::<foreman::protocol::Report>),
+        ],
+    );
+}

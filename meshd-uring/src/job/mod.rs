@@ -16,3 +16,19 @@ pub(crate) fn list_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
     let ranks: Vec<_> = ranks.into_iter().map(|rank| rank.0).collect();
     format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, crate::user_text::ranges(&ranks))
 }
+
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden;
+
+    golden::check(
+        "jobs.txt",
+        &[
+            ("order to a shepherd", golden::message::<protocol::Order>),
+            ("report of a shepherd", golden::message::<protocol::Report>),
+            ("survey", golden::message::<folder::Survey>),
+            ("record, also stored as record.json", golden::message::<record::Record>),
+            ("piece of a log", golden::message::<Option<(crate::site::Stream, usize)>>),
+        ],
+    );
+}

@@ -203,3 +203,16 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
     fs::rename(part, list)?;
     Ok(copy.into())
 }
+
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden;
+
+    golden::check(
+        "sync.txt",
+        &[(
+            "entry, also stored in the list of a copy",
+            golden::message::<Option<(OsString, Kind)>>,
+        )],
+    );
+}

@@ -199,3 +199,19 @@ impl Errand {
         patiently(|| self.daemon.lease(sms))
     }
 }
+
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden;
+
+    golden::check(
+        "workers.txt",
+        &[
+            ("task", golden::message::<Task>),
+            ("glance", golden::message::<glance::Glance>),
+            ("recording", golden::message::<Option<Recording>>),
+            ("start of a benchmark", golden::message::<bench::Start>),
+            ("report of a benchmark", golden::message::<bench::Report>),
+        ],
+    );
+}

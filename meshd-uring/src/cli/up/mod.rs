@@ -243,3 +243,18 @@ impl Rise<'_> {
         Ok(())
     }
 }
+
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden;
+
+    golden::check(
+        "up.txt",
+        &[
+            ("order to an agent", golden::message::<agent::Order>),
+            ("running daemon", golden::message::<Option<Running>>),
+            ("losses of other members", golden::message::<Vec<Losses>>),
+            ("record, stored beside a daemon", golden::message::<Record>),
+        ],
+    );
+}

@@ -144,3 +144,25 @@ pub(crate) fn write_values(mut to: impl Write, table: &Table) -> io::Result<()> 
 fn service_name(group: &str) -> String {
     format!("program {group}")
 }
+
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden;
+
+    golden::check(
+        "programs.txt",
+        &[
+            ("recipe", golden::message::<Recipe>),
+            ("target of a build", golden::message::<crate::resident::Target>),
+            ("start", golden::message::<Start>),
+            ("lasting", golden::message::<Lasting>),
+            ("report of a keeper", golden::message::<Report>),
+            ("question to a keeper", golden::message::<Ask>),
+            ("summary", golden::message::<Summary>),
+            ("output", golden::message::<(u64, Shape)>),
+            ("first message to a runner", golden::message::<runner::Hire>),
+            ("order to a runner", golden::message::<runner::Order>),
+            ("report of a runner", golden::message::<runner::Word>),
+        ],
+    );
+}
