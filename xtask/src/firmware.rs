@@ -1,6 +1,6 @@
 //! `cargo xtask firmware`: the core on hosts with no operating system, or with nothing but sockets.
 
-mod fleet;
+pub(crate) mod fleet;
 mod header;
 mod tally;
 
@@ -12,35 +12,40 @@ use anyhow::{Context, Result};
 use crate::root;
 use crate::shell::{self, cargo, limited};
 
-const BARE_METAL: &str = "thumbv7em-none-eabihf";
-const WORKSPACE: &str = "mesh-core/firmware";
+pub(crate) const BARE_METAL: &str = "thumbv7em-none-eabihf";
+pub(crate) const WORKSPACE: &str = "mesh-core/firmware";
 
 /// Where the programs of a check are.
-struct Builds {
+pub(crate) struct Builds {
     /// The main workspace's, for development.
-    daemons: PathBuf,
-    /// The firmware workspace's target directory.
-    firmware: PathBuf,
+    pub daemons: PathBuf,
+    /// The firmware workspace.
+    pub source: PathBuf,
+    /// Its target directory.
+    pub firmware: PathBuf,
+    /// The folder there with the programs for this machine.
+    pub hosted_profile: &'static str,
 }
 
 impl Builds {
-    fn locate() -> Result<Self> {
+    pub(crate) fn locate() -> Result<Self> {
         let daemons =
             std::env::current_exe()?.parent().context("xtask is in no directory")?.to_owned();
-        Ok(Self { firmware: daemons.with_file_name("firmware"), daemons })
+        let firmware = daemons.with_file_name("firmware");
+        Ok(Self { daemons, source: root().join(WORKSPACE), firmware, hosted_profile: "release" })
     }
 
     fn hosted(&self, name: &str) -> PathBuf {
-        self.firmware.join("release").join(name)
+        self.firmware.join(self.hosted_profile).join(name)
     }
 
     fn bare_metal(&self, name: &str) -> PathBuf {
         self.firmware.join(BARE_METAL).join("small").join(name)
     }
 
-    fn cargo(&self, arguments: &str) -> Command {
+    pub(crate) fn cargo(&self, arguments: &str) -> Command {
         let mut command = cargo();
-        command.current_dir(root().join(WORKSPACE)).env("CARGO_TARGET_DIR", &self.firmware);
+        command.current_dir(&self.source).env("CARGO_TARGET_DIR", &self.firmware);
         command.args(arguments.split(' '));
         command
     }
@@ -84,13 +89,13 @@ fn lint(builds: &Builds) -> Result<()> {
     shell::run(cargo().args(doc.split(' ')).env("RUSTDOCFLAGS", "-D warnings"))
 }
 
-fn for_bare_metal(cargo: &mut Command) -> &mut Command {
+pub(crate) fn for_bare_metal(cargo: &mut Command) -> &mut Command {
     shell::for_target(cargo, BARE_METAL, "core")
 }
 
-fn compile_c(builds: &Builds, source: &str, name: &str) -> Result<()> {
+pub(crate) fn compile_c(builds: &Builds, source: &str, name: &str) -> Result<()> {
     let mut cc = limited(120, "cc");
-    cc.current_dir(root().join(WORKSPACE).join("c"));
+    cc.current_dir(builds.source.join("c"));
     cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-Iinclude", source]);
     shell::run(cc.arg(builds.hosted("libmesh_core.a")).arg("-o").arg(builds.hosted(name)))
 }

@@ -62,6 +62,10 @@ pub(crate) fn provide(
     make: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
     let place = root().join("target").join(name);
+    // Steps that run side by side may both want it.
+    fs::create_dir_all(root().join("target"))?;
+    let lock = fs::File::create(place.with_extension("lock"))?;
+    lock.lock()?;
     // Scripts hold their environment's path, so a copy of one is no good.
     let (receipt, wanted) = (place.join("receipt"), format!("{place:?} {packages:?}"));
     if fs::read_to_string(&receipt).is_ok_and(|there| there == wanted) {

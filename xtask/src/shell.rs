@@ -8,8 +8,12 @@ use anyhow::{Context, Result, ensure};
 
 pub(crate) fn cargo() -> Command {
     let mut command = Command::new(env!("CARGO"));
-    command.current_dir(crate::root());
-    // What cargo told us of our own package would make some build scripts run again.
+    forget_our_package(&mut command).current_dir(crate::root());
+    command
+}
+
+/// What cargo told us of our own package would make some build scripts run again.
+pub(crate) fn forget_our_package(command: &mut Command) -> &mut Command {
     for (name, _) in std::env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]
             .iter()

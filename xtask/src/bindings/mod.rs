@@ -5,7 +5,7 @@ pub(crate) mod headers;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
@@ -41,7 +41,7 @@ pub(crate) fn build(arguments: &[&str], file: &str) -> Result<PathBuf> {
     build_with(cargo().args(arguments), file)
 }
 
-pub(crate) fn build_with(command: &mut std::process::Command, file: &str) -> Result<PathBuf> {
+pub(crate) fn build_with(command: &mut Command, file: &str) -> Result<PathBuf> {
     command.args(["--locked", "--message-format=json-render-diagnostics"]);
     let messages = shell::read(command.stderr(Stdio::inherit()))?;
     let messages = serde_json::Deserializer::from_str(&messages).into_iter::<serde_json::Value>();
@@ -56,18 +56,21 @@ pub(crate) fn build_with(command: &mut std::process::Command, file: &str) -> Res
         .into())
 }
 
+/// The command that builds the wheel of the checkout at `source` into `wheels`.
+pub(crate) fn maturin(source: &Path, profile: Profile, wheels: &Path) -> Command {
+    let mut maturin = limited(1800, python::program("maturin"));
+    // Its cargo must see what ours does, or each would build some crates again after the other.
+    shell::forget_our_package(&mut maturin).current_dir(source.join("meshd-uring/python"));
+    maturin.args(["build", "--locked", profile.flag(), "--out"]).arg(wheels);
+    maturin
+}
+
 /// Builds the wheel, and installs it in the environment that has PyTorch and in the plain one.
 pub(crate) fn install_wheel(profile: Profile) -> Result<()> {
     python::install()?;
     python::install_torch()?;
     let wheels = tempfile::tempdir()?;
-    let mut maturin = limited(1800, python::program("maturin"));
-    // Its cargo must see what ours does, or each would build some crates again after the other.
-    for (name, _) in cargo().get_envs() {
-        maturin.env_remove(name);
-    }
-    maturin.args(["build", "--locked", profile.flag(), "--out"]).arg(wheels.path());
-    shell::run(maturin.current_dir(root().join("meshd-uring/python")))?;
+    shell::run(&mut maturin(root(), profile, wheels.path()))?;
     let wheel = fs::read_dir(&wheels)?.next().context("maturin made no wheel")??.path();
     [python::program("python"), python::with_torch()].iter().try_for_each(|interpreter| {
         shell::run(

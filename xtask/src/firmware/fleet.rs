@@ -1,16 +1,13 @@
 //! A fleet of eight on loopback: six daemons, the example on blocking sockets, and the board.
 
 use std::fs::{self, File};
-use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::{MemberId, MemberSet};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::{Builds, tally};
-use crate::rack::{Process, Rack, eventually};
+use crate::rack::{Process, Rack, eventually, reserve_port};
 use crate::{root, shell};
 
 const DAEMONS: usize = 6;
@@ -30,7 +27,7 @@ struct Fleet<'a> {
 }
 
 /// Returns the bytes of RAM that the board used.
-pub(super) fn check(builds: &Builds) -> Result<usize> {
+pub(crate) fn check(builds: &Builds) -> Result<usize> {
     let ports = (0..SIZE).map(|_| reserve_port()).collect::<Result<Vec<_>>>()?;
     let addresses: Vec<_> = ports.iter().map(|(_, address)| address.to_string()).collect();
     let role = |id| if id < DAEMONS { "member" } else { "nonvoter" };
@@ -40,16 +37,6 @@ pub(super) fn check(builds: &Builds) -> Result<usize> {
     let mut fleet =
         Fleet { builds, addresses, participants: Default::default(), bridge: None, rack };
     fleet.exercise().with_context(|| format!("the logs end:\n{}", fleet.rack.logs()))
-}
-
-/// While the socket is bound the port stays ours, yet a member can listen on it.
-fn reserve_port() -> Result<(OwnedFd, SocketAddr)> {
-    let socket =
-        net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    net::bind(&socket, &SocketAddr::from(([127, 0, 0, 1], 0)))?;
-    net::sockopt::set_socket_reuseaddr(&socket, true)?;
-    let address = net::getsockname(&socket)?.try_into()?;
-    Ok((socket, address))
 }
 
 impl Fleet<'_> {

@@ -4,6 +4,8 @@ mod ledger;
 mod network;
 
 use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -13,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
 use mesh_core::status::{Header, MEMBERS_OFFSET, MemberRecord};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use tempfile::TempDir;
 use zerocopy::{FromZeros, IntoBytes};
@@ -85,6 +88,16 @@ pub(crate) fn eventually<T>(
 pub(crate) fn monotonic_ns() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     (now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned()
+}
+
+/// While the socket is bound the port stays ours, yet a member can listen on it.
+pub(crate) fn reserve_port() -> Result<(OwnedFd, SocketAddr)> {
+    let socket =
+        net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    net::bind(&socket, &SocketAddr::from(([127, 0, 0, 1], 0)))?;
+    net::sockopt::set_socket_reuseaddr(&socket, true)?;
+    let address = net::getsockname(&socket)?.try_into()?;
+    Ok((socket, address))
 }
 
 pub(crate) struct Rack {
@@ -160,8 +173,13 @@ impl Rack {
 
     /// In place of any daemon that the member has.
     pub(crate) fn start(&mut self, id: usize) -> Result<()> {
+        self.start_from(&self.programs.clone(), id)
+    }
+
+    /// As [`start`](Self::start), with the daemon of another build.
+    pub(crate) fn start_from(&mut self, programs: &Path, id: usize) -> Result<()> {
         self.daemons[id] = None;
-        let program = self.programs.join("meshd-uring");
+        let program = programs.join("meshd-uring");
         let mut daemon = if self.network.is_some() {
             Network::inside(id, program)
         } else {
@@ -180,7 +198,12 @@ impl Rack {
 
     /// `mesh`, talking to that member.
     pub(crate) fn mesh(&self, id: usize, arguments: &str) -> Command {
-        let mut command = limited(300, self.programs.join("mesh"));
+        self.mesh_from(&self.programs, id, arguments)
+    }
+
+    /// As [`mesh`](Self::mesh), with that of another build.
+    pub(crate) fn mesh_from(&self, programs: &Path, id: usize, arguments: &str) -> Command {
+        let mut command = limited(300, programs.join("mesh"));
         command.arg("--dir").arg(self.path(id)).args(arguments.split_whitespace());
         command
     }
