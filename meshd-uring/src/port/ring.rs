@@ -95,10 +95,15 @@ impl Ring {
         self.written().load(Acquire).wrapping_sub(consumed)
     }
 
+    /// The cursor that follows is loaded first, or it could pass our copy of the one that leads.
+    fn unsettled(&self) -> u32 {
+        let settled = self.settled().load(Acquire);
+        self.written().load(Acquire).wrapping_sub(settled)
+    }
+
     pub(crate) fn counts(&self) -> Counts {
         // What is not stable at the close never will be.
-        let unsettled = || self.written().load(Acquire).wrapping_sub(self.settled().load(Acquire));
-        let stranded = if self.is_closed() { unsettled() } else { 0 };
+        let stranded = if self.is_closed() { self.unsettled() } else { 0 };
         Counts {
             unread: self.unread().saturating_sub(stranded).into(),
             offered: self.counter(offset_of!(Progress, offered)).load(Relaxed),
@@ -182,5 +187,20 @@ mod tests {
         let counts =
             Counts { offered: RECORDS, overruns: gaps + RECORDS - next, voided: 0, unread: 0 };
         assert_eq!(reader.counts(), counts);
+    }
+
+    #[test]
+    fn a_writer_that_has_yet_to_see_the_close_makes_no_count_wrap() {
+        const RECORDS: usize = 1 << 17;
+        let (writer, file) = Ring::create(Shape::new(8).with_slots(RECORDS)).unwrap();
+        let reader = Ring::map(&file).unwrap();
+        reader.close();
+        std::thread::scope(|scope| {
+            let writing = scope.spawn(|| (0..RECORDS).all(|_| writer.write(0, &[0; 8])));
+            while !writing.is_finished() {
+                let counts = reader.counts();
+                assert!(counts.voided <= RECORDS as u64, "{counts:?}");
+            }
+        });
     }
 }
