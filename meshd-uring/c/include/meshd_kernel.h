@@ -46,6 +46,53 @@ MESHD_DEVICE_ void meshd_release_(void *mailbox, size_t offset, uint32_t value) 
 #endif
 }
 
+// What the reply that is there says. All reads come before any use, so a GPU waits for them once.
+MESHD_DEVICE_ meshd_code meshd_read_reply_(void *mailbox, meshd_outcome *outcome) {
+    uint32_t kind = MESHD_FIELD_(mailbox, volatile uint32_t, MESHD_REPLY_KIND);
+    uint64_t culprits = MESHD_FIELD_(mailbox, volatile uint64_t, MESHD_REPLY_CULPRITS);
+    uint32_t operation = 0;
+    uint64_t round = 0, epoch = 0, participants = 0, result = 0, len = 0;
+    if (outcome) {
+        operation = MESHD_FIELD_(mailbox, volatile uint32_t, MESHD_REQUEST_OPERATION);
+        round = MESHD_FIELD_(mailbox, volatile uint64_t, MESHD_REPLY_ROUND);
+        epoch = MESHD_FIELD_(mailbox, volatile uint64_t, MESHD_REPLY_EPOCH);
+        participants = MESHD_FIELD_(mailbox, volatile uint64_t, MESHD_REPLY_PARTICIPANTS);
+        result = MESHD_FIELD_(mailbox, volatile uint64_t, MESHD_HEADER_RESULT_OFFSET);
+        len = MESHD_FIELD_(mailbox, volatile uint64_t, MESHD_REPLY_LEN);
+    }
+    switch (kind) {
+    case MESHD_KIND_RESULT:
+        // A part that was skipped would not have matched.
+        if (culprits) return MESHD_ROUND_FAILED;
+        break;
+    case MESHD_KIND_EVICTED: return MESHD_EVICTED;
+    case MESHD_KIND_MISMATCH:
+    case MESHD_KIND_EMPTY:
+    case MESHD_KIND_ROOT_LOST:
+    case MESHD_KIND_TOO_LARGE: return MESHD_ROUND_FAILED;
+    default: return MESHD_INVALID;
+    }
+    if (outcome) {
+        const uint32_t *lengths = &MESHD_FIELD_(mailbox, uint32_t, MESHD_LENGTHS);
+        outcome->round = round;
+        outcome->epoch = epoch;
+        outcome->participants = participants;
+        outcome->bytes = (char *)mailbox + result;
+        outcome->len = len;
+        outcome->lengths = operation == MESHD_ALL_GATHER ? lengths : NULL;
+    }
+    return MESHD_OK;
+}
+
+// MESHD_TIMED_OUT while request number `requested` is in flight.
+MESHD_DEVICE_ meshd_code meshd_poll_(void *mailbox, uint32_t requested, bool checks_daemon,
+                                     meshd_outcome *outcome) {
+    if (meshd_acquire_(mailbox, MESHD_REPLY_SEQUENCE) == requested) {
+        return meshd_read_reply_(mailbox, outcome);
+    }
+    return checks_daemon && meshd_acquire_(mailbox, MESHD_DAEMON_LOST) ? MESHD_NO_DAEMON : MESHD_TIMED_OUT;
+}
+
 // As meshd_id.
 MESHD_DEVICE_ uint32_t meshd_kernel_id(void *mailbox) {
     return MESHD_FIELD_(mailbox, uint32_t, MESHD_HEADER_MEMBER);
@@ -64,33 +111,7 @@ MESHD_DEVICE_ void *meshd_kernel_state(void *mailbox) {
 // How the latest round stands, with no wait: MESHD_TIMED_OUT while it is in flight, and otherwise
 // as meshd_kernel_wait. A kernel that must be able to give up polls this.
 MESHD_DEVICE_ meshd_code meshd_kernel_poll(void *mailbox, meshd_outcome *outcome) {
-    uint32_t requested = MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_SEQUENCE);
-    if (meshd_acquire_(mailbox, MESHD_REPLY_SEQUENCE) != requested) {
-        return meshd_acquire_(mailbox, MESHD_DAEMON_LOST) ? MESHD_NO_DAEMON : MESHD_TIMED_OUT;
-    }
-    switch (MESHD_FIELD_(mailbox, uint32_t, MESHD_REPLY_KIND)) {
-    case MESHD_KIND_RESULT:
-        // A part that was skipped would not have matched.
-        if (MESHD_FIELD_(mailbox, uint64_t, MESHD_REPLY_CULPRITS)) return MESHD_ROUND_FAILED;
-        break;
-    case MESHD_KIND_EVICTED: return MESHD_EVICTED;
-    case MESHD_KIND_MISMATCH:
-    case MESHD_KIND_EMPTY:
-    case MESHD_KIND_ROOT_LOST:
-    case MESHD_KIND_TOO_LARGE: return MESHD_ROUND_FAILED;
-    default: return MESHD_INVALID;
-    }
-    if (outcome) {
-        uint32_t operation = MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_OPERATION);
-        const uint32_t *lengths = &MESHD_FIELD_(mailbox, uint32_t, MESHD_LENGTHS);
-        outcome->round = MESHD_FIELD_(mailbox, uint64_t, MESHD_REPLY_ROUND);
-        outcome->epoch = MESHD_FIELD_(mailbox, uint64_t, MESHD_REPLY_EPOCH);
-        outcome->participants = MESHD_FIELD_(mailbox, uint64_t, MESHD_REPLY_PARTICIPANTS);
-        outcome->bytes = MESHD_REGION_(mailbox, MESHD_HEADER_RESULT_OFFSET);
-        outcome->len = MESHD_FIELD_(mailbox, uint64_t, MESHD_REPLY_LEN);
-        outcome->lengths = operation == MESHD_ALL_GATHER ? lengths : NULL;
-    }
-    return MESHD_OK;
+    return meshd_poll_(mailbox, MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_SEQUENCE), true, outcome);
 }
 
 // As meshd_await_start, with no wait: whether the next round has started.
@@ -103,23 +124,27 @@ MESHD_DEVICE_ bool meshd_kernel_has_started(void *mailbox) {
 // Publishes the first len bytes of meshd_kernel_part. It is MESHD_INVALID while a round is in
 // flight. A wrong operation or length shows as MESHD_INVALID in the wait, and publishes nothing.
 MESHD_DEVICE_ meshd_code meshd_kernel_start(void *mailbox, uint32_t operation, uint32_t len) {
-    meshd_code last = meshd_kernel_poll(mailbox, NULL);
+    uint32_t requested = MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_SEQUENCE);
+    meshd_code last = meshd_poll_(mailbox, requested, true, NULL);
     if (last == MESHD_TIMED_OUT) return MESHD_INVALID;
     // Only the host can enter again, and it learns of the eviction from the reply that is there.
     if (last == MESHD_EVICTED || last == MESHD_NO_DAEMON) return last;
     MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_OPERATION) = operation;
     MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_LEN) = len;
-    uint32_t sequence = MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_SEQUENCE) + 1;
-    meshd_release_(mailbox, MESHD_REQUEST_SEQUENCE, sequence);
+    meshd_release_(mailbox, MESHD_REQUEST_SEQUENCE, requested + 1);
     return MESHD_OK;
 }
 
 // Waits for the latest round, and fills *outcome unless that is NULL. After MESHD_EVICTED or
 // MESHD_NO_DAEMON the kernel must end, so that the host can reclaim the mailbox.
 MESHD_DEVICE_ meshd_code meshd_kernel_wait(void *mailbox, meshd_outcome *outcome) {
-    meshd_code code;
-    while ((code = meshd_kernel_poll(mailbox, outcome)) == MESHD_TIMED_OUT) MESHD_PAUSE_();
-    return code;
+    uint32_t requested = MESHD_FIELD_(mailbox, uint32_t, MESHD_REQUEST_SEQUENCE);
+    // A second read in every poll would make the reply seem later.
+    for (uint32_t polls = 1;; polls++) {
+        meshd_code code = meshd_poll_(mailbox, requested, polls % 64 == 0, outcome);
+        if (code != MESHD_TIMED_OUT) return code;
+        MESHD_PAUSE_();
+    }
 }
 
 // meshd_kernel_start, and then meshd_kernel_wait.
