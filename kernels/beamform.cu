@@ -12,6 +12,8 @@
 #define PATIENCE_NS 50000000
 // In place of a count, from a member that has no sensors.
 #define ABSTAINS 0xffffffffu
+// The frames that a thread sums at once.
+#define TILE (MESH_CPU ? 256 : 1)
 
 // A delay between two frames is a blend of them.
 typedef struct {
@@ -37,11 +39,15 @@ typedef struct {
     uint64_t discarded;
 } part_head;
 
-// Thread 0's account of the records that were too old when they came.
+// Thread 0 writes it. On a GPU a copy of the port's slots follows, at STAGE.
 typedef struct {
+    uint32_t has_staged, staged; // the cursor past the last record in that copy
+    // The account of the records that were too old when they came.
     uint64_t is_open, seen; // seen: the sequence number past the last that was used or counted
     uint64_t discarded;     // since the last result that had our part
 } beam_scratch;
+
+#define STAGE 64
 
 MESH_FN uint64_t block_bytes(const beam_plan *plan) { return 8 + (plan->frames + 1) / 2 * 8; }
 
@@ -101,7 +107,7 @@ static void mesh_plan(mesh_planner *planner) {
     planner->part_bytes = sizeof(part_head) + plan->batch * block_bytes(plan);
     planner->result_bytes =
         mesh_count_members(plan->sensing) * planner->part_bytes + MOST_MEMBERS * sizeof(part_head);
-    planner->scratch_bytes = sizeof(beam_scratch);
+    planner->scratch_bytes = STAGE + samples.slots * ((sizeof(mesh_record) + samples.bytes + 63) / 64 * 64);
     planner->state_bytes = sizeof(beam_state);
     planner->output_rows = 1;
     planner->output_columns = 4;
@@ -113,6 +119,25 @@ MESH_FN const beam_plan *plan_of(const mesh_context *m) { return (const beam_pla
 MESH_FN void mesh_init(mesh_context *m, void *state) {}
 
 MESH_FN void mesh_share(mesh_context *m) {}
+
+// The same records, where they are quick to read. A GPU fetches each from the host once, in order,
+// rather than a sample at a time.
+MESH_FN mesh_records stage(mesh_context *m, mesh_records in) {
+    if (MESH_CPU) return in;
+    beam_scratch *own = (beam_scratch *)m->scratch;
+    mesh_records copy = in;
+    copy.ring.memory = (uint8_t *)m->scratch + STAGE - MESH_PORT_SLOTS;
+    uint32_t have = own->has_staged ? own->staged - in.first : 0;
+    if (have == in.count) return copy;
+    uint32_t chunks = in.ring.stride / sizeof(mesh_chunk);
+    MESH_FOR(m, i, (in.count - have) * chunks) {
+        uint32_t index = have + (uint32_t)i / chunks, chunk = (uint32_t)i % chunks;
+        ((mesh_chunk *)mesh_record_at(copy, index))[chunk] = ((mesh_chunk *)mesh_record_at(in, index))[chunk];
+    }
+    mesh_sync(m);
+    if (m->thread == 0) own->has_staged = true, own->staged = in.first + in.count;
+    return copy;
+}
 
 // A channel's sample `frame` frames into a record, or before it. A block that is missing is silence.
 MESH_FN float sample(const beam_plan *plan, mesh_records in, uint32_t index, int64_t frame,
@@ -146,13 +171,13 @@ MESH_FN void count_discarded(mesh_context *m, mesh_records in, uint32_t old) {
 // Frees the records that no delay reaches any more, and waits for a new one. Sets *first to it.
 MESH_FN mesh_records await_samples(mesh_context *m, uint64_t next_block, uint32_t *first) {
     const beam_plan *plan = plan_of(m);
-    mesh_records in = mesh_look(m, plan->samples, 0, 0);
+    mesh_records port = mesh_look(m, plan->samples, 0, 0), in = stage(m, port);
     uint32_t old = 0;
     while (old < in.count && mesh_record_at(in, old)->round < next_block) old++;
     count_discarded(m, in, old);
     *first = old < plan->history ? old : plan->history;
-    mesh_take(m, in, old - *first);
-    in = mesh_look(m, plan->samples, *first + 1, PATIENCE_NS);
+    mesh_take(m, port, old - *first);
+    in = stage(m, mesh_look(m, plan->samples, *first + 1, PATIENCE_NS));
     while (*first < in.count && mesh_record_at(in, *first)->round < next_block) ++*first;
     count_discarded(m, in, *first);
     return in;
@@ -192,6 +217,22 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
     return sizeof head + blocks * block_bytes(plan);
 }
 
+// Sums the frames from `first` on, TILE of them or the rest, of the parts' next blocks that have this
+// number. `beam` is in host memory, and is written once.
+MESH_FN void sum_tile(const beam_plan *plan, const char *bytes, const uint32_t *next, uint32_t parts,
+                      uint64_t number, uint32_t first, float *beam) {
+    uint32_t count = plan->frames - first < TILE ? plan->frames - first : TILE;
+    float sums[TILE];
+    // Adding a term to it gives just that term, even if that is a zero of either sign.
+    for (uint32_t i = 0; i < TILE; i++) sums[i] = -0.0f;
+    for (uint32_t part = 0; part < parts; part++) {
+        const uint64_t *block = (const uint64_t *)(bytes + next[part]);
+        if (*block != number) continue;
+        for (uint32_t i = 0; i < TILE && i < count; i++) sums[i] += ((const float *)(block + 1))[first + i];
+    }
+    for (uint32_t i = 0; i < TILE && i < count; i++) beam[first + i] = sums[i];
+}
+
 MESH_FN bool mesh_apply(mesh_context *m, void *state, const void *result, uint64_t len) {
     const beam_plan *plan = plan_of(m);
     beam_state beam = *(beam_state *)state;
@@ -223,14 +264,12 @@ MESH_FN bool mesh_apply(mesh_context *m, void *state, const void *result, uint64
             if (theirs < number) number = theirs;
         }
         if (ready < parts) break;
+        float *sums = (float *)mesh_bytes(mesh_record_at(out, made));
+        MESH_FOR(m, tile, made < out.count ? (plan->frames + TILE - 1) / TILE : 0) {
+            sum_tile(plan, bytes, next, parts, number, (uint32_t)tile * TILE, sums);
+        }
         for (uint32_t part = 0; part < parts; part++) {
-            const uint64_t *block = (const uint64_t *)(bytes + next[part]);
-            if (*block != number) continue;
-            float *sums = (float *)mesh_bytes(mesh_record_at(out, made));
-            MESH_FOR(m, frame, made < out.count ? plan->frames : 0) {
-                float term = ((const float *)(block + 1))[frame];
-                sums[frame] = summed == 0 ? term : sums[frame] + term;
-            }
+            if (*(const uint64_t *)(bytes + next[part]) != number) continue;
             next[part] += (uint32_t)block_bytes(plan);
             summed++;
         }

@@ -1,6 +1,7 @@
 // The program behind `mesh bench rounds --mode resident`. The output has a row for each round: the
-// nanoseconds from the end of mesh_contribute to the start of mesh_apply, or -1 if its result was
-// wrong. Every member publishes the same small whole numbers, which change with each round.
+// nanoseconds from the end of thread 0's mesh_contribute to the start of its mesh_apply, or -1 if
+// the result was wrong. Every member publishes the same small whole numbers, which change with each
+// round. It has no barrier of its own, so it costs what the loop costs.
 
 #include "mesh.h"
 
@@ -10,7 +11,9 @@ typedef struct {
 
 typedef struct {
     uint64_t began;
-    int64_t laps[1];
+    struct {
+        uint64_t nanoseconds, is_wrong;
+    } laps[1];
 } stopwatch;
 
 #if MESH_CPU
@@ -23,7 +26,7 @@ static void mesh_plan(mesh_planner *planner) {
     planner->operation = plan->reduces ? MESH_ALL_REDUCE(MESH_SUM, MESH_F32) : MESH_ALL_GATHER;
     planner->part_bytes = plan->floats * sizeof(float);
     planner->result_bytes = planner->part_bytes * (plan->reduces ? 1 : plan->members);
-    planner->scratch_bytes = sizeof(stopwatch) + plan->rounds * sizeof(int64_t);
+    planner->scratch_bytes = sizeof(stopwatch) + plan->rounds * 2 * sizeof(uint64_t);
     planner->output_rows = plan->rounds;
     planner->output_columns = 1;
 }
@@ -41,7 +44,6 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
     const stopwatch_plan *plan = (const stopwatch_plan *)m->constants;
     stopwatch *watch = (stopwatch *)m->scratch;
     MESH_FOR(m, i, plan->floats) ((float *)part)[i] = element(m, (uint32_t)i);
-    mesh_sync(m);
     if (m->thread == 0) watch->began = mesh_nanoseconds();
     return plan->floats * sizeof(float);
 }
@@ -49,9 +51,7 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
 MESH_FN bool mesh_apply(mesh_context *m, void *state, const void *result, uint64_t len) {
     const stopwatch_plan *plan = (const stopwatch_plan *)m->constants;
     stopwatch *watch = (stopwatch *)m->scratch;
-    int64_t *lap = watch->laps + m->steps;
-    if (m->thread == 0) *lap = (int64_t)(mesh_nanoseconds() - watch->began);
-    mesh_sync(m);
+    if (m->thread == 0) watch->laps[m->steps].nanoseconds = mesh_nanoseconds() - watch->began;
 
     uint64_t parts = plan->reduces ? 1 : plan->members;
     float scale = plan->reduces ? (float)plan->members : 1.0f;
@@ -60,12 +60,14 @@ MESH_FN bool mesh_apply(mesh_context *m, void *state, const void *result, uint64
         const float *values = (const float *)result + part * plan->floats;
         MESH_FOR(m, i, plan->floats) wrong |= values[i] != scale * element(m, (uint32_t)i);
     }
-    if (wrong) *lap = -1;
+    if (wrong) *(volatile uint64_t *)&watch->laps[m->steps].is_wrong = true;
     return m->steps + 1 < plan->rounds;
 }
 
 MESH_FN void mesh_output(mesh_context *m, const void *state, double *output) {
     const stopwatch_plan *plan = (const stopwatch_plan *)m->constants;
-    const int64_t *laps = ((const stopwatch *)m->scratch)->laps;
-    MESH_FOR(m, i, plan->rounds) output[i] = (double)laps[i];
+    const stopwatch *watch = (const stopwatch *)m->scratch;
+    MESH_FOR(m, i, plan->rounds) {
+        output[i] = watch->laps[i].is_wrong ? -1 : (double)watch->laps[i].nanoseconds;
+    }
 }

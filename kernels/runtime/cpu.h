@@ -23,6 +23,8 @@ MESH_FN void mesh_sync(mesh_context *m) {
     cpu->sync(cpu->team);
 }
 
+MESH_FN void mesh_sync_block(void) {}
+
 MESH_FN void mesh_add(int64_t *sum, int64_t term) { *sum += term; }
 
 MESH_FN uint32_t mesh_sm(void) { return (uint32_t)sched_getcpu(); }

@@ -6,18 +6,22 @@ MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence);
 MESH_FN void mesh_await_start(mesh_context *m, uint32_t sequence);
 // One pause in a wait that has lasted so long.
 MESH_FN void mesh_idle(uint64_t waited_ns);
+// A barrier among the MESH_BLOCK_THREADS threads of this block.
+MESH_FN void mesh_sync_block(void);
 MESH_FN uint32_t mesh_acquire(const uint32_t *word);
 MESH_FN void mesh_release(uint32_t *word, uint32_t value);
 
 #define MESH_FIELD(job, type, offset) (*(type *)((job)->mailbox + (offset)))
 #define MESH_WORD(job, name) (*(volatile uint64_t *)&(job)->control->name)
+// It orders nothing, so a GPU has several of these under way at once.
+#define MESH_PEEK(job, name) (*(volatile uint32_t *)&(job)->control->name)
 
 #include "port.h"
 
 // In place of a reply's kind.
-#define MESH_NO_REPLY (~(uint64_t)0)
+#define MESH_NO_REPLY 0xffffffffu
 
-MESH_FN bool mesh_is_entry(uint64_t kind) {
+MESH_FN bool mesh_is_entry(uint32_t kind) {
     return kind == MESH_KIND_ENTERED || kind == MESH_KIND_HANDED_OVER;
 }
 
@@ -48,28 +52,37 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     const mesh_job *job = m->job;
     mesh_board *board = job->board;
     mesh_control *control = job->control;
-    // A GPU's slow reads cost nothing while the round is under way.
-    board->wants_ballot = mesh_acquire(&control->ballots_wanted) != control->ballots_held;
-    board->wants_output = mesh_acquire(&control->outputs_wanted) != control->outputs_made;
-    board->unfinished = false;
     if (!mesh_await(m, request->sequence)) {
         board->kind = MESH_NO_REPLY;
         return;
     }
+    // All reads come before any write, so that a GPU waits for host memory once.
+    uint32_t ballots_wanted = MESH_PEEK(job, ballots_wanted), ballots_held = MESH_PEEK(job, ballots_held);
+    uint32_t outputs_wanted = MESH_PEEK(job, outputs_wanted), outputs_made = MESH_PEEK(job, outputs_made);
     uint32_t kind = MESH_FIELD(job, uint32_t, MESH_REPLY_KIND);
+    uint64_t round = MESH_FIELD(job, uint64_t, MESH_REPLY_ROUND);
+    uint64_t participants = MESH_FIELD(job, uint64_t, MESH_REPLY_PARTICIPANTS);
+    uint64_t len = MESH_FIELD(job, uint64_t, MESH_REPLY_LEN);
+    uint64_t start_ns = MESH_FIELD(job, uint64_t, MESH_REPLY_START_NS);
+    uint32_t operation = MESH_FIELD(job, uint32_t, MESH_REPLY_OPERATION);
+    uint32_t behind = MESH_FIELD(job, uint32_t, MESH_REPLY_BEHIND);
+
     board->kind = kind;
-    board->len = MESH_FIELD(job, uint64_t, MESH_REPLY_LEN);
-    board->participants = MESH_FIELD(job, uint64_t, MESH_REPLY_PARTICIPANTS);
-    board->round = MESH_FIELD(job, uint64_t, MESH_REPLY_ROUND);
-    board->operation = MESH_FIELD(job, uint32_t, MESH_REPLY_OPERATION);
-    board->is_early = MESH_FIELD(job, uint64_t, MESH_REPLY_START_NS) != 0;
-    board->behind = MESH_FIELD(job, uint32_t, MESH_REPLY_BEHIND);
+    board->participants = participants;
+    board->len = len;
+    board->round = round;
+    board->operation = operation;
+    board->behind = behind;
+    board->is_early = start_ns != 0;
+    board->wants_ballot = ballots_wanted != ballots_held;
+    board->wants_output = outputs_wanted != outputs_made;
+    board->unfinished = false;
     if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
     mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);
     if (kind == MESH_KIND_EVICTED) return;
 
-    MESH_WORD(job, round) = board->round;
-    MESH_WORD(job, participants) = board->participants;
+    MESH_WORD(job, round) = round;
+    MESH_WORD(job, participants) = participants;
     if (request->has_output) {
         mesh_release(&control->outputs_made, request->output);
         board->wants_output = false;

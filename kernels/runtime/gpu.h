@@ -6,6 +6,8 @@
 
 // How long blocks wait for each other before they conclude that the rest cannot start.
 #define MESH_PATIENCE_NS 2000000000u
+// A wait for the daemon reads the park flag once in so many polls.
+#define MESH_POLLS_PER_PARK 64
 
 enum { MESH_SEATING_OPEN, MESH_SEATING_FULL, MESH_SEATING_ABANDONED };
 
@@ -14,22 +16,27 @@ MESH_FN void mesh_sync(mesh_context *m) {
     __syncthreads();
     m->arrivals += m->blocks;
     if (threadIdx.x == 0 && m->blocks > 1) {
-        __threadfence();
+        mesh_fence_on_device();
         atomicAdd(m->barrier, 1u);
-        while ((int32_t)(mesh_acquire_on_device(m->barrier) - m->arrivals) < 0) {}
+        while ((int32_t)(mesh_poll_on_device(m->barrier) - m->arrivals) < 0) {}
+        mesh_fence_on_device();
     }
     __syncthreads();
 }
+
+MESH_FN void mesh_sync_block(void) { __syncthreads(); }
 
 MESH_FN void mesh_add(int64_t *sum, int64_t term) {
     if (term != 0) atomicAdd((unsigned long long *)sum, (unsigned long long)term);
 }
 
 MESH_FN bool mesh_watch(const mesh_job *job, uint32_t offset, uint32_t sequence) {
-    while (*(volatile uint32_t *)&job->control->park == 0) {
-        if (mesh_acquire(&MESH_FIELD(job, uint32_t, offset)) == sequence) return true;
+    for (uint32_t polls = 0;; polls++) {
+        uint32_t park = 0;
+        if (polls % MESH_POLLS_PER_PARK == 0) park = MESH_PEEK(job, park);
+        uint32_t seen = mesh_acquire(&MESH_FIELD(job, uint32_t, offset));
+        if (park != 0 || seen == sequence) return park == 0;
     }
-    return false;
 }
 
 MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence) {
@@ -51,22 +58,31 @@ MESH_FN uint32_t mesh_claim_seat(const mesh_seating *seating, mesh_control *cont
         if (place < seating->seats_per_sm) seat = seating->first_seat[sm] + place;
     }
     if (seat != MESH_NO_SEAT && atomicAdd(seating->taken, 1u) + 1 == seating->seats) {
-        atomicCAS(seating->verdict, MESH_SEATING_OPEN, MESH_SEATING_FULL);
+        uint32_t before = atomicCAS(seating->verdict, MESH_SEATING_OPEN, MESH_SEATING_FULL);
+        if (before == MESH_SEATING_OPEN) mesh_release(&control->seated, true);
     }
 
     uint64_t start = mesh_nanoseconds();
     uint32_t verdict;
-    while ((verdict = mesh_acquire_on_device(seating->verdict)) == MESH_SEATING_OPEN) {
+    while ((verdict = mesh_poll_on_device(seating->verdict)) == MESH_SEATING_OPEN) {
         if (mesh_nanoseconds() - start < MESH_PATIENCE_NS) continue;
         verdict = atomicCAS(seating->verdict, MESH_SEATING_OPEN, MESH_SEATING_ABANDONED);
         if (verdict == MESH_SEATING_OPEN) mesh_release(&control->ending, MESH_UNSEATED);
     }
-    return verdict == MESH_SEATING_FULL ? seat : MESH_NO_SEAT;
+    if (verdict != MESH_SEATING_FULL) return MESH_NO_SEAT;
+    if (seat == MESH_NO_SEAT && atomicAdd(seating->taken, 1u) + 1 == gridDim.x) {
+        mesh_release(&control->others_left, true);
+    }
+    return seat;
 }
 
-// A launch with no seats is a rehearsal, at which the driver sets up what this kernel needs.
+// A launch with no seats is a rehearsal, at which the driver sets up what this kernel needs. It
+// also shows the runner that this loop says when it is seated, as the first release's does not.
 MESH_KERNEL mesh_resident(mesh_job job, mesh_seating seating) {
-    if (seating.seats == 0) return;
+    if (seating.seats == 0) {
+        if (job.control && threadIdx.x == 0) mesh_release(&job.control->seated, true);
+        return;
+    }
     uint32_t *seat = &seating.seat_of_block[blockIdx.x];
     if (threadIdx.x == 0) *seat = mesh_claim_seat(&seating, job.control);
     __syncthreads();
@@ -90,7 +106,7 @@ MESH_KERNEL mesh_census(uint32_t *sm_of_block, uint32_t *arrivals) {
         sm_of_block[blockIdx.x] = mesh_sm();
         atomicAdd(arrivals, 1u);
         uint64_t start = mesh_nanoseconds();
-        while (mesh_acquire_on_device(arrivals) < gridDim.x &&
+        while (mesh_poll_on_device(arrivals) < gridDim.x &&
                mesh_nanoseconds() - start < MESH_PATIENCE_NS) {}
     }
     __syncthreads();

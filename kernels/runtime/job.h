@@ -16,8 +16,8 @@ MESH_ASSERT(sizeof(mesh_progress) <= MESH_PROGRAM_STATE);
 
 // How one member's threads tell each other things. It starts as zeros, and outlasts a park.
 typedef struct mesh_board {
-    uint64_t kind, participants, len, round; // of the latest reply
-    uint32_t operation, behind, is_early;
+    uint64_t participants, len, round; // of the latest reply
+    uint32_t kind, operation, behind, is_early;
     mesh_progress progress;           // where the state has to be read from the mailbox
     uint64_t has_share, shared_over;
     uint32_t wants_ballot, wants_output;

@@ -5,8 +5,19 @@
 //
 // A member that wants a ballot publishes the wrong operation. Everyone gets that round's error
 // alike, and votes in the next, so the other rounds carry nothing for it.
+//
+// A step has three barriers: after the reply, after mesh_apply and after mesh_contribute. Block 0
+// copies what is small on its way to or from one. What is large takes all threads, and another.
 
 #include "desk.h"
+
+// What a GPU's block moves with one instruction.
+#define MESH_SMALL_BYTES 4096
+
+// The most that a thread moves with one.
+typedef struct __attribute__((aligned(16), may_alias)) {
+    uint64_t low, high;
+} mesh_chunk;
 
 // The maximum of the votes shows whether all make the same offer.
 typedef struct {
@@ -19,7 +30,14 @@ MESH_FN int64_t *mesh_bank(const mesh_context *m, uint32_t bank) {
 }
 
 MESH_FN void mesh_copy(mesh_context *m, void *to, const void *from, uint64_t bytes) {
-    MESH_FOR(m, word, (bytes + 7) / 8) ((uint64_t *)to)[word] = ((const uint64_t *)from)[word];
+    MESH_FOR(m, i, (bytes + 15) / 16) ((mesh_chunk *)to)[i] = ((const mesh_chunk *)from)[i];
+}
+
+// For block 0 alone, and at most MESH_SMALL_BYTES.
+MESH_FN void mesh_copy_small(mesh_context *m, void *to, const void *from, uint64_t bytes) {
+    MESH_NO_UNROLL for (uint32_t i = m->thread; 16 * i < (uint32_t)bytes; i += MESH_BLOCK_THREADS) {
+        ((mesh_chunk *)to)[i] = ((const mesh_chunk *)from)[i];
+    }
 }
 
 // What a shorter state of an earlier edition lacks reads as zeros.
@@ -99,8 +117,10 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
     } else {
         progress->sharers = board->participants;
         if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
-        mesh_copy(m, job->result, result, board->len);
-        mesh_sync(m);
+        if (board->len > MESH_SMALL_BYTES) {
+            mesh_copy(m, job->result, result, board->len);
+            mesh_sync(m);
+        }
         if (mesh_apply(m, job->state, job->result, board->len)) {
             *(volatile uint32_t *)&board->unfinished = true;
         }
@@ -112,7 +132,8 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
     return MESH_RUNNING;
 }
 
-// Chooses the next round's operation, and writes the part. Returns its length.
+// Chooses the next round's operation, and makes the part. Returns its length. A vote goes straight
+// into the mailbox's `part`, and any other part into the job's.
 MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, mesh_request *request,
                               uint8_t *part) {
     const mesh_job *job = m->job;
@@ -161,10 +182,36 @@ MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
         mesh_sync(m);
     }
     request->operation = (uint32_t)job->operation;
-    uint64_t len = mesh_contribute(m, job->state, job->part);
+    return mesh_contribute(m, job->state, job->part);
+}
+
+// Copies `len` bytes of the part into the mailbox, and the state. Thread 0 may then make the request.
+MESH_FN void mesh_send(mesh_context *m, uint8_t *part, uint64_t len, uint8_t *state) {
+    const mesh_job *job = m->job;
     mesh_sync(m);
-    if (len <= job->part_bytes) mesh_copy(m, part, job->part, len);
-    return len;
+    if (len > MESH_SMALL_BYTES || job->state_bytes > MESH_SMALL_BYTES) {
+        mesh_copy(m, part, job->part, len);
+        mesh_copy(m, state, job->state, job->state_bytes);
+        mesh_sync(m);
+    } else if (m->block == 0) {
+        mesh_copy_small(m, part, job->part, len);
+        mesh_copy_small(m, state, job->state, job->state_bytes);
+        mesh_sync_block();
+    }
+}
+
+// Copies a small result out of the mailbox, once thread 0 has heard of it.
+MESH_FN void mesh_receive(mesh_context *m, const uint8_t *result) {
+    const mesh_job *job = m->job;
+    if (m->block == 0) {
+        mesh_sync_block();
+        uint32_t kind = job->board->kind;
+        uint64_t len = job->board->len;
+        if (kind == MESH_KIND_RESULT && len <= MESH_SMALL_BYTES && len <= job->result_bytes) {
+            mesh_copy_small(m, job->result, result, len);
+        }
+    }
+    mesh_sync(m);
 }
 
 // Returns why it ended.
@@ -181,8 +228,8 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
 
     for (bool is_relaunch = true;; is_relaunch = false) {
         if (m->thread == 0) mesh_hear(m, &request, (const mesh_progress *)replica, is_relaunch);
-        mesh_sync(m);
-        uint64_t kind = board->kind;
+        mesh_receive(m, result);
+        uint32_t kind = board->kind;
         if (kind == MESH_NO_REPLY) return MESH_PARKED;
         if (is_relaunch || kind == MESH_KIND_HANDED_OVER) {
             progress = board->progress;
@@ -218,8 +265,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         request.has_ballot = request.has_output = false;
         uint64_t len = kind == MESH_KIND_EVICTED ? 0 : mesh_prepare(m, &progress, &request, part);
         if (len > job->part_bytes && !progress.ballot) return MESH_OVERRAN;
-        mesh_copy(m, replica + MESH_PROGRAM_STATE, job->state, job->state_bytes);
-        mesh_sync(m);
+        mesh_send(m, part, progress.ballot ? 0 : len, replica + MESH_PROGRAM_STATE);
         if (m->thread == 0) {
             *(mesh_progress *)replica = progress;
             mesh_ask(job, &request, len);

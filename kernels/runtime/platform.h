@@ -19,12 +19,16 @@ typedef unsigned long long uint64_t;
 #define MESH_FN static __device__ __forceinline__
 #define MESH_KERNEL extern "C" __global__ __launch_bounds__(256) void
 #define MESH_UNROLL _Pragma("unroll")
+#define MESH_NO_UNROLL _Pragma("unroll 1")
+#define MESH_BLOCK_THREADS blockDim.x
 #define MESH_ASSERT(condition) static_assert(condition, #condition)
 #include "ptx.h"
 #else
 #define MESH_CPU 1
 #define MESH_FN static inline
 #define MESH_UNROLL _Pragma("GCC unroll 16")
+#define MESH_NO_UNROLL
+#define MESH_BLOCK_THREADS 1
 #define MESH_ASSERT(condition) _Static_assert(condition, #condition)
 #endif
 

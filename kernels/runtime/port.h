@@ -24,8 +24,12 @@ MESH_FN mesh_records mesh_look(mesh_context *m, uint32_t port, uint32_t least, u
     // The others may still be reading what the last call left on the board.
     mesh_sync(m);
     for (uint64_t began = 0; m->thread == 0;) {
-        uint32_t written = mesh_acquire(&MESH_PORT_FIELD(ring, uint32_t, MESH_PROGRESS_WRITTEN));
-        uint32_t read = mesh_acquire(&MESH_PORT_FIELD(ring, uint32_t, MESH_PORT_READ));
+        // Only the other end's cursor needs ordering, so a GPU reads both at once.
+        uint32_t our_place = ring.is_out ? MESH_PROGRESS_WRITTEN : MESH_PORT_READ;
+        uint32_t their_place = ring.is_out ? MESH_PORT_READ : MESH_PROGRESS_WRITTEN;
+        uint32_t ours = MESH_PORT_FIELD(ring, volatile uint32_t, our_place);
+        uint32_t theirs = mesh_acquire(&MESH_PORT_FIELD(ring, uint32_t, their_place));
+        uint32_t written = ring.is_out ? ours : theirs, read = ring.is_out ? theirs : ours;
         uint32_t unread = written - read < ring.slots ? written - read : ring.slots;
         board->first_record = ring.is_out ? written : read;
         board->records = ring.is_out ? ring.slots - unread : unread;

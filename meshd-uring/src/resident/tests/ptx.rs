@@ -49,11 +49,6 @@ fn costs_of_steps() -> Vec<Cost> {
 #[test]
 fn a_small_step_waits_for_few_reads_and_barriers() {
     with_stand_in("sound", &[], || {
-        for cost in costs_of_steps() {
-            assert!(
-                (13..=16).contains(&cost.dependent_reads) && cost.grid_barriers == 7,
-                "{cost:?}"
-            );
-        }
+        assert_eq!(costs_of_steps(), [Cost { dependent_reads: 3, grid_barriers: 3 }; 19]);
     });
 }
