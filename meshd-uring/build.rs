@@ -22,6 +22,8 @@ fn main() {
                 .opt_level(3)
                 // A fused multiply-add rounds once, so members that had one would disagree.
                 .flags(["-xc", "-ffp-contract=off", "-fno-math-errno", "-Wno-unused-parameter"])
+                // As on x86. On Arm `char` would be unsigned.
+                .flag("-fsigned-char")
                 .flags(*flags)
                 .compile(&symbol);
         }

@@ -23,7 +23,7 @@ pub(crate) struct Package {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(from = "Listed", into = "Listed")]
 pub(crate) enum Target {
     /// A shared library with the plan and the CPU backend's loop.
     Host {
@@ -31,6 +31,40 @@ pub(crate) enum Target {
         level: Level,
     },
     Ptx(GpuArch),
+    /// Machine code for one kind of GPU.
+    Cubin(GpuArch),
+}
+
+/// A target in the manifest. A cubin stands there as a host build for the processor `sm_90`, say.
+/// The first release passes over those, and would refuse a kind of target that it does not know.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Listed {
+    Host { arch: String, level: Level },
+    Ptx(GpuArch),
+}
+
+impl From<Target> for Listed {
+    fn from(target: Target) -> Self {
+        match target {
+            Target::Host { arch, level } => Self::Host { arch, level },
+            Target::Ptx(arch) => Self::Ptx(arch),
+            Target::Cubin(arch) => {
+                Self::Host { arch: format!("sm_{arch}"), level: Level::Baseline }
+            }
+        }
+    }
+}
+
+impl From<Listed> for Target {
+    fn from(listed: Listed) -> Self {
+        match listed {
+            Listed::Host { arch, level } => {
+                arch.parse().map_or(Self::Host { arch, level }, Self::Cubin)
+            }
+            Listed::Ptx(arch) => Self::Ptx(arch),
+        }
+    }
 }
 
 /// The vector instructions that a host build uses.
@@ -57,7 +91,7 @@ impl Level {
 /// As in `sm_90a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct GpuArch {
-    cc: u32,
+    pub cc: u32,
     /// `a` for just that GPU, and `f` for its family.
     suffix: Option<char>,
 }
@@ -66,7 +100,11 @@ impl GpuArch {
     /// What ptx/ is compiled for, and every GPU that mesh runs on can run.
     pub(crate) const OLDEST: Self = Self { cc: 75, suffix: None };
 
-    #[cfg(any(test, feature = "cuda"))]
+    /// What to make machine code for a GPU of `cc` as, if that would run this PTX.
+    pub(crate) fn for_gpu(self, cc: u32) -> Option<Self> {
+        self.runs_on(cc).then_some(Self { cc, ..self })
+    }
+
     pub(super) fn runs_on(self, cc: u32) -> bool {
         match self.suffix {
             None => self.cc <= cc,
@@ -161,7 +199,11 @@ mod tests {
     #[test]
     fn a_package_reads_back_and_no_damage_to_its_code_goes_unseen() {
         let host = Target::Host { arch: "x86_64".into(), level: Level::Avx2 };
-        let builds = vec![(host, vec![1; 9]), (Target::Ptx(GpuArch::OLDEST), vec![2; 5])];
+        let cubin = Target::Cubin("sm_90a".parse().unwrap());
+        let listed = r#"{"host":{"arch":"sm_90a","level":"baseline"}}"#;
+        assert_eq!(serde_json::to_string(&cubin).unwrap(), listed);
+        let ptx = Target::Ptx(GpuArch::OLDEST);
+        let builds = vec![(host, vec![1; 9]), (ptx, vec![2; 3]), (cubin, vec![3; 2])];
         let (package, mut bytes) = (Package { name: "my".into(), builds }, Vec::new());
         package.write(&mut bytes).unwrap();
         assert_eq!(Package::read(&bytes[..]).unwrap(), package);

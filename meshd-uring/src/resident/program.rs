@@ -79,6 +79,8 @@ pub(crate) struct Program {
     pub(super) cpu: CpuCode,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(super) ptx: Vec<(GpuArch, Cow<'static, str>)>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub(super) cubins: Vec<(GpuArch, Vec<u8>)>,
     /// The loader knows a library by its path, so the descriptor's number stays taken as long.
     _library: Option<(Library, File)>,
 }
@@ -89,6 +91,7 @@ impl From<&BuiltIn> for Program {
             name: built_in.name.into(),
             cpu: (built_in.cpu_builds)().pop().expect("the baseline runs everywhere"),
             ptx: vec![(GpuArch::OLDEST, built_in.ptx.into())],
+            cubins: Vec::new(),
             _library: None,
         }
     }
@@ -112,7 +115,7 @@ impl Program {
                 )
             });
         }
-        let (mut libraries, mut ptx) = (Vec::new(), Vec::new());
+        let (mut libraries, mut ptx, mut cubins) = (Vec::new(), Vec::new(), Vec::new());
         let here = std::env::consts::ARCH;
         for (target, bytes) in builds {
             match target {
@@ -120,6 +123,7 @@ impl Program {
                     libraries.push((level, bytes));
                 }
                 Target::Host { .. } => {}
+                Target::Cubin(arch) => cubins.push((*arch, bytes.clone())),
                 Target::Ptx(arch) => ptx.push((*arch, String::from_utf8(bytes.clone())?.into())),
             }
         }
@@ -140,6 +144,6 @@ impl Program {
                 Library::new(format!("/proc/self/fd/{}", file.as_raw_fd())).map_err(unloadable)?;
             (**library.get::<*const CpuCode>("mesh_program").map_err(unloadable)?, library)
         };
-        Ok(Self { name: name.clone(), cpu, ptx, _library: Some((library, file)) })
+        Ok(Self { name: name.clone(), cpu, ptx, cubins, _library: Some((library, file)) })
     }
 }

@@ -36,9 +36,12 @@ const HEADERS: [(&str, &str); 13] = headers![
     "runtime/records.h"
 ];
 
+/// Diagnostic 177 is for unused functions, and no program uses all of mesh.h.
+const NVCC_FLAGS: [&str; 4] = ["-x", "cu", "--fmad=false", "-diag-suppress=177"];
+
 #[derive(clap::Args)]
 pub(in crate::cli) struct Flags {
-    /// A GPU architecture to make PTX for [default: sm_75, which runs on every later one]
+    /// A GPU architecture to build for [default: PTX for sm_75, which runs on every later one]
     #[arg(long, value_name = "sm_XY", value_delimiter = ',')]
     pub arch: Vec<GpuArch>,
     /// A directory of headers
@@ -54,15 +57,20 @@ pub(super) struct Platforms {
     /// As in `uname -m`. A member with a GPU needs a host build too, for the plan.
     pub hosts: BTreeSet<String>,
     pub cuda: bool,
+    /// The compute capabilities to make machine code for, in case a driver is older than nvcc.
+    pub gpus: BTreeSet<u32>,
 }
 
 impl Platforms {
     /// Members that are absent count too, since they may return.
     pub(super) fn of(status: &Status) -> Self {
         let members = || status.members.iter().filter(|member| member.sms > 0);
+        let with_gpus = members().filter(|member| member.backend.as_deref() == Some("cuda"));
+        let gpus: BTreeSet<_> = with_gpus.map(|member| member.cc).collect();
         Self {
             hosts: members().map(|member| member.arch.clone()).collect(),
-            cuda: members().any(|member| member.backend.as_deref() == Some("cuda")),
+            cuda: !gpus.is_empty(),
+            gpus,
         }
     }
 }
@@ -116,7 +124,7 @@ impl Source {
         fs::create_dir(dir.path().join("runtime"))?;
         HEADERS.iter().try_for_each(|(name, text)| fs::write(dir.path().join(name), text))?;
 
-        let compile = |(index, target): (usize, Target)| -> Result<(Target, Vec<u8>)> {
+        let compile = |(index, target): (usize, Target)| -> Result<Option<(Target, Vec<u8>)>> {
             let (mut command, output) = (compiler(&target), dir.path().join(index.to_string()));
             // The builds for the CPU all have the same to say.
             if index > 0 && matches!(target, Target::Host { .. }) {
@@ -127,23 +135,30 @@ impl Source {
             command.args(includes.map(|dir| OsString::from_iter(["-I".as_ref(), dir.as_os_str()])));
             command.args(flags.define.iter().map(|definition| format!("-D{definition}")));
             command.arg("-o").arg(&output).arg(&path).arg("-lm").stdin(Stdio::null());
-            let status = command
-                .stdout(std::io::stderr())
-                .status()
-                .map_err(|error| missing(&target, &command, &error))?;
+            command.stdout(std::io::stderr());
+            // An nvcc that does not know a GPU is older than its driver, which then takes the PTX.
+            let is_optional = matches!(target, Target::Cubin(_));
+            if is_optional {
+                command.stdout(Stdio::null()).stderr(Stdio::null());
+            }
+            let status = command.status().map_err(|error| missing(&target, &command, &error))?;
+            if is_optional && !status.success() {
+                return Ok(None);
+            }
             ensure!(
                 status.success(),
                 "{path:?} does not compile; see the compiler's message above"
             );
-            Ok((target, fs::read(output)?))
+            Ok(Some((target, fs::read(output)?)))
         };
         // The first alone, so that an error in the source is shown once.
         let mut targets = targets(flags, platforms).into_iter().enumerate();
-        let mut builds = vec![compile(targets.next().context("there is nothing to build for")?)?];
+        let mut builds =
+            Vec::from_iter(compile(targets.next().context("there is nothing to build for")?)?);
         std::thread::scope(|scope| {
             let threads: Vec<_> = targets.map(|target| scope.spawn(|| compile(target))).collect();
             threads.into_iter().try_for_each(|thread| {
-                thread.join().expect("nobody panics").map(|build| builds.push(build))
+                thread.join().expect("nobody panics").map(|build| builds.extend(build))
             })
         })?;
         let bytes: usize = builds.iter().map(|(_, bytes)| bytes.len()).sum();
@@ -165,7 +180,10 @@ fn targets(flags: &Flags, platforms: &Platforms) -> Vec<Target> {
     }
     if platforms.cuda {
         let usual = flags.arch.is_empty().then_some(GpuArch::OLDEST);
-        targets.extend(flags.arch.iter().copied().chain(usual).map(Target::Ptx));
+        let ptx = || flags.arch.iter().copied().chain(usual);
+        targets.extend(ptx().map(Target::Ptx));
+        let cubin = |&cc: &u32| ptx().filter_map(|arch| arch.for_gpu(cc)).max();
+        targets.extend(platforms.gpus.iter().filter_map(cubin).map(Target::Cubin));
     }
     targets
 }
@@ -175,7 +193,7 @@ fn compiler_name(target: &Target) -> (String, String) {
     match target {
         Target::Host { arch, .. } if arch == std::env::consts::ARCH => ("CC".into(), "cc".into()),
         Target::Host { arch, .. } => (format!("CC_{arch}"), format!("{arch}-linux-gnu-gcc")),
-        Target::Ptx(_) => ("NVCC".into(), "nvcc".into()),
+        Target::Ptx(_) | Target::Cubin(_) => ("NVCC".into(), "nvcc".into()),
     }
 }
 
@@ -190,6 +208,8 @@ fn compiler(target: &Target) -> Command {
     match target {
         Target::Host { level, .. } => {
             command.args(["-xc", "-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno"]);
+            // As on x86. On Arm `char` would be unsigned.
+            command.arg("-fsigned-char");
             command.args([
                 "-shared",
                 "-fPIC",
@@ -202,10 +222,12 @@ fn compiler(target: &Target) -> Command {
                 Level::Avx512 => Some("-mavx512f"),
             })
         }
-        // Diagnostic 177 is for unused functions, and no program uses all of mesh.h.
-        Target::Ptx(arch) => command
-            .args(["-ptx", "-x", "cu", "--fmad=false", "-diag-suppress=177"])
-            .arg(format!("-arch=compute_{arch}")),
+        Target::Ptx(arch) => {
+            command.args(NVCC_FLAGS).args(["-ptx", &format!("-arch=compute_{arch}")])
+        }
+        Target::Cubin(arch) => {
+            command.args(NVCC_FLAGS).args(["-cubin", &format!("-arch=sm_{arch}")])
+        }
     };
     command
 }
@@ -213,7 +235,7 @@ fn compiler(target: &Target) -> Command {
 fn missing(target: &Target, command: &Command, error: &std::io::Error) -> anyhow::Error {
     let (purpose, variable) = match target {
         Target::Host { arch, .. } => (arch.as_str(), compiler_name(target).0),
-        Target::Ptx(_) => ("CUDA", compiler_name(target).0),
+        Target::Ptx(_) | Target::Cubin(_) => ("CUDA", compiler_name(target).0),
     };
     let cause =
         if error.kind() == ErrorKind::NotFound { "not found".into() } else { error.to_string() };

@@ -279,13 +279,14 @@ fn build(file: &Path, flags: &Flags, hosts: Vec<String>, output: Option<PathBuf>
     let platforms = Platforms {
         cuda: !flags.arch.is_empty() || compile::has_cuda_compiler(),
         hosts: hosts.into_iter().collect(),
+        gpus: flags.arch.iter().map(|arch| arch.cc).collect(),
     };
     let package: Package = source.package(flags, &platforms)?;
     table::write_file(&output, |file| Ok(package.write(file)?))?;
 
     let gpus = package.builds.iter().filter_map(|(target, _)| match target {
         resident::Target::Ptx(arch) => Some(format!("sm_{arch}")),
-        resident::Target::Host { .. } => None,
+        resident::Target::Host { .. } | resident::Target::Cubin(_) => None,
     });
     let built = platforms.hosts.iter().cloned().chain(gpus).collect::<Vec<_>>().join(", ");
     let lack = if platforms.cuda { "" } else { ", and for no GPU: there is no nvcc on the PATH" };
