@@ -93,7 +93,7 @@ pub use secure::Key;
 pub use cli::{commands, daemon_main, mesh_main};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
-pub use resident::gpu_check;
+pub use resident::{gpu_check, gpu_check_main};
 
 /// Where the `mesh` command looks for its daemon: `MESH_DIR`, or else `/dev/shm/mesh-UID`.
 pub fn default_dir() -> std::path::PathBuf {

@@ -1,40 +1,113 @@
-//! Finding a member's device in a helper process, so that the daemon never loads the CUDA driver.
+//! Finding a member's devices in a helper process, so that the daemon never loads the CUDA driver.
 
+use std::io::Write;
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
 use crate::control::{Gpu, message};
 use crate::process;
-use crate::resident::{self, Backend, Device};
+use crate::resident::{self, Backend, Device, NoGpus};
 
-/// The device for programs, and if `lists` all GPUs. With no `backend` the device is CUDA's if
-/// there is one, and otherwise the CPU.
-pub(crate) fn devices(
-    backend: Option<Backend>,
-    ordinal: u32,
-    lists: bool,
-) -> Result<(Device, Vec<Gpu>)> {
-    if backend == Some(Backend::Cpu) && !lists {
-        return Ok((resident::probe(backend, ordinal)?, Vec::new()));
+/// How long to wait for a driver that is still starting. `mesh up` gives a daemon a minute.
+pub(crate) const DRIVER_START: Duration = Duration::from_secs(45);
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Every visible GPU, and for each that was examined whether programs can run on it.
+type Found = Result<(Vec<Gpu>, Vec<(u32, Result<Device, String>)>), NoGpus>;
+
+/// What CUDA has on this machine.
+pub(crate) struct Survey(Found);
+
+impl Survey {
+    /// Examines one GPU, or all. That may take a context on each, which takes time.
+    pub(crate) fn take(only: Option<u32>, patience: Duration) -> Result<Self> {
+        let start = Instant::now();
+        let mut found = ask_helper(only)?;
+        if let Err(NoGpus::NotYet(cause)) = &found
+            && !patience.is_zero()
+        {
+            log(&format!("trying again for {patience:?}: {cause}"));
+        }
+        while matches!(found, Err(NoGpus::NotYet(_))) && start.elapsed() < patience {
+            std::thread::sleep(RETRY);
+            // A process that has failed to start CUDA may never succeed.
+            found = ask_helper(only)?;
+        }
+        Ok(Self(found))
     }
+
+    /// For a member that wants no GPU.
+    pub(crate) fn skipped() -> Self {
+        Self(Ok(Default::default()))
+    }
+
+    /// Those for jobs and tasks, which may be unfit for programs.
+    pub(crate) fn gpus(&self) -> Result<&[Gpu], &NoGpus> {
+        self.0.as_ref().map(|(gpus, _)| &gpus[..])
+    }
+
+    /// Each GPU that was examined, or why programs cannot run on it.
+    pub(crate) fn devices(&self) -> &[(u32, Result<Device, String>)] {
+        self.0.as_ref().map_or(&[], |(_, devices)| devices)
+    }
+
+    /// The GPUs that programs run on. With no `backend` that may be none, and the log says why.
+    pub(crate) fn usable(&self, backend: Option<Backend>) -> Result<Vec<(u32, Device)>> {
+        match (&self.0, backend) {
+            (Err(cause), Some(Backend::Cuda)) => return Err(anyhow!("{cause}")),
+            (Err(NoGpus::Absent(_)), _) | (Ok(_), Some(Backend::Cpu)) => return Ok(Vec::new()),
+            (Err(cause), _) => log(&format!("going on with no GPU: {cause}")),
+            (Ok(_), _) => {}
+        }
+        let (mut usable, mut causes) = (Vec::new(), Vec::new());
+        for (ordinal, device) in self.devices() {
+            match device {
+                Ok(device) => usable.push((*ordinal, device.clone())),
+                Err(cause) => causes.push((ordinal, cause)),
+            }
+        }
+        if usable.is_empty() && backend == Some(Backend::Cuda) {
+            return Err(anyhow!("{}", causes.first().context("CUDA sees no GPU")?.1));
+        }
+        for (ordinal, cause) in causes {
+            log(&format!("no program will run on GPU {ordinal}: {cause}"));
+        }
+        Ok(usable)
+    }
+}
+
+/// A daemon's log, or the terminal of the command that starts a fleet here.
+fn log(line: &str) {
+    let _ = writeln!(std::io::stderr(), "mesh: {}", crate::user_text::printable(line));
+}
+
+fn ask_helper(only: Option<u32>) -> Result<Found> {
     let mut helper = process::command(process::PROBE);
-    let helper = helper.arg(serde_json::to_string(&(backend, ordinal))?).stderr(Stdio::inherit());
+    let helper = helper.arg(serde_json::to_string(&only)?).stderr(Stdio::inherit());
     let output = helper.output().context("cannot start a helper process")?;
-    let found: Result<(Device, Vec<Gpu>), String> = message::read(&output.stdout[..]).with_context(|| {
+    message::read(&output.stdout[..]).with_context(|| {
         format!(
             "looking for a GPU crashed ({}); check the driver, or use --backend cpu --gpus none",
             output.status
         )
-    })?;
-    found.map_err(anyhow::Error::msg)
+    })
 }
 
 /// The helper's side.
 pub(crate) fn main() -> Result<()> {
     process::end_with_parent(rustix::process::Signal::KILL)?;
-    let (backend, ordinal) = serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
-    let found = resident::probe(backend, ordinal).map(|device| (device, resident::gpus()));
-    let found = found.map_err(|error| format!("{error:#}"));
+    let only: Option<u32> = serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
+    let examine = |ordinal| {
+        (ordinal, resident::probe(Backend::Cuda, ordinal).map_err(|error| format!("{error:#}")))
+    };
+    let found: Found = resident::gpus().map(|gpus| {
+        let devices = match only {
+            Some(ordinal) => vec![examine(ordinal)],
+            None => gpus.iter().map(|gpu| examine(gpu.ordinal)).collect(),
+        };
+        (gpus, devices)
+    });
     Ok(message::write(std::io::stdout(), &found)?)
 }

@@ -3,6 +3,7 @@
 mod attached;
 mod block;
 mod commands;
+mod cuda;
 mod embedded;
 mod epoll;
 mod events;

@@ -1,7 +1,9 @@
 //! `mesh doctor`: checks of this machine and its links. Each finding has its remedy.
 
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit};
@@ -12,14 +14,13 @@ use super::fleet::Target;
 use super::{print, status};
 use crate::control::{Daemons, MemberStatus, Status, each, message};
 use crate::job::shepherd::pmix_version;
-use crate::resident::Backend;
+use crate::probe::Survey;
+use crate::resident::NoGpus;
 use crate::ring::Ring;
 use crate::worker::{PATIENCE, Task, read_report};
-use crate::{Io, Key, probe};
+use crate::{Io, Key};
 
 const LEAST_KERNEL: (u32, u32) = (5, 15);
-/// The oldest that takes our PTX.
-const LEAST_DRIVER: u32 = 525;
 /// A rank takes three or four of its shepherd's.
 const ENOUGH_FILES: u64 = 4096;
 const ENOUGH_PROCESSES: u64 = 1024;
@@ -146,44 +147,32 @@ fn compiler() -> Result<String> {
 }
 
 fn gpus(findings: &mut Findings) {
-    let driver =
-        std::fs::read_to_string("/sys/module/nvidia/version").ok().map(|it| it.trim().to_owned());
-    let found = probe::devices(Some(Backend::Cuda), 0, true);
-    if driver.is_none() && found.is_err() {
-        return findings.add("GPU", Grade::Ok, Ok("none, so programs run on the CPU".into()));
+    if let Ok(version) = std::fs::read_to_string("/sys/module/nvidia/version") {
+        findings.add("GPU driver", Grade::Ok, Ok(version.trim().into()));
     }
-    findings.0.extend(driver.map(|version| {
-        let is_new =
-            version.split('.').next().and_then(|major| major.parse().ok()) >= Some(LEAST_DRIVER);
-        let (grade, remedy) = if is_new {
-            (Grade::Ok, None)
-        } else {
-            (Grade::Warning, Some(format!("install version {LEAST_DRIVER} or later")))
-        };
-        Finding { check: "GPU driver".into(), grade, found: version, remedy }
-    }));
-    let gpus = match found {
-        Ok((_, gpus)) => gpus,
-        Err(error) => {
-            return findings.add(
-                "GPU",
-                Grade::Warning,
-                Err(anyhow::anyhow!("{error:#}; see `nvidia-smi`")),
-            );
-        }
+    let survey = match Survey::take(None, Duration::ZERO) {
+        Ok(survey) => survey,
+        Err(error) => return findings.add("GPU", Grade::Warning, Err(error)),
     };
-    for gpu in gpus {
+    let trouble = |cause: &dyn Display| Err(anyhow::anyhow!("{cause}; see `nvidia-smi`"));
+    let gpus = match survey.gpus() {
+        Ok(gpus) => gpus,
+        Err(NoGpus::Absent(_)) if !Path::new("/sys/module/nvidia").exists() => {
+            return findings.add("GPU", Grade::Ok, Ok("none, so programs run on the CPU".into()));
+        }
+        Err(cause) => return findings.add("GPU", Grade::Warning, trouble(cause)),
+    };
+    for (gpu, (_, device)) in gpus.iter().zip(survey.devices()) {
         let found = format!("sm_{}, {}", gpu.cc, bytesize::ByteSize(gpu.memory));
-        let watchdog = || {
-            anyhow::anyhow!(
-                "{found}, and a display's watchdog ends resident programs; give the daemon another --device"
-            )
+        let outcome = match device {
+            Err(cause) => trouble(cause),
+            Ok(_) if gpu.has_watchdog => Err(anyhow::anyhow!(
+                "{found}, and its display's watchdog makes programs pause twice a second and ends a \
+                 step that lasts seconds; give the daemon another --device"
+            )),
+            Ok(_) => Ok(found),
         };
-        findings.add(
-            &format!("GPU {}", gpu.ordinal),
-            Grade::Warning,
-            if gpu.has_watchdog { Err(watchdog()) } else { Ok(found.clone()) },
-        );
+        findings.add(&format!("GPU {}", gpu.ordinal), Grade::Warning, outcome);
     }
 }
 

@@ -17,12 +17,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::daemon::{
     BackendChoice, IoChoice, PollChoice, QuorumChoice, dead_time, socket_address, usual_state_dir,
 };
-use super::note;
+use super::{note, shares};
 use crate::control::{Daemon, Status};
 use crate::hosts::Host;
 use crate::job::folder::Folder;
-use crate::resident::Backend;
-use crate::{Key, links, probe, process, run_dir};
+use crate::probe::{DRIVER_START, Survey};
+use crate::resident::{self, Backend};
+use crate::{Key, links, process, run_dir};
 
 /// Of the directory that holds a private fleet's.
 const PRIVATE_PREFIX: &str = "mesh-local-";
@@ -196,24 +197,37 @@ impl Members {
         let address =
             |socket| Ok(SocketAddr::try_from(rustix::net::getsockname(socket)?)?.to_string());
         let roster = reserved.iter().map(address).collect::<Result<Vec<_>>>()?.join(",");
-        let (device, gpus) = probe::devices(settings.backend.into(), 0, true)?;
-        let gpus: Vec<_> = gpus.iter().map(|gpu| gpu.ordinal).collect();
-
-        let backend =
-            if device.backend == Backend::Cuda { BackendChoice::Cuda } else { BackendChoice::Cpu };
+        let survey = Survey::take(None, DRIVER_START)?;
+        let gpus: Vec<_> =
+            survey.gpus().unwrap_or_default().iter().map(|gpu| gpu.ordinal).collect();
+        let (backend, cores) = (settings.backend.into(), resident::probe(Backend::Cpu, 0)?.sms);
+        let usable = survey.usable(backend)?;
+        if backend == Some(Backend::Cuda) && daemons.len() > usable.len() {
+            note(
+                "mesh: members that share a GPU take turns on it, so a round lasts milliseconds; leave out --backend to put the rest on the CPU",
+            );
+        }
+        let shares = shares::divide(backend, &usable, &cores, daemons.len());
 
         let mut members = Self(Vec::new());
-        for (id, daemon) in daemons.iter().enumerate() {
+        for (id, (daemon, share)) in daemons.iter().zip(shares).enumerate() {
             let mut command = process::command(process::DAEMON);
             command
                 .args(["--members", &roster, "--id", &id.to_string()])
                 .arg("--dir")
                 .arg(&daemon.dir);
-            command.args(["--sms", &share(&device.sms, id, daemons.len())]);
+            command
+                .args(["--sms", &share.sms])
+                .args(share.gpu.map(|gpu| format!("--device={gpu}")));
+            let backend =
+                if share.gpu.is_some() { BackendChoice::Cuda } else { BackendChoice::Cpu };
             // They cannot all have its port.
             let metrics = settings.metrics.clone().filter(|_| id == 0);
-            let own_gpus =
-                if gpus.is_empty() { "none".into() } else { share(&gpus, id, daemons.len()) };
+            let own_gpus = if gpus.is_empty() {
+                "none".into()
+            } else {
+                shares::run_of(&gpus, id, daemons.len())
+            };
             command
                 .args(["--gpus", &own_gpus])
                 .args(Settings { backend, metrics, ..settings.clone() }.flags());
@@ -293,13 +307,6 @@ impl Settings {
     }
 }
 
-/// An equal run of the SMs or cores. With too few to go round, members share.
-fn share(sms: &[u32], id: usize, count: usize) -> String {
-    let range = id * sms.len() / count..(id + 1) * sms.len() / count;
-    let mine = if count <= sms.len() { &sms[range] } else { &sms[id % sms.len()..][..1] };
-    mine.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
-}
-
 /// The last of a private fleet's daemons to end removes its directory, in case the parent was killed.
 pub(super) fn remove_private(dir: &Path) {
     let is_private = |top: &PathBuf| {
@@ -311,18 +318,5 @@ pub(super) fn remove_private(dir: &Path) {
         if !members.into_iter().any(|member| run_dir::is_locked(&member.path())) {
             let _ = fs::remove_dir_all(top);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn members_get_cores_of_their_own_while_there_are_enough() {
-        let shares = |count| (0..count).map(|id| share(&[0, 1, 4], id, count)).collect::<Vec<_>>();
-        assert_eq!(shares(1), ["0,1,4"]);
-        assert_eq!(shares(2), ["0", "1,4"]);
-        assert_eq!(shares(4), ["0", "1", "4", "0"]);
     }
 }

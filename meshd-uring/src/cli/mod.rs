@@ -12,6 +12,7 @@ mod port;
 mod program;
 mod queue;
 mod run;
+mod shares;
 mod site;
 mod status;
 mod top;

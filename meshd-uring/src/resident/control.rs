@@ -83,8 +83,10 @@ impl Control {
     }
 
     /// Only while no loop runs.
-    pub(super) fn forget_ending(&self) {
-        self.ending.store(0, Release);
+    pub(super) fn forget_launch(&self) {
+        [&self.ending, &self.seated, &self.others_left]
+            .iter()
+            .for_each(|word| word.store(0, Release));
     }
 
     pub(super) fn pulse(&self, busy_after: Option<u32>) -> Pulse {

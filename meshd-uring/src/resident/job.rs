@@ -1,9 +1,13 @@
 //! What both backends hand to the resident loop.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
+
+use mesh_core::mailbox::{REPLY_OFFSET, REQUEST_OFFSET};
 
 use super::records::{BOARD_BYTES, Job, MAX_PORTS, PortRing};
 use super::{Edition, Plan};
+use crate::mailbox::Client;
 use crate::table::View;
 
 // C has `uint64_t` and pointers where this module has `usize`.
@@ -14,6 +18,13 @@ pub(super) const TICK: Duration = Duration::from_millis(50);
 
 /// Of each buffer: a pair of cache lines, which is what processors fetch together.
 const ALIGNMENT: usize = 128;
+
+/// While the loop computes: the number of its last request. `None` while it waits for its daemon.
+pub(super) fn step_under_way(client: &Client) -> Option<u32> {
+    let [request, reply] =
+        [REQUEST_OFFSET, REPLY_OFFSET].map(|at| client.memory().word(at).load(Ordering::Acquire));
+    (request == reply && client.latest_reply().start_ns <= crate::clock::now().0).then_some(request)
+}
 
 /// Where the loop's buffers lie in one block of zeroed memory.
 pub(super) struct Workspace {

@@ -14,6 +14,7 @@ mod residence;
 mod settings;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,7 @@ use crate::table::{Table, View};
 
 pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
-pub use cuda::check::gpu_check;
+pub use cuda::check::{gpu_check, gpu_check_main};
 pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
 pub(crate) use plan::{Plan, Room};
 pub(crate) use program::Program;
@@ -56,7 +57,7 @@ pub(crate) struct Placement {
     pub backend: Backend,
     pub device: u32,
     pub sms: Vec<u32>,
-    /// The CPU backend runs one thread on each core, whatever this is.
+    /// 0 for as many as fit. The CPU backend runs one thread on each core, whatever this is.
     pub blocks_per_sm: u32,
 }
 
@@ -75,20 +76,49 @@ pub(crate) struct Spoiled {
     pub is_our_doing: bool,
 }
 
-/// Describes a device. With no `backend` it is CUDA's if that has one, and otherwise the CPU.
+/// Why CUDA lists no GPU.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub(crate) enum NoGpus {
+    /// There is no driver, or the user has hidden them.
+    #[error("{0}")]
+    Absent(String),
+    /// The driver's services are still starting.
+    #[error("{0}")]
+    NotYet(String),
+    #[error("{0}")]
+    Broken(String),
+}
+
+/// Describes a device, or says why programs cannot run on it.
 ///
-/// This loads the driver, which can block and stays in memory: call it in a helper process.
-pub(crate) fn probe(backend: Option<Backend>, ordinal: u32) -> Result<Device> {
+/// On CUDA this loads the driver, which can block and stays in memory: call it in a helper process.
+pub(crate) fn probe(backend: Backend, ordinal: u32) -> Result<Device> {
     match backend {
-        Some(Backend::Cuda) => cuda::probe(ordinal),
-        Some(Backend::Cpu) => cpu::probe(),
-        None => cuda::probe(ordinal).or_else(|_| cpu::probe()),
+        Backend::Cuda => cuda::probe(ordinal),
+        Backend::Cpu => cpu::probe(),
     }
 }
 
-/// None without a driver that works. This too belongs in a helper process.
-pub(crate) fn gpus() -> Vec<crate::control::Gpu> {
-    cuda::list().unwrap_or_default()
+/// This too belongs in a helper process.
+pub(crate) fn gpus() -> Result<Vec<crate::control::Gpu>, NoGpus> {
+    cuda::list()
+}
+
+/// What the driver must find in the environment, whatever was inherited. With blocking launches the
+/// first would never return, and kernels that share one of its queues wait for each other.
+const CUDA_SETTINGS: [(&str, &str); 2] =
+    [("CUDA_LAUNCH_BLOCKING", "0"), ("CUDA_DEVICE_MAX_CONNECTIONS", "32")];
+
+/// For a process that will run programs, before it starts CUDA.
+///
+/// # Safety
+/// The process has one thread.
+#[expect(unsafe_code)]
+pub(crate) unsafe fn prepare_for_cuda() {
+    for (name, value) in CUDA_SETTINGS {
+        // SAFETY: no other thread reads the environment.
+        unsafe { std::env::set_var(name, value) };
+    }
 }
 
 pub(crate) fn is_built_in(name: &str) -> bool {
@@ -121,7 +151,7 @@ pub(crate) fn run(
     attach: impl FnOnce() -> Result<Client>,
     mut progress: impl FnMut(u64),
 ) -> Result<Outcome> {
-    let residence = Residence::new(placement.clone(), input.view(), &[])?;
+    let residence = Residence::new(placement.clone(), input.view(), &[], Duration::ZERO)?;
     residence.offer(1, plan.clone())?;
     let tell = |news| match news {
         News::Pulse(pulse) => progress(pulse.steps),

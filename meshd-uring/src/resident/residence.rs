@@ -7,12 +7,14 @@
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
-use mesh_core::mailbox::{REPLY_OFFSET, REQUEST_OFFSET, Reply, ReplyKind};
+use mesh_core::mailbox::{REQUEST_OFFSET, Reply, ReplyKind};
 
 use super::control::{Control, Pulse};
+use super::job::step_under_way;
 use super::records::Ending;
 use super::{Backend, Outcome, Placement, Plan, Room, cpu, cuda};
 use crate::mailbox::{Client, offset};
@@ -28,6 +30,8 @@ pub(crate) struct Residence<'a> {
     placement: Placement,
     input: View<'a>,
     ports: &'a [Ring],
+    /// How long a step may last. After a dismissal, a GPU is given up only for one that is longer.
+    step_limit: Duration,
 }
 
 /// A plan with all that it needs to run, so that going over to it cannot fail for want of anything.
@@ -61,23 +65,32 @@ pub(crate) enum End {
 }
 
 impl<'a> Residence<'a> {
-    pub(crate) fn new(placement: Placement, input: View<'a>, ports: &'a [Ring]) -> Result<Self> {
+    pub(crate) fn new(
+        placement: Placement,
+        input: View<'a>,
+        ports: &'a [Ring],
+        step_limit: Duration,
+    ) -> Result<Self> {
         let distinct: BTreeSet<_> = placement.sms.iter().collect();
         ensure!(
             !distinct.is_empty() && distinct.len() == placement.sms.len(),
             "the SM list {:?} is empty or has a repeat: name each SM once in --sms",
             placement.sms
         );
-        ensure!(
-            placement.blocks_per_sm > 0,
-            "no block would run: set --blocks-per-sm to 1 or more"
-        );
         let control = Arc::new(Control::new()?);
         let tenancy = match placement.backend {
             Backend::Cuda => Some(cuda::Tenancy::new(&placement, input, ports, &control)?),
             Backend::Cpu => None,
         };
-        Ok(Self { offered: Mutex::default(), tenancy, control, placement, input, ports })
+        Ok(Self {
+            offered: Mutex::default(),
+            tenancy,
+            control,
+            placement,
+            input,
+            ports,
+            step_limit,
+        })
     }
 
     /// Loads the edition to start with, or one to go over to if a ballot finds that all offer it.
@@ -154,7 +167,7 @@ impl<'a> Residence<'a> {
                     tell(News::Output(number, Outcome { output, steps }));
                 }
             };
-            self.control.forget_ending();
+            self.control.forget_launch();
             match (&edition.berth, &self.tenancy) {
                 (Berth::Cpu(berth), _) => {
                     berth.reside(
@@ -164,9 +177,14 @@ impl<'a> Residence<'a> {
                         &mut tick,
                     )?;
                 }
-                (Berth::Cuda(berth), Some(tenancy)) => {
-                    tenancy.reside(berth, &edition, self.input, client, &mut tick)?
-                }
+                (Berth::Cuda(berth), Some(tenancy)) => tenancy.reside(
+                    berth,
+                    &edition,
+                    self.input,
+                    client,
+                    self.step_limit,
+                    &mut tick,
+                )?,
                 (Berth::Cuda(_), None) => unreachable!("a tenancy made the berth"),
             }
             tick();
@@ -187,11 +205,7 @@ impl<'a> Residence<'a> {
     }
 
     fn pulse(&self, client: &Client) -> Pulse {
-        let [request, reply] = [REQUEST_OFFSET, REPLY_OFFSET]
-            .map(|at| client.memory().word(at).load(Ordering::Acquire));
-        let has_started = client.latest_reply().start_ns <= crate::clock::now().0;
-        let is_busy = request == reply && has_started && self.control.ending().is_none();
-        self.control.pulse(is_busy.then_some(request))
+        self.control.pulse(step_under_way(client).filter(|_| self.control.ending().is_none()))
     }
 
     fn end(&self, edition: &Edition, client: &Client) -> Result<End> {

@@ -63,9 +63,9 @@ pub(in crate::cli) struct Flags {
     /// The SMs or cores that programs run on, such as 0-7,12 [default: all]
     #[arg(long, value_name = "LIST")]
     pub sms: Option<SmList>,
-    /// Blocks of a program on each SM
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=32))]
-    pub blocks_per_sm: u32,
+    /// Blocks of a program on each SM [default: as many as fit]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=32))]
+    pub blocks_per_sm: Option<u32>,
     /// The GPUs for jobs and tasks, such as 0-3, or none [default: all]
     #[arg(long, value_name = "LIST", value_parser = gpu_list)]
     pub gpus: Option<SmList>,

@@ -19,9 +19,10 @@ use super::{local, wrong_call};
 use crate::control::Gpu;
 use crate::daemon::{Daemon, Resources};
 use crate::hosts::{DEFAULT_PORT, Host, Role};
+use crate::probe::{DRIVER_START, Survey};
 use crate::resident::{self, Backend, Device, Placement};
 use crate::ring::Ring;
-use crate::{Config, Key, Roster, predecessor, probe, process, run_dir};
+use crate::{Config, Key, Roster, predecessor, process, run_dir};
 pub(super) use flags::{BackendChoice, Flags, IoChoice, PollChoice, QuorumChoice};
 pub(super) use flags::{dead_time, socket_address};
 
@@ -42,13 +43,13 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let mut member = config.for_core().map_err(wrong_call)?;
     let host = config.roster.host(member.id);
 
-    let cores = resident::probe(Some(Backend::Cpu), 0)?.sms;
-    let wants_gpus = flags.gpus.as_ref().is_none_or(|list| !list.0.is_empty());
-    let (device, visible) = probe::devices(flags.backend.into(), flags.device, wants_gpus)?;
-    let gpus = gpus(flags, visible)?;
+    let cpu = resident::probe(Backend::Cpu, 0)?;
+    let (cores, survey) = (cpu.sms.clone(), survey(flags)?);
+    let device = survey.usable(flags.backend.into())?.pop().map_or(cpu, |(_, gpu)| gpu);
+    let gpus = gpus(flags, survey.gpus().unwrap_or_default().into())?;
     let sms = if host.role == Role::Witness { Vec::new() } else { sms(flags, &device)? };
-    let Flags { device: ordinal, blocks_per_sm, .. } = *flags;
-    let placement = Placement { backend: device.backend, device: ordinal, sms, blocks_per_sm };
+    let blocks_per_sm = flags.blocks_per_sm.unwrap_or((device.backend == Backend::Cpu).into());
+    let placement = Placement { backend: device.backend, device: flags.device, sms, blocks_per_sm };
     describe(&mut member.profile, &device, &placement)?;
     let units = if gpus.is_empty() { cores.len() } else { gpus.len() };
     let slots = flags.slots.or(host.slots).unwrap_or(u32::try_from(units)?);
@@ -81,7 +82,7 @@ pub(super) fn rehearse(flags: &[String], may_have_port: bool) -> Result<()> {
     let flags = Flags::try_parse_from([&[process::DAEMON.into()], flags].concat())?;
     Ring::<()>::new(flags.io.into())?;
     if let BackendChoice::Cuda = flags.backend {
-        probe::devices(Some(Backend::Cuda), flags.device, false)?;
+        survey(&flags)?.usable(Some(Backend::Cuda))?;
     }
     match flags.metrics.map(|address| (TcpListener::bind(&address), address)) {
         Some((Err(error), address)) if !(may_have_port && error.kind() == ErrorKind::AddrInUse) => {
@@ -122,6 +123,14 @@ pub(super) fn usual_state_dir() -> PathBuf {
 pub(super) fn own_state_name(host: &Host) -> String {
     let port = host.port.filter(|&port| port != DEFAULT_PORT).map(|port| format!("-{port}"));
     crate::roster::hostname() + &port.unwrap_or_default()
+}
+
+fn survey(flags: &Flags) -> Result<Survey> {
+    let lends_none = flags.gpus.as_ref().is_some_and(|list| list.0.is_empty());
+    if lends_none && matches!(flags.backend, BackendChoice::Cpu) {
+        return Ok(Survey::skipped());
+    }
+    Survey::take(Some(flags.device), DRIVER_START)
 }
 
 fn gpus(flags: &Flags, mut visible: Vec<Gpu>) -> Result<Vec<Gpu>> {

@@ -1,11 +1,12 @@
 //! In place of the CUDA backend, where its feature is off.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
 use super::control::Control;
-use super::{Device, Edition, Placement, Plan};
+use super::{Device, Edition, NoGpus, Placement, Plan};
 use crate::mailbox::Client;
 use crate::memory::Pages;
 use crate::port::Ring;
@@ -20,8 +21,8 @@ pub(super) fn probe(_: u32) -> Result<Device> {
     bail!(ABSENT)
 }
 
-pub(super) fn list() -> Result<Vec<crate::control::Gpu>> {
-    bail!(ABSENT)
+pub(super) fn list() -> Result<Vec<crate::control::Gpu>, NoGpus> {
+    Err(NoGpus::Absent(ABSENT.into()))
 }
 
 impl Tenancy {
@@ -39,6 +40,7 @@ impl Tenancy {
         _: &Edition,
         _: View<'_>,
         _: &Client,
+        _: Duration,
         _: impl FnMut(),
     ) -> Result<()> {
         match *self {}

@@ -136,13 +136,20 @@ impl Doing<()> for CUresult {
     }
 }
 
+pub(super) const NO_DEVICE: c_uint = 100;
 pub(super) const UNSUPPORTED_PTX_VERSION: c_uint = 222;
+pub(super) const SYSTEM_NOT_READY: c_uint = 802;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} (CUDA error {code}): {}", advice(*code))]
-pub(super) struct Failure {
+struct Failure {
     action: String,
-    pub code: c_uint,
+    code: c_uint,
+}
+
+/// The driver's code, if the error is one of its own.
+pub(super) fn code_of(error: &anyhow::Error) -> Option<c_uint> {
+    error.downcast_ref::<Failure>().map(|failure| failure.code)
 }
 
 fn failure(action: &str) -> anyhow::Error {
@@ -154,12 +161,13 @@ fn advice(code: c_uint) -> &'static str {
         2 => "the GPU is out of memory: free some, or use a smaller input",
         34 => "libcuda.so.1 is the toolkit's stub: take its directory off LD_LIBRARY_PATH",
         46 => "the GPU is busy or exclusive to another process: stop that, or use another --device",
-        100 => "no GPU is visible: check CUDA_VISIBLE_DEVICES, or use --backend cpu",
+        NO_DEVICE => "no GPU is visible: check CUDA_VISIBLE_DEVICES, or use --backend cpu",
         200 | 209 | 218 | 302 => "the driver does not take this code: build the program again",
         221 => "the driver lacks its PTX compiler: install libnvidia-ptxjitcompiler",
         223 => "the driver may not compile PTX: unset CUDA_DISABLE_PTX_JIT",
         700 | 714..=719 => "the program faulted: run it under compute-sanitizer",
-        702 => "the display's watchdog ended the program: use a GPU with no display",
+        702 => "the display's watchdog ended a long step: shorten it, or use a GPU with no display",
+        SYSTEM_NOT_READY => "the driver is not ready: see that nvidia-fabricmanager runs",
         803 | 804 => "the driver's library and kernel module differ: reboot, or reinstall it",
         _ => "check the GPU with nvidia-smi, or use --backend cpu",
     }

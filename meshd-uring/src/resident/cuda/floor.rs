@@ -10,7 +10,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -20,12 +20,20 @@ use crate::resident::Spoiled;
 use crate::resident::control::Control;
 use crate::resident::records::{Ending, Job};
 
-/// The driver has this many queues by default, and kernels that share one may not run together.
+/// Each has up to three streams, of the driver's 32 queues. Kernels that share one take turns.
 const MAX_PROGRAMS_ON_A_GPU: usize = 8;
 const NAP: Duration = Duration::from_micros(20);
+/// A kernel that has started gives up on its seats well before this.
+const START_LIMIT: Duration = Duration::from_secs(10);
+/// In place of word from a loop that does not say when it is seated.
+const SEATING_TIME: Duration = Duration::from_millis(20);
+/// Under a display's watchdog, which allows a kernel some seconds.
+const LONGEST_LAUNCH: Duration = Duration::from_millis(500);
 
 pub(super) struct Floor {
     running: Mutex<Vec<Launch>>,
+    /// When the kernels were last launched.
+    launched_at: Mutex<Instant>,
     /// A kernel has faulted or missed a park. Nothing more can be freed.
     spoiled: AtomicBool,
     pub gpu: Gpu,
@@ -47,7 +55,8 @@ impl Floor {
             return Ok(floor);
         }
         let gpu = Gpu::open(ordinal)?;
-        let floor = Arc::new(Self { running: Mutex::default(), spoiled: false.into(), gpu });
+        let (running, launched_at) = (Mutex::default(), Instant::now().into());
+        let floor = Arc::new(Self { running, launched_at, spoiled: false.into(), gpu });
         floors.insert(ordinal, Arc::downgrade(&floor));
         Ok(floor)
     }
@@ -80,9 +89,20 @@ impl Floor {
         let is_idle =
             seat.code.is_idle().map_err(|fault| self.spoil(&fault, running.len() == 1))?;
         if is_idle {
+            seat.code.flush_prints()?;
             running.retain(|launch| !Arc::ptr_eq(&launch.seat, seat));
         }
         Ok(is_idle)
+    }
+
+    /// Parks the kernels and launches them again, if a watchdog would soon end them.
+    pub(super) fn outrun_watchdog(&self) -> Result<()> {
+        let age = self.launched_at.lock().expect("nobody panics").elapsed();
+        if self.gpu.has_watchdog && age > LONGEST_LAUNCH {
+            self.cleared(|_| Ok(()))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn spoil(&self, cause: &anyhow::Error, is_our_doing: bool) -> anyhow::Error {
@@ -101,6 +121,7 @@ impl Floor {
         };
         let due: Vec<_> =
             running.iter().enumerate().filter(is_due).map(|(_, launch)| launch).collect();
+        *self.launched_at.lock().expect("nobody panics") = Instant::now();
         launch_all(&due).map_err(|cause| self.spoil(&cause, running.len() == 1))?;
         done
     }
@@ -119,6 +140,7 @@ impl Floor {
                 is_sound()?;
                 std::thread::sleep(NAP);
             }
+            launch.seat.code.flush_prints()?;
         }
         Ok(())
     }
@@ -127,12 +149,36 @@ impl Floor {
 fn launch_all(launches: &[&Launch]) -> Result<()> {
     // Before any launch, since zeroing waits for running kernels too.
     launches.iter().try_for_each(|launch| launch.seat.seating.reset())?;
-    launches.iter().try_for_each(|Launch { seat, job, control }| {
-        control.forget_ending();
+    for (index, launch @ Launch { seat, job, control }) in launches.iter().enumerate() {
+        control.forget_launch();
         control.set_parked(false);
         // SAFETY: whoever made the launch keeps all that the job names until the kernel has left.
-        unsafe { seat.launch(job) }
-    })
+        unsafe { seat.launch(job) }?;
+        await_seats(launch, index + 1 < launches.len())?;
+    }
+    Ok(())
+}
+
+/// Every grid begins by filling the GPU, so two that start together could hold each other's SMs.
+fn await_seats(Launch { seat, control, .. }: &Launch, has_successor: bool) -> Result<()> {
+    if !seat.says_when_seated {
+        std::thread::sleep(if has_successor { SEATING_TIME } else { Duration::ZERO });
+        return Ok(());
+    }
+    // On a full GPU the last grid's spare blocks have nowhere to start, and so cannot leave.
+    let word = if has_successor { &control.others_left } else { &control.seated };
+    let start = Instant::now();
+    loop {
+        let is_late = start.elapsed() > START_LIMIT;
+        if word.load(Ordering::Acquire) != 0 || seat.code.is_idle()? {
+            return Ok(());
+        }
+        ensure!(
+            !is_late,
+            "the GPU did not start its kernel in {START_LIMIT:?}: see in nvidia-smi what else holds it"
+        );
+        std::thread::sleep(NAP);
+    }
 }
 
 impl Drop for Floor {

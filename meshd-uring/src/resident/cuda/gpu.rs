@@ -12,21 +12,39 @@ use cust::prelude::*;
 use cust::sys::{self, CUresult};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::driver::{self, Doing};
-use crate::resident::{self, Backend};
+use super::driver::{self, Doing, Version};
+use crate::resident::{self, Backend, NoGpus};
 
 /// The architecture that ptx/ is compiled for.
 const LEAST_CC: u32 = 75;
+/// The CUDA that it is compiled with, which came with driver 525.
+const LEAST_DRIVER: Version = Version(12, 0);
 /// The threads in a block, unless a kernel cannot have so many.
 const BLOCK_THREADS: u32 = 256;
 
-/// Finds a device without making a context on it.
-pub(super) fn find(ordinal: u32) -> Result<(Device, resident::Device)> {
+fn start() -> Result<()> {
     ensure!(
         driver::is_installed(),
         "cannot load libcuda.so.1: install NVIDIA's driver, or use --backend cpu"
     );
-    cust::init(CudaFlags::empty()).doing("start CUDA")?;
+    cust::init(CudaFlags::empty()).doing("start CUDA")
+}
+
+/// Describes a GPU that programs can run on now.
+pub(in crate::resident) fn probe(ordinal: u32) -> Result<resident::Device> {
+    let (device, description) = find(ordinal)?;
+    // Only making a context shows whether another process has it.
+    if attribute(device, DeviceAttribute::ComputeMode)?
+        != sys::CUcomputemode::CU_COMPUTEMODE_DEFAULT as u32
+    {
+        Context::new(device).doing("open the GPU")?;
+    }
+    Ok(description)
+}
+
+/// Finds a device without making a context on it.
+fn find(ordinal: u32) -> Result<(Device, resident::Device)> {
+    start()?;
     let count = Device::num_devices().doing("count the GPUs")?;
     ensure!(
         ordinal < count,
@@ -38,6 +56,11 @@ pub(super) fn find(ordinal: u32) -> Result<(Device, resident::Device)> {
     ensure!(
         cc >= LEAST_CC,
         "{name} is sm_{cc}, and programs need sm_{LEAST_CC} or later: use --backend cpu"
+    );
+    let version = driver::version()?;
+    ensure!(
+        version >= LEAST_DRIVER,
+        "the driver is for CUDA {version}, and programs need {LEAST_DRIVER}: install version 525 or later"
     );
     let sms = (0..attribute(device, DeviceAttribute::MultiprocessorCount)?).collect();
     Ok((device, resident::Device { backend: Backend::Cuda, name, cc, sms }))
@@ -52,17 +75,30 @@ fn capability(device: Device) -> Result<u32> {
         + attribute(device, DeviceAttribute::ComputeCapabilityMinor)?)
 }
 
+fn has_watchdog(device: Device) -> Result<bool> {
+    Ok(attribute(device, DeviceAttribute::KernelExecTimeout)? == 1)
+}
+
 /// Every one that is visible, even if it is too old for programs.
-pub(in crate::resident) fn list() -> Result<Vec<crate::control::Gpu>> {
-    cust::init(CudaFlags::empty()).doing("start CUDA")?;
+pub(in crate::resident) fn list() -> Result<Vec<crate::control::Gpu>, NoGpus> {
+    let is_chosen = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
+    describe_all().map_err(|error| match driver::code_of(&error) {
+        _ if !driver::is_installed() => NoGpus::Absent(error.to_string()),
+        Some(driver::NO_DEVICE) if is_chosen => NoGpus::Absent(error.to_string()),
+        Some(driver::SYSTEM_NOT_READY) => NoGpus::NotYet(error.to_string()),
+        _ => NoGpus::Broken(error.to_string()),
+    })
+}
+
+fn describe_all() -> Result<Vec<crate::control::Gpu>> {
+    start()?;
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
     let mut ids = visible.split(',').map(str::trim).filter(|id| !id.is_empty());
     let describe = |ordinal: u32| {
         let device = Device::get_device(ordinal).doing("open the GPU")?;
         let memory = device.total_memory().doing("query the GPU")? as u64;
         let id = ids.next().map_or(ordinal.to_string(), String::from);
-        let has_watchdog =
-            attribute(device, DeviceAttribute::KernelExecTimeout).is_ok_and(|has| has == 1);
+        let has_watchdog = has_watchdog(device)?;
         Ok(crate::control::Gpu { id, ordinal, memory, cc: capability(device)?, has_watchdog })
     };
     (0..Device::num_devices().doing("count the GPUs")?).map(describe).collect()
@@ -71,6 +107,8 @@ pub(in crate::resident) fn list() -> Result<Vec<crate::control::Gpu>> {
 pub(super) struct Gpu {
     pub sms: u32,
     pub cc: u32,
+    /// It drives a display, and so ends kernels that run for seconds.
+    pub has_watchdog: bool,
     context: Option<Context>,
 }
 
@@ -79,7 +117,8 @@ impl Gpu {
     pub(super) fn open(ordinal: u32) -> Result<Self> {
         let (device, description) = find(ordinal)?;
         let context = Some(Context::new(device).doing("open the GPU")?);
-        Ok(Self { sms: description.sms.len().try_into()?, cc: description.cc, context })
+        let (sms, has_watchdog) = (description.sms.len().try_into()?, has_watchdog(device)?);
+        Ok(Self { sms, cc: description.cc, has_watchdog, context })
     }
 
     /// Makes the calling thread's driver calls go to this GPU.
@@ -143,6 +182,14 @@ impl Code {
 
     pub(super) fn synchronize(&self) -> Result<()> {
         self.stream.synchronize().doing("run a kernel")
+    }
+
+    /// What kernels print stays in the driver until a synchronisation, and then in C's buffer.
+    pub(super) fn flush_prints(&self) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: a null stream means all that are open.
+        unsafe { nix::libc::fflush(std::ptr::null_mut()) };
+        Ok(())
     }
 
     /// Fails if a kernel has faulted.

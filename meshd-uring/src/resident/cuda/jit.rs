@@ -8,7 +8,7 @@ use std::ptr;
 use anyhow::{Result, anyhow};
 use cust::sys::{self, CUjit_option, CUjitInputType};
 
-use super::driver::{self, Doing, Failure};
+use super::driver::{self, Doing};
 use super::gpu::Gpu;
 
 const LOG_BYTES: usize = 4096;
@@ -54,7 +54,7 @@ pub(super) fn compile(gpu: &Gpu, ptx: &str) -> Result<Vec<u8>> {
 }
 
 fn explain(error: anyhow::Error, ptx: &str, log: &str) -> anyhow::Error {
-    let (remedy, code) = match error.downcast_ref::<Failure>().map(|failure| failure.code) {
+    let (remedy, code) = match driver::code_of(&error) {
         Some(code @ driver::UNSUPPORTED_PTX_VERSION) => {
             ("upgrade the driver, or build it with an nvcc that is no newer", code)
         }

@@ -18,29 +18,25 @@ use anyhow::{Context, Result, anyhow};
 use mesh_core::mailbox::REQUEST_OFFSET;
 
 use super::control::Control;
-use super::job::{Addresses, TICK, Workspace};
+use super::job::{Addresses, TICK, Workspace, step_under_way};
 use super::records::{Chart, ControlWords, Job};
-use super::{Device, Edition, Placement, Plan};
+use super::{Edition, Placement, Plan, Program};
 use crate::mailbox::Client;
 use crate::memory::Pages;
 use crate::port::Ring;
 use crate::table::View;
 use floor::{Floor, Furniture, Launch};
-pub(super) use gpu::list;
-use gpu::{Buffer, Code, Mapped, argument};
+use gpu::{Buffer, Code, Gpu, Kernel, Mapped, argument};
+pub(super) use gpu::{list, probe};
 use seating::Seating;
 
 /// How long after a request the host thread keeps watching without sleeping.
 const ALERT: Duration = Duration::from_micros(500);
 /// Its sleep after that, and so the most that it adds to a step that is already this long.
 const NAP: Duration = Duration::from_micros(50);
-/// How long a dismissed kernel may take to reach a mailbox wait.
+/// The least time that a dismissed kernel gets to reach a mailbox wait.
 const PARK_LIMIT: Duration = Duration::from_secs(5);
 const KERNEL: &str = "mesh_resident";
-
-pub(super) fn probe(ordinal: u32) -> Result<Device> {
-    gpu::find(ordinal).map(|(_, description)| description)
-}
 
 /// What a program keeps on the GPU through all its editions.
 pub(super) struct Tenancy {
@@ -59,6 +55,8 @@ pub(super) struct Seat {
     constants: Buffer,
     workspace: (Workspace, Buffer),
     output: Mapped,
+    /// A loop from the first release does not say so.
+    says_when_seated: bool,
 }
 
 impl Seat {
@@ -102,34 +100,45 @@ impl Tenancy {
         plan: &Plan,
         output: &Pages,
     ) -> Result<Berth> {
-        let (gpu, program) = (&self.floor.gpu, &plan.program);
-        let runnable = program.ptx.iter().filter(|(arch, _)| arch.runs_on(gpu.cc));
-        let (_, ptx) = runnable.max_by_key(|(arch, _)| *arch).with_context(|| {
-            format!(
-                "{} has no PTX for sm_{cc}: build it with --arch sm_{cc}",
-                program.name,
-                cc = gpu.cc
-            )
-        })?;
+        let gpu = &self.floor.gpu;
         // It takes up to a second, for which no program should be parked.
-        let machine_code = jit::compile(gpu, ptx)?;
+        let (machine_code, refusal) = machine_code(gpu, &plan.program)?;
         let seat = self.floor.furnish(|| {
-            let code = Code::load(&machine_code)?;
+            let code = Code::load(&machine_code).map_err(|error| match refusal {
+                Some(refusal) => {
+                    refusal.context(format!("its machine code does not load ({error})"))
+                }
+                None => error,
+            })?;
             let kernel = code.kernel(KERNEL)?;
-            // A first launch may have to wait for other kernels, as the driver finds it memory.
-            // SAFETY: these are its parameters, and with no seats it touches nothing.
-            unsafe {
-                code.launch(&kernel, 1, &[argument(&Job::default()), argument(&Chart::default())])
-            }?;
-            let seating = Seating::new(gpu, &code, &kernel, placement)?;
+            let says_when_seated = self.rehearse(&code, &kernel)?;
+            let seats_per_sm = match placement.blocks_per_sm {
+                // The first release's barrier empties the cache of every other block on its SM.
+                0 if !says_when_seated => 1,
+                0 => kernel.blocks_per_sm,
+                chosen => chosen,
+            };
+            let seating = Seating::new(gpu, &code, &kernel, &placement.sms, seats_per_sm)?;
             let workspace = Workspace::new(plan, 1);
             let (constants, memory) =
                 (Buffer::copy_of(&plan.constants)?, Buffer::zeroed(workspace.bytes)?);
             // SAFETY: the caller's promise.
             let output = unsafe { Mapped::new(output.base(), output.as_ref().len()) }?;
-            Ok(Arc::new(Seat { code, seating, constants, workspace: (workspace, memory), output }))
+            let workspace = (workspace, memory);
+            Ok(Arc::new(Seat { code, seating, constants, workspace, output, says_when_seated }))
         });
         seat.map(Berth)
+    }
+
+    /// A first launch may have to wait for other kernels, as the driver finds it memory. So it is
+    /// made on a cleared floor, with no seats. Returns whether the loop says when it is seated.
+    fn rehearse(&self, code: &Code, kernel: &Kernel) -> Result<bool> {
+        let job = Job { control: self.kept.1.address, ..Job::default() };
+        self.control.seated.store(0, Ordering::Release);
+        // SAFETY: these are its parameters, and with no seats it touches only that page.
+        unsafe { code.launch(kernel, 1, &[argument(&job), argument(&Chart::default())]) }?;
+        code.synchronize()?;
+        Ok(self.control.seated.load(Ordering::Acquire) != 0)
     }
 
     /// Runs the kernel until it ends, and meanwhile calls `tick`.
@@ -139,6 +148,7 @@ impl Tenancy {
         edition: &Edition,
         input: View<'_>,
         client: &Client,
+        step_limit: Duration,
         tick: impl FnMut(),
     ) -> Result<()> {
         // SAFETY: `client` owns the mapping, and outlives this call.
@@ -156,14 +166,20 @@ impl Tenancy {
         };
         let job = Job::new(edition, input, &seat.workspace.0, &addresses);
         self.floor.launch(Launch { seat: Arc::clone(seat), job, control: self.control.clone() })?;
-        self.attend(seat, client, tick)
+        self.attend(seat, client, step_limit, tick)
     }
 
     /// Makes the system calls that the kernel cannot, until it has ended.
-    fn attend(&self, seat: &Arc<Seat>, client: &Client, mut tick: impl FnMut()) -> Result<()> {
+    fn attend(
+        &self,
+        seat: &Arc<Seat>,
+        client: &Client,
+        step_limit: Duration,
+        mut tick: impl FnMut(),
+    ) -> Result<()> {
         let request = client.memory().word(REQUEST_OFFSET);
         let (mut seen, mut seen_at) = (None, Instant::now());
-        let (mut ticked_at, mut dismissed_at) = (seen_at, None);
+        let (mut ticked_at, mut waited_at, mut dismissal) = (seen_at, seen_at, None);
         loop {
             let now = Instant::now();
             let sequence = Some(request.load(Ordering::Acquire));
@@ -178,10 +194,18 @@ impl Tenancy {
             if is_tick {
                 ticked_at = now;
                 tick();
+                if step_under_way(client).is_none() {
+                    waited_at = now;
+                }
+                self.floor.outrun_watchdog()?;
                 // Again and again, since a clearing of the floor may have lowered the flag.
                 if self.control.is_dismissed() || client.check_daemon().is_err() {
                     self.control.dismiss();
-                    if now - *dismissed_at.get_or_insert(now) > PARK_LIMIT && !has_ended {
+                    // To give up on it is to end every program on the GPU.
+                    let time_left = step_limit.saturating_sub(now - waited_at.max(seen_at));
+                    let (since, patience) =
+                        *dismissal.get_or_insert((now, time_left.max(PARK_LIMIT)));
+                    if now - since > patience && !has_ended {
                         return Err(self
                             .floor
                             .spoil(&anyhow!("it did not leave the GPU in time"), true));
@@ -191,4 +215,20 @@ impl Tenancy {
             if now - seen_at < ALERT { thread::yield_now() } else { thread::sleep(NAP) }
         }
     }
+}
+
+/// The driver's compilation of the program's PTX. If it refuses, as it does PTX from a later CUDA
+/// than its own, then the machine code that the program brought, with that refusal.
+fn machine_code(gpu: &Gpu, program: &Program) -> Result<(Vec<u8>, Option<anyhow::Error>)> {
+    let (name, cc) = (&program.name, gpu.cc);
+    let runnable = program.ptx.iter().filter(|(arch, _)| arch.runs_on(cc));
+    let (_, ptx) = runnable
+        .max_by_key(|(arch, _)| *arch)
+        .with_context(|| format!("{name} has no PTX for sm_{cc}: build it with --arch sm_{cc}"))?;
+    jit::compile(gpu, ptx).map(|code| (code, None)).or_else(|refusal| {
+        match program.cubins.iter().find(|(arch, _)| arch.cc == cc) {
+            Some((_, cubin)) => Ok((cubin.clone(), Some(refusal))),
+            None => Err(refusal.context(format!("{name} has no machine code for sm_{cc}"))),
+        }
+    })
 }

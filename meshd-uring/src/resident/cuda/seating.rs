@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 use zerocopy::IntoBytes;
 
 use super::gpu::{Buffer, Code, Gpu, Kernel, argument};
-use crate::resident::Placement;
 use crate::resident::records::{Chart, NO_SEAT};
 
 const WORD: usize = size_of::<u32>();
@@ -46,9 +45,9 @@ impl Seating {
         gpu: &Gpu,
         code: &Code,
         kernel: &Kernel,
-        placement: &Placement,
+        sms: &[u32],
+        seats_per_sm: u32,
     ) -> Result<Self> {
-        let seats_per_sm = placement.blocks_per_sm;
         ensure!(
             seats_per_sm <= kernel.blocks_per_sm,
             "an SM holds {} blocks of this program, not {seats_per_sm}: lower --blocks-per-sm",
@@ -58,7 +57,7 @@ impl Seating {
         let sm_ids = ids.last().map_or(0, |last| last + 1);
         let mut first_seat = vec![NO_SEAT; sm_ids as usize];
         let mut seats = 0;
-        for &sm in &placement.sms {
+        for &sm in sms {
             let id = ids.get(sm as usize).with_context(|| {
                 format!("the GPU has no SM {sm}: keep --sms within 0-{}", gpu.sms - 1)
             })?;

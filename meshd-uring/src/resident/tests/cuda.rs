@@ -1,17 +1,21 @@
 //! The CUDA backend against the stand-in for its driver.
 
+use std::time::{Duration, Instant};
+
 use super::fleet::Fleet;
-use super::stand_in::with_stand_in;
+use super::stand_in::{trace, with_stand_in};
 use super::{assert_refused, data, plan, roll_call, rounds, table};
 use crate::resident::cuda::check;
-use crate::resident::{Backend, Placement, probe, run};
+use crate::resident::{Backend, NoGpus, Placement, gpus, probe, run};
 
 /// GPU 0 is sound, and each of the others has a flaw.
-const FLAWED: &str = "sound,old,small,crowded,faulty";
+const FLAWED: &str = "sound,old,small,crowded,faulty,taken,stuck";
 const TOO_OLD: u32 = 1;
 const SMALL: u32 = 2;
 const CROWDED: u32 = 3;
 const FAULTY: u32 = 4;
+const TAKEN: u32 = 5;
+const STUCK: u32 = 6;
 const ABSENT: u32 = 9;
 /// In ascending order.
 const SM_IDS: [f64; 3] = [2.0, 5.0, 9.0];
@@ -25,7 +29,7 @@ fn mixed(member: usize) -> Placement {
     let device = member.min(5).try_into().unwrap();
     match member {
         0 => on_gpu(device, &[2, 0], 1),
-        1 => on_gpu(device, &[1], 2),
+        1 => on_gpu(device, &[1], 0),
         3 => super::on_cpu(member),
         _ => on_gpu(device, &[0], 1),
     }
@@ -44,7 +48,7 @@ fn blocks_sit_on_exactly_the_chosen_sms() {
         let places = |member| match member {
             0 => on_gpu(0, &[1], 1),
             1 => on_gpu(0, &[2, 0], 1),
-            _ => on_gpu(0, &[0, 1, 2], 2),
+            _ => on_gpu(0, &[0, 1, 2], 0),
         };
         let input = table(1, &[0.0; 5]);
         for (member, seats) in [&[1][..], &[2, 0], &[0, 0, 1, 1, 2, 2]].into_iter().enumerate() {
@@ -66,6 +70,7 @@ fn each_failure_names_its_cause() {
         for (placement, expected) in [
             (on_gpu(ABSENT, &[0], 1), "there is no GPU 9"),
             (on_gpu(TOO_OLD, &[0], 1), "is sm_61"),
+            (on_gpu(TAKEN, &[0], 1), "exclusive to another process"),
             (on_gpu(SMALL, &[0], 1), "out of memory"),
             (on_gpu(0, &[3], 1), "no SM 3: keep --sms within 0-2"),
             (on_gpu(0, &[0], 3), "an SM holds 2 blocks"),
@@ -73,9 +78,13 @@ fn each_failure_names_its_cause() {
             assert_refused(run(&placement, &plan, &input, || panic!("attached"), drop), expected);
         }
 
-        let places = |member| on_gpu([CROWDED, FAULTY][member], &[0, 1, 2], 1);
+        let places = |member| on_gpu([CROWDED, FAULTY, STUCK][member], &[0, 1, 2], 1);
         let mut fleet = Fleet::found(plan, &input, places, &[]);
-        for (member, expected) in ["could not get its blocks", "error 4242"].iter().enumerate() {
+        for (member, expected) in
+            ["could not get its blocks", "error 4242", "did not start its kernel"]
+                .iter()
+                .enumerate()
+        {
             fleet.start(member);
             assert_refused(fleet.outcome(member), expected);
         }
@@ -83,32 +92,60 @@ fn each_failure_names_its_cause() {
 }
 
 #[test]
-fn a_usable_gpu_is_the_default() {
-    with_stand_in(FLAWED, &[], || {
-        let device = probe(None, 0).unwrap();
+fn a_gpu_is_usable_unless_another_process_has_it_to_itself() {
+    with_stand_in("exclusive,taken", &[], || {
+        let device = probe(Backend::Cuda, 0).unwrap();
         assert_eq!((device.backend, device.cc, device.sms), (Backend::Cuda, 86, vec![0, 1, 2]));
         assert_eq!(device.name, "Stand-in 0 (not a GPU)");
-        for (backend, ordinal) in [(None, ABSENT), (None, TOO_OLD), (Some(Backend::Cpu), 0)] {
-            assert_eq!(probe(backend, ordinal).unwrap().backend, Backend::Cpu);
-        }
+        assert_refused(probe(Backend::Cuda, 1), "exclusive to another process");
     });
 }
 
 #[test]
-fn no_visible_device_means_the_cpu() {
+fn hidden_gpus_are_absent() {
     with_stand_in("sound", &[("CUDA_VISIBLE_DEVICES", "")], || {
-        assert_eq!(probe(None, 0).unwrap().backend, Backend::Cpu);
-        assert_refused(probe(Some(Backend::Cuda), 0), "check CUDA_VISIBLE_DEVICES");
+        assert!(matches!(gpus(), Err(NoGpus::Absent(_))));
+        assert_refused(probe(Backend::Cuda, 0), "check CUDA_VISIBLE_DEVICES");
     });
 }
 
 #[test]
-fn the_gpu_check_passes_only_a_sound_device() {
-    with_stand_in(FLAWED, &[], || {
+fn under_a_watchdog_a_kernel_is_launched_again_and_again() {
+    with_stand_in("watchdog", &[], || {
+        let input = table(1, &[0.0; 5]);
+        let plan = roll_call(&input, "rounds=4");
+        let mut fleet = Fleet::found(plan, &input, |_| on_gpu(0, &[0], 0), &[0]);
+        let launches = || mesh_stand_in::events(&trace(), "launch mesh_resident").len();
+        for _ in 0..3 {
+            fleet.play(1);
+            let (before, start) = (launches(), Instant::now());
+            while launches() == before {
+                assert!(start.elapsed() < Duration::from_secs(120), "it was not launched again");
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+        assert_eq!(fleet.finish().output.values[2], 4.0 * 5.0);
+    });
+}
+
+#[test]
+fn the_gpu_check_passes_a_sound_device_and_compiles_beside_running_programs() {
+    with_stand_in("wide", &[], || {
         let mut report = Vec::new();
         check::gpu_check(0, 20, &mut report).unwrap();
         let report = String::from_utf8(report).unwrap();
-        assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 9, "{report}");
-        assert_refused(check::gpu_check(CROWDED, 20, &mut Vec::new()), "seats");
+        assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 11, "{report}");
+        assert!(report.contains("8 programs ran at once"), "{report}");
+        assert!(mesh_stand_in::events(&trace(), "compile").contains(&"7".into()));
+    });
+}
+
+#[test]
+fn the_gpu_check_goes_on_after_a_failure() {
+    with_stand_in("crowded", &[], || {
+        let mut report = Vec::new();
+        assert_refused(check::gpu_check(0, 20, &mut report), "seats");
+        let report = String::from_utf8(report).unwrap();
+        assert!(report.lines().count() == 11 && report.contains("FAILED speed"), "{report}");
     });
 }

@@ -46,7 +46,7 @@ fn bits(table: &Table) -> Vec<u64> {
 
 /// Even members get up to three cores and odd ones get one, so that their threads differ.
 fn on_cpu(member: usize) -> Placement {
-    let mut sms = probe(Some(Backend::Cpu), 0).unwrap().sms;
+    let mut sms = probe(Backend::Cpu, 0).unwrap().sms;
     sms.truncate(if member.is_multiple_of(2) { 3 } else { 1 });
     Placement { backend: Backend::Cpu, device: 0, sms, blocks_per_sm: 1 }
 }

@@ -52,7 +52,6 @@ fn a_bad_placement_or_another_input_is_refused_before_attaching() {
     let attempt = |placement, input| run(&placement, &plan, input, || panic!("attached"), drop);
     assert_refused(attempt(Placement { sms: vec![], ..on_cpu(0) }, &input), "--sms");
     assert_refused(attempt(Placement { sms: vec![0, 0], ..on_cpu(0) }, &input), "--sms");
-    assert_refused(attempt(Placement { blocks_per_sm: 0, ..on_cpu(0) }, &input), "--blocks");
     let other = table(1, &[1.0, 1e300]);
     assert_refused(attempt(on_cpu(0), &other), "another input");
 }
@@ -67,7 +66,7 @@ fn a_core_that_is_not_there_stops_every_thread() {
 
 #[test]
 fn each_thread_stays_on_its_core() {
-    let device = probe(Some(Backend::Cpu), 0).unwrap();
+    let device = probe(Backend::Cpu, 0).unwrap();
     assert_eq!((device.backend, device.cc), (Backend::Cpu, 0));
     let backwards = |_| Placement { sms: on_cpu(0).sms.into_iter().rev().collect(), ..on_cpu(0) };
     let input = table(1, &[0.0; 7]);

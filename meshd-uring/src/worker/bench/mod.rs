@@ -100,7 +100,10 @@ impl Timings {
     }
 }
 
+#[expect(unsafe_code)]
 pub(super) fn run(errand: &Errand, task: &Task) -> Result<()> {
+    // SAFETY: a worker starts no thread before its task.
+    unsafe { resident::prepare_for_cuda() };
     let status = errand.daemon.status()?;
     let (members, own) = (MemberSet::from_bits(task.members), &status.members[status.id]);
     let rank = members.iter().take_while(|member| member.index() < status.id).count();

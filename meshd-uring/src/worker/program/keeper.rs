@@ -158,7 +158,8 @@ impl Keeper {
 
     pub(super) fn hire(&self, placement: Placement, is_trial: bool) -> Result<RunnerHandle> {
         let (dir, ports) = (self.daemon.dir.clone(), self.brief.ports.clone());
-        let hire = Hire { dir, input: self.brief.input, ports, placement, is_trial };
+        let Brief { input, step_limit, .. } = self.brief;
+        let hire = Hire { dir, input, ports, placement, is_trial, step_limit };
         let files = self.ports.iter().map(|port| &port.file);
         RunnerHandle::hire(&hire, self.me, &self.input, files)
     }

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -18,8 +19,8 @@ use crate::control::{Attachment, Daemon, message};
 use crate::memory::Shared;
 use crate::port::{Ring, Spec};
 use crate::process;
+use crate::resident::{self, Residence, Room, Settings, Spoiled};
 use crate::resident::{Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
-use crate::resident::{Residence, Room, Settings, Spoiled};
 use crate::table::{Table, View};
 use crate::worker::Errand;
 
@@ -34,6 +35,8 @@ pub(super) struct Hire {
     pub placement: Placement,
     /// It only plans, to find out whether that is safe.
     pub is_trial: bool,
+    #[serde(default)]
+    pub step_limit: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,6 +86,10 @@ pub(crate) fn runner_main() -> Result<()> {
 
 /// Stays for as long as the daemon does, but holds the GPU only while a program is on it.
 pub(in crate::worker) fn run_for_visitors(errand: &Errand) -> Result<()> {
+    // SAFETY: a worker starts no thread before its task.
+    unsafe { resident::prepare_for_cuda() };
+    // What programs print goes to the daemon's log.
+    rustix::stdio::dup2_stdout(std::io::stderr())?;
     let visitors = errand.daemon.serve(GPU_RUNNER)?;
     errand.report(())?;
     for keeper in visitors {
@@ -111,8 +118,9 @@ fn serve(keeper: &UnixStream) -> Result<()> {
     let ports = hire.ports.iter().map(receive_port).collect::<Result<Vec<_>>>()?;
     let runner = Runner { keeper: keeper.into(), hire, input: Table { rows, columns, values } };
 
-    let residence = (!runner.hire.is_trial)
-        .then(|| Residence::new(runner.hire.placement.clone(), runner.input, &ports));
+    let residence = (!runner.hire.is_trial).then(|| {
+        Residence::new(runner.hire.placement.clone(), runner.input, &ports, runner.hire.step_limit)
+    });
     match residence.transpose() {
         Ok(residence) => thread::scope(|scope| {
             let obeyed = runner.obey(keeper, residence.as_ref(), scope);

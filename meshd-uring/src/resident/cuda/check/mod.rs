@@ -1,12 +1,14 @@
 //! The check of the CUDA backend on a real GPU. It needs a driver, and no daemon, file or io_uring.
 
 mod beam;
+mod command;
 pub(in crate::resident) mod lone_daemon;
+mod speed;
 mod tenant;
 
 use std::io::Write;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use zerocopy::IntoBytes;
@@ -16,33 +18,48 @@ use super::{jit, seating};
 use crate::resident::program::ROLL_CALL;
 use crate::resident::{self, Backend, Device, Package, Placement, Plan};
 use crate::table::Table;
+pub use command::gpu_check_main;
 
 /// A daemon's lifetime that no run reaches.
 const FOREVER: usize = usize::MAX;
 /// The most rounds that `roll_call` takes.
 const ENDLESS: u32 = 1_000_000_000;
 
-/// Runs each stage on GPU `ordinal`, and writes a line as it passes. Timings take `samples` each.
+type Stage = (&'static str, fn(&Check) -> Result<String>);
+
+const STAGES: [Stage; 11] = [
+    ("device", Check::describe),
+    ("seats", Check::seats),
+    ("kmeans", Check::kmeans),
+    ("nbody", Check::nbody),
+    ("ports", Check::ports),
+    ("pair", Check::pair),
+    ("eight", Check::eight),
+    ("upgrade", Check::upgrade),
+    ("park", Check::park),
+    ("timing", Check::timing),
+    ("speed", Check::speed),
+];
+
+/// Runs every stage on GPU `ordinal` in this process, and writes a line for each. Timings take
+/// `samples` each. The error is the first stage's that failed.
 pub fn gpu_check(ordinal: u32, samples: u32, report: &mut impl Write) -> Result<()> {
     ensure!(samples > 0, "a timing needs at least one sample");
-    let device = super::probe(ordinal).context("device")?;
-    let check = Check { ordinal, samples, device };
-    type Stage = fn(&Check) -> Result<String>;
-    let stages: [(&str, Stage); 9] = [
-        ("device", Check::describe),
-        ("seats", Check::seats),
-        ("kmeans", Check::kmeans),
-        ("nbody", Check::nbody),
-        ("ports", Check::ports),
-        ("pair", Check::pair),
-        ("upgrade", Check::upgrade),
-        ("park", Check::park),
-        ("timing", Check::timing),
-    ];
-    for (name, stage) in stages {
-        writeln!(report, "ok {name:7} {}", stage(&check).context(name)?)?;
+    STAGES.map(|stage| run_stage(stage, ordinal, samples, report)).into_iter().collect()
+}
+
+fn run_stage(
+    (name, run): Stage,
+    ordinal: u32,
+    samples: u32,
+    report: &mut impl Write,
+) -> Result<()> {
+    let outcome = super::probe(ordinal).and_then(|device| run(&Check { ordinal, samples, device }));
+    match &outcome {
+        Ok(found) => writeln!(report, "ok {name:7} {found}")?,
+        Err(error) => writeln!(report, "FAILED {name}: {error:#}")?,
     }
-    Ok(())
+    outcome.map(drop).context(name)
 }
 
 struct Check {
@@ -95,17 +112,25 @@ impl Check {
     }
 
     fn on_cpu(&self) -> Result<Placement> {
-        let core = resident::probe(Some(Backend::Cpu), 0)?.sms[0];
+        let core = resident::probe(Backend::Cpu, 0)?.sms[0];
         Ok(Placement { backend: Backend::Cpu, ..self.on(&[core], 1) })
     }
 
-    fn matches_cpu(&self, program: &str, input: &Table, [key, value]: [&str; 2]) -> Result<()> {
-        let settings = vec![(key.into(), value.into())].into();
-        let plan =
-            resident::plan(&Package::built_in(program), input.view(), &[], &settings)?.into();
+    fn one_and_all(&self) -> [Placement; 2] {
+        [self.on(&[0], 2), self.on(&self.device.sms, 0)]
+    }
+
+    fn matches_cpu(
+        &self,
+        program: &str,
+        input: &Table,
+        setting: [&str; 2],
+        placements: &[Placement],
+    ) -> Result<()> {
+        let plan = built_in(program, input, &[setting])?;
         let expected = lone_daemon::run(&self.on_cpu()?, &plan, input, FOREVER)?.0;
-        for placement in [self.on(&[0], 2), self.on(&self.device.sms, 1)] {
-            let found = lone_daemon::run(&placement, &plan, input, FOREVER)?.0;
+        for placement in placements {
+            let found = lone_daemon::run(placement, &plan, input, FOREVER)?.0;
             ensure!(
                 found.steps == expected.steps
                     && found.output.values.as_bytes() == expected.output.values.as_bytes(),
@@ -119,20 +144,30 @@ impl Check {
     fn kmeans(&self) -> Result<String> {
         let scales = [1.0, 1e-300, 1e300];
         for scale in scales {
-            self.matches_cpu("kmeans", &scattered_points(3001, scale), ["k", "13"])
-                .with_context(|| format!("at scale {scale:e}"))?;
+            self.matches_cpu(
+                "kmeans",
+                &scattered_points(3001, 7, scale),
+                ["k", "13"],
+                &self.one_and_all(),
+            )
+            .with_context(|| format!("at scale {scale:e}"))?;
         }
         Ok(format!("the CPU backend's bits, on one SM and on all, at scales {scales:?}"))
     }
 
     fn nbody(&self) -> Result<String> {
-        self.matches_cpu("nbody", &scattered_points(301, 1.0), ["steps", "10"])?;
+        self.matches_cpu(
+            "nbody",
+            &scattered_points(301, 7, 1.0),
+            ["steps", "10"],
+            &self.one_and_all(),
+        )?;
         Ok("the CPU backend's bits, on one SM and on all".into())
     }
 
     fn ports(&self) -> Result<String> {
         let expected = beam::run(&self.on_cpu()?)?;
-        for placement in [self.on(&[0], 2), self.on(&self.device.sms, 1)] {
+        for placement in self.one_and_all() {
             ensure!(beam::run(&placement)? == expected, "the beam differs from the CPU backend's");
         }
         Ok("beamform gives the CPU backend's bits through its ports, and waits for each start"
@@ -157,10 +192,40 @@ impl Check {
                     runs_on(first, low, 2)?;
                     runs_on(second, high, 2)
                 })?;
+                let bodies = scattered_points(301, 7, 1.0);
+                self.matches_cpu("nbody", &bodies, ["steps", "10"], &[self.on(high, 0)])?;
                 runs_on(first, low, 3)
             })?;
         let pause = longest_gap_ms(&arrivals);
-        Ok(format!("two programs kept to their SMs; the first paused for up to {pause:.1} ms"))
+        Ok(format!(
+            "programs of one kind and of two kept to their SMs; the first paused for up to {pause:.1} ms"
+        ))
+    }
+
+    /// Each fills SMs of its own, so every start has to seat all that run once more.
+    fn eight(&self) -> Result<String> {
+        let (ids, all) = (self.census()?.0, &self.device.sms);
+        let count = all.len().min(8);
+        let shares: Vec<_> =
+            (0..count).map(|k| &all[k * all.len() / count..(k + 1) * all.len() / count]).collect();
+        self.pile_up(&ids, &shares, &[])?;
+        Ok(format!("{count} programs ran at once, and kept to their SMs"))
+    }
+
+    /// Starts a program on each of the `shares` after those that are `running`, and hears from all.
+    fn pile_up(&self, ids: &[u32], shares: &[&[u32]], running: &[&tenant::Tenant]) -> Result<()> {
+        let Some(share) = shares.get(running.len()) else {
+            for (tenant, share) in running.iter().zip(shares) {
+                let (found, wanted) = (tenant.output(1)?.output.values[1], ids[share[0] as usize]);
+                ensure!(found == f64::from(wanted), "a block was on SM {found}, not {wanted}");
+            }
+            return Ok(());
+        };
+        let steer = |next: &tenant::Tenant| {
+            next.await_pulse(|pulse| pulse.steps > 0)?;
+            self.pile_up(ids, shares, &[running, &[next]].concat())
+        };
+        tenant::host(&self.on(share, 0), &roll_call(ENDLESS, 1)?, steer).map(drop)
     }
 
     fn upgrade(&self) -> Result<String> {
@@ -194,31 +259,12 @@ impl Check {
             Ok(_) => bail!("the program finished without its daemon"),
         }
     }
+}
 
-    fn timing(&self) -> Result<String> {
-        let round_trip = |sms: &[u32]| -> Result<f64> {
-            let (plan, input) = roll_call(self.samples, 1)?;
-            let (_, arrivals) = lone_daemon::run(&self.on(sms, 1), &plan, &input, FOREVER)?;
-            Ok(median_gap_us(&arrivals))
-        };
-        let (one, all) = (round_trip(&[0])?, round_trip(&self.device.sms)?);
-
-        let gpu = Gpu::open(self.ordinal)?;
-        let code = Code::load(&jit::compile(&gpu, ROLL_CALL.ptx)?)?;
-        let kernel = code.kernel("do_nothing")?;
-        let mut ends = vec![Instant::now()];
-        for _ in 0..self.samples {
-            // SAFETY: it has no parameters.
-            unsafe { code.launch(&kernel, 1, &[]) }?;
-            code.synchronize()?;
-            ends.push(Instant::now());
-        }
-        Ok(format!(
-            "median µs: mailbox round trip {one:.1} on one SM and {all:.1} on all; \
-             launch and synchronise {:.1}",
-            median_gap_us(&ends)
-        ))
-    }
+fn built_in(program: &str, input: &Table, settings: &[[&str; 2]]) -> Result<Arc<Plan>> {
+    let settings: Vec<_> =
+        settings.iter().map(|&[key, value]| (key.into(), value.into())).collect();
+    Ok(resident::plan(&Package::built_in(program), input.view(), &[], &settings.into())?.into())
 }
 
 fn roll_call(rounds: u32, blocks: usize) -> Result<(Arc<Plan>, Table)> {
@@ -228,18 +274,11 @@ fn roll_call(rounds: u32, blocks: usize) -> Result<(Arc<Plan>, Table)> {
 }
 
 /// Points with full mantissas and no clusters, so that many are near a boundary.
-fn scattered_points(rows: usize, scale: f64) -> Table {
-    let columns = 7;
-    let values = (0_u32..).map(|i| f64::from(i * i).sin() * scale).take(rows * columns).collect();
+fn scattered_points(rows: usize, columns: usize, scale: f64) -> Table {
+    let values = (0..rows * columns).map(|i| ((i * i) as f64).sin() * scale).collect();
     Table { rows, columns, values }
 }
 
 fn longest_gap_ms(times: &[Instant]) -> f64 {
     times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default().as_secs_f64() * 1e3
-}
-
-fn median_gap_us(times: &[Instant]) -> f64 {
-    let mut gaps: Vec<Duration> = times.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    gaps.sort_unstable();
-    gaps[gaps.len() / 2].as_secs_f64() * 1e6
 }

@@ -24,7 +24,7 @@ pub(super) fn host<T>(
     (plan, input): &(Arc<Plan>, Table),
     steer: impl FnOnce(&Tenant) -> Result<T>,
 ) -> Result<(T, End, Vec<Instant>)> {
-    let residence = &Residence::new(placement.clone(), input.view(), &[])?;
+    let residence = &Residence::new(placement.clone(), input.view(), &[], PATIENCE)?;
     residence.offer(1, plan.clone())?;
     let ((steered, end), arrivals) =
         lone_daemon::serve(plan.room(), (FOREVER, Duration::ZERO), |client| {
