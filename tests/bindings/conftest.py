@@ -6,6 +6,7 @@ It installs the wheel, and says where the rest is:
 - MESH_TEST_PREFIX: where the C library is installed
 - MESH_TEST_TORCH: a Python that has PyTorch
 - MESH_TEST_CUDA: NVIDIA's compiler and runtime
+- MESH_TEST_STAND_IN: the directory of the stand-in for NVIDIA's driver
 """
 
 import contextlib

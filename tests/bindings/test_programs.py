@@ -88,6 +88,9 @@ def test_a_cuda_only_program_has_its_own_headers_and_architecture(tmp_path):
     assert target == {"ptx": {"cc": 90, "suffix": "a"}}
     assert b"shfl.sync" in ptx
     assert assembles(tmp_path, ptx, "sm_90a")
+    cubin = {"host": {"arch": "sm_90a", "level": "baseline"}}
+    [code] = [code for target, code in builds if target == cubin]
+    assert struct.unpack_from("<H", code, 18) == (190,)
 
 
 def test_an_error_that_only_nvcc_sees_is_in_its_words(tmp_path):

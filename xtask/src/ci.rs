@@ -6,12 +6,12 @@ use std::thread;
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, cargo, limited};
-use crate::{bench, bindings, epoll, firmware, ptx, python, root};
+use crate::{arm, bench, bindings, epoll, firmware, gpu_check, ptx, python, release, root};
 
 pub(crate) fn run() -> Result<()> {
     // Most of these steps use one core. The tests that follow have the machine to themselves.
     thread::scope(|scope| {
-        let lanes = [lints_and_packages, python_ptx_and_simulations, firmware::build];
+        let lanes = [lints_and_packages, python_ptx_and_simulations, firmware_and_release, on_arm];
         let running = lanes.map(|lane| scope.spawn(lane));
         running.into_iter().try_for_each(|lane| lane.join().expect("a check panicked"))
     })?;
@@ -21,6 +21,10 @@ pub(crate) fn run() -> Result<()> {
     bindings::test(&[])?;
     eprintln!("== firmware");
     firmware::test()?;
+    eprintln!("== beside the latest release");
+    release::test()?;
+    eprintln!("== on a real GPU");
+    gpu_check::where_there_is_a_gpu()?;
     eprintln!("== the benchmarks run, and their results are right");
     bench::smoke()
 }
@@ -46,6 +50,20 @@ fn lints_and_packages() -> Result<()> {
     crate::dist::smoke()?;
     eprintln!("== cargo install");
     installs()
+}
+
+/// In this order, the release reuses what the firmware's build has compiled.
+fn firmware_and_release() -> Result<()> {
+    firmware::build()?;
+    eprintln!("== the latest release");
+    release::build()
+}
+
+/// The emulated machine's clock counts instructions, so the other lanes cannot make it late.
+fn on_arm() -> Result<()> {
+    eprintln!("== on Arm");
+    arm::build()?;
+    arm::test()
 }
 
 fn python_ptx_and_simulations() -> Result<()> {

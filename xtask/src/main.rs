@@ -1,6 +1,7 @@
 //! The project's build, check and benchmark tasks: `cargo xtask --help`.
 
 mod abi;
+mod arm;
 mod bench;
 mod bindings;
 mod ci;
@@ -14,6 +15,7 @@ mod ptx;
 mod python;
 mod rack;
 mod records;
+mod release;
 mod shell;
 
 use std::path::{Path, PathBuf};
@@ -32,6 +34,14 @@ enum Task {
     },
     /// Build a check of the CUDA backend that runs on a GPU machine with no cargo
     GpuCheck,
+    /// Run real daemons on aarch64 and Linux 6.1, in an emulated machine
+    Arm,
+    /// Build the latest release from the history, and check that it works with this build
+    Release {
+        /// Run only the checks with these words in their names
+        #[arg(default_value = "", hide_default_value = true)]
+        words: String,
+    },
     /// Run the system tests with io_uring refused
     Epoll,
     /// Build and check the core for hosts with no operating system
@@ -80,6 +90,8 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Ptx { check } => ptx::run(check),
         Task::GpuCheck => gpu_check::run(),
+        Task::Arm => arm::build().and_then(|()| arm::test()),
+        Task::Release { words } => release::run(&words),
         Task::Epoll => epoll::test(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Firmware => firmware::build().and_then(|()| firmware::test()),

@@ -96,5 +96,6 @@ pub(crate) fn test(pytest_arguments: &[String]) -> Result<()> {
     pytest.env("MESH_TEST_PROGRAMS", programs).env("MESH_TEST_PREFIX", prefix.path());
     pytest.env("MESH_TEST_TORCH", python::with_torch());
     pytest.env("MESH_TEST_CUDA", root().join("target/nvcc/nvidia/cu13"));
+    pytest.env("MESH_TEST_STAND_IN", mesh_stand_in::DIRECTORY);
     shell::run(pytest.current_dir(root()))
 }
