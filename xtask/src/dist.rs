@@ -149,7 +149,7 @@ fn debian(prefix: &Path, arch: &str, out: &Path) -> Result<PathBuf> {
     Ok(package)
 }
 
-/// Away from the checkout. An emulator has no io_uring, so under one no daemon starts.
+/// Away from the checkout. Under an emulator mesh may be unable to start itself, so no daemon runs there.
 fn check(arch: &str, tarball: &Path, package: &Path) -> Result<()> {
     let place = tempfile::tempdir()?;
     let (usr, local) = (place.path().join("usr"), place.path().join("local"));
