@@ -3,7 +3,7 @@
 // and as C, so keep to what the two share. docs/writing-programs.md is the guide.
 //
 // A program that defines MESH_CUDA_ONLY first keeps all but its plan within `#if !MESH_CPU`, and
-// may use all of CUDA there.
+// may use CUDA C++ there.
 
 #ifndef MESH_H
 #define MESH_H

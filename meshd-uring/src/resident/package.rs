@@ -218,6 +218,12 @@ mod tests {
     }
 
     #[test]
+    fn the_manifest_is_as_released() {
+        let manifest = crate::golden::message::<Manifest>;
+        crate::golden::check("manifest.txt", &[("manifest of a built program", manifest)]);
+    }
+
+    #[test]
     fn format_1_opens() {
         let manifest = br#"{"name":"my","builds":[
             {"target":{"host":{"arch":"aarch64","level":"baseline"}},"len":0,"sha256":"EMPTY"},
