@@ -261,6 +261,15 @@ static void kernel_outlives_its_daemon(void) {
     EXPECT(meshd_reclaim(group[0]), MESHD_NO_DAEMON, "join anew");
 }
 
+// It is what ends a kernel's wait for the next start.
+static void kernel_hears_of_a_death_between_rounds(void) {
+    found_group();
+    void *mailbox = lend();
+    kill(status_of(0)->pid, SIGKILL);
+    while (!meshd_acquire_(mailbox, MESHD_DAEMON_LOST)) sched_yield();
+    assert(meshd_kernel_round(mailbox, MESHD_BARRIER, 0, NULL) == MESHD_NO_DAEMON);
+}
+
 static void ports(void) {
     meshd_port *writer, *reader;
     const meshd_record *record;
@@ -325,5 +334,6 @@ int main(int count, char **arguments) {
     CASE(death_under_signals);
     CASE(kernel_and_host_take_turns);
     CASE(kernel_outlives_its_daemon);
+    CASE(kernel_hears_of_a_death_between_rounds);
     meshd_leave(group[0]), meshd_leave(group[1]);
 }

@@ -60,6 +60,8 @@ fn ring_for_each_request(client: &Client, mut seen: u32, stop: &AtomicBool) -> i
         } else if answered_at.elapsed() < ALERT {
             thread::yield_now();
         } else {
+            // A kernel may be waiting for its next start, with no request open.
+            client.check_daemon()?;
             thread::sleep(NAP);
         }
     }
