@@ -15,6 +15,7 @@ impl MemberId {
     pub const FIRST: Self = Self(0);
 
     /// The member at `index`, if a roster can be that long.
+    #[inline]
     pub fn new(index: usize) -> Option<Self> {
         u8::try_from(index).ok().filter(|_| index < MAX_MEMBERS).map(Self)
     }
@@ -93,11 +94,13 @@ impl MemberSet {
     }
 
     /// The member with the lowest id.
+    #[inline]
     pub fn lowest(self) -> Option<MemberId> {
         MemberId::new(self.0.trailing_zeros() as usize)
     }
 
     /// The members, lowest id first.
+    #[inline]
     pub fn iter(mut self) -> impl Iterator<Item = MemberId> + Clone {
         core::iter::from_fn(move || {
             let member = self.lowest()?;
@@ -108,6 +111,7 @@ impl MemberSet {
 
     /// The members for which `keep` holds.
     #[must_use]
+    #[inline]
     pub fn filter(self, mut keep: impl FnMut(MemberId) -> bool) -> Self {
         self.iter().filter(|&member| keep(member)).collect()
     }
@@ -118,6 +122,7 @@ impl MemberSet {
     }
 
     /// Removes `member`, and says whether it was there.
+    #[inline]
     pub fn take(&mut self, member: MemberId) -> bool {
         let present = self.contains(member);
         *self = self.without(member);
@@ -126,6 +131,7 @@ impl MemberSet {
 }
 
 impl FromIterator<MemberId> for MemberSet {
+    #[inline]
     fn from_iter<I: IntoIterator<Item = MemberId>>(members: I) -> Self {
         members.into_iter().fold(Self::EMPTY, Self::with)
     }
@@ -207,6 +213,7 @@ impl Instant {
 
 impl Add<Duration> for Instant {
     type Output = Self;
+    #[inline]
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(nanos(span)))
     }
@@ -214,6 +221,7 @@ impl Add<Duration> for Instant {
 
 impl Sub<Duration> for Instant {
     type Output = Self;
+    #[inline]
     fn sub(self, span: Duration) -> Self {
         Self(self.0.saturating_sub(nanos(span)))
     }
@@ -222,11 +230,13 @@ impl Sub<Duration> for Instant {
 impl Sub for Instant {
     type Output = Duration;
     /// Zero where `earlier` is in fact later.
+    #[inline]
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 }
 
+#[inline]
 pub(crate) fn nanos(span: Duration) -> u64 {
     u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
 }

@@ -131,6 +131,7 @@ impl<'a> Transmit<'a> {
     }
 
     /// The frame's first bytes. They begin with its whole length, a little-endian `u16`.
+    #[inline]
     pub fn head(&self) -> &[u8] {
         &self.head
     }

@@ -236,6 +236,7 @@ impl<Tag: Copy> Ring<Tag> {
         self.slot(socket).outbox.is_empty()
     }
 
+    #[inline]
     fn start(
         &mut self,
         socket: &Socket,

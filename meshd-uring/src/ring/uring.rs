@@ -70,6 +70,7 @@ impl Uring {
         }
     }
 
+    #[inline]
     fn push_receives(&mut self) {
         while let Some(entry) = self.receives.pop() {
             self.push(&entry);
