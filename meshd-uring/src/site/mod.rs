@@ -1,6 +1,7 @@
 //! Starting users' processes on this member, and leaving nothing of them. Ranks and tasks share it.
 
 mod attributes;
+mod beneath;
 pub(crate) mod environment;
 pub(crate) mod family;
 mod pipes;

@@ -15,6 +15,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::beneath::Beneath;
 use crate::control::message;
 use crate::worker::{Task, read_report};
 
@@ -142,28 +143,39 @@ fn write_entries(mut to: impl Write, entries: &[(OsString, Kind)]) -> io::Result
 }
 
 /// The worker's side. `place` holds the copy, and the list of what was last sent. Only a change at
-/// the source changes the copy, so what the user's programs wrote there stays.
+/// the source changes the copy, so what the user's programs wrote there stays. The exception is a
+/// link in the place of a directory, through which we would write and remove outside the copy.
 pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
     let mut from = BufReader::new(stream);
     let entries = read_entries(&mut from)?;
     let (copy, list, part) = (place.join(FILES), place.join("list"), place.join("part"));
-    crate::run_dir::make_private(&copy)?;
+    crate::run_dir::make_private(place)?;
     let lock = File::create(place.join("lock"))?;
     lock.lock()?;
+    if copy.is_symlink() {
+        fs::remove_file(&copy)?;
+    }
+    crate::run_dir::make_private(&copy)?;
+    let mut inside = Beneath::open(&copy).with_context(|| format!("cannot open {copy:?}"))?;
 
     let before =
         File::open(&list).and_then(|list| read_entries(BufReader::new(list))).unwrap_or_default();
     let paths: HashSet<_> = entries.iter().map(|(path, _)| path).collect();
     for (gone, _) in before.iter().rev().filter(|(path, _)| !paths.contains(path)) {
-        let _ = fs::remove_file(copy.join(gone)).or_else(|_| fs::remove_dir(copy.join(gone)));
+        if let Ok(gone) = inside.reach(gone.as_ref()) {
+            let _ = fs::remove_file(&gone).or_else(|_| fs::remove_dir(&gone));
+        }
     }
     let before: HashMap<_, _> = before.into_iter().collect();
 
     let (mut wanted, mut files) = (vec![0u8; entries.len().div_ceil(8)], Vec::new());
-    for (index, (path, kind)) in entries.iter().enumerate() {
-        let (is_unchanged, path) = (before.get(path) == Some(kind), copy.join(path));
+    for (index, (name, kind)) in entries.iter().enumerate() {
+        let cannot_make = || format!("cannot make {:?}", copy.join(name));
+        let path = inside.reach(name.as_ref()).with_context(cannot_make)?;
         let there = Kind::of(&path).ok().flatten();
-        if there.as_ref().is_some_and(|there| is_unchanged || there == kind) {
+        let is_diverted = matches!((&there, kind), (Some(Kind::Link(_)), Kind::Directory));
+        let is_kept = before.get(name) == Some(kind) && !is_diverted;
+        if there.as_ref().is_some_and(|there| is_kept || there == kind) {
             continue;
         }
         let made = match (there, kind) {
@@ -176,16 +188,16 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
             Kind::Link(target) => std::os::unix::fs::symlink(target, &path),
             &Kind::File { len, modified, mode } => {
                 wanted[index / 8] |= 1 << (index % 8);
-                files.push((path.clone(), len, modified, mode));
+                files.push((name, len, modified, mode));
                 Ok(())
             }
         });
-        made.with_context(|| format!("cannot make {path:?}"))?;
+        made.with_context(cannot_make)?;
     }
     message::write(stream, &Ok::<_, ()>(()))?;
     (&mut &*stream).write_all(&wanted)?;
 
-    for (path, len, modified, mode) in files {
+    for (name, len, modified, mode) in files {
         // By a rename, since a running job may have the old one open.
         let mut write = || -> io::Result<()> {
             let _ = fs::remove_file(&part);
@@ -195,9 +207,9 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
             }
             file.set_permissions(Permissions::from_mode(mode))?;
             file.set_modified(modified)?;
-            fs::rename(&part, &path)
+            fs::rename(&part, inside.reach(name.as_ref())?)
         };
-        write().with_context(|| format!("cannot write {path:?}"))?;
+        write().with_context(|| format!("cannot write {:?}", copy.join(name)))?;
     }
     write_entries(BufWriter::new(File::create(&part)?), &entries)?;
     fs::rename(part, list)?;

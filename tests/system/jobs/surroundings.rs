@@ -100,6 +100,35 @@ fn sync_copies_what_changed_and_keeps_what_the_job_made() {
 }
 
 #[test]
+fn sync_changes_nothing_through_a_link_that_a_job_left() {
+    for (link, below) in [("data", ""), ("data/deep", "deep/"), ("$MESH_SYNC", "")] {
+        let fleet = fleet(1);
+        let (data, elsewhere) = (fleet.work().join("data"), fleet.root.path().join("elsewhere"));
+        let outside = ["changed", "removed", "data/changed", "data/removed", "deep/removed"];
+        for (root, names, text) in [
+            (&data, &["changed", "removed", "deep/changed", "deep/removed", "deep/same"][..], "1"),
+            (&elsewhere, &outside, "precious"),
+        ] {
+            for path in names.iter().map(|name| root.join(name)) {
+                fs::create_dir_all(path.parent().unwrap()).unwrap();
+                fs::write(path, text).unwrap();
+            }
+        }
+        fleet.lines("-n 1 --sync .", &format!("rm -r {link}; ln -s {elsewhere:?} {link}"));
+
+        fs::write(data.join(below).join("changed"), "22").unwrap();
+        fs::remove_file(data.join(below).join("removed")).unwrap();
+        let script =
+            format!("cat data/{below}changed data/deep/same; [ ! -e data/{below}removed ]");
+        assert_eq!(fleet.lines("-n 1 --sync .", &script), ["221"], "{link}");
+        for name in outside {
+            assert_eq!(fs::read_to_string(elsewhere.join(name)).unwrap(), "precious", "{link}");
+        }
+        assert_eq!(fs::read_dir(&elsewhere).unwrap().count(), 4, "{link}");
+    }
+}
+
+#[test]
 fn a_restart_and_a_later_run_find_the_checkpoint_that_a_rank_wrote_over_a_copied_file() {
     let fleet = fleet(1);
     fs::write(fleet.work().join("step"), "0").unwrap();
