@@ -26,10 +26,11 @@ typedef double f64;
 #define bits_of_f32(value) REINTERPRET(f32, u32, value)
 #define bits_of_f64(value) REINTERPRET(f64, u64, value)
 
-// A float that is out of an integer's range becomes its nearest end, and NaN becomes 0.
+// A float that is out of an integer's range becomes its nearest end.
 #define SATURATE(type, least, most)                                                                \
-    static inline type saturate_##type(f64 value) {                                                \
-        return isnan(value) ? 0 : value <= least ? least : value >= (f64)most ? most : (type)value; \
+    static inline type saturate_##type(f64 value, type for_nan) {                                  \
+        if (isnan(value)) return for_nan;                                                          \
+        return value <= least ? least : value >= (f64)most ? most : (type)value;                   \
     }
 SATURATE(u32, 0, UINT32_MAX)
 SATURATE(u64, 0, UINT64_MAX)

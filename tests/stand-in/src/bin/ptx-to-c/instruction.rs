@@ -113,7 +113,10 @@ fn convert(rounding: &[&str], to: Type, from: Type, value: &str) -> Option<Strin
         ([], false, false) | (["rn"], true, _) => Some(value.into()),
         ([], true, true) if to.bits > from.bits => Some(value.into()),
         (&[mode], true, true) if to == from => whole(mode),
-        (&[mode], false, true) => Some(format!("saturate_{to}({})", whole(mode)?)),
+        (&[mode], false, true) => {
+            let for_nan = if to.bits == 64 || from.bits == 64 { 1_u64 << (to.bits - 1) } else { 0 };
+            Some(format!("saturate_{to}({}, {for_nan}ull)", whole(mode)?))
+        }
         _ => None,
     }
 }
