@@ -13,6 +13,8 @@
     NEED_CONTEXT();                                                                                \
     REQUIRE(IS_AMONG(module, current->modules) && *module, INVALID_HANDLE)
 
+enum { INPUT_PTX = 1 };
+
 typedef struct {
     char *log;
     size_t log_bytes;
@@ -62,7 +64,6 @@ static int translate(link_state *state, const char *ptx) {
 
 int cuLinkAddData_v2(link_state *state, int type, const char *ptx, size_t bytes, const char *name,
                      unsigned options, int *names, void **values) {
-    enum { INPUT_PTX = 1 };
     NEED_CONTEXT();
     REQUIRE(type == INPUT_PTX && !state->code && bytes > 0 && ptx[bytes - 1] == 0, INVALID_VALUE);
     trace("compile %d", current->running_grids);
@@ -91,14 +92,20 @@ int cuLinkDestroy(link_state *state) {
     return SUCCESS;
 }
 
-// Real machine code cannot run here. Nor is PTX taken, which would be compiled while all are parked.
+// Real machine code cannot run here.
 int cuModuleLoadDataEx(const image ***loaded, const char *code, unsigned options, int *names,
                        void **values) {
     NEED_CONTEXT();
     await_kernels();
     REQUIRE(strncmp(code, "\177ELF", 4) != 0, NO_BINARY_FOR_GPU);
-    REQUIRE(strncmp(code, MARK, strlen(MARK)) == 0, INVALID_IMAGE);
+    link_state state = {0};
+    if (strncmp(code, MARK, strlen(MARK)) != 0) {
+        int status = cuLinkAddData_v2(&state, INPUT_PTX, code, strlen(code) + 1, "", 0, NULL, NULL);
+        REQUIRE(status == SUCCESS, status);
+        code = state.code;
+    }
     void *library = dlopen(code + strlen(MARK), RTLD_NOW);
+    free(state.code);
     REQUIRE(library, INVALID_IMAGE);
     for (*loaded = current->modules; IS_AMONG(*loaded, current->modules); ++*loaded) {
         if (**loaded) continue;

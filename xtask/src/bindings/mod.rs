@@ -79,6 +79,16 @@ pub(crate) fn install_wheel(profile: Profile) -> Result<()> {
     })
 }
 
+/// Returns the toolkit's directory.
+pub(crate) fn install_cuda() -> Result<PathBuf> {
+    python::install()?;
+    python::provide("nvcc", &CUDA, |place| {
+        let mut pip = python::pip_install(&python::program("python"));
+        shell::run(pip.args(["--no-deps", "--target"]).arg(place).args(CUDA))
+    })?;
+    Ok(root().join("target/nvcc/nvidia/cu13"))
+}
+
 /// Runs tests/bindings, whose conftest.py lists what it is given.
 pub(crate) fn test(pytest_arguments: &[String]) -> Result<()> {
     // The daemon and the examples, as the workspace's tests have left them built.
@@ -86,16 +96,13 @@ pub(crate) fn test(pytest_arguments: &[String]) -> Result<()> {
     let prefix = tempfile::tempdir()?;
     c::install(prefix.path(), Profile::Dev)?;
     install_wheel(Profile::Dev)?;
-    python::provide("nvcc", &CUDA, |place| {
-        let mut pip = python::pip_install(&python::program("python"));
-        shell::run(pip.args(["--no-deps", "--target"]).arg(place).args(CUDA))
-    })?;
+    let cuda = install_cuda()?;
 
     let mut pytest = limited(900, python::program("pytest"));
     pytest.args(["--quiet", "-p", "no:cacheprovider", "tests/bindings"]).args(pytest_arguments);
     pytest.env("MESH_TEST_PROGRAMS", programs).env("MESH_TEST_PREFIX", prefix.path());
     pytest.env("MESH_TEST_TORCH", python::with_torch());
-    pytest.env("MESH_TEST_CUDA", root().join("target/nvcc/nvidia/cu13"));
+    pytest.env("MESH_TEST_CUDA", cuda);
     pytest.env("MESH_TEST_STAND_IN", mesh_stand_in::DIRECTORY);
     shell::run(pytest.current_dir(root()))
 }

@@ -12,7 +12,7 @@ use crate::root;
 use crate::shell::{self, limited};
 
 const SOURCE: &str = "kernels/kmeans.cu";
-const CENTROIDS: &str = "tests/data/golden/centroids.csv";
+pub(super) const CENTROIDS: &str = "tests/data/golden/centroids.csv";
 
 /// Runs the README's first command with `program`, which every member must take part in.
 pub(super) fn expect_centroids(client: &Client<'_>, program: impl AsRef<OsStr>) -> Result<()> {
