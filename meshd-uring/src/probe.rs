@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
 
 use crate::control::{Gpu, message};
 use crate::process;
@@ -17,14 +18,23 @@ const RETRY: Duration = Duration::from_secs(1);
 /// Every visible GPU, and for each that was examined whether programs can run on it.
 type Found = Result<(Vec<Gpu>, Vec<(u32, Result<Device, String>)>), NoGpus>;
 
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Question {
+    /// The one GPU to examine, in place of all.
+    pub only: Option<u32>,
+    /// Whether to rule out a GPU that another process has to itself. Trying one keeps others off it
+    /// for a moment, so this is only for whoever chooses the backend.
+    pub must_be_free: bool,
+}
+
 /// What CUDA has on this machine.
 pub(crate) struct Survey(Found);
 
 impl Survey {
-    /// Examines one GPU, or all. That may take a context on each, which takes time.
-    pub(crate) fn take(only: Option<u32>, patience: Duration) -> Result<Self> {
+    /// `patience` is for a driver that is still starting.
+    pub(crate) fn take(question: Question, patience: Duration) -> Result<Self> {
         let start = Instant::now();
-        let mut found = ask_helper(only)?;
+        let mut found = ask_helper(question)?;
         if let Err(NoGpus::NotYet(cause)) = &found
             && !patience.is_zero()
         {
@@ -33,7 +43,7 @@ impl Survey {
         while matches!(found, Err(NoGpus::NotYet(_))) && start.elapsed() < patience {
             std::thread::sleep(RETRY);
             // A process that has failed to start CUDA may never succeed.
-            found = ask_helper(only)?;
+            found = ask_helper(question)?;
         }
         Ok(Self(found))
     }
@@ -83,9 +93,9 @@ fn log(line: &str) {
     let _ = writeln!(std::io::stderr(), "mesh: {}", crate::user_text::printable(line));
 }
 
-fn ask_helper(only: Option<u32>) -> Result<Found> {
+fn ask_helper(question: Question) -> Result<Found> {
     let mut helper = process::command(process::PROBE);
-    let helper = helper.arg(serde_json::to_string(&only)?).stderr(Stdio::inherit());
+    let helper = helper.arg(serde_json::to_string(&question)?).stderr(Stdio::inherit());
     let output = helper.output().context("cannot start a helper process")?;
     message::read(&output.stdout[..]).with_context(|| {
         format!(
@@ -98,9 +108,12 @@ fn ask_helper(only: Option<u32>) -> Result<Found> {
 /// The helper's side.
 pub(crate) fn main() -> Result<()> {
     process::end_with_parent(rustix::process::Signal::KILL)?;
-    let only: Option<u32> = serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
+    let Question { only, must_be_free } =
+        serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
     let examine = |ordinal| {
-        (ordinal, resident::probe(Backend::Cuda, ordinal).map_err(|error| format!("{error:#}")))
+        let is_free = if must_be_free { resident::check_free(ordinal) } else { Ok(()) };
+        let device = is_free.and_then(|()| resident::probe(Backend::Cuda, ordinal));
+        (ordinal, device.map_err(|error| format!("{error:#}")))
     };
     let found: Found = resident::gpus().map(|gpus| {
         let devices = match only {
@@ -110,4 +123,12 @@ pub(crate) fn main() -> Result<()> {
         (gpus, devices)
     });
     Ok(message::write(std::io::stdout(), &found)?)
+}
+
+/// Both ends are one program, so unlike other samples these may change with it.
+#[test]
+fn the_messages_are_as_released() {
+    use crate::golden::{check, message};
+
+    check("probe.txt", &[("question", message::<Question>), ("answer", message::<Found>)]);
 }

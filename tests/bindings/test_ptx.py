@@ -43,10 +43,10 @@ def counter_with(tmp_path, name, statement):
 
 
 @pytest.fixture
-def member(tmp_path):
-    """The directory of a lasting fleet of one, which has a GPU."""
-    place = tmp_path / "run"
-    succeed(MESH, f"--dir={place}", "up", "--local=1", "--backend=cuda")
+def member(tmp_path, request):
+    """The directory of a lasting fleet of one, which has a GPU of the kind that a test names."""
+    place, kind = tmp_path / "run", getattr(request, "param", "sound")
+    succeed(MESH, f"--dir={place}", "up", "--local=1", "--backend=cuda", STAND_IN_GPUS=kind)
     yield place
     succeed(MESH, f"--dir={place}", "down")
 
@@ -96,6 +96,13 @@ def test_a_stray_write_is_a_fault():
     ended = attempt(MESH, "--local=1", "program", "run", COUNTER, "--set=crash_on=0")
     assert ended.returncode == 1
     assert "the program faulted" in ended.stderr
+
+
+@pytest.mark.parametrize("member", ["watchdog"], indirect=True)
+def test_an_endless_step_is_given_up_while_a_relaunch_waits_for_it(member):
+    program = [MESH, f"--dir={member}", "program", "run", COUNTER]
+    assert "did not end" in attempt(*program, "--set=hang_on=0", "--step-limit=2s").stderr
+    assert succeed(*program, "--set=steps=3").startswith("3")
 
 
 def test_stopping_a_program_in_a_long_step_spares_its_neighbour(tmp_path, member):

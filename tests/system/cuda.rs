@@ -58,6 +58,19 @@ fn members_beyond_the_usable_gpus_take_the_cpu() {
 }
 
 #[test]
+fn only_the_choice_of_backend_and_the_runner_open_an_exclusive_gpu() {
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    let ended = run_main_job("exclusive", &[(TRACE, trace.path().to_str().unwrap())]);
+    assert_eq!(devices(&ended.stdout), [Some(0), None, None]);
+    assert_eq!(mesh_stand_in::events(trace.path(), "context").len(), 2);
+
+    // As in a rolling upgrade, where the old daemon's runner still has it.
+    let mut fleet = Fleet::new(1);
+    fleet.start_as(0, with_gpus(&mut fleet.daemon(0, &["--backend=cuda"]), "taken"));
+    assert_eq!(fleet.await_states(0, &["up"])["members"][0]["backend"], "cuda");
+}
+
+#[test]
 fn an_old_driver_is_passed_over_with_its_version() {
     let ended = run_main_job("sound", &[(VERSION, "11080")]);
     assert_eq!(devices(&ended.stdout), [None; 3]);

@@ -14,7 +14,7 @@ use super::fleet::Target;
 use super::{print, status};
 use crate::control::{Daemons, MemberStatus, Status, each, message};
 use crate::job::shepherd::pmix_version;
-use crate::probe::Survey;
+use crate::probe::{Question, Survey};
 use crate::resident::NoGpus;
 use crate::ring::Ring;
 use crate::worker::{PATIENCE, Task, read_report};
@@ -150,7 +150,7 @@ fn gpus(findings: &mut Findings) {
     if let Ok(version) = std::fs::read_to_string("/sys/module/nvidia/version") {
         findings.add("GPU driver", Grade::Ok, Ok(version.trim().into()));
     }
-    let survey = match Survey::take(None, Duration::ZERO) {
+    let survey = match Survey::take(Question::default(), Duration::ZERO) {
         Ok(survey) => survey,
         Err(error) => return findings.add("GPU", Grade::Warning, Err(error)),
     };

@@ -21,7 +21,7 @@ use super::{note, shares};
 use crate::control::{Daemon, Status};
 use crate::hosts::Host;
 use crate::job::folder::Folder;
-use crate::probe::{DRIVER_START, Survey};
+use crate::probe::{Question, Survey};
 use crate::resident::{self, Backend};
 use crate::{Key, links, process, run_dir};
 
@@ -197,7 +197,8 @@ impl Members {
         let address =
             |socket| Ok(SocketAddr::try_from(rustix::net::getsockname(socket)?)?.to_string());
         let roster = reserved.iter().map(address).collect::<Result<Vec<_>>>()?.join(",");
-        let survey = Survey::take(None, DRIVER_START)?;
+        let must_be_free = matches!(settings.backend, BackendChoice::Auto);
+        let survey = Survey::take(Question { only: None, must_be_free }, Duration::ZERO)?;
         let gpus: Vec<_> =
             survey.gpus().unwrap_or_default().iter().map(|gpu| gpu.ordinal).collect();
         let (backend, cores) = (settings.backend.into(), resident::probe(Backend::Cpu, 0)?.sms);

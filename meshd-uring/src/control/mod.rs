@@ -94,18 +94,3 @@ fn the_messages_are_as_released() {
         ],
     );
 }
-
-#[cfg(feature = "commands")]
-#[test]
-fn the_probes_messages_are_as_released() {
-    use crate::golden;
-    use crate::resident::{Backend, Device};
-
-    golden::check(
-        "probe.txt",
-        &[
-            ("question", golden::message::<(Option<Backend>, u32)>),
-            ("answer", golden::message::<Result<(Device, Vec<Gpu>), String>>),
-        ],
-    );
-}

@@ -26,6 +26,7 @@ use crate::table::{Table, View};
 pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
 pub use cuda::check::{gpu_check, gpu_check_main};
+pub(crate) use cuda::check_free;
 pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
 pub(crate) use plan::{Plan, Room};
 pub(crate) use program::Program;

@@ -121,6 +121,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 int cuDevicePrimaryCtxRetain(context **handle, int device) {
     NEED_DEVICE(device);
     REQUIRE(contexts[device].kind != TAKEN, DEVICE_UNAVAILABLE);
+    trace("context %d", device);
     *handle = &contexts[device];
     contexts[device].retained++;
     return SUCCESS;

@@ -21,6 +21,7 @@ pub const TRACE: &str = "STAND_IN_TRACE";
 /// What follows the first word on each line of a trace that begins with `event`.
 ///
 /// - `compile KERNELS`: it compiled PTX while so many kernels were running.
+/// - `context DEVICE`
 /// - `launch NAME BLOCKS`
 /// - `release OFFSET READS BARRIERS`: see [`releases`].
 pub fn events(trace: &Path, event: &str) -> Vec<String> {

@@ -19,7 +19,7 @@ use super::{local, wrong_call};
 use crate::control::Gpu;
 use crate::daemon::{Daemon, Resources};
 use crate::hosts::{DEFAULT_PORT, Host, Role};
-use crate::probe::{DRIVER_START, Survey};
+use crate::probe::{DRIVER_START, Question, Survey};
 use crate::resident::{self, Backend, Device, Placement};
 use crate::ring::Ring;
 use crate::{Config, Key, Roster, predecessor, process, run_dir};
@@ -130,7 +130,8 @@ fn survey(flags: &Flags) -> Result<Survey> {
     if lends_none && matches!(flags.backend, BackendChoice::Cpu) {
         return Ok(Survey::skipped());
     }
-    Survey::take(Some(flags.device), DRIVER_START)
+    let must_be_free = matches!(flags.backend, BackendChoice::Auto);
+    Survey::take(Question { only: Some(flags.device), must_be_free }, DRIVER_START)
 }
 
 fn gpus(flags: &Flags, mut visible: Vec<Gpu>) -> Result<Vec<Gpu>> {

@@ -21,6 +21,10 @@ pub(super) fn probe(_: u32) -> Result<Device> {
     bail!(ABSENT)
 }
 
+pub(crate) fn check_free(_: u32) -> Result<()> {
+    bail!(ABSENT)
+}
+
 pub(super) fn list() -> Result<Vec<crate::control::Gpu>, NoGpus> {
     Err(NoGpus::Absent(ABSENT.into()))
 }

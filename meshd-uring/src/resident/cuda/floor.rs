@@ -95,14 +95,14 @@ impl Floor {
         Ok(is_idle)
     }
 
-    /// Parks the kernels and launches them again, if a watchdog would soon end them.
-    pub(super) fn outrun_watchdog(&self) -> Result<()> {
-        let age = self.launched_at.lock().expect("nobody panics").elapsed();
-        if self.gpu.has_watchdog && age > LONGEST_LAUNCH {
-            self.cleared(|_| Ok(()))
-        } else {
-            Ok(())
-        }
+    /// Whether a watchdog would soon end the kernels.
+    pub(super) fn is_due_for_relaunch(&self) -> bool {
+        self.gpu.has_watchdog
+            && self.launched_at.lock().expect("nobody panics").elapsed() > LONGEST_LAUNCH
+    }
+
+    pub(super) fn relaunch(&self) -> Result<()> {
+        self.cleared(|_| Ok(()))
     }
 
     pub(super) fn spoil(&self, cause: &anyhow::Error, is_our_doing: bool) -> anyhow::Error {

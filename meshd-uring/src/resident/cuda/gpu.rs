@@ -30,16 +30,20 @@ fn start() -> Result<()> {
     cust::init(CudaFlags::empty()).doing("start CUDA")
 }
 
-/// Describes a GPU that programs can run on now.
+/// Describes a GPU that programs can run on.
 pub(in crate::resident) fn probe(ordinal: u32) -> Result<resident::Device> {
-    let (device, description) = find(ordinal)?;
-    // Only making a context shows whether another process has it.
-    if attribute(device, DeviceAttribute::ComputeMode)?
-        != sys::CUcomputemode::CU_COMPUTEMODE_DEFAULT as u32
-    {
+    find(ordinal).map(|(_, description)| description)
+}
+
+/// Fails if another process has the GPU to itself. Only making a context shows that, and for that
+/// moment no other process can have it.
+pub(crate) fn check_free(ordinal: u32) -> Result<()> {
+    let (device, _) = find(ordinal)?;
+    let shared = sys::CUcomputemode::CU_COMPUTEMODE_DEFAULT as u32;
+    if attribute(device, DeviceAttribute::ComputeMode)? != shared {
         Context::new(device).doing("open the GPU")?;
     }
-    Ok(description)
+    Ok(())
 }
 
 /// Finds a device without making a context on it.

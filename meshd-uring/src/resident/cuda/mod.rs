@@ -11,7 +11,7 @@ mod seating;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::thread;
+use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -26,6 +26,7 @@ use crate::memory::Pages;
 use crate::port::Ring;
 use crate::table::View;
 use floor::{Floor, Furniture, Launch};
+pub(crate) use gpu::check_free;
 use gpu::{Buffer, Code, Gpu, Kernel, Mapped, argument};
 pub(super) use gpu::{list, probe};
 use seating::Seating;
@@ -166,12 +167,13 @@ impl Tenancy {
         };
         let job = Job::new(edition, input, &seat.workspace.0, &addresses);
         self.floor.launch(Launch { seat: Arc::clone(seat), job, control: self.control.clone() })?;
-        self.attend(seat, client, step_limit, tick)
+        thread::scope(|scope| self.attend(scope, seat, client, step_limit, tick))
     }
 
     /// Makes the system calls that the kernel cannot, until it has ended.
-    fn attend(
-        &self,
+    fn attend<'scope>(
+        &'scope self,
+        scope: &'scope thread::Scope<'scope, '_>,
         seat: &Arc<Seat>,
         client: &Client,
         step_limit: Duration,
@@ -180,6 +182,7 @@ impl Tenancy {
         let request = client.memory().word(REQUEST_OFFSET);
         let (mut seen, mut seen_at) = (None, Instant::now());
         let (mut ticked_at, mut waited_at, mut dismissal) = (seen_at, seen_at, None);
+        let mut relaunch: Option<ScopedJoinHandle<Result<()>>> = None;
         loop {
             let now = Instant::now();
             let sequence = Some(request.load(Ordering::Acquire));
@@ -197,7 +200,13 @@ impl Tenancy {
                 if step_under_way(client).is_none() {
                     waited_at = now;
                 }
-                self.floor.outrun_watchdog()?;
+                if let Some(done) = relaunch.take_if(|it| it.is_finished()) {
+                    done.join().expect("nobody panics")?;
+                }
+                // It waits for every step on the GPU, and this thread must stay free to give up on one.
+                if relaunch.is_none() && self.floor.is_due_for_relaunch() {
+                    relaunch = Some(scope.spawn(|| self.floor.relaunch()));
+                }
                 // Again and again, since a clearing of the floor may have lowered the flag.
                 if self.control.is_dismissed() || client.check_daemon().is_err() {
                     self.control.dismiss();

@@ -6,7 +6,7 @@ use super::fleet::Fleet;
 use super::stand_in::{trace, with_stand_in};
 use super::{assert_refused, data, plan, roll_call, rounds, table};
 use crate::resident::cuda::check;
-use crate::resident::{Backend, NoGpus, Placement, gpus, probe, run};
+use crate::resident::{Backend, NoGpus, Placement, check_free, gpus, probe, run};
 
 /// GPU 0 is sound, and each of the others has a flaw.
 const FLAWED: &str = "sound,old,small,crowded,faulty,taken,stuck";
@@ -97,7 +97,8 @@ fn a_gpu_is_usable_unless_another_process_has_it_to_itself() {
         let device = probe(Backend::Cuda, 0).unwrap();
         assert_eq!((device.backend, device.cc, device.sms), (Backend::Cuda, 86, vec![0, 1, 2]));
         assert_eq!(device.name, "Stand-in 0 (not a GPU)");
-        assert_refused(probe(Backend::Cuda, 1), "exclusive to another process");
+        check_free(0).unwrap();
+        assert_refused(check_free(1), "exclusive to another process");
     });
 }
 
