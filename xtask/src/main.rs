@@ -13,7 +13,6 @@ mod gpu_check;
 mod nvrtc;
 mod ptx;
 mod python;
-mod rack;
 mod records;
 mod release;
 mod shell;

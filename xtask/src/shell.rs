@@ -1,10 +1,10 @@
-//! Running other programs.
+//! Running cargo and other programs.
 
-use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+pub(crate) use mesh_rack::shell::{limited, read, run};
 
 pub(crate) fn cargo() -> Command {
     let mut command = Command::new(env!("CARGO"));
@@ -37,27 +37,6 @@ pub(crate) fn for_target<'a>(
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source);
     }
     cargo.args(["--target", target])
-}
-
-/// `program`, ended with all its children if it takes longer than `seconds`.
-pub(crate) fn limited(seconds: u32, program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new("timeout");
-    command.arg("--kill-after=2").arg(seconds.to_string()).arg(program).stdin(Stdio::null());
-    command
-}
-
-pub(crate) fn run(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("cannot start {command:?}"))?;
-    ensure!(status.success(), "{command:?} failed: {status}");
-    Ok(())
-}
-
-/// Its standard output.
-pub(crate) fn read(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{command:?} failed: {}\n{complaint}", output.status);
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Builds `targets` of meshd-uring for release, and returns the one called `name`. Cargo says where

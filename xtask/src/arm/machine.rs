@@ -6,9 +6,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::Process;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-use crate::rack::Process;
 
 /// On the host's clock, for the boot and for each command. The longest takes under 1 min.
 const PATIENCE: Duration = Duration::from_secs(600);

@@ -1,12 +1,12 @@
 //! The Python package: what a call costs, and a tensor's all-reduce beside Gloo's.
 
 use anyhow::Result;
+use mesh_rack::Rack;
 
 use super::Bench;
 use super::contenders::figures;
 use super::report::Report;
 use super::spread::Spread;
-use crate::rack::Rack;
 use crate::shell::{self, limited};
 use crate::{python, root};
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::{Network, Rack};
 use tempfile::TempDir;
 
-use crate::rack::{Network, Rack};
 use crate::root;
 use crate::shell::{self, limited};
 

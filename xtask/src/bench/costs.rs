@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::status::MemberState;
+use mesh_rack::{Ledgers, Process, Rack, monotonic_ns};
 
 use super::Bench;
 use super::contenders::figures;
 use super::report::Report;
 use super::spread::Spread;
-use crate::rack::{Ledgers, Process, Rack, monotonic_ns};
 use crate::shell::{self, limited};
 use crate::{python, root};
 

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
+use mesh_rack::{Ledgers, Network, Process, Rack, eventually};
 use rustix::process::Signal;
 
 use super::Bench;
 use super::report::Report;
 use super::spread::Spread;
-use crate::rack::{Ledgers, Network, Process, Rack, eventually};
 use crate::shell;
 
 pub(super) fn soak(bench: &Bench, report: &mut Report) -> Result<()> {

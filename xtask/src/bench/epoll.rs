@@ -1,13 +1,13 @@
 //! Rounds on epoll, beside the same on io_uring.
 
 use anyhow::{Result, ensure};
+use mesh_rack::Rack;
 
 use super::Bench;
 use super::contenders::json_line;
 use super::report::Report;
 use super::rounds::SIZES;
 use super::spread::Spread;
-use crate::rack::Rack;
 use crate::shell::limited;
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {

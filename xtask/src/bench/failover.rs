@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
+use mesh_rack::{Ledgers, Rack, monotonic_ns};
 use rustix::process::Signal;
 
 use super::Bench;
 use super::report::Report;
 use super::spread::Spread;
-use crate::rack::{Ledgers, Rack, monotonic_ns};
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     report.table("failure | dead time | noticed, ms | new view, ms | next round, ms");

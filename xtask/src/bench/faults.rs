@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
+use mesh_rack::{Ledgers, Network, Rack};
 use rustix::process::Signal;
 
 use super::Bench;
 use super::report::Report;
-use crate::rack::{Ledgers, Network, Rack};
 
 const MEMBERS: usize = 5;
 const DEAD_TIME_MS: u64 = 200;

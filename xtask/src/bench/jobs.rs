@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::{Network, Process, Rack, eventually};
 
 use super::Bench;
 use super::report::Report;
-use crate::rack::{Network, Process, Rack, eventually};
 use crate::shell::{self, limited};
 use crate::{python, root};
 

@@ -6,13 +6,13 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::{Process, Rack, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Bench;
 use super::jobs::{compile, source};
 use super::report::Report;
 use super::spread::Spread;
-use crate::rack::{Process, Rack, eventually};
 use crate::{python, root};
 
 const MPICH: &str = "mpirun.mpich";

@@ -4,10 +4,10 @@
 use std::fs;
 
 use anyhow::Result;
+use mesh_rack::{Network, Process, Rack, eventually};
 
 use super::Bench;
 use super::report::Report;
-use crate::rack::{Network, Process, Rack, eventually};
 use crate::shell;
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {

@@ -7,10 +7,10 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::{Network, Process, Rack, eventually};
 
 use super::Bench;
 use super::report::Report;
-use crate::rack::{Network, Process, Rack, eventually};
 use crate::root;
 use crate::shell::{self, limited};
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::Rack;
 use serde_json::Value;
 
 use super::Bench;
 use super::contenders::{Contenders, json_line};
 use super::report::Report;
 use super::spread::Spread;
-use crate::rack::Rack;
 use crate::root;
 use crate::shell::{self, limited};
 

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::{Ledgers, Process, Rack};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -13,7 +14,6 @@ use super::Bench;
 use super::launch::{command, time};
 use super::report::Report;
 use super::spread::Spread;
-use crate::rack::{self, Ledgers, Process, Rack};
 use crate::shell;
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
@@ -107,7 +107,7 @@ fn submissions(bench: &Bench, report: &mut Report) -> Result<()> {
         ensure!(latest_batch(&rack)?["tasks"] == count, "lines are missing");
         let _worker = worker(&rack)?;
         time(&mut quiet(&rack, "mesh queue wait 0-1"))?;
-        let mib = rack::memory(feeder(&rack)?, "VmHWM")? as f64 / 1024.0;
+        let mib = mesh_rack::memory(feeder(&rack)?, "VmHWM")? as f64 / 1024.0;
         report.row(format!("submitting {count} distinct lines | {took:.2} s; the feeder's peak until all are done is {mib:.1} MiB"));
     }
     Ok(())

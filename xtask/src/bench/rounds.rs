@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use mesh_rack::{Network, Rack};
 
 use super::contenders::Contender::*;
 use super::contenders::{Case, Contender, Contenders};
 use super::report::Report;
 use super::spread::Spread;
 use super::{Bench, cipher, plot};
-use crate::rack::{Network, Rack};
 
 /// A name, the bytes of each part, and the rounds in a run.
 pub(super) const SIZES: [(&str, usize, usize); 4] = [

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::{MemberId, MemberSet};
+use mesh_rack::{Process, Rack, eventually, reserve_port};
 
 use super::{Builds, tally};
-use crate::rack::{Process, Rack, eventually, reserve_port};
 use crate::{root, shell};
 
 const DAEMONS: usize = 6;

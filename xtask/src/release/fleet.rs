@@ -4,9 +4,9 @@ use std::os::fd::OwnedFd;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::{Rack, reserve_port};
 
 use super::builds::{Build, Builds};
-use crate::rack::{Rack, reserve_port};
 use crate::shell;
 
 /// A busy machine evicts nobody, and no check depends on the machine's cores or GPUs.

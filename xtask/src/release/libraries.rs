@@ -5,10 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::Process;
 
 use super::builds::{self, Builds};
 use super::fleet::{Fleet, expect_exit, expect_lines};
-use crate::rack::Process;
 use crate::shell::{self, limited};
 use crate::{bindings, python};
 

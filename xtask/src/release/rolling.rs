@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::status::Header;
+use mesh_rack::{eventually, reserve_port};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -14,7 +15,6 @@ use zerocopy::FromBytes;
 
 use super::builds::{Build, Builds};
 use super::fleet::expect_exit;
-use crate::rack::{eventually, reserve_port};
 use crate::shell::{self, limited};
 
 const MEMBERS: usize = 3;

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::eventually;
 use serde_json::Value;
 
 use super::builds::Builds;
 use super::fleet::{Client, Fleet, expect_exit, expect_lines};
-use crate::rack::eventually;
 use crate::shell;
 
 pub(super) fn check(Builds { released, present }: &Builds) -> Result<()> {

@@ -8,7 +8,8 @@ use anyhow::Result;
 
 use crate::shell::{self, limited};
 
-pub(crate) struct Network {
+/// The members' namespaces and links, which are deleted when it is dropped.
+pub struct Network {
     size: usize,
 }
 
@@ -17,7 +18,8 @@ fn ip(arguments: String) -> Result<()> {
 }
 
 impl Network {
-    pub(crate) fn new(size: usize) -> Result<Self> {
+    /// Call it only in a network and a mount namespace of your own.
+    pub fn new(size: usize) -> Result<Self> {
         let network = Self { size };
         ip("link add switch up type bridge".into())?;
         (0..size).try_for_each(|id| ip(format!("netns add member{id}")))?;
@@ -42,7 +44,7 @@ impl Network {
     }
 
     /// The kernel takes up to a second to call a link up, and UCX passes over one that is not.
-    pub(crate) fn await_link(id: usize, link: &str) -> Result<()> {
+    pub fn await_link(id: usize, link: &str) -> Result<()> {
         let show = || {
             shell::read(limited(30, "ip").args([
                 "-n",
@@ -55,12 +57,13 @@ impl Network {
         super::eventually("a link", || Ok(show()?.contains("state UP").then_some(())))
     }
 
-    pub(crate) fn address(id: usize) -> String {
+    /// The address of a member's `eth0`.
+    pub fn address(id: usize) -> String {
         format!("10.77.0.{}", id + 1)
     }
 
     /// The process that it starts is the program itself.
-    pub(crate) fn inside(id: usize, program: impl AsRef<OsStr>) -> Command {
+    pub fn inside(id: usize, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("ip");
         command.args(["netns", "exec", &format!("member{id}")]).arg(program);
         command
@@ -71,11 +74,12 @@ impl Network {
     }
 
     /// Adds a rule for the packets that arrive at member `to`.
-    pub(crate) fn add_rule(&self, to: usize, rule: &str) -> Result<()> {
+    pub fn add_rule(&self, to: usize, rule: &str) -> Result<()> {
         self.nft(to, &format!("add rule ip faults in {rule}"))
     }
 
-    pub(crate) fn block(&self, from: impl Iterator<Item = usize>, to: usize) -> Result<()> {
+    /// Drops the packets that arrive at member `to` from any of `from`.
+    pub fn block(&self, from: impl Iterator<Item = usize>, to: usize) -> Result<()> {
         let sources: Vec<_> = from.map(Self::address).collect();
         if sources.is_empty() {
             return Ok(());
@@ -84,13 +88,14 @@ impl Network {
     }
 
     /// The packets that rules with a counter have matched at that member.
-    pub(crate) fn counted(&self, id: usize) -> Result<u64> {
+    pub fn counted(&self, id: usize) -> Result<u64> {
         let rules = shell::read(Self::inside(id, "timeout").args(["30", "nft", "list ruleset"]))?;
         let counts = rules.split("counter packets ").skip(1);
         Ok(counts.filter_map(|rest| rest.split(' ').next()?.parse::<u64>().ok()).sum())
     }
 
-    pub(crate) fn heal(&self) -> Result<()> {
+    /// Removes every rule.
+    pub fn heal(&self) -> Result<()> {
         (0..self.size).try_for_each(|id| self.nft(id, "flush chain ip faults in"))
     }
 }

@@ -1,79 +1,33 @@
-//! Real daemons for the benchmarks and checks, on loopback or each in a network namespace of its own.
+//! Real daemons for the acceptance tests and for xtask, on loopback or each in a network namespace
+//! of its own.
 
 mod ledger;
 mod network;
+mod process;
+pub mod shell;
 
 use std::fs::File;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
 use mesh_core::status::{Header, MEMBERS_OFFSET, MemberRecord};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use tempfile::TempDir;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::shell::{self, limited};
-pub(crate) use ledger::Ledgers;
-pub(crate) use network::Network;
-
-/// Killed when dropped.
-pub(crate) struct Process(pub Child);
-
-impl Process {
-    pub(crate) fn start(command: &mut Command) -> Result<Self> {
-        command
-            .stdin(Stdio::null())
-            .spawn()
-            .map(Self)
-            .with_context(|| format!("cannot start {command:?}"))
-    }
-
-    /// Returns the moment that it ends. Five minutes are a hang.
-    pub(crate) fn finish(&mut self) -> Result<ExitStatus> {
-        if let Some(status) = self.0.try_wait()? {
-            return Ok(status);
-        }
-        let end = pidfd_open(Pid::from_child(&self.0), PidfdFlags::empty())?;
-        poll(&mut [PollFd::new(&end, PollFlags::IN)], Some(&Timespec { tv_sec: 300, tv_nsec: 0 }))?;
-        self.0.try_wait()?.context("a program hangs")
-    }
-
-    pub(crate) fn memory(&self, key: &str) -> Result<u64> {
-        memory(self.0.id(), key)
-    }
-
-    pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.0), signal)?)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// A figure of `/proc/PID/status`, in KiB.
-pub(crate) fn memory(pid: u32, key: &str) -> Result<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let figure = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1));
-    Ok(figure.with_context(|| format!("a process has no {key}"))?.parse()?)
-}
+pub use ledger::Ledgers;
+pub use network::Network;
+pub use process::{Process, memory};
+use shell::limited;
 
 /// Polls until `condition` gives something. Not getting there in two minutes is a hang.
-pub(crate) fn eventually<T>(
-    what: &str,
-    mut condition: impl FnMut() -> Result<Option<T>>,
-) -> Result<T> {
+pub fn eventually<T>(what: &str, mut condition: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
     loop {
         if let Some(value) = condition()? {
@@ -85,13 +39,13 @@ pub(crate) fn eventually<T>(
 }
 
 /// `CLOCK_MONOTONIC`, as in the status block, the events and the ledgers.
-pub(crate) fn monotonic_ns() -> u64 {
+pub fn monotonic_ns() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     (now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned()
 }
 
 /// While the socket is bound the port stays ours, yet a member can listen on it.
-pub(crate) fn reserve_port() -> Result<(OwnedFd, SocketAddr)> {
+pub fn reserve_port() -> Result<(OwnedFd, SocketAddr)> {
     let socket =
         net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     net::bind(&socket, &SocketAddr::from(([127, 0, 0, 1], 0)))?;
@@ -100,19 +54,22 @@ pub(crate) fn reserve_port() -> Result<(OwnedFd, SocketAddr)> {
     Ok((socket, address))
 }
 
-pub(crate) struct Rack {
+/// A fleet of daemons, which are killed when it is dropped.
+pub struct Rack {
+    /// By member, while they run.
     pub daemons: Vec<Option<Process>>,
+    /// Without one, the members are on loopback.
     pub network: Option<Network>,
     programs: PathBuf,
     flags: Vec<String>,
     root: TempDir,
-    /// On a disk.
+    /// Holds each member's state directory, on a disk.
     pub state: TempDir,
 }
 
 impl Rack {
     /// With no daemon yet. `programs` is the directory of a build.
-    pub(crate) fn new(
+    pub fn new(
         programs: &Path,
         size: usize,
         network: Option<Network>,
@@ -126,7 +83,7 @@ impl Rack {
     }
 
     /// As [`new`](Self::new), from the lines of a hostfile. Its key is at the [path](Self::path) `key`.
-    pub(crate) fn of(
+    pub fn of(
         programs: &Path,
         hosts: &[String],
         network: Option<Network>,
@@ -147,37 +104,35 @@ impl Rack {
     }
 
     /// With all in one view.
-    pub(crate) fn up(
-        programs: &Path,
-        size: usize,
-        network: Option<Network>,
-        flags: &str,
-    ) -> Result<Self> {
+    pub fn up(programs: &Path, size: usize, network: Option<Network>, flags: &str) -> Result<Self> {
         let mut rack = Self::new(programs, size, network, flags)?;
         (0..size).try_for_each(|id| rack.start(id))?;
         rack.await_view(rack.everyone())?;
         Ok(rack)
     }
 
-    pub(crate) fn everyone(&self) -> MemberSet {
+    /// The whole roster.
+    pub fn everyone(&self) -> MemberSet {
         MemberSet::first(self.daemons.len())
     }
 
-    pub(crate) fn path(&self, name: impl std::fmt::Display) -> PathBuf {
+    /// A file in the rack's own directory. A member's id names its run directory.
+    pub fn path(&self, name: impl std::fmt::Display) -> PathBuf {
         self.root.path().join(name.to_string())
     }
 
-    pub(crate) fn program(&self, name: &str) -> PathBuf {
+    /// A program of the build.
+    pub fn program(&self, name: &str) -> PathBuf {
         self.programs.join(name)
     }
 
     /// In place of any daemon that the member has.
-    pub(crate) fn start(&mut self, id: usize) -> Result<()> {
+    pub fn start(&mut self, id: usize) -> Result<()> {
         self.start_from(&self.programs.clone(), id)
     }
 
     /// As [`start`](Self::start), with the daemon of another build.
-    pub(crate) fn start_from(&mut self, programs: &Path, id: usize) -> Result<()> {
+    pub fn start_from(&mut self, programs: &Path, id: usize) -> Result<()> {
         self.daemons[id] = None;
         let program = programs.join("meshd-uring");
         let mut daemon = if self.network.is_some() {
@@ -192,28 +147,30 @@ impl Rack {
         Ok(())
     }
 
-    pub(crate) fn daemon(&self, id: usize) -> Result<&Process> {
+    /// The running daemon of a member.
+    pub fn daemon(&self, id: usize) -> Result<&Process> {
         self.daemons[id].as_ref().context("the daemon is not running")
     }
 
     /// `mesh`, talking to that member.
-    pub(crate) fn mesh(&self, id: usize, arguments: &str) -> Command {
+    pub fn mesh(&self, id: usize, arguments: &str) -> Command {
         self.mesh_from(&self.programs, id, arguments)
     }
 
     /// As [`mesh`](Self::mesh), with that of another build.
-    pub(crate) fn mesh_from(&self, programs: &Path, id: usize, arguments: &str) -> Command {
+    pub fn mesh_from(&self, programs: &Path, id: usize, arguments: &str) -> Command {
         let mut command = limited(300, programs.join("mesh"));
         command.arg("--dir").arg(self.path(id)).args(arguments.split_whitespace());
         command
     }
 
-    pub(crate) fn events(&self, id: usize) -> Result<Vec<serde_json::Value>> {
+    /// What `mesh events --json` lists at a member.
+    pub fn events(&self, id: usize) -> Result<Vec<serde_json::Value>> {
         Ok(serde_json::from_str(&shell::read(&mut self.mesh(id, "events --json"))?)?)
     }
 
     /// The header of a member's status block, if a running daemon wrote it.
-    pub(crate) fn header(&self, id: usize) -> Option<Header> {
+    pub fn header(&self, id: usize) -> Option<Header> {
         let mut header = Header::new_zeroed();
         File::open(self.path(id).join("status"))
             .ok()?
@@ -223,7 +180,7 @@ impl Rack {
     }
 
     /// The state of member `of` in the status block of member `at`.
-    pub(crate) fn state(&self, at: usize, of: usize) -> Option<u32> {
+    pub fn state(&self, at: usize, of: usize) -> Option<u32> {
         let (mut state, offset) = ([0; 4], MEMBERS_OFFSET + of * size_of::<MemberRecord>());
         File::open(self.path(at).join("status"))
             .ok()?
@@ -233,7 +190,7 @@ impl Rack {
     }
 
     /// Waits until `members` are all in one view of just them, and returns its number.
-    pub(crate) fn await_view(&self, members: MemberSet) -> Result<u64> {
+    pub fn await_view(&self, members: MemberSet) -> Result<u64> {
         eventually(&format!("a view of {members}"), || {
             let headers = members.iter().map(|member| self.header(member.index()));
             let mut views = headers.map(|header| {
@@ -244,7 +201,7 @@ impl Rack {
     }
 
     /// The end of each daemon's log, to go with a failure.
-    pub(crate) fn logs(&self) -> String {
+    pub fn logs(&self) -> String {
         let tail = |id| {
             let log = std::fs::read_to_string(self.path(format!("{id}.log"))).unwrap_or_default();
             let lines: Vec<_> = log.lines().collect();

@@ -10,7 +10,9 @@ use mesh_core::MemberSet;
 
 use super::{Process, Rack, eventually, monotonic_ns};
 
-pub(crate) struct Ledgers {
+/// A process of the `ledger` example on each member, and the logs that they write.
+pub struct Ledgers {
+    /// By member, while they run.
     pub participants: Vec<Option<Process>>,
     arguments: [String; 3],
     logs: Vec<(BufReader<File>, String)>,
@@ -55,7 +57,7 @@ impl Audit {
 
 impl Ledgers {
     /// They pause that long between rounds, and every sixteenth part has `large` bytes.
-    pub(crate) fn start(rack: &Rack, pause: &str, large: usize) -> Result<Self> {
+    pub fn start(rack: &Rack, pause: &str, large: usize) -> Result<Self> {
         let size = rack.daemons.len();
         let arguments = [size.to_string(), pause.into(), large.to_string()];
         let participants = (0..size).map(|_| None).collect();
@@ -70,7 +72,8 @@ impl Ledgers {
         Ok(ledgers)
     }
 
-    pub(crate) fn restart(&mut self, rack: &Rack, id: usize) -> Result<()> {
+    /// In place of any participant that the member has.
+    pub fn restart(&mut self, rack: &Rack, id: usize) -> Result<()> {
         self.participants[id] = None;
         let log =
             File::options().create(true).append(true).open(rack.path(format!("{id}.ledger")))?;
@@ -81,7 +84,7 @@ impl Ledgers {
     }
 
     /// Checks the lines that are new.
-    pub(crate) fn audit(&mut self) -> Result<()> {
+    pub fn audit(&mut self) -> Result<()> {
         for (member, (log, line)) in self.logs.iter_mut().enumerate() {
             while log.read_line(line)? > 0 && line.ends_with('\n') {
                 self.audit
@@ -95,7 +98,7 @@ impl Ledgers {
 
     /// Waits until each of `members` completes a round of just them. Returns when the last of them
     /// first did.
-    pub(crate) fn await_rounds(&mut self, members: MemberSet) -> Result<u64> {
+    pub fn await_rounds(&mut self, members: MemberSet) -> Result<u64> {
         let since = monotonic_ns();
         eventually(&format!("rounds among {members}"), || {
             self.audit()?;
@@ -108,7 +111,7 @@ impl Ledgers {
     }
 
     /// Of the rounds that completed within `span`.
-    pub(crate) fn p99_us(&self, span: &std::ops::Range<u64>) -> f64 {
+    pub fn p99_us(&self, span: &std::ops::Range<u64>) -> f64 {
         let within = self.audit.times.iter().filter(|(at, _)| span.contains(at));
         let mut times: Vec<_> = within.map(|&(_, took)| took).collect();
         times.sort_unstable();
@@ -116,7 +119,7 @@ impl Ledgers {
     }
 
     /// The stable rounds that were compared, and their epochs.
-    pub(crate) fn tally(&self) -> (usize, usize) {
+    pub fn tally(&self) -> (usize, usize) {
         let epochs: BTreeSet<_> = self.audit.hashes.keys().map(|(epoch, _)| epoch).collect();
         (self.audit.hashes.len(), epochs.len())
     }
