@@ -6,7 +6,7 @@
 use mesh_core::{Config, ElementType, GroupSpec, Incarnation, Instant, Join, MemberId, MemberSet};
 use mesh_core::{Operation, Reduction};
 
-use crate::control::{Request, message};
+use crate::control::{Request, frame};
 use crate::secure::{self, Initiator, Lane, Noise, Terms};
 use crate::streams::Streams;
 use crate::table::{self, Table};
@@ -131,8 +131,8 @@ pub fn streams(bytes: &[u8]) {
 }
 
 pub fn control(bytes: &[u8]) {
-    let _ = message::read::<Request>(bytes);
-    let _ = message::read::<Request>(&[&bytes.len().to_le_bytes()[..4], bytes].concat()[..]);
+    let _ = frame::read::<Request>(bytes);
+    let _ = frame::read::<Request>(&[&bytes.len().to_le_bytes()[..4], bytes].concat()[..]);
 }
 
 pub fn table(bytes: &[u8]) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use crate::control::{Gpu, message};
+use crate::control::{Gpu, frame};
 use crate::process;
 use crate::resident::{self, Backend, Device, NoGpus};
 
@@ -97,7 +97,7 @@ fn ask_helper(question: Question) -> Result<Found> {
     let mut helper = process::command(process::PROBE);
     let helper = helper.arg(serde_json::to_string(&question)?).stderr(Stdio::inherit());
     let output = helper.output().context("cannot start a helper process")?;
-    message::read(&output.stdout[..]).with_context(|| {
+    frame::read(&output.stdout[..]).with_context(|| {
         format!(
             "looking for a GPU crashed ({}); check the driver, or use --backend cpu --gpus none",
             output.status
@@ -122,7 +122,7 @@ pub(crate) fn main() -> Result<()> {
         };
         (gpus, devices)
     });
-    Ok(message::write(std::io::stdout(), &found)?)
+    Ok(frame::write(std::io::stdout(), &found)?)
 }
 
 /// Both ends are one program, so unlike other samples these may change with it.

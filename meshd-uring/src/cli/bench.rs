@@ -12,7 +12,7 @@ use mesh_core::{MemberId, MemberSet};
 use super::fleet::Target;
 use super::{group_name, period, wrong_call};
 use crate::Key;
-use crate::control::{Daemons, message};
+use crate::control::{Daemons, frame};
 use crate::worker;
 use crate::worker::bench::{Collective, Mode, Report, Start, Task, Timings};
 
@@ -130,14 +130,14 @@ fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
     // One at a time, so that two commands never hold some of the members each.
     for member in MemberSet::from_bits(task.members).iter() {
         let stream = daemons.open(member)?;
-        message::write(&stream, &worker::Task::Bench(task.clone())).map_err(|_| lost(member))?;
+        frame::write(&stream, &worker::Task::Bench(task.clone())).map_err(|_| lost(member))?;
         let Report::Ready { address, fast } = report(member, &stream)? else { bail!(OUT_OF_TURN) };
         start.addresses.push((address, fast));
         workers.push((member, stream));
     }
     let (first, (sender, reports)) = (workers[0].0, mpsc::channel());
     for (member, stream) in workers {
-        message::write(&stream, &start).map_err(|_| lost(member))?;
+        frame::write(&stream, &start).map_err(|_| lost(member))?;
         let sender = sender.clone();
         // One's failure leaves the others waiting, so all are listened to at once.
         std::thread::spawn(move || sender.send((member, report(member, &stream))));
@@ -158,6 +158,6 @@ fn lost(member: MemberId) -> anyhow::Error {
 }
 
 fn report(member: MemberId, stream: &UnixStream) -> Result<Report> {
-    let report: Result<Report, String> = message::read(stream).map_err(|_| lost(member))?;
+    let report: Result<Report, String> = frame::read(stream).map_err(|_| lost(member))?;
     report.map_err(|cause| anyhow!("member {member}: {cause}"))
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::daemon::usual_state_dir;
 use super::fleet::Target;
 use super::{print, status};
-use crate::control::{Daemons, MemberStatus, Status, each, message};
+use crate::control::{Daemons, MemberStatus, Status, each, frame};
 use crate::job::shepherd::pmix_version;
 use crate::probe::{Question, Survey};
 use crate::resident::NoGpus;
@@ -199,7 +199,7 @@ fn links(findings: &mut Findings, daemons: &Daemons, status: &Status) {
     let dial = |from: &MemberStatus, address: &str| {
         let worker = daemons.open(from.member())?;
         worker.set_read_timeout(Some(PATIENCE))?;
-        message::write(&worker, &Task::Dial(address.into()))?;
+        frame::write(&worker, &Task::Dial(address.into()))?;
         read_report::<()>(&worker)
     };
     let peers = status.members.iter().filter(|peer| peer.id != id);

@@ -8,7 +8,7 @@ use mesh_core::MemberId;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, print, status, wrong_call};
-use crate::control::{Daemons, each, message};
+use crate::control::{Daemons, each, frame};
 use crate::hosts;
 use crate::job::folder::{Inquiry, Survey};
 use crate::job::record::{RankRecord, Record, Summary};
@@ -18,7 +18,7 @@ use crate::worker::{PATIENCE, Task, read_long, read_report};
 
 fn inquire(daemons: &Daemons, member: MemberId, inquiry: Inquiry) -> Result<UnixStream> {
     let stream = daemons.open(member)?;
-    message::write(&stream, &Task::Jobs(inquiry))?;
+    frame::write(&stream, &Task::Jobs(inquiry))?;
     Ok(stream)
 }
 

@@ -9,7 +9,7 @@ use mesh_core::MemberId;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, status};
-use crate::control::{Daemons, each, message};
+use crate::control::{Daemons, each, frame};
 use crate::table;
 use crate::timeline::Recording;
 use crate::timeline::trace::Trace;
@@ -72,7 +72,7 @@ pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Re
 fn fetch(daemons: &Daemons, member: MemberId, prefix: &str) -> Result<Vec<Recording>> {
     let (stream, mut recordings) = (daemons.open(member)?, Vec::new());
     stream.set_read_timeout(Some(PATIENCE))?;
-    message::write(&stream, &worker::Task::Trace(prefix.into()))?;
+    frame::write(&stream, &worker::Task::Trace(prefix.into()))?;
     while let Some(head) = read_report::<Option<Recording>>(&stream)? {
         recordings.push(head.read_rows(&stream)?);
     }

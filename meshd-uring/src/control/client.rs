@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv, sockopt};
 use serde::de::DeserializeOwned;
 
-use super::{Attachment, Demand, Event, Grant, Holder, Presence, Request, Status, Stock, message};
+use super::{Attachment, Demand, Event, Grant, Holder, Presence, Request, Status, Stock, frame};
 use crate::mailbox;
 use crate::port::Shape;
 use crate::run_dir::{self, CONTROL};
@@ -148,7 +148,7 @@ impl Daemon {
         let door = self.ask(&Request::Serve(name.into()))?;
         self.answer::<()>(&door)?;
         door.set_read_timeout(None)?;
-        let knocks = std::iter::from_fn(move || message::receive::<()>(&door).ok());
+        let knocks = std::iter::from_fn(move || frame::receive::<()>(&door).ok());
         Ok(knocks.filter_map(|((), visitor)| visitor.map(UnixStream::from)))
     }
 
@@ -178,7 +178,7 @@ impl Daemon {
             self.dir
         );
         socket.set_read_timeout(Some(PATIENCE))?;
-        match message::write(&socket, request) {
+        match frame::write(&socket, request) {
             // A daemon that has hung up may have said why.
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(self.explain(&error)),
             _ => Ok(socket),
@@ -186,8 +186,7 @@ impl Daemon {
     }
 
     fn answer<T: DeserializeOwned>(&self, from: impl Read) -> Result<T> {
-        let answer: Result<T, String> =
-            message::read(from).map_err(|error| self.explain(&error))?;
+        let answer: Result<T, String> = frame::read(from).map_err(|error| self.explain(&error))?;
         answer.map_err(anyhow::Error::msg)
     }
 
@@ -196,7 +195,7 @@ impl Daemon {
         from: &UnixStream,
     ) -> Result<(T, Option<OwnedFd>)> {
         let (answer, file): (Result<T, String>, _) =
-            message::receive(from).map_err(|error| self.explain(&error))?;
+            frame::receive(from).map_err(|error| self.explain(&error))?;
         Ok((answer.map_err(anyhow::Error::msg)?, file))
     }
 

@@ -5,7 +5,7 @@ mod attachment;
 mod client;
 mod daemons;
 mod events;
-pub(crate) mod message;
+pub(crate) mod frame;
 mod status;
 mod stock;
 

@@ -12,7 +12,7 @@ use super::Daemon;
 use super::attached::Attached;
 use super::ports::PortEnd;
 use super::relay::Relay;
-use crate::control::{Attachment, Event, Grant, Holder, Request, Status, Stock, message};
+use crate::control::{Attachment, Event, Grant, Holder, Request, Status, Stock, frame};
 use crate::links::Tag;
 use crate::queue::door;
 use crate::ring::{Done, Socket};
@@ -72,7 +72,7 @@ impl Daemon {
                 format!("turned a client away: {MAX_CLIENTS} are connected (MAX_CLIENTS)");
             links.problems.report(self.engine.now, None, &problem);
             if matches!(purpose, Purpose::Asking) {
-                let _ = message::send(
+                let _ = frame::send(
                     &socket,
                     &Err::<(), _>(format!("the daemon {problem}; run less at once")),
                     None,
@@ -146,7 +146,7 @@ impl Daemon {
         let ring = &mut self.engine.links.ring;
         let inbox = &*ring.inbox(&socket);
         let mut rest = inbox;
-        let purpose = match message::read(&mut rest) {
+        let purpose = match frame::read(&mut rest) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(Purpose::Asking),
             Err(error) => {
                 Err(anyhow!("the daemon does not know this request ({error}); restart it"))
@@ -158,7 +158,7 @@ impl Daemon {
             }
         };
         let purpose = purpose.unwrap_or_else(|error| {
-            let refusal = message::encode(&Err::<(), _>(format!("{error:#}")));
+            let refusal = frame::encode(&Err::<(), _>(format!("{error:#}")));
             self.engine.links.ring.write(&socket, &refusal);
             Purpose::Answered
         });
@@ -191,7 +191,7 @@ impl Daemon {
                 let next =
                     recorders.filter(|it| it.label.number > after).min_by_key(|it| it.label.number);
                 let (label, file) = next.map(|it| (&it.label, &it.file)).unzip();
-                message::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(label), file)?;
+                frame::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(label), file)?;
                 Ok(Purpose::Answered)
             }
             Request::Port { name, writes, shape } => self.give_port(socket, name, writes, shape),
@@ -271,7 +271,7 @@ impl Daemon {
     }
 
     fn answer(&mut self, socket: &Socket, answer: impl Serialize) {
-        self.engine.links.ring.write(socket, &message::encode(&Ok::<_, ()>(answer)));
+        self.engine.links.ring.write(socket, &frame::encode(&Ok::<_, ()>(answer)));
     }
 
     fn conclude(&mut self, socket: &Socket, answer: impl Serialize) -> Purpose {
@@ -299,7 +299,7 @@ impl Daemon {
         let (attached, file) = Attached::new(&mut self.engine, attachment)?;
         // Nothing has been sent on this socket, so it has room. If the client has gone, the next
         // receive says so.
-        let _ = message::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), Some(&file));
+        let _ = frame::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), Some(&file));
         Ok(Purpose::Attached(Box::new(attached)))
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::Daemon;
 use super::clients::Purpose;
-use crate::control::{NO_SUCH_PORT, PortStatus, message};
+use crate::control::{NO_SUCH_PORT, PortStatus, frame};
 use crate::port::{Ring, Shape, check_name};
 use crate::ring::Socket;
 
@@ -82,8 +82,7 @@ impl Daemon {
             }
         };
         // If the client has gone, the next receive says so.
-        let _ =
-            message::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), Some(&port.file));
+        let _ = frame::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), Some(&port.file));
         Ok(Purpose::Port(PortEnd { port, is_makers: shape.is_some() }))
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::Daemon;
 use super::clients::{Client, Purpose};
-use crate::control::{Presence, message};
+use crate::control::{Presence, frame};
 use crate::ring::Socket;
 
 const REMEMBERED: usize = 256;
@@ -38,7 +38,7 @@ impl Daemon {
     pub(super) fn register(&mut self, socket: &Socket, name: String) -> Result<Purpose> {
         ensure!(services(&self.clients).all(|(taken, _)| *taken != name), "{name} is running here");
         // Not through the ring, which a first visitor could overtake.
-        message::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), None)?;
+        frame::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), None)?;
         Ok(Purpose::Service(name))
     }
 
@@ -51,7 +51,7 @@ impl Daemon {
         };
         let ring = &mut self.engine.links.ring;
         let visitor = ring.fd(visitor).try_clone_to_owned()?;
-        message::send(ring.fd(service), &(), Some(&visitor))
+        frame::send(ring.fd(service), &(), Some(&visitor))
             .map_err(|_| anyhow!("{name} takes no visitors; see whether its process is stopped"))?;
         Ok(Presence::Here)
     }

@@ -12,7 +12,7 @@ use super::database::BatchRow;
 use super::log::Log;
 use super::visits::{Answers, PAGE, PROGRESS_PERIOD};
 use super::{Queue, lock};
-use crate::control::message;
+use crate::control::frame;
 use crate::site::Stream;
 
 struct Follower<'a, 'b> {
@@ -154,7 +154,7 @@ impl Follower<'_, '_> {
             [Stream::Out, Stream::Err].into_iter().zip(pieces).filter(|it| !it.1.is_empty())
         {
             self.to.one(Some(Piece { task: self.batch.recipe.tasks.number(index), stream }))?;
-            message::write_block(&mut self.to.0, &bytes)?;
+            frame::write_block(&mut self.to.0, &bytes)?;
         }
         Ok(())
     }

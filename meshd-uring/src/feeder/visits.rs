@@ -15,7 +15,7 @@ use super::asks::{Ask, BatchView};
 use super::recipe::{MAX_TASKS, Recipe, Tasks};
 use super::{DATABASE, Queue, following, lock};
 use crate::channel::is_readable;
-use crate::control::{Daemon, message};
+use crate::control::{Daemon, frame};
 use crate::queue::door::{self, Admission, Errand, Knock};
 use crate::queue::segment::Urgency;
 use crate::site::AttributeList;
@@ -30,9 +30,9 @@ pub(super) const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
 pub(crate) fn usher(daemon: &Daemon, stream: &UnixStream, makes: bool) -> Result<()> {
     let is_there = makes || Path::new(&daemon.stock()?.state_dir).join(DATABASE).exists();
     let feeder = is_there.then(|| crate::worker::patiently(|| door::visit(daemon))).transpose()?;
-    message::write(stream, &Ok::<_, ()>(is_there))?;
+    frame::write(stream, &Ok::<_, ()>(is_there))?;
     if let Some(feeder) = feeder {
-        message::send(&feeder, &Knock::Ushered, Some(&stream.try_clone()?.into()))?;
+        frame::send(&feeder, &Knock::Ushered, Some(&stream.try_clone()?.into()))?;
     }
     Ok(())
 }
@@ -44,8 +44,8 @@ pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchView>> {
     }
     let feeder = door::visit(daemon)?;
     feeder.set_read_timeout(Some(Duration::from_secs(2)))?;
-    message::write(&feeder, &Knock::Ushered)?;
-    message::write(&feeder, &Ask::Batches { only_open: true })?;
+    frame::write(&feeder, &Knock::Ushered)?;
+    frame::write(&feeder, &Ask::Batches { only_open: true })?;
     std::iter::from_fn(|| crate::worker::read_report(&feeder).transpose()).collect()
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Answers<'a>(pub BufWriter<&'a UnixStream>);
 
 impl Answers<'_> {
     pub(super) fn one(&mut self, answer: impl Serialize) -> Result<()> {
-        Ok(message::write(&mut self.0, &Ok::<_, ()>(answer))?)
+        Ok(frame::write(&mut self.0, &Ok::<_, ()>(answer))?)
     }
 
     fn items(&mut self, items: impl IntoIterator<Item: Serialize>) -> Result<()> {
@@ -73,7 +73,7 @@ impl Answers<'_> {
 }
 
 pub(super) fn receive(queue: Result<Arc<Queue>, String>, visitor: UnixStream) {
-    let Ok((knock, passed)) = message::receive(&visitor) else { return };
+    let Ok((knock, passed)) = frame::receive(&visitor) else { return };
     let visitor = passed.map_or(visitor, UnixStream::from);
     let mut answers = Answers(BufWriter::new(&visitor));
     let served = queue.map_err(anyhow::Error::msg).and_then(|queue| match knock {
@@ -82,13 +82,13 @@ pub(super) fn receive(queue: Result<Arc<Queue>, String>, visitor: UnixStream) {
         Knock::Work(app) => queue.employ(&visitor, app),
     });
     if let Err(error) = served {
-        let _ = message::write(&mut answers.0, &Err::<(), _>(format!("{error:#}")));
+        let _ = frame::write(&mut answers.0, &Err::<(), _>(format!("{error:#}")));
     }
 }
 
 impl Queue {
     fn answer(&self, visitor: &UnixStream, to: &mut Answers<'_>) -> Result<()> {
-        let ask = message::read(visitor)
+        let ask = frame::read(visitor)
             .context("the feeder does not know this request; run one release of mesh")?;
         let books = || lock(&self.books);
         match ask {
@@ -134,7 +134,7 @@ impl Queue {
     }
 
     fn submit(&self, recipe: &Recipe, mut from: &UnixStream) -> Result<u32> {
-        let attributes = AttributeList(message::read_block(&mut from)?);
+        let attributes = AttributeList(frame::read_block(&mut from)?);
         if recipe.snapshot.is_some() {
             rustix::fs::syncfs(std::fs::File::open(&self.floor.state_dir)?)?;
         }
@@ -146,7 +146,7 @@ impl Queue {
         }
         let (id, mut count) = (lock(&self.books).begin(recipe, &attributes, None)?, 0);
         let mut load = || loop {
-            let lines = message::read_block(&mut from)?;
+            let lines = frame::read_block(&mut from)?;
             if lines.is_empty() {
                 return lock(&self.books).seal(id, count);
             }
@@ -178,7 +178,7 @@ impl Queue {
 
     fn admit(&self, visitor: &UnixStream, ticket: u32) -> Result<()> {
         let admission = Admission { ticket, member: self.floor.member.index() };
-        Ok(message::send(visitor, &Ok::<_, ()>(admission), Some(&self.floor.segment_file))?)
+        Ok(frame::send(visitor, &Ok::<_, ()>(admission), Some(&self.floor.segment_file))?)
     }
 
     /// Until it hangs up. What it holds then is restored.
@@ -207,7 +207,7 @@ impl Queue {
     }
 
     fn run_errand(&self, mut worker: &UnixStream) -> io::Result<()> {
-        match message::read(worker)? {
+        match frame::read(worker)? {
             Errand::Input(slot) => {
                 let input = lock(&self.floor.annexes).get(&slot).map(|annex| annex.input.clone());
                 worker.write_all(&input.ok_or(io::ErrorKind::InvalidData)?)

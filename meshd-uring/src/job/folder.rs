@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{LOST, Record, SUSPENDED, Summary};
 use crate::channel::{self, readable};
-use crate::control::{Daemon, Stock, each, message};
+use crate::control::{Daemon, Stock, each, frame};
 use crate::run_dir;
 use crate::site::{self, Stream};
 
@@ -164,13 +164,13 @@ impl Folder {
                 while written > 0
                     && let len @ 1.. = file.read(&mut bytes)?
                 {
-                    message::write(to, &Ok::<_, ()>(Some((*stream, len))))?;
+                    frame::write(to, &Ok::<_, ()>(Some((*stream, len))))?;
                     to.write_all(&bytes[..len])?;
                     written = written.saturating_sub(len as u64);
                 }
             }
             let Some(launcher) = launcher.filter(|_| !channel::is_readable(to)) else {
-                return Ok(message::write(to, &Ok::<_, ()>(None::<()>))?);
+                return Ok(frame::write(to, &Ok::<_, ()>(None::<()>))?);
             };
             channel::wait(
                 &mut [readable(launcher), readable(to)],

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::segment::Segment;
-use crate::control::{Daemon, Presence, message};
+use crate::control::{Daemon, Presence, frame};
 
 /// The feeder's name at its daemon, which starts one for whoever visits that.
 pub(crate) const SERVICE: &str = "queue";
@@ -68,8 +68,8 @@ pub(crate) fn enter(daemon: &Daemon, knock: &Knock) -> Result<(Admission, Segmen
     loop {
         // One that has just died may still be registered.
         let attempt = |feeder: UnixStream| {
-            message::send(&feeder, knock, None)?;
-            message::receive::<Result<Admission, String>>(&feeder).map(|answer| (answer, feeder))
+            frame::send(&feeder, knock, None)?;
+            frame::receive::<Result<Admission, String>>(&feeder).map(|answer| (answer, feeder))
         };
         match visit(daemon).map(attempt) {
             Ok(Ok(((admission, file), feeder))) => {

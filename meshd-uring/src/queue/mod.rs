@@ -23,7 +23,7 @@ use mesh_core::queue::{INLINE, State, Verdict, Work};
 use mesh_core::{Instant, MemberId};
 
 use crate::attached::{Uninherited, hang_up, refusal, signals};
-use crate::control::{self, Daemon, message};
+use crate::control::{self, Daemon, frame};
 use crate::{Error, clock};
 use door::{Admission, Errand, Knock};
 use segment::{Catalog, Offer, Segment, Urgency};
@@ -115,7 +115,7 @@ impl Link {
     /// The errand's bytes go after it, and the answer's come in their place.
     fn send(&mut self, errand: &Errand, bytes: &[u8], answer: &mut [u8]) -> std::io::Result<()> {
         signals::deferred(|| {
-            for part in [&message::encode(errand), bytes] {
+            for part in [&frame::encode(errand), bytes] {
                 Quiet(&self.socket).write_all(part)?;
             }
             self.socket.read_exact(answer)

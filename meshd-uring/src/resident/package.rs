@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::control::message;
+use crate::control::frame;
 
 const MAGIC: &[u8; 8] = b"MESHPROG";
 /// Of this layout, and of the records that the loop in a build shares with its worker.
@@ -166,7 +166,7 @@ impl Package {
         };
         let builds = self.builds.iter().map(entry).collect();
         to.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
-        message::write(&mut to, &Manifest { name: self.name.clone(), builds })?;
+        frame::write(&mut to, &Manifest { name: self.name.clone(), builds })?;
         self.builds.iter().try_for_each(|(_, bytes)| to.write_all(bytes))
     }
 
@@ -180,7 +180,7 @@ impl Package {
         );
         from.read_exact(&mut format).ok().context(DAMAGED)?;
         ensure!(u32::from_le_bytes(format) == FORMAT, "a later mesh built it; build it again");
-        let Manifest { name, builds } = message::read(&mut from).ok().context(DAMAGED)?;
+        let Manifest { name, builds } = frame::read(&mut from).ok().context(DAMAGED)?;
         let total = builds.iter().fold(0_usize, |total, entry| total.saturating_add(entry.len));
         ensure!(total <= MAX_PACKAGE, "it is over {} MiB (MAX_PACKAGE)", MAX_PACKAGE >> 20);
         let read = |Entry { target, len, sha256 }| {

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::beneath::Beneath;
-use crate::control::message;
+use crate::control::frame;
 use crate::worker::{Task, read_report};
 
 /// Files, links and directories in one copy.
@@ -102,7 +102,7 @@ impl Listing {
     pub(crate) fn send(&self, name: &str, worker: &UnixStream) -> Result<OsString> {
         let mut to = BufWriter::new(worker);
         let sent = (|| -> Result<()> {
-            message::write(&mut to, &Task::Sync(name.into()))?;
+            frame::write(&mut to, &Task::Sync(name.into()))?;
             write_entries(&mut to, &self.entries)?;
             // A bit for each entry.
             let mut wanted = vec![0u8; self.entries.len().div_ceil(8)];
@@ -134,11 +134,11 @@ impl Listing {
 
 /// Entries, and then none.
 fn read_entries(mut from: impl Read) -> io::Result<Vec<(OsString, Kind)>> {
-    std::iter::from_fn(|| message::read(&mut from).transpose()).collect()
+    std::iter::from_fn(|| frame::read(&mut from).transpose()).collect()
 }
 
 fn write_entries(mut to: impl Write, entries: &[(OsString, Kind)]) -> io::Result<()> {
-    entries.iter().map(Some).chain([None]).try_for_each(|entry| message::write(&mut to, &entry))?;
+    entries.iter().map(Some).chain([None]).try_for_each(|entry| frame::write(&mut to, &entry))?;
     to.flush()
 }
 
@@ -194,7 +194,7 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
         });
         made.with_context(cannot_make)?;
     }
-    message::write(stream, &Ok::<_, ()>(()))?;
+    frame::write(stream, &Ok::<_, ()>(()))?;
     (&mut &*stream).write_all(&wanted)?;
 
     for (name, len, modified, mode) in files {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use crate::clock;
-use crate::control::message;
+use crate::control::frame;
 use crate::memory::Shared;
 
 /// The latest rounds. After them comes a row for each member: the round of the worst wait for it.
@@ -166,7 +166,7 @@ impl Recording {
 
     /// Its head goes as a worker's report, and its rows follow raw.
     pub(crate) fn write(&self, mut to: impl Write) -> io::Result<()> {
-        message::write(&mut to, &Ok::<_, ()>(Some(self)))?;
+        frame::write(&mut to, &Ok::<_, ()>(Some(self)))?;
         to.write_all(self.words.as_bytes())
     }
 

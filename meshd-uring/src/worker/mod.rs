@@ -15,7 +15,7 @@ use mesh_core::MemberId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::control::{Daemon, message};
+use crate::control::{Daemon, frame};
 use crate::job::{folder, shepherd};
 use crate::memory::Shared;
 use crate::resident::Placement;
@@ -80,8 +80,7 @@ pub(crate) fn main() -> Result<()> {
     let stream = std::io::stdin().as_fd().try_clone_to_owned()?.into();
     let errand = Errand { daemon: settle_in()?, stream };
 
-    let task =
-        message::read(&errand.stream).context("its task is unknown; run one release of mesh");
+    let task = frame::read(&errand.stream).context("its task is unknown; run one release of mesh");
     let done = task.and_then(|task| match task {
         Task::Program(brief) => program::keep(&errand, brief),
         Task::GpuRunner => program::run_for_visitors(&errand),
@@ -113,7 +112,7 @@ pub(crate) fn main() -> Result<()> {
     if let Err(error) = done
         && errand.daemon.status().is_ok()
     {
-        let _ = message::write(&errand.stream, &Err::<(), _>(format!("{error:#}")));
+        let _ = frame::write(&errand.stream, &Err::<(), _>(format!("{error:#}")));
     }
     Ok(())
 }
@@ -135,7 +134,7 @@ fn dial(address: &str) -> Result<()> {
 
 /// Reads what [`Errand::report`] wrote, or the worker's error.
 pub(crate) fn read_report<T: DeserializeOwned>(from: impl Read) -> Result<T> {
-    let report: Result<T, String> = message::read(from).map_err(|error| match error.kind() {
+    let report: Result<T, String> = frame::read(from).map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => anyhow!("it does not answer; see `mesh status`"),
         _ => anyhow!("its worker has gone; see `mesh status`"),
     })?;
@@ -144,7 +143,7 @@ pub(crate) fn read_report<T: DeserializeOwned>(from: impl Read) -> Result<T> {
 
 /// A worker's last report, which may be longer than a message.
 pub(crate) fn write_long(mut to: &UnixStream, report: &impl Serialize) -> Result<()> {
-    message::write(to, &Ok::<_, ()>(()))?;
+    frame::write(to, &Ok::<_, ()>(()))?;
     Ok(to.write_all(&serde_json::to_vec(report)?)?)
 }
 
@@ -170,12 +169,12 @@ pub(crate) fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> 
 
 impl Errand {
     fn report(&self, report: impl Serialize) -> Result<()> {
-        Ok(message::write(&self.stream, &Ok::<_, ()>(report))?)
+        Ok(frame::write(&self.stream, &Ok::<_, ()>(report))?)
     }
 
     /// The last message. After it, the end of the stream ends the process.
     fn await_start<T: DeserializeOwned>(&self) -> Result<T> {
-        let start = message::read(&self.stream)?;
+        let start = frame::read(&self.stream)?;
         let mut stream = self.stream.try_clone()?;
         std::thread::Builder::new().spawn(move || {
             let _ = stream.read(&mut [0]);

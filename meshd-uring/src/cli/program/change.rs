@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::roll::Roll;
 use crate::cli::note;
-use crate::control::{Daemons, each, message};
+use crate::control::{Daemons, each, frame};
 use crate::resident::Package;
 use crate::worker::program::{Ask, Change, Phase, Recipe, Summary};
 use crate::worker::read_report;
@@ -56,7 +56,7 @@ pub(super) fn make(
     }
 
     let vote = |keeper: &UnixStream| -> Result<u32> {
-        message::write(keeper, &())?;
+        frame::write(keeper, &())?;
         read_report(keeper)
     };
     // One member's switch is that of all who are in the group.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
 
 use crate::cli::note;
-use crate::control::{Daemons, Presence, each, message};
+use crate::control::{Daemons, Presence, each, frame};
 use crate::resident::Outcome;
 use crate::user_text::excerpt;
 use crate::worker::program::{Ask, Phase, Summary, read_outcome, visit};
@@ -33,7 +33,7 @@ impl Roll {
         let survey = |member| -> Result<Vec<Summary>> {
             let stream = daemons.open(member)?;
             stream.set_read_timeout(Some(PATIENCE))?;
-            message::write(&stream, &worker::Task::Survey)?;
+            frame::write(&stream, &worker::Task::Survey)?;
             read_report(&stream)
         };
         let status = daemons.status()?;
@@ -92,7 +92,7 @@ impl Program {
         let (presence, stream) = visit(self.daemons.open(member)?, &self.lead().group)?;
         ensure!(presence == Presence::Here, "it has ended there; see `mesh program list`");
         stream.set_read_timeout(None)?;
-        message::write(&stream, ask)?;
+        frame::write(&stream, ask)?;
         Ok(stream)
     }
 
@@ -116,7 +116,7 @@ impl Program {
         let stop = |&(member, _): &(MemberId, _)| -> Result<()> {
             let (presence, stream) = visit(self.daemons.open(member)?, &self.lead().group)?;
             if presence == Presence::Here {
-                message::write(&stream, &Ask::Stop)?;
+                frame::write(&stream, &Ask::Stop)?;
                 // It may have heard from another member meanwhile, and gone without a word.
                 std::io::copy(&mut &stream, &mut std::io::sink()).or_else(|error| {
                     match error.kind() {

@@ -16,7 +16,7 @@ use mesh_core::{MemberId, MemberSet};
 use super::progress::{Progress, stuck_for};
 use crate::cli::status::{NO_QUORUM, waiting_for};
 use crate::cli::wrong_call;
-use crate::control::{Daemons, NO_RUNNERS, Status, message};
+use crate::control::{Daemons, NO_RUNNERS, Status, frame};
 use crate::table::Table;
 use crate::worker;
 use crate::worker::program::{Brief, Failure, Lasting, Recipe, Report, Start, write_values};
@@ -249,7 +249,7 @@ impl Supervisor<'_> {
             self.is_releasing = true;
             let lasting = Lasting { sms: self.leases.clone() };
             for member in self.running.iter() {
-                let _ = message::write(&self.ready[&member], &lasting);
+                let _ = frame::write(&self.ready[&member], &lasting);
             }
         }
         if !self.is_releasing || !self.released.covers(self.running) {
@@ -327,7 +327,7 @@ impl Supervisor<'_> {
         for member in (ready - self.running).iter() {
             self.running.insert(member);
             // If the worker has gone, its thread says so.
-            let _ = message::write(&self.ready[&member], &start);
+            let _ = frame::write(&self.ready[&member], &start);
         }
     }
 
@@ -348,9 +348,9 @@ impl Supervisor<'_> {
 /// Starts a worker and passes on its reports. Returns the last.
 fn attend(daemons: &Daemons, member: MemberId, job: &Job, news: &Sender<News>) -> Result<News> {
     let stream = daemons.open(member)?;
-    message::write(&stream, &worker::Task::Program(job.brief.clone()))?;
+    frame::write(&stream, &worker::Task::Program(job.brief.clone()))?;
     loop {
-        let next = match message::read(&stream)? {
+        let next = match frame::read(&stream)? {
             Ok(Report::Accepted { sms }) => {
                 let _ = news.send(News::Leased(member, sms));
                 job.recipe.write(&stream)?;

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note};
-use crate::control::{Daemons, message};
+use crate::control::{Daemons, frame};
 use crate::feeder::asks::{Ask, Piece};
 use crate::site::{Pen, Stream};
 use crate::user_text::plural;
@@ -130,12 +130,12 @@ impl Visit {
         let makes = matches!(ask, Ask::Submit(_) | Ask::AddVersion(_));
         let reach = || -> Result<_> {
             let stream = daemons.open(member)?;
-            message::write(&stream, &Task::Queue { makes })?;
+            frame::write(&stream, &Task::Queue { makes })?;
             Ok(read_report::<bool>(&stream)?.then_some(stream))
         };
         let stream = reach().map_err(|error| Unreachable(member, format!("{error:#}")))?;
         // If it has hung up, the answer says why.
-        stream.iter().for_each(|stream| _ = message::write(stream, ask));
+        stream.iter().for_each(|stream| _ = frame::write(stream, ask));
         Ok(stream.map(|stream| Self { member, stream: BufReader::new(stream) }))
     }
 
@@ -153,7 +153,7 @@ impl Visit {
     }
 
     fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let answer: Result<T, String> = message::read(&mut self.stream).map_err(|_| self.gone())?;
+        let answer: Result<T, String> = frame::read(&mut self.stream).map_err(|_| self.gone())?;
         answer.map_err(anyhow::Error::msg)
     }
 
@@ -164,7 +164,7 @@ impl Visit {
     /// The next piece of output.
     fn piece(&mut self) -> Result<Option<(Piece, Vec<u8>)>> {
         let Some(piece) = self.answer()? else { return Ok(None) };
-        Ok(Some((piece, message::read_block(&mut self.stream).map_err(|_| self.gone())?)))
+        Ok(Some((piece, frame::read_block(&mut self.stream).map_err(|_| self.gone())?)))
     }
 }
 

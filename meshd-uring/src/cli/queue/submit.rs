@@ -16,7 +16,7 @@ use super::{Visit, app_name, home, wait};
 use crate::cli::fleet::Target;
 use crate::cli::site::{self, Site};
 use crate::cli::{note, print, wrong_call};
-use crate::control::{Daemons, message};
+use crate::control::{Daemons, frame};
 use crate::feeder::asks::{Ask, BatchView};
 use crate::feeder::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
 use crate::hosts;
@@ -98,7 +98,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         .context("the member makes no queue")?;
     let mut is_heard = true;
     let mut send = |block: &[u8]| {
-        is_heard = message::write_block(visit.stream.get_ref(), block).is_ok();
+        is_heard = frame::write_block(visit.stream.get_ref(), block).is_ok();
         is_heard.then_some(()).context("the feeder has hung up")
     };
     let sent = send(&attributes.0).and_then(|()| {

@@ -13,7 +13,7 @@ use mesh_core::MemberId;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 
 use super::fleet::Target;
-use crate::control::{Daemon, Daemons, Event, Status, message};
+use crate::control::{Daemon, Daemons, Event, Status, frame};
 use crate::worker::glance::{Glance, PERIOD};
 use crate::worker::{Task, read_report};
 use views::View;
@@ -88,7 +88,7 @@ fn watch(daemons: &Daemons, picture: &Shared, member: MemberId) {
     let follow = || -> Result<()> {
         let worker = daemons.open(member)?;
         worker.set_read_timeout(Some(5 * PERIOD))?;
-        message::write(&worker, &Task::Watch)?;
+        frame::write(&worker, &Task::Watch)?;
         loop {
             let glance = read_report(&worker)?;
             edit(picture, |picture| picture.glances.insert(member.index(), glance));

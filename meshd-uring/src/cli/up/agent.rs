@@ -16,7 +16,7 @@ use super::losses::Losses;
 use super::plan::{HOSTFILE, KEY, Plan, Record, Terms};
 use super::shell::MARK;
 use crate::cli::daemon::{own_state_name, rehearse, usual_state_dir};
-use crate::control::{Daemon, MemberStatus, Status, each, message};
+use crate::control::{Daemon, MemberStatus, Status, each, frame};
 use crate::hosts::{self, Host};
 use crate::worker::glance::Glance;
 use crate::worker::{PATIENCE, Task, read_report};
@@ -166,7 +166,7 @@ impl Agent {
         let survey = |member: &MemberStatus| {
             let worker = self.daemon.open(member.member())?;
             worker.set_read_timeout(Some(PATIENCE))?;
-            message::write(&worker, &Task::Watch)?;
+            frame::write(&worker, &Task::Watch)?;
             read_report(&worker).map(|glance| Losses::new(&status, member, glance))
         };
         let named =

@@ -11,7 +11,7 @@ use super::choice::{self, Need, Obstacle};
 use super::{Account, Briefing, Crew, Dispatcher, REVIEW_PERIOD};
 use crate::channel::{Channel, End};
 use crate::clock;
-use crate::control::{Holder, message};
+use crate::control::{Holder, frame};
 use crate::feeder::lock;
 use crate::feeder::recipe::Batch;
 use crate::queue::segment::Urgency;
@@ -96,7 +96,7 @@ impl Dispatcher<'_> {
 
     fn hire(&mut self, member: MemberId, grace: Duration) -> Result<()> {
         let stream = self.floor.daemon.open_patiently(member)?;
-        message::write(&stream, &Task::Foreman { grace })?;
+        frame::write(&stream, &Task::Foreman { grace })?;
         let (channel, (stock, briefings, running)) =
             (Channel::new(stream, End::Coordinator, grace), Default::default());
         self.crews.push(Crew { member, grace, channel, stock, briefings, running });

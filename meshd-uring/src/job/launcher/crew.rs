@@ -6,7 +6,7 @@ use anyhow::Result;
 use mesh_core::MemberId;
 
 use crate::channel::{Channel, End};
-use crate::control::{Daemons, MemberStatus, message};
+use crate::control::{Daemons, MemberStatus, frame};
 use crate::hosts::Host;
 use crate::job::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Seat};
 use crate::worker::Task;
@@ -40,7 +40,7 @@ impl Shepherd {
     ) -> Result<Self> {
         let member = status.member();
         let stream = daemons.open_patiently(member)?;
-        message::write(&stream, &Task::Shepherd { grace })?;
+        frame::write(&stream, &Task::Shepherd { grace })?;
         let (offer, seat, owed) = Default::default();
         let channel = Some(Channel::new(stream, End::Coordinator, grace));
         Ok(Self {

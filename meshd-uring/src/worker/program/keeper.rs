@@ -18,7 +18,7 @@ use super::runner_handle::RunnerHandle;
 use super::visits::Phase;
 use super::watch::{Fate, Meter};
 use super::{Brief, Failure, Lasting, Recipe, Report, Shape, Start, service_name, write_values};
-use crate::control::{Daemon, message};
+use crate::control::{Daemon, frame};
 use crate::process;
 use crate::resident::{Outcome, Placement};
 use crate::worker::{Errand, patiently};
@@ -151,7 +151,7 @@ impl Keeper {
     /// If the command has gone, the thread that listens to it ends the process.
     pub(super) fn tell_command(&self, report: &Report, outcome: Option<&Outcome>) {
         if let Some(command) = &*self.command.lock().expect("nobody panics") {
-            let _ = message::write(command, &Ok::<_, ()>(report));
+            let _ = frame::write(command, &Ok::<_, ()>(report));
             let _ = outcome.map(|outcome| write_values(command, &outcome.output));
         }
     }
@@ -167,9 +167,9 @@ impl Keeper {
     /// Reports that the program is loaded, and then listens to the command for good.
     pub(super) fn await_start(self: &Arc<Self>, command: &UnixStream) -> Result<Start> {
         self.tell_command(&Report::Ready, None);
-        let (start, command) = (message::read(command)?, command.try_clone()?);
+        let (start, command) = (frame::read(command)?, command.try_clone()?);
         self.spawn(move |keeper| {
-            let Ok(lasting) = message::read(&command) else { process::vanish() };
+            let Ok(lasting) = frame::read(&command) else { process::vanish() };
             keeper.update(|state| state.lasting = Some(lasting));
             keeper.tell_command(&Report::Released, None);
             *keeper.command.lock().expect("nobody panics") = None;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::control::message;
+use crate::control::frame;
 use crate::random;
 use crate::resident::{Package, Room, Settings};
 
@@ -105,12 +105,12 @@ impl Recipe {
     }
 
     pub(crate) fn write(&self, mut to: impl Write) -> std::io::Result<()> {
-        message::write(&mut to, self)?;
+        frame::write(&mut to, self)?;
         self.packages.iter().try_for_each(|package| package.write(&mut to))
     }
 
     pub(super) fn read(mut from: impl Read) -> Result<Self> {
-        let recipe: Self = message::read(&mut from)?;
+        let recipe: Self = frame::read(&mut from)?;
         let packages = recipe.versions.iter().map(|_| Package::read(&mut from).map(Arc::new));
         Ok(Self { packages: packages.collect::<Result<_>>()?, ..recipe })
     }

@@ -15,7 +15,7 @@ use mesh_core::{MemberId, MemberSet};
 use super::keeper::Keeper;
 use super::visits::{Ask, Phase, visit};
 use super::{Brief, Report};
-use crate::control::{Presence, message};
+use crate::control::{Presence, frame};
 use crate::process;
 use crate::worker::{self, read_report};
 
@@ -68,7 +68,7 @@ impl Keeper {
         match visit(self.daemon.open(member)?, &self.brief.group)? {
             (Presence::Here, keeper) => {
                 let recipe = self.state().recipe.clone();
-                message::write(&keeper, &Ask::Rejoin(recipe.edition))?;
+                frame::write(&keeper, &Ask::Rejoin(recipe.edition))?;
                 if read_report(&keeper)? {
                     recipe.write(&keeper)?;
                 }
@@ -85,7 +85,7 @@ impl Keeper {
 
     fn ship(&self, mut worker: &UnixStream) -> Result<()> {
         let (recipe, lasting) = self.update(|state| (state.recipe.clone(), state.lasting.clone()));
-        message::write(worker, &worker::Task::Program(Brief { lasting, ..self.brief.clone() }))?;
+        frame::write(worker, &worker::Task::Program(Brief { lasting, ..self.brief.clone() }))?;
         read_report::<Report>(worker)?;
         recipe.write(worker)?;
         // By offset, since several members may be sent it at once.

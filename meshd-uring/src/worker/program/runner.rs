@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::visits::final_output;
 use super::{Failure, Shape, write_values};
-use crate::control::{Attachment, Daemon, message};
+use crate::control::{Attachment, Daemon, frame};
 use crate::memory::Shared;
 use crate::port::{Ring, Spec};
 use crate::process;
@@ -105,14 +105,14 @@ struct Runner<'a> {
 }
 
 fn serve(keeper: &UnixStream) -> Result<()> {
-    let (hire, file): (Hire, _) = message::receive(keeper)?;
+    let (hire, file): (Hire, _) = frame::receive(keeper)?;
     let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
     let (Shape { rows, columns }, count) = (hire.input, hire.input.values()?);
     let memory = Shared::map_read_only(&file, (count * size_of::<f64>()).max(1))?;
     // SAFETY: the file holds that many, any bits are a float, and its keeper has done writing.
     let values = unsafe { std::slice::from_raw_parts(memory.base().cast(), count) };
     let receive_port = |_| {
-        let file = message::receive::<()>(keeper)?.1;
+        let file = frame::receive::<()>(keeper)?.1;
         Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)
     };
     let ports = hire.ports.iter().map(receive_port).collect::<Result<Vec<_>>>()?;
@@ -139,7 +139,7 @@ impl<'a> Runner<'a> {
         residence: Option<&'scope Residence<'a>>,
         scope: &'scope thread::Scope<'scope, '_>,
     ) -> Result<()> {
-        while let Ok(order) = message::read(orders) {
+        while let Ok(order) = frame::read(orders) {
             match (order, residence) {
                 (Order::Load { edition, settings, room }, _) => {
                     match self.load(residence, edition, &Package::read(orders)?, &settings, room) {
@@ -225,7 +225,7 @@ impl<'a> Runner<'a> {
 
     fn tell(&self, word: &Word, values: Option<&Table>) -> Result<()> {
         let keeper = self.keeper.lock().expect("nobody panics");
-        message::write(*keeper, word)?;
+        frame::write(*keeper, word)?;
         Ok(values.map_or(Ok(()), |table| write_values(*keeper, table))?)
     }
 

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 
 use super::runner::{GPU_RUNNER, Hire, Order, Planned, Word};
 use super::{Failure, Recipe};
-use crate::control::{Daemon, Presence, message};
+use crate::control::{Daemon, Presence, frame};
 use crate::process;
 use crate::resident::Backend;
 use crate::worker::{self, read_report};
@@ -47,8 +47,8 @@ impl RunnerHandle {
             Self { socket, child: Some(child) }
         };
         // If it has gone already, hearing it says so.
-        let _ = message::send(&runner.socket, hire, Some(input));
-        ports.for_each(|port| drop(message::send(&runner.socket, &(), Some(port))));
+        let _ = frame::send(&runner.socket, hire, Some(input));
+        ports.for_each(|port| drop(frame::send(&runner.socket, &(), Some(port))));
         Ok(runner)
     }
 
@@ -57,7 +57,7 @@ impl RunnerHandle {
     pub(super) fn hear(&mut self) -> Result<(Option<Word>, Duration), Failure> {
         let (start, tick) = (Instant::now(), Timespec::try_from(TICK).expect("it is short"));
         let word = match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&tick)) {
-            Ok(1) => Some(message::read(&self.socket).map_err(|_| self.cause_of_end())?),
+            Ok(1) => Some(frame::read(&self.socket).map_err(|_| self.cause_of_end())?),
             _ => None,
         };
         match word {
@@ -110,7 +110,7 @@ impl Drop for RunnerHandle {
 
 /// A runner that cannot take an order has ended, which whoever hears it finds out.
 pub(super) fn order(runner: &UnixStream, order: &Order) {
-    let _ = message::write(runner, order);
+    let _ = frame::write(runner, order);
 }
 
 pub(super) fn order_load(runner: &UnixStream, recipe: &Recipe) {
@@ -124,7 +124,7 @@ fn reach_gpu_runner(daemon: &Daemon, me: MemberId) -> Result<UnixStream> {
     worker::patiently(|| {
         if !daemon.services()?.iter().any(|name| name == GPU_RUNNER) {
             let stream = daemon.open(me)?;
-            message::write(&stream, &worker::Task::GpuRunner)?;
+            frame::write(&stream, &worker::Task::GpuRunner)?;
             read_report::<()>(&stream)?;
         }
         let (presence, socket) = daemon.visit(GPU_RUNNER)?;

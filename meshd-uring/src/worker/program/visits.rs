@@ -12,7 +12,7 @@ use super::keeper::{Keeper, State};
 use super::runner::Order;
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
 use super::{Change, Recipe, Shape, service_name, write_values};
-use crate::control::{Daemon, Presence, message};
+use crate::control::{Daemon, Presence, frame};
 use crate::process;
 use crate::resident::Outcome;
 use crate::worker::{self, Errand, read_report};
@@ -79,7 +79,7 @@ pub(crate) struct Summary {
 /// Makes a stream to a new worker one to the program's keeper, if that member has one.
 pub(crate) fn visit(stream: UnixStream, group: &str) -> Result<(Presence, UnixStream)> {
     stream.set_read_timeout(Some(PATIENCE))?;
-    message::write(&stream, &worker::Task::Visit(group.into()))?;
+    frame::write(&stream, &worker::Task::Visit(group.into()))?;
     Ok((read_report(&stream)?, stream))
 }
 
@@ -88,7 +88,7 @@ pub(in crate::worker) fn usher(errand: &Errand, group: &str) -> Result<()> {
     let (presence, keeper) = errand.daemon.visit(&service_name(group))?;
     errand.report(presence)?;
     if presence == Presence::Here {
-        message::send(keeper, &Ask::Ushered, Some(&errand.stream.try_clone()?.into()))?;
+        frame::send(keeper, &Ask::Ushered, Some(&errand.stream.try_clone()?.into()))?;
     }
     Ok(())
 }
@@ -98,7 +98,7 @@ pub(in crate::worker) fn survey(daemon: &Daemon) -> Result<Vec<Summary>> {
     let summary = |name: &String| -> Result<Summary> {
         let keeper = daemon.visit(name)?.1;
         keeper.set_read_timeout(Some(PATIENCE / 2))?;
-        message::write(&keeper, &Ask::Summary)?;
+        frame::write(&keeper, &Ask::Summary)?;
         read_report(&keeper)
     };
     let names = daemon.services()?;
@@ -110,7 +110,7 @@ pub(in crate::worker) fn survey(daemon: &Daemon) -> Result<Vec<Summary>> {
 pub(super) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
     let ask = |member, ask: &Ask| -> Result<UnixStream> {
         let keeper = visit(daemon.open(member)?, group)?.1;
-        message::write(&keeper, ask)?;
+        frame::write(&keeper, ask)?;
         Ok(keeper)
     };
     let fetch = |member| -> Result<Outcome> {
@@ -128,18 +128,18 @@ pub(crate) fn read_outcome(keeper: &UnixStream) -> Result<Outcome> {
 }
 
 fn answer(visitor: &UnixStream, answer: impl Serialize) -> Result<()> {
-    Ok(message::write(visitor, &Ok::<_, ()>(answer))?)
+    Ok(frame::write(visitor, &Ok::<_, ()>(answer))?)
 }
 
 impl Keeper {
     pub(super) fn receive(&self, visitor: &UnixStream) {
-        let served = match message::receive(visitor) {
+        let served = match frame::receive(visitor) {
             Ok((Ask::Ushered, Some(real))) => return self.receive(&real.into()),
             Ok((ask, _)) => self.serve(visitor, ask),
             Err(error) => Err(error.into()),
         };
         if let Err(error) = served {
-            let _ = message::write(visitor, &Err::<(), _>(format!("{error:#}")));
+            let _ = frame::write(visitor, &Err::<(), _>(format!("{error:#}")));
         }
     }
 
@@ -285,7 +285,7 @@ impl Keeper {
         self.update(|state| state.staged = Some(next));
         answer(visitor, ())?;
 
-        message::read::<()>(visitor)?;
+        frame::read::<()>(visitor)?;
         let ballot = self.wish(Order::Ballot);
         let outcome = |state: &mut State| match &state.meter.pulse {
             _ if state.recipe.edition == to => Some(Ok(state.recipe.version().number)),

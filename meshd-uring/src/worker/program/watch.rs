@@ -12,7 +12,7 @@ use super::runner::{Order, Word};
 use super::runner_handle::{RunnerHandle, order};
 use super::visits::{Ask, Phase, visit};
 use super::{Failure, Recipe, Report, Start};
-use crate::control::{Attachment, message};
+use crate::control::{Attachment, frame};
 use crate::resident::{Backend, Outcome, Placement, Pulse, Room};
 
 /// Runners in a row that may be lost before they have taken a step.
@@ -196,7 +196,7 @@ impl Keeper {
         let pulse = self.state().meter.pulse;
         let fetch = |member| -> Result<Recipe> {
             let stream = visit(self.daemon.open(member)?, &self.brief.group)?.1;
-            message::write(&stream, &Ask::Recipe)?;
+            frame::write(&stream, &Ask::Recipe)?;
             Recipe::read(&stream)
         };
         let holders = MemberSet::from_bits(pulse.participants).without(self.me);
