@@ -1,7 +1,7 @@
 //! Messages between a coordinator and its worker on a member. Neither end ever waits for the other.
 //!
-//! A frame is two little-endian `u32` lengths, then that much JSON and that many raw bytes. One with
-//! no JSON is a beat. The worker sends its clock in each, the coordinator returns it, and the worker
+//! Each frame is a pair, and one with no JSON is a beat. The worker sends its clock in each, the
+//! coordinator returns it, and the worker
 //! counts its grace from the latest that came back. So it always gives up before it is given up.
 
 use std::io;
@@ -16,7 +16,8 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const HEAD: usize = 8;
+use crate::control::frame;
+
 /// The least room for a read. It doubles while reads fill it, up to a socket's worth.
 const READ: std::ops::Range<usize> = 4 << 10..256 << 10;
 
@@ -68,14 +69,7 @@ impl Channel {
 
     /// It leaves at the next [`flush`](Self::flush). The protocol must bound what piles up.
     pub(crate) fn send_with(&mut self, message: &impl Serialize, bytes: &[u8]) {
-        self.put(&serde_json::to_vec(message).expect("our messages have string keys"), bytes);
-    }
-
-    fn put(&mut self, json: &[u8], bytes: &[u8]) {
-        let len = |part: &[u8]| u32::try_from(part.len()).expect("under 4 GiB").to_le_bytes();
-        for part in [&len(json), &len(bytes), json, bytes] {
-            self.outbox.extend(part);
-        }
+        frame::put_pair(&mut self.outbox, &frame::to_json(message), bytes);
     }
 
     pub(crate) fn unsent(&self) -> usize {
@@ -118,15 +112,17 @@ impl Channel {
 
     /// The next message with its bytes. It also keeps the beat, so call it until it gives `None`.
     pub(crate) fn next<T: DeserializeOwned>(&mut self) -> Result<Option<(T, Vec<u8>)>, Gone> {
-        while let Some((json, bytes)) = split_frame(&self.inbox[self.taken..]) {
-            self.taken += HEAD + json.len() + bytes.len();
+        loop {
+            let mut rest = &self.inbox[self.taken..];
+            let Some((json, bytes)) = frame::take_pair(&mut rest) else { break };
+            self.taken = self.inbox.len() - rest.len();
             if !json.is_empty() {
                 let message = serde_json::from_slice(json).map_err(|_| Gone::Garbled)?;
                 return Ok(Some((message, bytes.into())));
             }
             let clock: [u8; 8] = bytes.try_into().map_err(|_| Gone::Garbled)?;
             match self.end {
-                End::Coordinator => self.put(&[], &clock),
+                End::Coordinator => frame::put_pair(&mut self.outbox, &[], &clock),
                 End::Worker => {
                     self.hear(self.born + Duration::from_nanos(u64::from_le_bytes(clock)))
                 }
@@ -141,7 +137,11 @@ impl Channel {
             ));
         } else if self.next_beat().is_some_and(|at| now >= at) {
             self.beat_at = now + period(self.grace);
-            self.put(&[], &(now - self.born).as_nanos().to_le_bytes()[..8]);
+            frame::put_pair(
+                &mut self.outbox,
+                &[],
+                &(now - self.born).as_nanos().to_le_bytes()[..8],
+            );
         }
         Ok(None)
     }
@@ -212,13 +212,6 @@ impl Channel {
 
 fn period(grace: Duration) -> Duration {
     (grace / 20).min(Duration::from_secs(1))
-}
-
-fn split_frame(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (json_len, rest) = bytes.split_first_chunk()?;
-    let (bytes_len, rest) = rest.split_first_chunk()?;
-    let (json, rest) = rest.split_at_checked(u32::from_le_bytes(*json_len) as usize)?;
-    Some((json, rest.get(..u32::from_le_bytes(*bytes_len) as usize)?))
 }
 
 pub(crate) fn readable(file: &impl AsFd) -> PollFd<'_> {

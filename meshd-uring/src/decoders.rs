@@ -6,7 +6,8 @@
 use mesh_core::{Config, ElementType, GroupSpec, Incarnation, Instant, Join, MemberId, MemberSet};
 use mesh_core::{Operation, Reduction};
 
-use crate::control::{Request, frame};
+use crate::control::frame;
+use crate::daemon::protocol::Request;
 use crate::secure::{self, Initiator, Lane, Noise, Terms};
 use crate::streams::Streams;
 use crate::table::{self, Table};

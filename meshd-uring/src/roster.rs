@@ -1,6 +1,6 @@
 //! The hosts of a fleet. A member's id is its position.
 
-use std::net::{Ipv4Addr, ToSocketAddrs, UdpSocket};
+use std::net::{ToSocketAddrs, UdpSocket};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -9,7 +9,7 @@ use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::{MemberId, MemberSet};
 
 use crate::Error;
-use crate::hosts::{self, DEFAULT_PORT, Host, Role};
+use crate::hosts::{self, DEFAULT_PORT, Host, Role, hostname, same_machine};
 
 /// The members of a fleet, in the same order on all of them.
 ///
@@ -119,19 +119,6 @@ impl FromStr for Roster {
     fn from_str(list: &str) -> Result<Self, Error> {
         hosts::parse_list(list).and_then(Self::new).map_err(Error::setup)
     }
-}
-
-pub(crate) fn hostname() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
-}
-
-/// One of the names may lack its domain.
-pub(crate) fn same_machine(first: &str, second: &str) -> bool {
-    let shortens = |long: &str, short: &str| {
-        let label = long.split_once('.').filter(|_| long.parse::<Ipv4Addr>().is_err());
-        label.is_some_and(|(label, _)| label.eq_ignore_ascii_case(short))
-    };
-    first.eq_ignore_ascii_case(second) || shortens(first, second) || shortens(second, first)
 }
 
 #[cfg(test)]

@@ -30,13 +30,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
+use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER};
-use mesh_core::{Completion, Entry, Epoch, GroupSpec, JoinError, MemberId, MemberSet, Notice};
+use mesh_core::{Completion, Entry, Epoch, GroupSpec, MemberId, MemberSet, Notice};
 use mesh_core::{Operation, PublishError, Round};
 
 use crate::Error;
 use crate::control::Daemon;
+use crate::control::call::Cause;
+use crate::control::protocol::Attach;
 use crate::mailbox::{Client, offset};
 use doorbell::Doorbell;
 use foreign::Memory;
@@ -116,8 +118,13 @@ impl Participant {
             return Err(Error::Setup("a daemon serves only the default step_len; leave it".into()));
         }
         let daemon = Daemon { dir: dir.as_ref().into() };
-        let attached = signals::deferred(|| daemon.attach(attachment));
-        let client = Arc::new(attached.map_err(|why| refusal(&daemon.dir, why))?);
+        let attached = signals::deferred(|| daemon.hold_file(&Attach(attachment)));
+        let (file, socket) = attached.map_err(|error| match error.cause {
+            Cause::Refused(Some(kind)) => Error::Join(kind.into()),
+            _ => daemon.library_error(error),
+        })?;
+        let client = Client::new(&file, socket).map_err(|error| Error::Setup(error.to_string()))?;
+        let client = Arc::new(client);
         Ok(Self {
             uninherited: Uninherited::new(client.socket())?,
             id: MemberId::new(client.header().member as usize).ok_or_else(other_release)?,
@@ -334,19 +341,6 @@ pub(crate) fn hang_up(mut socket: &UnixStream) {
         .is_ok()
     {
         let _ = signals::deferred(|| socket.read_exact(&mut [0]));
-    }
-}
-
-/// The control socket's failures are words. Those that a caller may act on get their kind back.
-pub(crate) fn refusal(dir: &Path, why: anyhow::Error) -> Error {
-    use JoinError::{AlreadyJoined, Full, Memory, NotInRoster};
-    let (text, known) = (why.to_string(), [AlreadyJoined, Full(MAX_GROUPS), Memory, NotInRoster]);
-    match known.into_iter().find(|error| error.to_string() == text) {
-        Some(error) => error.into(),
-        None if text.starts_with("no daemon") || text.contains(" is dead;") => {
-            Error::no_daemon_in(dir)
-        }
-        None => Error::setup(why),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{print, status};
-use crate::control::Event;
+use crate::daemon::events::Event;
 use crate::node::journal::Kind;
 
 pub(super) fn show(events: &[Event], json: bool) -> Result<()> {

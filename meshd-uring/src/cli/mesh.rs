@@ -11,6 +11,8 @@ use super::{
     wrong_arguments, wrong_call,
 };
 use crate::control::Daemon;
+use crate::control::protocol::ResetTails;
+use crate::daemon::protocol::ListEvents;
 use crate::{Key, hosts, run_dir};
 
 /// Make a rack of Linux machines act as one
@@ -155,12 +157,12 @@ pub(super) fn main() -> Result<()> {
         Command::Status { json, reset } => {
             let fleet = target.reach(false)?;
             status::print(&fleet.daemons.ask(Daemon::status_with_tails)?, json)?;
-            if reset { fleet.daemons.ask(Daemon::reset_tails) } else { Ok(()) }
+            if reset { fleet.daemons.call(&ResetTails) } else { Ok(()) }
         }
         Command::Trace(arguments) => trace::run(&target, arguments),
         Command::Port(command) => port::main(&target, command),
         Command::Events { json } => {
-            events::show(&target.reach(false)?.daemons.ask(Daemon::events)?, json)
+            events::show(&target.reach(false)?.daemons.call(&ListEvents)?, json)
         }
         Command::Run(arguments) => run::main(&target, &arguments),
         Command::Jobs { job, json } => jobs::show(&target, job.as_deref(), json),

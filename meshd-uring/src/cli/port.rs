@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::fleet::Target;
 use super::{NO_STDOUT, note, status, wrong_call};
 use crate::Error;
-use crate::control::{Daemon, NO_SUCH_PORT};
+use crate::control::Daemon;
 use crate::port::{End, Port, check_name};
 
 const PIPE_BUFFER: usize = 64 << 10;
@@ -83,9 +83,8 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
 fn await_port(dir: &Path, name: &str, end: End) -> Result<Port> {
     let mut quiet_since = Some(Instant::now());
     loop {
-        match Port::open(dir, name, end) {
-            Err(Error::Setup(cause)) if cause.starts_with(NO_SUCH_PORT) => {}
-            opened => return Ok(opened?),
+        if let Some(port) = Port::open_if_made(dir, name, end)? {
+            return Ok(port);
         }
         if quiet_since.take_if(|since| since.elapsed().as_secs() >= 1).is_some() {
             note(&format!("waiting for a port called {name}; see `mesh port list`"));

@@ -1,28 +1,25 @@
-//! Asking the daemon in a directory.
+//! Calling the daemon in a directory.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::Result;
 use mesh_core::MemberId;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv, sockopt};
-use serde::de::DeserializeOwned;
 
-use super::{Attachment, Demand, Event, Grant, Holder, Presence, Request, Status, Stock, frame};
-use crate::mailbox;
-use crate::port::Shape;
+use super::call::{Call, CallError, CallResult, Cause};
+use super::protocol::{Attach, Down, GetStatus, GetStock, Open, Serve, Visit};
+use super::{Attachment, Presence, Status, Stock, frame};
 use crate::run_dir::{self, CONTROL};
-use crate::timeline::Label;
+use crate::{Error, mailbox};
 
-/// A daemon answers within a turn of its loop, unless it is stopped.
-const PATIENCE: Duration = Duration::from_secs(5);
-
-const NO_FILE: &str = "the daemon's memory did not arrive; raise `ulimit -n`";
+/// A daemon replies within a turn of its loop, unless it is stopped.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// For a socket on which the daemon has no more to say: whether it has died.
 pub(crate) fn has_hung_up(socket: &UnixStream) -> bool {
@@ -36,8 +33,48 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
+    pub(crate) fn call<C: Call>(&self, request: &C) -> CallResult<C, C::Reply> {
+        self.call_within(TIMEOUT, request)
+    }
+
+    pub(crate) fn call_within<C: Call>(
+        &self,
+        timeout: Duration,
+        request: &C,
+    ) -> CallResult<C, C::Reply> {
+        request.call(&self.connect(timeout)?).map_err(|error| self.explain(error))
+    }
+
+    /// For what is the client's as long as it keeps the connection.
+    pub(crate) fn hold<C: Call>(&self, request: &C) -> CallResult<C, (C::Reply, UnixStream)> {
+        let socket = self.connect(TIMEOUT)?;
+        Ok((request.call(&socket).map_err(|error| self.explain(error))?, socket))
+    }
+
+    /// The same for a reply that may bring a descriptor.
+    pub(crate) fn hold_with_file<C: Call>(
+        &self,
+        request: &C,
+    ) -> CallResult<C, (C::Reply, Option<OwnedFd>, UnixStream)> {
+        let socket = self.connect(TIMEOUT)?;
+        // A daemon that has hung up may have said why.
+        let _ = request.send(&socket);
+        let (reply, file) = C::receive_reply(&socket).map_err(|error| self.explain(error))?;
+        Ok((reply, file, socket))
+    }
+
+    /// The same where the descriptor is the whole reply.
+    pub(crate) fn hold_file<C: Call<Reply = ()>>(
+        &self,
+        request: &C,
+    ) -> CallResult<C, (OwnedFd, UnixStream)> {
+        let ((), file, socket) = self.hold_with_file(request)?;
+        let text = "the daemon's memory did not arrive; raise `ulimit -n`";
+        Ok((file.ok_or_else(|| CallError { cause: Cause::Other, text: text.into() })?, socket))
+    }
+
     pub(crate) fn status(&self) -> Result<Status> {
-        self.answer(&self.ask(&Request::Status)?)
+        Ok(self.call(&GetStatus)?)
     }
 
     /// With the tails, which are too many for the daemon to spell out.
@@ -47,30 +84,8 @@ impl Daemon {
         Ok(Status { tails, worst_stall_us: block.worst_stall.as_secs_f64() * 1e6, ..status })
     }
 
-    pub(crate) fn reset_tails(&self) -> Result<()> {
-        self.answer(&self.ask(&Request::ResetTails)?)
-    }
-
-    /// The first whose number is above `after`.
-    pub(crate) fn recorder(&self, after: u64) -> Result<Option<(Label, OwnedFd)>> {
-        let (label, file): (Option<Label>, _) =
-            self.answer_with_file(&self.ask(&Request::Recorder { after })?)?;
-        label.map(|label| Ok((label, file.context(NO_FILE)?))).transpose()
-    }
-
-    /// That end is held as long as the socket.
-    pub(crate) fn port(
-        &self,
-        name: &str,
-        writes: bool,
-        shape: Option<Shape>,
-    ) -> Result<(OwnedFd, UnixStream)> {
-        let socket = self.ask(&Request::Port { name: name.into(), writes, shape })?;
-        Ok((self.answer_with_file::<()>(&socket)?.1.context(NO_FILE)?, socket))
-    }
-
-    pub(crate) fn events(&self) -> Result<Vec<Event>> {
-        self.answer(&self.ask(&Request::Events)?)
+    pub(crate) fn stock(&self) -> Result<Stock> {
+        Ok(self.call(&GetStock)?)
     }
 
     /// Whether a process holds the directory, even a paused one.
@@ -80,15 +95,16 @@ impl Daemon {
 
     /// Returns once this daemon has ended.
     pub(crate) fn down(&self) -> Result<()> {
-        let mut socket = self.ask(&Request::Down)?;
-        self.answer::<()>(&socket)?;
+        let ((), mut socket) = self.hold(&Down)?;
         match socket.read(&mut [0]) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(self.explain(&error)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                Err(self.explain(<CallError>::from(error)).into())
+            }
             _ => Ok(()),
         }
     }
 
-    /// A stream to a new worker on `member`.
+    /// A stream to a new helper on `member`.
     pub(crate) fn open(&self, member: MemberId) -> Result<UnixStream> {
         self.open_stream(member, false)
     }
@@ -99,124 +115,72 @@ impl Daemon {
     }
 
     fn open_stream(&self, member: MemberId, is_patient: bool) -> Result<UnixStream> {
-        let socket = self.ask(&Request::Open { member: member.index(), is_patient })?;
-        self.answer::<()>(&socket)?;
+        let ((), socket) = self.hold(&Open { member: member.index(), is_patient })?;
         socket.set_read_timeout(None)?;
         Ok(socket)
     }
 
-    pub(crate) fn stock(&self) -> Result<Stock> {
-        self.stock_within(PATIENCE)
-    }
-
-    pub(crate) fn stock_within(&self, patience: Duration) -> Result<Stock> {
-        let socket = self.ask(&Request::Stock)?;
-        socket.set_read_timeout(Some(patience))?;
-        self.answer(&socket)
-    }
-
-    /// The grant lasts as long as the socket.
-    pub(crate) fn reserve(&self, demand: Demand) -> Result<Option<(Grant, UnixStream)>> {
-        let socket = self.ask(&Request::Reserve(demand))?;
-        Ok(self.answer::<Option<Grant>>(&socket)?.map(|grant| (grant, socket)))
-    }
-
-    /// The claim lasts as long as the socket.
-    pub(crate) fn claim(&self, holder: Holder) -> Result<UnixStream> {
-        let socket = self.ask(&Request::Claim(holder))?;
-        self.answer::<()>(&socket).map(|()| socket)
-    }
-
-    /// The lease lasts as long as the socket.
-    #[cfg(feature = "commands")]
-    pub(crate) fn lease(
-        &self,
-        sms: Option<u32>,
-    ) -> Result<(crate::resident::Placement, UnixStream)> {
-        let socket = self.ask(&Request::Lease { sms })?;
-        Ok((self.answer(&socket)?, socket))
-    }
-
     pub(crate) fn attach(&self, attachment: Attachment) -> Result<mailbox::Client> {
-        let socket = self.ask(&Request::Attach(attachment))?;
-        let file = self.answer_with_file::<()>(&socket)?.1.context(NO_FILE)?;
+        let (file, socket) = self.hold_file(&Attach(attachment))?;
         Ok(mailbox::Client::new(&file, socket)?)
     }
 
     /// Takes a name, and yields its visitors until the daemon ends.
     pub(crate) fn serve(&self, name: &str) -> Result<impl Iterator<Item = UnixStream> + use<>> {
-        let door = self.ask(&Request::Serve(name.into()))?;
-        self.answer::<()>(&door)?;
-        door.set_read_timeout(None)?;
-        let knocks = std::iter::from_fn(move || frame::receive::<()>(&door).ok());
-        Ok(knocks.filter_map(|((), visitor)| visitor.map(UnixStream::from)))
+        let ((), socket) = self.hold(&Serve(name.into()))?;
+        socket.set_read_timeout(None)?;
+        let arrivals = std::iter::from_fn(move || frame::receive::<()>(&socket).ok());
+        Ok(arrivals.filter_map(|((), visitor)| visitor.map(UnixStream::from)))
     }
 
     /// The socket leads to the service, if that is here.
     pub(crate) fn visit(&self, name: &str) -> Result<(Presence, UnixStream)> {
-        let socket = self.ask(&Request::Visit(name.into()))?;
-        let presence = self.answer(&socket)?;
+        let (presence, socket) = self.hold(&Visit(name.into()))?;
         socket.set_read_timeout(None)?;
         Ok((presence, socket))
     }
 
-    pub(crate) fn services(&self) -> Result<Vec<String>> {
-        self.answer(&self.ask(&Request::Services)?)
-    }
-
-    pub(crate) fn retire(&self, name: &str) -> Result<()> {
-        self.answer(&self.ask(&Request::Retire(name.into()))?)
-    }
-
-    fn ask(&self, request: &Request) -> Result<UnixStream> {
-        let connect = |dir: File| UnixStream::connect(run_dir::short_path(&dir, CONTROL));
-        let socket =
-            File::open(&self.dir).and_then(connect).map_err(|error| self.explain(&error))?;
-        ensure!(
-            sockopt::socket_peercred(&socket)?.uid == rustix::process::geteuid(),
-            "the daemon in {:?} belongs to another user; run mesh as that user",
-            self.dir
-        );
-        socket.set_read_timeout(Some(PATIENCE))?;
-        match frame::write(&socket, request) {
-            // A daemon that has hung up may have said why.
-            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(self.explain(&error)),
-            _ => Ok(socket),
+    /// As the library reports a failed call.
+    pub(crate) fn library_error<Kind>(&self, error: CallError<Kind>) -> Error {
+        match error.cause {
+            Cause::Absent | Cause::Closed => Error::no_daemon_in(&self.dir),
+            _ => Error::Setup(error.text),
         }
     }
 
-    fn answer<T: DeserializeOwned>(&self, from: impl Read) -> Result<T> {
-        let answer: Result<T, String> = frame::read(from).map_err(|error| self.explain(&error))?;
-        answer.map_err(anyhow::Error::msg)
+    fn connect<Kind>(&self, timeout: Duration) -> Result<UnixStream, CallError<Kind>> {
+        let connect = |dir: File| UnixStream::connect(run_dir::short_path(&dir, CONTROL));
+        let socket = File::open(&self.dir).and_then(connect);
+        let socket = socket.map_err(|error| self.explain(error.into()))?;
+        let owner = sockopt::socket_peercred(&socket).map_err(std::io::Error::from)?.uid;
+        if owner != rustix::process::geteuid() {
+            let dir = &self.dir;
+            let text =
+                format!("the daemon in {dir:?} belongs to another user; run mesh as that user");
+            return Err(CallError { cause: Cause::Other, text });
+        }
+        socket.set_read_timeout(Some(timeout))?;
+        Ok(socket)
     }
 
-    fn answer_with_file<T: DeserializeOwned>(
-        &self,
-        from: &UnixStream,
-    ) -> Result<(T, Option<OwnedFd>)> {
-        let (answer, file): (Result<T, String>, _) =
-            frame::receive(from).map_err(|error| self.explain(&error))?;
-        Ok((answer.map_err(anyhow::Error::msg)?, file))
-    }
-
-    fn explain(&self, error: &io::Error) -> anyhow::Error {
+    /// Names the daemon, and gives the remedy.
+    fn explain<Kind>(&self, CallError { cause, text }: CallError<Kind>) -> CallError<Kind> {
         let dir = &self.dir;
-        match error.kind() {
-            ErrorKind::NotFound | ErrorKind::NotADirectory => anyhow!(
+        let text = match cause {
+            Cause::Refused(_) => text,
+            Cause::Absent => format!(
                 "no daemon is running in {dir:?}; run this on a member, start a fleet with \
                  `mesh up`, or name its directory with --dir"
             ),
-            ErrorKind::ConnectionRefused
-            | ErrorKind::ConnectionReset
-            | ErrorKind::BrokenPipe
-            | ErrorKind::UnexpectedEof => anyhow!("the daemon in {dir:?} is dead; start it again"),
-            ErrorKind::WouldBlock => {
-                anyhow!("the daemon in {dir:?} does not answer; see whether it is stopped")
+            Cause::Closed => format!("the daemon in {dir:?} is dead; start it again"),
+            Cause::TimedOut => {
+                format!("the daemon in {dir:?} does not answer; see whether it is stopped")
             }
-            ErrorKind::InvalidData => {
-                anyhow!("the daemon in {dir:?} is of another release ({error}); restart it")
+            Cause::Garbled => format!("cannot use the daemon in {dir:?}: {text}; restart it"),
+            Cause::Other => {
+                format!("cannot reach the daemon in {dir:?}: {text}; run mesh as its user")
             }
-            _ => anyhow!("cannot reach the daemon in {dir:?}: {error}; run mesh as its user"),
-        }
+        };
+        CallError { cause, text }
     }
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use mesh_core::MemberId;
 
+use super::call::Call;
 use super::{Daemon, Status};
 
 pub(crate) const NO_RUNNERS: &str = "no member that is up runs programs; see `mesh status`";
@@ -51,6 +52,10 @@ impl Daemons {
 
     pub(crate) fn status(&self) -> Result<Status> {
         self.ask(Daemon::status)
+    }
+
+    pub(crate) fn call<C: Call>(&self, request: &C) -> Result<C::Reply> {
+        self.ask(|daemon| Ok(daemon.call(request)?))
     }
 
     /// Whether too few are left for a quorum, in a fleet whose members nobody can start again.

@@ -1,6 +1,13 @@
-//! Messages between our own processes: a little-endian `u32` length, then JSON.
+//! How the bytes between our own processes are cut into frames. Lengths are little-endian `u32`.
+//!
+//! | frame | layout |
+//! |---|---|
+//! | message | a length, then JSON. A descriptor may come with it |
+//! | block | a length, then raw bytes |
+//! | pair | two lengths, then JSON, then raw bytes |
+//! | last | JSON, up to the end of the stream |
 
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, BufReader, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -16,8 +23,19 @@ const MAX_LEN: usize = 256 << 10;
 const MAX_BLOCK: usize = 16 << 20;
 
 pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
-    let json = serde_json::to_vec(message).expect("our messages have string keys");
-    [&json.len().to_le_bytes()[..4], &json].concat()
+    encode_json(&to_json(message))
+}
+
+pub(super) fn encode_json(json: &[u8]) -> Vec<u8> {
+    [&len_of(json), json].concat()
+}
+
+pub(crate) fn to_json(message: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(message).expect("our messages have string keys")
+}
+
+fn len_of(bytes: &[u8]) -> [u8; 4] {
+    u32::try_from(bytes.len()).expect("a frame is under 4 GiB").to_le_bytes()
 }
 
 pub(crate) fn write(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
@@ -49,6 +67,30 @@ fn read_up_to(most: usize, mut from: impl Read) -> io::Result<Vec<u8>> {
     }
     let mut bytes = vec![0; len];
     from.read_exact(&mut bytes).map(|()| bytes)
+}
+
+pub(crate) fn put_pair(to: &mut Vec<u8>, json: &[u8], bytes: &[u8]) {
+    for part in [&len_of(json), &len_of(bytes), json, bytes] {
+        to.extend(part);
+    }
+}
+
+/// If a whole pair is at the front of `from`, takes its JSON and its bytes off.
+pub(crate) fn take_pair<'a>(from: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+    let (json_len, rest) = from.split_first_chunk()?;
+    let (bytes_len, rest) = rest.split_first_chunk()?;
+    let (json, rest) = rest.split_at_checked(u32::from_le_bytes(*json_len) as usize)?;
+    let (bytes, rest) = rest.split_at_checked(u32::from_le_bytes(*bytes_len) as usize)?;
+    *from = rest;
+    Some((json, bytes))
+}
+
+pub(crate) fn write_last(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    to.write_all(&to_json(message))
+}
+
+pub(crate) fn read_last<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
+    Ok(serde_json::from_reader(BufReader::new(from))?)
 }
 
 /// For a short message, with a descriptor. It fails rather than wait for room.

@@ -1,16 +1,12 @@
 //! What `mesh status --json` prints.
 
 use anyhow::{Context, Result};
-use mesh_core::status::{BACKEND_CUDA, STATE_NAMES, TailRecord, unpad};
-use mesh_core::{GroupId, Instant, MemberId, MemberSet};
+use mesh_core::status::{TailRecord, WAIT_BUCKETS, unpad};
+use mesh_core::{MemberId, MemberSet};
 use serde::{Deserialize, Serialize};
 
-use crate::Roster;
-use crate::hosts::{self, DEFAULT_PORT, Host};
-use crate::links::{Core, Links};
+use crate::hosts::{self, DEFAULT_PORT, Host, same_machine};
 use crate::port::{Counts, Shape};
-use crate::roster::same_machine;
-use crate::timeline::percentile_us;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
@@ -137,28 +133,6 @@ impl From<&TailRecord> for TailStatus {
 }
 
 impl Status {
-    pub(crate) fn new(now: Instant, links: &Links, roster: &Roster, slots: u32) -> Self {
-        let core = &links.core;
-        let member = |id| MemberStatus::new(now, core, roster, id);
-        Self {
-            id: core.config().id.index(),
-            pid: std::process::id(),
-            view: core.view().map_or(0, |(view, _)| view.number),
-            quorum: core.has_quorum(),
-            waiting_for: core.waiting_for(now).map(MemberId::index),
-            plain_rounds: links.plain_rounds(),
-            io: if links.ring.is_epoll() { IoInUse::Epoll } else { IoInUse::IoUring },
-            io_uring_refusal: links.ring.refusal().map(String::from),
-            slots,
-            members: roster.members().iter().map(member).collect(),
-            groups: core.groups().map(|id| GroupStatus::new(now, core, id)).collect(),
-            ports: Vec::new(),
-            tails: Vec::new(),
-            worst_stall_us: 0.0,
-            problems: links.problems.current(now).map(String::from).collect(),
-        }
-    }
-
     /// The members in the view that run programs.
     pub(crate) fn runners(&self) -> MemberSet {
         let runs = |member: &&MemberStatus| {
@@ -221,43 +195,27 @@ impl MemberStatus {
             format!("{host} (member {id}, {address})")
         }
     }
-
-    fn new(now: Instant, core: &Core, roster: &Roster, id: MemberId) -> Self {
-        let (record, host) = (core.member_record(now, id), roster.host(id));
-        let backend = if record.backend & 0xff == BACKEND_CUDA { "cuda" } else { "cpu" };
-        Self {
-            id: id.index(),
-            state: STATE_NAMES[record.state as usize].into(),
-            cc: record.cc,
-            sms: record.sms,
-            sms_total: record.sms_total,
-            blocks_per_sm: record.blocks_per_sm,
-            rtt_us: record.rtt_us,
-            wait_us: record.wait_us,
-            rounds: record.rounds,
-            round: record.round,
-            gpu: unpad(&record.gpu).into(),
-            arch: unpad(&record.arch).into(),
-            host: unpad(&record.host).into(),
-            backend: (core.incarnation(id).0 != 0).then(|| backend.into()),
-            address: host.to_string(),
-            fast: host.fast.clone(),
-        }
-    }
 }
 
-impl GroupStatus {
-    fn new(now: Instant, core: &Core, id: GroupId) -> Self {
-        let record = core.group_record(now, id);
-        let list = |bits| MemberSet::from_bits(bits).iter().map(MemberId::index).collect();
-        Self {
-            name: unpad(&record.name).into(),
-            epoch: format!("{:016x}", record.epoch),
-            round: record.round,
-            participants: list(record.participants),
-            owing: list(record.owing),
-            waited_us: record.waited_ns / 1000,
-            period_us: (record.period_ns > 0).then(|| record.period_ns as f64 / 1e3),
-        }
+/// A bound on the waits of so many in 10,000: the end of a bucket, or else the worst.
+fn percentile_us(tail: &TailRecord, per_myriad: u64) -> f64 {
+    let (rank, mut seen) = (tail.rounds.saturating_mul(per_myriad).div_ceil(10_000), 0);
+    let bounded = &tail.histogram[..WAIT_BUCKETS - 1];
+    let bucket = bounded.iter().position(|count| {
+        seen += count;
+        seen >= rank
+    });
+    bucket.map_or(f64::MAX, |bucket| f64::from(1 << bucket)).min(tail.worst_ns as f64 / 1e3)
+}
+
+#[test]
+fn a_percentile_is_the_end_of_its_bucket_and_no_more_than_the_worst() {
+    use zerocopy::FromZeros;
+
+    let mut tail = TailRecord { rounds: 1000, worst_ns: 5_000_000, ..TailRecord::new_zeroed() };
+    for (bucket, count) in [(0, 500), (1, 490), (6, 9), (13, 1)] {
+        tail.histogram[bucket] = count;
     }
+    let bounds = [5000, 5001, 9990, 9999].map(|share| percentile_us(&tail, share));
+    assert_eq!(bounds, [1.0, 2.0, 64.0, 5000.0]);
 }

@@ -1,4 +1,4 @@
-//! What a member has for ranks and tasks, and what it lends them.
+//! What a member has for programs, ranks and tasks, and what it lends them.
 
 use std::ffi::OsString;
 use std::net::IpAddr;
@@ -74,6 +74,22 @@ pub(crate) struct Grant {
     /// One for each process, if they are bound.
     pub cores: Vec<u32>,
     pub gpus: Vec<Gpu>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Backend {
+    Cuda,
+    Cpu,
+}
+
+/// Where one program runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub backend: Backend,
+    pub device: u32,
+    pub sms: Vec<u32>,
+    /// 0 for as many as fit. The CPU backend runs one thread on each core, whatever this is.
+    pub blocks_per_sm: u32,
 }
 
 impl Stock {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::slots::Resident;
-use crate::resident::{Backend, Placement};
+use crate::control::{Backend, Placement};
 
 pub(super) struct Leases {
     free: Placement,

@@ -4,11 +4,15 @@ mod attached;
 mod backlog;
 mod clients;
 mod control_socket;
+pub(crate) mod events;
 mod leases;
 mod ports;
+pub(crate) mod protocol;
 mod relay;
+mod requests;
 mod services;
 mod slots;
+mod status;
 mod systemd;
 mod workers;
 
@@ -21,10 +25,9 @@ use mesh_core::Instant;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use crate::control::Gpu;
+use crate::control::{Gpu, Placement};
 use crate::links::Tag;
 use crate::node::Engine;
-use crate::resident::Placement;
 use crate::ring::{Done, Socket};
 use crate::{Config, Roster, clock, process};
 use attached::Attached;

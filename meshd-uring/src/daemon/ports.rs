@@ -7,8 +7,10 @@ use anyhow::{Result, bail, ensure};
 
 use super::Daemon;
 use super::clients::Purpose;
-use crate::control::{NO_SUCH_PORT, PortStatus, frame};
-use crate::port::{Ring, Shape, check_name};
+use crate::control::PortStatus;
+use crate::control::call::Call;
+use crate::control::protocol::{OpenPort, PortRefusal};
+use crate::port::{Ring, check_name};
 use crate::ring::Socket;
 
 struct Port {
@@ -51,18 +53,21 @@ impl Daemon {
         self.ports().map(status).collect()
     }
 
-    /// With a `shape`, it makes the port.
     pub(super) fn give_port(
         &mut self,
         socket: &Socket,
-        name: String,
-        writes: bool,
-        shape: Option<Shape>,
+        OpenPort { name, writes, shape }: OpenPort,
     ) -> Result<Purpose> {
         check_name(&name)?;
-        let port = match (self.ports().find(|port| port.name == name), shape) {
+        let existing = self.ports().find(|port| port.name == name);
+        let port = match (existing, shape) {
             (Some(_), Some(_)) => bail!("a port is called {name} already; choose another name"),
-            (None, None) => bail!("{NO_SUCH_PORT} {name}; see `mesh port list`"),
+            (None, None) => {
+                // The first release's clients know it by these words.
+                let why = format!("no port is called {name}; see `mesh port list`");
+                self.write(socket, |to| OpenPort::refuse_as(to, PortRefusal::NoSuchPort, why));
+                return Ok(Purpose::Answered);
+            }
             (None, Some(shape)) => {
                 let (ring, file) = Ring::create(shape)?;
                 Rc::new(Port { name, ring, file, maker_writes: writes })
@@ -82,7 +87,7 @@ impl Daemon {
             }
         };
         // If the client has gone, the next receive says so.
-        let _ = frame::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), Some(&port.file));
+        let _ = OpenPort::reply_at_once(self.engine.links.ring.fd(socket), &(), Some(&port.file));
         Ok(Purpose::Port(PortEnd { port, is_makers: shape.is_some() }))
     }
 }

@@ -6,6 +6,8 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::Daemon;
 use super::clients::{Client, Purpose};
+use crate::control::call::Call;
+use crate::control::protocol::Serve;
 use crate::control::{Presence, frame};
 use crate::ring::Socket;
 
@@ -38,7 +40,7 @@ impl Daemon {
     pub(super) fn register(&mut self, socket: &Socket, name: String) -> Result<Purpose> {
         ensure!(services(&self.clients).all(|(taken, _)| *taken != name), "{name} is running here");
         // Not through the ring, which a first visitor could overtake.
-        frame::send(self.engine.links.ring.fd(socket), &Ok::<_, ()>(()), None)?;
+        Serve::reply_at_once(self.engine.links.ring.fd(socket), &(), None)?;
         Ok(Purpose::Service(name))
     }
 

@@ -11,9 +11,8 @@ use std::sync::mpsc;
 use mesh_core::mailbox::{ENTER, ReplyKind};
 
 use super::*;
-use crate::control;
+use crate::control::{self, Backend};
 use crate::hosts::Host;
-use crate::resident::Backend;
 use crate::{ElementType, GroupSpec, Key, Node, Operation, Reduction, links};
 
 struct Counting;

@@ -15,6 +15,7 @@ use super::asks::{Ask, BatchView};
 use super::recipe::{MAX_TASKS, Recipe, Tasks};
 use super::{DATABASE, Queue, following, lock};
 use crate::channel::is_readable;
+use crate::control::protocol::ListServices;
 use crate::control::{Daemon, frame};
 use crate::queue::door::{self, Admission, Errand, Knock};
 use crate::queue::segment::Urgency;
@@ -39,7 +40,7 @@ pub(crate) fn usher(daemon: &Daemon, stream: &UnixStream, makes: bool) -> Result
 
 /// Those of this member's queue that have work left. It starts no feeder.
 pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchView>> {
-    if !daemon.services()?.iter().any(|name| name == door::SERVICE) {
+    if !daemon.call(&ListServices)?.iter().any(|name| name == door::SERVICE) {
         return Ok(Vec::new());
     }
     let feeder = door::visit(daemon)?;

@@ -6,6 +6,7 @@ mod line;
 mod ranges;
 
 use std::fmt;
+use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail, ensure};
 
@@ -91,6 +92,19 @@ pub(crate) fn parse_with_slots(list: &str) -> Result<Vec<Host>> {
     let hosts = ranges::expand(list)?.collect::<Vec<_>>();
     ensure!(!hosts.is_empty(), EMPTY);
     file::parse(&hosts.join("\n")).map_err(|error| anyhow::anyhow!("{}", error.root_cause()))
+}
+
+pub(crate) fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+/// One of the names may lack its domain.
+pub(crate) fn same_machine(first: &str, second: &str) -> bool {
+    let shortens = |long: &str, short: &str| {
+        let label = long.split_once('.').filter(|_| long.parse::<Ipv4Addr>().is_err());
+        label.is_some_and(|(label, _)| label.eq_ignore_ascii_case(short))
+    };
+    first.eq_ignore_ascii_case(second) || shortens(first, second) || shortens(second, first)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use mesh_core::Quorum;
 use mesh_core::status::{BACKEND_CPU, pad};
 
 use super::Poll;
-use crate::{Io, Key, Roster, roster};
+use crate::{Io, Key, Roster, hosts};
 
 /// A member's place in its fleet. The default is a fleet of one.
 #[derive(Clone, Debug)]
@@ -69,7 +69,7 @@ impl Config {
         (config.quorum, config.dead_time) = (self.quorum, self.dead_time);
         config.profile.backend = BACKEND_CPU;
         config.profile.arch = pad(std::env::consts::ARCH);
-        config.profile.host = pad(&roster::hostname());
+        config.profile.host = pad(&hosts::hostname());
         Ok(config)
     }
 }

@@ -23,7 +23,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::attached::{Uninherited, hang_up, refusal, signals};
+use crate::attached::{Uninherited, hang_up, signals};
+use crate::control::call::{CallError, Cause};
+use crate::control::protocol::{OpenPort, PortRefusal};
 use crate::control::{self, Daemon};
 use crate::spinner::Spinner;
 use crate::{Error, clock};
@@ -101,26 +103,42 @@ impl Port {
         end: End,
         shape: Shape,
     ) -> Result<Self, Error> {
-        Self::reach(dir.as_ref(), name, end, Some(shape))
+        Self::reach(dir.as_ref(), name, end, Some(shape))?.map_err(Error::Setup)
     }
 
     /// Takes the other end of a port that a program or a process has made.
     pub fn open(dir: impl AsRef<Path>, name: &str, end: End) -> Result<Self, Error> {
-        Self::reach(dir.as_ref(), name, end, None)
+        Self::reach(dir.as_ref(), name, end, None)?.map_err(Error::Setup)
     }
 
-    fn reach(dir: &Path, name: &str, end: End, shape: Option<Shape>) -> Result<Self, Error> {
+    /// For `mesh port`, which waits for a port that has yet to be made.
+    pub(crate) fn open_if_made(dir: &Path, name: &str, end: End) -> Result<Option<Self>, Error> {
+        Ok(Self::reach(dir, name, end, None)?.ok())
+    }
+
+    /// The inner error says that there is no such port.
+    fn reach(
+        dir: &Path,
+        name: &str,
+        end: End,
+        shape: Option<Shape>,
+    ) -> Result<Result<Self, String>, Error> {
         check_name(name).map_err(Error::setup)?;
         let daemon = Daemon { dir: dir.into() };
-        let reached = signals::deferred(|| daemon.port(name, end == End::Writer, shape));
-        let (file, socket) = reached.map_err(|why| refusal(dir, why))?;
-        Ok(Self {
+        let request = OpenPort { name: name.into(), writes: end == End::Writer, shape };
+        let (file, socket) = match signals::deferred(|| daemon.hold_file(&request)) {
+            Err(CallError { cause: Cause::Refused(Some(PortRefusal::NoSuchPort)), text }) => {
+                return Ok(Err(text));
+            }
+            held => held.map_err(|error| daemon.library_error(error))?,
+        };
+        Ok(Ok(Self {
             ring: Ring::map(&file).map_err(Error::setup)?,
             uninherited: Uninherited::new(&socket)?,
             socket,
             end,
             spinner: Spinner::default(),
-        })
+        }))
     }
 
     /// The length of its records, and how many it holds.

@@ -22,7 +22,8 @@ use anyhow::Context;
 use mesh_core::queue::{INLINE, State, Verdict, Work};
 use mesh_core::{Instant, MemberId};
 
-use crate::attached::{Uninherited, hang_up, refusal, signals};
+use crate::attached::{Uninherited, hang_up, signals};
+use crate::control::call::CallError;
 use crate::control::{self, Daemon, frame};
 use crate::{Error, clock};
 use door::{Admission, Errand, Knock};
@@ -75,7 +76,10 @@ impl Link {
     fn new(daemon: &Daemon, app: &str) -> Result<Self, Error> {
         let admitted = signals::deferred(|| door::enter(daemon, &Knock::Work(app.into())));
         let (Admission { ticket, member }, segment, socket) =
-            admitted.map_err(|why| refusal(&daemon.dir, why))?;
+            admitted.map_err(|error| match error.downcast::<CallError>() {
+                Ok(error) => daemon.library_error(error),
+                Err(error) => Error::setup(error),
+            })?;
         Ok(Self {
             uninherited: Uninherited::new(&socket)?,
             socket,

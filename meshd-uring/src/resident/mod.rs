@@ -23,6 +23,7 @@ use crate::mailbox::Client;
 use crate::port::Spec;
 use crate::table::{Table, View};
 
+pub(crate) use crate::control::{Backend, Placement};
 pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
 pub use cuda::check::{gpu_check, gpu_check_main};
@@ -35,12 +36,6 @@ use residence::Edition;
 pub(crate) use residence::{End, News, Residence};
 pub(crate) use settings::Settings;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Backend {
-    Cuda,
-    Cpu,
-}
-
 /// What a member can run programs on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Device {
@@ -50,16 +45,6 @@ pub(crate) struct Device {
     pub cc: u32,
     /// On CUDA the indices from 0, and on the CPU the cores that this process may run on.
     pub sms: Vec<u32>,
-}
-
-/// Where one program runs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Placement {
-    pub backend: Backend,
-    pub device: u32,
-    pub sms: Vec<u32>,
-    /// 0 for as many as fit. The CPU backend runs one thread on each core, whatever this is.
-    pub blocks_per_sm: u32,
 }
 
 #[derive(Clone, Debug)]

@@ -94,7 +94,7 @@ impl Listing {
     /// The same for every run from this directory of this machine.
     pub(crate) fn copy_name(&self) -> String {
         let source =
-            [crate::roster::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
+            [crate::hosts::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
         hex::encode(&ring::digest::digest(&ring::digest::SHA256, &source).as_ref()[..8])
     }
 

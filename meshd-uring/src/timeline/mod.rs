@@ -16,7 +16,6 @@ use mesh_core::{Completion, GroupId, Instant, MemberId, MemberSet, Notice};
 use crate::links::Core;
 use recorder::Recorder;
 pub(crate) use recorder::{Label, Recording};
-pub(crate) use tail::percentile_us;
 
 /// How many groups are still shown after they were left.
 const REMEMBERED: usize = 4;

@@ -15,7 +15,6 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use crate::clock;
-use crate::control::frame;
 use crate::memory::Shared;
 
 /// The latest rounds. After them comes a row for each member: the round of the worst wait for it.
@@ -164,9 +163,8 @@ impl Recording {
         })
     }
 
-    /// Its head goes as a worker's report, and its rows follow raw.
-    pub(crate) fn write(&self, mut to: impl Write) -> io::Result<()> {
-        frame::write(&mut to, &Ok::<_, ()>(Some(self)))?;
+    /// They are not in its JSON, and follow that raw.
+    pub(crate) fn write_rows(&self, mut to: impl Write) -> io::Result<()> {
         to.write_all(self.words.as_bytes())
     }
 

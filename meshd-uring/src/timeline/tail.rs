@@ -37,24 +37,8 @@ fn bucket(wait_ns: u64) -> usize {
     (wait_ns / 1000).checked_ilog2().map_or(0, |log| log as usize + 1).min(WAIT_BUCKETS - 1)
 }
 
-/// A bound on the waits of so many in 10,000: the end of a bucket, or else the worst.
-pub(crate) fn percentile_us(tail: &TailRecord, per_myriad: u64) -> f64 {
-    let (rank, mut seen) = (tail.rounds.saturating_mul(per_myriad).div_ceil(10_000), 0);
-    let bounded = &tail.histogram[..WAIT_BUCKETS - 1];
-    let bucket = bounded.iter().position(|count| {
-        seen += count;
-        seen >= rank
-    });
-    bucket.map_or(f64::MAX, |bucket| f64::from(1 << bucket)).min(tail.worst_ns as f64 / 1e3)
-}
-
 #[test]
-fn a_percentile_is_the_end_of_its_bucket_and_no_more_than_the_worst() {
-    let mut tail = TailRecord { rounds: 1000, worst_ns: 5_000_000, ..blank([0; _], 0) };
-    for (wait_ns, count) in [(999, 500), (1000, 490), (63_999, 9), (5_000_000, 1)] {
-        tail.histogram[bucket(wait_ns)] += count;
-    }
-    let bounds = [5000, 5001, 9990, 9999].map(|share| percentile_us(&tail, share));
-    assert_eq!(bounds, [1.0, 2.0, 64.0, 5000.0]);
+fn a_bucket_holds_the_waits_below_a_power_of_two_of_microseconds() {
+    assert_eq!([999, 1000, 63_999, 64_000].map(bucket), [0, 1, 6, 7]);
     assert_eq!(bucket(u64::MAX), WAIT_BUCKETS - 1);
 }

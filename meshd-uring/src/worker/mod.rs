@@ -15,7 +15,9 @@ use mesh_core::MemberId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::control::protocol::Lease;
 use crate::control::{Daemon, frame};
+use crate::daemon::protocol::NextRecorder;
 use crate::job::{folder, shepherd};
 use crate::memory::Shared;
 use crate::resident::Placement;
@@ -185,17 +187,20 @@ impl Errand {
 
     fn send_recordings(&self, prefix: &str) -> Result<()> {
         let (me, mut after) = (MemberId::new(self.daemon.status()?.id).context("no such id")?, 0);
-        while let Some((label, file)) = self.daemon.recorder(after)? {
+        while let (Some(label), file, _) = self.daemon.hold_with_file(&NextRecorder { after })? {
+            let file = file.context("a recorder did not arrive; raise `ulimit -n`")?;
             after = label.number;
             if label.group.starts_with(prefix) {
-                Recording::of(me, label, &Shared::map_whole(&file)?).write(&self.stream)?;
+                let recording = Recording::of(me, label, &Shared::map_whole(&file)?);
+                self.report(Some(&recording))?;
+                recording.write_rows(&self.stream)?;
             }
         }
         self.report(None::<Recording>)
     }
 
     fn lease(&self, sms: Option<u32>) -> Result<(Placement, UnixStream)> {
-        patiently(|| self.daemon.lease(sms))
+        patiently(|| Ok(self.daemon.hold(&Lease { sms })?))
     }
 }
 

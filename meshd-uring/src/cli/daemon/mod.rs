@@ -122,7 +122,7 @@ pub(super) fn usual_state_dir() -> PathBuf {
 /// Machines often share a home directory, and members sometimes a machine.
 pub(super) fn own_state_name(host: &Host) -> String {
     let port = host.port.filter(|&port| port != DEFAULT_PORT).map(|port| format!("-{port}"));
-    crate::roster::hostname() + &port.unwrap_or_default()
+    crate::hosts::hostname() + &port.unwrap_or_default()
 }
 
 fn survey(flags: &Flags) -> Result<Survey> {

@@ -13,7 +13,9 @@ use mesh_core::MemberId;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 
 use super::fleet::Target;
-use crate::control::{Daemon, Daemons, Event, Status, frame};
+use crate::control::{Daemons, Status, frame};
+use crate::daemon::events::Event;
+use crate::daemon::protocol::ListEvents;
 use crate::worker::glance::{Glance, PERIOD};
 use crate::worker::{Task, read_report};
 use views::View;
@@ -65,7 +67,7 @@ fn repeat(daemons: &Daemons, picture: &Shared, work: impl Fn(&Daemons, &Shared) 
 }
 
 fn look(daemons: &Daemons, picture: &Shared) {
-    let news = daemons.status().and_then(|status| Ok((status, daemons.ask(Daemon::events)?)));
+    let news = daemons.status().and_then(|status| Ok((status, daemons.call(&ListEvents)?)));
     edit(picture, |picture| {
         picture.trouble = news
             .map(|news| (picture.status, picture.events) = news)

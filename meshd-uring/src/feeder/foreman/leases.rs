@@ -3,6 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use crate::control::protocol::{Claim, Reserve};
 use crate::control::{Daemon, Demand, Grant, Holder, Stock};
 
 /// After this a lease goes back with its task, so that a waiting job or queue gets its turn.
@@ -39,15 +40,16 @@ impl Leases {
         }
         self.spare.clear();
         let now = Instant::now();
-        let reserved =
-            daemon.reserve(Demand { has_claim: self.claim.is_some(), ..demand.clone() }).ok()?;
+        let request = Reserve(Demand { has_claim: self.claim.is_some(), ..demand.clone() });
+        let (grant, socket) = daemon.hold(&request).ok()?;
         let is_short = own == 0 || 2 * (own + 1) <= stock.tasks as usize;
         let claim = self.claim.take().map(|(claim, _)| claim);
-        if reserved.is_none() && is_short {
-            self.claim =
-                claim.or_else(|| daemon.claim(Holder::Task).ok()).map(|claim| (claim, now + CLAIM));
+        if grant.is_none() && is_short {
+            self.claim = claim
+                .or_else(|| Some(daemon.hold(&Claim(Holder::Task)).ok()?.1))
+                .map(|claim| (claim, now + CLAIM));
         }
-        reserved.map(|(grant, socket)| Lease { grant, demand, taken_at: now, _socket: socket })
+        grant.map(|grant| Lease { grant, demand, taken_at: now, _socket: socket })
     }
 
     pub(super) fn give_back(&mut self, lease: Lease) {

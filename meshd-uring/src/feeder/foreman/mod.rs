@@ -19,6 +19,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use crate::channel::{self, Channel, readable};
+use crate::control::protocol::GetStock;
 use crate::control::{Daemon, Stock};
 use crate::site::family::{self, Family};
 use crate::site::{self, AttributeList, LINGER, Pieces, Pipes, Scratch, Setup, Spawner, Start};
@@ -132,7 +133,7 @@ impl Foreman<'_> {
 
     fn make_offer(&mut self, is_first: bool) -> Result<()> {
         // A daemon that stalls must not end hours of work. Its death ends us anyway.
-        let stock = match self.daemon.stock_within(OFFER_PERIOD) {
+        let stock = match self.daemon.call_within(OFFER_PERIOD, &GetStock) {
             Err(_) if !is_first => return Ok(()),
             stock => stock.or_else(|_| self.daemon.stock())?,
         };

@@ -19,6 +19,7 @@ use mesh_core::job::{Attributes, NodeId};
 use super::Namespace;
 use super::protocol::{Launch, Offer, Order, Report, Seat};
 use crate::channel::{Channel, End};
+use crate::control::protocol::{Claim, Reserve};
 use crate::control::{Daemon, Grant, Holder, Stock};
 use crate::site::family::Family;
 use crate::site::{self, Scratch};
@@ -72,16 +73,13 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
             }
             (Order::Claim(true), _) if claim.is_some() => {}
             (Order::Claim(claims), _) => {
-                claim = claims.then(|| daemon.claim(Holder::Job)).transpose()?
+                claim = claims.then(|| daemon.hold(&Claim(Holder::Job))).transpose()?
             }
             (Order::Reserve { demand, peer }, _) => {
                 let (address, interface) = network::toward(peer.as_deref())?;
                 let port = network::free_port(address)?;
-                reserved = daemon.reserve(demand)?.map(|(grant, lease)| Reservation {
-                    grant,
-                    interface,
-                    lease,
-                });
+                let (grant, lease) = daemon.hold(&Reserve(demand))?;
+                reserved = grant.map(|grant| Reservation { grant, interface, lease });
                 let seat =
                     reserved.as_ref().map(|it| Seat { grant: it.grant.clone(), address, port });
                 channel.send(&Report::Reserved(seat));

@@ -18,6 +18,7 @@ use super::runner_handle::RunnerHandle;
 use super::visits::Phase;
 use super::watch::{Fate, Meter};
 use super::{Brief, Failure, Lasting, Recipe, Report, Shape, Start, service_name, write_values};
+use crate::control::protocol::{Lease, Retire};
 use crate::control::{Daemon, frame};
 use crate::process;
 use crate::resident::{Outcome, Placement};
@@ -244,7 +245,7 @@ impl Keeper {
             .as_ref()
             .and_then(|lasting| lasting.sms.get(&self.me.index()).copied());
         loop {
-            match self.daemon.lease(before.or(self.brief.sms)) {
+            match self.daemon.hold(&Lease { sms: before.or(self.brief.sms) }) {
                 Ok(lease) => return lease,
                 Err(error) => {
                     self.update(|state| state.phase = Phase::Waiting(format!("{error:#}")))
@@ -256,7 +257,7 @@ impl Keeper {
 
     /// Ends the program on this member for good.
     pub(super) fn retire(&self) {
-        let _ = self.daemon.retire(&service_name(&self.brief.group));
+        let _ = self.daemon.call(&Retire(service_name(&self.brief.group)));
         self.tell_command(&Report::Stopped, None);
     }
 }

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 
 use crate::control::Daemon;
+use crate::control::protocol::OpenPort;
 use crate::port::{Ring, Spec};
 use crate::worker::patiently;
 
@@ -18,7 +19,8 @@ pub(super) struct HeldPort {
 
 impl HeldPort {
     pub(super) fn create(daemon: &Daemon, Spec { name, is_out, shape }: &Spec) -> Result<Self> {
-        let (file, _hold) = patiently(|| daemon.port(name, *is_out, Some(*shape)))?;
+        let request = OpenPort { name: name.clone(), writes: *is_out, shape: Some(*shape) };
+        let (file, _hold) = patiently(|| Ok(daemon.hold_file(&request)?))?;
         Ok(Self { name: name.clone(), ring: Ring::map(&file)?, file, _hold })
     }
 

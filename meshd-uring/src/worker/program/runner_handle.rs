@@ -13,6 +13,7 @@ use rustix::process::Signal;
 
 use super::runner::{GPU_RUNNER, Hire, Order, Planned, Word};
 use super::{Failure, Recipe};
+use crate::control::protocol::ListServices;
 use crate::control::{Daemon, Presence, frame};
 use crate::process;
 use crate::resident::Backend;
@@ -122,7 +123,7 @@ pub(super) fn order_load(runner: &UnixStream, recipe: &Recipe) {
 /// It is the daemon's child, so that it outlives the keeper who first needed it.
 fn reach_gpu_runner(daemon: &Daemon, me: MemberId) -> Result<UnixStream> {
     worker::patiently(|| {
-        if !daemon.services()?.iter().any(|name| name == GPU_RUNNER) {
+        if !daemon.call(&ListServices)?.iter().any(|name| name == GPU_RUNNER) {
             let stream = daemon.open(me)?;
             frame::write(&stream, &worker::Task::GpuRunner)?;
             read_report::<()>(&stream)?;

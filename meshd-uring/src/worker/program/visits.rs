@@ -12,6 +12,7 @@ use super::keeper::{Keeper, State};
 use super::runner::Order;
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
 use super::{Change, Recipe, Shape, service_name, write_values};
+use crate::control::protocol::ListServices;
 use crate::control::{Daemon, Presence, frame};
 use crate::process;
 use crate::resident::Outcome;
@@ -101,7 +102,7 @@ pub(in crate::worker) fn survey(daemon: &Daemon) -> Result<Vec<Summary>> {
         frame::write(&keeper, &Ask::Summary)?;
         read_report(&keeper)
     };
-    let names = daemon.services()?;
+    let names = daemon.call(&ListServices)?;
     let programs = names.iter().filter(|name| name.starts_with(&service_name("")));
     Ok(programs.filter_map(|name| summary(name).ok()).collect())
 }

@@ -1,0 +1,66 @@
+//! Every request that the daemon serves. Those that the library has no use for are defined here.
+
+use serde::{Deserialize, Serialize};
+
+use super::events::Event;
+use crate::control::protocol::{
+    Attach, Claim, Lease, Open, OpenPort, Reserve, Retire, Serve, Visit,
+};
+use crate::impl_call;
+use crate::timeline::Label;
+
+/// The oldest comes first.
+#[derive(Serialize)]
+pub(crate) struct ListEvents;
+impl_call!(ListEvents as "Events" => Vec<Event>);
+
+/// The flight recorder with the next higher number. Its descriptor comes with the reply.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct NextRecorder {
+    pub after: u64,
+}
+impl_call!(NextRecorder as "Recorder" => Option<Label>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    Status,
+    Events,
+    ResetTails,
+    Recorder(NextRecorder),
+    Port(OpenPort),
+    Down,
+    Open(Open),
+    Stock,
+    Reserve(Reserve),
+    Claim(Claim),
+    Lease(Lease),
+    Attach(Attach),
+    Serve(Serve),
+    Visit(Visit),
+    Services,
+    Retire(Retire),
+}
+
+#[test]
+fn the_messages_are_as_released() {
+    use crate::control::protocol::{JoinRefusal, PortRefusal};
+    use crate::control::{Grant, Placement, Presence, Status, Stock};
+    use crate::golden;
+
+    golden::check(
+        "control.txt",
+        &[
+            ("request", golden::message::<Request>),
+            ("status", golden::message::<Status>),
+            ("counts, within a status", golden::message::<crate::port::Counts>),
+            ("events", golden::message::<Vec<Event>>),
+            ("recorder", golden::message::<Label>),
+            ("stock", golden::message::<Stock>),
+            ("grant", golden::message::<Option<Grant>>),
+            ("lease", golden::message::<Placement>),
+            ("presence", golden::message::<Presence>),
+            ("kind of a refusal to attach", golden::message::<JoinRefusal>),
+            ("kind of a refusal of a port", golden::message::<PortRefusal>),
+        ],
+    );
+}

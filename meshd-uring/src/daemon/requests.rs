@@ -1,0 +1,198 @@
+//! Serving the requests that come on the control socket.
+
+use std::io::ErrorKind;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use mesh_core::{JoinError, MemberId};
+
+use super::attached::Attached;
+use super::clients::{Client, Purpose};
+use super::events::Event;
+use super::protocol::{ListEvents, NextRecorder, Request};
+use super::relay::Relay;
+use super::{Daemon, status};
+use crate::control::call::{self, Call};
+use crate::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal, Lease};
+use crate::control::protocol::{ListServices, Open, Reserve, ResetTails, Retire, Serve, Visit};
+use crate::control::{Attachment, Holder, Status, Stock, frame};
+use crate::queue::door;
+use crate::ring::Socket;
+use crate::streams::MAX_STREAMS;
+
+impl Daemon {
+    pub(super) fn take_request(&mut self, number: usize) {
+        let Some(Client { socket, .. }) = self.clients[number].take() else { return };
+        let ring = &mut self.engine.links.ring;
+        let inbox = &*ring.inbox(&socket);
+        let mut rest = inbox;
+        let purpose = match frame::read(&mut rest) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(Purpose::Asking),
+            Err(error) => {
+                Err(anyhow!("the daemon does not know this request ({error}); restart it"))
+            }
+            Ok(request) => {
+                let len = inbox.len() - rest.len();
+                ring.consume(&socket, len);
+                self.serve(&socket, request)
+            }
+        };
+        let purpose = purpose.unwrap_or_else(|error| {
+            self.write(&socket, |to| call::refuse(to, error));
+            Purpose::Answered
+        });
+        // A socket that a worker has taken over is not ours to read.
+        if !matches!(purpose, Purpose::Answered) {
+            self.engine.links.ring.receive(&socket);
+        }
+        self.clients[number] = Some(Client { socket, purpose });
+    }
+
+    fn serve(&mut self, socket: &Socket, request: Request) -> Result<Purpose> {
+        match request {
+            Request::Status => {
+                // The client may read the block next.
+                self.engine.update_status();
+                Ok(self.conclude::<GetStatus>(socket, &self.status()))
+            }
+            Request::ResetTails => {
+                self.engine.timelines.reset();
+                Ok(self.conclude::<ResetTails>(socket, &()))
+            }
+            Request::Recorder(NextRecorder { after }) => {
+                let recorders = self.engine.timelines.all().map(|timeline| &timeline.recorder);
+                let next =
+                    recorders.filter(|it| it.label.number > after).min_by_key(|it| it.label.number);
+                let (label, file) = next.map(|it| (it.label.clone(), &it.file)).unzip();
+                NextRecorder::reply_at_once(self.engine.links.ring.fd(socket), &label, file)?;
+                Ok(Purpose::Answered)
+            }
+            Request::Port(request) => self.give_port(socket, request),
+            Request::Events => {
+                let entries = self.engine.journal.entries.iter();
+                let events = entries.map(|entry| Event::new(self.engine.now, entry)).collect();
+                Ok(self.conclude::<ListEvents>(socket, &events))
+            }
+            Request::Down => {
+                tracing::info!("stopping the fleet");
+                (self.stopping, self.engine.halt_fleet) = (true, true);
+                self.reply::<Down>(socket, &());
+                Ok(Purpose::AwaitingExit)
+            }
+            Request::Open(request) => self.open(socket, request),
+            Request::Stock => {
+                let stock = self.stock();
+                Ok(self.conclude::<GetStock>(socket, &stock))
+            }
+            Request::Reserve(Reserve(demand)) => {
+                let goes_first = |client: &Client| match client.purpose {
+                    Purpose::Claim(holder) => holder == Holder::Job || !demand.has_claim,
+                    _ => false,
+                };
+                let gives_way =
+                    demand.holder == Holder::Task && self.clients.iter().flatten().any(goes_first);
+                let grant =
+                    if gives_way { None } else { self.slots.lend(&demand, self.leases.resident()) };
+                self.reply::<Reserve>(socket, &grant);
+                Ok(grant.map_or(Purpose::Answered, |grant| Purpose::Grant(demand.holder, grant)))
+            }
+            Request::Claim(Claim(holder)) => {
+                self.reply::<Claim>(socket, &());
+                Ok(Purpose::Claim(holder))
+            }
+            Request::Lease(Lease { sms }) => {
+                ensure!(
+                    !self.leases.gpu().is_some_and(|gpu| self.slots.is_lent(gpu)),
+                    "a job or a task holds its GPU; see `mesh jobs`"
+                );
+                let placement = self.leases.take(sms)?;
+                self.reply::<Lease>(socket, &placement);
+                Ok(Purpose::Lease(placement.sms))
+            }
+            Request::Attach(Attach(attachment)) => self.attach(socket, &attachment),
+            Request::Serve(Serve(name)) => self.register(socket, name),
+            Request::Visit(Visit(name)) => {
+                let presence = self.introduce(socket, &name)?;
+                if name == door::SERVICE {
+                    self.workers.keep(crate::process::FEEDER, None)?;
+                }
+                Ok(self.conclude::<Visit>(socket, &presence))
+            }
+            Request::Services => Ok(self.conclude::<ListServices>(socket, &self.service_names())),
+            Request::Retire(Retire(name)) => {
+                self.retired.add(name);
+                Ok(self.conclude::<Retire>(socket, &()))
+            }
+        }
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let (now, links) = (self.engine.now, &self.engine.links);
+        let status = status::describe(now, links, &self.roster, self.slots.total());
+        Status { ports: self.port_statuses(), ..status }
+    }
+
+    fn stock(&mut self) -> Stock {
+        let id = self.engine.links.core.config().id;
+        Stock {
+            member: id.index(),
+            setup: self.roster.host(id).setup.clone(),
+            fast: self.roster.host(id).fast.clone(),
+            sources: self.engine.links.sources(),
+            state_dir: self.state_dir.clone().into(),
+            ..self.slots.stock(self.leases.resident())
+        }
+    }
+
+    /// Sends what `write` writes through the ring, so that the loop does not wait.
+    pub(super) fn write(
+        &mut self,
+        socket: &Socket,
+        write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>,
+    ) {
+        let mut bytes = Vec::new();
+        write(&mut bytes).expect("a vector takes any bytes");
+        self.engine.links.ring.write(socket, &bytes);
+    }
+
+    pub(super) fn reply<C: Call>(&mut self, socket: &Socket, reply: &C::Reply) {
+        self.write(socket, |to| C::reply(to, reply));
+    }
+
+    fn conclude<C: Call>(&mut self, socket: &Socket, reply: &C::Reply) -> Purpose {
+        self.reply::<C>(socket, reply);
+        Purpose::Answered
+    }
+
+    fn open(&mut self, socket: &Socket, Open { member, is_patient }: Open) -> Result<Purpose> {
+        let links = &mut self.engine.links;
+        if member == links.core.config().id.index() {
+            self.workers.spawn(links.ring.fd(socket).try_clone_to_owned()?)?;
+            return Ok(self.conclude::<Open>(socket, &()));
+        }
+        let peer = MemberId::new(member).filter(|&peer| links.core.linked().contains(peer));
+        let peer = peer.with_context(|| format!("member {member} is absent; see `mesh status`"))?;
+        let stream = links.streams.open(peer, is_patient).with_context(|| {
+            format!(
+                "{MAX_STREAMS} streams to member {member} are open (MAX_STREAMS); run less at once"
+            )
+        })?;
+        self.reply::<Open>(socket, &());
+        Ok(Purpose::Relay(Relay::new(stream)))
+    }
+
+    fn attach(&mut self, socket: &Socket, attachment: &Attachment) -> Result<Purpose> {
+        let (attached, file) = match Attached::new(&mut self.engine, attachment) {
+            Ok(joined) => joined,
+            Err(error) => {
+                let kind = error.downcast_ref::<JoinError>().copied().and_then(JoinRefusal::of);
+                let Some(kind) = kind else { return Err(error) };
+                self.write(socket, |to| Attach::refuse_as(to, kind, error));
+                return Ok(Purpose::Answered);
+            }
+        };
+        // Nothing has been sent on this socket, so it has room. If the client has gone, the next
+        // receive says so.
+        let _ = Attach::reply_at_once(self.engine.links.ring.fd(socket), &(), Some(&file));
+        Ok(Purpose::Attached(Box::new(attached)))
+    }
+}
