@@ -9,14 +9,13 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use meshd_client::control::frame;
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::control::frame;
 
 /// The least room for a read. It doubles while reads fill it, up to a socket's worth.
 const READ: std::ops::Range<usize> = 4 << 10..256 << 10;

@@ -5,13 +5,14 @@
 
 use mesh_core::{Config, ElementType, GroupSpec, Incarnation, Instant, Join, MemberId, MemberSet};
 use mesh_core::{Operation, Reduction};
+use meshd_base::hosts;
+use meshd_client::control::frame;
+use meshd_node::secure::{self, Initiator, Lane, Noise, Terms};
+use meshd_node::streams::Streams;
+use meshd_node::{Key, Roster};
 
-use crate::control::frame;
 use crate::daemon::protocol::Request;
-use crate::secure::{self, Initiator, Lane, Noise, Terms};
-use crate::streams::Streams;
 use crate::table::{self, Table};
-use crate::{Key, Roster, hosts};
 
 /// Pieces, each behind a byte that gives its length.
 fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {

@@ -5,9 +5,8 @@ use std::path::Path;
 
 use mesh_core::GroupSpec;
 use mesh_core::mailbox::{Header, Reply};
-
-use crate::control::Daemon;
-use crate::mailbox::Client;
+use meshd_client::control::Daemon;
+use meshd_client::mailbox::Client;
 
 /// The participant's end.
 pub struct Mailbox(Client);
@@ -30,12 +29,12 @@ impl Mailbox {
 
     /// Copies from any offset.
     pub fn read(&self, offset: u64, into: &mut [u8]) {
-        self.0.memory().read(crate::mailbox::offset(offset), into);
+        self.0.memory().read(meshd_client::mailbox::offset(offset), into);
     }
 
     /// Copies to any offset, and wakes the daemon.
     pub fn write(&self, offset: u64, bytes: &[u8]) {
-        self.0.memory().write(crate::mailbox::offset(offset), bytes);
+        self.0.memory().write(meshd_client::mailbox::offset(offset), bytes);
         self.0.nudge();
     }
 }

@@ -19,74 +19,116 @@
 //! # Ok::<(), meshd_uring::Error>(())
 //! ```
 
-// The daemon's halves of the modules that it shares with the library.
-#![cfg_attr(not(feature = "commands"), allow(dead_code, unused_imports))]
-
-pub mod attached;
 #[cfg(feature = "commands")]
 mod channel;
 #[cfg(feature = "commands")]
 mod cli;
-mod clock;
-mod control;
 #[cfg(feature = "commands")]
 mod daemon;
 #[cfg(any(feature = "fuzzing", all(feature = "commands", test)))]
 pub mod decoders;
-mod error;
 #[cfg(feature = "commands")]
 mod feeder;
 #[cfg(all(feature = "commands", test))]
 mod golden;
 #[doc(hidden)]
 pub mod harness;
-mod hosts;
 #[cfg(feature = "commands")]
 mod inbox;
 #[cfg(feature = "commands")]
 mod job;
-mod links;
-mod mailbox;
-mod memory;
 #[cfg(feature = "commands")]
 mod metrics;
-mod node;
-pub mod port;
-mod predecessor;
 #[cfg(feature = "commands")]
 mod probe;
 #[cfg(feature = "commands")]
 mod process;
-pub mod queue;
-mod random;
 #[cfg(feature = "commands")]
 mod resident;
-mod ring;
-mod roster;
-mod run_dir;
-mod secure;
 #[cfg(feature = "commands")]
 mod site;
-mod slab;
-mod spinner;
-pub mod status;
-mod streams;
 #[cfg(feature = "commands")]
 mod table;
-mod timeline;
-mod user_text;
 #[cfg(feature = "commands")]
 mod worker;
 
-pub use error::Error;
+/// Taking part in a group through the daemon on this machine.
+///
+/// ```no_run
+/// use meshd_uring::attached::Participant;
+/// use meshd_uring::{GroupSpec, MemberSet, Operation};
+///
+/// let spec = GroupSpec::new("greetings", MemberSet::first(3), 64);
+/// let mut participant = Participant::join(meshd_uring::default_dir(), &spec)?;
+/// participant.enter()?;
+/// let outcome = participant.round(Operation::AllGather, b"hello")?;
+/// for member in outcome.participants.iter() {
+///     println!("member {member} said {:?}", outcome.part(member));
+/// }
+/// participant.close()?;
+/// # Ok::<(), meshd_uring::Error>(())
+/// ```
+pub mod attached {
+    #[doc(hidden)]
+    pub use meshd_client::attached::foreign;
+    pub use meshd_client::attached::{Outcome, Participant};
+}
+
+/// Ports: rings in shared memory that carry records between two processes on one machine, with no
+/// system call for each.
+///
+/// ```no_run
+/// use meshd_uring::port::{End, Port};
+///
+/// let mut beam = Port::open(meshd_uring::default_dir(), "beam", End::Reader)?;
+/// let mut bytes = vec![0; beam.shape().record_len];
+/// while beam.wait(None).is_ok() {
+///     while let Some(record) = beam.read(&mut bytes)? {
+///         println!("round {}: {bytes:?}", record.round);
+///     }
+/// }
+/// # Ok::<(), meshd_uring::Error>(())
+/// ```
+pub mod port {
+    pub use meshd_client::port::{Counts, End, Port, Record, Shape};
+}
+
+/// Taking tasks from this member's work queue, with no process and no system call for each.
+///
+/// ```no_run
+/// let mut worker = meshd_uring::queue::Worker::open(meshd_uring::default_dir(), "upper")?;
+/// while let Ok(task) = worker.reserve(None) {
+///     let output = task.input.to_ascii_uppercase();
+///     worker.complete(0, &output)?;
+/// }
+/// # Ok::<(), meshd_uring::Error>(())
+/// ```
+pub mod queue {
+    pub use meshd_client::queue::{Task, Worker};
+}
+
+/// Reading a member's status block, with no help from its daemon.
+///
+/// ```no_run
+/// use meshd_uring::status::{Block, unpad};
+///
+/// let status = Block::open(meshd_uring::default_dir())?.read()?;
+/// if let Some(late) = status.waiting_for {
+///     println!("waiting for {}", unpad(&status.members[late.index()].host));
+/// }
+/// # Ok::<(), meshd_uring::Error>(())
+/// ```
+pub mod status {
+    pub use meshd_base::status::{BACKEND_CPU, BACKEND_CUDA, Block, GroupRecord, MemberRecord};
+    pub use meshd_base::status::{MemberState, STATE_NAMES, Status, TailRecord, unpad};
+}
+
 pub use mesh_core::{ElementType, Entry, Epoch, GroupSpec, JoinError, MemberId, MemberSet};
 pub use mesh_core::{
     OnLate, Operation, PublishError, Quorum, Reduction, Round, RoundError, ViewId,
 };
-pub use node::{Config, Group, Node, Outcome, Poll};
-pub use ring::Io;
-pub use roster::Roster;
-pub use secure::Key;
+pub use meshd_base::{Error, default_dir};
+pub use meshd_node::{Config, Group, Io, Key, Node, Outcome, Poll, Roster};
 
 #[cfg(feature = "commands")]
 #[doc(hidden)]
@@ -94,11 +136,6 @@ pub use cli::{commands, daemon_main, mesh_main};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use resident::{gpu_check, gpu_check_main};
-
-/// Where the `mesh` command looks for its daemon: `MESH_DIR`, or else `/dev/shm/mesh-UID`.
-pub fn default_dir() -> std::path::PathBuf {
-    run_dir::default_path()
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rounds.md")]

@@ -5,9 +5,9 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 
 use anyhow::{Result, anyhow};
+use meshd_client::control::{Daemon, MemberStatus, Status};
 use tiny_http::{Header, Response, Server};
 
-use crate::control::{Daemon, MemberStatus, Status};
 use crate::feeder::asks::BatchView;
 use crate::worker::glance::Glance;
 

@@ -5,9 +5,9 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use meshd_client::control::{Gpu, frame};
 use serde::{Deserialize, Serialize};
 
-use crate::control::{Gpu, frame};
 use crate::process;
 use crate::resident::{self, Backend, Device, NoGpus};
 
@@ -90,7 +90,7 @@ impl Survey {
 
 /// A daemon's log, or the terminal of the command that starts a fleet here.
 fn log(line: &str) {
-    let _ = writeln!(std::io::stderr(), "mesh: {}", crate::user_text::printable(line));
+    let _ = writeln!(std::io::stderr(), "mesh: {}", meshd_base::user_text::printable(line));
 }
 
 fn ask_helper(question: Question) -> Result<Found> {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 
-use meshd_uring::Error;
+use meshd_client::Error;
 
 /// How a call ended. Later versions may add codes.
 #[repr(C)]

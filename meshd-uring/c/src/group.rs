@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::ptr;
 use std::time::Duration;
 
-use meshd_uring::attached::Participant;
-use meshd_uring::attached::foreign::{self, Memory};
-use meshd_uring::{Error, Operation};
+use meshd_client::attached::Participant;
+use meshd_client::attached::foreign::{self, Memory};
+use meshd_client::{Error, Operation};
 
 use crate::error::{Code, report, required};
 use crate::spec::{self, Spec};

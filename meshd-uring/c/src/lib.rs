@@ -18,7 +18,7 @@ use std::path::PathBuf;
 /// `dir` is null or a C string.
 unsafe fn dir_or_default(dir: *const c_char) -> PathBuf {
     if dir.is_null() {
-        return meshd_uring::default_dir();
+        return meshd_client::default_dir();
     }
     // SAFETY: it is not null, so the caller vouches for it.
     OsStr::from_bytes(unsafe { CStr::from_ptr(dir) }.to_bytes()).into()

@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-use meshd_uring::Error;
-use meshd_uring::port::{self, End, Shape};
+use meshd_client::Error;
+use meshd_client::port::{self, End, Shape};
 
 use crate::error::{Code, report, required};
 

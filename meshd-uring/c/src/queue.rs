@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 use std::time::Duration;
 
-use meshd_uring::queue;
+use meshd_client::queue;
 
 use crate::error::{Code, report, required};
 

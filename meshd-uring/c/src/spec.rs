@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char};
 use std::time::Duration;
 
-use meshd_uring::attached::{Participant, foreign};
-use meshd_uring::{Error, GroupSpec, MemberSet, OnLate};
+use meshd_client::attached::{Participant, foreign};
+use meshd_client::{Error, GroupSpec, MemberSet, OnLate};
 
 /// What a participant declares when it joins. Fields that are not set must be zero.
 #[repr(C)]

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use meshd_uring::status::{self, Block, GroupRecord, MemberRecord, TailRecord};
+use meshd_client::status::{self, Block, GroupRecord, MemberRecord, TailRecord};
 
 use crate::error::{Code, report, required};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use meshd_uring::{ElementType, MemberId, OnLate, Reduction};
+use meshd_client::{ElementType, MemberId, OnLate, Reduction};
 use pyo3::PyResult;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 

@@ -7,7 +7,7 @@
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
-use meshd_uring::ElementType;
+use meshd_client::ElementType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;

@@ -1,6 +1,6 @@
 //! The library's errors as the package's exceptions.
 
-use meshd_uring::{Error, JoinError, PublishError};
+use meshd_client::{Error, JoinError, PublishError};
 use pyo3::exceptions::PyValueError;
 use pyo3::{PyErr, import_exception};
 

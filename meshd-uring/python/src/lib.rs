@@ -12,7 +12,7 @@ mod round;
 mod status;
 mod waiting;
 
-use meshd_uring::MemberSet;
+use meshd_client::MemberSet;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 

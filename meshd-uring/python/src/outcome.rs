@@ -1,6 +1,6 @@
 //! `meshd.Outcome`. Made in Python, it would be a quarter of a call's cost.
 
-use meshd_uring::{MemberId, MemberSet};
+use meshd_client::{MemberId, MemberSet};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use meshd_uring::attached::foreign::{self, Memory};
-use meshd_uring::{Error, GroupSpec, MemberSet, Operation, attached};
+use meshd_client::attached::foreign::{self, Memory};
+use meshd_client::{Error, GroupSpec, MemberSet, Operation, attached};
 use pyo3::prelude::*;
 use pyo3::types::{PyMemoryView, PyTuple};
 
@@ -45,7 +45,7 @@ impl Participant {
         timing: (Option<f64>, Option<f64>, String),
         dir: Option<PathBuf>,
     ) -> PyResult<Self> {
-        let dir = dir.unwrap_or_else(meshd_uring::default_dir);
+        let dir = dir.unwrap_or_else(meshd_client::default_dir);
         let participants: MemberSet = match participants {
             Some(ids) => ids.into_iter().map(member).collect::<PyResult<_>>()?,
             None => foreign::roster(&dir).map_err(raise)?,

@@ -4,7 +4,7 @@
 
 use std::path::PathBuf;
 
-use meshd_uring::port::{self, End, Shape};
+use meshd_client::port::{self, End, Shape};
 use pyo3::prelude::*;
 
 use crate::arguments::{refuse, size};
@@ -50,7 +50,7 @@ impl Port {
             }
             (shape, None) => shape,
         };
-        let dir = dir.unwrap_or_else(meshd_uring::default_dir);
+        let dir = dir.unwrap_or_else(meshd_client::default_dir);
         let reach = || match shape {
             Some(shape) => port::Port::create(dir, name, end, shape),
             None => port::Port::open(dir, name, end),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use meshd_uring::queue;
+use meshd_client::queue;
 use pyo3::prelude::*;
 
 use crate::error::raise;
@@ -15,7 +15,7 @@ pub(crate) struct Worker(Exclusive<queue::Worker>);
 impl Worker {
     #[new]
     fn new(py: Python<'_>, app: &str, dir: Option<PathBuf>) -> PyResult<Self> {
-        let dir = dir.unwrap_or_else(meshd_uring::default_dir);
+        let dir = dir.unwrap_or_else(meshd_client::default_dir);
         let worker = py.detach(|| queue::Worker::open(dir, app)).map_err(raise)?;
         Ok(Self(Exclusive::new(worker, "the worker was closed; open another")))
     }

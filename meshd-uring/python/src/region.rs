@@ -4,7 +4,7 @@
 
 use std::ffi::c_int;
 
-use meshd_uring::attached::foreign::Memory;
+use meshd_client::attached::foreign::Memory;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;

@@ -2,9 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use meshd_uring::attached::Participant;
-use meshd_uring::attached::foreign::{self, Memory};
-use meshd_uring::{Error, Operation};
+use meshd_client::attached::Participant;
+use meshd_client::attached::foreign::{self, Memory};
+use meshd_client::{Error, Operation};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use meshd_uring::MemberSet;
-use meshd_uring::status::{
+use meshd_client::MemberSet;
+use meshd_client::status::{
     BACKEND_CUDA, Block, GroupRecord, MemberRecord, STATE_NAMES, TailRecord, unpad,
 };
 use pyo3::prelude::*;
@@ -22,7 +22,7 @@ macro_rules! dict {
 
 #[pyfunction]
 pub(crate) fn read_status(py: Python<'_>, dir: Option<PathBuf>) -> PyResult<Bound<'_, PyDict>> {
-    let dir = dir.unwrap_or_else(meshd_uring::default_dir);
+    let dir = dir.unwrap_or_else(meshd_client::default_dir);
     let status = py.detach(|| Block::open(dir)?.read()).map_err(raise)?;
     let members = status.members.iter().enumerate().map(|(id, record)| member(py, id, record));
     let groups = status.groups.iter().map(|record| group(py, record));

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use meshd_uring::Error;
+use meshd_client::Error;
 use pyo3::prelude::*;
 
 use crate::error::MisuseError;

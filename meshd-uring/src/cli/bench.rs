@@ -8,11 +8,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use mesh_core::limits::MAX_RESULT;
 use mesh_core::{MemberId, MemberSet};
+use meshd_client::control::{Daemons, frame};
+use meshd_node::Key;
 
 use super::fleet::Target;
 use super::{group_name, period, wrong_call};
-use crate::Key;
-use crate::control::{Daemons, frame};
 use crate::worker;
 use crate::worker::bench::{Collective, Mode, Report, Start, Task, Timings};
 

@@ -6,19 +6,19 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use meshd_client::control::{Daemons, MemberStatus, Status, each, frame};
+use meshd_node::ring::Ring;
+use meshd_node::{Io, Key};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
 use super::daemon::usual_state_dir;
 use super::fleet::Target;
 use super::{print, status};
-use crate::control::{Daemons, MemberStatus, Status, each, frame};
 use crate::job::shepherd::pmix_version;
 use crate::probe::{Question, Survey};
 use crate::resident::NoGpus;
-use crate::ring::Ring;
 use crate::worker::{PATIENCE, Task, read_report};
-use crate::{Io, Key};
 
 const LEAST_KERNEL: (u32, u32) = (5, 15);
 /// A rank takes three or four of its shepherd's.

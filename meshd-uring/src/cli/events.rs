@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use meshd_node::node::journal::Kind;
 
 use super::{print, status};
 use crate::daemon::events::Event;
-use crate::node::journal::Kind;
 
 pub(super) fn show(events: &[Event], json: bool) -> Result<()> {
     if json {

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use meshd_client::control::Daemons;
 
 use super::local::{self, PrivateFleet};
-use crate::control::Daemons;
 
 /// Which fleet the user means. A private one starts only once the command's arguments are checked.
 pub(super) struct Target {

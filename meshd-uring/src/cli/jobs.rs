@@ -5,15 +5,15 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
+use meshd_base::hosts;
+use meshd_base::user_text::{excerpt, printable};
+use meshd_client::control::{Daemons, each, frame};
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, print, status, wrong_call};
-use crate::control::{Daemons, each, frame};
-use crate::hosts;
 use crate::job::folder::{Inquiry, Survey};
 use crate::job::record::{RankRecord, Record, Summary};
 use crate::site::Stream;
-use crate::user_text::{excerpt, printable};
 use crate::worker::{PATIENCE, Task, read_long, read_report};
 
 fn inquire(daemons: &Daemons, member: MemberId, inquiry: Inquiry) -> Result<UnixStream> {

@@ -11,19 +11,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use mesh_core::limits::MAX_MEMBERS;
+use meshd_base::hosts::Host;
+use meshd_base::run_dir;
+use meshd_client::control::{Daemon, Status};
+use meshd_node::{Key, links};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::daemon::{
-    BackendChoice, IoChoice, PollChoice, QuorumChoice, dead_time, socket_address, usual_state_dir,
-};
+use super::daemon::usual_state_dir;
+use super::daemon::{BackendChoice, IoChoice, PollChoice, QuorumChoice, dead_time, socket_address};
 use super::{note, shares};
-use crate::control::{Daemon, Status};
-use crate::hosts::Host;
 use crate::job::folder::Folder;
 use crate::probe::{Question, Survey};
+use crate::process;
 use crate::resident::{self, Backend};
-use crate::{Key, links, process, run_dir};
 
 /// Of the directory that holds a private fleet's.
 const PRIVATE_PREFIX: &str = "mesh-local-";
@@ -72,7 +73,8 @@ pub(super) struct PrivateFleet {
 impl PrivateFleet {
     pub(super) fn start(count: usize, plain_rounds: bool) -> Result<(Self, Vec<Daemon>)> {
         // The daemons make it, so there is never a directory with nobody to remove it.
-        let dir = format!("/dev/shm/{PRIVATE_PREFIX}{}", hex::encode(crate::random::bytes::<8>()));
+        let dir =
+            format!("/dev/shm/{PRIVATE_PREFIX}{}", hex::encode(meshd_base::random::bytes::<8>()));
         let mut fleet = Self { members: None, dir: dir.into() };
         let daemons: Vec<_> = (0..count).map(|id| member(&fleet.dir, id)).collect();
         let (key, settings) = (Key::generate(), Settings { plain_rounds, ..Settings::default() });

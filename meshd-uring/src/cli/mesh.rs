@@ -4,16 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use meshd_base::{hosts, run_dir};
+use meshd_client::control::Daemon;
+use meshd_client::control::protocol::ResetTails;
+use meshd_node::Key;
 
 use super::fleet::Target;
-use super::{
-    bench, doctor, events, jobs, local, port, print, program, queue, run, status, top, trace, up,
-    wrong_arguments, wrong_call,
-};
-use crate::control::Daemon;
-use crate::control::protocol::ResetTails;
+use super::{bench, doctor, events, jobs, local, port, print, program, queue, run, status, top};
+use super::{trace, up, wrong_arguments, wrong_call};
 use crate::daemon::protocol::ListEvents;
-use crate::{Key, hosts, run_dir};
 
 /// Make a rack of Linux machines act as one
 #[derive(Parser)]

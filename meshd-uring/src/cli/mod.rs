@@ -28,9 +28,9 @@ use clap::CommandFactory;
 use clap::error::ErrorKind;
 use mesh_core::job::Exit;
 use mesh_core::limits::MAX_PERIOD;
+use meshd_base::user_text::printable;
 use nix::sys::signal::{SigSet, Signal, raise};
 
-use crate::user_text::printable;
 use crate::{feeder, probe, process, worker};
 
 /// The `main` of `mesh`.
@@ -136,7 +136,7 @@ fn period(text: &str) -> Result<Duration> {
 
 /// A name that no other run's group has.
 fn group_name(purpose: &str) -> String {
-    format!("{purpose}-{}", hex::encode(crate::random::bytes::<4>()))
+    format!("{purpose}-{}", hex::encode(meshd_base::random::bytes::<4>()))
 }
 
 #[cfg(test)]

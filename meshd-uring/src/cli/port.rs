@@ -5,12 +5,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use meshd_base::Error;
+use meshd_client::control::Daemon;
+use meshd_client::port::{End, Port, check_name};
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, status, wrong_call};
-use crate::Error;
-use crate::control::Daemon;
-use crate::port::{End, Port, check_name};
 
 const PIPE_BUFFER: usize = 64 << 10;
 const LOOK_PERIOD: Duration = Duration::from_millis(10);

@@ -12,12 +12,12 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use mesh_core::job::{Attribute, JobId, JobState, MapBy, Owner, Rank, Scope, Unsound};
 use mesh_core::limits::{MAX_APPS, MAX_RANKS};
+use meshd_base::hosts;
+use meshd_client::control::{Daemons, Status};
 
 use super::fleet::Target;
 use super::site::{self, Assignment, Site};
 use super::{complaint, end_with, jobs, print, wrong_call};
-use crate::control::{Daemons, Status};
-use crate::hosts;
 use crate::job::folder::Folder;
 use crate::job::launcher::{Launcher, Spec, Wish};
 use crate::site::{AttributeList, Stream, family};
@@ -236,7 +236,7 @@ impl Arguments {
             gpu_memory,
             min_nodes: self.min_nodes.map(usize::from),
         };
-        let id = JobId(u32::from_le_bytes(crate::random::bytes()) % JobId::WILDCARD.0);
+        let id = JobId(u32::from_le_bytes(meshd_base::random::bytes()) % JobId::WILDCARD.0);
         Ok(Spec {
             id,
             attributes,

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use mesh_core::job::{Attribute, Edit, Owner, Scope};
+use meshd_base::run_dir;
 
 use super::wrong_call;
-use crate::run_dir;
 use crate::site::{AttributeList, environment};
 
 const YEAR: Duration = Duration::from_secs(366 * 86_400);

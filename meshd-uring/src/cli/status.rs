@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
-
-use crate::control::{IoInUse, MemberStatus, PortStatus, Status, TailStatus};
-use crate::user_text::printable;
+use meshd_base::user_text::printable;
+use meshd_client::control::{IoInUse, MemberStatus, PortStatus, Status, TailStatus};
 
 pub(super) fn print(status: &Status, json: bool) -> Result<()> {
     if json {

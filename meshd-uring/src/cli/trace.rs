@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
+use meshd_client::control::{Daemons, each, frame};
+use meshd_node::timeline::Recording;
+use meshd_node::timeline::trace::Trace;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, status};
-use crate::control::{Daemons, each, frame};
 use crate::table;
-use crate::timeline::Recording;
-use crate::timeline::trace::Trace;
 use crate::worker::{self, read_report};
 
 const PATIENCE: Duration = Duration::from_secs(5);

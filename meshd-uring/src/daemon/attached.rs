@@ -10,15 +10,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
-use mesh_core::{GroupId, Instant, MemberSet, Notice, OnLate, Operation};
-use mesh_core::{PublishError, RoundError};
+use mesh_core::{GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, RoundError};
+use meshd_base::clock;
+use meshd_client::control::Attachment;
+use meshd_client::mailbox::Server;
+use meshd_node::links::Core;
+use meshd_node::node::Engine;
 
 use super::backlog::{Backlog, Missed};
-use crate::clock;
-use crate::control::Attachment;
-use crate::links::Core;
-use crate::mailbox::Server;
-use crate::node::Engine;
 
 /// The most of a result that one turn copies.
 const STEP: usize = 1 << 20;

@@ -4,16 +4,16 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow};
+use meshd_base::slab;
+use meshd_client::control::{Grant, Holder, call};
+use meshd_node::links::Tag;
+use meshd_node::ring::{Done, Socket};
+use meshd_node::streams::Stream;
 
 use super::Daemon;
 use super::attached::Attached;
 use super::ports::PortEnd;
 use super::relay::Relay;
-use crate::control::{Grant, Holder, call};
-use crate::links::Tag;
-use crate::ring::{Done, Socket};
-use crate::slab;
-use crate::streams::Stream;
 
 /// Local connections at once.
 const MAX_CLIENTS: usize = 512;

@@ -7,13 +7,12 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use meshd_base::run_dir::{self, CONTROL};
+use meshd_node::links::Tag;
+use meshd_node::node::Engine;
+use meshd_node::ring::Socket;
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags, sockopt};
-
-use crate::links::Tag;
-use crate::node::Engine;
-use crate::ring::Socket;
-use crate::run_dir::{self, CONTROL};
 
 pub(super) struct ControlSocket {
     /// `None` once it has been replaced.

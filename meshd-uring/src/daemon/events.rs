@@ -4,9 +4,8 @@ use std::time::SystemTime;
 
 use mesh_core::Instant;
 use mesh_core::status::unpad;
+use meshd_node::node::journal::{Cause, Entry, Kind};
 use serde::{Deserialize, Serialize};
-
-use crate::node::journal::{Cause, Entry, Kind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Event {

@@ -1,9 +1,9 @@
 //! This member's SMs or cores, each lent to one program at a time.
 
 use anyhow::{Result, ensure};
+use meshd_client::control::{Backend, Placement};
 
 use super::slots::Resident;
-use crate::control::{Backend, Placement};
 
 pub(super) struct Leases {
     free: Placement,

@@ -22,14 +22,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mesh_core::Instant;
+use meshd_base::clock;
+use meshd_client::control::{Gpu, Placement};
+use meshd_node::links::Tag;
+use meshd_node::node::Engine;
+use meshd_node::ring::{Done, Socket};
+use meshd_node::{Config, Roster};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use crate::control::{Gpu, Placement};
-use crate::links::Tag;
-use crate::node::Engine;
-use crate::ring::{Done, Socket};
-use crate::{Config, Roster, clock, process};
+use crate::process;
 use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
@@ -87,8 +89,9 @@ impl Daemon {
         let signals =
             SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
 
-        let mut engine =
-            Engine::start(&Config { dir: Some(dir.into()), ..config.clone() }, member)?;
+        let mut config = config.clone();
+        config.dir = Some(dir.into());
+        let mut engine = Engine::start(&config, member)?;
         let ring = &mut engine.links.ring;
         if let Some(refusal) = ring.refusal() {
             tracing::warn!("running on epoll: {refusal}");
@@ -101,7 +104,7 @@ impl Daemon {
                 format!("cannot make a socket in {dir:?}; choose another --dir")
             })?,
             engine,
-            roster: config.roster.clone(),
+            roster: config.roster,
             slots: Slots::new(resources.slots, resources.gpus, &resources.cores),
             state_dir: resources.state_dir,
             signals: (signals, watched),

@@ -4,14 +4,14 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
+use meshd_client::control::PortStatus;
+use meshd_client::control::call::Call;
+use meshd_client::control::protocol::{OpenPort, PortRefusal};
+use meshd_client::port::{Ring, check_name};
+use meshd_node::ring::Socket;
 
 use super::Daemon;
 use super::clients::Purpose;
-use crate::control::PortStatus;
-use crate::control::call::Call;
-use crate::control::protocol::{OpenPort, PortRefusal};
-use crate::port::{Ring, check_name};
-use crate::ring::Socket;
 
 struct Port {
     name: String,

@@ -1,13 +1,12 @@
 //! Every request that the daemon serves. Those that the library has no use for are defined here.
 
+use meshd_client::control::protocol::{Attach, Claim, Lease, Open, OpenPort, Reserve, Retire};
+use meshd_client::control::protocol::{Serve, Visit};
+use meshd_client::impl_call;
+use meshd_node::timeline::Label;
 use serde::{Deserialize, Serialize};
 
 use super::events::Event;
-use crate::control::protocol::{
-    Attach, Claim, Lease, Open, OpenPort, Reserve, Retire, Serve, Visit,
-};
-use crate::impl_call;
-use crate::timeline::Label;
 
 /// The oldest comes first.
 #[derive(Serialize)]
@@ -43,16 +42,16 @@ pub(crate) enum Request {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::control::protocol::{JoinRefusal, PortRefusal};
-    use crate::control::{Grant, Placement, Presence, Status, Stock};
     use crate::golden;
+    use meshd_client::control::protocol::{JoinRefusal, PortRefusal};
+    use meshd_client::control::{Grant, Placement, Presence, Status, Stock};
 
     golden::check(
         "control.txt",
         &[
             ("request", golden::message::<Request>),
             ("status", golden::message::<Status>),
-            ("counts, within a status", golden::message::<crate::port::Counts>),
+            ("counts, within a status", golden::message::<meshd_client::port::Counts>),
             ("events", golden::message::<Vec<Event>>),
             ("recorder", golden::message::<Label>),
             ("stock", golden::message::<Stock>),

@@ -1,8 +1,8 @@
 //! Copies between a local socket and a stream to another member, at the pace of the slower end.
 
-use crate::links::Links;
-use crate::ring::Socket;
-use crate::streams::StreamId;
+use meshd_node::links::Links;
+use meshd_node::ring::Socket;
+use meshd_node::streams::StreamId;
 
 pub(super) struct Relay {
     stream: StreamId,

@@ -4,6 +4,14 @@ use std::io::ErrorKind;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::{JoinError, MemberId};
+use meshd_client::control::call::{self, Call};
+use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
+use meshd_client::control::protocol::{Lease, ListServices, Open, Reserve, ResetTails, Retire};
+use meshd_client::control::protocol::{Serve, Visit};
+use meshd_client::control::{Attachment, Holder, Status, Stock, frame};
+use meshd_client::queue::door;
+use meshd_node::ring::Socket;
+use meshd_node::streams::MAX_STREAMS;
 
 use super::attached::Attached;
 use super::clients::{Client, Purpose};
@@ -11,13 +19,6 @@ use super::events::Event;
 use super::protocol::{ListEvents, NextRecorder, Request};
 use super::relay::Relay;
 use super::{Daemon, status};
-use crate::control::call::{self, Call};
-use crate::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal, Lease};
-use crate::control::protocol::{ListServices, Open, Reserve, ResetTails, Retire, Serve, Visit};
-use crate::control::{Attachment, Holder, Status, Stock, frame};
-use crate::queue::door;
-use crate::ring::Socket;
-use crate::streams::MAX_STREAMS;
 
 impl Daemon {
     pub(super) fn take_request(&mut self, number: usize) {

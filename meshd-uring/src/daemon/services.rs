@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use anyhow::{Result, anyhow, ensure};
+use meshd_client::control::call::Call;
+use meshd_client::control::protocol::Serve;
+use meshd_client::control::{Presence, frame};
+use meshd_node::ring::Socket;
 
 use super::Daemon;
 use super::clients::{Client, Purpose};
-use crate::control::call::Call;
-use crate::control::protocol::Serve;
-use crate::control::{Presence, frame};
-use crate::ring::Socket;
 
 const REMEMBERED: usize = 256;
 

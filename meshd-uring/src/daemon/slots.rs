@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::control::{Demand, Gpu, Grant, Holder, Stock};
+use meshd_client::control::{Demand, Gpu, Grant, Holder, Stock};
 
 pub(super) struct Slots {
     total: u32,
@@ -111,7 +111,7 @@ impl Slots {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::LeastGpu;
+    use meshd_client::control::LeastGpu;
 
     fn slots() -> Slots {
         let gpu = |(ordinal, memory)| Gpu {

@@ -2,10 +2,9 @@
 
 use mesh_core::status::{BACKEND_CUDA, STATE_NAMES, unpad};
 use mesh_core::{GroupId, Instant, MemberId, MemberSet};
-
-use crate::Roster;
-use crate::control::{GroupStatus, IoInUse, MemberStatus, Status};
-use crate::links::{Core, Links};
+use meshd_client::control::{GroupStatus, IoInUse, MemberStatus, Status};
+use meshd_node::Roster;
+use meshd_node::links::{Core, Links};
 
 /// Without the ports.
 pub(super) fn describe(now: Instant, links: &Links, roster: &Roster, slots: u32) -> Status {

@@ -9,11 +9,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 
 use mesh_core::mailbox::{ENTER, ReplyKind};
+use mesh_core::{ElementType, GroupSpec, Operation, Reduction};
+use meshd_base::hosts::Host;
+use meshd_client::control::{self, Backend};
+use meshd_node::{Key, Node, links};
 
 use super::*;
-use crate::control::{self, Backend};
-use crate::hosts::Host;
-use crate::{ElementType, GroupSpec, Key, Node, Operation, Reduction, links};
 
 struct Counting;
 
@@ -49,11 +50,12 @@ fn steady_rounds_allocate_nothing() {
     let address = |port| SocketAddr::try_from(rustix::net::getsockname(port).unwrap()).unwrap();
     let roster: Roster = format!("{},{}", address(&ports[0]), address(&ports[1])).parse().unwrap();
     let (key, dirs) = (Key::generate(), [(); 2].map(|()| tempfile::tempdir().unwrap()));
-    let [served, embedded] = [0, 1].map(|id| Config {
-        dir: Some(dirs[id].path().into()),
+    let [served, embedded] = [0, 1].map(|id| {
+        let mut config = Config::new(roster.clone(), id, key.clone());
+        config.dir = Some(dirs[id].path().into());
         // A suspect is dialled anew, which allocates, and a busy machine must not make one.
-        dead_time: Duration::from_secs(600),
-        ..Config::new(roster.clone(), id, key.clone())
+        config.dead_time = Duration::from_secs(600);
+        config
     });
 
     let (started, has_started) = mpsc::channel();

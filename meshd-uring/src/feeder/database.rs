@@ -106,7 +106,7 @@ fn damaged(path: &Path, sign: impl std::fmt::Display) -> anyhow::Error {
 impl Database {
     /// It writes nothing to a file that it has not found sound.
     pub(super) fn open(dir: &Path) -> Result<Self> {
-        crate::run_dir::make_private(dir)?;
+        meshd_base::run_dir::make_private(dir)?;
         let (path, lock) = (dir.join(FILE), File::open(dir)?);
         crate::worker::patiently(|| Ok(lock.try_lock()?)).map_err(|_| {
             anyhow!(
@@ -235,7 +235,7 @@ impl Database {
         attributes: &AttributeList,
         tasks: Option<u32>,
     ) -> Result<u32> {
-        let (recipe, now) = (serde_json::to_string(recipe)?, crate::user_text::timestamp());
+        let (recipe, now) = (serde_json::to_string(recipe)?, meshd_base::user_text::timestamp());
         let batch = "INSERT INTO batches (recipe, attributes, submitted, tasks) VALUES (?, ?, ?, ?) RETURNING id";
         self.write(|sql| {
             sql.query_row(batch, params![recipe, attributes.0, now, tasks], |row| row.get(0))

@@ -6,13 +6,13 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use meshd_client::control::frame;
 
 use super::asks::Piece;
 use super::database::BatchRow;
 use super::log::Log;
 use super::visits::{Answers, PAGE, PROGRESS_PERIOD};
 use super::{Queue, lock};
-use crate::control::frame;
 use crate::site::Stream;
 
 struct Follower<'a, 'b> {

@@ -23,11 +23,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
+use meshd_client::control::{Daemon, Stock};
+use meshd_client::queue::door::SERVICE;
+use meshd_client::queue::segment::Segment;
 
-use crate::control::{Daemon, Stock};
 use crate::inbox::{Inbox, Post};
-use crate::queue::door::SERVICE;
-use crate::queue::segment::Segment;
 use books::Books;
 pub(crate) use database::FILE as DATABASE;
 use dispatcher::News;
@@ -137,7 +137,7 @@ impl Queue {
 #[test]
 fn the_messages_are_as_released() {
     use crate::golden;
-    use crate::queue::door;
+    use meshd_client::queue::door;
 
     golden::check(
         "queue.txt",

@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::queue::{State, Verdict};
+use meshd_client::control::protocol::ListServices;
+use meshd_client::control::{Daemon, frame};
+use meshd_client::queue::door::{self, Admission, Errand, Knock};
+use meshd_client::queue::segment::Urgency;
 use serde::Serialize;
 
 use super::asks::{Ask, BatchView};
 use super::recipe::{MAX_TASKS, Recipe, Tasks};
 use super::{DATABASE, Queue, following, lock};
 use crate::channel::is_readable;
-use crate::control::protocol::ListServices;
-use crate::control::{Daemon, frame};
-use crate::queue::door::{self, Admission, Errand, Knock};
-use crate::queue::segment::Urgency;
 use crate::site::AttributeList;
 
 /// The tasks that are looked at with the books locked.

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use mesh_core::job::JobId;
+use meshd_base::run_dir;
+use meshd_client::control::{Daemon, Stock, each, frame};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
 use super::record::{LOST, Record, SUSPENDED, Summary};
 use crate::channel::{self, readable};
-use crate::control::{Daemon, Stock, each, frame};
-use crate::run_dir;
 use crate::site::{self, Stream};
 
 /// In the daemon's directory, and in its state directory.

@@ -14,7 +14,11 @@ type Namespace = mesh_core::job::Namespace<Vec<Place>, String>;
 /// Such as `rank 3` or `ranks 0-2,7`. They ascend.
 pub(crate) fn list_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
     let ranks: Vec<_> = ranks.into_iter().map(|rank| rank.0).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, crate::user_text::ranges(&ranks))
+    format!(
+        "rank{} {}",
+        if ranks.len() == 1 { "" } else { "s" },
+        meshd_base::user_text::ranges(&ranks)
+    )
 }
 
 #[test]

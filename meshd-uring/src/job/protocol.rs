@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
 use mesh_core::job::{Exit, JobId, Packed, Place};
+use meshd_client::control::{Demand, Grant, Stock};
 use serde::{Deserialize, Serialize};
 
 use super::Namespace;
-use crate::control::{Demand, Grant, Stock};
 use crate::site::Stream;
 
 /// The output that a shepherd may have sent and the launcher not yet written.

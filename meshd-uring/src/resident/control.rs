@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, fence};
 
 use anyhow::{Context, Result};
+use meshd_base::memory::Pages;
 use serde::{Deserialize, Serialize};
 
 use super::records::{ControlWords, ENDINGS, Ending};
-use crate::memory::Pages;
 
 pub(super) struct Control {
     /// The [`ControlWords`], on a page of their own, which a GPU can map.

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use mesh_core::mailbox::{REPLY_OFFSET, REQUEST_OFFSET};
+use meshd_client::mailbox::Client;
 
 use super::records::{BOARD_BYTES, Job, MAX_PORTS, PortRing};
 use super::{Edition, Plan};
-use crate::mailbox::Client;
 use crate::table::View;
 
 // C has `uint64_t` and pointers where this module has `usize`.
@@ -23,7 +23,8 @@ const ALIGNMENT: usize = 128;
 pub(super) fn step_under_way(client: &Client) -> Option<u32> {
     let [request, reply] =
         [REQUEST_OFFSET, REPLY_OFFSET].map(|at| client.memory().word(at).load(Ordering::Acquire));
-    (request == reply && client.latest_reply().start_ns <= crate::clock::now().0).then_some(request)
+    (request == reply && client.latest_reply().start_ns <= meshd_base::clock::now().0)
+        .then_some(request)
 }
 
 /// Where the loop's buffers lie in one block of zeroed memory.

@@ -17,17 +17,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use meshd_client::mailbox::Client;
+use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 
-use crate::mailbox::Client;
-use crate::port::Spec;
 use crate::table::{Table, View};
 
-pub(crate) use crate::control::{Backend, Placement};
 pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
 pub use cuda::check::{gpu_check, gpu_check_main};
 pub(crate) use cuda::check_free;
+pub(crate) use meshd_client::control::{Backend, Placement};
 pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
 pub(crate) use plan::{Plan, Room};
 pub(crate) use program::Program;
@@ -86,7 +86,7 @@ pub(crate) fn probe(backend: Backend, ordinal: u32) -> Result<Device> {
 }
 
 /// This too belongs in a helper process.
-pub(crate) fn gpus() -> Result<Vec<crate::control::Gpu>, NoGpus> {
+pub(crate) fn gpus() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
     cuda::list()
 }
 

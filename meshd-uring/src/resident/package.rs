@@ -4,10 +4,9 @@ use std::io::{Read, Write};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use meshd_client::control::frame;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
-
-use crate::control::frame;
 
 const MAGIC: &[u8; 8] = b"MESHPROG";
 /// Of this layout, and of the records that the loop in a build shares with its worker.

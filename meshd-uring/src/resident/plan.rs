@@ -8,12 +8,12 @@ use std::ffi::{CStr, c_char};
 use anyhow::{Result, ensure};
 use mesh_core::Operation;
 use mesh_core::limits::{MAX_RESULT, MAX_STATE};
+use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 
 use super::program::Program;
 use super::records::{PROGRAM_STATE, VOTE_BYTES};
 use super::settings::{Inquiry, Settings};
-use crate::port::Spec;
 use crate::table::{MAX_VALUES, View};
 
 /// What an upgrade may add to a part and to the state.

@@ -15,8 +15,9 @@ use super::cpu::CpuJob;
 #[cfg(target_arch = "x86_64")]
 use super::package::Level;
 use super::package::{GpuArch, Package, Target};
+use meshd_base::user_text::excerpt;
+
 use super::plan::Planner;
-use crate::user_text::excerpt;
 
 /// `mesh_cpu_program` in kernels/runtime/export.h.
 #[derive(Clone, Copy)]

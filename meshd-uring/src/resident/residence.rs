@@ -12,14 +12,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
 use mesh_core::mailbox::{REQUEST_OFFSET, Reply, ReplyKind};
+use meshd_base::memory::Pages;
+use meshd_client::mailbox::{Client, offset};
+use meshd_client::port::Ring;
 
 use super::control::{Control, Pulse};
 use super::job::step_under_way;
 use super::records::Ending;
 use super::{Backend, Outcome, Placement, Plan, Room, cpu, cuda};
-use crate::mailbox::{Client, offset};
-use crate::memory::Pages;
-use crate::port::Ring;
 use crate::table::{Table, View};
 
 /// The fields are in the order in which they must be dropped.

@@ -5,9 +5,8 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
+use meshd_base::user_text::excerpt;
 use serde::{Deserialize, Serialize};
-
-use crate::user_text::excerpt;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Settings {

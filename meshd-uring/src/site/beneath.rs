@@ -6,10 +6,9 @@ use std::fs::File;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use meshd_base::run_dir::short_path;
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
-
-use crate::run_dir::short_path;
 
 pub(super) struct Beneath {
     root: File,

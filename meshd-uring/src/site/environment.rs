@@ -5,8 +5,7 @@ use std::ffi::{CString, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use mesh_core::job::{Attribute, Edit};
-
-use crate::control::{Grant, Stock};
+use meshd_client::control::{Grant, Stock};
 
 /// These come from the daemon where the process runs. A `*` stands for any ending.
 const OF_THE_MEMBER: &[&str] = &[

@@ -17,13 +17,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use mesh_core::job::Attribute;
-use rustix::fs::Access;
-
-use crate::control::Stock;
 pub(crate) use attributes::AttributeList;
 pub(crate) use environment::Environment;
+use mesh_core::job::Attribute;
+use meshd_client::control::Stock;
 pub(crate) use pipes::{Pieces, Pipes, Stream};
+use rustix::fs::Access;
 pub(crate) use scratch::Scratch;
 pub(crate) use setup::Setup;
 pub(crate) use showing::{LastWords, Pen};

@@ -6,12 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use meshd_base::slab;
 use rustix::event::{Timespec, epoll};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios;
 use serde::{Deserialize, Serialize};
-
-use crate::slab;
 
 /// What a pipe holds.
 const READ: usize = 64 << 10;

@@ -13,10 +13,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use meshd_client::control::frame;
 use serde::{Deserialize, Serialize};
 
 use super::beneath::Beneath;
-use crate::control::frame;
 use crate::worker::{Task, read_report};
 
 /// Files, links and directories in one copy.
@@ -94,7 +94,7 @@ impl Listing {
     /// The same for every run from this directory of this machine.
     pub(crate) fn copy_name(&self) -> String {
         let source =
-            [crate::hosts::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
+            [meshd_base::hosts::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
         hex::encode(&ring::digest::digest(&ring::digest::SHA256, &source).as_ref()[..8])
     }
 
@@ -149,13 +149,13 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
     let mut from = BufReader::new(stream);
     let entries = read_entries(&mut from)?;
     let (copy, list, part) = (place.join(FILES), place.join("list"), place.join("part"));
-    crate::run_dir::make_private(place)?;
+    meshd_base::run_dir::make_private(place)?;
     let lock = File::create(place.join("lock"))?;
     lock.lock()?;
     if copy.is_symlink() {
         fs::remove_file(&copy)?;
     }
-    crate::run_dir::make_private(&copy)?;
+    meshd_base::run_dir::make_private(&copy)?;
     let mut inside = Beneath::open(&copy).with_context(|| format!("cannot open {copy:?}"))?;
 
     let before =

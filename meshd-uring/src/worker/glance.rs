@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use meshd_client::control::Daemon;
 use serde::{Deserialize, Serialize};
 
 use super::program::{self, Phase};
-use crate::control::Daemon;
 use crate::feeder::asks::BatchView;
 use crate::job::folder;
 use crate::job::record::Summary;

@@ -12,16 +12,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use mesh_core::MemberId;
+use meshd_base::memory::Shared;
+use meshd_client::control::protocol::Lease;
+use meshd_client::control::{Daemon, frame};
+use meshd_node::timeline::Recording;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::control::protocol::Lease;
-use crate::control::{Daemon, frame};
 use crate::daemon::protocol::NextRecorder;
 use crate::job::{folder, shepherd};
-use crate::memory::Shared;
 use crate::resident::Placement;
-use crate::timeline::Recording;
 use crate::{feeder, process, site};
 
 /// How long a worker may take over a simple question.

@@ -9,10 +9,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use mesh_core::Quorum;
+use meshd_node::node::check_dead_time;
+use meshd_node::{Io, Poll};
 
-use crate::node::check_dead_time;
 use crate::resident::Backend;
-use crate::{Io, Poll};
 
 /// One member of a mesh fleet. It stays in the foreground
 #[derive(Parser)]
@@ -205,7 +205,7 @@ impl FromStr for SmList {
 
 impl fmt::Display for SmList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&crate::user_text::ranges(&Vec::from_iter(self.0.iter().copied())))
+        f.write_str(&meshd_base::user_text::ranges(&Vec::from_iter(self.0.iter().copied())))
     }
 }
 

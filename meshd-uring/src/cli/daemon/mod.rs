@@ -13,16 +13,18 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
 use mesh_core::Profile;
 use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, pad};
+use meshd_base::hosts::{DEFAULT_PORT, Host, Role};
+use meshd_base::{predecessor, run_dir};
+use meshd_client::control::Gpu;
+use meshd_node::ring::Ring;
+use meshd_node::{Config, Key, Roster};
 use rustix::process::{Pid, Signal};
 
 use super::{local, wrong_call};
-use crate::control::Gpu;
 use crate::daemon::{Daemon, Resources};
-use crate::hosts::{DEFAULT_PORT, Host, Role};
 use crate::probe::{DRIVER_START, Question, Survey};
+use crate::process;
 use crate::resident::{self, Backend, Device, Placement};
-use crate::ring::Ring;
-use crate::{Config, Key, Roster, predecessor, process, run_dir};
 pub(super) use flags::{BackendChoice, Flags, IoChoice, PollChoice, QuorumChoice};
 pub(super) use flags::{dead_time, socket_address};
 
@@ -100,17 +102,16 @@ fn config(flags: &Flags) -> Result<Config> {
     };
     let usual_key = (roster.members().len() > 1)
         .then(|| flags.state_dir.clone().unwrap_or_else(usual_state_dir).join("key"));
-    Ok(Config {
-        key: flags.key.clone().or(usual_key).map(Key::read).transpose()?,
-        roster,
-        id: flags.id,
-        dir: None,
-        dead_time: flags.dead_time,
-        quorum: flags.quorum.into(),
-        poll: flags.poll.into(),
-        plain_rounds: flags.plain_rounds,
-        io: flags.io.into(),
-    })
+    let mut config = Config::default();
+    config.key = flags.key.clone().or(usual_key).map(Key::read).transpose()?;
+    config.roster = roster;
+    config.id = flags.id;
+    config.dead_time = flags.dead_time;
+    config.quorum = flags.quorum.into();
+    config.poll = flags.poll.into();
+    config.plain_rounds = flags.plain_rounds;
+    config.io = flags.io.into();
+    Ok(config)
 }
 
 pub(super) fn usual_state_dir() -> PathBuf {
@@ -122,7 +123,7 @@ pub(super) fn usual_state_dir() -> PathBuf {
 /// Machines often share a home directory, and members sometimes a machine.
 pub(super) fn own_state_name(host: &Host) -> String {
     let port = host.port.filter(|&port| port != DEFAULT_PORT).map(|port| format!("-{port}"));
-    crate::hosts::hostname() + &port.unwrap_or_default()
+    meshd_base::hosts::hostname() + &port.unwrap_or_default()
 }
 
 fn survey(flags: &Flags) -> Result<Survey> {

@@ -8,11 +8,11 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, Parser};
+use meshd_base::user_text::excerpt;
 use toml::Value;
 
 use super::Flags;
 use crate::cli::{complaint, wrong_arguments};
-use crate::user_text::excerpt;
 
 const MAX_BYTES: u64 = 1 << 20;
 /// Their values are relative to the file.
@@ -39,7 +39,7 @@ fn read(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
     ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over 1 MiB; name the daemon's TOML file");
     let mut flags = decode(&bytes, path)?;
     let is_given = |id: &str| {
-        id == "dir" && crate::run_dir::from_environment().is_some()
+        id == "dir" && meshd_base::run_dir::from_environment().is_some()
             || given.value_source(id).is_some_and(|by| by != ValueSource::DefaultValue)
     };
     flags.retain(|(id, _)| {

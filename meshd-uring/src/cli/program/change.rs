@@ -5,11 +5,11 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
+use meshd_client::control::{Daemons, each, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::roll::Roll;
 use crate::cli::note;
-use crate::control::{Daemons, each, frame};
 use crate::resident::Package;
 use crate::worker::program::{Ask, Change, Phase, Recipe, Summary};
 use crate::worker::read_report;

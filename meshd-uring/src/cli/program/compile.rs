@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use meshd_client::control::Status;
 
 use crate::cli::wrong_call;
-use crate::control::Status;
 use crate::resident::{self, GpuArch, Level, MAX_PACKAGE, Package, Target};
 
 macro_rules! headers {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use mesh_core::{MemberId, MemberSet};
+use meshd_base::user_text::{printable, ranges};
 use serde_json::{Value, json};
 
 use super::progress::stuck_for;
 use super::roll::{Program, Roll};
 use crate::cli::{self, status};
-use crate::user_text::{printable, ranges};
 use crate::worker::program::{Phase, Summary};
 
 pub(super) fn print(roll: &Roll, as_json: bool) -> Result<()> {

@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use meshd_client::control::{Daemons, Timing};
+use meshd_client::port::Spec;
 
 use super::fleet::{Fleet, Target};
 use super::{group_name, note, period, status, wrong_call};
-use crate::control::{Daemons, Timing};
-use crate::port::Spec;
 use crate::resident::{self, MAX_PORTS, Package};
 use crate::table::{self, Table};
 use crate::worker::program::{Brief, Change, Recipe, Shape};

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
+use meshd_base::user_text::excerpt;
+use meshd_client::control::{Daemons, Presence, each, frame};
 
 use crate::cli::note;
-use crate::control::{Daemons, Presence, each, frame};
 use crate::resident::Outcome;
-use crate::user_text::excerpt;
 use crate::worker::program::{Ask, Phase, Summary, read_outcome, visit};
 use crate::worker::{self, read_report};
 

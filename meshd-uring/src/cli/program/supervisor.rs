@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use mesh_core::{MemberId, MemberSet};
+use meshd_client::control::{Daemons, NO_RUNNERS, Status, frame};
 
 use super::progress::{Progress, stuck_for};
 use crate::cli::status::{NO_QUORUM, waiting_for};
 use crate::cli::wrong_call;
-use crate::control::{Daemons, NO_RUNNERS, Status, frame};
 use crate::table::Table;
 use crate::worker;
 use crate::worker::program::{Brief, Failure, Lasting, Recipe, Report, Start, write_values};

@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::queue::PlanClass;
+use meshd_client::control::Daemons;
 
 use super::{Visit, app_name, home};
 use crate::cli::{print, status, wrong_call};
-use crate::control::Daemons;
 use crate::feeder::asks::{AppView, Ask, NewVersion};
 
 /// Bytes in a version's command.

@@ -3,12 +3,12 @@
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result};
+use meshd_base::user_text::printable;
+use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::{NO_STDOUT, note, print, status};
-use crate::control::{Daemons, each};
 use crate::feeder::asks::{Ask, BatchView, TaskView};
-use crate::user_text::printable;
 use crate::worker::PATIENCE;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {

@@ -14,14 +14,14 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
+use meshd_base::user_text::plural;
+use meshd_client::control::{Daemons, frame};
 use serde::de::DeserializeOwned;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note};
-use crate::control::{Daemons, frame};
 use crate::feeder::asks::{Ask, Piece};
 use crate::site::{Pen, Stream};
-use crate::user_text::plural;
 use crate::worker::{Task, read_report};
 
 #[derive(clap::Subcommand)]
@@ -236,7 +236,7 @@ fn word(state: impl serde::Serialize) -> String {
 }
 
 fn app_name(name: &str) -> Result<String> {
-    crate::queue::door::check_app_name(name)?;
+    meshd_client::queue::door::check_app_name(name)?;
     ensure!(!name.starts_with('-'), "an app's name does not start with -");
     Ok(name.into())
 }

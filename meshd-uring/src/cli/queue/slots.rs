@@ -4,13 +4,13 @@ use anyhow::Result;
 use mesh_core::MemberSet;
 use mesh_core::queue::{Header, Processors, State, Version, Work};
 use mesh_core::status::unpad;
+use meshd_base::clock;
+use meshd_client::control::Daemons;
+use meshd_client::queue::door::{self, Knock};
+use meshd_client::queue::segment::{Catalog, Segment};
 use serde_json::{Value, json};
 
 use crate::cli::{print, status};
-use crate::clock;
-use crate::control::Daemons;
-use crate::queue::door::{self, Knock};
-use crate::queue::segment::{Catalog, Segment};
 
 pub(super) fn main(daemons: &Daemons, json: bool) -> Result<()> {
     let (admission, segment, _) = daemons.ask(|daemon| door::enter(daemon, &Knock::Look))?;

@@ -10,16 +10,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
 use mesh_core::job::{Attribute, Owner, Scope};
+use meshd_base::hosts;
+use meshd_client::control::{Daemons, frame};
 
 use super::tasks::{self, Array};
 use super::{Visit, app_name, home, wait};
 use crate::cli::fleet::Target;
 use crate::cli::site::{self, Site};
 use crate::cli::{note, print, wrong_call};
-use crate::control::{Daemons, frame};
 use crate::feeder::asks::{Ask, BatchView};
 use crate::feeder::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
-use crate::hosts;
 use crate::site::AttributeList;
 use crate::site::sync::Listing;
 

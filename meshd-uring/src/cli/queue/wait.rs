@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
+use meshd_base::user_text::{excerpt, plural, printable};
+use meshd_client::control::Daemons;
 
 use super::{BatchId, Unreachable, Visit};
 use crate::cli::note;
-use crate::control::Daemons;
 use crate::feeder::asks::{Ask, BatchView, TaskView};
 use crate::site::{LastWords, Stream};
-use crate::user_text::{excerpt, plural, printable};
 
 /// Between two lines of progress, where there is no terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(5);

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mesh_core::MemberId;
+use meshd_client::control::{Daemons, Status, frame};
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 
 use super::fleet::Target;
-use crate::control::{Daemons, Status, frame};
 use crate::daemon::events::Event;
 use crate::daemon::protocol::ListEvents;
 use crate::worker::glance::{Glance, PERIOD};

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use meshd_base::user_text::{plural, printable};
+use meshd_client::control::MemberStatus;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Stylize};
@@ -11,8 +13,6 @@ use unicode_truncate::{Alignment, UnicodeTruncateStr};
 
 use super::{Picture, waits};
 use crate::cli::{events, status};
-use crate::control::MemberStatus;
-use crate::user_text::{plural, printable};
 
 /// More members than this are a grid on the first page.
 const TABLE_ROWS: usize = 9;

@@ -9,6 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
+use meshd_base::hosts::{self, Host};
+use meshd_base::run_dir;
+use meshd_client::control::{Daemon, MemberStatus, Status, each, frame};
+use meshd_node::{Key, Roster};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +20,9 @@ use super::losses::Losses;
 use super::plan::{HOSTFILE, KEY, Plan, Record, Terms};
 use super::shell::MARK;
 use crate::cli::daemon::{own_state_name, rehearse, usual_state_dir};
-use crate::control::{Daemon, MemberStatus, Status, each, frame};
-use crate::hosts::{self, Host};
+use crate::process;
 use crate::worker::glance::Glance;
 use crate::worker::{PATIENCE, Task, read_report};
-use crate::{Key, Roster, process, run_dir};
 
 const START: Duration = Duration::from_secs(60);
 const VIEW: Duration = Duration::from_secs(15);

@@ -3,11 +3,11 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, bail};
+use meshd_base::user_text::plural;
+use meshd_client::control::{MemberStatus, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::cli::note;
-use crate::control::{MemberStatus, Status};
-use crate::user_text::plural;
 use crate::worker::glance::{Glance, Program};
 
 /// On one member.

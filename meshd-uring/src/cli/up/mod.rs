@@ -13,13 +13,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::{MemberId, MemberSet};
+use meshd_base::run_dir;
+use meshd_base::user_text::plural;
+use meshd_client::control::{Status, each};
+use meshd_node::{Key, Roster};
 
 use super::daemon::usual_state_dir;
 use super::local::{self, Settings};
 use super::{note, status, wrong_call};
-use crate::control::{Status, each};
-use crate::user_text::plural;
-use crate::{Key, Roster, run_dir};
 pub(super) use agent::main as agent_main;
 use agent::{Running, Step};
 use losses::{Losses, confirm};

@@ -5,9 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use meshd_base::hosts::Host;
 use serde::{Deserialize, Serialize};
-
-use crate::hosts::Host;
 
 /// In the daemon's directory.
 const RECORD: &str = "up.json";
@@ -106,7 +105,7 @@ fn each_change_is_named() {
     let terms = |hostfile: &str, key, flags: &[&str]| {
         let flags = flags.iter().map(ToString::to_string).collect();
         let plan = Plan { hostfile: hostfile.into(), key: [key; 32], flags, ..Plan::default() };
-        Terms::new(&plan, &crate::hosts::parse_file(hostfile).unwrap())
+        Terms::new(&plan, &meshd_base::hosts::parse_file(hostfile).unwrap())
     };
     let old = terms("a\nb", 0, &["--slots=1"]);
     for (new, changes) in [

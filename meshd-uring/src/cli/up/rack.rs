@@ -5,6 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
+use meshd_base::hosts;
+use meshd_client::control::each;
+use meshd_node::Roster;
 use serde::de::DeserializeOwned;
 
 use super::agent::{Order, Step};
@@ -13,8 +16,6 @@ use super::plan::Plan;
 use super::shell::Shell;
 use super::slurm;
 use crate::cli::{note, wrong_call};
-use crate::control::each;
-use crate::{Roster, hosts};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Hosts {

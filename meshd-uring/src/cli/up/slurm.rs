@@ -3,8 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::hosts::{self, DEFAULT_PORT, Host};
+use meshd_base::hosts::{self, DEFAULT_PORT, Host};
 
 /// The roster, and what Slurm calls each of its hosts. `None` outside an allocation.
 pub(super) fn allocation() -> Option<Result<(Vec<Host>, Vec<String>)>> {

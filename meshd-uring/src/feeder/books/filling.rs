@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use mesh_core::queue::{INLINE, MAX_SLOTS, Processors, State, Work};
 use mesh_core::{MemberId, MemberSet};
+use meshd_base::clock;
 
 use super::{Books, Held, Open, RETRY_PERIOD};
-use crate::clock;
 use crate::feeder::asks::TaskState;
 use crate::feeder::database::{Database, TaskRow};
 use crate::feeder::dispatcher::News;

@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use mesh_core::job::Owner;
 use mesh_core::queue::{Assignment, MAX_BATCHES};
+use meshd_client::queue::segment::{Catalog, Urgency};
 
 use super::asks::TaskState;
 use super::database::{BatchRow, Database, Entry, Tally, TaskRow};
 use super::dispatcher::News;
 use super::recipe::{Batch, Recipe};
 use super::{Floor, lock};
-use crate::queue::segment::{Catalog, Urgency};
 use crate::site::AttributeList;
 
 /// A batch with work left.

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::queue::{Progress, State, Verdict};
+use meshd_base::clock;
 
 use super::{Books, Held};
-use crate::clock;
 use crate::feeder::asks::TaskState;
 use crate::feeder::database::{Entry, TaskRow};
 use crate::feeder::recipe::Recipe;

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use mesh_core::MemberId;
 use mesh_core::queue::{INLINE, Processors, Work};
+use meshd_base::clock;
+use meshd_client::control::{Holder, Stock};
+use meshd_client::queue::segment::Urgency;
 
 use super::choice::{Bid, Need};
 use super::review::holder;
 use super::{Account, Briefing, Dispatcher, News, Running, SECOND_CHANCE};
-use crate::clock;
-use crate::control::{Holder, Stock};
 use crate::feeder::foreman::protocol::{Brief, Order, Run};
 use crate::feeder::lock;
 use crate::feeder::recipe::Tasks;
-use crate::queue::segment::Urgency;
 use crate::site::sync::{self, Listing};
 
 /// What a task of unknown size costs its app at the start, in seconds.

@@ -6,8 +6,8 @@ use std::fmt;
 use bytesize::ByteSize;
 use mesh_core::MemberId;
 use mesh_core::queue::{Processors, Tables};
+use meshd_client::control::{Demand, Holder, LeastGpu, Stock};
 
-use crate::control::{Demand, Holder, LeastGpu, Stock};
 use crate::feeder::recipe::Batch;
 
 /// Speeds within this of the fleet's mean are noise.

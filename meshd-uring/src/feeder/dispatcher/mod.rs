@@ -15,14 +15,14 @@ use anyhow::Result;
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::queue::Verdict;
 use mesh_core::{MemberId, MemberSet};
+use meshd_client::control::{MemberStatus, Stock};
+use meshd_client::queue::segment::{Catalog, Offer, Urgency};
 
 use super::foreman::protocol::{End, Order, Report};
 use super::recipe::Batch;
 use super::{Floor, lock};
 use crate::channel::{self, Channel, readable};
-use crate::control::{MemberStatus, Stock};
 use crate::inbox::Inbox;
-use crate::queue::segment::{Catalog, Offer, Urgency};
 use record::Record;
 
 /// How often the members are looked at while there is work.

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use mesh_core::queue::{State, Verdict};
 use mesh_core::{MemberId, MemberSet};
+use meshd_base::clock;
+use meshd_client::control::{Holder, frame};
+use meshd_client::queue::segment::Urgency;
 
 use super::choice::{self, Need, Obstacle};
 use super::{Account, Briefing, Crew, Dispatcher, REVIEW_PERIOD};
 use crate::channel::{Channel, End};
-use crate::clock;
-use crate::control::{Holder, frame};
 use crate::feeder::lock;
 use crate::feeder::recipe::Batch;
-use crate::queue::segment::Urgency;
 use crate::worker::Task;
 
 /// The dispatcher, in a slot's state.

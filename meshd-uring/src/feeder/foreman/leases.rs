@@ -3,8 +3,8 @@
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use crate::control::protocol::{Claim, Reserve};
-use crate::control::{Daemon, Demand, Grant, Holder, Stock};
+use meshd_client::control::protocol::{Claim, Reserve};
+use meshd_client::control::{Daemon, Demand, Grant, Holder, Stock};
 
 /// After this a lease goes back with its task, so that a waiting job or queue gets its turn.
 const FRESH: Duration = Duration::from_millis(250);

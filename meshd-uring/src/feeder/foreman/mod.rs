@@ -14,13 +14,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mesh_core::job::Exit;
+use meshd_client::control::protocol::GetStock;
+use meshd_client::control::{Daemon, Stock};
 use nix::libc::SIGKILL;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use crate::channel::{self, Channel, readable};
-use crate::control::protocol::GetStock;
-use crate::control::{Daemon, Stock};
 use crate::site::family::{self, Family};
 use crate::site::{self, AttributeList, LINGER, Pieces, Pipes, Scratch, Setup, Spawner, Start};
 use leases::{Lease, Leases};

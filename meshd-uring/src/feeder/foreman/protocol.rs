@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use meshd_client::control::{Demand, Stock};
 use serde::{Deserialize, Serialize};
 
-use crate::control::{Demand, Stock};
 use crate::site::Stream;
 
 #[derive(Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::mpsc;
 
 use mesh_core::job::Rank;
+use meshd_base::user_text::printable;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
@@ -13,7 +14,6 @@ use super::News;
 use crate::inbox::Post;
 use crate::job::protocol::output_cost;
 use crate::site::{Pen, Stream};
-use crate::user_text::printable;
 
 struct Piece {
     /// A node and a rank, or nobody for a line of our own.

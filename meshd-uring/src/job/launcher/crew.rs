@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use mesh_core::MemberId;
+use meshd_base::hosts::Host;
+use meshd_client::control::{Daemons, MemberStatus, frame};
 
 use crate::channel::{Channel, End};
-use crate::control::{Daemons, MemberStatus, frame};
-use crate::hosts::Host;
 use crate::job::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Seat};
 use crate::worker::Task;
 

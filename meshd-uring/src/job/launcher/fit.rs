@@ -1,9 +1,9 @@
 //! Where a job fits among the members' offers, now or later. No I/O.
 
 use bytesize::ByteSize;
+use meshd_client::control::{Demand, Holder, LeastGpu};
 
 use super::Wish;
-use crate::control::{Demand, Holder, LeastGpu};
 use crate::job::protocol::Offer;
 
 pub(super) struct Candidate<'a> {
@@ -191,7 +191,7 @@ mod tests {
     use mesh_core::job::MapBy;
 
     use super::*;
-    use crate::control::{Gpu, Stock};
+    use meshd_client::control::{Gpu, Stock};
 
     /// Each GPU is its memory and its holder.
     fn offer(slots: u32, ranks: u32, gpus: &[(u64, Holder)]) -> Offer {

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use mesh_core::MemberSet;
 use mesh_core::job::JobState;
+use meshd_base::hosts::Host;
+use meshd_client::control::{Holder, MemberStatus, Status};
 
 use super::crew::{Loss, Shepherd};
 use super::ending::{Ending, Kind};
 use super::fit::{Candidate, Fit};
 use super::roll::Roll;
 use super::{Launcher, News};
-use crate::control::{Holder, MemberStatus, Status};
-use crate::hosts::Host;
 use crate::job::protocol::{Order, Report};
 use crate::site::sync::Listing;
 
@@ -68,7 +68,7 @@ impl Launcher {
                 self.shepherds.clear();
             }
             // At random, or two jobs that collide would do so again.
-            let jitter = f64::from(crate::random::bytes::<1>()[0]) / 512.0;
+            let jitter = f64::from(meshd_base::random::bytes::<1>()[0]) / 512.0;
             let until = Instant::now() + pause.mul_f64(0.5 + jitter);
             while Instant::now() < until {
                 self.listen(Some(until))?;
@@ -259,7 +259,7 @@ impl Launcher {
         let (daemons, post) = (self.daemons.clone(), self.inbox.post());
         std::thread::spawn(move || {
             let listing = Listing::of(&root);
-            crate::control::each(lacking.into_iter(), |member| {
+            meshd_client::control::each(lacking.into_iter(), |member| {
                 let listing = listing.as_ref().map_err(|error| anyhow!("{error:#}"));
                 let copy = listing.and_then(|it| it.send(&it.copy_name(), &daemons.open(member)?));
                 post.send(News::Synced { member, copy });

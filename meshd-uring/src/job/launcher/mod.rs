@@ -22,6 +22,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use mesh_core::MemberId;
 use mesh_core::job::{Attribute, Exit, JobState, Owner};
+use meshd_base::user_text::timestamp;
+use meshd_client::control::Daemons;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
@@ -29,9 +31,7 @@ use super::folder::Folder;
 use super::protocol::Order;
 use super::record::{Record, SUSPENDED, Summary};
 use crate::channel::{self, readable};
-use crate::control::Daemons;
 use crate::inbox::Inbox;
-use crate::user_text::timestamp;
 use console::Console;
 use crew::Shepherd;
 use ending::{Ending, Kind, TIMED_OUT};

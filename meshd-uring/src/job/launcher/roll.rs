@@ -7,10 +7,10 @@ use mesh_core::job::{
     Attribute, Entry, NodeState, Owner, Packed, Rank, RankState, Scope, Standing,
 };
 use mesh_core::limits::MAX_RANKS;
+use meshd_client::control::Grant;
 
 use super::Spec;
 use super::crew::Shepherd;
-use crate::control::Grant;
 use crate::job::protocol::{Launch, Node};
 use crate::job::record::{AppRecord, AttributeRecord, NodeRecord, RankRecord, Record, Summary};
 use crate::job::{Namespace, list_ranks};

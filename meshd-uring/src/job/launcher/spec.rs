@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mesh_core::job::{Attribute, JobId, MapBy, Owner, Rank};
+use meshd_base::hosts::Host;
 
-use crate::hosts::Host;
 use crate::site::AttributeList;
 
 pub(crate) struct Spec {

@@ -15,12 +15,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mesh_core::job::{Attributes, NodeId};
+use meshd_client::control::protocol::{Claim, Reserve};
+use meshd_client::control::{Daemon, Grant, Holder, Stock};
 
 use super::Namespace;
 use super::protocol::{Launch, Offer, Order, Report, Seat};
 use crate::channel::{Channel, End};
-use crate::control::protocol::{Claim, Reserve};
-use crate::control::{Daemon, Grant, Holder, Stock};
 use crate::site::family::Family;
 use crate::site::{self, Scratch};
 use flock::Flock;

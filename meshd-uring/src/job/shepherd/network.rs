@@ -3,9 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, TcpListener, ToSocketAddrs, UdpSocket};
 
 use anyhow::{Context, Result};
-
-use crate::control::Stock;
-use crate::hosts;
+use meshd_base::hosts;
+use meshd_client::control::Stock;
 
 /// Nothing is sent to it.
 const ANY_PORT: u16 = 9;

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::job::{Exit, Process};
+use meshd_base::user_text::excerpt;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
@@ -14,7 +15,6 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use super::Charge;
 use crate::channel::Channel;
 use crate::job::protocol::Report;
-use crate::user_text::excerpt;
 
 /// Of the one fence that can be open. PMIx's count from 1.
 pub(super) const TOKEN: u64 = 0;

@@ -10,6 +10,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use meshd_base::memory::Pages;
+use meshd_client::mailbox::Client;
+use meshd_client::port::Ring;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
@@ -17,9 +20,6 @@ use super::control::Control;
 use super::job::{Addresses, TICK, Workspace};
 use super::records::Job;
 use super::{Backend, Device, Plan};
-use crate::mailbox::Client;
-use crate::memory::Pages;
-use crate::port::Ring;
 use crate::table::View;
 use barrier::Barrier;
 

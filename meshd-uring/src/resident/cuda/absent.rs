@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use meshd_base::memory::Pages;
+use meshd_client::mailbox::Client;
+use meshd_client::port::Ring;
 
 use super::control::Control;
 use super::{Device, Edition, NoGpus, Placement, Plan};
-use crate::mailbox::Client;
-use crate::memory::Pages;
-use crate::port::Ring;
 use crate::table::View;
 
 const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
@@ -25,7 +25,7 @@ pub(crate) fn check_free(_: u32) -> Result<()> {
     bail!(ABSENT)
 }
 
-pub(super) fn list() -> Result<Vec<crate::control::Gpu>, NoGpus> {
+pub(super) fn list() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
     Err(NoGpus::Absent(ABSENT.into()))
 }
 

@@ -84,7 +84,7 @@ fn has_watchdog(device: Device) -> Result<bool> {
 }
 
 /// Every one that is visible, even if it is too old for programs.
-pub(in crate::resident) fn list() -> Result<Vec<crate::control::Gpu>, NoGpus> {
+pub(in crate::resident) fn list() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
     let is_chosen = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
     describe_all().map_err(|error| match driver::code_of(&error) {
         _ if !driver::is_installed() => NoGpus::Absent(error.to_string()),
@@ -94,7 +94,7 @@ pub(in crate::resident) fn list() -> Result<Vec<crate::control::Gpu>, NoGpus> {
     })
 }
 
-fn describe_all() -> Result<Vec<crate::control::Gpu>> {
+fn describe_all() -> Result<Vec<meshd_client::control::Gpu>> {
     start()?;
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
     let mut ids = visible.split(',').map(str::trim).filter(|id| !id.is_empty());
@@ -103,7 +103,13 @@ fn describe_all() -> Result<Vec<crate::control::Gpu>> {
         let memory = device.total_memory().doing("query the GPU")? as u64;
         let id = ids.next().map_or(ordinal.to_string(), String::from);
         let has_watchdog = has_watchdog(device)?;
-        Ok(crate::control::Gpu { id, ordinal, memory, cc: capability(device)?, has_watchdog })
+        Ok(meshd_client::control::Gpu {
+            id,
+            ordinal,
+            memory,
+            cc: capability(device)?,
+            has_watchdog,
+        })
     };
     (0..Device::num_devices().doing("count the GPUs")?).map(describe).collect()
 }

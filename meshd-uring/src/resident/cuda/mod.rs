@@ -16,14 +16,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use mesh_core::mailbox::REQUEST_OFFSET;
+use meshd_base::memory::Pages;
+use meshd_client::mailbox::Client;
+use meshd_client::port::Ring;
 
 use super::control::Control;
 use super::job::{Addresses, TICK, Workspace, step_under_way};
 use super::records::{Chart, ControlWords, Job};
 use super::{Edition, Placement, Plan, Program};
-use crate::mailbox::Client;
-use crate::memory::Pages;
-use crate::port::Ring;
 use crate::table::View;
 use floor::{Floor, Furniture, Launch};
 pub(crate) use gpu::check_free;

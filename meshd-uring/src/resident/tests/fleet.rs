@@ -11,9 +11,9 @@ use std::time::Duration;
 use anyhow::Result;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind, Request};
 use mesh_core::{ElementType, MemberId, Operation, Reduction};
+use meshd_client::mailbox::{Client, Server};
 use zerocopy::IntoBytes;
 
-use crate::mailbox::{Client, Server};
 use crate::resident::{Outcome, Placement, Plan, run};
 use crate::table::Table;
 

@@ -4,10 +4,10 @@ use std::io::{BufWriter, ErrorKind, Read, Write};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use half::f16;
+use meshd_base::user_text::excerpt;
 use npyz::{DType, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 
 use super::{MAX_VALUES, Table};
-use crate::user_text::excerpt;
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 /// The magic, the version and the longest form of the header's length.

@@ -1,10 +1,10 @@
 //! Sets comments and blank lines aside, finds the delimiter, and cuts the rest into rows.
 
 use anyhow::{Result, ensure};
+use meshd_base::user_text::numbered_lines;
 
 use super::number::is_spreadsheet_error;
 use super::row::Row;
-use crate::user_text::numbered_lines;
 
 /// How many lines vote on the delimiter.
 const SAMPLE_LINES: usize = 200;

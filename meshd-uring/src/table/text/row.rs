@@ -3,8 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-
-use crate::user_text::excerpt;
+use meshd_base::user_text::excerpt;
 
 #[derive(Clone, Default)]
 pub(super) struct Row {

@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mesh_core::{GroupSpec, MemberId, MemberSet};
+use meshd_base::hosts::{self, Host};
+use meshd_client::attached::Participant;
+use meshd_client::control::IoInUse;
+use meshd_node::{Config, Io, Node, Roster, links};
 use serde::{Deserialize, Serialize};
 
 use super::Errand;
-use crate::attached::Participant;
-use crate::control::IoInUse;
-use crate::hosts::{self, Host};
+use crate::process;
 use crate::resident::{self, Backend, Placement};
 use crate::table::Table;
-use crate::{Config, Io, Node, Roster, links, process};
 pub(crate) use workload::Collective;
 use workload::Workload;
 

@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
+use meshd_client::control::protocol::{Lease, Retire};
+use meshd_client::control::{Daemon, frame};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::ports::HeldPort;
@@ -18,8 +20,6 @@ use super::runner_handle::RunnerHandle;
 use super::visits::Phase;
 use super::watch::{Fate, Meter};
 use super::{Brief, Failure, Lasting, Recipe, Report, Shape, Start, service_name, write_values};
-use crate::control::protocol::{Lease, Retire};
-use crate::control::{Daemon, frame};
 use crate::process;
 use crate::resident::{Outcome, Placement};
 use crate::worker::{Errand, patiently};
@@ -215,7 +215,7 @@ impl Keeper {
                 Fate::Failed(_) if self.daemon.status().is_err() => return Ok(()),
                 Fate::Failed(failure) => {
                     let line = format!("program {}: {failure}", self.brief.name);
-                    let _ = writeln!(io::stderr(), "{}", crate::user_text::printable(&line));
+                    let _ = writeln!(io::stderr(), "{}", meshd_base::user_text::printable(&line));
                     self.tell_command(&Report::Failed(failure.clone()), None);
                     if matches!(failure, Failure::Unfit) {
                         Phase::Unfit

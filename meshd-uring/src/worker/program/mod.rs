@@ -17,11 +17,11 @@ use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
+use meshd_client::control::Timing;
+use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
-use crate::control::Timing;
-use crate::port::Spec;
 use crate::table::{MAX_VALUES, Table};
 pub(super) use keeper::keep;
 pub(crate) use recipe::{Change, Recipe};

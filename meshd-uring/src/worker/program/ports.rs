@@ -4,10 +4,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
+use meshd_client::control::Daemon;
+use meshd_client::control::protocol::OpenPort;
+use meshd_client::port::{Ring, Spec};
 
-use crate::control::Daemon;
-use crate::control::protocol::OpenPort;
-use crate::port::{Ring, Spec};
 use crate::worker::patiently;
 
 pub(super) struct HeldPort {

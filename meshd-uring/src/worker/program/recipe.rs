@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use meshd_base::random;
+use meshd_client::control::frame;
 use serde::{Deserialize, Serialize};
 
-use crate::control::frame;
-use crate::random;
 use crate::resident::{Package, Room, Settings};
 
 /// How many versions back a rollback can go.

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::{MemberId, MemberSet};
+use meshd_client::control::{Presence, frame};
 
 use super::keeper::Keeper;
 use super::visits::{Ask, Phase, visit};
 use super::{Brief, Report};
-use crate::control::{Presence, frame};
 use crate::process;
 use crate::worker::{self, read_report};
 

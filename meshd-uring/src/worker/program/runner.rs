@@ -11,16 +11,18 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use meshd_base::memory::Shared;
+use meshd_client::control::{Attachment, Daemon, frame};
+use meshd_client::port::{Ring, Spec};
 use serde::{Deserialize, Serialize};
 
 use super::visits::final_output;
 use super::{Failure, Shape, write_values};
-use crate::control::{Attachment, Daemon, frame};
-use crate::memory::Shared;
-use crate::port::{Ring, Spec};
 use crate::process;
-use crate::resident::{self, Residence, Room, Settings, Spoiled};
-use crate::resident::{Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
+use crate::resident::{
+    self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse,
+};
+use crate::resident::{Residence, Room, Settings, Spoiled};
 use crate::table::{Table, View};
 use crate::worker::Errand;
 

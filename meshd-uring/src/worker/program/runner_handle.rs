@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
+use meshd_client::control::protocol::ListServices;
+use meshd_client::control::{Daemon, Presence, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
 use super::runner::{GPU_RUNNER, Hire, Order, Planned, Word};
 use super::{Failure, Recipe};
-use crate::control::protocol::ListServices;
-use crate::control::{Daemon, Presence, frame};
 use crate::process;
 use crate::resident::Backend;
 use crate::worker::{self, read_report};

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
+use meshd_client::control::protocol::ListServices;
+use meshd_client::control::{Daemon, Presence, frame};
 use serde::{Deserialize, Serialize};
 
 use super::keeper::{Keeper, State};
 use super::runner::Order;
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
 use super::{Change, Recipe, Shape, service_name, write_values};
-use crate::control::protocol::ListServices;
-use crate::control::{Daemon, Presence, frame};
 use crate::process;
 use crate::resident::Outcome;
 use crate::worker::{self, Errand, read_report};

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mesh_core::MemberSet;
+use meshd_client::control::{Attachment, frame};
 
 use super::keeper::Keeper;
 use super::runner::{Order, Word};
 use super::runner_handle::{RunnerHandle, order};
 use super::visits::{Ask, Phase, visit};
 use super::{Failure, Recipe, Report, Start};
-use crate::control::{Attachment, frame};
 use crate::resident::{Backend, Outcome, Placement, Pulse, Room};
 
 /// Runners in a row that may be lost before they have taken a step.

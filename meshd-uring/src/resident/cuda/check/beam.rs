@@ -5,10 +5,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use meshd_client::port::{Ring, Spec};
 use zerocopy::IntoBytes;
 
 use super::{FOREVER, lone_daemon};
-use crate::port::{Ring, Spec};
 use crate::resident::{self, End, Package, Placement, Plan, Residence};
 use crate::table::Table;
 

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use mesh_core::MemberId;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind};
+use meshd_base::clock;
+use meshd_client::mailbox::{Client, Server};
 
-use crate::clock;
-use crate::mailbox::{Client, Server};
 use crate::resident::{self, Outcome, Placement, Plan, Room};
 use crate::table::Table;
 

@@ -1,0 +1,49 @@
+//! A [`GroupSpec`] as it travels between our processes.
+
+use std::time::Duration;
+
+use mesh_core::{GroupSpec, MemberSet, OnLate};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    pub group: String,
+    pub participants: u64,
+    pub declared_in_view: Option<u64>,
+    pub part_capacity: usize,
+    pub state_len: usize,
+    pub timing: Timing,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timing {
+    pub period: Option<Duration>,
+    pub deadline: Option<Duration>,
+    /// Rather than skip.
+    pub drops: bool,
+}
+
+impl From<&GroupSpec<'_>> for Attachment {
+    fn from(spec: &GroupSpec<'_>) -> Self {
+        let (deadline, on_late) = spec.deadline.unzip();
+        Self {
+            group: spec.name.into(),
+            participants: spec.participants.bits(),
+            declared_in_view: spec.declared_in_view,
+            part_capacity: spec.part_capacity,
+            state_len: spec.state_len,
+            timing: Timing { period: spec.period, deadline, drops: on_late == Some(OnLate::Drop) },
+        }
+    }
+}
+
+impl Attachment {
+    pub fn spec(&self) -> GroupSpec<'_> {
+        let (participants, timing) = (MemberSet::from_bits(self.participants), self.timing);
+        let on_late = if timing.drops { OnLate::Drop } else { OnLate::Skip };
+        let mut spec = GroupSpec::new(&self.group, participants, self.part_capacity);
+        (spec.declared_in_view, spec.period) = (self.declared_in_view, timing.period);
+        spec.deadline = timing.deadline.map(|deadline| (deadline, on_late));
+        spec.with_state(self.state_len)
+    }
+}

@@ -1,0 +1,120 @@
+//! How the bytes between our own processes are cut into frames. Lengths are little-endian `u32`.
+//!
+//! | frame | layout |
+//! |---|---|
+//! | message | a length, then JSON. A descriptor may come with it |
+//! | block | a length, then raw bytes |
+//! | pair | two lengths, then JSON, then raw bytes |
+//! | last | JSON, up to the end of the stream |
+
+use std::io::{self, BufReader, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Tables do not go in messages but after them, raw.
+const MAX_LEN: usize = 256 << 10;
+/// More than the arguments and variables that a kernel takes.
+const MAX_BLOCK: usize = 16 << 20;
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    encode_json(&to_json(message))
+}
+
+pub(super) fn encode_json(json: &[u8]) -> Vec<u8> {
+    [&len_of(json), json].concat()
+}
+
+pub fn to_json(message: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(message).expect("our messages have string keys")
+}
+
+fn len_of(bytes: &[u8]) -> [u8; 4] {
+    u32::try_from(bytes.len()).expect("a frame is under 4 GiB").to_le_bytes()
+}
+
+pub fn write(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    to.write_all(&encode(message))
+}
+
+/// Reads nothing past the message.
+pub fn read<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
+    let json = read_up_to(MAX_LEN, from)?;
+    serde_json::from_slice(&json).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Raw bytes behind their length.
+pub fn write_block(mut to: impl Write, bytes: &[u8]) -> io::Result<()> {
+    to.write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
+    to.write_all(bytes)
+}
+
+pub fn read_block(from: impl Read) -> io::Result<Vec<u8>> {
+    read_up_to(MAX_BLOCK, from)
+}
+
+fn read_up_to(most: usize, mut from: impl Read) -> io::Result<Vec<u8>> {
+    let mut len = [0; 4];
+    from.read_exact(&mut len)?;
+    let len = u32::from_le_bytes(len) as usize;
+    if len > most {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "the message is too long"));
+    }
+    let mut bytes = vec![0; len];
+    from.read_exact(&mut bytes).map(|()| bytes)
+}
+
+pub fn put_pair(to: &mut Vec<u8>, json: &[u8], bytes: &[u8]) {
+    for part in [&len_of(json), &len_of(bytes), json, bytes] {
+        to.extend(part);
+    }
+}
+
+/// If a whole pair is at the front of `from`, takes its JSON and its bytes off.
+pub fn take_pair<'a>(from: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+    let (json_len, rest) = from.split_first_chunk()?;
+    let (bytes_len, rest) = rest.split_first_chunk()?;
+    let (json, rest) = rest.split_at_checked(u32::from_le_bytes(*json_len) as usize)?;
+    let (bytes, rest) = rest.split_at_checked(u32::from_le_bytes(*bytes_len) as usize)?;
+    *from = rest;
+    Some((json, bytes))
+}
+
+pub(crate) fn write_last(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    to.write_all(&to_json(message))
+}
+
+pub(crate) fn read_last<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
+    Ok(serde_json::from_reader(BufReader::new(from))?)
+}
+
+/// For a short message, with a descriptor. It fails rather than wait for room.
+pub fn send(to: impl AsFd, message: &impl Serialize, file: Option<&OwnedFd>) -> io::Result<()> {
+    let (files, bytes) = (file.map(AsFd::as_fd), encode(message));
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    ancillary.push(SendAncillaryMessage::ScmRights(files.as_slice()));
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    let sent = net::sendmsg(to, &[IoSlice::new(&bytes)], &mut ancillary, flags)?;
+    if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+}
+
+/// [`read`], with the descriptor that came along. A process at its limit of them gets none.
+pub fn receive<T: DeserializeOwned>(from: &UnixStream) -> io::Result<(T, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut first, mut ancillary) = ([0], RecvAncillaryBuffer::new(&mut space));
+    let received = rustix::io::retry_on_intr(|| {
+        let buffers = &mut [IoSliceMut::new(&mut first)];
+        net::recvmsg(from, buffers, &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let file = ancillary.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    Ok((read(first[..received.bytes].chain(from))?, file))
+}

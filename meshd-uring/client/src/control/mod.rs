@@ -1,0 +1,17 @@
+//! The daemon's Unix socket, as its clients use it.
+
+mod attachment;
+pub mod call;
+mod client;
+mod daemons;
+pub mod frame;
+pub mod protocol;
+mod status;
+mod stock;
+
+pub use attachment::{Attachment, Timing};
+pub use client::{Daemon, has_hung_up};
+pub use daemons::{Daemons, NO_RUNNERS, each};
+pub use protocol::Presence;
+pub use status::{GroupStatus, IoInUse, MemberStatus, PortStatus, Status, TailStatus};
+pub use stock::{Backend, Demand, Gpu, Grant, Holder, LeastGpu, Placement, Stock};

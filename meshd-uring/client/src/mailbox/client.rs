@@ -1,0 +1,176 @@
+//! The participant's end of a mailbox.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use mesh_core::Instant;
+use mesh_core::mailbox::{self, Header, Reply, Request};
+use meshd_base::clock;
+use meshd_base::memory::Shared;
+use meshd_base::spinner::{Spinner, WAKE_EARLY};
+use rustix::io::Errno;
+use rustix::net::{self, SendFlags};
+use rustix::thread::futex;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::offset;
+use crate::control;
+
+/// How long to watch for a reply before sleeping: a few rounds on a slow network.
+const SPIN: Duration = Duration::from_micros(100);
+/// How often a sleeper checks that its daemon lives.
+const LIVENESS_CHECK: Duration = Duration::from_millis(20);
+
+pub struct Client {
+    memory: Shared,
+    header: Header,
+    /// Wakes the daemon. Closing it leaves the group, and its end tells of the daemon's death.
+    socket: UnixStream,
+    spinner: Spinner,
+}
+
+impl Client {
+    pub fn new(file: &OwnedFd, socket: UnixStream) -> io::Result<Self> {
+        let memory = Shared::map_whole(file)?;
+        let mut header = Header::new_zeroed();
+        memory.read(0, header.as_mut_bytes());
+        if (header.magic, header.version) != (mailbox::MAGIC, mailbox::VERSION) {
+            return Err(io::Error::other("the daemon's mailbox is of another version"));
+        }
+        Ok(Self { memory, header, socket, spinner: Spinner::default() })
+    }
+
+    /// The whole mailbox, for a resident program, which makes its own requests.
+    pub fn memory(&self) -> &Shared {
+        &self.memory
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    pub fn socket(&self) -> &UnixStream {
+        &self.socket
+    }
+
+    /// Publishes `part` under `operation`, a mailbox operation word, and waits for the reply.
+    pub fn call(&self, operation: u32, part: &[u8]) -> io::Result<Reply> {
+        assert!(part.len() <= offset(self.header.part_capacity), "part past the capacity");
+        self.memory.write(offset(self.header.part_offset), part);
+        self.request(operation, u32::try_from(part.len()).map_err(io::Error::other)?);
+        self.await_reply(Duration::MAX)?;
+        Ok(self.latest_reply())
+    }
+
+    /// Opens a request, whose part of `len` bytes is in its place.
+    pub fn request(&self, operation: u32, len: u32) {
+        let request = Request { sequence: self.requested().wrapping_add(1), operation, len };
+        self.memory.write(mailbox::REQUEST_OFFSET + 4, &request.as_bytes()[4..]);
+        self.memory.word(mailbox::REQUEST_OFFSET).store(request.sequence, Ordering::Release);
+        self.nudge();
+    }
+
+    /// The sequence number of the latest request.
+    pub fn requested(&self) -> u32 {
+        self.memory.word(mailbox::REQUEST_OFFSET).load(Ordering::Acquire)
+    }
+
+    /// Whole only while no request is open.
+    pub fn latest_reply(&self) -> Reply {
+        let mut reply = Reply::default();
+        self.memory.read(mailbox::REPLY_OFFSET, reply.as_mut_bytes());
+        reply
+    }
+
+    /// Wakes the daemon if it sleeps. It follows every request.
+    pub fn nudge(&self) {
+        fence(Ordering::SeqCst);
+        if self.memory.word(mailbox::DAEMON_ASLEEP_OFFSET).load(Ordering::Relaxed) != 0 {
+            // A full socket has a wake-up in it already, and a dead daemon shows in the wait.
+            let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    }
+
+    /// Waits for the reply to the latest request, and returns false if `patience` runs out. It
+    /// fails if the daemon dies first.
+    pub fn await_reply(&self, patience: Duration) -> io::Result<bool> {
+        self.watch(self.requested(), patience, || false)
+    }
+
+    /// Waits for the reply to request `sequence`, and returns false once `give_up` says so.
+    pub fn await_reply_unless(
+        &self,
+        sequence: u32,
+        give_up: impl Fn() -> bool,
+    ) -> io::Result<bool> {
+        self.watch(sequence, Duration::MAX, give_up)
+    }
+
+    /// Waits for the start that the latest reply named. It is false if `patience` runs out first, or
+    /// `give_up` says so, and fails if the daemon dies.
+    pub fn await_start(&self, patience: Duration, give_up: impl Fn() -> bool) -> io::Result<bool> {
+        let (start, began) = (Instant(self.latest_reply().start_ns), clock::now());
+        let (mut now, until) = (began, start.min(began + patience));
+        while now < until && !give_up() {
+            match (until - now).checked_sub(WAKE_EARLY) {
+                Some(nap) => {
+                    self.check_daemon()?;
+                    std::thread::sleep(nap.min(LIVENESS_CHECK));
+                }
+                None => _ = self.spinner.pause(now),
+            }
+            now = clock::now();
+        }
+        Ok(now >= start)
+    }
+
+    fn watch(
+        &self,
+        sequence: u32,
+        patience: Duration,
+        give_up: impl Fn() -> bool,
+    ) -> io::Result<bool> {
+        let answered = self.memory.word(mailbox::REPLY_OFFSET);
+        let asleep = self.memory.word(mailbox::PARTICIPANT_ASLEEP_OFFSET);
+        let start = clock::now();
+        self.spinner.restart(start);
+        loop {
+            self.memory.prefetch(offset(self.header.result_offset));
+            let seen = answered.load(Ordering::Acquire);
+            // Asked after the load, or we could sleep on a reply that is later than ours.
+            if give_up() {
+                return Ok(false);
+            } else if seen == sequence {
+                return Ok(true);
+            }
+            let now = clock::now();
+            let waited = now - start;
+            if waited >= patience {
+                return self.check_daemon().map(|()| false);
+            } else if waited < SPIN {
+                self.spinner.pause(now);
+                continue;
+            }
+            let nap = LIVENESS_CHECK.min(patience - waited).subsec_nanos().into();
+            let nap = futex::Timespec { tv_sec: 0, tv_nsec: nap };
+            asleep.store(1, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            let woken = futex::wait(answered, futex::Flags::empty(), seen, Some(&nap));
+            asleep.store(0, Ordering::Relaxed);
+            // Under a profiler's signals, no nap may ever last to its end.
+            if matches!(woken, Err(Errno::TIMEDOUT | Errno::INTR)) {
+                self.check_daemon()?;
+            }
+        }
+    }
+
+    pub fn check_daemon(&self) -> io::Result<()> {
+        if control::has_hung_up(&self.socket) {
+            return Err(io::Error::new(io::ErrorKind::ConnectionReset, "the daemon has stopped"));
+        }
+        Ok(())
+    }
+}

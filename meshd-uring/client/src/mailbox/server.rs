@@ -1,0 +1,108 @@
+//! The daemon's end of a mailbox. It trusts nothing that it reads there.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{Ordering, fence};
+
+use mesh_core::MemberId;
+use mesh_core::limits::MAX_RESULT;
+use mesh_core::mailbox::{self, Header, Reply, Request};
+use meshd_base::memory::Shared;
+use rustix::thread::futex;
+use zerocopy::IntoBytes;
+
+use super::offset;
+
+pub struct Server {
+    memory: Shared,
+    /// Our own copy: the participant can overwrite the shared one.
+    header: Header,
+    answered: u32,
+}
+
+impl Server {
+    /// Makes a mailbox, and the descriptor by which the participant maps it.
+    pub fn create(
+        member: MemberId,
+        roster_size: usize,
+        part_capacity: usize,
+        state_len: usize,
+    ) -> io::Result<(Self, OwnedFd)> {
+        let result_capacity = (part_capacity * roster_size).min(MAX_RESULT);
+        let result_offset = mailbox::FIXED_SIZE + part_capacity.next_multiple_of(64);
+        let state_offset = result_offset + result_capacity.next_multiple_of(64);
+        let size = state_offset + state_len;
+        let header = Header {
+            magic: mailbox::MAGIC,
+            version: mailbox::VERSION,
+            member: member.into(),
+            roster_size: u32::try_from(roster_size).map_err(io::Error::other)?,
+            part_offset: mailbox::FIXED_SIZE as u64,
+            part_capacity: part_capacity as u64,
+            result_offset: result_offset as u64,
+            result_capacity: result_capacity as u64,
+            state_offset: state_offset as u64,
+            state_len: state_len as u64,
+        };
+        let (memory, file) = Shared::create("mesh-mailbox", size)?;
+        memory.write(0, header.as_bytes());
+        Ok((Self { memory, header, answered: 0 }, file))
+    }
+
+    /// The request that awaits a reply.
+    pub fn request(&self) -> Option<Request> {
+        self.memory.prefetch(offset(self.header.part_offset));
+        let sequence = self.memory.word(mailbox::REQUEST_OFFSET).load(Ordering::Acquire);
+        (sequence != self.answered).then(|| {
+            let mut request = Request::default();
+            self.memory.read(mailbox::REQUEST_OFFSET, request.as_mut_bytes());
+            Request { sequence, ..request }
+        })
+    }
+
+    pub fn read_part(&self, from: usize, into: &mut [u8]) {
+        self.memory.read(offset(self.header.part_offset) + from, into);
+    }
+
+    pub fn read_state(&self, into: &mut [u8]) {
+        self.memory.read(offset(self.header.state_offset), into);
+    }
+
+    pub fn write_state(&self, state: &[u8]) {
+        self.memory.write(offset(self.header.state_offset), state);
+    }
+
+    pub fn write_result(&self, at: usize, piece: &[u8]) {
+        self.memory.write(offset(self.header.result_offset) + at, piece);
+    }
+
+    /// The length of each member's part, by member id.
+    pub fn write_lengths(&self, lengths: &[u32]) {
+        self.memory.write(mailbox::LENGTHS_OFFSET, lengths.as_bytes());
+    }
+
+    /// Answers the request numbered `reply.sequence`.
+    pub fn reply(&mut self, reply: &Reply) {
+        self.answered = reply.sequence;
+        self.memory.write(mailbox::REPLY_OFFSET + 4, &reply.as_bytes()[4..]);
+        let sequence = self.memory.word(mailbox::REPLY_OFFSET);
+        sequence.store(reply.sequence, Ordering::Release);
+        // Pairs with the fence in `Client::watch`: one of us sees the other's store.
+        fence(Ordering::SeqCst);
+        if self.memory.word(mailbox::PARTICIPANT_ASLEEP_OFFSET).load(Ordering::Relaxed) != 0 {
+            let _ = futex::wake(sequence, futex::Flags::empty(), 1);
+        }
+    }
+
+    /// The start that the last reply named has come.
+    pub fn mark_started(&self) {
+        self.memory.word(mailbox::STARTED_OFFSET).store(self.answered, Ordering::Release);
+    }
+
+    /// After setting this, the daemon looks for a request once more before it sleeps.
+    pub fn set_asleep(&self, asleep: bool) {
+        self.memory.word(mailbox::DAEMON_ASLEEP_OFFSET).store(asleep.into(), Ordering::Relaxed);
+        // Pairs with the fence in `Client::nudge`.
+        fence(Ordering::SeqCst);
+    }
+}

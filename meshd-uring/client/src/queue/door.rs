@@ -1,0 +1,88 @@
+//! Reaching this member's feeder.
+
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::segment::Segment;
+use crate::control::{Daemon, Presence, frame};
+
+/// The feeder's name at its daemon, which starts one for whoever visits that.
+pub const SERVICE: &str = "queue";
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_APP_NAME: usize = 48;
+
+/// A visitor's first message.
+#[derive(Serialize, Deserialize)]
+pub enum Knock {
+    /// A command's question follows, on the stream that comes with it or else on this one.
+    Ushered,
+    /// Answered with an [`Admission`] and the segment.
+    Look,
+    /// The same for a worker of this app. [`Errand`]s follow.
+    Work(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Admission {
+    pub ticket: u32,
+    pub member: usize,
+}
+
+/// For what does not fit a slot.
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    /// Answered with its bytes.
+    Input(usize),
+    /// Its bytes follow, and one comes back.
+    Output { slot: usize, len: usize },
+}
+
+pub fn check_app_name(name: &str) -> Result<()> {
+    let is_plain = |letter: char| letter.is_alphanumeric() || "-_.".contains(letter);
+    ensure!(
+        (1..=MAX_APP_NAME).contains(&name.len()) && name.chars().all(is_plain),
+        "an app's name is 1 to {MAX_APP_NAME} bytes (MAX_APP_NAME) of letters, digits, - _ and ."
+    );
+    Ok(())
+}
+
+pub fn visit(daemon: &Daemon) -> Result<UnixStream> {
+    let start = Instant::now();
+    loop {
+        if let (Presence::Here, feeder) = daemon.visit(SERVICE)? {
+            return Ok(feeder);
+        }
+        ensure!(
+            start.elapsed() < PATIENCE,
+            "the queue's feeder does not start; see the daemon's log"
+        );
+        std::thread::sleep(Duration::from_millis(1).max(start.elapsed() / 8));
+    }
+}
+
+pub fn enter(daemon: &Daemon, knock: &Knock) -> Result<(Admission, Segment, UnixStream)> {
+    let start = Instant::now();
+    loop {
+        // One that has just died may still be registered.
+        let attempt = |feeder: UnixStream| {
+            frame::send(&feeder, knock, None)?;
+            frame::receive::<Result<Admission, String>>(&feeder).map(|answer| (answer, feeder))
+        };
+        match visit(daemon).map(attempt) {
+            Ok(Ok(((admission, file), feeder))) => {
+                let admission = admission.map_err(anyhow::Error::msg)?;
+                let file = file.context("the queue's memory did not arrive; raise `ulimit -n`")?;
+                return Ok((admission, Segment::map(&file)?, feeder));
+            }
+            Err(error) if start.elapsed() >= PATIENCE || !daemon.is_alive() => return Err(error),
+            _ => ensure!(
+                start.elapsed() < PATIENCE,
+                "the queue's feeder does not answer; see the daemon's log"
+            ),
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}

@@ -1,0 +1,226 @@
+//! The two connections to each peer: making them, replacing them, and moving frames over them.
+
+mod connect;
+mod dialler;
+mod link;
+mod opening;
+mod problems;
+mod sockets;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Result;
+use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
+use mesh_core::{Instant, MemberId, MemberSet};
+use meshd_base::memory::Pages;
+
+use crate::Roster;
+use crate::ring::{BATCH, Done, Io, Socket};
+use crate::secure::{Key, Lane};
+use crate::streams::Streams;
+use dialler::Dialler;
+use link::{Fault, Link};
+use opening::{Credentials, Opening};
+use problems::Problems;
+pub use sockets::bind;
+
+pub type Core = mesh_core::Core<Pages, MAX_MEMBERS, MAX_GROUPS>;
+pub type Ring = crate::ring::Ring<Tag>;
+
+/// What a socket in the ring is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tag {
+    Listener,
+    Opening(usize),
+    Link(MemberId, Lane),
+    /// One of the daemon's own, by a number that it chose.
+    Guest(usize),
+}
+
+struct Peer {
+    /// By lane. There is a bulk link only while there is a round link.
+    links: [Option<Box<Link>>; 2],
+    /// Whether we dialled the round link. Who did also dials the bulk link.
+    dialled: bool,
+    /// It has no bulk link.
+    rounds_only: bool,
+    linked_at: Instant,
+    dialler: Dialler,
+}
+
+pub struct Links {
+    pub ring: Ring,
+    pub core: Box<Core>,
+    pub streams: Streams,
+    pub problems: Problems,
+    credentials: Credentials,
+    listener: Option<Socket>,
+    peers: Vec<Peer>,
+    /// The peers with a round link.
+    linked: MemberSet,
+    openings: Vec<Option<Opening>>,
+    /// When the ring last returned.
+    listened_at: Instant,
+    /// When [`maintain`](Self::maintain) is next needed.
+    pub maintain_at: Instant,
+}
+
+impl Links {
+    pub fn new(core: Box<Core>, roster: &Roster, key: Key, plain: bool, io: Io) -> Result<Self> {
+        let mesh_core::Config { id, dead_time, roster_size, .. } = *core.config();
+        let mut ring = Ring::new(io)?;
+        let listener = (roster_size > 1).then(|| sockets::listen(roster.host(id))).transpose()?;
+        let listener = listener.map(|socket| ring.add(socket, Tag::Listener)).transpose()?;
+        listener.iter().try_for_each(|listener| ring.loosen(listener))?;
+        let peer = |member| Peer {
+            links: [None, None],
+            dialled: false,
+            rounds_only: false,
+            linked_at: Instant::default(),
+            dialler: Dialler::new(roster.host(member), dead_time),
+        };
+        Ok(Self {
+            listener,
+            ring,
+            core,
+            streams: Streams::new(roster_size),
+            problems: Problems::default(),
+            credentials: Credentials { key, plain_rounds: plain },
+            peers: roster.members().iter().map(peer).collect(),
+            linked: MemberSet::EMPTY,
+            openings: Vec::new(),
+            listened_at: Instant::default(),
+            maintain_at: Instant::default(),
+        })
+    }
+
+    pub fn plain_rounds(&self) -> bool {
+        self.credentials.plain_rounds
+    }
+
+    /// Our address on the round link to each peer.
+    pub fn sources(&mut self) -> Vec<(usize, IpAddr)> {
+        let source = |(index, peer): (usize, &Peer)| {
+            let socket = self.ring.fd(&peer.links[Lane::Round as usize].as_ref()?.socket);
+            let address = SocketAddr::try_from(rustix::net::getsockname(socket).ok()?).ok()?;
+            Some((index, address.ip().to_canonical()))
+        };
+        self.peers.iter().enumerate().filter_map(source).collect()
+    }
+
+    /// Takes a completion that is not a guest's.
+    pub(crate) fn handle(&mut self, now: Instant, tag: Tag, done: Done) {
+        match (tag, done) {
+            (Tag::Listener, _) => self.accept(now),
+            (Tag::Opening(index), _) => self.advance_opening(now, index, done),
+            (Tag::Link(peer, Lane::Bulk), Done::Readable) => {
+                let link = &self.peers[peer.index()].links[Lane::Bulk as usize];
+                link.iter().for_each(|link| self.ring.receive(&link.socket));
+            }
+            (Tag::Link(peer, lane), Done::Received | Done::Readable) => {
+                self.receive(now, peer, lane)
+            }
+            // A killed peer's bulk link ends well before its round link, and the redial shows why.
+            (Tag::Link(peer, _), Done::Ended(_)) => self.break_links(now, peer),
+            (Tag::Link(..) | Tag::Guest(_), _) => {}
+        }
+    }
+
+    fn receive(&mut self, now: Instant, peer: MemberId, lane: Lane) {
+        let Self { ring, core, streams, .. } = self;
+        let Some(link) = &mut self.peers[peer.index()].links[lane as usize] else { return };
+        let received = match lane {
+            Lane::Round => link.receive_rounds(ring, core, now, peer),
+            Lane::Bulk => {
+                ring.watch(&link.socket);
+                link.receive(ring, |frame| streams.handle_frame(peer, frame))
+            }
+        };
+        if let Err(fault) = received {
+            self.break_links(now, peer);
+            self.problems.report(now, Some(peer), fault);
+            if fault == Fault::Malformed {
+                // It would only send the same again.
+                self.peers[peer.index()].dialler.shun(now);
+            }
+        }
+    }
+
+    fn break_links(&mut self, now: Instant, peer: MemberId) {
+        self.core.link_down(peer);
+        self.linked.take(peer);
+        self.close_from(now, peer, Lane::Round);
+        self.peers[peer.index()].dialler.start_over(now);
+        self.maintain_at = now;
+    }
+
+    /// Closes the bulk link, or both.
+    fn close_from(&mut self, now: Instant, peer: MemberId, lane: Lane) {
+        for link in &mut self.peers[peer.index()].links[lane as usize..] {
+            if let Some(link) = link.take() {
+                self.ring.close(link.socket);
+            }
+        }
+        self.streams.link_down(now, peer);
+    }
+
+    /// Closes the links that the core has given up.
+    pub(crate) fn follow_core(&mut self, now: Instant) {
+        for peer in (self.linked - self.core.linked()).iter() {
+            self.break_links(now, peer);
+        }
+    }
+
+    /// Moves what the core and the streams have to send into the ring, as far as there is room.
+    /// Says whether more could go at once.
+    pub(crate) fn transmit(&mut self, now: Instant) -> bool {
+        let Self { ring, core, streams, peers, .. } = self;
+        let mut more = false;
+        for peer in core.due().iter() {
+            let Some(link) = &mut peers[peer.index()].links[Lane::Round as usize] else { continue };
+            link.send_rounds(ring, core, now, peer);
+            more |= ring.is_flushed(&link.socket) && core.due().contains(peer);
+        }
+        for peer in streams.due().iter() {
+            let Some(link) = &mut peers[peer.index()].links[Lane::Bulk as usize] else { continue };
+            let spare = link.room(ring).saturating_sub(BATCH);
+            while let Some((head, payload)) =
+                streams.poll_transmit(peer, link.room(ring).saturating_sub(spare))
+            {
+                link.put(ring, &head, payload);
+            }
+            link.flush(ring);
+        }
+        more
+    }
+
+    /// Whether the kernel has all that the core had to send.
+    pub fn is_flushed(&mut self) -> bool {
+        let mut links = self.linked.iter().flat_map(|peer| &self.peers[peer.index()].links[0]);
+        self.core.due().is_empty() && links.all(|link| self.ring.is_flushed(&link.socket))
+    }
+
+    /// Tells the peers that we are leaving, and with `halt` that they should too.
+    pub(crate) fn say_goodbye(&mut self, halt: bool) {
+        /// A peer that does not read learns of it from the closed port.
+        const PATIENCE: Duration = Duration::from_millis(200);
+        if let Some(listener) = self.listener.take() {
+            self.ring.close(listener);
+        }
+        self.openings.drain(..).flatten().for_each(|opening| opening.close(&mut self.ring));
+        self.core.say_goodbye(halt);
+        let mut now = meshd_base::clock::now();
+        let deadline = now + PATIENCE;
+        while now < deadline && !self.is_flushed() {
+            self.transmit(now);
+            self.ring.enter(deadline - now);
+            now = meshd_base::clock::now();
+            while let Some((tag, done)) = self.ring.next() {
+                self.handle(now, tag, done);
+            }
+        }
+    }
+}

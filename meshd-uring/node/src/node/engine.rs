@@ -1,0 +1,164 @@
+//! The loop that an embedded node and the daemon both turn.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use mesh_core::Notice;
+use mesh_core::{Event, GroupId, GroupSpec, Incarnation, Instant, JoinError, Loss, MemberSet};
+use meshd_base::memory::Pages;
+use meshd_base::{clock, random};
+
+use super::Config;
+use super::journal::Journal;
+use super::pace::Pace;
+use super::status_file::StatusFile;
+use crate::Key;
+use crate::links::{Core, Links, Tag};
+use crate::ring::Done;
+use crate::secure::Lane;
+use crate::timeline::Timelines;
+
+const RESTORE_PERIOD: Duration = Duration::from_secs(1);
+
+pub struct Engine {
+    pub links: Links,
+    pub status: Option<StatusFile>,
+    pub journal: Journal,
+    pub pace: Pace,
+    pub timelines: Timelines,
+    /// The clock, as of the last turn.
+    pub now: Instant,
+    /// A peer asked the fleet to stop.
+    pub halted: bool,
+    /// Whether our goodbye asks the fleet to stop.
+    pub halt_fleet: bool,
+    restore_at: Instant,
+}
+
+impl Engine {
+    pub fn start(config: &Config, member: mesh_core::Config) -> Result<Self> {
+        let incarnation = Incarnation(u64::from_le_bytes(random::bytes()).max(1));
+        let now = clock::now();
+        let core = Box::new(Core::new(member, incarnation, now));
+        let timelines = Timelines::new();
+        let create = |dir| StatusFile::create(dir, now, &core, &timelines);
+        let status = config.dir.as_deref().map(create).transpose()?;
+        let key = config.key.clone().unwrap_or_else(Key::generate);
+        Ok(Self {
+            links: Links::new(core, &config.roster, key, config.plain_rounds, config.io)?,
+            status,
+            journal: Journal::new(),
+            pace: Pace::new(config.poll),
+            timelines,
+            now: clock::now(),
+            halted: false,
+            halt_fleet: false,
+            restore_at: now,
+        })
+    }
+
+    pub fn join(&mut self, spec: &GroupSpec<'_>) -> Result<GroupId, JoinError> {
+        let core = &mut self.links.core;
+        let roster_size = core.config().roster_size;
+        let memory = Pages::new(spec.memory_len(roster_size)?).map(Pages::prefer_huge);
+        let timeline = self.timelines.prepare(spec.name, MemberSet::first(roster_size));
+        let (Ok(memory), Ok(timeline)) = (memory, timeline) else { return Err(JoinError::Memory) };
+        // The core's time must not pass ours, or its first round would seem to start in the future.
+        self.now = clock::now();
+        let group = core.join(self.now, spec, memory)?;
+        self.timelines.begin(group, timeline);
+        Ok(group)
+    }
+
+    pub fn leave(&mut self, group: GroupId) {
+        self.links.core.leave(group);
+        self.timelines.end(group);
+    }
+
+    pub fn take_notice(&mut self, group: GroupId) -> Option<Notice> {
+        let notice = self.links.core.poll_notice(group)?;
+        self.timelines.note(self.now, &self.links.core, group, &notice);
+        Some(notice)
+    }
+
+    pub fn update_status(&self) {
+        if let Some(status) = &self.status {
+            status.update(self.now, &self.links.core, &self.timelines);
+        }
+    }
+
+    /// Sends what is due, waits for input until `until` at most, and acts on it and on the time.
+    /// `guest` gets the completions of the caller's own sockets.
+    pub fn turn(&mut self, until: Instant, mut guest: impl FnMut(usize, Done)) {
+        let links = &mut self.links;
+        let more = links.transmit(self.now);
+        let wake_at = until.min(links.core.poll_at()).min(links.maintain_at);
+        let mut patience = Duration::ZERO;
+        if !more && self.pace.may_sleep(self.now) && wake_at > self.now {
+            let (last, now) = (self.now, clock::now());
+            self.timelines.note_stall(now - last, now);
+            (self.now, patience) = (now, wake_at - now);
+        }
+        links.ring.enter(patience);
+
+        let expected_by = self.now + patience;
+        self.now = clock::now();
+        self.timelines.note_stall(self.now - expected_by, self.now);
+        links.excuse_delay(self.now, patience);
+        let (now, completed) = (self.now, links.ring.completed());
+        let idle = completed == 0 && links.core.poll_at() > now && patience.is_zero() && !more;
+        for _ in 0..completed {
+            let Some((tag, done)) = links.ring.next() else { break };
+            match tag {
+                Tag::Guest(number) => guest(number, done),
+                tag => links.handle(now, tag, done),
+            }
+            // Heartbeats alone must not keep an idle member spinning.
+            if matches!(tag, Tag::Link(_, Lane::Round)) && links.core.is_in_round() {
+                self.pace.worked(now);
+            }
+        }
+        if links.core.poll(now) {
+            self.after_poll(now);
+        } else if now >= links.maintain_at {
+            links.maintain(now);
+        } else if idle {
+            self.pace.idle(now);
+        }
+    }
+
+    fn after_poll(&mut self, now: Instant) {
+        let links = &mut self.links;
+        while let Some(event) = links.core.poll_event() {
+            self.journal.record(now, &links.core, event);
+            match event {
+                Event::Halt(_) => self.halted = true,
+                Event::Lost { member, cause: Loss::Goodbye | Loss::Refused, .. } => {
+                    links.streams.abandon(member);
+                }
+                _ => {}
+            }
+        }
+        self.journal.review(now, &links.core);
+        links.follow_core(now);
+        links.streams.expire(now);
+        links.maintain(now);
+        let Some(status) = &mut self.status else { return };
+        status.update(now, &links.core, &self.timelines);
+        if now >= self.restore_at {
+            self.restore_at = now + RESTORE_PERIOD;
+            if let Err(error) = status.restore(now, &links.core, &self.timelines) {
+                links.problems.report(now, None, format!("cannot put the status back: {error:#}"));
+            }
+        }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // After a panic the core's state is in doubt, and the closed port says enough.
+        if !std::thread::panicking() {
+            self.links.say_goodbye(self.halt_fleet);
+        }
+    }
+}
