@@ -29,8 +29,6 @@ mod daemon;
 pub mod decoders;
 #[cfg(feature = "commands")]
 mod feeder;
-#[cfg(all(feature = "commands", test))]
-mod golden;
 #[doc(hidden)]
 pub mod harness;
 #[cfg(feature = "commands")]

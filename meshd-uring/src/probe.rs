@@ -128,7 +128,7 @@ pub(crate) fn main() -> Result<()> {
 /// Both ends are one program, so unlike other samples these may change with it.
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden::{check, message};
+    use golden::{check, message};
 
     check("probe.txt", &[("question", message::<Question>), ("answer", message::<Found>)]);
 }

@@ -42,7 +42,6 @@ pub(crate) enum Request {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden;
     use meshd_client::control::protocol::{JoinRefusal, PortRefusal};
     use meshd_client::control::{Grant, Placement, Presence, Status, Stock};
 

@@ -136,7 +136,6 @@ impl Queue {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden;
     use meshd_client::queue::door;
 
     golden::check(

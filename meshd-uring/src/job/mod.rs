@@ -23,8 +23,6 @@ pub(crate) fn list_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden;
-
     golden::check(
         "jobs.txt",
         &[

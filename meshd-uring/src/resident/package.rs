@@ -218,8 +218,8 @@ mod tests {
 
     #[test]
     fn the_manifest_is_as_released() {
-        let manifest = crate::golden::message::<Manifest>;
-        crate::golden::check("manifest.txt", &[("manifest of a built program", manifest)]);
+        let manifest = golden::message::<Manifest>;
+        golden::check("manifest.txt", &[("manifest of a built program", manifest)]);
     }
 
     #[test]

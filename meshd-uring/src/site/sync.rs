@@ -218,8 +218,6 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden;
-
     golden::check(
         "sync.txt",
         &[(

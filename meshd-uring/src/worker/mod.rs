@@ -206,8 +206,6 @@ impl Errand {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden;
-
     golden::check(
         "workers.txt",
         &[

@@ -247,8 +247,6 @@ impl Rise<'_> {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden;
-
     golden::check(
         "up.txt",
         &[

@@ -147,8 +147,6 @@ fn service_name(group: &str) -> String {
 
 #[test]
 fn the_messages_are_as_released() {
-    use crate::golden;
-
     golden::check(
         "programs.txt",
         &[

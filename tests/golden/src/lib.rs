@@ -4,6 +4,7 @@
 //! indented, the type of each value in them. No Rust name appears there, so types may be renamed
 //! and moved. docs/compatibility.md says how to add a message.
 
+#[cfg(test)]
 mod tests;
 mod tracer;
 
@@ -19,12 +20,12 @@ use tracer::Trace;
 const INDENT: &str = "    ";
 
 /// [`message`], for one type.
-type Check = fn(&str) -> Result<()>;
+pub type Check = fn(&str) -> Result<()>;
 
 /// Checks each section of `file` with the entry of its name. Neither may lack the other.
 #[track_caller]
-pub(crate) fn check(file: &str, messages: &[(&str, Check)]) {
-    let path = format!("{}/../tests/data/golden/messages/{file}", env!("CARGO_MANIFEST_DIR"));
+pub fn check(file: &str, messages: &[(&str, Check)]) {
+    let path = format!("{}/../data/golden/messages/{file}", env!("CARGO_MANIFEST_DIR"));
     let text = format!("\n{}", std::fs::read_to_string(path).unwrap());
     let sections: Vec<_> =
         text.split("\n# ").skip(1).map(|it| it.split_once('\n').unwrap_or((it, ""))).collect();
@@ -42,7 +43,7 @@ pub(crate) fn check(file: &str, messages: &[(&str, Check)]) {
 }
 
 /// A `T` must read every sample of `section`, and write it again with nothing lost or changed.
-pub(crate) fn message<T: Serialize + DeserializeOwned>(section: &str) -> Result<()> {
+pub fn message<T: Serialize + DeserializeOwned>(section: &str) -> Result<()> {
     let (types, samples): (Vec<_>, Vec<_>) =
         section.lines().filter(|line| !line.is_empty()).partition(|line| line.starts_with(INDENT));
     ensure!(!samples.is_empty(), "it has no sample");
