@@ -1,5 +1,5 @@
 //! Builds the programs in kernels/ for the CPU backend, once for each level of vector instructions.
-//! `src/resident/program.rs` names the results, and picks one at run time.
+//! `src/programs/backend/program.rs` names the results, and picks one at run time.
 
 const PROGRAMS: &[&str] = &["beamform", "kmeans", "nbody", "roll_call", "stopwatch"];
 

@@ -5,7 +5,7 @@
 int sched_getcpu(void);
 int sched_yield(void);
 
-// meshd-uring/src/resident/cpu/ mirrors it.
+// meshd-uring/src/programs/backend/cpu/ mirrors it.
 typedef struct mesh_cpu_job {
     const void *team;
     void (*sync)(const void *team);

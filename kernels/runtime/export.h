@@ -1,4 +1,4 @@
-// The one symbol that a host build exports. meshd-uring/src/resident/program.rs mirrors it.
+// The one symbol that a host build exports. meshd-uring/src/programs/backend/program.rs mirrors it.
 
 struct mesh_cpu_job;
 

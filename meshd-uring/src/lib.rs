@@ -20,35 +20,25 @@
 //! ```
 
 #[cfg(feature = "commands")]
-mod channel;
-#[cfg(feature = "commands")]
 mod cli;
 #[cfg(feature = "commands")]
 mod daemon;
-#[cfg(any(feature = "fuzzing", all(feature = "commands", test)))]
-pub mod decoders;
 #[cfg(feature = "commands")]
-mod feeder;
-#[doc(hidden)]
-pub mod harness;
+mod exec;
 #[cfg(feature = "commands")]
-mod inbox;
+mod files;
 #[cfg(feature = "commands")]
-mod job;
+mod helper;
 #[cfg(feature = "commands")]
-mod metrics;
-#[cfg(feature = "commands")]
-mod probe;
+mod jobs;
 #[cfg(feature = "commands")]
 mod process;
 #[cfg(feature = "commands")]
-mod resident;
+mod programs;
+pub mod queue;
 #[cfg(feature = "commands")]
-mod site;
-#[cfg(feature = "commands")]
-mod table;
-#[cfg(feature = "commands")]
-mod worker;
+mod supervise;
+mod testing;
 
 /// Taking part in a group through the daemon on this machine.
 ///
@@ -91,20 +81,6 @@ pub mod port {
     pub use meshd_client::port::{Counts, End, Port, Record, Shape};
 }
 
-/// Taking tasks from this member's work queue, with no process and no system call for each.
-///
-/// ```no_run
-/// let mut worker = meshd_uring::queue::Worker::open(meshd_uring::default_dir(), "upper")?;
-/// while let Ok(task) = worker.reserve(None) {
-///     let output = task.input.to_ascii_uppercase();
-///     worker.complete(0, &output)?;
-/// }
-/// # Ok::<(), meshd_uring::Error>(())
-/// ```
-pub mod queue {
-    pub use meshd_client::queue::{Task, Worker};
-}
-
 /// Reading a member's status block, with no help from its daemon.
 ///
 /// ```no_run
@@ -133,7 +109,11 @@ pub use meshd_node::{Config, Group, Io, Key, Node, Outcome, Poll, Roster};
 pub use cli::{commands, daemon_main, mesh_main};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
-pub use resident::{gpu_check, gpu_check_main};
+pub use programs::backend::{gpu_check, gpu_check_main};
+#[cfg(feature = "fuzzing")]
+pub use testing::decoders;
+#[doc(hidden)]
+pub use testing::harness;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rounds.md")]

@@ -6,7 +6,7 @@
 use Kind::{Address, Rings, Size, U32, U64};
 
 pub(crate) const C_PATH: &str = "kernels/runtime/records.h";
-pub(crate) const RUST_PATH: &str = "meshd-uring/src/resident/records.rs";
+pub(crate) const RUST_PATH: &str = "meshd-uring/src/programs/backend/records.rs";
 const NOTICE: &str = "Generated from xtask/src/records.rs by `cargo xtask ptx`. Do not edit.";
 
 #[derive(Clone, Copy)]

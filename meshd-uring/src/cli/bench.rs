@@ -13,8 +13,8 @@ use meshd_node::Key;
 
 use super::fleet::Target;
 use super::{group_name, period, wrong_call};
-use crate::worker;
-use crate::worker::bench::{Collective, Mode, Report, Start, Task, Timings};
+use crate::helper;
+use crate::helper::bench::{Collective, Mode, Report, Start, Task, Timings};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -130,7 +130,7 @@ fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
     // One at a time, so that two commands never hold some of the members each.
     for member in MemberSet::from_bits(task.members).iter() {
         let stream = daemons.open(member)?;
-        frame::write(&stream, &worker::Task::Bench(task.clone())).map_err(|_| lost(member))?;
+        frame::write(&stream, &helper::Task::Bench(task.clone())).map_err(|_| lost(member))?;
         let Report::Ready { address, fast } = report(member, &stream)? else { bail!(OUT_OF_TURN) };
         start.addresses.push((address, fast));
         workers.push((member, stream));

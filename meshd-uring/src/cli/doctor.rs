@@ -15,10 +15,10 @@ use serde::Serialize;
 use super::daemon::usual_state_dir;
 use super::fleet::Target;
 use super::{print, status};
-use crate::job::shepherd::pmix_version;
-use crate::probe::{Question, Survey};
-use crate::resident::NoGpus;
-use crate::worker::{PATIENCE, Task, read_report};
+use crate::helper::{PATIENCE, Task, read_report};
+use crate::jobs::agent::pmix_version;
+use crate::programs::backend::NoGpus;
+use crate::programs::probe::{Question, Survey};
 
 const LEAST_KERNEL: (u32, u32) = (5, 15);
 /// A rank takes three or four of its shepherd's.

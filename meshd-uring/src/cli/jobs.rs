@@ -11,10 +11,10 @@ use meshd_client::control::{Daemons, each, frame};
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, print, status, wrong_call};
-use crate::job::folder::{Inquiry, Survey};
-use crate::job::record::{RankRecord, Record, Summary};
-use crate::site::Stream;
-use crate::worker::{PATIENCE, Task, read_long, read_report};
+use crate::exec::Stream;
+use crate::helper::{PATIENCE, Task, read_long, read_report};
+use crate::jobs::folder::{Inquiry, Survey};
+use crate::jobs::record::{RankRecord, Record, Summary};
 
 fn inquire(daemons: &Daemons, member: MemberId, inquiry: Inquiry) -> Result<UnixStream> {
     let stream = daemons.open(member)?;

@@ -21,10 +21,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::daemon::usual_state_dir;
 use super::daemon::{BackendChoice, IoChoice, PollChoice, QuorumChoice, dead_time, socket_address};
 use super::{note, shares};
-use crate::job::folder::Folder;
-use crate::probe::{Question, Survey};
+use crate::jobs::folder::Folder;
 use crate::process;
-use crate::resident::{self, Backend};
+use crate::programs::backend::{self, Backend};
+use crate::programs::probe::{Question, Survey};
 
 /// Of the directory that holds a private fleet's.
 const PRIVATE_PREFIX: &str = "mesh-local-";
@@ -203,7 +203,7 @@ impl Members {
         let survey = Survey::take(Question { only: None, must_be_free }, Duration::ZERO)?;
         let gpus: Vec<_> =
             survey.gpus().unwrap_or_default().iter().map(|gpu| gpu.ordinal).collect();
-        let (backend, cores) = (settings.backend.into(), resident::probe(Backend::Cpu, 0)?.sms);
+        let (backend, cores) = (settings.backend.into(), backend::probe(Backend::Cpu, 0)?.sms);
         let usable = survey.usable(backend)?;
         if backend == Some(Backend::Cuda) && daemons.len() > usable.len() {
             note(

@@ -4,17 +4,17 @@ mod bench;
 pub(crate) mod daemon;
 mod doctor;
 mod events;
+mod exec_flags;
 mod fleet;
 mod jobs;
 mod local;
 mod mesh;
 mod port;
-mod program;
+pub(crate) mod program;
 mod queue;
 mod run;
 mod shares;
-mod site;
-mod status;
+pub(crate) mod status;
 mod top;
 mod trace;
 mod up;
@@ -31,7 +31,9 @@ use mesh_core::limits::MAX_PERIOD;
 use meshd_base::user_text::printable;
 use nix::sys::signal::{SigSet, Signal, raise};
 
-use crate::{feeder, probe, process, worker};
+use crate::programs::probe;
+use crate::queue::server;
+use crate::{helper, process};
 
 /// The `main` of `mesh`.
 pub fn mesh_main() -> ExitCode {
@@ -53,7 +55,7 @@ pub fn commands() -> [clap::Command; 2] {
 #[error("{0}")]
 struct WrongCall(String);
 
-fn wrong_call(cause: impl std::fmt::Display) -> anyhow::Error {
+pub(crate) fn wrong_call(cause: impl std::fmt::Display) -> anyhow::Error {
     WrongCall(format!("{cause:#}")).into()
 }
 
@@ -70,10 +72,10 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     let part = process::assume_part();
     let main = match part {
         Some(process::DAEMON) => daemon::main,
-        Some(process::WORKER) => worker::main,
-        Some(process::RUNNER) => worker::program::runner_main,
-        Some(process::FEEDER) => feeder::main,
-        Some(process::METRICS) => crate::metrics::main,
+        Some(process::WORKER) => helper::main,
+        Some(process::RUNNER) => crate::programs::runner_main,
+        Some(process::FEEDER) => server::main,
+        Some(process::METRICS) => crate::helper::metrics::main,
         Some(process::PROBE) => probe::main,
         _ => usual,
     };
@@ -105,7 +107,7 @@ fn print(text: &str) -> Result<()> {
 }
 
 /// One line on standard error.
-fn note(line: &str) {
+pub(crate) fn note(line: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(line));
 }
 

@@ -15,12 +15,12 @@ use mesh_core::limits::{MAX_APPS, MAX_RANKS};
 use meshd_base::hosts;
 use meshd_client::control::{Daemons, Status};
 
+use super::exec_flags::{self, Assignment, Site};
 use super::fleet::Target;
-use super::site::{self, Assignment, Site};
 use super::{complaint, end_with, jobs, print, wrong_call};
-use crate::job::folder::Folder;
-use crate::job::launcher::{Launcher, Spec, Wish};
-use crate::site::{AttributeList, Stream, family};
+use crate::exec::{AttributeList, Stream, process_tree};
+use crate::jobs::coordinator::{Launcher, Spec, Wish};
+use crate::jobs::folder::Folder;
 
 #[derive(clap::Args)]
 #[command(override_usage = "mesh run [OPTIONS] COMMAND... [: -n RANKS COMMAND...]...")]
@@ -61,13 +61,13 @@ pub(super) struct Arguments {
     #[arg(long)]
     name: Option<String>,
     /// End the job once it has run this long, or waited this long to start
-    #[arg(long, value_name = "TIME", value_parser = site::time)]
+    #[arg(long, value_name = "TIME", value_parser = exec_flags::time)]
     timeout: Option<Duration>,
     /// How long the ranks have between a signal that ends the job and SIGKILL
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = site::time)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = exec_flags::time)]
     kill_after: Duration,
     /// How long after the first rank the last may call MPI_Init
-    #[arg(long, value_name = "TIME", default_value = "5min", value_parser = site::time)]
+    #[arg(long, value_name = "TIME", default_value = "5min", value_parser = exec_flags::time)]
     init_timeout: Duration,
     /// After a failure, start again this many times on the members that are up
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -97,7 +97,7 @@ struct Further {
     #[arg(short = 'n', long = "np", value_parser = value_parser!(u32).range(1..))]
     ranks: u32,
     /// A variable for these ranks only
-    #[arg(short = 'x', value_parser = site::assignment())]
+    #[arg(short = 'x', value_parser = exec_flags::assignment())]
     variables: Vec<Assignment>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
@@ -165,7 +165,7 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
     };
     let (output, errors, (mut started, starter)) =
         (log(Stream::Out)?, log(Stream::Err)?, std::io::pipe()?);
-    if family::fork()?.is_none() {
+    if process_tree::fork()?.is_none() {
         rustix::process::setsid()?;
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         rustix::stdio::dup2_stdout(output)?;
@@ -207,7 +207,7 @@ impl Arguments {
         let sync = self.site.describe(&mut attributes)?;
         self.describe(first, &mut attributes);
         for (index, app) in (1..).zip(&further) {
-            site::assign(&app.variables, Owner::App(index), &mut attributes)?;
+            exec_flags::assign(&app.variables, Owner::App(index), &mut attributes)?;
         }
         for (index, command) in
             (0..).zip([first].into_iter().chain(further.iter().map(|app| &*app.command)))

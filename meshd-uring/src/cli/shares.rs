@@ -1,6 +1,6 @@
 //! Dividing one machine's GPUs, SMs and cores among the members that run on it.
 
-use crate::resident::{Backend, Device};
+use crate::programs::backend::{Backend, Device};
 
 /// Where a member's programs run.
 #[derive(Debug, PartialEq, Eq)]

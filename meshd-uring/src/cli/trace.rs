@@ -12,8 +12,8 @@ use meshd_node::timeline::trace::Trace;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, status};
-use crate::table;
-use crate::worker::{self, read_report};
+use crate::helper::{self, read_report};
+use crate::programs::table;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -72,7 +72,7 @@ pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Re
 fn fetch(daemons: &Daemons, member: MemberId, prefix: &str) -> Result<Vec<Recording>> {
     let (stream, mut recordings) = (daemons.open(member)?, Vec::new());
     stream.set_read_timeout(Some(PATIENCE))?;
-    frame::write(&stream, &worker::Task::Trace(prefix.into()))?;
+    frame::write(&stream, &helper::Task::Trace(prefix.into()))?;
     while let Some(head) = read_report::<Option<Recording>>(&stream)? {
         recordings.push(head.read_rows(&stream)?);
     }

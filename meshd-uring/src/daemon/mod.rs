@@ -5,6 +5,7 @@ mod backlog;
 mod clients;
 mod control_socket;
 pub(crate) mod events;
+mod helpers;
 mod leases;
 mod ports;
 pub(crate) mod protocol;
@@ -14,7 +15,6 @@ mod services;
 mod slots;
 mod status;
 mod systemd;
-mod workers;
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -35,10 +35,10 @@ use crate::process;
 use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
+use helpers::Workers;
 use leases::Leases;
 use services::Retired;
 use slots::Slots;
-use workers::Workers;
 
 /// Guests in the ring. Clients have the numbers below these.
 const SIGNALS: usize = usize::MAX;
@@ -98,7 +98,7 @@ impl Daemon {
         }
         let watched = ring.add(signals.as_fd().try_clone_to_owned()?, Tag::Guest(SIGNALS))?;
         ring.watch(&watched);
-        let has_queue = resources.state_dir.join(crate::feeder::DATABASE).exists();
+        let has_queue = resources.state_dir.join(crate::queue::store::FILE).exists();
         let mut this = Self {
             control: ControlSocket::bind(&mut engine).with_context(|| {
                 format!("cannot make a socket in {dir:?}; choose another --dir")

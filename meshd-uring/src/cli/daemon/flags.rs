@@ -12,7 +12,7 @@ use mesh_core::Quorum;
 use meshd_node::node::check_dead_time;
 use meshd_node::{Io, Poll};
 
-use crate::resident::Backend;
+use crate::programs::backend::Backend;
 
 /// One member of a mesh fleet. It stays in the foreground
 #[derive(Parser)]

@@ -22,9 +22,9 @@ use rustix::process::{Pid, Signal};
 
 use super::{local, wrong_call};
 use crate::daemon::{Daemon, Resources};
-use crate::probe::{DRIVER_START, Question, Survey};
 use crate::process;
-use crate::resident::{self, Backend, Device, Placement};
+use crate::programs::backend::{self, Backend, Device, Placement};
+use crate::programs::probe::{DRIVER_START, Question, Survey};
 pub(super) use flags::{BackendChoice, Flags, IoChoice, PollChoice, QuorumChoice};
 pub(super) use flags::{dead_time, socket_address};
 
@@ -45,7 +45,7 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let mut member = config.for_core().map_err(wrong_call)?;
     let host = config.roster.host(member.id);
 
-    let cpu = resident::probe(Backend::Cpu, 0)?;
+    let cpu = backend::probe(Backend::Cpu, 0)?;
     let (cores, survey) = (cpu.sms.clone(), survey(flags)?);
     let device = survey.usable(flags.backend.into())?.pop().map_or(cpu, |(_, gpu)| gpu);
     let gpus = gpus(flags, survey.gpus().unwrap_or_default().into())?;

@@ -8,9 +8,9 @@ use meshd_base::user_text::{printable, ranges};
 use serde_json::{Value, json};
 
 use super::progress::stuck_for;
-use super::roll::{Program, Roll};
 use crate::cli::{self, status};
-use crate::worker::program::{Phase, Summary};
+use crate::programs::agent::visits::{Phase, Summary};
+use crate::programs::coordinator::survey::{Program, Roll};
 
 pub(super) fn print(roll: &Roll, as_json: bool) -> Result<()> {
     if as_json {

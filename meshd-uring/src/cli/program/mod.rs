@@ -1,11 +1,7 @@
 //! `mesh program`: its arguments, and the commands that bring code to the fleet.
 
-mod change;
-mod compile;
 mod list;
-mod progress;
-mod roll;
-mod supervisor;
+pub(crate) mod progress;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -17,12 +13,12 @@ use meshd_client::port::Spec;
 
 use super::fleet::{Fleet, Target};
 use super::{group_name, note, period, status, wrong_call};
-use crate::resident::{self, MAX_PORTS, Package};
-use crate::table::{self, Table};
-use crate::worker::program::{Brief, Change, Recipe, Shape};
-use compile::{Flags, Platforms, Source};
-use roll::Roll;
-use supervisor::Goal;
+use crate::programs::backend::{self, MAX_PORTS, Package};
+use crate::programs::compile::{self, Flags, Platforms, Source};
+use crate::programs::coordinator::survey::Roll;
+use crate::programs::coordinator::{self, Goal};
+use crate::programs::table::{self, Table};
+use crate::programs::{Brief, Change, Recipe, Shape};
 
 /// It leaves room in a group's name for what makes that unique.
 const MAX_NAME: usize = 48;
@@ -192,15 +188,22 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
             output.write(&outcome.output)
         }
         Command::Set { name, settings } => {
-            change::make(&lasting()?, &name, &Change::Set(settings), None)
+            coordinator::change::make(&lasting()?, &name, &Change::Set(settings), None)
         }
         Command::Upgrade { name, code } => {
             let (source, daemons) = (Source::find(&code.program)?, lasting()?);
             Roll::call(&daemons)?.find(&name)?;
             let package = source.package(&code.flags, &Platforms::of(&daemons.status()?))?;
-            change::make(&daemons, &name, &Change::Upgrade(code.settings), Some(&package))
+            coordinator::change::make(
+                &daemons,
+                &name,
+                &Change::Upgrade(code.settings),
+                Some(&package),
+            )
         }
-        Command::Rollback { name } => change::make(&lasting()?, &name, &Change::Rollback, None),
+        Command::Rollback { name } => {
+            coordinator::change::make(&lasting()?, &name, &Change::Rollback, None)
+        }
         Command::Stop { name } => Roll::call(&lasting()?)?.find(&name)?.stop(),
         Command::Build { file, flags, host_arch, output } => {
             build(&file, &flags, host_arch, output)
@@ -228,7 +231,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     if let Source::Built(package) = &source
         && package.is_built_in()
     {
-        resident::plan(package, input.view(), &ports, &settings.clone().into())
+        backend::plan(package, input.view(), &ports, &settings.clone().into())
             .map_err(wrong_call)?;
     }
 
@@ -248,7 +251,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
         step_limit,
         lasting: None,
     };
-    let output = supervisor::run(&fleet.daemons, goal, supervisor::Job { brief, recipe, input })?;
+    let output = coordinator::run(&fleet.daemons, goal, coordinator::Job { brief, recipe, input })?;
     Ok((fleet, output))
 }
 
@@ -285,8 +288,8 @@ fn build(file: &Path, flags: &Flags, hosts: Vec<String>, output: Option<PathBuf>
     table::write_file(&output, |file| Ok(package.write(file)?))?;
 
     let gpus = package.builds.iter().filter_map(|(target, _)| match target {
-        resident::Target::Ptx(arch) => Some(format!("sm_{arch}")),
-        resident::Target::Host { .. } | resident::Target::Cubin(_) => None,
+        backend::Target::Ptx(arch) => Some(format!("sm_{arch}")),
+        backend::Target::Host { .. } | backend::Target::Cubin(_) => None,
     });
     let built = platforms.hosts.iter().cloned().chain(gpus).collect::<Vec<_>>().join(", ");
     let lack = if platforms.cuda { "" } else { ", and for no GPU: there is no nvcc on the PATH" };

@@ -7,11 +7,11 @@ use indicatif::ProgressBar;
 use crate::cli::note;
 
 /// Says so of a step that has taken long enough to be worth a mention.
-pub(super) fn stuck_for(busy: Duration) -> Option<String> {
+pub(crate) fn stuck_for(busy: Duration) -> Option<String> {
     (busy.as_secs() >= 2).then(|| format!("in one step for {} s", busy.as_secs()))
 }
 
-pub(super) struct Progress {
+pub(crate) struct Progress {
     program: String,
     line: ProgressBar,
     began: Instant,
@@ -20,16 +20,16 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new(program: &str) -> Self {
+    pub(crate) fn new(program: &str) -> Self {
         let (line, now) = (ProgressBar::new_spinner(), Instant::now());
         Self { program: program.into(), line, began: now, logged_at: now, logged: String::new() }
     }
 
-    pub(super) fn say(&self, news: &str) {
+    pub(crate) fn say(&self, news: &str) {
         self.line.suspend(|| note(&format!("{}: {news}", self.program)));
     }
 
-    pub(super) fn show(&mut self, state: String) {
+    pub(crate) fn show(&mut self, state: String) {
         self.line.set_message(format!("{}: {state}", self.program));
         let due = self.logged_at.elapsed() >= Duration::from_secs(1) && state != self.logged;
         if self.line.is_hidden() && due {
@@ -38,7 +38,7 @@ impl Progress {
         }
     }
 
-    pub(super) fn finish(&self, steps: u64) {
+    pub(crate) fn finish(&self, steps: u64) {
         self.say(&format!(
             "done after {steps} steps, in {:.3} s",
             self.began.elapsed().as_secs_f64()

@@ -9,7 +9,7 @@ use meshd_client::control::Daemons;
 
 use super::{Visit, app_name, home};
 use crate::cli::{print, status, wrong_call};
-use crate::feeder::asks::{AppView, Ask, NewVersion};
+use crate::queue::requests::{AppView, Ask, NewVersion};
 
 /// Bytes in a version's command.
 const MAX_COMMAND: usize = 32 << 10;

@@ -8,8 +8,8 @@ use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::{NO_STDOUT, note, print, status};
-use crate::feeder::asks::{Ask, BatchView, TaskView};
-use crate::worker::PATIENCE;
+use crate::helper::PATIENCE;
+use crate::queue::requests::{Ask, BatchView, TaskView};
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
     let status = daemons.status()?;

@@ -20,9 +20,9 @@ use serde::de::DeserializeOwned;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note};
-use crate::feeder::asks::{Ask, Piece};
-use crate::site::{Pen, Stream};
-use crate::worker::{Task, read_report};
+use crate::exec::{Pen, Stream};
+use crate::helper::{Task, read_report};
+use crate::queue::requests::{Ask, Piece};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

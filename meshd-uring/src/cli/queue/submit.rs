@@ -15,13 +15,13 @@ use meshd_client::control::{Daemons, frame};
 
 use super::tasks::{self, Array};
 use super::{Visit, app_name, home, wait};
+use crate::cli::exec_flags::{self, Site};
 use crate::cli::fleet::Target;
-use crate::cli::site::{self, Site};
 use crate::cli::{note, print, wrong_call};
-use crate::feeder::asks::{Ask, BatchView};
-use crate::feeder::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
-use crate::site::AttributeList;
-use crate::site::sync::Listing;
+use crate::exec::AttributeList;
+use crate::files::sync::Listing;
+use crate::queue::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
+use crate::queue::requests::{Ask, BatchView};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
@@ -44,7 +44,7 @@ pub(in crate::cli) struct Arguments {
     #[arg(long, value_name = "TIME", value_parser = deadline)]
     deadline: Option<Duration>,
     /// How long a task is expected to take. Long ones lean to fast members [default: the mean so far]
-    #[arg(long, value_name = "TIME", value_parser = site::time)]
+    #[arg(long, value_name = "TIME", value_parser = exec_flags::time)]
     estimate: Option<Duration>,
     /// How often a failed task runs again [default: 0, and 2 past the deadline]
     #[arg(long, value_name = "N")]
@@ -66,7 +66,7 @@ pub(in crate::cli) struct Arguments {
 }
 
 fn deadline(text: &str) -> Result<Duration> {
-    Some(site::time(text)?).filter(|time| !time.is_zero()).context("choose more than 0")
+    Some(exec_flags::time(text)?).filter(|time| !time.is_zero()).context("choose more than 0")
 }
 
 pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::feeder::recipe::{MAX_TASK_LINE, Run};
+use crate::queue::recipe::{MAX_TASK_LINE, Run};
 
 /// Lines go to the feeder in blocks of about this.
 const BLOCK: usize = 1 << 20;

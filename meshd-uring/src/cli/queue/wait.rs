@@ -9,8 +9,8 @@ use meshd_client::control::Daemons;
 
 use super::{BatchId, Unreachable, Visit};
 use crate::cli::note;
-use crate::feeder::asks::{Ask, BatchView, TaskView};
-use crate::site::{LastWords, Stream};
+use crate::exec::{LastWords, Stream};
+use crate::queue::requests::{Ask, BatchView, TaskView};
 
 /// Between two lines of progress, where there is no terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(5);

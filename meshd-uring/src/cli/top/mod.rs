@@ -16,8 +16,8 @@ use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use super::fleet::Target;
 use crate::daemon::events::Event;
 use crate::daemon::protocol::ListEvents;
-use crate::worker::glance::{Glance, PERIOD};
-use crate::worker::{Task, read_report};
+use crate::helper::glance::{Glance, PERIOD};
+use crate::helper::{Task, read_report};
 use views::View;
 
 const REDRAW: Duration = Duration::from_millis(200);

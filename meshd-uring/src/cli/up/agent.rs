@@ -20,9 +20,9 @@ use super::losses::Losses;
 use super::plan::{HOSTFILE, KEY, Plan, Record, Terms};
 use super::shell::MARK;
 use crate::cli::daemon::{own_state_name, rehearse, usual_state_dir};
+use crate::helper::glance::Glance;
+use crate::helper::{PATIENCE, Task, read_report};
 use crate::process;
-use crate::worker::glance::Glance;
-use crate::worker::{PATIENCE, Task, read_report};
 
 const START: Duration = Duration::from_secs(60);
 const VIEW: Duration = Duration::from_secs(15);

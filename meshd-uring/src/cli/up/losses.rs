@@ -8,7 +8,7 @@ use meshd_client::control::{MemberStatus, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::cli::note;
-use crate::worker::glance::{Glance, Program};
+use crate::helper::glance::{Glance, Program};
 
 /// On one member.
 #[derive(Clone, Serialize, Deserialize)]

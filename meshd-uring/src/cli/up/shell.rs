@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::channel::{self, readable};
+use crate::supervise::channel::{self, readable};
 
 /// Starts the line that is the answer. Login scripts may print others.
 pub(super) const MARK: &str = "mesh-answer ";

@@ -1,0 +1,4 @@
+//! Bringing users' files to the members.
+
+mod beneath;
+pub(crate) mod sync;

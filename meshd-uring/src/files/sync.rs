@@ -1,0 +1,228 @@
+//! Copying a directory to a member: only what changed, and nothing that `.gitignore` names.
+//!
+//! The copy lives in the member's state directory, so no file of the user's is ever replaced.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use meshd_client::control::frame;
+use serde::{Deserialize, Serialize};
+
+use super::beneath::Beneath;
+use crate::helper::{Task, read_report};
+
+/// Files, links and directories in one copy.
+const MAX_SYNC_FILES: usize = 1_000_000;
+const FILES: &str = "files";
+
+/// Where a member keeps the copy of that name.
+pub(crate) fn place(state_dir: &Path, name: &str) -> PathBuf {
+    state_dir.join("sync").join(name)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Kind {
+    Directory,
+    Link(OsString),
+    File { len: u64, modified: SystemTime, mode: u32 },
+}
+
+impl Kind {
+    /// `None` for a socket, a device or a pipe.
+    fn of(path: &Path) -> io::Result<Option<Self>> {
+        let it = fs::symlink_metadata(path)?;
+        Ok(match it.file_type() {
+            kind if kind.is_dir() => Some(Self::Directory),
+            kind if kind.is_symlink() => Some(Self::Link(fs::read_link(path)?.into())),
+            kind if kind.is_file() => Some(Self::File {
+                len: it.len(),
+                modified: it.modified()?,
+                mode: it.mode() & 0o777,
+            }),
+            _ => None,
+        })
+    }
+}
+
+/// A directory as it was at one moment. Parents come before what they hold.
+pub(crate) struct Listing {
+    root: PathBuf,
+    entries: Vec<(OsString, Kind)>,
+}
+
+impl Listing {
+    /// What `.gitignore` files leave of `root`, in a repository or not.
+    pub(crate) fn of(root: &Path) -> Result<Self> {
+        let mut walk = ignore::WalkBuilder::new(root);
+        let in_repository = root.ancestors().any(|place| place.join(".git").exists());
+        walk.hidden(false).ignore(false).git_global(false).require_git(in_repository);
+        walk.parents(in_repository).filter_entry(|entry| entry.file_name() != ".git");
+        Self::walk(root, &walk)
+    }
+
+    fn walk(root: &Path, walk: &ignore::WalkBuilder) -> Result<Self> {
+        let mut entries = Vec::new();
+        for entry in walk.build().skip(1) {
+            let path = entry.context("cannot list what to copy; put it in .gitignore")?.into_path();
+            entries.extend(
+                Kind::of(&path)?
+                    .zip(path.strip_prefix(root).ok())
+                    .map(|(kind, path)| (path.into(), kind)),
+            );
+            ensure!(
+                entries.len() <= MAX_SYNC_FILES,
+                "{root:?} has over {MAX_SYNC_FILES} files (MAX_SYNC_FILES); put some in .gitignore"
+            );
+        }
+        Ok(Self { root: root.into(), entries })
+    }
+
+    /// All of a copy that [`receive`] made there.
+    pub(crate) fn of_copy(place: &Path) -> Result<Self> {
+        let root = place.join(FILES);
+        Self::walk(&root, ignore::WalkBuilder::new(&root).standard_filters(false))
+    }
+
+    /// The same for every run from this directory of this machine.
+    pub(crate) fn copy_name(&self) -> String {
+        let source =
+            [meshd_base::hosts::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
+        hex::encode(&ring::digest::digest(&ring::digest::SHA256, &source).as_ref()[..8])
+    }
+
+    /// Brings the copy called `name` up to date, through a new worker. Returns where it is.
+    pub(crate) fn send(&self, name: &str, worker: &UnixStream) -> Result<OsString> {
+        let mut to = BufWriter::new(worker);
+        let sent = (|| -> Result<()> {
+            frame::write(&mut to, &Task::Sync(name.into()))?;
+            write_entries(&mut to, &self.entries)?;
+            // A bit for each entry.
+            let mut wanted = vec![0u8; self.entries.len().div_ceil(8)];
+            read_report::<()>(worker)?;
+            (&mut &*worker).read_exact(&mut wanted)?;
+            for (index, (path, kind)) in self.entries.iter().enumerate() {
+                if let (Kind::File { len, .. }, 1) = (kind, wanted[index / 8] >> (index % 8) & 1) {
+                    let path = self.root.join(path);
+                    let file =
+                        File::open(&path).with_context(|| format!("cannot read {path:?}"))?;
+                    let copied = io::copy(&mut file.take(*len), &mut to)?;
+                    ensure!(copied == *len, "{path:?} changed while it was copied; run it again");
+                }
+            }
+            Ok(to.flush()?)
+        })();
+        let is_hang_up = |error: &anyhow::Error| {
+            error
+                .downcast_ref()
+                .is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe)
+        };
+        match sent {
+            Err(error) if !is_hang_up(&error) => Err(error),
+            // A worker that hung up has said why.
+            _ => read_report(worker),
+        }
+    }
+}
+
+/// Entries, and then none.
+fn read_entries(mut from: impl Read) -> io::Result<Vec<(OsString, Kind)>> {
+    std::iter::from_fn(|| frame::read(&mut from).transpose()).collect()
+}
+
+fn write_entries(mut to: impl Write, entries: &[(OsString, Kind)]) -> io::Result<()> {
+    entries.iter().map(Some).chain([None]).try_for_each(|entry| frame::write(&mut to, &entry))?;
+    to.flush()
+}
+
+/// The worker's side. `place` holds the copy, and the list of what was last sent. Only a change at
+/// the source changes the copy, so what the user's programs wrote there stays. The exception is a
+/// link in the place of a directory, through which we would write and remove outside the copy.
+pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
+    let mut from = BufReader::new(stream);
+    let entries = read_entries(&mut from)?;
+    let (copy, list, part) = (place.join(FILES), place.join("list"), place.join("part"));
+    meshd_base::run_dir::make_private(place)?;
+    let lock = File::create(place.join("lock"))?;
+    lock.lock()?;
+    if copy.is_symlink() {
+        fs::remove_file(&copy)?;
+    }
+    meshd_base::run_dir::make_private(&copy)?;
+    let mut inside = Beneath::open(&copy).with_context(|| format!("cannot open {copy:?}"))?;
+
+    let before =
+        File::open(&list).and_then(|list| read_entries(BufReader::new(list))).unwrap_or_default();
+    let paths: HashSet<_> = entries.iter().map(|(path, _)| path).collect();
+    for (gone, _) in before.iter().rev().filter(|(path, _)| !paths.contains(path)) {
+        if let Ok(gone) = inside.reach(gone.as_ref()) {
+            let _ = fs::remove_file(&gone).or_else(|_| fs::remove_dir(&gone));
+        }
+    }
+    let before: HashMap<_, _> = before.into_iter().collect();
+
+    let (mut wanted, mut files) = (vec![0u8; entries.len().div_ceil(8)], Vec::new());
+    for (index, (name, kind)) in entries.iter().enumerate() {
+        let cannot_make = || format!("cannot make {:?}", copy.join(name));
+        let path = inside.reach(name.as_ref()).with_context(cannot_make)?;
+        let there = Kind::of(&path).ok().flatten();
+        let is_diverted = matches!((&there, kind), (Some(Kind::Link(_)), Kind::Directory));
+        let is_kept = before.get(name) == Some(kind) && !is_diverted;
+        if there.as_ref().is_some_and(|there| is_kept || there == kind) {
+            continue;
+        }
+        let made = match (there, kind) {
+            (Some(Kind::Directory), _) => fs::remove_dir_all(&path),
+            (None, _) | (_, Kind::File { .. }) => Ok(()),
+            _ => fs::remove_file(&path),
+        };
+        let made = made.and_then(|()| match kind {
+            Kind::Directory => fs::create_dir(&path),
+            Kind::Link(target) => std::os::unix::fs::symlink(target, &path),
+            &Kind::File { len, modified, mode } => {
+                wanted[index / 8] |= 1 << (index % 8);
+                files.push((name, len, modified, mode));
+                Ok(())
+            }
+        });
+        made.with_context(cannot_make)?;
+    }
+    frame::write(stream, &Ok::<_, ()>(()))?;
+    (&mut &*stream).write_all(&wanted)?;
+
+    for (name, len, modified, mode) in files {
+        // By a rename, since a running job may have the old one open.
+        let mut write = || -> io::Result<()> {
+            let _ = fs::remove_file(&part);
+            let mut file = File::create(&part)?;
+            if io::copy(&mut from.by_ref().take(len), &mut file)? < len {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            file.set_permissions(Permissions::from_mode(mode))?;
+            file.set_modified(modified)?;
+            fs::rename(&part, inside.reach(name.as_ref())?)
+        };
+        write().with_context(|| format!("cannot write {:?}", copy.join(name)))?;
+    }
+    write_entries(BufWriter::new(File::create(&part)?), &entries)?;
+    fs::rename(part, list)?;
+    Ok(copy.into())
+}
+
+#[test]
+fn the_messages_are_as_released() {
+    golden::check(
+        "sync.txt",
+        &[(
+            "entry, also stored in the list of a copy",
+            golden::message::<Option<(OsString, Kind)>>,
+        )],
+    );
+}

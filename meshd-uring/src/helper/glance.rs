@@ -1,0 +1,76 @@
+//! What goes on at one member, for `mesh top`, `mesh up` and the metrics.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use meshd_client::control::Daemon;
+use serde::{Deserialize, Serialize};
+
+use crate::jobs::folder;
+use crate::jobs::record::Summary;
+use crate::programs::agent::visits::Phase;
+use crate::queue::requests::BatchView;
+use crate::queue::server;
+use crate::{exec, programs};
+
+pub(crate) const PERIOD: Duration = Duration::from_secs(1);
+/// Of jobs, and of batches. A message has to hold them.
+const MOST: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Glance {
+    /// For each member.
+    pub waits_us: Vec<f32>,
+    pub slots: u32,
+    pub ranks: u32,
+    pub tasks: u32,
+    pub is_drained: bool,
+    pub programs: Vec<Program>,
+    /// Those that were launched here and have not ended, and likewise those of its queue.
+    pub jobs: Vec<Summary>,
+    pub batches: Vec<BatchView>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub name: String,
+    pub group: String,
+    /// It has the state, and is in the rounds.
+    pub takes_part: bool,
+    pub is_done: bool,
+    pub round: u64,
+    pub rate: f64,
+}
+
+impl Glance {
+    pub(crate) fn take(daemon: &Daemon) -> Result<Self> {
+        let (status, stock) = (daemon.status()?, daemon.stock()?);
+        let program = |it: programs::agent::visits::Summary| Program {
+            takes_part: it.phase == Phase::Running && it.round > 0,
+            is_done: it.phase == Phase::Done,
+            name: it.name,
+            group: it.group,
+            round: it.round,
+            rate: it.rate,
+        };
+        Ok(Self {
+            waits_us: status.members.iter().map(|member| member.wait_us).collect(),
+            is_drained: exec::drain_mark(&stock).exists(),
+            programs: programs::survey(daemon)?.into_iter().map(program).collect(),
+            jobs: folder::living(daemon, &stock),
+            batches: server::open_batches(daemon).unwrap_or_default(),
+            slots: stock.slots,
+            ranks: stock.ranks,
+            tasks: stock.tasks,
+        })
+    }
+
+    /// Small enough for a message.
+    pub(super) fn abridge(mut self) -> Self {
+        self.jobs.truncate(MOST);
+        self.batches.truncate(MOST);
+        self.jobs.iter_mut().for_each(|job| job.command.clear());
+        self.batches.iter_mut().for_each(|batch| batch.command.clear());
+        self
+    }
+}

@@ -1,0 +1,125 @@
+//! A job's worker on one member. It offers what the member has, holds what the job takes of that,
+//! and then forks into the two processes that stand over the ranks.
+
+mod input;
+mod network;
+mod pmi1;
+mod pmix;
+mod ranks;
+mod running;
+mod variables;
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use mesh_core::job::{Attributes, NodeId};
+use meshd_client::control::protocol::{Claim, Reserve};
+use meshd_client::control::{Daemon, Grant, Holder, Stock};
+
+use super::Namespace;
+use super::protocol::{Launch, Offer, Order, Report, Seat};
+use crate::exec::process_tree::Family;
+use crate::exec::{self, Scratch};
+use crate::supervise::channel::{Channel, End};
+pub(crate) use pmix::version as pmix_version;
+pub(super) use pmix::{ERR_NOT_FOUND, ERR_TIMEOUT};
+use running::Flock;
+
+/// All that is settled before the first rank starts.
+struct Charge<'a> {
+    launch: Launch,
+    attributes: Attributes<'a>,
+    namespace: Namespace,
+    node: NodeId,
+    stock: Stock,
+    grant: Grant,
+    /// The one that leads to the other nodes.
+    interface: String,
+    daemon_dir: PathBuf,
+    temporary: PathBuf,
+    shared_memory: PathBuf,
+}
+
+/// Lent for as long as any process has the socket, unless it is shut down.
+struct Reservation {
+    grant: Grant,
+    interface: String,
+    lease: UnixStream,
+}
+
+pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
+    let mut channel = Channel::new(stream, End::Worker, grace);
+    if let Err(error) = negotiate(daemon, &mut channel) {
+        channel.conclude(&Report::Failed(format!("{error:#}")));
+    }
+}
+
+fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
+    let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Reservation>, None);
+    loop {
+        match channel.await_next()? {
+            (Order::Offer, _) => {
+                reserved = None;
+                stock = daemon.stock()?;
+                let is_drained = exec::drain_mark(&stock).exists();
+                let offer = Offer {
+                    fast_peers: network::fast_peers(&stock),
+                    is_drained,
+                    stock: stock.clone(),
+                };
+                channel.send(&Report::Offer(offer.into()));
+            }
+            (Order::Claim(true), _) if claim.is_some() => {}
+            (Order::Claim(claims), _) => {
+                claim = claims.then(|| daemon.hold(&Claim(Holder::Job))).transpose()?
+            }
+            (Order::Reserve { demand, peer }, _) => {
+                let (address, interface) = network::toward(peer.as_deref())?;
+                let port = network::free_port(address)?;
+                let (grant, lease) = daemon.hold(&Reserve(demand))?;
+                reserved = grant.map(|grant| Reservation { grant, interface, lease });
+                let seat =
+                    reserved.as_ref().map(|it| Seat { grant: it.grant.clone(), address, port });
+                channel.send(&Report::Reserved(seat));
+            }
+            (Order::Suspend(is_suspended), _) => channel.excuse(is_suspended),
+            (Order::Launch(launch), attributes) => {
+                drop(claim);
+                let reserved = reserved.context("nothing is reserved")?;
+                return stand_over(daemon, channel, stock, reserved, *launch, &attributes);
+            }
+            _ => bail!("it was told to go on before the launch"),
+        }
+    }
+}
+
+fn stand_over(
+    daemon: &Daemon,
+    channel: &mut Channel,
+    stock: Stock,
+    Reservation { grant, interface, lease }: Reservation,
+    launch: Launch,
+    attributes: &[u8],
+) -> Result<()> {
+    let namespace = launch.namespace()?;
+    let here = namespace.nodes().iter().find(|node| node.member.index() == stock.member);
+    let node = here.context("the job has no rank here")?.id;
+    let scratch = Scratch::new(&namespace.job().to_string())?;
+    let charge = Charge {
+        attributes: Attributes::parse(attributes).ok().context("its attributes are malformed")?,
+        daemon_dir: daemon.dir.clone(),
+        temporary: scratch.disk.path().into(),
+        shared_memory: scratch.memory.path().into(),
+        launch,
+        namespace,
+        node,
+        stock,
+        grant,
+        interface,
+    };
+    // Both processes hold the directories and the lease, so the survivor frees them last of all.
+    let Some(family) = Family::found()? else { return Ok(()) };
+    Flock::new(&charge, channel, family, (scratch, lease))?.tend()
+}

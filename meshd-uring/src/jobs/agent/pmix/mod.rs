@@ -1,0 +1,169 @@
+//! PMIx, which Open MPI speaks, served by the real `libpmix`.
+//!
+//! Loading and starting that takes several times as long as a whole launch. So ranks are pointed at
+//! a port of our own, the library is loaded once one of them dials it, and their bytes are relayed.
+
+mod description;
+mod library;
+mod relay;
+mod upcalls;
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use mesh_core::job::Exit;
+use rustix::event::PollFd;
+
+use super::Charge;
+use crate::exec::Environment;
+use crate::jobs::protocol::{Asker, Report};
+use crate::supervise::channel::{self, Channel, readable};
+use crate::supervise::inbox::Inbox;
+use library::Server;
+pub(crate) use library::{ERR_NOT_FOUND, ERR_TIMEOUT};
+use upcalls::{Reply, Upcall};
+
+const LIBRARY: &str = "libpmix.so.2";
+
+/// Of the library that a job would get.
+pub(crate) fn version() -> Result<String> {
+    library::version(&std::env::var_os("MESH_PMIX").unwrap_or(LIBRARY.into()))
+}
+
+pub(super) struct Pmix<'a> {
+    charge: &'a Charge<'a>,
+    /// Until somebody dials it.
+    listener: Option<TcpListener>,
+    library: OsString,
+    inbox: Inbox<Upcall>,
+    server: Option<Arc<Server>>,
+    /// Fetches from other nodes that came before there was a server.
+    early: Vec<(Asker, u32)>,
+    replies: HashMap<u64, Reply>,
+    last_token: u64,
+}
+
+impl Charge<'_> {
+    /// Of the job's key-value space.
+    pub(super) fn space_name(&self) -> String {
+        format!("mesh-{}-{}", self.namespace.job(), self.launch.attempt)
+    }
+
+    fn server_name(&self) -> String {
+        format!("{}-shepherd", self.space_name())
+    }
+
+    /// PMIx tells nodes apart by their hostnames, less the domain, and those may repeat.
+    fn pmix_host(&self, node: usize) -> String {
+        let short =
+            |node: usize| self.launch.nodes[node].hostname.split('.').next().unwrap_or_default();
+        let repeats = (0..node).any(|earlier| short(earlier) == short(node));
+        if repeats { format!("{}-node{node}", short(node)) } else { short(node).into() }
+    }
+}
+
+impl<'a> Pmix<'a> {
+    pub(super) fn new(charge: &'a Charge<'a>) -> Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .context("bring loopback up, for PMIx to listen on")?;
+        // Every rank may dial while the library loads.
+        rustix::net::listen(&listener, i32::MAX)?;
+        let (server, early, replies, last_token) = Default::default();
+        let (listener, library, inbox) = (Some(listener), LIBRARY.into(), Inbox::new()?);
+        Ok(Self { charge, listener, library, inbox, server, early, replies, last_token })
+    }
+
+    /// What `PMIx_server_setup_fork` would set, but for the port.
+    pub(super) fn describe(&mut self, to: &mut Environment) -> Result<()> {
+        let (charge, listener) = (self.charge, self.listener.as_ref().context("it is too late")?);
+        let mut edited = to.clone();
+        edited.edit(charge.attributes.clone().map(|entry| entry.attribute));
+        if let Some(library) = edited.get("MESH_PMIX") {
+            self.library = OsString::from_vec(library.into());
+        }
+        let uri =
+            format!("{}.{};tcp4://{}", charge.server_name(), charge.node.0, listener.local_addr()?);
+        for version in ["2", "21", "3", "4", "41"] {
+            to.set(&format!("PMIX_SERVER_URI{version}"), &uri);
+        }
+        to.set("PMIX_NAMESPACE", charge.space_name());
+        to.set("PMIX_HOSTNAME", charge.pmix_host(charge.node.index()));
+        to.set("PMIX_SECURITY_MODE", "native");
+        to.set("PMIX_GDS_MODULE", "hash");
+        to.set("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC");
+        to.set_path("PMIX_SERVER_TMPDIR", &charge.temporary);
+        to.set_path("PMIX_SYSTEM_TMPDIR", &charge.temporary);
+        Ok(())
+    }
+
+    pub(super) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        [self.listener.as_ref().map_or_else(|| readable(&self.inbox), readable)].into_iter()
+    }
+
+    pub(super) fn serve(&mut self, channel: &mut Channel) -> Result<()> {
+        if let Some(listener) = self.listener.take_if(|listener| channel::is_readable(listener)) {
+            let description = description::of(self.charge);
+            library::configure();
+            let (library, post) = (self.library.clone(), self.inbox.post());
+            std::thread::Builder::new()
+                .spawn(move || relay::run(&listener, &library, &description, post))?;
+        }
+        if self.listener.is_some() {
+            return Ok(());
+        }
+        for upcall in self.inbox.take() {
+            match upcall {
+                Upcall::Ready(server) => {
+                    self.early.drain(..).for_each(|(asker, rank)| server.fetch(asker, rank));
+                    self.server = Some(server);
+                }
+                Upcall::Failed(cause) => bail!(cause),
+                Upcall::Connected(rank) => channel.send(&Report::Connected(rank)),
+                Upcall::Finalized(rank) => channel.send(&Report::Finalized(rank)),
+                Upcall::Abort { rank, code } => {
+                    channel.send(&Report::Ended {
+                        rank,
+                        exit: Exit::Abort(code),
+                        by_launcher: false,
+                    });
+                }
+                Upcall::Fence { ranks, timeout, data, reply } => {
+                    channel.send_with(
+                        &Report::Fence { token: self.keep(reply), ranks, timeout },
+                        &data,
+                    );
+                }
+                Upcall::Fetch { rank, timeout, reply } => {
+                    channel.send(&Report::Fetch { token: self.keep(reply), rank, timeout });
+                }
+                Upcall::Fetched { asker, status, data } => {
+                    channel.send_with(&Report::Fetched { asker, status }, &data);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, reply: Reply) -> u64 {
+        self.last_token += 1;
+        self.replies.insert(self.last_token, reply);
+        self.last_token
+    }
+
+    pub(super) fn answer(&mut self, token: u64, status: i32, data: Vec<u8>) {
+        if let Some(reply) = self.replies.remove(&token) {
+            reply.give(status, data);
+        }
+    }
+
+    pub(super) fn fetch(&mut self, asker: Asker, rank: u32) {
+        match &self.server {
+            Some(server) => server.fetch(asker, rank),
+            None => self.early.push((asker, rank)),
+        }
+    }
+}

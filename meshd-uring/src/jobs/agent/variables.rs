@@ -1,0 +1,101 @@
+//! What a rank is told: by mesh, and as `torchrun` and the two `mpirun`s would tell it.
+
+use mesh_core::job::{Attribute, Process};
+
+use super::Charge;
+use crate::exec::{EXTRA_FD, Environment};
+
+impl Charge<'_> {
+    pub(super) fn local_size(&self) -> u32 {
+        self.namespace.nodes()[self.node.index()].tasks
+    }
+
+    /// What is the same for all ranks here.
+    pub(super) fn describe_job(&self, to: &mut Environment) {
+        let (job, launch) = (&self.namespace, &self.launch);
+        to.place(&self.daemon_dir, &self.stock, &self.grant);
+        to.set_path("TMPDIR", &self.temporary);
+        launch.root.iter().for_each(|root| to.set_path("MESH_SYNC", root));
+        let members: Vec<_> = job.nodes().iter().map(|node| node.member.to_string()).collect();
+        to.set("MESH_MEMBERS", members.join(","));
+        let restarts = self.attributes.clone().find_map(|entry| match entry.attribute {
+            Attribute::Restarts(count) => Some(count),
+            _ => None,
+        });
+        let told: [(&[&str], &dyn ToString); 12] = [
+            (&["MESH_JOB", "TORCHELASTIC_RUN_ID"], &job.job()),
+            (
+                &["MESH_SIZE", "WORLD_SIZE", "ROLE_WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"],
+                &job.size(),
+            ),
+            (
+                &[
+                    "MESH_LOCAL_SIZE",
+                    "LOCAL_WORLD_SIZE",
+                    "MPI_LOCALNRANKS",
+                    "OMPI_COMM_WORLD_LOCAL_SIZE",
+                ],
+                &self.local_size(),
+            ),
+            (&["MESH_NODE", "GROUP_RANK"], &self.node.0),
+            (&["GROUP_WORLD_SIZE"], &job.nodes().len()),
+            (&["MESH_RESTART", "TORCHELASTIC_RESTART_COUNT"], &launch.attempt),
+            (&["TORCHELASTIC_MAX_RESTARTS"], &restarts.unwrap_or(0)),
+            (&["MASTER_ADDR"], &launch.master.0),
+            (&["MASTER_PORT"], &launch.master.1),
+            (&["ROLE_NAME"], &"default"),
+            (&["PMI_FD"], &EXTRA_FD),
+            // Open MPI 4 would otherwise run each rank as a job of its own.
+            (&["OMPI_MCA_schizo"], &"ompi"),
+        ];
+        for (names, value) in told {
+            names.iter().for_each(|name| to.set(name, value.to_string()));
+        }
+        // Two members on one machine would otherwise take each other's files.
+        to.set_path("OMPI_MCA_btl_vader_backing_directory", &self.shared_memory);
+        to.set_path("OMPI_MCA_btl_sm_backing_directory", &self.shared_memory);
+
+        to.suggest("GLOO_SOCKET_IFNAME", &self.interface);
+        to.suggest("NCCL_SOCKET_IFNAME", &self.interface);
+        to.suggest("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
+        // Open MPI takes loopback between two nodes only if told to, and version 5 told twice.
+        if self.interface == "lo" && job.nodes().len() > 1 {
+            to.suggest("OMPI_MCA_btl_tcp_if_include", "lo");
+            to.suggest("OMPI_MCA_reachable", "weighted");
+        }
+        if self.local_size() > 1 {
+            to.suggest("OMP_NUM_THREADS", 1);
+        }
+        if self.local_size() as usize > self.stock.cores {
+            to.suggest("OMPI_MCA_mpi_yield_when_idle", 1);
+        }
+    }
+
+    pub(super) fn describe_rank(&self, process: Process, to: &mut Environment) {
+        let rank = process.name.rank;
+        for name in
+            ["MESH_RANK", "RANK", "ROLE_RANK", "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"]
+        {
+            to.set(name, rank);
+        }
+        for name in
+            ["MESH_LOCAL_RANK", "LOCAL_RANK", "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"]
+        {
+            to.set(name, process.local_rank);
+        }
+        to.set("OMPI_COMM_WORLD_NODE_RANK", self.grant.node_ranks[process.local_rank as usize]);
+        to.set("MESH_APP", process.app.index);
+        to.set_path("TORCHELASTIC_ERROR_FILE", self.temporary.join(format!("error-{rank}.json")));
+    }
+
+    /// The value of `{name}` in an argument.
+    pub(super) fn placeholder(&self, name: &[u8]) -> Option<String> {
+        Some(match name {
+            b"node_rank" => self.node.0.to_string(),
+            b"nnodes" => self.namespace.nodes().len().to_string(),
+            b"master_addr" => self.launch.master.0.to_string(),
+            b"master_port" => self.launch.master.1.to_string(),
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! The launcher's end of a shepherd.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use mesh_core::MemberId;
+use meshd_base::hosts::Host;
+use meshd_client::control::{Daemons, MemberStatus, frame};
+
+use crate::helper::Task;
+use crate::jobs::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Seat};
+use crate::supervise::channel::{Channel, End};
+
+pub(super) struct Shepherd {
+    pub member: MemberId,
+    pub status: MemberStatus,
+    pub label: String,
+    /// Its line in the job's own host list.
+    pub listed: Option<Host>,
+    /// `None` once it is gone.
+    pub channel: Option<Channel>,
+    pub offer: Offer,
+    pub seat: Option<Seat>,
+    /// Written, and not yet acknowledged.
+    owed: usize,
+}
+
+/// Why a shepherd is gone.
+pub(super) enum Loss {
+    Failed(String),
+    Gone(crate::supervise::channel::Gone),
+}
+
+impl Shepherd {
+    pub(super) fn start(
+        daemons: &Daemons,
+        status: &MemberStatus,
+        listed: Option<Host>,
+        grace: Duration,
+    ) -> Result<Self> {
+        let member = status.member();
+        let stream = daemons.open_patiently(member)?;
+        frame::write(&stream, &Task::Shepherd { grace })?;
+        let (offer, seat, owed) = Default::default();
+        let channel = Some(Channel::new(stream, End::Coordinator, grace));
+        Ok(Self {
+            member,
+            label: status.label(),
+            status: status.clone(),
+            listed,
+            channel,
+            offer,
+            seat,
+            owed,
+        })
+    }
+
+    pub(super) fn send(&mut self, order: &Order, bytes: &[u8]) {
+        self.channel.iter_mut().for_each(|channel| channel.send_with(order, bytes));
+    }
+
+    /// It gives a loss once, and nothing after that.
+    pub(super) fn next(&mut self) -> Option<Result<(Report, Vec<u8>), Loss>> {
+        let loss = match self.channel.as_mut()?.next().transpose()? {
+            Ok((Report::Failed(cause), _)) => Loss::Failed(cause),
+            Ok(report) => return Some(Ok(report)),
+            Err(gone) => Loss::Gone(gone),
+        };
+        self.channel = None;
+        Some(Err(loss))
+    }
+
+    pub(super) fn credit(&mut self, cost: usize) {
+        self.owed += cost;
+        if self.owed >= OUTPUT_WINDOW / 4 {
+            let cost = std::mem::take(&mut self.owed);
+            self.send(&Order::Written { cost }, &[]);
+        }
+    }
+}
+
+impl std::fmt::Display for Loss {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Failed(cause) => cause.fmt(f),
+            Self::Gone(gone) => gone.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,367 @@
+//! One attempt at a job, from the launch until nothing of it is left.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use mesh_core::MemberSet;
+use mesh_core::job::{Attribute, Exit, JobState, NodeId, NodeState, Rank, RankState};
+use nix::sys::signal::Signal;
+
+use super::agent_handle::Loss;
+use super::deployment::Roll;
+use super::ending::{Ending, Kind};
+use super::exchange::{Exchange, Expired};
+use super::input::Input;
+use super::{LAST_WAIT, Launcher};
+use crate::exec::Stream;
+use crate::jobs::agent::{ERR_NOT_FOUND, ERR_TIMEOUT};
+use crate::jobs::list_ranks;
+use crate::jobs::protocol::{Asker, Launch, Order, Report};
+
+/// How long the killing waits for every node to have frozen its ranks.
+const FREEZE: Duration = Duration::from_millis(30);
+/// After this, the user is told which ranks the others wait for.
+const SLOW_INIT: Duration = Duration::from_secs(10);
+const KILL: Order = Order::Stop { signal: Signal::SIGKILL as i32, within: Duration::ZERO };
+
+struct Attempt<'a> {
+    launcher: &'a mut Launcher,
+    exchange: Exchange,
+    input: Input,
+    /// By node, the ranks that have yet to start, with the next last.
+    unstarted: Vec<Vec<Rank>>,
+    /// When the first rank began PMI or PMIx, until all have.
+    init_began: Option<Instant>,
+    has_told_of_init: bool,
+    ending: Option<Ending>,
+    /// Ranks are frozen everywhere before any is killed, so none fails of another's killing and
+    /// passes for the cause.
+    unfrozen: Option<(MemberSet, Instant)>,
+    abandon_at: Option<Instant>,
+}
+
+impl Launcher {
+    /// Gives nothing if all went well.
+    pub(super) fn attempt(&mut self) -> Result<Option<Ending>> {
+        let (roll, attributes) =
+            (self.roll.as_ref().expect("it is gathered"), self.spec.attributes.sent());
+        for shepherd in &mut self.shepherds {
+            let setup = shepherd.listed.as_ref().and_then(|host| host.setup.clone());
+            let launch = Launch {
+                setup,
+                root: self.copies.get(&shepherd.member).and_then(|it| it.as_ref().ok()).cloned(),
+                ..roll.launch.clone()
+            };
+            shepherd.send(&Order::Launch(launch.into()), &attributes);
+        }
+        let job = &roll.namespace;
+        let unstarted = job.nodes().iter().map(|node| {
+            let mut ranks: Vec<_> = job.on(node.id).map(|it| it.name.rank).collect();
+            ranks.reverse();
+            ranks
+        });
+        let attempt = Attempt {
+            exchange: Exchange::default(),
+            input: Input { readers: job.members_of([self.spec.reader()]), busy: MemberSet::EMPTY },
+            unstarted: unstarted.collect(),
+            init_began: None,
+            has_told_of_init: false,
+            ending: None,
+            unfrozen: None,
+            abandon_at: None,
+            launcher: self,
+        };
+        attempt.run()
+    }
+}
+
+impl Attempt<'_> {
+    fn roll(&mut self) -> &mut Roll {
+        self.launcher.roll.as_mut().expect("it is gathered")
+    }
+
+    fn run(mut self) -> Result<Option<Ending>> {
+        // Credit for output belongs to this attempt's shepherds.
+        while !self.roll().nodes.iter().all(|node| node.is_final())
+            || self.launcher.console.unwritten > 0
+        {
+            let is_running = self.launcher.state == JobState::Running;
+            let input = self.input.file().filter(|_| is_running);
+            self.launcher.wait(self.due_at(), input)?;
+            for node in 0..self.launcher.shepherds.len() {
+                self.hear(node);
+            }
+            if let Some((ending, signal)) = self.launcher.interruption.take() {
+                self.interrupt(ending, signal);
+            }
+            if is_running {
+                self.pass_input();
+            }
+            let now = Instant::now();
+            self.keep_time(now);
+            // Its output may take as long as its reader likes.
+            if self.ending.is_none()
+                && self.launcher.deadline.is_some()
+                && self.roll().ranks.iter().all(|it| it.state.is_final())
+            {
+                self.launcher.deadline = None;
+            }
+            if self.abandon_at.is_some_and(|at| now >= at) {
+                (0..self.launcher.shepherds.len()).for_each(|node| _ = self.write_off(node));
+                break;
+            }
+        }
+        self.launcher.advance(JobState::Stopping);
+        Ok(self.ending)
+    }
+
+    fn due_at(&self) -> Option<Instant> {
+        let init_timeout = self.launcher.spec.init_timeout;
+        let patience =
+            if self.has_told_of_init { init_timeout } else { init_timeout.min(SLOW_INIT) };
+        let times = [
+            self.init_began.map(|began| began + patience),
+            self.unfrozen.map(|(_, until)| until),
+            self.abandon_at,
+            self.exchange.due_at(),
+            self.input.due_at(),
+        ];
+        times.into_iter().flatten().min()
+    }
+
+    fn hear(&mut self, node: usize) {
+        while let Some(heard) = self.launcher.shepherds[node].next() {
+            match heard {
+                Ok((report, bytes)) => self.take_report(node, report, bytes),
+                Err(loss) => self.lose(node, &loss),
+            }
+        }
+        let is_quiet =
+            self.launcher.shepherds[node].channel.as_ref().is_some_and(|it| it.is_quiet());
+        let state = &mut self.roll().nodes[node];
+        if *state != NodeState::Reserved {
+            state.advance(if is_quiet { NodeState::Silent } else { NodeState::Running });
+        }
+    }
+
+    fn take_report(&mut self, node: usize, report: Report, bytes: Vec<u8>) {
+        let member = self.launcher.shepherds[node].member;
+        match report {
+            Report::Started { pids } => self.started(node, pids),
+            Report::Output { rank, stream } => {
+                if stream == Stream::Err {
+                    self.roll().last_words[rank as usize].add(&bytes);
+                }
+                self.launcher.console.output(node, Rank(rank), stream, bytes);
+            }
+            Report::InputTaken { wants_more } => self.input.taken(member, wants_more),
+            Report::Connected(rank) => {
+                self.roll().ranks[rank as usize].state.advance(RankState::Connected);
+                self.roll().has_connected[rank as usize] = true;
+                self.init_began.get_or_insert_with(Instant::now);
+            }
+            Report::Finalized(rank) => {
+                _ = self.roll().ranks[rank as usize].state.advance(RankState::Finalized)
+            }
+            Report::Ended { rank, exit, by_launcher } => {
+                self.ended(node, rank as usize, exit, by_launcher)
+            }
+            Report::Fence { token, ranks, timeout } => {
+                let job = &self.launcher.roll.as_ref().expect("it is gathered").namespace;
+                if let Some((askers, data)) =
+                    self.exchange.arrive(job, Asker { node, token }, (ranks, timeout), &bytes)
+                {
+                    askers.into_iter().for_each(|asker| self.answer(asker, 0, &data));
+                }
+            }
+            Report::Fetch { token, rank, timeout } => {
+                let asker = Asker { node, token };
+                let Some(owner) = self.roll().namespace.node_of(Rank(rank)).map(|it| it.id) else {
+                    return self.answer(asker, ERR_NOT_FOUND, &[]);
+                };
+                self.exchange.fetch(asker, Rank(rank), timeout);
+                self.launcher.shepherds[owner.index()].send(&Order::Fetch { asker, rank }, &[]);
+            }
+            Report::Fetched { asker, status } if self.exchange.fetched(asker) => {
+                self.answer(asker, status, &bytes)
+            }
+            Report::Frozen => {
+                self.unfrozen.iter_mut().for_each(|(members, _)| _ = members.take(member))
+            }
+            Report::Done => self.close(node, NodeState::Done, RankState::Killed),
+            Report::Fetched { .. } | Report::Offer(_) | Report::Reserved(_) | Report::Failed(_) => {
+            }
+        }
+    }
+
+    fn answer(&mut self, Asker { node, token }: Asker, status: i32, data: &[u8]) {
+        self.launcher.shepherds[node].send(&Order::Answer { token, status }, data);
+    }
+
+    fn started(&mut self, node: usize, pids: Vec<i32>) {
+        for pid in pids {
+            let Some(rank) = self.unstarted[node].pop() else { break };
+            self.roll().pids[rank.index()] = Some(pid);
+            self.roll().ranks[rank.index()].state.advance(RankState::Running);
+        }
+        self.roll().nodes[node].advance(NodeState::Running);
+        self.note_if_running();
+    }
+
+    fn note_if_running(&mut self) {
+        if self.unstarted.iter().all(Vec::is_empty) {
+            self.launcher.advance(JobState::Running);
+        }
+    }
+
+    fn ended(&mut self, node: usize, rank: usize, exit: Exit, by_launcher: bool) {
+        let standing = &mut self.roll().ranks[rank];
+        let was_final = standing.state.is_final();
+        standing.end(exit, by_launcher);
+        if !was_final && standing.state == RankState::Failed {
+            self.fail(Ending::of_rank(rank, &self.launcher.shepherds[node].label, exit));
+        }
+    }
+
+    fn close(&mut self, node: usize, state: NodeState, ranks_state: RankState) {
+        let (member, roll) = (self.launcher.shepherds[node].member, self.roll());
+        roll.nodes[node].advance(state);
+        for process in roll.namespace.on(NodeId(node.to_le_bytes()[0])) {
+            roll.ranks[process.name.rank.index()].state.advance(ranks_state);
+        }
+        self.input.taken(member, false);
+        self.unfrozen.iter_mut().for_each(|(members, _)| _ = members.take(member));
+        self.unstarted[node].clear();
+    }
+
+    /// Says whether the node had work left.
+    fn write_off(&mut self, node: usize) -> bool {
+        let had_work = !self.roll().nodes[node].is_final();
+        self.close(node, NodeState::Lost, RankState::Lost);
+        had_work
+    }
+
+    fn lose(&mut self, node: usize, loss: &Loss) {
+        let was_starting = !self.unstarted[node].is_empty();
+        if !self.write_off(node) {
+            return;
+        }
+        let label = self.launcher.shepherds[node].label.clone();
+        let ranks = self.roll().namespace.on(NodeId(node.to_le_bytes()[0])).map(|it| it.name.rank);
+        let lost = format!("lost {label} with {}: {loss}", list_ranks(ranks));
+        self.fail(match loss {
+            Loss::Failed(cause) if was_starting => {
+                Ending::new(Kind::Unstartable, 1, format!("on {label}, {cause}"))
+            }
+            _ => Ending::new(Kind::LostNode, 1, lost),
+        });
+        self.note_if_running();
+    }
+
+    fn fail(&mut self, failure: Ending) {
+        let is_stopping = self.launcher.state == JobState::Stopping;
+        let goes_on = self.launcher.spec.attributes.has(Attribute::KeepGoing)
+            && failure.may_pass()
+            && failure.kind != Kind::Aborted;
+        if goes_on && !is_stopping {
+            self.launcher.console.note(&format!("mesh: {}; the others go on", failure.cause));
+        } else if !is_stopping {
+            self.launcher.advance(JobState::Stopping);
+            self.launcher.tell_all(&Order::Freeze);
+            let roll = self.roll();
+            let busy =
+                roll.namespace.nodes().iter().filter(|it| !roll.nodes[it.id.index()].is_final());
+            self.unfrozen = Some((busy.map(|it| it.member).collect(), Instant::now() + FREEZE));
+        }
+        // What follows a stop that was asked for is no cause of it.
+        let may_replace = !goes_on && self.abandon_at.is_none();
+        if self.ending.as_ref().is_none_or(|first| may_replace && failure.kind < first.kind) {
+            self.ending = Some(failure);
+        }
+    }
+
+    fn interrupt(&mut self, ending: Ending, signal: Signal) {
+        let is_first = self.launcher.state != JobState::Stopping;
+        let is_gentle = is_first && signal != Signal::SIGKILL;
+        let within = if is_gentle { self.launcher.spec.kill_after } else { Duration::ZERO };
+        self.launcher.tell_all(&if is_gentle {
+            Order::Stop { signal: signal as i32, within }
+        } else {
+            KILL
+        });
+        self.launcher.advance(JobState::Stopping);
+        self.abandon_at = Some(Instant::now() + within + LAST_WAIT);
+        if is_first {
+            self.ending = Some(ending);
+        }
+    }
+
+    fn pass_input(&mut self) {
+        // What an earlier attempt read is gone, and the rest alone would mislead.
+        let next = if self.launcher.summary.restarts > 0 {
+            Some((std::mem::take(&mut self.input.readers), vec![]))
+        } else {
+            self.input.read().map(|(readers, piece)| {
+                let note = |error| {
+                    self.launcher.console.note(&format!("mesh: standard input ends early: {error}"))
+                };
+                (readers, piece.map_err(note).unwrap_or_default())
+            })
+        };
+        if let Some((readers, piece)) = next {
+            let shepherds =
+                self.launcher.shepherds.iter_mut().filter(|it| readers.contains(it.member));
+            shepherds.for_each(|shepherd| shepherd.send(&Order::Input, &piece));
+        }
+    }
+
+    fn keep_time(&mut self, now: Instant) {
+        if self.unfrozen.take_if(|(members, until)| members.is_empty() || now >= *until).is_some() {
+            self.launcher.tell_all(&KILL);
+        }
+        let roll = self.launcher.roll.as_ref().expect("it is gathered");
+        for Expired { askers, mut absent } in self.exchange.expire(&roll.namespace, now) {
+            // A node speaks only for all its ranks, but one that never connected is surely absent.
+            let roll = self.roll();
+            if absent.iter().any(|rank| !roll.has_connected[rank.index()]) {
+                absent.retain(|rank| !roll.has_connected[rank.index()]);
+            }
+            let line = format!("mesh: a PMIx call timed out waiting for {}", roll.locate(&absent));
+            self.launcher.console.note(&line);
+            askers.into_iter().for_each(|asker| self.answer(asker, ERR_TIMEOUT, &[]));
+        }
+        if let Some(began) = self.init_began {
+            self.watch_init(now - began);
+        }
+    }
+
+    fn watch_init(&mut self, waited: Duration) {
+        let (timeout, roll) = (self.launcher.spec.init_timeout, self.roll());
+        let late: Vec<_> = roll.unconnected().collect();
+        let gone = late.iter().find(|rank| roll.ranks[rank.index()].state.is_final());
+        let failure = if let Some(&rank) = gone {
+            let cause = format!(
+                "{} ended without calling MPI_Init, where the others wait",
+                roll.locate(&[rank])
+            );
+            Some(Ending { rank: Some(rank.index()), ..Ending::new(Kind::Aborted, 1, cause) })
+        } else if waited >= timeout && !late.is_empty() {
+            let (who, timeout) = (roll.locate(&late), humantime::format_duration(timeout));
+            let cause = format!(
+                "{who} never called MPI_Init in {timeout}; see why, or raise --init-timeout"
+            );
+            Some(Ending::new(Kind::Aborted, 1, cause))
+        } else {
+            None
+        };
+        if waited >= SLOW_INIT && !self.has_told_of_init {
+            self.has_told_of_init = true;
+            let stragglers = self.roll().stragglers();
+            stragglers.iter().for_each(|it| self.launcher.console.note(&format!("mesh: {it}")));
+        }
+        if late.is_empty() || failure.is_some() {
+            self.init_began = None;
+        }
+        failure.into_iter().for_each(|failure| self.fail(failure));
+    }
+}

@@ -1,0 +1,178 @@
+//! Who is in one attempt at a job, and how each stands.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, ensure};
+use mesh_core::job::{
+    Attribute, Entry, NodeState, Owner, Packed, Rank, RankState, Scope, Standing,
+};
+use mesh_core::limits::MAX_RANKS;
+use meshd_client::control::Grant;
+
+use super::Spec;
+use super::agent_handle::Shepherd;
+use crate::exec::{AttributeList, LastWords};
+use crate::jobs::protocol::{Launch, Node};
+use crate::jobs::record::{AppRecord, AttributeRecord, NodeRecord, RankRecord, Record, Summary};
+use crate::jobs::{Namespace, list_ranks};
+
+pub(super) struct Roll {
+    pub launch: Launch,
+    pub namespace: Namespace,
+    /// These two by node.
+    pub nodes: Vec<NodeState>,
+    grants: Vec<Grant>,
+    /// These three by rank.
+    pub ranks: Vec<Standing>,
+    pub pids: Vec<Option<i32>>,
+    pub last_words: Vec<LastWords>,
+    /// Whether each has begun PMI or PMIx.
+    pub has_connected: Vec<bool>,
+}
+
+impl Roll {
+    pub(super) fn new(
+        spec: &Spec,
+        attempt: u32,
+        universe_size: u32,
+        shepherds: &[Shepherd],
+        shares: &[u32],
+    ) -> Result<Self> {
+        let size = shares.iter().map(|&share| share as usize).sum::<usize>();
+        ensure!(size <= MAX_RANKS, mesh_core::job::Unsound::Ranks);
+        let map: Vec<_> = spec.wish.map_by.deal(shares).collect();
+        let node = |it: &Shepherd| Node {
+            member: it.member.index(),
+            host: it.status.short_address(),
+            hostname: it.status.host.clone(),
+        };
+        let first = shepherds[0].seat.as_ref();
+        let launch = Launch {
+            job: spec.id.0,
+            attempt,
+            universe_size,
+            nodes: shepherds.iter().map(node).collect(),
+            app_sizes: spec
+                .wish
+                .sizes
+                .clone()
+                .filter(|sizes| sizes.len() > 1)
+                .unwrap_or(vec![size.try_into()?]),
+            packed_map: Packed(map.iter().copied()).to_string(),
+            master: first.map_or((Ipv4Addr::LOCALHOST.into(), 0), |seat| (seat.address, seat.port)),
+            setup: None,
+            root: None,
+        };
+        let (namespace, reader) = (launch.namespace()?, spec.reader());
+        ensure!(
+            !reader.is_one() || reader.index() < size || attempt > 0,
+            "--stdin names rank {reader}, and the job has {size}"
+        );
+        let grant =
+            |it: &Shepherd| it.seat.as_ref().map(|seat| seat.grant.clone()).unwrap_or_default();
+        let grants: Vec<_> = shepherds.iter().map(grant).collect();
+        let ranks = namespace.processes().map(|it| {
+            let node_rank = grants[it.node.index()].node_ranks.get(it.local_rank as usize).copied();
+            Standing { node_rank: node_rank.unwrap_or(it.local_rank), ..Standing::default() }
+        });
+        Ok(Self {
+            nodes: vec![NodeState::default(); shepherds.len()],
+            ranks: ranks.collect(),
+            pids: vec![None; size],
+            last_words: vec![LastWords::default(); size],
+            has_connected: vec![false; size],
+            launch,
+            namespace,
+            grants,
+        })
+    }
+
+    /// The ranks that others wait for in `MPI_Init`.
+    pub(super) fn unconnected(&self) -> impl Iterator<Item = Rank> {
+        let any_waits = self.ranks.iter().any(|rank| rank.state == RankState::Connected);
+        (0..)
+            .zip(&self.has_connected)
+            .filter(move |(_, has)| any_waits && !**has)
+            .map(|(rank, _)| Rank(rank))
+    }
+
+    pub(super) fn stragglers(&self) -> Option<String> {
+        self.unconnected().next()?;
+        Some(format!(
+            "waiting for {} to call MPI_Init",
+            self.locate(&self.unconnected().collect::<Vec<_>>())
+        ))
+    }
+
+    /// Such as `ranks 2-3 on gpu02`.
+    pub(super) fn locate(&self, ranks: &[Rank]) -> String {
+        let members = self.namespace.members_of(ranks.iter().copied());
+        let nodes = members.iter().filter_map(|member| self.namespace.node_on(member));
+        let hosts: Vec<_> = nodes.map(|node| node.host.as_str()).collect();
+        format!("{} on {}", list_ranks(ranks.iter().copied()), hosts.join(","))
+    }
+
+    pub(super) fn record(
+        roll: Option<&Self>,
+        summary: Summary,
+        attributes: &AttributeList,
+    ) -> Record {
+        let mut shown: Vec<_> = attributes.entries().filter_map(AttributeRecord::of).collect();
+        let Some(roll) = roll else {
+            return Record { summary, attributes: shown, ..Record::default() };
+        };
+        let job = &roll.namespace;
+        let nodes = job.nodes().iter().map(|node| NodeRecord {
+            id: node.id.0,
+            member: node.member.index(),
+            host: node.host.clone(),
+            state: roll.nodes[node.id.index()].name().into(),
+            tasks: node.tasks,
+            gpus: roll.grants[node.id.index()].gpus.iter().map(|gpu| gpu.id.clone()).collect(),
+        });
+        let apps = job.apps().iter().map(|app| AppRecord {
+            index: app.index,
+            size: app.size,
+            offset: app.offset,
+            leader: app.leader().0,
+            command: attributes.command(Owner::App(app.index)),
+        });
+        let ranks = job.processes().map(|it| {
+            let (rank, node) = (it.name.rank, &job.nodes()[it.node.index()]);
+            let standing = roll.ranks[rank.index()];
+            RankRecord {
+                name: it.name.to_string(),
+                rank: rank.0,
+                node: node.id.0,
+                member: node.member.index(),
+                host: node.host.clone(),
+                local_rank: it.local_rank,
+                node_rank: standing.node_rank,
+                app: it.app.index,
+                state: standing.state.name().into(),
+                pid: roll.pids[rank.index()],
+                exit_code: standing.exit.map(|exit| exit.code()),
+            }
+        });
+        shown.extend(job.processes().filter_map(|it| {
+            let core = *roll.grants[it.node.index()].cores.get(it.local_rank as usize)?;
+            AttributeRecord::of(Entry {
+                owner: Owner::Rank(it.name.rank),
+                scope: Scope::Local,
+                attribute: Attribute::Core(core),
+            })
+        }));
+        let hostlist = job.nodes().iter().map(|node| node.host.clone()).collect();
+        Record {
+            summary: Summary { size: job.size(), hostlist, ..summary },
+            universe_size: job.universe_size(),
+            node_count: job.nodes().len(),
+            tasks_per_node: job.nodes().iter().map(|node| node.tasks).collect(),
+            packed_map: roll.launch.packed_map.clone(),
+            nodes: nodes.collect(),
+            apps: apps.collect(),
+            ranks: ranks.collect(),
+            attributes: shown,
+        }
+    }
+}

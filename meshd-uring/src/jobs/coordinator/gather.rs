@@ -1,0 +1,283 @@
+//! Finding a job its members. It reserves on all or on none, so two waiting jobs never block each other.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use mesh_core::MemberSet;
+use mesh_core::job::JobState;
+use meshd_base::hosts::Host;
+use meshd_client::control::{Holder, MemberStatus, Status};
+
+use super::agent_handle::{Loss, Shepherd};
+use super::deployment::Roll;
+use super::ending::{Ending, Kind};
+use super::fit::{Candidate, Fit};
+use super::{Launcher, News};
+use crate::files::sync::Listing;
+use crate::jobs::protocol::{Order, Report};
+
+/// Between two looks at the members. A job that has just ended is gone by the first.
+const PAUSES: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
+/// After a long wait a pause is a tenth of that, up to this, and the job keeps no shepherds in it.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+impl Launcher {
+    /// Leaves a shepherd with a seat for each node, and the roll.
+    pub(super) fn gather(&mut self) -> Result<(), Ending> {
+        let (began, mut pause, mut hopeless_since) = (Instant::now(), PAUSES.start, None);
+        let is_first = self.summary.restarts == 0;
+        let mut status =
+            if is_first { self.daemons.working_status() } else { self.daemons.status() };
+        self.summary.member = status.as_ref().map_or(self.summary.member, |status| status.id);
+        loop {
+            let fit = match status {
+                Ok(status) => self.canvass(&status)?,
+                Err(error) if is_first || self.daemons.were_stopped() => return Err(error.into()),
+                Err(error) => Fit::Never(format!("{error:#}")),
+            };
+            let claims = matches!(fit, Fit::Later { after: Holder::Task, .. });
+            let why = match fit {
+                Fit::Now(shares) | Fit::Later { shares, .. } if self.folder.is_none() => {
+                    return self.enrol(&shares);
+                }
+                Fit::Now(shares) if self.reserve(&shares)? => return self.enrol(&shares),
+                Fit::Now(_) => "waiting for slots that another job has just taken".into(),
+                Fit::Later { shares, why, .. } => {
+                    for (shepherd, share) in self.shepherds.iter_mut().zip(shares) {
+                        shepherd.send(&Order::Claim(claims && share > 0), &[]);
+                    }
+                    hopeless_since = None;
+                    why
+                }
+                // A member that was there may be back in a moment.
+                Fit::Never(why) => {
+                    let since = *hopeless_since.get_or_insert_with(Instant::now);
+                    if is_first && pause == PAUSES.start || since.elapsed() >= self.spec.grace() {
+                        return Err(anyhow!(why).into());
+                    }
+                    format!("waiting for members: {why}")
+                }
+            };
+            if began.elapsed() >= PAUSES.end && self.summary.cause.as_ref() != Some(&why) {
+                self.console.note(&format!("mesh: job {} is {why}", self.spec.id));
+                self.starter = None;
+                self.summary.cause = Some(why);
+            }
+            if !claims && began.elapsed() / 10 > PAUSES.end {
+                pause = LONGEST_PAUSE.min(began.elapsed() / 10);
+                self.shepherds.clear();
+            }
+            // At random, or two jobs that collide would do so again.
+            let jitter = f64::from(meshd_base::random::bytes::<1>()[0]) / 512.0;
+            let until = Instant::now() + pause.mul_f64(0.5 + jitter);
+            while Instant::now() < until {
+                self.listen(Some(until))?;
+            }
+            pause = (2 * pause).min(PAUSES.end);
+            status = self.daemons.status();
+        }
+    }
+
+    /// The members that the job may use, in its order.
+    fn chosen<'a>(&self, status: &'a Status) -> Result<Vec<(&'a MemberStatus, Option<Host>)>> {
+        let Some(hosts) = &self.spec.wish.hosts else {
+            return Ok(status.members.iter().map(|member| (member, None)).collect());
+        };
+        let mut chosen: Vec<(&MemberStatus, _)> = Vec::new();
+        for host in hosts {
+            for member in status.named(host)? {
+                if chosen.iter().all(|(earlier, _)| earlier.id != member.id) {
+                    chosen.push((member, Some(host.clone())));
+                }
+            }
+        }
+        Ok(chosen)
+    }
+
+    /// Has every member that is up say what it has.
+    fn canvass(&mut self, status: &Status) -> Result<Fit, Ending> {
+        let (present, mut before) = (status.present(), std::mem::take(&mut self.shepherds));
+        let (mut problems, may_shrink) = (Vec::new(), self.summary.restarts > 0);
+        let needs_all = !may_shrink && self.spec.wish.min_nodes.is_none();
+        for (member, listed) in self.chosen(status)? {
+            let kept = before
+                .extract_if(.., |it| it.member == member.member() && it.channel.is_some())
+                .next();
+            if present.contains(member.member()) {
+                match kept.map_or_else(
+                    || Shepherd::start(&self.daemons, member, listed, self.spec.grace()),
+                    Ok,
+                ) {
+                    Ok(shepherd) => self.shepherds.push(shepherd),
+                    Err(error) => problems.push(format!("{}: {error:#}", member.label())),
+                }
+            } else if listed.is_some() && needs_all && !status.is_present(member) {
+                let label = member.label();
+                return Ok(Fit::Never(format!(
+                    "{label} is absent; start it, leave it out, or give --min-nodes"
+                )));
+            }
+        }
+        self.tell_all(&Order::Offer);
+        // While the shepherds start.
+        if !std::mem::replace(&mut self.is_registered, true) {
+            self.flush();
+            self.folder.iter().for_each(|(folder, _)| folder.prune());
+            self.save()?;
+        }
+        problems.extend(self.await_answers(self.shepherds.iter().map(|it| it.member).collect())?);
+        self.shepherds.retain(|shepherd| shepherd.channel.is_some());
+        if let Some(problem) = problems.pop().filter(|_| needs_all || self.shepherds.is_empty()) {
+            return Ok(Fit::Never(problem));
+        }
+        Ok(self.spec.wish.fit(&self.candidates(), may_shrink))
+    }
+
+    fn candidates(&self) -> Vec<Candidate<'_>> {
+        let candidates = self.shepherds.iter().map(|it| Candidate {
+            label: &it.label,
+            offer: &it.offer,
+            slots: it.listed.as_ref().and_then(|it| it.slots),
+        });
+        candidates.collect()
+    }
+
+    /// Waits once. Gives the members that have answered or are gone, with what went wrong.
+    fn listen(
+        &mut self,
+        until: Option<Instant>,
+    ) -> Result<Vec<(mesh_core::MemberId, Option<Loss>)>, Ending> {
+        self.wait(until, None)?;
+        if let Some((ending, _)) = self.interruption.take() {
+            return Err(ending);
+        }
+        let mut heard = Vec::new();
+        for shepherd in &mut self.shepherds {
+            while let Some(report) = shepherd.next() {
+                let loss = report.map(|(report, _)| match report {
+                    Report::Offer(offer) => (shepherd.offer, shepherd.seat) = (*offer, None),
+                    Report::Reserved(seat) => shepherd.seat = seat,
+                    _ => {}
+                });
+                heard.push((shepherd.member, loss.err()));
+            }
+        }
+        Ok(heard)
+    }
+
+    /// Gives the failures of members that are still there. One that dies is only left out.
+    fn await_answers(&mut self, mut awaited: MemberSet) -> Result<Vec<String>, Ending> {
+        let (mut problems, mut look_at) = (Vec::new(), Instant::now() + PAUSES.end);
+        while !awaited.is_empty() {
+            for (member, loss) in self.listen(Some(look_at))? {
+                awaited.take(member);
+                if let Some(
+                    loss @ (Loss::Failed(_) | Loss::Gone(crate::supervise::channel::Gone::Garbled)),
+                ) = loss
+                {
+                    let shepherd = self.shepherds.iter().find(|it| it.member == member);
+                    problems.extend(shepherd.map(|it| format!("{}: {loss}", it.label)));
+                }
+            }
+            if Instant::now() >= look_at && !awaited.is_empty() {
+                let absent =
+                    awaited - self.daemons.status().map_or(awaited, |status| status.present());
+                self.shepherds
+                    .iter_mut()
+                    .filter(|it| absent.contains(it.member))
+                    .for_each(|it| it.channel = None);
+                (awaited, look_at) = (awaited - absent, Instant::now() + PAUSES.end);
+            }
+        }
+        Ok(problems)
+    }
+
+    /// Says whether every member with a share has set it aside.
+    fn reserve(&mut self, shares: &[u32]) -> Result<bool, Ending> {
+        let nodes =
+            || self.shepherds.iter().zip(shares).filter(|(_, share)| **share > 0).map(|(it, _)| it);
+        let members: MemberSet = nodes().map(|it| it.member).collect();
+        let is_fast = nodes()
+            .all(|it| MemberSet::from_bits(it.offer.fast_peers).with(it.member).covers(members));
+        let address = |it: &Shepherd| {
+            it.status.fast.clone().filter(|_| is_fast).unwrap_or(it.status.address.clone())
+        };
+        let first_two: Vec<_> = nodes().take(2).map(|it| (it.member, address(it))).collect();
+        for (shepherd, &share) in
+            self.shepherds.iter_mut().zip(shares).filter(|(_, share)| **share > 0)
+        {
+            let peer = first_two
+                .iter()
+                .find(|(member, _)| *member != shepherd.member)
+                .map(|it| it.1.clone());
+            shepherd.send(
+                &Order::Reserve { demand: self.spec.wish.demand(&shepherd.offer, share), peer },
+                &[],
+            );
+        }
+        if let Some(problem) = self.await_answers(members)?.pop() {
+            return Err(anyhow!(problem).into());
+        }
+        let seated = self.shepherds.iter().filter(|it| it.channel.is_some() && it.seat.is_some());
+        let is_whole = seated.count() == members.len();
+        if !is_whole {
+            self.shepherds.clear();
+        }
+        Ok(is_whole)
+    }
+
+    fn enrol(&mut self, shares: &[u32]) -> Result<(), Ending> {
+        let universe_size =
+            self.candidates().iter().fold(0, |sum, it| it.slots().saturating_add(sum));
+        let mut share = shares.iter();
+        self.shepherds.retain(|_| share.next() > Some(&0));
+        let shares: Vec<_> = shares.iter().copied().filter(|&share| share > 0).collect();
+        self.roll = Some(Roll::new(
+            &self.spec,
+            self.summary.restarts,
+            universe_size,
+            &self.shepherds,
+            &shares,
+        )?);
+        self.summary.cause = None;
+        if self.folder.is_none() {
+            return Ok(());
+        } else if self.summary.restarts == 0 {
+            self.deadline = self.spec.timeout().map(|timeout| Instant::now() + timeout);
+        }
+        self.sync()?;
+        self.advance(JobState::Launching);
+        Ok(())
+    }
+
+    /// A member that an earlier attempt ran on has the job's code already.
+    fn sync(&mut self) -> Result<(), Ending> {
+        let Some(root) = self.spec.sync.clone() else { return Ok(()) };
+        self.copies.retain(|_, copy| copy.is_ok());
+        let members: Vec<_> = self.shepherds.iter().map(|it| it.member).collect();
+        let lacking: Vec<_> =
+            members.iter().copied().filter(|it| !self.copies.contains_key(it)).collect();
+        let (daemons, post) = (self.daemons.clone(), self.inbox.post());
+        std::thread::spawn(move || {
+            let listing = Listing::of(&root);
+            meshd_client::control::each(lacking.into_iter(), |member| {
+                let listing = listing.as_ref().map_err(|error| anyhow!("{error:#}"));
+                let copy = listing.and_then(|it| it.send(&it.copy_name(), &daemons.open(member)?));
+                post.send(News::Synced { member, copy });
+            });
+        });
+        let fail = |cause| Err(Ending::new(Kind::LostNode, 1, cause));
+        while !members.iter().all(|member| self.copies.contains_key(member)) {
+            if let Some((member, Some(loss))) =
+                self.listen(None)?.into_iter().find(|it| it.1.is_some())
+            {
+                return fail(format!("lost member {member} during --sync: {loss}"));
+            }
+        }
+        let failure = self
+            .shepherds
+            .iter()
+            .find_map(|it| Some((&it.label, self.copies[&it.member].as_ref().err()?)));
+        failure.map_or(Ok(()), |(label, error)| fail(format!("--sync to {label}: {error:#}")))
+    }
+}

@@ -1,0 +1,307 @@
+//! Leads a job from `mesh run`: finds it members, sees each attempt through, and keeps its record.
+
+mod agent_handle;
+mod attempt;
+mod console;
+mod deployment;
+mod ending;
+mod exchange;
+mod fit;
+mod gather;
+mod input;
+mod spec;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use mesh_core::MemberId;
+use mesh_core::job::{Attribute, Exit, JobState, Owner};
+use meshd_base::user_text::timestamp;
+use meshd_client::control::Daemons;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use super::folder::Folder;
+use super::protocol::Order;
+use super::record::{Record, SUSPENDED, Summary};
+use crate::supervise::channel::{self, readable};
+use crate::supervise::inbox::Inbox;
+use agent_handle::Shepherd;
+use console::Console;
+use deployment::Roll;
+use ending::{Ending, Kind, TIMED_OUT};
+pub(crate) use spec::{Spec, Wish};
+
+const ENDINGS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
+const PASSED_ON: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
+/// How long an interrupted launcher waits for a silent member, or for a reader of its output.
+const LAST_WAIT: Duration = Duration::from_secs(1);
+
+/// From the launcher's other threads.
+enum News {
+    /// With the node to which it is due.
+    Written {
+        credit: Option<(usize, usize)>,
+        outcome: io::Result<()>,
+    },
+    Synced {
+        member: MemberId,
+        copy: Result<OsString>,
+    },
+}
+
+pub(crate) struct Launcher {
+    spec: Spec,
+    daemons: Daemons,
+    /// With its door. A dry run has none.
+    folder: Option<(Folder, UnixListener)>,
+    /// Its first record is written.
+    is_registered: bool,
+    /// A `mesh run --detach` waits until this is closed.
+    starter: Option<File>,
+    signals: SignalFd,
+    inbox: Inbox<News>,
+    console: Console,
+    summary: Summary,
+    state: JobState,
+    /// By node, once there is a `roll`.
+    shepherds: Vec<Shepherd>,
+    roll: Option<Roll>,
+    /// Where `--sync` has put its directory.
+    copies: BTreeMap<MemberId, Result<OsString>>,
+    deadline: Option<Instant>,
+    /// Not yet acted on. It ends the job for good, and gives the ranks this signal.
+    interruption: Option<(Ending, Signal)>,
+    is_interrupted: bool,
+}
+
+impl Launcher {
+    /// It takes this thread's signals, and there may be no other yet.
+    pub(crate) fn new(
+        spec: Spec,
+        daemons: Daemons,
+        folder: Option<Folder>,
+        starter: Option<File>,
+    ) -> Result<Self> {
+        let caught = SigSet::from_iter(ENDINGS.into_iter().chain(PASSED_ON)) | Signal::SIGTSTP;
+        caught.thread_block()?;
+        let inbox = Inbox::new()?;
+        let summary = Summary {
+            id: spec.id.to_string(),
+            name: spec.name().into(),
+            detached: starter.is_some(),
+            command: spec.attributes.command(Owner::App(0)),
+            started: timestamp(),
+            ..Summary::default()
+        };
+        Ok(Self {
+            folder: folder.map(|it| it.open_door().map(|door| (it, door))).transpose()?,
+            signals: SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
+            console: Console::new(spec.attributes.has(Attribute::WholeLines), inbox.post()),
+            deadline: spec.timeout().map(|timeout| Instant::now() + timeout),
+            state: JobState::default(),
+            shepherds: Vec::new(),
+            roll: None,
+            copies: BTreeMap::new(),
+            interruption: None,
+            is_interrupted: false,
+            is_registered: false,
+            spec,
+            daemons,
+            starter,
+            inbox,
+            summary,
+        })
+    }
+
+    /// Where the ranks would go.
+    pub(crate) fn rehearse(mut self) -> Result<Record> {
+        self.gather().map_err(|ending| anyhow::anyhow!(ending.cause))?;
+        Ok(self.record())
+    }
+
+    /// Returns how `mesh run` should end.
+    pub(crate) fn run(mut self) -> Result<Exit> {
+        let ending = loop {
+            let ending = match self.gather() {
+                Ok(()) => self.attempt()?,
+                Err(ending) => Some(ending),
+            };
+            self.shepherds.clear();
+            let may_restart = self.summary.restarts < self.spec.restarts() && !self.is_interrupted;
+            let Some(failure) = ending.as_ref().filter(|it| may_restart && it.may_pass()) else {
+                break ending;
+            };
+            self.summary.restarts += 1;
+            let (id, count, most) = (self.spec.id, self.summary.restarts, self.spec.restarts());
+            self.tell(failure, &format!("restarting job {id} ({count} of {most})"));
+            self.advance(JobState::Waiting);
+        };
+        let code = ending.as_ref().map_or(0, |ending| ending.code);
+        // A script goes on after a command that merely exits on Ctrl-C.
+        let by_ctrl_c = Ending::by_signal(Signal::SIGINT);
+        let is_ctrl_c = ending
+            .as_ref()
+            .is_some_and(|it| (it.kind, it.code) == (by_ctrl_c.kind, by_ctrl_c.code));
+        self.advance(ending.as_ref().map_or(JobState::Succeeded, Ending::state));
+        (self.summary.exit_code, self.summary.ended) = (Some(code), Some(timestamp()));
+        self.summary.cause = ending.as_ref().map(|it| it.cause.clone()).filter(|it| !it.is_empty());
+        if let Some(ending) = ending.filter(|it| !it.cause.is_empty()) {
+            self.tell(&ending, &format!("job {} ended", self.spec.id));
+        }
+        // The fleet's directory may have gone with the fleet.
+        let _ = self.save();
+        let mut give_up_at = self.is_interrupted.then(|| Instant::now() + LAST_WAIT);
+        while self.console.unwritten > 0 && give_up_at.is_none_or(|at| Instant::now() < at) {
+            self.wait(give_up_at, None)?;
+            give_up_at = self.interruption.take().map(|_| Instant::now()).or(give_up_at);
+        }
+        Ok(if is_ctrl_c { Exit::Signal(code & 127) } else { Exit::Code(code) })
+    }
+
+    fn tell(&mut self, ending: &Ending, what: &str) {
+        self.console.note(&format!("mesh: {what}: {}", ending.cause));
+        let last_words =
+            self.roll.as_ref().zip(ending.rank).map(|(roll, rank)| roll.last_words[rank].lines());
+        last_words.iter().flatten().for_each(|line| self.console.note(&format!("  | {line}")));
+    }
+
+    fn advance(&mut self, next: JobState) {
+        self.state.advance(next);
+        if next == JobState::Running {
+            self.starter = None;
+        }
+    }
+
+    fn record(&self) -> Record {
+        let summary = Summary { state: self.state.name().into(), ..self.summary.clone() };
+        Roll::record(self.roll.as_ref(), summary, &self.spec.attributes)
+    }
+
+    fn save(&self) -> Result<()> {
+        self.folder.iter().try_for_each(|(folder, _)| folder.write(&self.record()))
+    }
+
+    fn tell_all(&mut self, order: &Order) {
+        self.shepherds.iter_mut().for_each(|shepherd| shepherd.send(order, &[]));
+    }
+
+    fn flush(&mut self) {
+        self.shepherds
+            .iter_mut()
+            .flat_map(|it| &mut it.channel)
+            .for_each(|channel| channel.flush());
+    }
+
+    /// Sends what is due, waits for anything to happen, and deals with what needs no shepherd's word.
+    fn wait(&mut self, until: Option<Instant>, input: Option<BorrowedFd<'_>>) -> Result<()> {
+        self.flush();
+        let channels = || self.shepherds.iter().flat_map(|it| &it.channel);
+        let mut files: Vec<_> = channels().map(|channel| channel.interest()).collect();
+        files.extend([readable(&self.signals), readable(&self.inbox)]);
+        files.extend(
+            self.folder.iter().map(|(_, door)| readable(door)).chain(input.iter().map(readable)),
+        );
+        let until = channels().filter_map(|it| it.due_at()).chain(until).chain(self.deadline).min();
+        channel::wait(&mut files, until)?;
+
+        let mut ready =
+            files.iter().map(|file| !file.revents().is_empty()).collect::<Vec<_>>().into_iter();
+        for channel in self.shepherds.iter_mut().flat_map(|it| &mut it.channel) {
+            if ready.next() == Some(true) {
+                channel.receive();
+            }
+        }
+        let mut is_ready = || ready.next() == Some(true);
+        if is_ready() {
+            self.take_signals()?;
+        }
+        if is_ready() {
+            self.inbox.take().into_iter().for_each(|news| self.take_news(news));
+        }
+        if is_ready() {
+            self.show_visitor();
+        }
+        if self.deadline.take_if(|at| Instant::now() >= *at).is_some() {
+            let timeout = humantime::format_duration(self.spec.timeout().unwrap_or_default());
+            let waits = self.summary.cause.clone().or_else(|| self.roll.as_ref()?.stragglers());
+            let cause = format!(
+                "its --timeout of {timeout} ran out{}",
+                waits.map(|it| format!(", {it}")).unwrap_or_default()
+            );
+            self.interrupt(Ending::new(Kind::Overdue, TIMED_OUT, cause), Signal::SIGTERM);
+        }
+        Ok(())
+    }
+
+    fn interrupt(&mut self, ending: Ending, signal: Signal) {
+        (self.interruption, self.is_interrupted) = (Some((ending, signal)), true);
+    }
+
+    fn take_signals(&mut self) -> Result<()> {
+        while let Some(caught) = self.signals.read_signal()? {
+            match Signal::try_from(caught.ssi_signo.cast_signed())? {
+                Signal::SIGHUP if crate::process::ignores(Signal::SIGHUP) => {}
+                signal if ENDINGS.contains(&signal) => {
+                    self.interrupt(Ending::by_signal(signal), signal)
+                }
+                Signal::SIGTSTP => self.suspend()?,
+                signal if self.state == JobState::Running => {
+                    self.tell_all(&Order::Signal(signal as i32))
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns once we are continued.
+    fn suspend(&mut self) -> Result<()> {
+        self.tell_all(&Order::Suspend(true));
+        self.flush();
+        let mut record = self.record();
+        record.summary.state = SUSPENDED.into();
+        self.folder.iter().for_each(|(folder, _)| _ = folder.write(&record));
+        nix::sys::signal::raise(Signal::SIGSTOP)?;
+        let _ = self.save();
+        self.tell_all(&Order::Suspend(false));
+        self.shepherds
+            .iter_mut()
+            .flat_map(|it| &mut it.channel)
+            .for_each(|channel| channel.excuse(false));
+        Ok(())
+    }
+
+    fn take_news(&mut self, news: News) {
+        match news {
+            News::Written { credit, outcome } => {
+                self.console.unwritten -= 1;
+                let Some((node, cost)) = credit else { return };
+                self.shepherds.get_mut(node).into_iter().for_each(|it| it.credit(cost));
+                if let Some(error) = outcome.err().filter(|_| !self.is_interrupted) {
+                    // As in `mesh run ... | head`: the reader has what it wanted.
+                    let cause = match error.kind() {
+                        io::ErrorKind::BrokenPipe => String::new(),
+                        _ => format!("cannot write its output: {error}; send it elsewhere"),
+                    };
+                    self.interrupt(Ending::new(Kind::Interrupted, 1, cause), Signal::SIGKILL);
+                }
+            }
+            News::Synced { member, copy } => _ = self.copies.insert(member, copy),
+        }
+    }
+
+    fn show_visitor(&self) {
+        if let Some(Ok((visitor, _))) = self.folder.as_ref().map(|(_, door)| door.accept()) {
+            let record = self.record();
+            let show = move || serde_json::to_writer(io::BufWriter::new(visitor), &record);
+            let _ = std::thread::Builder::new().spawn(show);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What a user asks for.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mesh_core::job::{Attribute, JobId, MapBy, Owner, Rank};
+use meshd_base::hosts::Host;
+
+use crate::exec::AttributeList;
+
+pub(crate) struct Spec {
+    pub id: JobId,
+    pub attributes: AttributeList,
+    pub wish: Wish,
+    pub sync: Option<PathBuf>,
+    pub kill_after: Duration,
+    pub init_timeout: Duration,
+}
+
+/// Where its ranks may go.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Wish {
+    /// Of each program. Without them, the one program has a rank for each slot.
+    pub sizes: Option<Vec<u32>>,
+    pub hosts: Option<Vec<Host>>,
+    pub map_by: MapBy,
+    pub per_node: Option<u32>,
+    pub oversubscribes: bool,
+    pub binds: bool,
+    /// For each rank. Without it, one each while a member's last.
+    pub gpus: Option<u32>,
+    pub gpu_memory: u64,
+    pub min_nodes: Option<usize>,
+}
+
+/// The value of the first attribute of a kind.
+macro_rules! value {
+    ($list:expr, $kind:ident) => {
+        $list.find(|it| if let Attribute::$kind(value) = it { Some(value) } else { None })
+    };
+}
+
+impl Spec {
+    pub(super) fn name(&self) -> &str {
+        value!(self.attributes, Name).unwrap_or_default()
+    }
+
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        value!(self.attributes, Timeout)
+    }
+
+    pub(super) fn grace(&self) -> Duration {
+        value!(self.attributes, Grace).expect("the command gives one")
+    }
+
+    pub(super) fn restarts(&self) -> u32 {
+        value!(self.attributes, Restarts).unwrap_or(0)
+    }
+
+    /// Who reads standard input.
+    pub(super) fn reader(&self) -> Rank {
+        let reader =
+            self.attributes.entries().find_map(|entry| match (entry.owner, entry.attribute) {
+                (Owner::Rank(rank), Attribute::Input) => Some(rank),
+                _ => None,
+            });
+        reader.unwrap_or(Rank::INVALID)
+    }
+}

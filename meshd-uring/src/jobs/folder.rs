@@ -1,0 +1,228 @@
+//! What a job leaves on the member that it was launched from, and the workers that read it.
+//!
+//! A folder holds the record as it was at the start or the end, a socket on which a living launcher
+//! gives the current one, and a detached job's output.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use mesh_core::job::JobId;
+use meshd_base::run_dir;
+use meshd_client::control::{Daemon, Stock, each, frame};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+
+use super::record::{LOST, Record, SUSPENDED, Summary};
+use crate::exec::{self, Stream};
+use crate::supervise::channel::{self, readable};
+
+/// In the daemon's directory, and in its state directory.
+const ATTACHED: &str = "recent-jobs";
+const DETACHED: &str = "jobs";
+const RECORD: &str = "record.json";
+const DOOR: &str = "door";
+/// Records of ended jobs that were not detached. They are in memory.
+const KEPT: usize = 50;
+/// A launcher answers at once, unless it is suspended.
+const PATIENCE: Duration = Duration::from_secs(2);
+const FOLLOW_PERIOD: Duration = Duration::from_millis(50);
+
+pub(crate) struct Folder(PathBuf);
+
+/// What a worker is asked about the jobs of its member.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Inquiry {
+    /// Answered with a [`Survey`].
+    List,
+    /// Answered with a [`Record`].
+    Show(String),
+    /// Answered once the launcher has ended.
+    Kill(String),
+    /// Answered with each piece's stream and length and then its bytes, and with `None`.
+    Logs {
+        job: String,
+        follows: bool,
+    },
+    Drain(bool),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Survey {
+    pub jobs: Vec<Summary>,
+    pub is_drained: bool,
+}
+
+impl Folder {
+    pub(crate) fn create(daemon: &Daemon, job: JobId, is_detached: bool) -> Result<Self> {
+        let place = match is_detached {
+            true => Path::new(&daemon.stock()?.state_dir).join(DETACHED),
+            false => daemon.dir.join(ATTACHED),
+        };
+        let age = SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
+        let folder = Self(std::path::absolute(place.join(format!("{age:020}-{job}")))?);
+        run_dir::make_private(&folder.0)?;
+        Ok(folder)
+    }
+
+    /// Removes the oldest of its kind.
+    pub(super) fn prune(&self) {
+        let place = self.0.parent().filter(|place| place.ends_with(ATTACHED));
+        let old = place.into_iter().flat_map(Self::all_in).rev().skip(KEPT);
+        old.filter(|old| old.knock().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
+    }
+
+    /// Those in a daemon's directory.
+    pub(crate) fn remove_all_in(dir: &Path) {
+        let _ = fs::remove_dir_all(dir.join(ATTACHED));
+    }
+
+    /// The oldest first.
+    fn all_in(place: &Path) -> Vec<Self> {
+        let mut paths: Vec<_> =
+            fs::read_dir(place).into_iter().flatten().flatten().map(|it| it.path()).collect();
+        paths.sort();
+        paths.into_iter().map(Self).collect()
+    }
+
+    pub(crate) fn log(&self, stream: Stream) -> PathBuf {
+        self.0.join(if stream == Stream::Out { "stdout" } else { "stderr" })
+    }
+
+    pub(super) fn open_door(&self) -> Result<UnixListener> {
+        let door = UnixListener::bind(run_dir::short_path(&File::open(&self.0)?, DOOR))
+            .with_context(|| format!("cannot make a socket in {:?}", self.0))?;
+        door.set_nonblocking(true)?;
+        Ok(door)
+    }
+
+    fn knock(&self) -> io::Result<UnixStream> {
+        UnixStream::connect(run_dir::short_path(&File::open(&self.0)?, DOOR))
+    }
+
+    pub(super) fn write(&self, record: &Record) -> Result<()> {
+        let draft = self.0.join("draft");
+        let written = fs::write(&draft, serde_json::to_vec(record)?);
+        let written = written.and_then(|()| fs::rename(draft, self.0.join(RECORD)));
+        written.with_context(|| format!("make room for the job's record in {:?}", self.0))
+    }
+
+    pub(crate) fn read(&self) -> Result<Record> {
+        let stored = || {
+            Ok::<Record, anyhow::Error>(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
+        };
+        let visit = self.knock();
+        let (is_alive, mut json) = (visit.is_ok(), Vec::new());
+        if let Ok(mut visit) = visit
+            && !stored().is_ok_and(|it| it.summary.state == SUSPENDED)
+        {
+            let _ =
+                visit.set_read_timeout(Some(PATIENCE)).and_then(|()| visit.read_to_end(&mut json));
+        }
+        if let Ok(record) = serde_json::from_slice(&json) {
+            return Ok(record);
+        }
+        let mut record = stored()?;
+        let summary = &mut record.summary;
+        if summary.ended.is_none() && is_alive {
+            summary.state = SUSPENDED.into();
+        } else if summary.ended.is_none() {
+            (summary.state, summary.cause) =
+                (LOST.into(), Some("its `mesh run` was killed".into()));
+        }
+        Ok(record)
+    }
+
+    fn kill(&self) -> Result<()> {
+        let Ok(visit) = self.knock() else { return Ok(()) };
+        let launcher = rustix::net::sockopt::socket_peercred(&visit)?.pid;
+        if let Ok(launcher) = pidfd_open(launcher, PidfdFlags::empty()) {
+            for signal in [Signal::TERM, Signal::CONT] {
+                let _ = pidfd_send_signal(&launcher, signal);
+            }
+            channel::wait(&mut [readable(&launcher)], None)?;
+        }
+        Ok(())
+    }
+
+    fn send_logs(&self, follows: bool, mut to: &UnixStream) -> Result<()> {
+        let open = |stream| File::open(self.log(stream)).map(|file| (stream, file));
+        let (mut logs, mut bytes) = ([open(Stream::Out)?, open(Stream::Err)?], vec![0; 64 << 10]);
+        // Each knock wakes the launcher, so its end is watched instead.
+        let launcher = self.knock().ok().filter(|_| follows).and_then(|visit| {
+            pidfd_open(rustix::net::sockopt::socket_peercred(&visit).ok()?.pid, PidfdFlags::empty())
+                .ok()
+        });
+        loop {
+            let launcher = launcher.as_ref().filter(|launcher| !channel::is_readable(launcher));
+            for (stream, file) in &mut logs {
+                let mut written =
+                    file.metadata()?.len().saturating_sub(io::Seek::stream_position(file)?);
+                while written > 0
+                    && let len @ 1.. = file.read(&mut bytes)?
+                {
+                    frame::write(to, &Ok::<_, ()>(Some((*stream, len))))?;
+                    to.write_all(&bytes[..len])?;
+                    written = written.saturating_sub(len as u64);
+                }
+            }
+            let Some(launcher) = launcher.filter(|_| !channel::is_readable(to)) else {
+                return Ok(frame::write(to, &Ok::<_, ()>(None::<()>))?);
+            };
+            channel::wait(
+                &mut [readable(launcher), readable(to)],
+                Some(Instant::now() + FOLLOW_PERIOD),
+            )?;
+        }
+    }
+}
+
+fn all(daemon: &Daemon, stock: &Stock) -> Vec<Folder> {
+    let places = [daemon.dir.join(ATTACHED), Path::new(&stock.state_dir).join(DETACHED)];
+    places.iter().flat_map(|place| Folder::all_in(place)).collect()
+}
+
+/// The jobs of this member whose launchers live.
+pub(crate) fn living(daemon: &Daemon, stock: &Stock) -> Vec<Summary> {
+    let folders = all(daemon, stock).into_iter().filter(|folder| folder.knock().is_ok());
+    folders.filter_map(|folder| Some(folder.read().ok()?.summary)).collect()
+}
+
+/// The worker's side.
+pub(crate) fn answer(daemon: &Daemon, inquiry: Inquiry, to: &UnixStream) -> Result<()> {
+    let stock = daemon.stock()?;
+    let folders = all(daemon, &stock);
+    let find = |job: &str| {
+        let folder =
+            folders.iter().find(|it| it.0.as_os_str().as_encoded_bytes().ends_with(job.as_bytes()));
+        folder.with_context(|| format!("the record of job {job} is gone"))
+    };
+    let mark = exec::drain_mark(&stock);
+    match inquiry {
+        Inquiry::List => {
+            // Each launcher may take its time.
+            let (living, over): (Vec<_>, Vec<_>) =
+                folders.iter().partition(|it| it.knock().is_ok());
+            let records = each(living.into_iter(), Folder::read)
+                .into_iter()
+                .chain(over.into_iter().map(Folder::read));
+            let jobs = records.filter_map(|it| Some(it.ok()?.summary)).collect();
+            crate::helper::write_long(to, &Survey { jobs, is_drained: mark.exists() })
+        }
+        Inquiry::Show(job) => crate::helper::write_long(to, &find(&job)?.read()?),
+        Inquiry::Kill(job) => crate::helper::write_long(to, &find(&job)?.kill()?),
+        Inquiry::Logs { job, follows } => find(&job)?.send_logs(follows, to),
+        Inquiry::Drain(drains) => {
+            if drains {
+                run_dir::make_private(stock.state_dir.as_ref())?;
+                fs::write(&mark, "").with_context(|| format!("cannot write {mark:?}"))?;
+            } else if mark.exists() {
+                fs::remove_file(&mark).with_context(|| format!("cannot remove {mark:?}"))?;
+            }
+            crate::helper::write_long(to, &(stock.ranks + stock.tasks))
+        }
+    }
+}

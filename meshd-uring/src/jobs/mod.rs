@@ -1,0 +1,36 @@
+//! Launched jobs. A launcher, which is `mesh run` itself, leads a shepherd on each of the job's
+//! members, and a shepherd stands over the ranks there.
+
+pub(crate) mod agent;
+pub(crate) mod coordinator;
+pub(crate) mod folder;
+mod protocol;
+pub(crate) mod record;
+
+use mesh_core::job::{Place, Rank};
+
+type Namespace = mesh_core::job::Namespace<Vec<Place>, String>;
+
+/// Such as `rank 3` or `ranks 0-2,7`. They ascend.
+pub(crate) fn list_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
+    let ranks: Vec<_> = ranks.into_iter().map(|rank| rank.0).collect();
+    format!(
+        "rank{} {}",
+        if ranks.len() == 1 { "" } else { "s" },
+        meshd_base::user_text::ranges(&ranks)
+    )
+}
+
+#[test]
+fn the_messages_are_as_released() {
+    golden::check(
+        "jobs.txt",
+        &[
+            ("order to a shepherd", golden::message::<protocol::Order>),
+            ("report of a shepherd", golden::message::<protocol::Report>),
+            ("survey", golden::message::<folder::Survey>),
+            ("record, also stored as record.json", golden::message::<record::Record>),
+            ("piece of a log", golden::message::<Option<(crate::exec::Stream, usize)>>),
+        ],
+    );
+}

@@ -1,0 +1,176 @@
+//! What a launcher and a shepherd say to each other. Bytes that go with a message are named "with".
+
+use std::ffi::OsString;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use mesh_core::MemberId;
+use mesh_core::job::{Exit, JobId, Packed, Place};
+use meshd_client::control::{Demand, Grant, Stock};
+use serde::{Deserialize, Serialize};
+
+use super::Namespace;
+use crate::exec::Stream;
+
+/// The output that a shepherd may have sent and the launcher not yet written.
+pub(super) const OUTPUT_WINDOW: usize = 1 << 20;
+
+/// What a piece of output takes of that, so that many small ones are bounded too.
+pub(super) fn output_cost(bytes: &[u8]) -> usize {
+    bytes.len() + 64
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    /// Answered with [`Report::Offer`]. It gives back what was reserved.
+    Offer,
+    /// Whether queued tasks must give way to this job.
+    Claim(bool),
+    /// Answered with [`Report::Reserved`]. `peer` is another node's address on the job's network.
+    Reserve {
+        demand: Demand,
+        peer: Option<String>,
+    },
+    /// With the attributes.
+    Launch(Box<Launch>),
+    /// With the next piece of standard input, which is empty at its end.
+    Input,
+    Written {
+        cost: usize,
+    },
+    Signal(i32),
+    /// Stops the ranks where they are. Answered with [`Report::Frozen`].
+    Freeze,
+    /// Ends the ranks with this signal, and after `within` with SIGKILL.
+    Stop {
+        signal: i32,
+        within: Duration,
+    },
+    /// Whether the job is suspended.
+    Suspend(bool),
+    /// With the data that a fence or a fetch asked for.
+    Answer {
+        token: u64,
+        status: i32,
+    },
+    /// Answered with [`Report::Fetched`].
+    Fetch {
+        asker: Asker,
+        rank: u32,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    Offer(Box<Offer>),
+    Reserved(Option<Seat>),
+    /// By local rank.
+    Started {
+        pids: Vec<i32>,
+    },
+    /// The last that it says.
+    Failed(String),
+    /// With the bytes.
+    Output {
+        rank: u32,
+        stream: Stream,
+    },
+    /// The last [`Order::Input`] is passed on.
+    InputTaken {
+        wants_more: bool,
+    },
+    Connected(u32),
+    Finalized(u32),
+    Ended {
+        rank: u32,
+        #[serde(with = "ExitFields")]
+        exit: Exit,
+        by_launcher: bool,
+    },
+    /// With this node's data. All its ranks among these have arrived. `None` means the whole job.
+    Fence {
+        token: u64,
+        ranks: Option<Vec<u32>>,
+        timeout: Option<Duration>,
+    },
+    Fetch {
+        token: u64,
+        rank: u32,
+        timeout: Option<Duration>,
+    },
+    /// With the rank's data.
+    Fetched {
+        asker: Asker,
+        status: i32,
+    },
+    Frozen,
+    /// Nothing of the job is left here, and all its output is sent.
+    Done,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Exit")]
+enum ExitFields {
+    Code(u8),
+    Signal(u8),
+    Abort(i32),
+}
+
+/// A shepherd that waits for an [`Order::Answer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Asker {
+    pub node: usize,
+    pub token: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Offer {
+    pub stock: Stock,
+    pub is_drained: bool,
+    /// The members that it is linked to over its fast network, as bits.
+    pub fast_peers: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Seat {
+    pub grant: Grant,
+    /// Its own on the job's network, and a port that is free there.
+    pub address: IpAddr,
+    pub port: u16,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Launch {
+    pub job: u32,
+    pub attempt: u32,
+    pub universe_size: u32,
+    pub nodes: Vec<Node>,
+    pub app_sizes: Vec<u32>,
+    pub packed_map: String,
+    pub master: (IpAddr, u16),
+    /// In place of the member's own.
+    pub setup: Option<String>,
+    /// The copy that `--sync` made, where relative directories start.
+    pub root: Option<OsString>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Node {
+    pub member: usize,
+    /// As in the roster.
+    pub host: String,
+    /// What the machine calls itself.
+    pub hostname: String,
+}
+
+impl Launch {
+    pub(super) fn namespace(&self) -> Result<Namespace> {
+        let hosts =
+            self.nodes.iter().filter_map(|it| Some((MemberId::new(it.member)?, it.host.clone())));
+        let map = Packed::unpack(&self.packed_map).context("the job's map is malformed")?;
+        let apps = self.app_sizes.iter().copied();
+        let places = vec![Place::default(); apps.clone().map(|size| size as usize).sum()];
+        Ok(Namespace::new((JobId(self.job), self.universe_size), hosts, apps, map, places)?)
+    }
+}

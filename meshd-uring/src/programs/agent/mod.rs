@@ -1,0 +1,269 @@
+//! A program's keeper: what its threads share, and its life from the brief to the end.
+
+mod ports;
+mod recruit;
+mod runner_handle;
+pub(crate) mod visits;
+mod watch;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::MemberId;
+use meshd_client::control::protocol::{Lease, Retire};
+use meshd_client::control::{Daemon, frame};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::backend::{Outcome, Placement};
+use super::runner::{Hire, Planned};
+use super::{Brief, Failure, Lasting, Recipe, Report, Shape, Start, service_name, write_values};
+use crate::helper::{Errand, patiently};
+use crate::process;
+use ports::HeldPort;
+use runner_handle::RunnerHandle;
+use visits::Phase;
+use watch::{Fate, Meter};
+
+/// How often a member that joins a lasting program asks again for SMs that are taken.
+const LEASE_RETRY: Duration = Duration::from_millis(500);
+
+struct Keeper {
+    pub daemon: Daemon,
+    pub me: MemberId,
+    pub brief: Brief,
+    /// The values, in memory that runners map.
+    pub input: OwnedFd,
+    ports: Vec<HeldPort>,
+    state: Mutex<State>,
+    news: Condvar,
+    /// The command that the program ends with, if there still is one.
+    command: Mutex<Option<UnixStream>>,
+}
+
+struct State {
+    pub phase: Phase,
+    pub recipe: Recipe,
+    /// What a change in hand would make of it, and how loading that went.
+    pub staged: Option<Recipe>,
+    pub loaded: Option<(u64, Result<Planned, Failure>)>,
+    pub is_changing: bool,
+    pub placement: Option<Placement>,
+    /// While the program runs: where its orders go, one writer at a time.
+    pub runner: Option<Arc<Mutex<UnixStream>>>,
+    /// The size of the state in force.
+    pub state_len: usize,
+    pub meter: Meter,
+    /// The number of the latest ballot or output that was asked for.
+    pub wishes: u32,
+    /// The latest stable output, and the wish that it answers.
+    pub output: Option<(u32, Arc<Outcome>)>,
+    pub lasting: Option<Lasting>,
+    /// A thread listens to the command, and ends the process with it.
+    is_started: bool,
+}
+
+pub(crate) fn keep(errand: &Errand, brief: Brief) -> Result<()> {
+    let (daemon, stream) = (&errand.daemon, &errand.stream);
+    let me = MemberId::new(daemon.status()?.id).context("no such id")?;
+    let visitors = patiently(|| daemon.serve(&service_name(&brief.group)))?;
+    // A founder that cannot have its SMs says so before the input is sent.
+    let lease = brief.lasting.is_none().then(|| errand.lease(brief.sms)).transpose()?;
+    let ports = brief.ports.iter().map(|spec| HeldPort::create(daemon, spec));
+    let ports = ports.collect::<Result<_>>()?;
+    let sms = lease.as_ref().map_or(0, |(placement, _)| placement.sms.len());
+    errand.report(Report::Accepted { sms: sms.try_into()? })?;
+
+    let state = State {
+        phase: Phase::Starting,
+        recipe: Recipe::read(stream)?,
+        staged: None,
+        loaded: None,
+        is_changing: false,
+        placement: None,
+        runner: None,
+        state_len: 0,
+        meter: Meter::default(),
+        wishes: 0,
+        output: None,
+        lasting: brief.lasting.clone(),
+        is_started: false,
+    };
+    let keeper = Arc::new(Keeper {
+        daemon: daemon.clone(),
+        me,
+        input: store_input(stream, brief.input)?,
+        ports,
+        state: state.into(),
+        news: Condvar::new(),
+        command: brief.lasting.is_none().then(|| stream.try_clone()).transpose()?.into(),
+        brief,
+    });
+    keeper.spawn(move |keeper| {
+        for visitor in visitors {
+            let _ = keeper.spawn(move |keeper| keeper.receive(&visitor));
+        }
+    })?;
+    keeper.spawn(|keeper| keeper.recruit())?;
+    keeper.live(lease, stream)
+}
+
+fn store_input(from: &UnixStream, shape: Shape) -> Result<OwnedFd> {
+    let mut file = File::from(memfd_create("mesh-input", MemfdFlags::CLOEXEC)?);
+    let bytes = (shape.values()? * size_of::<f64>()) as u64;
+    let mut from = io::BufReader::with_capacity(1 << 20, from.take(bytes));
+    ensure!(io::copy(&mut from, &mut file)? == bytes, "the input was cut short");
+    Ok(file.into())
+}
+
+impl Keeper {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nobody panics")
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.state());
+        self.news.notify_all();
+        result
+    }
+
+    /// Waits until `find` finds something, for `patience` at most.
+    fn wait_for<T>(
+        &self,
+        patience: Duration,
+        mut find: impl FnMut(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        let mut found = None;
+        let _ = self.news.wait_timeout_while(self.state(), patience, |state| {
+            found = find(state);
+            found.is_none()
+        });
+        found
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) -> Result<()> {
+        let keeper = self.clone();
+        let started = thread::Builder::new().spawn(move || work(&keeper));
+        started.map(drop).context("cannot start a thread; raise `ulimit -u`")
+    }
+
+    /// If the command has gone, the thread that listens to it ends the process.
+    fn tell_command(&self, report: &Report, outcome: Option<&Outcome>) {
+        if let Some(command) = &*self.command.lock().expect("nobody panics") {
+            let _ = frame::write(command, &Ok::<_, ()>(report));
+            let _ = outcome.map(|outcome| write_values(command, &outcome.output));
+        }
+    }
+
+    fn hire(&self, placement: Placement, is_trial: bool) -> Result<RunnerHandle> {
+        let (dir, ports) = (self.daemon.dir.clone(), self.brief.ports.clone());
+        let Brief { input, step_limit, .. } = self.brief;
+        let hire = Hire { dir, input, ports, placement, is_trial, step_limit };
+        let files = self.ports.iter().map(|port| &port.file);
+        RunnerHandle::hire(&hire, self.me, &self.input, files)
+    }
+
+    /// Reports that the program is loaded, and then listens to the command for good.
+    fn await_start(self: &Arc<Self>, command: &UnixStream) -> Result<Start> {
+        self.tell_command(&Report::Ready, None);
+        let (start, command) = (frame::read(command)?, command.try_clone()?);
+        self.spawn(move |keeper| {
+            let Ok(lasting) = frame::read(&command) else { process::vanish() };
+            keeper.update(|state| state.lasting = Some(lasting));
+            keeper.tell_command(&Report::Released, None);
+            *keeper.command.lock().expect("nobody panics") = None;
+        })?;
+        self.state().is_started = true;
+        Ok(start)
+    }
+
+    /// A lasting program's keeper stays after the end, with the output or the cause.
+    fn live(
+        self: &Arc<Self>,
+        mut lease: Option<(Placement, UnixStream)>,
+        command: &UnixStream,
+    ) -> Result<()> {
+        let mut command = lease.is_some().then_some(command);
+        loop {
+            let (placement, lease) = lease.take().unwrap_or_else(|| self.await_lease());
+            self.update(|state| {
+                (state.phase, state.placement) = (Phase::Starting, Some(placement.clone()))
+            });
+            let fate = self.watch(&placement, command.take());
+            drop(lease);
+            let phase = match fate {
+                Fate::Finished(outcome) => {
+                    let outcome = Arc::new(outcome);
+                    self.update(|state| state.output = Some((u32::MAX, outcome.clone())));
+                    let (steps, output) = (outcome.steps, Shape::of(&outcome.output));
+                    let finishers = self.state().meter.pulse.participants;
+                    let losses = self.ports.iter().filter_map(HeldPort::close).collect();
+                    self.tell_command(
+                        &Report::Done { steps, output, finishers, losses },
+                        Some(&outcome),
+                    );
+                    Phase::Done
+                }
+                // The command starts the run again.
+                Fate::Orphaned(_) if self.state().lasting.is_none() => return Ok(()),
+                Fate::Orphaned(cause) => {
+                    Phase::Lost(format!("no copy of its state is left{cause}"))
+                }
+                // The loss of a member is no failure of the program: the others go on.
+                Fate::Failed(_) if self.daemon.status().is_err() => return Ok(()),
+                Fate::Failed(failure) => {
+                    let line = format!("program {}: {failure}", self.brief.name);
+                    let _ = writeln!(io::stderr(), "{}", meshd_base::user_text::printable(&line));
+                    self.tell_command(&Report::Failed(failure.clone()), None);
+                    if matches!(failure, Failure::Unfit) {
+                        Phase::Unfit
+                    } else {
+                        Phase::Failed(failure.to_string())
+                    }
+                }
+            };
+            self.update(|state| (state.phase, state.placement) = (phase, None));
+            if self.update(|state| state.lasting.is_none() && !state.is_started) {
+                return Ok(());
+            }
+            // Members that do have a state may yet return, and ask us to join them.
+            while self
+                .wait_for(Duration::from_secs(3600), |state| {
+                    (state.phase == Phase::Starting).then_some(())
+                })
+                .is_none()
+            {}
+        }
+    }
+
+    fn await_lease(&self) -> (Placement, UnixStream) {
+        let before = self
+            .state()
+            .lasting
+            .as_ref()
+            .and_then(|lasting| lasting.sms.get(&self.me.index()).copied());
+        loop {
+            match self.daemon.hold(&Lease { sms: before.or(self.brief.sms) }) {
+                Ok(lease) => return lease,
+                Err(error) => {
+                    self.update(|state| state.phase = Phase::Waiting(format!("{error:#}")))
+                }
+            }
+            thread::sleep(LEASE_RETRY);
+        }
+    }
+
+    /// Ends the program on this member for good.
+    fn retire(&self) {
+        let _ = self.daemon.call(&Retire(service_name(&self.brief.group)));
+        self.tell_command(&Report::Stopped, None);
+    }
+}

@@ -1,0 +1,33 @@
+//! A program's ports on this member. Its keeper holds them, so they outlast its runners.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use meshd_client::control::Daemon;
+use meshd_client::control::protocol::OpenPort;
+use meshd_client::port::{Ring, Spec};
+
+use crate::helper::patiently;
+
+pub(super) struct HeldPort {
+    name: String,
+    pub file: OwnedFd,
+    ring: Ring,
+    _hold: UnixStream,
+}
+
+impl HeldPort {
+    pub(super) fn create(daemon: &Daemon, Spec { name, is_out, shape }: &Spec) -> Result<Self> {
+        let request = OpenPort { name: name.clone(), writes: *is_out, shape: Some(*shape) };
+        let (file, _hold) = patiently(|| Ok(daemon.hold_file(&request)?))?;
+        Ok(Self { name: name.clone(), ring: Ring::map(&file)?, file, _hold })
+    }
+
+    /// Tells the other end that the program has finished. Says what was lost, if anything was.
+    pub(super) fn close(&self) -> Option<String> {
+        self.ring.close();
+        let counts = self.ring.counts();
+        (counts.overruns + counts.voided > 0).then(|| counts.losses(&self.name))
+    }
+}

@@ -1,0 +1,100 @@
+//! Bringing a lasting program to the members that lack it. The lowest participant does it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use mesh_core::{MemberId, MemberSet};
+use meshd_client::control::{Presence, frame};
+
+use super::Keeper;
+use super::visits::{Ask, Phase, visit};
+use crate::helper::{self, read_report};
+use crate::process;
+use crate::programs::{Brief, Report};
+
+const PERIOD: Duration = Duration::from_millis(200);
+/// Between calls on a member that stays out, as one does where the program has crashed.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+struct Call {
+    thread: JoinHandle<Result<()>>,
+    made_at: Instant,
+    pause: Duration,
+}
+
+impl Keeper {
+    pub(super) fn recruit(self: &Arc<Self>) {
+        let (mut calls, mut last_seen) = (BTreeMap::<MemberId, Call>::new(), (0, 0));
+        loop {
+            thread::sleep(PERIOD);
+            let (leads, participants) = self.update(|state| {
+                let participants = MemberSet::from_bits(state.meter.pulse.participants);
+                let is_up = state.lasting.is_some() && state.phase == Phase::Running;
+                (is_up && participants.lowest() == Some(self.me), participants)
+            });
+            let Some(Ok(status)) = leads.then(|| self.daemon.status()) else { continue };
+            let missing = status.runners() - participants;
+            // A new view or edition may be what a member was waiting for.
+            let seen = (status.view, self.state().recipe.edition);
+            let is_news = std::mem::replace(&mut last_seen, seen) != seen;
+            calls.retain(|&member, call| {
+                !call.thread.is_finished() || missing.contains(member) && !is_news
+            });
+            for member in missing.iter() {
+                let pause = match calls.get(&member) {
+                    Some(call)
+                        if !call.thread.is_finished() || call.made_at.elapsed() < call.pause =>
+                    {
+                        continue;
+                    }
+                    last => last.map_or(PERIOD, |call| LONGEST_PAUSE.min(2 * call.pause)),
+                };
+                let keeper = self.clone();
+                if let Ok(thread) = thread::Builder::new().spawn(move || keeper.call_on(member)) {
+                    calls.insert(member, Call { thread, made_at: Instant::now(), pause });
+                }
+            }
+        }
+    }
+
+    fn call_on(&self, member: MemberId) -> Result<()> {
+        match visit(self.daemon.open(member)?, &self.brief.group)? {
+            (Presence::Here, keeper) => {
+                let recipe = self.state().recipe.clone();
+                frame::write(&keeper, &Ask::Rejoin(recipe.edition))?;
+                if read_report(&keeper)? {
+                    recipe.write(&keeper)?;
+                }
+                Ok(())
+            }
+            (Presence::Absent, _) => self.ship(&self.daemon.open(member)?),
+            // It was stopped while we were out of reach.
+            (Presence::Retired, _) => {
+                self.retire();
+                process::vanish()
+            }
+        }
+    }
+
+    fn ship(&self, mut worker: &UnixStream) -> Result<()> {
+        let (recipe, lasting) = self.update(|state| (state.recipe.clone(), state.lasting.clone()));
+        frame::write(worker, &helper::Task::Program(Brief { lasting, ..self.brief.clone() }))?;
+        read_report::<Report>(worker)?;
+        recipe.write(worker)?;
+        // By offset, since several members may be sent it at once.
+        let (input, mut piece, mut sent) =
+            (File::from(self.input.try_clone()?), vec![0; 1 << 20], 0);
+        while let len @ 1.. = input.read_at(&mut piece, sent)? {
+            worker.write_all(&piece[..len])?;
+            sent += len as u64;
+        }
+        Ok(())
+    }
+}

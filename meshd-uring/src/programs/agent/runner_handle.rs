@@ -1,0 +1,135 @@
+//! A keeper's hold on a runner: hiring it, hearing it, and saying how it ended.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::MemberId;
+use meshd_client::control::protocol::ListServices;
+use meshd_client::control::{Daemon, Presence, frame};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Signal;
+
+use crate::helper::{self, read_report};
+use crate::process;
+use crate::programs::backend::Backend;
+use crate::programs::runner::{GPU_RUNNER, Hire, Order, Planned, Word};
+use crate::programs::{Failure, Recipe};
+
+/// The longest that [`RunnerHandle::hear`] waits.
+const TICK: Duration = Duration::from_millis(100);
+/// For a plan, and the driver's compiling of PTX.
+pub(super) const LOAD_LIMIT: Duration = Duration::from_secs(120);
+
+/// Dropping it ends the program. A runner of our own also ends with the thread that hired it.
+pub(super) struct RunnerHandle {
+    pub socket: UnixStream,
+    child: Option<Child>,
+}
+
+impl RunnerHandle {
+    pub(super) fn hire<'a>(
+        hire: &Hire,
+        me: MemberId,
+        input: &OwnedFd,
+        ports: impl Iterator<Item = &'a OwnedFd>,
+    ) -> Result<Self> {
+        let runner = if hire.placement.backend == Backend::Cuda && !hire.is_trial {
+            Self { socket: reach_gpu_runner(&Daemon { dir: hire.dir.clone() }, me)?, child: None }
+        } else {
+            let (socket, theirs) = UnixStream::pair()?;
+            let mut command = process::command(process::RUNNER);
+            // What a program prints goes to the daemon's log.
+            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::from(std::io::stderr()));
+            let child = command.spawn().context("cannot start a runner; raise `ulimit -u`")?;
+            Self { socket, child: Some(child) }
+        };
+        // If it has gone already, hearing it says so.
+        let _ = frame::send(&runner.socket, hire, Some(input));
+        ports.for_each(|port| drop(frame::send(&runner.socket, &(), Some(port))));
+        Ok(runner)
+    }
+
+    /// The next word, if one comes within a tick, and the time that this took. A pause of the whole
+    /// machine does not count as time.
+    pub(super) fn hear(&mut self) -> Result<(Option<Word>, Duration), Failure> {
+        let (start, tick) = (Instant::now(), Timespec::try_from(TICK).expect("it is short"));
+        let word = match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&tick)) {
+            Ok(1) => Some(frame::read(&self.socket).map_err(|_| self.cause_of_end())?),
+            _ => None,
+        };
+        match word {
+            Some(Word::Failed(failure)) => Err(failure),
+            word => Ok((word, start.elapsed().min(2 * TICK))),
+        }
+    }
+
+    /// For a runner that has not entered, and so has nothing else to say.
+    pub(super) fn load(&mut self, recipe: &Recipe) -> Result<Planned, Failure> {
+        order_load(&self.socket, recipe);
+        let mut waited = Duration::ZERO;
+        while waited < LOAD_LIMIT {
+            match self.hear()? {
+                (Some(Word::Loaded(_, planned)), _) => return planned,
+                (_, took) => waited += took,
+            }
+        }
+        Err(Failure::Fatal(format!(
+            "it did not load in {LOAD_LIMIT:?}; look for a loop in its mesh_plan"
+        )))
+    }
+
+    fn cause_of_end(&mut self) -> Failure {
+        let Some(Ok(status)) = self.child.as_mut().map(Child::wait) else {
+            return Failure::Lost(
+                "the GPU's runner ended, as it does when any program on it faults".into(),
+            );
+        };
+        match status.signal().and_then(Signal::from_named_raw) {
+            Some(Signal::KILL | Signal::TERM) => {
+                Failure::Lost("its process was killed; see whether memory ran out".into())
+            }
+            _ => Failure::Fatal(format!(
+                "it crashed with {status}; check its indices against the sizes in its mesh_plan"
+            )),
+        }
+    }
+}
+
+impl Drop for RunnerHandle {
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+        if let Some(child) = &mut self.child {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
+
+/// A runner that cannot take an order has ended, which whoever hears it finds out.
+pub(super) fn order(runner: &UnixStream, order: &Order) {
+    let _ = frame::write(runner, order);
+}
+
+pub(super) fn order_load(runner: &UnixStream, recipe: &Recipe) {
+    let (edition, settings) = (recipe.edition, recipe.version().settings.clone());
+    order(runner, &Order::Load { edition, settings, room: recipe.room });
+    let _ = recipe.package().write(runner);
+}
+
+/// It is the daemon's child, so that it outlives the keeper who first needed it.
+fn reach_gpu_runner(daemon: &Daemon, me: MemberId) -> Result<UnixStream> {
+    helper::patiently(|| {
+        if !daemon.call(&ListServices)?.iter().any(|name| name == GPU_RUNNER) {
+            let stream = daemon.open(me)?;
+            frame::write(&stream, &helper::Task::GpuRunner)?;
+            read_report::<()>(&stream)?;
+        }
+        let (presence, socket) = daemon.visit(GPU_RUNNER)?;
+        ensure!(presence == Presence::Here, "{GPU_RUNNER} keeps ending; see the daemon's log");
+        Ok(socket)
+    })
+}

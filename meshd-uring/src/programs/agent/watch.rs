@@ -1,0 +1,208 @@
+//! Watching over a program's runners, one after another, until it has ended on this member.
+
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use mesh_core::MemberSet;
+use meshd_client::control::{Attachment, frame};
+
+use super::Keeper;
+use super::runner_handle::{RunnerHandle, order};
+use super::visits::{Ask, Phase, visit};
+use crate::programs::backend::{Backend, Outcome, Placement, Pulse, Room};
+use crate::programs::runner::{Order, Word};
+use crate::programs::{Failure, Recipe, Report, Start};
+
+/// Runners in a row that may be lost before they have taken a step.
+const FRUITLESS_RUNNERS: u32 = 5;
+const RESTART_PAUSE: Duration = Duration::from_millis(100);
+const RATE_WINDOW: Duration = Duration::from_secs(1);
+
+pub(super) enum Fate {
+    Finished(Outcome),
+    /// With what lost our own copy of the state, as a clause.
+    Orphaned(String),
+    Failed(Failure),
+}
+
+/// What a runner's pulses add up to.
+#[derive(Default)]
+pub(super) struct Meter {
+    pub pulse: Pulse,
+    /// How long it has been in one step, or silent.
+    pub busy: Duration,
+    /// Rounds a second.
+    pub rate: f64,
+    first_steps: Option<u64>,
+    window: Option<(Instant, u64)>,
+}
+
+impl Meter {
+    fn record(&mut self, pulse: Pulse) {
+        if pulse.busy_after.is_none() || pulse.busy_after != self.pulse.busy_after {
+            self.busy = Duration::ZERO;
+        }
+        self.pulse = pulse;
+        if pulse.edition == 0 {
+            return;
+        }
+        self.first_steps.get_or_insert(pulse.steps);
+        let (since, round) = *self.window.get_or_insert((Instant::now(), pulse.round));
+        let span = since.elapsed();
+        if span >= RATE_WINDOW || self.rate == 0.0 && pulse.round > round {
+            self.rate = pulse.round.saturating_sub(round) as f64 / span.as_secs_f64();
+            self.window = Some((Instant::now(), pulse.round));
+        }
+    }
+
+    fn has_stepped(&self) -> bool {
+        self.first_steps.is_some_and(|first| self.pulse.steps > first)
+    }
+}
+
+impl Keeper {
+    /// With a `command`, this member is a founder and waits for its word to start.
+    pub(super) fn watch(
+        self: &Arc<Self>,
+        placement: &Placement,
+        mut command: Option<&UnixStream>,
+    ) -> Fate {
+        let (mut start, mut fruitless, mut last_loss) = (None, 0, String::new());
+        loop {
+            let ended = self
+                .launch(placement, &mut command, &mut start)
+                .and_then(|runner| self.follow(runner));
+            let (has_entered, has_stepped) = self.update(|state| {
+                (state.runner, state.staged, state.meter.rate) = (None, None, 0.0);
+                (state.meter.pulse.edition != 0, state.meter.has_stepped())
+            });
+            // To found the group again would start the program over, and tell nobody.
+            start = start.filter(|_| !has_entered);
+            fruitless = if has_stepped { 0 } else { fruitless + 1 };
+            match ended.map_err(Failure::from) {
+                Ok(Some(outcome)) => return Fate::Finished(outcome),
+                Ok(None) => return Fate::Orphaned(last_loss),
+                Err(Failure::Lost(cause)) if fruitless < FRUITLESS_RUNNERS => {
+                    last_loss = format!(", after {cause}")
+                }
+                Err(failure) => return Fate::Failed(failure),
+            }
+            self.update(|state| state.phase = Phase::Starting);
+            std::thread::sleep(RESTART_PAUSE * fruitless);
+        }
+    }
+
+    /// Plans in a process of its own, where a crash or a hang costs no running program.
+    pub(super) fn try_out(&self, placement: &Placement, recipe: &Recipe) -> Result<()> {
+        if !recipe.package().is_built_in() {
+            self.hire(placement.clone(), true)?.load(recipe)?;
+        }
+        Ok(())
+    }
+
+    fn launch(
+        self: &Arc<Self>,
+        placement: &Placement,
+        command: &mut Option<&UnixStream>,
+        start: &mut Option<Start>,
+    ) -> Result<RunnerHandle> {
+        let mut recipe = self.update(|state| {
+            state.meter = Meter::default();
+            state.recipe.clone()
+        });
+        if placement.backend == Backend::Cuda {
+            self.try_out(placement, &recipe)?;
+        }
+        let mut runner = self.hire(placement.clone(), false)?;
+        let planned = runner.load(&recipe)?;
+        recipe.settle(planned.settings, planned.room);
+        let Room { part_capacity, state_len } = recipe.room.context("it is settled")?;
+        if let Some(command) = command.take() {
+            *start = Some(self.await_start(command)?);
+        }
+        let attachment = Attachment {
+            group: self.brief.group.clone(),
+            participants: start.map_or(0, |start| start.members),
+            declared_in_view: start.map(|start| start.view),
+            part_capacity,
+            state_len,
+            timing: self.brief.timing,
+        };
+        order(&runner.socket, &Order::Enter { attachment, may_found: start.is_some() });
+        let orders = Arc::new(Mutex::new(runner.socket.try_clone()?));
+        self.update(|state| {
+            (state.recipe, state.runner, state.state_len) =
+                (recipe, Some(orders), planned.room.state_len);
+        });
+        Ok(runner)
+    }
+
+    /// Returns the output, or `None` if there was no group to join.
+    fn follow(&self, mut runner: RunnerHandle) -> Result<Option<Outcome>> {
+        loop {
+            let (word, took) = runner.hear()?;
+            self.state().meter.busy += took;
+            match word {
+                Some(Word::Pulse(pulse)) => self.take_pulse(pulse),
+                Some(Word::Loaded(edition, planned)) => {
+                    self.update(|state| state.loaded = Some((edition, planned)))
+                }
+                Some(Word::Output { number, steps, shape }) => {
+                    let outcome = Outcome { output: shape.read_table(&runner.socket)?, steps };
+                    let Some(number) = number else { return Ok(Some(outcome)) };
+                    self.update(|state| state.output = Some((number, outcome.into())));
+                }
+                Some(Word::Orphaned) => return Ok(None),
+                Some(Word::Stale) => {
+                    drop(runner);
+                    self.catch_up();
+                    return Err(Failure::Lost(
+                        "the others run an edition that this member lacks".into(),
+                    )
+                    .into());
+                }
+                Some(Word::Failed(_)) | None => {}
+            }
+            let (steps, busy) = self.update(|state| (state.meter.pulse.steps, state.meter.busy));
+            self.tell_command(&Report::Progress { steps, busy }, None);
+            let limit = self.brief.step_limit;
+            anyhow::ensure!(
+                busy < limit,
+                "a step did not end in {}; look for an endless loop, or raise --step-limit",
+                humantime::format_duration(limit)
+            );
+        }
+    }
+
+    fn take_pulse(&self, pulse: Pulse) {
+        self.update(|state| {
+            state.meter.record(pulse);
+            if let Some(recipe) = state.staged.take_if(|staged| staged.edition == pulse.edition) {
+                state.recipe = recipe;
+                if let Some((_, Ok(planned))) = &state.loaded {
+                    state.state_len = planned.room.state_len;
+                }
+            }
+            if pulse.edition == state.recipe.edition {
+                state.phase = Phase::Running;
+            }
+        });
+    }
+
+    /// Takes the recipe of a participant that has the group's edition.
+    fn catch_up(&self) {
+        let pulse = self.state().meter.pulse;
+        let fetch = |member| -> Result<Recipe> {
+            let stream = visit(self.daemon.open(member)?, &self.brief.group)?.1;
+            frame::write(&stream, &Ask::Recipe)?;
+            Recipe::read(&stream)
+        };
+        let holders = MemberSet::from_bits(pulse.participants).without(self.me);
+        let mut recipes = holders.iter().filter_map(|member| fetch(member).ok());
+        if let Some(recipe) = recipes.find(|recipe| recipe.edition == pulse.edition) {
+            self.update(|state| state.recipe = recipe);
+        }
+    }
+}

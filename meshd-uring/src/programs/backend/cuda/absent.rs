@@ -1,0 +1,52 @@
+//! In place of the CUDA backend, where its feature is off.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use meshd_base::memory::Pages;
+use meshd_client::mailbox::Client;
+use meshd_client::port::Ring;
+
+use super::control::Control;
+use super::{Device, Edition, NoGpus, Placement, Plan};
+use crate::programs::table::View;
+
+const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
+
+pub(super) enum Tenancy {}
+pub(super) enum Berth {}
+
+pub(super) fn probe(_: u32) -> Result<Device> {
+    bail!(ABSENT)
+}
+
+pub(crate) fn check_free(_: u32) -> Result<()> {
+    bail!(ABSENT)
+}
+
+pub(super) fn list() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
+    Err(NoGpus::Absent(ABSENT.into()))
+}
+
+impl Tenancy {
+    pub(super) fn new(_: &Placement, _: View<'_>, _: &[Ring], _: &Arc<Control>) -> Result<Self> {
+        bail!(ABSENT)
+    }
+
+    pub(super) fn berth(&self, _: &Placement, _: &Plan, _: &Pages) -> Result<Berth> {
+        match *self {}
+    }
+
+    pub(super) fn reside(
+        &self,
+        _: &Berth,
+        _: &Edition,
+        _: View<'_>,
+        _: &Client,
+        _: Duration,
+        _: impl FnMut(),
+    ) -> Result<()> {
+        match *self {}
+    }
+}

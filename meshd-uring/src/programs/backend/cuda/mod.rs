@@ -1,0 +1,243 @@
+//! The CUDA backend: a launch, after which the kernel speaks to the mailbox itself.
+
+#![allow(unsafe_code)]
+
+pub(super) mod check;
+mod driver;
+mod floor;
+mod gpu;
+mod jit;
+mod seating;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::{self, ScopedJoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use mesh_core::mailbox::REQUEST_OFFSET;
+use meshd_base::memory::Pages;
+use meshd_client::mailbox::Client;
+use meshd_client::port::Ring;
+
+use super::control::Control;
+use super::job::{Addresses, TICK, Workspace, step_under_way};
+use super::records::{Chart, ControlWords, Job};
+use super::{Edition, Placement, Plan, Program};
+use crate::programs::table::View;
+use floor::{Floor, Furniture, Launch};
+pub(crate) use gpu::check_free;
+use gpu::{Buffer, Code, Gpu, Kernel, Mapped, argument};
+pub(super) use gpu::{list, probe};
+use seating::Seating;
+
+/// How long after a request the host thread keeps watching without sleeping.
+const ALERT: Duration = Duration::from_micros(500);
+/// Its sleep after that, and so the most that it adds to a step that is already this long.
+const NAP: Duration = Duration::from_micros(50);
+/// The least time that a dismissed kernel gets to reach a mailbox wait.
+const PARK_LIMIT: Duration = Duration::from_secs(5);
+const KERNEL: &str = "mesh_resident";
+
+/// What a program keeps on the GPU through all its editions.
+pub(super) struct Tenancy {
+    /// The input, the control page and the ports.
+    kept: Furniture<(Buffer, Mapped, Vec<Mapped>)>,
+    control: Arc<Control>,
+    floor: Arc<Floor>,
+}
+
+/// What one edition has of its own.
+pub(super) struct Berth(Furniture<Arc<Seat>>);
+
+pub(super) struct Seat {
+    code: Code,
+    seating: Seating,
+    constants: Buffer,
+    workspace: (Workspace, Buffer),
+    output: Mapped,
+    /// A loop from the first release does not say so.
+    says_when_seated: bool,
+}
+
+impl Seat {
+    /// # Safety
+    /// All that `job` names stays valid until the kernel has ended.
+    unsafe fn launch(&self, job: &Job) -> Result<()> {
+        let arguments = [argument(job), argument(&self.seating.chart)];
+        // SAFETY: these are its parameters, and the caller's promise.
+        unsafe { self.code.launch(&self.code.kernel(KERNEL)?, self.seating.blocks, &arguments) }
+    }
+}
+
+impl Tenancy {
+    /// It must be dropped before `ports`.
+    pub(super) fn new(
+        placement: &Placement,
+        input: View<'_>,
+        ports: &[Ring],
+        control: &Arc<Control>,
+    ) -> Result<Self> {
+        let floor = Floor::of(placement.device)?;
+        let kept = floor.furnish(|| {
+            // SAFETY: the tenancy keeps the page, and drops it later.
+            let mapped = unsafe { Mapped::new(control.page.base(), size_of::<ControlWords>()) }?;
+            // SAFETY: the caller's promise.
+            let map =
+                |ring: &Ring| unsafe { Mapped::new(ring.memory().base(), ring.memory().len()) };
+            Ok((
+                Buffer::copy_of(input.values)?,
+                mapped,
+                ports.iter().map(map).collect::<Result<_>>()?,
+            ))
+        })?;
+        Ok(Self { kept, control: control.clone(), floor })
+    }
+
+    /// The berth must be dropped before `output`.
+    pub(super) fn berth(
+        &self,
+        placement: &Placement,
+        plan: &Plan,
+        output: &Pages,
+    ) -> Result<Berth> {
+        let gpu = &self.floor.gpu;
+        // It takes up to a second, for which no program should be parked.
+        let (machine_code, refusal) = machine_code(gpu, &plan.program)?;
+        let seat = self.floor.furnish(|| {
+            let code = Code::load(&machine_code).map_err(|error| match refusal {
+                Some(refusal) => {
+                    refusal.context(format!("its machine code does not load ({error})"))
+                }
+                None => error,
+            })?;
+            let kernel = code.kernel(KERNEL)?;
+            let says_when_seated = self.rehearse(&code, &kernel)?;
+            let seats_per_sm = match placement.blocks_per_sm {
+                // The first release's barrier empties the cache of every other block on its SM.
+                0 if !says_when_seated => 1,
+                0 => kernel.blocks_per_sm,
+                chosen => chosen,
+            };
+            let seating = Seating::new(gpu, &code, &kernel, &placement.sms, seats_per_sm)?;
+            let workspace = Workspace::new(plan, 1);
+            let (constants, memory) =
+                (Buffer::copy_of(&plan.constants)?, Buffer::zeroed(workspace.bytes)?);
+            // SAFETY: the caller's promise.
+            let output = unsafe { Mapped::new(output.base(), output.as_ref().len()) }?;
+            let workspace = (workspace, memory);
+            Ok(Arc::new(Seat { code, seating, constants, workspace, output, says_when_seated }))
+        });
+        seat.map(Berth)
+    }
+
+    /// A first launch may have to wait for other kernels, as the driver finds it memory. So it is
+    /// made on a cleared floor, with no seats. Returns whether the loop says when it is seated.
+    fn rehearse(&self, code: &Code, kernel: &Kernel) -> Result<bool> {
+        let job = Job { control: self.kept.1.address, ..Job::default() };
+        self.control.seated.store(0, Ordering::Release);
+        // SAFETY: these are its parameters, and with no seats it touches only that page.
+        unsafe { code.launch(kernel, 1, &[argument(&job), argument(&Chart::default())]) }?;
+        code.synchronize()?;
+        Ok(self.control.seated.load(Ordering::Acquire) != 0)
+    }
+
+    /// Runs the kernel until it ends, and meanwhile calls `tick`.
+    pub(super) fn reside(
+        &self,
+        Berth(seat): &Berth,
+        edition: &Edition,
+        input: View<'_>,
+        client: &Client,
+        step_limit: Duration,
+        tick: impl FnMut(),
+    ) -> Result<()> {
+        // SAFETY: `client` owns the mapping, and outlives this call.
+        let mailbox = self
+            .floor
+            .furnish(|| unsafe { Mapped::new(client.memory().base(), client.memory().len()) })?;
+        let addresses = Addresses {
+            input: self.kept.0.address(),
+            constants: seat.constants.address(),
+            workspace: seat.workspace.1.address(),
+            output: seat.output.address,
+            control: self.kept.1.address,
+            mailbox: mailbox.address,
+            ports: self.kept.2.iter().map(|port| port.address).collect(),
+        };
+        let job = Job::new(edition, input, &seat.workspace.0, &addresses);
+        self.floor.launch(Launch { seat: Arc::clone(seat), job, control: self.control.clone() })?;
+        thread::scope(|scope| self.attend(scope, seat, client, step_limit, tick))
+    }
+
+    /// Makes the system calls that the kernel cannot, until it has ended.
+    fn attend<'scope>(
+        &'scope self,
+        scope: &'scope thread::Scope<'scope, '_>,
+        seat: &Arc<Seat>,
+        client: &Client,
+        step_limit: Duration,
+        mut tick: impl FnMut(),
+    ) -> Result<()> {
+        let request = client.memory().word(REQUEST_OFFSET);
+        let (mut seen, mut seen_at) = (None, Instant::now());
+        let (mut ticked_at, mut waited_at, mut dismissal) = (seen_at, seen_at, None);
+        let mut relaunch: Option<ScopedJoinHandle<Result<()>>> = None;
+        loop {
+            let now = Instant::now();
+            let sequence = Some(request.load(Ordering::Acquire));
+            if sequence != seen {
+                (seen, seen_at) = (sequence, now);
+                client.nudge();
+            }
+            let (is_tick, has_ended) = (now - ticked_at >= TICK, self.control.ending().is_some());
+            if (is_tick || has_ended) && self.floor.has_left(seat)? {
+                return Ok(());
+            }
+            if is_tick {
+                ticked_at = now;
+                tick();
+                if step_under_way(client).is_none() {
+                    waited_at = now;
+                }
+                if let Some(done) = relaunch.take_if(|it| it.is_finished()) {
+                    done.join().expect("nobody panics")?;
+                }
+                // It waits for every step on the GPU, and this thread must stay free to give up on one.
+                if relaunch.is_none() && self.floor.is_due_for_relaunch() {
+                    relaunch = Some(scope.spawn(|| self.floor.relaunch()));
+                }
+                // Again and again, since a clearing of the floor may have lowered the flag.
+                if self.control.is_dismissed() || client.check_daemon().is_err() {
+                    self.control.dismiss();
+                    // To give up on it is to end every program on the GPU.
+                    let time_left = step_limit.saturating_sub(now - waited_at.max(seen_at));
+                    let (since, patience) =
+                        *dismissal.get_or_insert((now, time_left.max(PARK_LIMIT)));
+                    if now - since > patience && !has_ended {
+                        return Err(self
+                            .floor
+                            .spoil(&anyhow!("it did not leave the GPU in time"), true));
+                    }
+                }
+            }
+            if now - seen_at < ALERT { thread::yield_now() } else { thread::sleep(NAP) }
+        }
+    }
+}
+
+/// The driver's compilation of the program's PTX. If it refuses, as it does PTX from a later CUDA
+/// than its own, then the machine code that the program brought, with that refusal.
+fn machine_code(gpu: &Gpu, program: &Program) -> Result<(Vec<u8>, Option<anyhow::Error>)> {
+    let (name, cc) = (&program.name, gpu.cc);
+    let runnable = program.ptx.iter().filter(|(arch, _)| arch.runs_on(cc));
+    let (_, ptx) = runnable
+        .max_by_key(|(arch, _)| *arch)
+        .with_context(|| format!("{name} has no PTX for sm_{cc}: build it with --arch sm_{cc}"))?;
+    jit::compile(gpu, ptx).map(|code| (code, None)).or_else(|refusal| {
+        match program.cubins.iter().find(|(arch, _)| arch.cc == cc) {
+            Some((_, cubin)) => Ok((cubin.clone(), Some(refusal))),
+            None => Err(refusal.context(format!("{name} has no machine code for sm_{cc}"))),
+        }
+    })
+}

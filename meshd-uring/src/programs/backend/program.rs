@@ -1,0 +1,150 @@
+//! A program's code, ready to call: built in by `build.rs` and `cargo xtask ptx`, or from a package.
+
+#![allow(unsafe_code)]
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result, anyhow};
+use libloading::Library;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::cpu::CpuJob;
+#[cfg(target_arch = "x86_64")]
+use super::package::Level;
+use super::package::{GpuArch, Package, Target};
+use meshd_base::user_text::excerpt;
+
+use super::plan::Planner;
+
+/// `mesh_cpu_program` in kernels/runtime/export.h.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct CpuCode {
+    pub plan: unsafe extern "C" fn(planner: *mut Planner),
+    /// `None` in a CUDA-only program.
+    pub run: Option<unsafe extern "C" fn(job: *const CpuJob, thread: u32, threads: u32)>,
+}
+
+pub(super) struct BuiltIn {
+    pub name: &'static str,
+    /// The builds that this processor can run, the fastest last. All compute the same bits.
+    pub cpu_builds: fn() -> Vec<CpuCode>,
+    pub ptx: &'static str,
+}
+
+macro_rules! cpu_build {
+    ($program:literal, $level:literal) => {{
+        unsafe extern "C" {
+            #[link_name = concat!("mesh_", $program, "_", $level)]
+            safe static CODE: CpuCode;
+        }
+        CODE
+    }};
+}
+
+macro_rules! program {
+    ($name:literal) => {
+        BuiltIn {
+            name: $name,
+            cpu_builds: || {
+                let builds = [
+                    Some(cpu_build!($name, "baseline")),
+                    #[cfg(target_arch = "x86_64")]
+                    Level::Avx2.runs_here().then(|| cpu_build!($name, "avx2")),
+                    #[cfg(target_arch = "x86_64")]
+                    Level::Avx512.runs_here().then(|| cpu_build!($name, "avx512")),
+                ];
+                builds.into_iter().flatten().collect()
+            },
+            ptx: include_str!(concat!("../../../../ptx/", $name, ".ptx")),
+        }
+    };
+}
+
+/// The programs that people can name.
+pub(super) static BUILT_IN: [BuiltIn; 3] =
+    [program!("kmeans"), program!("nbody"), program!("beamform")];
+
+/// For checking a backend.
+#[cfg(any(test, feature = "cuda"))]
+pub(super) static ROLL_CALL: BuiltIn = program!("roll_call");
+
+/// For `mesh bench rounds`.
+pub(super) static STOPWATCH: BuiltIn = program!("stopwatch");
+
+pub(crate) struct Program {
+    pub(super) name: String,
+    pub(super) cpu: CpuCode,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub(super) ptx: Vec<(GpuArch, Cow<'static, str>)>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub(super) cubins: Vec<(GpuArch, Vec<u8>)>,
+    /// The loader knows a library by its path, so the descriptor's number stays taken as long.
+    _library: Option<(Library, File)>,
+}
+
+impl From<&BuiltIn> for Program {
+    fn from(built_in: &BuiltIn) -> Self {
+        Self {
+            name: built_in.name.into(),
+            cpu: (built_in.cpu_builds)().pop().expect("the baseline runs everywhere"),
+            ptx: vec![(GpuArch::OLDEST, built_in.ptx.into())],
+            cubins: Vec::new(),
+            _library: None,
+        }
+    }
+}
+
+impl Program {
+    pub(crate) fn is_cuda_only(&self) -> bool {
+        self.cpu.run.is_none()
+    }
+
+    /// This runs the user's code, so a package that is not built in is loaded in a runner only.
+    pub(crate) fn load(package: &Package) -> Result<Self> {
+        let Package { name, builds } = package;
+        if package.is_built_in() {
+            let found = BUILT_IN.iter().find(|program| program.name == name);
+            return found.map(Self::from).with_context(|| {
+                let names = BUILT_IN.each_ref().map(|program| program.name).join(", ");
+                format!(
+                    "there is no program {}: choose from {names}, or give a file",
+                    excerpt(name)
+                )
+            });
+        }
+        let (mut libraries, mut ptx, mut cubins) = (Vec::new(), Vec::new(), Vec::new());
+        let here = std::env::consts::ARCH;
+        for (target, bytes) in builds {
+            match target {
+                Target::Host { arch, level } if arch == here && level.runs_here() => {
+                    libraries.push((level, bytes));
+                }
+                Target::Host { .. } => {}
+                Target::Cubin(arch) => cubins.push((*arch, bytes.clone())),
+                Target::Ptx(arch) => ptx.push((*arch, String::from_utf8(bytes.clone())?.into())),
+            }
+        }
+        let (_, bytes) =
+            libraries.into_iter().max_by_key(|&(level, _)| level).with_context(|| {
+                format!("{name} has no build for {here}: build it with --host-arch {here}")
+            })?;
+
+        // A file in memory, since /dev/shm and /tmp are often mounted noexec.
+        let mut file = File::from(memfd_create("mesh-program", MemfdFlags::CLOEXEC)?);
+        file.write_all(bytes)?;
+        let unloadable = |error: libloading::Error| {
+            anyhow!(error).context(format!("cannot load {name}; build it again"))
+        };
+        // SAFETY: the fleet runs its user's code, and mesh.h gives this symbol this type.
+        let (cpu, library) = unsafe {
+            let library =
+                Library::new(format!("/proc/self/fd/{}", file.as_raw_fd())).map_err(unloadable)?;
+            (**library.get::<*const CpuCode>("mesh_program").map_err(unloadable)?, library)
+        };
+        Ok(Self { name: name.clone(), cpu, ptx, cubins, _library: Some((library, file)) })
+    }
+}

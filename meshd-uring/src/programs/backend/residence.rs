@@ -1,0 +1,270 @@
+//! One program's stay on this member, through all its editions and on either backend.
+//!
+//! One thread is in [`Residence::run`], and another steers with the other calls.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use mesh_core::MemberSet;
+use mesh_core::mailbox::{REQUEST_OFFSET, Reply, ReplyKind};
+use meshd_base::memory::Pages;
+use meshd_client::mailbox::{Client, offset};
+use meshd_client::port::Ring;
+
+use super::control::{Control, Pulse};
+use super::job::step_under_way;
+use super::records::Ending;
+use super::{Backend, Outcome, Placement, Plan, Room, cpu, cuda};
+use crate::programs::table::{Table, View};
+
+/// The fields are in the order in which they must be dropped.
+pub(crate) struct Residence<'a> {
+    offered: Mutex<Option<Edition>>,
+    tenancy: Option<cuda::Tenancy>,
+    control: Arc<Control>,
+    placement: Placement,
+    input: View<'a>,
+    ports: &'a [Ring],
+    /// How long a step may last. After a dismissal, a GPU is given up only for one that is longer.
+    step_limit: Duration,
+}
+
+/// A plan with all that it needs to run, so that going over to it cannot fail for want of anything.
+pub(super) struct Edition {
+    berth: Berth,
+    pub id: u64,
+    pub plan: Arc<Plan>,
+    pub output: Pages,
+}
+
+enum Berth {
+    Cpu(cpu::Berth),
+    Cuda(cuda::Berth),
+}
+
+pub(crate) enum News {
+    Pulse(Pulse),
+    /// What [`Residence::want_output`] asked for under that number.
+    Output(u32, Outcome),
+    /// After an eviction it is about to go on from its own state, unless it is dismissed now.
+    Resuming,
+}
+
+pub(crate) enum End {
+    Finished(Outcome),
+    Dismissed,
+    /// The group runs an edition that was not offered here.
+    Stale,
+    /// Nobody had a state to hand over.
+    Orphaned,
+}
+
+impl<'a> Residence<'a> {
+    pub(crate) fn new(
+        placement: Placement,
+        input: View<'a>,
+        ports: &'a [Ring],
+        step_limit: Duration,
+    ) -> Result<Self> {
+        let distinct: BTreeSet<_> = placement.sms.iter().collect();
+        ensure!(
+            !distinct.is_empty() && distinct.len() == placement.sms.len(),
+            "the SM list {:?} is empty or has a repeat: name each SM once in --sms",
+            placement.sms
+        );
+        let control = Arc::new(Control::new()?);
+        let tenancy = match placement.backend {
+            Backend::Cuda => Some(cuda::Tenancy::new(&placement, input, ports, &control)?),
+            Backend::Cpu => None,
+        };
+        Ok(Self {
+            offered: Mutex::default(),
+            tenancy,
+            control,
+            placement,
+            input,
+            ports,
+            step_limit,
+        })
+    }
+
+    /// Loads the edition to start with, or one to go over to if a ballot finds that all offer it.
+    /// `id` is from 1 to `i64::MAX`.
+    pub(crate) fn offer(&self, id: u64, plan: Arc<Plan>) -> Result<()> {
+        plan.check_input(self.input)?;
+        let shapes = plan.ports.iter().map(|port| port.shape);
+        ensure!(shapes.eq(self.ports.iter().map(Ring::shape)), "the plan was made for other ports");
+        let values = plan.needs.output_rows * plan.needs.output_columns;
+        let output = Pages::new(values * size_of::<f64>()).context("cannot map the output")?;
+        let berth = match &self.tenancy {
+            Some(tenancy) => Berth::Cuda(tenancy.berth(&self.placement, &plan, &output)?),
+            None => Berth::Cpu(cpu::Berth::new(&self.placement.sms, &plan)?),
+        };
+        let _replaced = self.offered.lock().expect("nobody panics").replace(Edition {
+            berth,
+            id,
+            plan,
+            output,
+        });
+        self.control.set_offer(id);
+        Ok(())
+    }
+
+    /// The edition stays loaded, since a vote for it may be on its way.
+    pub(crate) fn withdraw_offer(&self) {
+        self.control.set_offer(0);
+    }
+
+    /// [`Pulse::ballot`] takes on `number` once the ballot has been held.
+    pub(crate) fn want_ballot(&self, number: u32) {
+        self.control.want_ballot(number);
+    }
+
+    pub(crate) fn want_output(&self, number: u32) {
+        self.control.want_output(number);
+    }
+
+    /// Ends [`run`](Self::run) at the next mailbox wait.
+    pub(crate) fn dismiss(&self) {
+        self.control.dismiss();
+    }
+
+    fn take_offered(&self, wanted: impl Fn(u64) -> bool) -> Option<Edition> {
+        self.offered.lock().expect("nobody panics").take_if(|edition| wanted(edition.id))
+    }
+
+    /// Takes part in the mailbox's group. `tell` is called on this thread, about every 50 ms.
+    pub(crate) fn run(
+        &self,
+        client: &Client,
+        may_found: bool,
+        mut tell: impl FnMut(News),
+    ) -> Result<End> {
+        let mut edition = self.take_offered(|_| true).context("no program is loaded")?;
+        let header = client.header();
+        let room = Room {
+            part_capacity: offset(header.part_capacity),
+            state_len: offset(header.state_len),
+        };
+        self.withdraw_offer();
+        self.control.allow_founding(may_found);
+        // A new mailbox's operation is ENTER, and the loop starts by waiting for the reply.
+        client.memory().word(REQUEST_OFFSET).store(1, Ordering::Release);
+        let mut had_output = 0;
+        loop {
+            room.check_holds(edition.plan.room())?;
+            let mut tick = || {
+                tell(News::Pulse(self.pulse(client)));
+                if let Some((number, steps, output)) =
+                    self.control.take_output(had_output, || edition.copy_output())
+                {
+                    had_output = number;
+                    tell(News::Output(number, Outcome { output, steps }));
+                }
+            };
+            self.control.forget_launch();
+            match (&edition.berth, &self.tenancy) {
+                (Berth::Cpu(berth), _) => {
+                    berth.reside(
+                        &self.placement.sms,
+                        &edition,
+                        (self.input, self.ports, &self.control, client),
+                        &mut tick,
+                    )?;
+                }
+                (Berth::Cuda(berth), Some(tenancy)) => tenancy.reside(
+                    berth,
+                    &edition,
+                    self.input,
+                    client,
+                    self.step_limit,
+                    &mut tick,
+                )?,
+                (Berth::Cuda(_), None) => unreachable!("a tenancy made the berth"),
+            }
+            tick();
+            if self.control.ending() == Some(Ending::Resuming) {
+                tell(News::Resuming);
+                if self.control.is_dismissed() {
+                    return Ok(End::Dismissed);
+                }
+                self.control.allow_resuming(client.requested());
+                continue;
+            } else if self.control.ending() != Some(Ending::Superseded) {
+                return self.end(&edition, client);
+            }
+            let wanted = self.control.pulse(None).edition;
+            let Some(next) = self.take_offered(|id| id == wanted) else { return Ok(End::Stale) };
+            edition = next;
+        }
+    }
+
+    fn pulse(&self, client: &Client) -> Pulse {
+        self.control.pulse(step_under_way(client).filter(|_| self.control.ending().is_none()))
+    }
+
+    fn end(&self, edition: &Edition, client: &Client) -> Result<End> {
+        let name = &edition.plan.program.name;
+        match self.control.ending() {
+            Some(Ending::Finished) => {
+                let steps = self.control.pulse(None).steps;
+                Ok(End::Finished(Outcome { output: edition.copy_output(), steps }))
+            }
+            Some(Ending::Orphaned) => Ok(End::Orphaned),
+            Some(Ending::Parked) if client.check_daemon().is_ok() => Ok(End::Dismissed),
+            Some(Ending::Parked) => {
+                bail!("the daemon stopped under {name}: see its log, and start it again")
+            }
+            Some(Ending::Failed) => {
+                bail!("{name} cannot go on: {}", explain(&client.latest_reply()))
+            }
+            Some(Ending::Overran) => bail!(
+                "{name} met a longer part or result than its mesh_plan allows for: raise part_bytes or result_bytes"
+            ),
+            Some(Ending::Unseated) => bail!(
+                "{name} could not get its blocks onto the chosen SMs: stop what else holds the GPU"
+            ),
+            _ => bail!("{name} left its loop without saying why"),
+        }
+    }
+}
+
+impl Edition {
+    fn copy_output(&self) -> Table {
+        let (rows, columns) = (self.plan.needs.output_rows, self.plan.needs.output_columns);
+        let mut values = vec![0.0; rows * columns];
+        // SAFETY: the pages hold that many. A copy that the loop wrote over is thrown away.
+        unsafe {
+            self.output
+                .base()
+                .cast::<f64>()
+                .copy_to_nonoverlapping(values.as_mut_ptr(), values.len())
+        };
+        Table { rows, columns, values }
+    }
+}
+
+fn explain(reply: &Reply) -> String {
+    let culprits = MemberSet::from_bits(reply.culprits);
+    match ReplyKind::ALL.get(reply.kind as usize) {
+        Some(ReplyKind::Mismatch) => format!(
+            "members {culprits} publish parts of another length or run another program: \
+             an all-reduce needs one length from all"
+        ),
+        Some(ReplyKind::Refused) => format!(
+            "members {culprits} have planned other sizes: make mesh_plan depend on the input and \
+             the settings alone"
+        ),
+        Some(ReplyKind::RootLost) => "the root of its broadcast has left".into(),
+        Some(ReplyKind::TooLarge) => "a round's result is over the limit: use less data".into(),
+        Some(ReplyKind::Invalid) => {
+            "its part is not a whole number of elements: check mesh_contribute".into()
+        }
+        _ => format!("the daemon answered with code {}: run one version of mesh", reply.kind),
+    }
+}

@@ -1,0 +1,78 @@
+//! `mesh program set`, `upgrade` and `rollback`: all members load the change, and then vote on it.
+
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::MemberId;
+use meshd_client::control::{Daemons, each, frame};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::survey::Roll;
+use crate::cli::note;
+use crate::helper::read_report;
+use crate::programs::agent::visits::{Ask, Phase, Summary};
+use crate::programs::backend::Package;
+use crate::programs::{Change, Recipe};
+
+/// A member that takes longer than this to load is worth a mention.
+const SLOW: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+
+pub(crate) fn make(
+    daemons: &Daemons,
+    name: &str,
+    change: &Change,
+    package: Option<&Package>,
+) -> Result<()> {
+    daemons.working_status()?;
+    let program = Roll::call(daemons)?.find(name)?;
+    ensure!(
+        program.lead().phase == Phase::Running,
+        "{name} is not running; see `mesh program list`"
+    );
+    let ask = Ask::Change {
+        from: program.lead().edition,
+        to: Recipe::fresh_edition(),
+        change: change.clone(),
+    };
+    let load = |&(member, _): &(MemberId, Summary)| {
+        let loaded = program.ask(member, &ask).and_then(|stream| {
+            // A keeper that refuses at once may not read it, and its answer says why.
+            let _ = package.map(|package| package.write(&stream));
+            if poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&SLOW)) == Ok(0) {
+                note(&format!("{name}: waiting for member {member} to load the change"));
+            }
+            read_report::<()>(&stream).map(|()| stream)
+        });
+        loaded.with_context(|| format!("{name} is unchanged, because of member {member}"))
+    };
+    let running = program.keepers.iter().filter(|(_, summary)| summary.phase == Phase::Running);
+    let mut keepers = Vec::new();
+    let failures = each(running, load)
+        .into_iter()
+        .filter_map(|loaded| loaded.map(|keeper| keepers.push(keeper)).err());
+    if let Some(failure) = failures.reduce(|first, _| first) {
+        each(keepers.iter(), withdraw);
+        return Err(failure);
+    }
+
+    let vote = |keeper: &UnixStream| -> Result<u32> {
+        frame::write(keeper, &())?;
+        read_report(keeper)
+    };
+    // One member's switch is that of all who are in the group.
+    let outcome = each(keepers.iter(), vote).into_iter().reduce(Result::or);
+    let version =
+        outcome.expect("it is running").with_context(|| format!("cannot change {name}"))?;
+    note(&match change {
+        Change::Set(_) => format!("{name}: the settings are in force"),
+        _ => format!("{name}: version {version} is running"),
+    });
+    Ok(())
+}
+
+/// Returns once the keeper is free for another change.
+fn withdraw(keeper: &UnixStream) {
+    let _ = keeper.shutdown(Shutdown::Write);
+    let _ = read_report::<()>(keeper);
+}

@@ -1,0 +1,148 @@
+//! Which programs the members keep, found by asking each.
+
+use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use mesh_core::MemberId;
+use meshd_base::user_text::excerpt;
+use meshd_client::control::{Daemons, Presence, each, frame};
+
+use crate::cli::note;
+use crate::helper::{self, read_report};
+use crate::programs::agent::visits::{Ask, Phase, Summary, read_outcome, visit};
+use crate::programs::backend::Outcome;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Roll {
+    /// In the order of their ids, which start with their names.
+    pub programs: Vec<Program>,
+}
+
+pub(crate) struct Program {
+    daemons: Daemons,
+    /// Never empty, and in the order of their ids.
+    pub keepers: Vec<(MemberId, Summary)>,
+}
+
+impl Roll {
+    /// A member that does not answer is left out, with a note.
+    pub(crate) fn call(daemons: &Daemons) -> Result<Self> {
+        let survey = |member| -> Result<Vec<Summary>> {
+            let stream = daemons.open(member)?;
+            stream.set_read_timeout(Some(PATIENCE))?;
+            frame::write(&stream, &helper::Task::Survey)?;
+            read_report(&stream)
+        };
+        let status = daemons.status()?;
+        // Without a quorum nobody is up, and programs are still there.
+        let reachable =
+            status.members.iter().filter(|member| member.sms > 0 && member.state != "absent");
+        let members = reachable.filter_map(|member| MemberId::new(member.id));
+        let mut by_group = BTreeMap::<_, Vec<_>>::new();
+        for (member, answer) in each(members, |member| (member, survey(member))) {
+            let summaries = answer.unwrap_or_else(|error| {
+                note(&format!("leaving out member {member}: {error:#}"));
+                Vec::new()
+            });
+            for summary in summaries {
+                by_group.entry(summary.group.clone()).or_default().push((member, summary));
+            }
+        }
+        let programs =
+            by_group.into_values().map(|keepers| Program { daemons: daemons.clone(), keepers });
+        Ok(Self { programs: programs.collect() })
+    }
+
+    /// By its name, or by its id where several have one name.
+    pub(crate) fn find(self, name: &str) -> Result<Program> {
+        let is_named = |program: &Program| {
+            [&program.lead().name, &program.lead().group].iter().any(|own| *own == name)
+        };
+        let mut found: Vec<_> = self.programs.into_iter().filter(is_named).collect();
+        if found.len() > 1 {
+            let ids: Vec<_> = found.iter().map(|program| program.lead().group.as_str()).collect();
+            bail!("several programs are called {name}; name one by its id: {}", ids.join(", "));
+        }
+        found.pop().with_context(|| {
+            format!("no program is called {}; see `mesh program list`", excerpt(name))
+        })
+    }
+
+    pub(crate) fn check_free(&self, name: &str) -> Result<()> {
+        ensure!(
+            self.programs.iter().all(|program| program.lead().name != name),
+            "a program is called {name} already; end it with `mesh program stop`, or choose another --name"
+        );
+        Ok(())
+    }
+}
+
+impl Program {
+    /// The keeper that speaks for the program: one that has come the furthest.
+    pub(crate) fn lead(&self) -> &Summary {
+        let lead = self.keepers.iter().max_by_key(|(_, summary)| rank(summary));
+        &lead.expect("there is a keeper").1
+    }
+
+    /// The answer is for the caller to read, and may take as long as the keeper allows itself.
+    pub(crate) fn ask(&self, member: MemberId, ask: &Ask) -> Result<UnixStream> {
+        let (presence, stream) = visit(self.daemons.open(member)?, &self.lead().group)?;
+        ensure!(presence == Presence::Here, "it has ended there; see `mesh program list`");
+        stream.set_read_timeout(None)?;
+        frame::write(&stream, ask)?;
+        Ok(stream)
+    }
+
+    pub(crate) fn output(&self) -> Result<Outcome> {
+        let (member, lead) = self
+            .keepers
+            .iter()
+            .max_by_key(|(_, summary)| rank(summary))
+            .expect("there is a keeper");
+        let fetch = || -> Result<_> {
+            if let Phase::Failed(cause) | Phase::Lost(cause) = &lead.phase {
+                bail!("{cause}");
+            }
+            read_outcome(&self.ask(*member, &Ask::Output)?)
+        };
+        fetch().with_context(|| format!("{} has no output on member {member}", lead.name))
+    }
+
+    /// A member that is out of reach ends it once it hears from the others.
+    pub(crate) fn stop(&self) -> Result<()> {
+        let stop = |&(member, _): &(MemberId, _)| -> Result<()> {
+            let (presence, stream) = visit(self.daemons.open(member)?, &self.lead().group)?;
+            if presence == Presence::Here {
+                frame::write(&stream, &Ask::Stop)?;
+                // It may have heard from another member meanwhile, and gone without a word.
+                std::io::copy(&mut &stream, &mut std::io::sink()).or_else(|error| {
+                    match error.kind() {
+                        std::io::ErrorKind::WouldBlock => Err(error),
+                        _ => Ok(0),
+                    }
+                })?;
+            }
+            Ok(())
+        };
+        let stopped = each(self.keepers.iter(), |keeper| {
+            stop(keeper)
+                .with_context(|| format!("cannot stop it on member {}; try again", keeper.0))
+        });
+        stopped.into_iter().collect()
+    }
+}
+
+fn rank(summary: &Summary) -> (u8, u64) {
+    let stage = match summary.phase {
+        Phase::Done => 5,
+        Phase::Running => 4,
+        Phase::Starting | Phase::Waiting(_) => 3,
+        Phase::Failed(_) => 2,
+        Phase::Lost(_) => 1,
+        Phase::Unfit => 0,
+    };
+    (stage, summary.round)
+}

@@ -1,0 +1,240 @@
+//! The process in which the user's code runs, on the orders of its keeper.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use meshd_base::memory::Shared;
+use meshd_client::control::{Attachment, Daemon, frame};
+use meshd_client::port::{Ring, Spec};
+use serde::{Deserialize, Serialize};
+
+use super::agent::visits::final_output;
+use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
+use super::backend::{Residence, Room, Settings, Spoiled};
+use super::table::{Table, View};
+use super::{Failure, Shape, write_values};
+use crate::helper::Errand;
+use crate::process;
+
+pub(super) const GPU_RUNNER: &str = "the GPU's runner";
+
+/// The first message, which comes with a file of the input's values. Then one brings each port's.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hire {
+    pub dir: PathBuf,
+    pub input: Shape,
+    pub ports: Vec<Spec>,
+    pub placement: Placement,
+    /// It only plans, to find out whether that is safe.
+    pub is_trial: bool,
+    #[serde(default)]
+    pub step_limit: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    /// Loads an edition and offers it. The package follows.
+    Load {
+        edition: u64,
+        settings: Settings,
+        room: Option<Room>,
+    },
+    Withdraw,
+    /// Runs the edition on offer.
+    Enter {
+        attachment: Attachment,
+        may_found: bool,
+    },
+    Ballot(u32),
+    Output(u32),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Word {
+    Loaded(u64, Result<Planned, Failure>),
+    Pulse(Pulse),
+    /// The values follow. With no number, the program has finished.
+    Output {
+        number: Option<u32>,
+        steps: u64,
+        shape: Shape,
+    },
+    Stale,
+    Orphaned,
+    Failed(Failure),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Planned {
+    pub room: Room,
+    pub settings: Vec<(String, String)>,
+}
+
+/// The `main` of a keeper's own runner.
+pub(crate) fn runner_main() -> Result<()> {
+    process::end_with_parent(rustix::process::Signal::KILL)?;
+    serve(&std::io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// Stays for as long as the daemon does, but holds the GPU only while a program is on it.
+pub(crate) fn run_for_visitors(errand: &Errand) -> Result<()> {
+    // SAFETY: a worker starts no thread before its task.
+    unsafe { backend::prepare_for_cuda() };
+    // What programs print goes to the daemon's log.
+    rustix::stdio::dup2_stdout(std::io::stderr())?;
+    let visitors = errand.daemon.serve(GPU_RUNNER)?;
+    errand.report(())?;
+    for keeper in visitors {
+        thread::Builder::new().spawn(move || serve(&keeper))?;
+    }
+    process::vanish()
+}
+
+struct Runner<'a> {
+    keeper: Mutex<&'a UnixStream>,
+    hire: Hire,
+    input: View<'a>,
+}
+
+fn serve(keeper: &UnixStream) -> Result<()> {
+    let (hire, file): (Hire, _) = frame::receive(keeper)?;
+    let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
+    let (Shape { rows, columns }, count) = (hire.input, hire.input.values()?);
+    let memory = Shared::map_read_only(&file, (count * size_of::<f64>()).max(1))?;
+    // SAFETY: the file holds that many, any bits are a float, and its keeper has done writing.
+    let values = unsafe { std::slice::from_raw_parts(memory.base().cast(), count) };
+    let receive_port = |_| {
+        let file = frame::receive::<()>(keeper)?.1;
+        Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)
+    };
+    let ports = hire.ports.iter().map(receive_port).collect::<Result<Vec<_>>>()?;
+    let runner = Runner { keeper: keeper.into(), hire, input: Table { rows, columns, values } };
+
+    let residence = (!runner.hire.is_trial).then(|| {
+        Residence::new(runner.hire.placement.clone(), runner.input, &ports, runner.hire.step_limit)
+    });
+    match residence.transpose() {
+        Ok(residence) => thread::scope(|scope| {
+            let obeyed = runner.obey(keeper, residence.as_ref(), scope);
+            residence.iter().for_each(Residence::dismiss);
+            obeyed
+        }),
+        Err(error) => runner.fail(error),
+    }
+}
+
+impl<'a> Runner<'a> {
+    /// Until the keeper hangs up.
+    fn obey<'scope>(
+        &'scope self,
+        orders: &UnixStream,
+        residence: Option<&'scope Residence<'a>>,
+        scope: &'scope thread::Scope<'scope, '_>,
+    ) -> Result<()> {
+        while let Ok(order) = frame::read(orders) {
+            match (order, residence) {
+                (Order::Load { edition, settings, room }, _) => {
+                    match self.load(residence, edition, &Package::read(orders)?, &settings, room) {
+                        Err(error) if error.is::<Spoiled>() => self.fail(error)?,
+                        loaded => {
+                            self.tell(&Word::Loaded(edition, loaded.map_err(Into::into)), None)?
+                        }
+                    }
+                }
+                (_, None) => break,
+                (Order::Withdraw, Some(residence)) => residence.withdraw_offer(),
+                (Order::Ballot(number), Some(residence)) => residence.want_ballot(number),
+                (Order::Output(number), Some(residence)) => residence.want_output(number),
+                (Order::Enter { attachment, may_found }, Some(residence)) => {
+                    thread::Builder::new().spawn_scoped(scope, move || {
+                        self.run(residence, attachment, may_found).or_else(|error| self.fail(error))
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn load(
+        &self,
+        residence: Option<&Residence<'_>>,
+        edition: u64,
+        package: &Package,
+        settings: &Settings,
+        room: Option<Room>,
+    ) -> Result<Planned> {
+        let code = Program::load(package)?;
+        ensure!(
+            !code.is_cuda_only() || self.hire.placement.backend == Backend::Cuda,
+            Failure::Unfit
+        );
+        let plan = Plan::new(code, self.input, &self.hire.ports, settings)
+            .map_err(|error| Failure::Refused(format!("{error:#}")))?;
+        // A later version may do without one.
+        if let (None, [port, ..]) = (room, &plan.unasked_ports[..]) {
+            let refusal =
+                format!("{} has no port called {port}: leave that --port out", package.name);
+            return Err(Failure::Refused(refusal).into());
+        }
+        let planned = Planned { room: plan.room(), settings: plan.settings.clone() };
+        room.map_or(Ok(()), |room| room.check_holds(planned.room))?;
+        residence.map_or(Ok(()), |residence| residence.offer(edition, plan.into()))?;
+        Ok(planned)
+    }
+
+    fn run(
+        &self,
+        residence: &Residence<'_>,
+        attachment: Attachment,
+        may_found: bool,
+    ) -> Result<()> {
+        let (daemon, group) = (Daemon { dir: self.hire.dir.clone() }, attachment.group.clone());
+        let (client, mut finished_elsewhere) = (daemon.attach(attachment)?, None);
+        let tell_output = |number, Outcome { output, steps }| {
+            self.tell(&Word::Output { number, steps, shape: Shape::of(&output) }, Some(&output))
+        };
+        // If the keeper has gone, the thread that takes its orders dismisses us.
+        let end = residence.run(&client, may_found, |news| match news {
+            News::Pulse(pulse) => drop(self.tell(&Word::Pulse(pulse), None)),
+            News::Output(number, outcome) => drop(tell_output(Some(number), outcome)),
+            // The group may be empty because it has finished, and our steps would then differ.
+            News::Resuming => {
+                finished_elsewhere = final_output(&daemon, &group);
+                finished_elsewhere.iter().for_each(|_| residence.dismiss());
+            }
+        });
+        // The others must not wait for us while the output is on its way.
+        drop(client);
+        match end? {
+            End::Finished(outcome) => tell_output(None, outcome),
+            End::Stale => self.tell(&Word::Stale, None),
+            End::Orphaned => self.tell(&Word::Orphaned, None),
+            End::Dismissed => {
+                finished_elsewhere.map_or(Ok(()), |outcome| tell_output(None, outcome))
+            }
+        }
+    }
+
+    fn tell(&self, word: &Word, values: Option<&Table>) -> Result<()> {
+        let keeper = self.keeper.lock().expect("nobody panics");
+        frame::write(*keeper, word)?;
+        Ok(values.map_or(Ok(()), |table| write_values(*keeper, table))?)
+    }
+
+    fn fail(&self, error: anyhow::Error) -> Result<()> {
+        let is_spoiled = error.is::<Spoiled>();
+        let told = self.tell(&Word::Failed(error.into()), None);
+        if is_spoiled {
+            process::vanish();
+        }
+        told
+    }
+}

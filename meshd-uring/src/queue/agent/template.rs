@@ -1,0 +1,81 @@
+//! What a batch's tasks have in common on this member.
+
+use std::ffi::CString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use mesh_core::job::Attribute;
+
+use crate::exec::{self, AttributeList, Environment};
+use crate::queue::protocol::{Brief, Run};
+
+pub(super) struct Workbench {
+    brief: Brief,
+    attributes: AttributeList,
+    pub directory: PathBuf,
+    /// Without what the user's `-x` has the last word on.
+    pub environment: Environment,
+    /// Unless its name differs from task to task.
+    program: Option<CString>,
+}
+
+impl Workbench {
+    pub(super) fn new(mut brief: Brief, attributes: AttributeList) -> Result<Self> {
+        let all = || attributes.entries().map(|entry| entry.attribute);
+        brief.command.extend(all().filter_map(|it| {
+            if let Attribute::Argument(word) = it { Some(word.into()) } else { None }
+        }));
+        let (directory, environment) =
+            (exec::directory(brief.root.as_deref(), all())?, Environment::inherit(all()));
+        Ok(Self { brief, attributes, directory, environment, program: None })
+    }
+
+    /// Once the host's set-up has had its say.
+    pub(super) fn prepare(&mut self, temporary: &Path) -> Result<()> {
+        self.environment.set_path("TMPDIR", temporary);
+        self.environment.set_path("PWD", &self.directory);
+        self.environment.set("MESH_BATCH", &self.brief.name);
+        self.brief.root.iter().for_each(|root| self.environment.set_path("MESH_SYNC", root));
+        let name = self.brief.command.first().context("the batch has no command")?;
+        if !name.contains(&b'{') {
+            let mut environment = self.environment.clone();
+            self.edit(&mut environment);
+            self.program = Some(exec::find_program(name, &environment, &self.directory)?);
+        }
+        Ok(())
+    }
+
+    fn edit(&self, environment: &mut Environment) {
+        environment.edit(self.attributes.entries().map(|entry| entry.attribute));
+    }
+
+    /// Completes the environment, and gives the program and its arguments.
+    pub(super) fn command(
+        &self,
+        run: &Run,
+        task: &[u8],
+        environment: &mut Environment,
+    ) -> Result<(CString, Vec<Vec<u8>>)> {
+        environment.set_bytes("MESH_TASK", task);
+        environment.set("MESH_ATTEMPT", run.attempt);
+        run.point
+            .iter()
+            .for_each(|(name, value)| environment.set(&format!("MESH_GRID_{name}"), value));
+        self.edit(environment);
+        let value = |name: &[u8]| match name {
+            b"" => Some(task),
+            name => run
+                .point
+                .iter()
+                .find(|(known, _)| known.as_bytes() == name)
+                .map(|(_, value)| value.as_bytes()),
+        };
+        let arguments: Vec<_> =
+            self.brief.command.iter().map(|word| exec::fill_in(word, value)).collect();
+        let program = self
+            .program
+            .clone()
+            .map_or_else(|| exec::find_program(&arguments[0], environment, &self.directory), Ok)?;
+        Ok((program, arguments))
+    }
+}

@@ -1,0 +1,258 @@
+//! Handing tasks to the members that have room.
+
+use std::ffi::OsString;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use mesh_core::MemberId;
+use mesh_core::queue::{INLINE, Processors, Work};
+use meshd_base::clock;
+use meshd_client::control::{Holder, Stock};
+use meshd_client::queue::segment::Urgency;
+
+use super::choice::{Bid, Need};
+use super::review::holder;
+use super::{Account, Briefing, Dispatcher, News, Running, SECOND_CHANCE};
+use crate::files::sync::{self, Listing};
+use crate::queue::protocol::{Brief, Order, Run};
+use crate::queue::recipe::Tasks;
+use crate::queue::shared::lock;
+
+/// What a task of unknown size costs its app at the start, in seconds.
+const USUAL_SIZE: f64 = 1.0;
+
+struct Pick {
+    bid: Bid,
+    crew: usize,
+    /// Among its account's offers.
+    position: usize,
+    need: Need,
+}
+
+impl Dispatcher<'_> {
+    pub(super) fn look_at_slots(&mut self) {
+        let fills = self.floor.segment.fills();
+        if self.seen.replace(fills) == Some(fills) {
+            return;
+        }
+        self.accounts.values_mut().for_each(|account| account.offers.clear());
+        for offer in self.floor.segment.present(&mut self.catalog) {
+            self.accounts.entry(offer.work.batch).and_modify(|account| account.offers.push(offer));
+        }
+        for account in self.accounts.values_mut() {
+            account.offers.sort_unstable_by_key(|offer| std::cmp::Reverse(offer.work.index));
+        }
+    }
+
+    /// One task to each in turn, the fastest first.
+    pub(super) fn assign(&mut self, now: Instant) {
+        let mut members: Vec<_> =
+            self.present().iter().filter(|&member| self.has_room(member)).collect();
+        if members.is_empty() {
+            return;
+        }
+        self.look_at_slots();
+        let speed = |member: &MemberId| self.members[member.index()].record.speed;
+        members.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
+        while !members.is_empty() {
+            members.retain(|&member| self.serve(member, now) && self.has_room(member));
+        }
+    }
+
+    fn running_on(&self, member: MemberId) -> impl Iterator<Item = &Running> {
+        self.crews
+            .iter()
+            .filter(move |crew| crew.member == member)
+            .flat_map(|crew| crew.running.values())
+    }
+
+    fn stock(&self, member: MemberId) -> Option<&Stock> {
+        self.crews.iter().filter(|crew| crew.member == member).find_map(|crew| crew.stock.as_ref())
+    }
+
+    fn has_room(&self, id: MemberId) -> bool {
+        let member = &self.members[id.index()];
+        self.stock(id).is_some_and(|stock| {
+            let own = if stock.gpus.is_empty() { Processors::CPU } else { Processors::ANY };
+            !member.is_drained
+                && self.floor.segment.processors().meets(own)
+                && self.running_on(id).count() < stock.free_slots(Holder::Task) as usize
+        })
+    }
+
+    /// A wish for a better member yields where there is none, so that no task waits for ever.
+    fn suits(&self, account: &Account, work: &Work, member: MemberId, now: Instant) -> bool {
+        let merit = |member: MemberId| {
+            let is_reliable = work.flags & Work::NEEDS_RELIABLE == 0
+                || self.members[member.index()].record.is_reliable(now);
+            (is_reliable, usize::from(work.avoids) != member.index() + 1)
+        };
+        merit(member) == (true, true)
+            || account.candidates.iter().all(|other| merit(other) <= merit(member))
+    }
+
+    /// Whether another member gets on with this batch: otherwise the fault may be the tasks'.
+    pub(super) fn does_better(&self, account: &Account, than: MemberId) -> bool {
+        account.candidates.without(than).iter().any(|other| {
+            let is_at_it =
+                || self.running_on(other).any(|running| running.batch == account.batch.id);
+            !self.members[other.index()].record.is_failing()
+                && (account.successes.2.contains(other) || is_at_it())
+        })
+    }
+
+    /// A failing member has one task at a time, and rests between them.
+    fn is_on_probation(&self, account: &Account, member: MemberId, now: Instant) -> bool {
+        let record = &self.members[member.index()].record;
+        record.is_failing()
+            && self.does_better(account, member)
+            && (record.rests(now) || self.running_on(member).next().is_some())
+    }
+
+    fn pick(&self, member: MemberId, now: Instant) -> Option<Pick> {
+        let (stock, usages) = (self.stock(member)?, self.usages(now));
+        let speeds = self.present().iter().map(|it| self.members[it.index()].record.speed);
+        let speed = self.members[member.index()].record.speed * self.present().len() as f64
+            / speeds.sum::<f64>();
+        let picks =
+            self.accounts.values().filter(|it| !it.offers.is_empty()).filter_map(|account| {
+                let batch = &account.batch;
+                let crew = self.crew(member, batch.recipe.grace)?;
+                let need = self.need(batch, &self.crews[crew])?.ok()?;
+                let is_barred = matches!(
+                    self.crews[crew].briefings.get(&batch.id),
+                    Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
+                );
+                let has_gpus =
+                    stock.free_gpus(Holder::Task, need.demand.least_gpu) >= need.demand.gpus;
+                if is_barred || !has_gpus || self.is_on_probation(account, member, now) {
+                    return None;
+                }
+                let position = account
+                    .offers
+                    .iter()
+                    .rposition(|offer| self.suits(account, &offer.work, member, now))?;
+                let (priority, usage) =
+                    (batch.recipe.priority, usages.get(&batch.app).copied().unwrap_or(0.0));
+                Some(Pick {
+                    bid: Bid { priority, usage, size: account.size(), batch: batch.id },
+                    crew,
+                    position,
+                    need,
+                })
+            });
+        let picks: Vec<_> = picks.collect();
+        let best = picks.iter().map(|pick| pick.bid).min_by(|a, b| a.order(b, speed))?;
+        // GPUs that come free are kept for the best, or a large task would never have enough.
+        let free = stock
+            .free_gpus(Holder::Task, Default::default())
+            .saturating_sub(self.running_on(member).map(|it| it.gpus).sum());
+        let may_start = |pick: &Pick| {
+            pick.need.demand.gpus == 0
+                || pick.bid.batch == best.batch && pick.need.demand.gpus <= free
+        };
+        picks.into_iter().filter(may_start).min_by(|a, b| a.bid.order(&b.bid, speed))
+    }
+
+    /// Says whether the member may take another.
+    fn serve(&mut self, member: MemberId, now: Instant) -> bool {
+        let Some(Pick { bid, crew: index, position, need }) = self.pick(member, now) else {
+            return false;
+        };
+        match self.crews[index].briefings.get(&bid.batch) {
+            Some(Briefing::Ready | Briefing::Paused(_)) => {}
+            Some(Briefing::Syncing | Briefing::Sent) => return false,
+            None | Some(Briefing::Stale | Briefing::Unable(..)) => {
+                self.begin_briefing(index, bid.batch);
+                return false;
+            }
+        }
+        let (segment, account) =
+            (&self.floor.segment, self.accounts.get_mut(&bid.batch).expect("it was picked"));
+        let offer = account.offers.remove(position);
+        if account.offers.is_empty() {
+            segment.ring(Urgency::Idle);
+        }
+        if !segment.reserve(&offer, holder(), member, clock::now()) {
+            return true;
+        }
+        let (slot, Work { batch, index: task, number, attempt, app, deadline_ns, input_len, .. }) =
+            (offer.slot, offer.work);
+        let (tasks, mut input) = (&account.batch.recipe.tasks, vec![0; input_len as usize]);
+        if *tasks != Tasks::Lines {
+            input = number.to_string().into();
+        } else if input.len() <= INLINE {
+            segment.read_bytes(slot, &mut input);
+        } else {
+            input = lock(&self.floor.annexes)
+                .get_mut(&slot)
+                .map(|it| std::mem::take(&mut it.input))
+                .unwrap_or_default();
+        }
+        let (gpus, expected) =
+            (need.demand.gpus, if bid.size == 0.0 { USUAL_SIZE } else { bid.size });
+        let deadline = (deadline_ns > 0).then(|| Duration::from_nanos(deadline_ns));
+        let run =
+            Run { slot, batch, attempt, point: tasks.point(task), demand: need.demand, deadline };
+        self.crews[index].channel.send_with(&Order::Run(run), &input);
+        self.crews[index]
+            .running
+            .insert(slot, Running { batch, app, gpus, began: Instant::now(), expected });
+        true
+    }
+
+    fn begin_briefing(&mut self, index: usize, batch: u32) {
+        let Some(snapshot) = self.accounts[&batch].batch.recipe.snapshot.clone() else {
+            return self.brief(index, batch, None);
+        };
+        self.crews[index].briefings.insert(batch, Briefing::Syncing);
+        let (floor, member) = (self.floor.clone(), self.crews[index].member);
+        std::thread::spawn(move || {
+            let listing = Listing::of_copy(&sync::place(&floor.state_dir, &snapshot));
+            let name = format!(
+                "batch-{}-{batch}-{}",
+                floor.member,
+                snapshot.rsplit('-').next().unwrap_or_default()
+            );
+            let copy = listing.and_then(|listing| listing.send(&name, &floor.daemon.open(member)?));
+            floor.dispatcher.send(News::Synced { member, batch, copy });
+        });
+    }
+
+    pub(super) fn synced(&mut self, member: MemberId, batch: u32, copy: Result<OsString>) {
+        let crew =
+            self.accounts.get(&batch).and_then(|it| self.crew(member, it.batch.recipe.grace));
+        let Some(index) = crew
+            .filter(|&at| matches!(self.crews[at].briefings.get(&batch), Some(Briefing::Syncing)))
+        else {
+            return;
+        };
+        match copy {
+            Ok(copy) => self.brief(index, batch, Some(copy)),
+            Err(error) => {
+                let unable = Briefing::Unable(
+                    format!("--sync fails: {error:#}"),
+                    Instant::now() + SECOND_CHANCE,
+                );
+                self.crews[index].briefings.insert(batch, unable);
+            }
+        }
+    }
+
+    fn brief(&mut self, index: usize, id: u32, root: Option<OsString>) {
+        let batch = &self.accounts[&id].batch;
+        let need = self.need(batch, &self.crews[index]).and_then(Result::ok);
+        let command = need.and_then(|need| {
+            need.version.map_or(Some(vec![]), |it| self.commands.get(it).cloned())
+        });
+        let crew = &mut self.crews[index];
+        // The member has gone meanwhile, or the version's command is yet to be read.
+        let Some(command) = command else {
+            crew.briefings.insert(id, Briefing::Stale);
+            return;
+        };
+        let brief = Brief { name: format!("{}-{id}", self.floor.member), command, root };
+        crew.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
+        crew.briefings.insert(id, Briefing::Sent);
+    }
+}

@@ -1,0 +1,344 @@
+//! Takes tasks from the segment for the whole fleet, through a foreman on each member.
+
+mod assign;
+mod choice;
+mod record;
+mod review;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use mesh_core::limits::MAX_MEMBERS;
+use mesh_core::queue::Verdict;
+use mesh_core::{MemberId, MemberSet};
+use meshd_client::control::{MemberStatus, Stock};
+use meshd_client::queue::segment::{Catalog, Offer, Urgency};
+
+use super::protocol::{End, Order, Report};
+use super::recipe::Batch;
+use super::shared::{SharedState, lock};
+use crate::supervise::channel::{self, Channel, readable};
+use crate::supervise::inbox::Inbox;
+use record::Record;
+
+/// How often the members are looked at while there is work.
+const REVIEW_PERIOD: Duration = Duration::from_millis(100);
+/// How long a member that had no room after all is left alone.
+const PAUSE: Duration = Duration::from_millis(50);
+/// After this, a member that could not start a batch's tasks tries again.
+const SECOND_CHANCE: Duration = Duration::from_secs(30);
+
+/// From the feeder's other threads.
+pub(super) enum News {
+    Batch(Arc<Batch>),
+    Over(u32),
+    /// By version.
+    Commands(Vec<Vec<Vec<u8>>>),
+    Filled,
+    Synced {
+        member: MemberId,
+        batch: u32,
+        copy: Result<OsString>,
+    },
+}
+
+/// A batch with work left.
+struct Account {
+    batch: Arc<Batch>,
+    /// Its present tasks as of the last filling, with the first last.
+    offers: Vec<Offer>,
+    /// The members that are up and could take them, as of the last review.
+    candidates: MemberSet,
+    /// Some member could start its tasks, so they never fail for want of one.
+    is_startable: bool,
+    /// Of its successes: how many, how long they took in seconds, and where.
+    successes: (u32, f64, MemberSet),
+}
+
+#[derive(Default)]
+struct Member {
+    /// While it is present and no witness.
+    status: Option<MemberStatus>,
+    is_drained: bool,
+    record: Record,
+    /// Why its last foreman failed, and when to start another.
+    trouble: Option<(String, Instant)>,
+}
+
+/// How far a foreman is with a batch.
+enum Briefing {
+    /// It has to be briefed again.
+    Stale,
+    Syncing,
+    Sent,
+    Ready,
+    Paused(Instant),
+    Unable(String, Instant),
+}
+
+/// A foreman. A member has one for each grace period that batches ask for.
+struct Crew {
+    member: MemberId,
+    grace: Duration,
+    channel: Channel,
+    /// Its last offer, which it does not repeat.
+    stock: Option<Stock>,
+    briefings: HashMap<u32, Briefing>,
+    /// By slot.
+    running: HashMap<usize, Running>,
+}
+
+struct Running {
+    batch: u32,
+    app: u16,
+    gpus: u32,
+    began: Instant,
+    /// What it has cost its app until it has run longer, in seconds.
+    expected: f64,
+}
+
+struct Dispatcher<'a> {
+    floor: &'a Arc<SharedState>,
+    catalog: Catalog,
+    commands: Vec<Vec<Vec<u8>>>,
+    accounts: BTreeMap<u32, Account>,
+    /// The filling that the accounts' offers are from.
+    seen: Option<u32>,
+    members: [Member; MAX_MEMBERS],
+    crews: Vec<Crew>,
+    /// By app with work left: the seconds that its ended tasks have had, over its weight.
+    usage: HashMap<u16, f64>,
+    review_at: Option<Instant>,
+}
+
+pub(super) fn run(floor: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> {
+    let (catalog, commands, accounts, seen, crews, usage, review_at) = Default::default();
+    let members = std::array::from_fn(|_| Member::default());
+    let mut this =
+        Dispatcher { floor, catalog, commands, accounts, seen, members, crews, usage, review_at };
+    let mut ready = vec![true];
+    loop {
+        if ready.pop() == Some(true) {
+            inbox.take().into_iter().for_each(|news| this.take_news(news));
+        }
+        for index in (0..ready.len()).rev() {
+            if ready[index] {
+                this.crews[index].channel.receive();
+            }
+            this.hear(index);
+        }
+        let now = Instant::now();
+        if this.review_at.take_if(|at| now >= *at).is_some() {
+            this.review(now);
+        }
+        this.assign(now);
+
+        this.crews.iter_mut().for_each(|crew| crew.channel.flush());
+        let channels = || this.crews.iter().map(|crew| &crew.channel);
+        let mut files: Vec<_> =
+            channels().map(Channel::interest).chain([readable(inbox)]).collect();
+        channel::wait(
+            &mut files,
+            channels().filter_map(Channel::due_at).chain(this.review_at).min(),
+        )?;
+        ready = files.iter().map(|file| !file.revents().is_empty()).collect();
+    }
+}
+
+impl Account {
+    /// Of its tasks, in seconds, or 0.
+    fn size(&self) -> f64 {
+        let (count, total, _) = self.successes;
+        self.batch.recipe.estimate.map_or(total / f64::from(count.max(1)), |it| it.as_secs_f64())
+    }
+}
+
+impl Dispatcher<'_> {
+    fn review_soon(&mut self) {
+        self.review_at = Some(Instant::now());
+    }
+
+    fn take_news(&mut self, news: News) {
+        match news {
+            News::Batch(batch) => {
+                self.admit_app(batch.app);
+                let (offers, candidates, successes) = Default::default();
+                self.accounts.insert(
+                    batch.id,
+                    Account {
+                        is_startable: batch.is_resumed,
+                        batch,
+                        offers,
+                        candidates,
+                        successes,
+                    },
+                );
+                self.seen = None;
+                self.review_soon();
+            }
+            News::Over(batch) => {
+                for crew in self.crews.iter_mut().filter(|crew| crew.briefings.contains_key(&batch))
+                {
+                    crew.briefings.remove(&batch);
+                    crew.channel.send(&Order::Forget { batch });
+                    // Their ends say nothing of the member.
+                    crew.running
+                        .values_mut()
+                        .filter(|it| it.batch == batch)
+                        .for_each(|it| it.batch = 0);
+                }
+                self.accounts.remove(&batch);
+                self.usage.retain(|app, _| self.accounts.values().any(|it| it.batch.app == *app));
+                self.review_soon();
+            }
+            News::Commands(commands) => {
+                if commands != self.commands {
+                    let briefings =
+                        self.crews.iter_mut().flat_map(|crew| crew.briefings.values_mut());
+                    briefings.for_each(|it| *it = Briefing::Stale);
+                }
+                self.commands = commands;
+                self.review_soon();
+            }
+            // A review fails the tasks that nobody can start.
+            News::Filled if self.accounts.values().any(|it| it.candidates.is_empty()) => {
+                self.review_soon()
+            }
+            News::Filled => {}
+            News::Synced { member, batch, copy } => self.synced(member, batch, copy),
+        }
+    }
+
+    fn hear(&mut self, index: usize) {
+        let cause = loop {
+            let crew = &mut self.crews[index];
+            let member = &mut self.members[crew.member.index()];
+            match crew.channel.next() {
+                Ok(None) => return,
+                Err(gone) => break gone.to_string(),
+                Ok(Some((Report::Failed(cause), _))) => break cause,
+                Ok(Some((Report::Offer { stock, is_drained }, _))) => {
+                    self.floor.answered.fetch_or(1 << crew.member.index(), Ordering::Relaxed);
+                    let is_news = crew.stock.is_none() || member.is_drained != is_drained;
+                    (crew.stock, member.is_drained, member.trouble) =
+                        (Some(*stock), is_drained, None);
+                    if is_news {
+                        self.review_soon();
+                    }
+                }
+                Ok(Some((Report::Briefed { batch, obstacle }, _))) => {
+                    let is_unable = obstacle.is_some();
+                    self.accounts.entry(batch).and_modify(|it| it.is_startable |= !is_unable);
+                    if let Some(briefing @ Briefing::Sent) = crew.briefings.get_mut(&batch) {
+                        *briefing = obstacle.map_or(Briefing::Ready, |it| {
+                            Briefing::Unable(it, Instant::now() + SECOND_CHANCE)
+                        });
+                    }
+                    if is_unable {
+                        self.review_soon();
+                    }
+                }
+                Ok(Some((Report::Output { slot, stream }, bytes))) => {
+                    lock(&self.floor.annexes).entry(slot).or_default().logs[stream as usize]
+                        .push(&bytes);
+                }
+                Ok(Some((Report::Ended { slot, end }, _))) => self.ended(index, slot, end),
+            }
+        };
+        let crew = self.crews.remove(index);
+        let member = &mut self.members[crew.member.index()];
+        let lost = format!("lost member {}: {cause}", crew.member);
+        member.trouble = Some((cause, Instant::now() + 2 * REVIEW_PERIOD));
+        if !crew.running.is_empty() {
+            member.record.fail(Instant::now(), false);
+        }
+        for (slot, running) in crew.running {
+            self.finish(slot, &running, Verdict::Lost, 0, Some(lost.clone()));
+        }
+        self.review_soon();
+    }
+
+    fn ended(&mut self, index: usize, slot: usize, end: End) {
+        let (crew, now) = (&mut self.crews[index], Instant::now());
+        let (member, Some(running)) = (crew.member, crew.running.remove(&slot)) else { return };
+        let (verdict, code, cause) = match end {
+            End::Refused => {
+                if let Some(briefing @ Briefing::Ready) = crew.briefings.get_mut(&running.batch) {
+                    *briefing = Briefing::Paused(now + PAUSE);
+                }
+                return self.finish(slot, &running, Verdict::Returned, 0, None);
+            }
+            End::Overdue => (Verdict::Overdue, 1, None),
+            End::Exited { code, cause } => (Verdict::Exited, code, cause),
+        };
+        let paused = crew.briefings.values_mut().filter(|it| matches!(it, Briefing::Paused(_)));
+        paused.for_each(|briefing| *briefing = Briefing::Ready);
+        let another_is_sound = code != 0
+            && self.accounts.get(&running.batch).is_some_and(|it| self.does_better(it, member));
+        if let Some(account) = self.accounts.get_mut(&running.batch) {
+            let (record, (count, total, members)) =
+                (&mut self.members[member.index()].record, &mut account.successes);
+            if code == 0 {
+                let took = (now - running.began).as_secs_f64();
+                (*count, *total, *members) = (*count + 1, *total + took, members.with(member));
+                record.succeed((members.len() > 1).then(|| *total / f64::from(*count) / took));
+            } else {
+                record.fail(now, another_is_sound);
+            }
+        }
+        self.finish(slot, &running, verdict, code, cause);
+    }
+
+    fn finish(
+        &mut self,
+        slot: usize,
+        running: &Running,
+        verdict: Verdict,
+        code: u8,
+        cause: Option<String>,
+    ) {
+        let took = running.began.elapsed();
+        let weight = self.weight(running.app);
+        self.usage.entry(running.app).and_modify(|usage| *usage += took.as_secs_f64() / weight);
+        if cause.is_some() {
+            lock(&self.floor.annexes).entry(slot).or_default().cause = cause;
+        }
+        self.floor.segment.finish(slot, verdict, code, took, &[]);
+        if self.accounts.get(&running.batch).is_some_and(|account| account.offers.is_empty()) {
+            self.floor.segment.ring(Urgency::Idle);
+        }
+    }
+
+    fn weight(&self, app: u16) -> f64 {
+        self.catalog.apps.get(usize::from(app)).map_or(1.0, |app| app.weight)
+    }
+
+    /// By app, with what its running tasks have had.
+    fn usages(&self, now: Instant) -> HashMap<u16, f64> {
+        let mut usages = self.usage.clone();
+        if usages.len() > 1 {
+            self.add_running(&mut usages, now);
+        }
+        usages
+    }
+
+    fn add_running(&self, usages: &mut HashMap<u16, f64>, now: Instant) {
+        for running in self.crews.iter().flat_map(|crew| crew.running.values()) {
+            let cost =
+                now.saturating_duration_since(running.began).as_secs_f64().max(running.expected);
+            usages.entry(running.app).and_modify(|usage| *usage += cost / self.weight(running.app));
+        }
+    }
+
+    /// An app earns nothing while it has no work, so it starts level with those that run.
+    fn admit_app(&mut self, app: u16) {
+        let mut usages = self.usage.clone();
+        self.add_running(&mut usages, Instant::now());
+        let level = usages.into_values().max_by(f64::total_cmp).unwrap_or(0.0);
+        self.usage.entry(app).or_insert(level);
+    }
+}

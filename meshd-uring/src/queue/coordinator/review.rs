@@ -1,0 +1,194 @@
+//! Looking over the members and the batches: who needs a foreman, and what nobody can run.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use mesh_core::queue::{State, Verdict};
+use mesh_core::{MemberId, MemberSet};
+use meshd_base::clock;
+use meshd_client::control::{Holder, frame};
+use meshd_client::queue::segment::Urgency;
+
+use super::choice::{self, Need, Obstacle};
+use super::{Account, Briefing, Crew, Dispatcher, REVIEW_PERIOD};
+use crate::helper::Task;
+use crate::queue::recipe::Batch;
+use crate::queue::shared::lock;
+use crate::supervise::channel::{Channel, End};
+
+/// The dispatcher, in a slot's state.
+pub(super) fn holder() -> State {
+    State::Reserved { pid: std::process::id(), ticket: 0 }
+}
+
+/// How a member stands toward a batch.
+enum Standing<'a> {
+    /// It may turn out able.
+    Unknown,
+    Able {
+        has_room: bool,
+    },
+    Drained,
+    Troubled(&'a str),
+    Unfit(Obstacle),
+    /// It has tried.
+    Unable(&'a str),
+}
+
+impl Dispatcher<'_> {
+    pub(super) fn review(&mut self, now: Instant) {
+        self.floor.segment.refresh(&mut self.catalog);
+        let wanted = self.accounts.values().filter(|it| self.is_runnable(&it.batch));
+        let graces: BTreeSet<_> = wanted.map(|it| it.batch.recipe.grace).collect();
+        self.crews.retain(|crew| graces.contains(&crew.grace) || !crew.running.is_empty());
+        if graces.is_empty() {
+            self.members.iter_mut().for_each(|member| member.trouble = None);
+            lock(&self.floor.whys).clear();
+            self.review_at = (!self.crews.is_empty()).then(|| now + REVIEW_PERIOD);
+            return;
+        }
+        self.review_at = Some(now + REVIEW_PERIOD);
+        if let Ok(status) = self.floor.daemon.status() {
+            let present = status.present();
+            for it in status.members {
+                let id = it.id;
+                self.members[id].status = Some(it).filter(|it| present.contains(it.member()));
+            }
+        }
+        for (member, &grace) in
+            self.present().iter().flat_map(|member| graces.iter().map(move |it| (member, it)))
+        {
+            let may_try =
+                self.members[member.index()].trouble.as_ref().is_none_or(|(_, at)| now >= *at);
+            if may_try
+                && self.crew(member, grace).is_none()
+                && let Err(error) = self.hire(member, grace)
+            {
+                self.members[member.index()].trouble =
+                    Some((format!("{error:#}"), now + 10 * REVIEW_PERIOD));
+            }
+        }
+        self.look_at_slots();
+        let ids: Vec<_> = self
+            .accounts
+            .iter()
+            .filter(|(_, it)| self.is_runnable(&it.batch))
+            .map(|(&id, _)| id)
+            .collect();
+        let whys: HashMap<_, _> =
+            ids.into_iter().filter_map(|id| Some((id, self.review_batch(id, now)?))).collect();
+        *lock(&self.floor.whys) = whys;
+    }
+
+    /// Otherwise it is for workers alone.
+    pub(super) fn is_runnable(&self, batch: &Batch) -> bool {
+        batch.has_command || self.catalog.tables().versions_of(batch.app).next().is_some()
+    }
+
+    pub(super) fn present(&self) -> MemberSet {
+        self.members.iter().filter_map(|member| Some(member.status.as_ref()?.member())).collect()
+    }
+
+    pub(super) fn crew(&self, member: MemberId, grace: Duration) -> Option<usize> {
+        self.crews.iter().position(|crew| crew.member == member && crew.grace == grace)
+    }
+
+    fn hire(&mut self, member: MemberId, grace: Duration) -> Result<()> {
+        let stream = self.floor.daemon.open_patiently(member)?;
+        frame::write(&stream, &Task::Foreman { grace })?;
+        let (channel, (stock, briefings, running)) =
+            (Channel::new(stream, End::Coordinator, grace), Default::default());
+        self.crews.push(Crew { member, grace, channel, stock, briefings, running });
+        Ok(())
+    }
+
+    /// `None` until the crew has made an offer.
+    pub(super) fn need(&self, batch: &Batch, crew: &Crew) -> Option<Result<Need, Obstacle>> {
+        let member = &self.members[crew.member.index()];
+        Some(choice::need(
+            self.catalog.tables(),
+            batch,
+            crew.member,
+            &member.status.as_ref()?.arch,
+            crew.stock.as_ref()?,
+        ))
+    }
+
+    fn standing(&self, account: &Account, id: MemberId, now: Instant) -> Standing<'_> {
+        let (batch, member) = (&account.batch, &self.members[id.index()]);
+        let crew = self.crew(id, batch.recipe.grace).map(|at| &self.crews[at]);
+        let briefing = crew.and_then(|crew| crew.briefings.get(&batch.id));
+        let need = crew.and_then(|crew| self.need(batch, crew));
+        match (need, crew.and_then(|crew| crew.stock.as_ref()), briefing) {
+            _ if !self.catalog.tables().members_for(batch.id).contains(id) => {
+                Standing::Unfit(Obstacle::NotAssigned)
+            }
+            (Some(Err(obstacle)), ..) => Standing::Unfit(obstacle),
+            (_, _, Some(Briefing::Unable(cause, until))) if now < *until => Standing::Unable(cause),
+            (Some(Ok(_)), ..) if member.is_drained => Standing::Drained,
+            (Some(Ok(Need { demand, .. })), Some(stock), _) => Standing::Able {
+                has_room: stock.free_slots(Holder::Task) > 0
+                    && stock.free_gpus(Holder::Task, demand.least_gpu) >= demand.gpus,
+            },
+            _ => member
+                .trouble
+                .as_ref()
+                .map_or(Standing::Unknown, |(cause, _)| Standing::Troubled(cause)),
+        }
+    }
+
+    /// Says why its tasks cannot run, if so. Those that every fit member has failed to start fail.
+    fn review_batch(&mut self, id: u32, now: Instant) -> Option<String> {
+        let (account, segment) = (&self.accounts[&id], &self.floor.segment);
+        let (mut candidates, mut reasons, mut hopeless, mut infeasible, mut may_pass) =
+            (MemberSet::EMPTY, vec![], None, 0, false);
+        for member in self.present().iter() {
+            let standing = self.standing(account, member, now);
+            let label = || {
+                self.members[member.index()]
+                    .status
+                    .as_ref()
+                    .map(|it| it.label())
+                    .unwrap_or_default()
+            };
+            infeasible += u32::from(matches!(standing, Standing::Unfit(_) | Standing::Unable(_)));
+            may_pass |= !matches!(standing, Standing::Unfit(_) | Standing::Unable(_));
+            reasons.push(match standing {
+                Standing::Unknown | Standing::Able { has_room: true } => {
+                    candidates.insert(member);
+                    continue;
+                }
+                Standing::Unfit(Obstacle::NotAssigned) => continue,
+                _ if !candidates.is_empty() => continue,
+                Standing::Able { .. } => format!("{} is taken up by jobs or programs", label()),
+                Standing::Drained => format!("{} is drained", label()),
+                Standing::Troubled(cause) => format!("on {}, {cause}", label()),
+                Standing::Unfit(obstacle) => format!("{} {obstacle}", label()),
+                Standing::Unable(cause) => {
+                    hopeless.insert((member, format!("on {}, {cause}", label()))).1.clone()
+                }
+            });
+        }
+        account.offers.iter().for_each(|offer| segment.set_infeasible(offer.slot, infeasible));
+        let account = self.accounts.get_mut(&id)?;
+        account.candidates = candidates;
+        if let Some((member, cause)) = hopeless.filter(|_| !may_pass && !account.is_startable) {
+            for offer in account
+                .offers
+                .drain(..)
+                .filter(|offer| segment.reserve(offer, holder(), member, clock::now()))
+            {
+                lock(&self.floor.annexes).entry(offer.slot).or_default().cause =
+                    Some(cause.clone());
+                segment.finish(offer.slot, Verdict::Hopeless, 127, Duration::ZERO, &[]);
+                segment.ring(Urgency::Idle);
+            }
+        }
+        let more = (reasons.len() > 2).then(|| format!("and {} more cannot", reasons.len() - 2));
+        let reasons: Vec<_> = reasons.into_iter().take(2).chain(more).collect();
+        let reasons =
+            if reasons.is_empty() { "those of --on are absent".into() } else { reasons.join("; ") };
+        candidates.is_empty().then(|| format!("no member can run it: {reasons}"))
+    }
+}

@@ -1,0 +1,54 @@
+//! Taking tasks from this member's work queue, with no process and no system call for each.
+//!
+//! ```no_run
+//! let mut worker = meshd_uring::queue::Worker::open(meshd_uring::default_dir(), "upper")?;
+//! while let Ok(task) = worker.reserve(None) {
+//!     let output = task.input.to_ascii_uppercase();
+//!     worker.complete(0, &output)?;
+//! }
+//! # Ok::<(), meshd_uring::Error>(())
+//! ```
+
+#[cfg(feature = "commands")]
+pub(crate) mod agent;
+#[cfg(feature = "commands")]
+mod coordinator;
+#[cfg(feature = "commands")]
+mod log;
+#[cfg(feature = "commands")]
+mod protocol;
+#[cfg(feature = "commands")]
+pub(crate) mod recipe;
+#[cfg(feature = "commands")]
+pub(crate) mod requests;
+#[cfg(feature = "commands")]
+pub(crate) mod server;
+#[cfg(feature = "commands")]
+mod shared;
+#[cfg(feature = "commands")]
+pub(crate) mod store;
+
+pub use meshd_client::queue::{Task, Worker};
+
+#[cfg(feature = "commands")]
+#[test]
+fn the_messages_are_as_released() {
+    use meshd_client::queue::door;
+
+    golden::check(
+        "queue.txt",
+        &[
+            ("first message to a feeder", golden::message::<door::Knock>),
+            ("admission", golden::message::<door::Admission>),
+            ("request of a long-lived worker", golden::message::<door::Errand>),
+            ("question to a feeder", golden::message::<requests::Ask>),
+            ("recipe, stored in queue.db", golden::message::<recipe::Recipe>),
+            ("app", golden::message::<requests::AppView>),
+            ("batch", golden::message::<requests::BatchView>),
+            ("task", golden::message::<requests::TaskView>),
+            ("piece of output", golden::message::<requests::Piece>),
+            ("order to a foreman", golden::message::<protocol::Order>),
+            ("report of a foreman", golden::message::<protocol::Report>),
+        ],
+    );
+}

@@ -1,0 +1,75 @@
+//! What a dispatcher and a foreman say to each other. Bytes that go with a message are named "with".
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use meshd_client::control::{Demand, Stock};
+use serde::{Deserialize, Serialize};
+
+use crate::exec::Stream;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    /// With the batch's attributes. Answered with [`Report::Briefed`].
+    Brief { batch: u32, brief: Brief },
+    /// With what stands for `{}`. Answered with [`Report::Ended`].
+    Run(Run),
+    /// Kills its tasks.
+    Forget { batch: u32 },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Brief {
+    /// The batch's id, as users have it.
+    pub name: String,
+    /// That of the app's version. The batch's own words follow it.
+    pub command: Vec<Vec<u8>>,
+    /// The copy that `--sync` made, where relative directories start.
+    pub root: Option<OsString>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Run {
+    pub slot: usize,
+    pub batch: u32,
+    pub attempt: u32,
+    pub point: Vec<(String, String)>,
+    pub demand: Demand,
+    pub deadline: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    /// At the start, and whenever it has changed.
+    Offer {
+        stock: Box<Stock>,
+        is_drained: bool,
+    },
+    /// With why it cannot start the batch's tasks, if so.
+    Briefed {
+        batch: u32,
+        obstacle: Option<String>,
+    },
+    /// With the bytes.
+    Output {
+        slot: usize,
+        stream: Stream,
+    },
+    Ended {
+        slot: usize,
+        end: End,
+    },
+    /// The last that it says.
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum End {
+    /// There was no room after all.
+    Refused,
+    Overdue,
+    Exited {
+        code: u8,
+        cause: Option<String>,
+    },
+}

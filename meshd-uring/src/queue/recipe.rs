@@ -1,0 +1,133 @@
+//! What a batch is. It is stored as JSON, so a new field needs a default.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::exec::AttributeList;
+
+/// Tasks in a batch.
+pub(crate) const MAX_TASKS: u32 = 100_000_000;
+/// Bytes in a task's line.
+pub(crate) const MAX_TASK_LINE: usize = 64 << 10;
+/// The app of batches that name none.
+pub(crate) const DEFAULT_APP: &str = "default";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Recipe {
+    pub tasks: Tasks,
+    pub app: String,
+    pub priority: i32,
+    pub deadline: Option<Duration>,
+    pub estimate: Option<Duration>,
+    pub retries: Option<u32>,
+    pub is_reliable: bool,
+    /// The bits of the members that may take it.
+    pub on: Option<u64>,
+    pub gpus: Option<u32>,
+    pub gpu_memory: u64,
+    pub grace: Duration,
+    /// The name of the directory that `--sync` copied to the queue's member.
+    pub snapshot: Option<String>,
+    /// Its app had no version when it came, so its own words are its command for good.
+    pub stands_alone: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Tasks {
+    /// They ascend.
+    Array(Vec<Run>),
+    /// They are in the database.
+    Lines,
+    /// The last name's values change fastest.
+    Grid(Vec<(String, Vec<String>)>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub first: u64,
+    pub step: u64,
+    pub count: u64,
+}
+
+pub(super) struct Batch {
+    pub id: u32,
+    /// Its index in the tables.
+    pub app: u16,
+    pub recipe: Recipe,
+    /// Its directory, variables and arguments.
+    pub attributes: AttributeList,
+    pub has_command: bool,
+    /// An earlier feeder had it, and a member that can start it may be yet to return.
+    pub is_resumed: bool,
+}
+
+impl Tasks {
+    /// Lines are counted as they are read.
+    pub(crate) fn count(&self) -> u64 {
+        match self {
+            Self::Array(runs) => runs.iter().fold(0, |sum, run| run.count.saturating_add(sum)),
+            Self::Lines => 0,
+            Self::Grid(axes) => axes
+                .iter()
+                .fold(1, |product, (_, values)| product.saturating_mul(values.len() as u64)),
+        }
+    }
+
+    /// What users call the task at `index`.
+    pub(super) fn number(&self, index: u32) -> u64 {
+        let mut index = u64::from(index);
+        for run in self.runs() {
+            if index < run.count {
+                return run.first + index * run.step;
+            }
+            index -= run.count;
+        }
+        index + 1
+    }
+
+    pub(super) fn index(&self, number: u64) -> Option<u32> {
+        let Self::Array(runs) = self else { return number.checked_sub(1)?.try_into().ok() };
+        let at = runs.iter().rposition(|run| run.first <= number)?;
+        let index = runs[..at].iter().map(|run| run.count).sum::<u64>()
+            + (number - runs[at].first) / runs[at].step;
+        index.try_into().ok().filter(|&index| self.number(index) == number)
+    }
+
+    fn runs(&self) -> &[Run] {
+        if let Self::Array(runs) = self { runs } else { &[] }
+    }
+
+    /// Each name of the grid with its value for the task at `index`.
+    pub(super) fn point(&self, index: u32) -> Vec<(String, String)> {
+        let Self::Grid(axes) = self else { return Vec::new() };
+        let mut rest = index as usize;
+        let mut pick = |(name, values): &(String, Vec<String>)| {
+            let value = values[rest % values.len()].clone();
+            rest /= values.len();
+            (name.clone(), value)
+        };
+        let mut point: Vec<_> = axes.iter().rev().map(&mut pick).collect();
+        point.reverse();
+        point
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_and_indices_name_the_same_tasks() {
+        let array = Tasks::Array(vec![
+            Run { first: 0, step: 5, count: 2 },
+            Run { first: 7, step: 1, count: 2 },
+        ]);
+        assert_eq!([0, 1, 2, 3].map(|index| array.number(index)), [0, 5, 7, 8]);
+        assert_eq!(
+            [0, 5, 8, 3, 6, 9].map(|number| array.index(number)),
+            [Some(0), Some(1), Some(3), None, None, None]
+        );
+        assert_eq!((Tasks::Lines.number(0), Tasks::Lines.index(0)), (1, None));
+    }
+}

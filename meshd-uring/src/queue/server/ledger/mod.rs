@@ -1,0 +1,270 @@
+//! The feeder's knowledge of its batches, and the changes that users make to them.
+
+mod apps;
+mod filling;
+mod results;
+mod views;
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::job::Owner;
+use mesh_core::queue::{Assignment, MAX_BATCHES};
+use meshd_client::queue::segment::{Catalog, Urgency};
+
+use crate::exec::AttributeList;
+use crate::queue::coordinator::News;
+use crate::queue::recipe::{Batch, Recipe};
+use crate::queue::requests::TaskState;
+use crate::queue::shared::{SharedState, lock};
+use crate::queue::store::{BatchRow, Database, Entry, Tally, TaskRow};
+
+/// A batch with work left.
+struct Open {
+    batch: Arc<Batch>,
+    /// As on disk.
+    tally: Tally,
+    /// The tasks from here on have yet to be read.
+    cursor: u32,
+    /// Those that were under way when a retry set the cursor back.
+    skipped: HashSet<u32>,
+    /// The next for the slots.
+    ready: VecDeque<TaskRow>,
+    /// Those that the last feeder had running, each until its member has surely ended it.
+    quarantined: Vec<(TaskRow, Instant)>,
+    /// Each is told the index of every task whose attempt is recorded.
+    followers: Vec<mpsc::Sender<u32>>,
+}
+
+/// What is in a slot.
+struct Held {
+    batch: u32,
+    row: TaskRow,
+    /// The row says that it runs.
+    is_noted: bool,
+    /// It was cancelled or given up, and only its holder has yet to let go.
+    is_void: bool,
+}
+
+pub(super) struct Books {
+    floor: Arc<SharedState>,
+    pub database: Database,
+    catalog: Catalog,
+    open: BTreeMap<u32, Open>,
+    /// By slot.
+    held: Vec<Option<Held>>,
+    serial: u32,
+    unrecorded: Vec<Entry>,
+    /// Why the database fails. No task starts meanwhile.
+    trouble: Option<String>,
+    /// The apps of the workers that are attached.
+    pub workers: Vec<String>,
+    /// Since then nothing has been written, and the log is not yet settled.
+    quiet_since: Option<Instant>,
+}
+
+const SETTLE_AFTER: Duration = Duration::from_millis(200);
+const RETRY_PERIOD: Duration = Duration::from_millis(250);
+
+impl Books {
+    pub(super) fn open(floor: Arc<SharedState>) -> Result<Self> {
+        let database = Database::open(&floor.state_dir)?;
+        let (catalog, open, held, serial, unrecorded, trouble, workers) = Default::default();
+        let quiet_since = Some(Instant::now());
+        let mut this = Self {
+            floor,
+            database,
+            catalog,
+            open,
+            held,
+            serial,
+            unrecorded,
+            trouble,
+            workers,
+            quiet_since,
+        };
+        this.load_apps()?;
+        this.database.batches(true)?.into_iter().try_for_each(|id| this.take_up(id, true))?;
+        Ok(this)
+    }
+
+    /// Collects results, fills slots, and records. Says when it is needed even if no bell rings.
+    pub(super) fn turn(&mut self) -> Option<Duration> {
+        let collect_in = self.collect();
+        // Before the write, so that the takers have work during it.
+        let filled = if self.trouble.is_none() { self.fill() } else { Ok(Some(Duration::ZERO)) };
+        let fill_in = self.record().and(filled);
+        self.trouble = fill_in.as_ref().err().map(|error| format!("{error:#}"));
+        if self.trouble.is_some() {
+            self.withdraw(|_| true);
+        }
+        if self
+            .quiet_since
+            .take_if(|since| self.open.is_empty() && since.elapsed() >= SETTLE_AFTER)
+            .is_some()
+        {
+            self.database.settle();
+        }
+        let settle_in = self.quiet_since.filter(|_| self.open.is_empty()).map(|_| SETTLE_AFTER);
+        [collect_in, fill_in.unwrap_or(Some(RETRY_PERIOD)), settle_in].into_iter().flatten().min()
+    }
+
+    pub(super) fn row(&self, id: u32) -> Result<BatchRow> {
+        let member = self.floor.member;
+        self.database
+            .batch(id)?
+            .with_context(|| format!("there is no batch {member}-{id}; see `mesh queue list`"))
+    }
+
+    pub(super) fn is_open(&self, id: u32) -> bool {
+        self.open.contains_key(&id)
+    }
+
+    fn check_room(&self) -> Result<()> {
+        ensure!(
+            self.open.len() < MAX_BATCHES as usize,
+            "{MAX_BATCHES} batches have work left (MAX_BATCHES); put more tasks in each, with --each-line"
+        );
+        Ok(())
+    }
+
+    /// Returns its id. Without a count of `tasks`, lines and [`seal`](Self::seal) follow.
+    pub(super) fn begin(
+        &mut self,
+        recipe: &Recipe,
+        attributes: &AttributeList,
+        tasks: Option<u32>,
+    ) -> Result<u32> {
+        self.check_room()?;
+        self.know_app(&recipe.app)?;
+        let tables = self.catalog.tables();
+        let has_versions =
+            tables.app(&recipe.app).is_some_and(|app| tables.versions_of(app).next().is_some());
+        let stands_alone = !has_versions && !attributes.command(Owner::Job).is_empty();
+        let id = self.database.add_batch(
+            &Recipe { stands_alone, ..recipe.clone() },
+            attributes,
+            tasks,
+        )?;
+        tasks.map_or(Ok(id), |_| self.take_up(id, false).map(|()| id))
+    }
+
+    pub(super) fn seal(&mut self, id: u32, tasks: u32) -> Result<()> {
+        self.check_room()?;
+        self.database.seal(id, tasks)?;
+        self.take_up(id, false)
+    }
+
+    fn take_up(&mut self, id: u32, is_resumed: bool) -> Result<()> {
+        let BatchRow { recipe, attributes, tally, .. } = self.row(id)?;
+        let app = self.catalog.tables().app(&recipe.app).context("a batch's app is missing")?;
+        let has_command = !attributes.command(Owner::Job).is_empty();
+        let batch = Arc::new(Batch { id, app, recipe, attributes, has_command, is_resumed });
+        let (cursor, skipped, ready, quarantined, followers) = Default::default();
+        self.open.insert(
+            id,
+            Open { batch: batch.clone(), tally, cursor, skipped, ready, quarantined, followers },
+        );
+        if batch.recipe.on.is_some() {
+            self.publish();
+        }
+        self.floor.dispatcher.send(News::Batch(batch));
+        self.floor.segment.ring(Urgency::Idle);
+        Ok(())
+    }
+
+    fn close(&mut self, id: u32) {
+        self.open.remove(&id);
+        self.floor.dispatcher.send(News::Over(id));
+        self.quiet_since = Some(Instant::now());
+        self.floor.segment.ring(Urgency::News);
+    }
+
+    fn publish(&mut self) {
+        let assigned = self.open.iter().filter_map(|(&id, open)| {
+            Some(Assignment { batch: id.into(), members: open.batch.recipe.on? })
+        });
+        self.catalog.assignments = assigned.collect();
+        self.floor.segment.publish(self.catalog.tables());
+        self.announce();
+    }
+
+    /// So that what is on disk is all that has happened.
+    fn catch_up(&mut self) -> Result<()> {
+        self.collect();
+        self.floor.segment.ring(Urgency::News);
+        self.record()
+    }
+
+    /// Returns how many tasks were left. It works on a full disk too, at the cost of what the batch
+    /// had yet to record.
+    pub(super) fn cancel(&mut self, id: u32) -> Result<u32> {
+        let _ = self.catch_up();
+        let Some(left) = self.open.get(&id).map(|open| open.tally.left()) else {
+            return self.row(id).map(|_| 0);
+        };
+        self.database.with_spare_room(|database| database.cancel(id))?;
+        self.withdraw(|batch| batch == id);
+        let held = self
+            .held
+            .iter_mut()
+            .enumerate()
+            .filter_map(|(slot, held)| Some((slot, held.as_mut()?)));
+        for (slot, held) in held.filter(|(_, held)| held.batch == id && !held.is_void) {
+            held.is_void = true;
+            let logs =
+                lock(&self.floor.annexes).get(&slot).map(|it| it.logs.clone()).unwrap_or_default();
+            let (attempts, member) =
+                (held.row.attempts + 1, Some(self.floor.segment.progress(slot).member));
+            let row = TaskRow { state: TaskState::Pending, attempts, member, ..held.row.clone() };
+            self.unrecorded.push(Entry { batch: id, row, logs });
+        }
+        if self.record().is_err() {
+            self.unrecorded.retain(|entry| entry.batch != id);
+        }
+        self.close(id);
+        Ok(left)
+    }
+
+    /// Returns how many tasks run again.
+    pub(super) fn retry(&mut self, id: u32) -> Result<u32> {
+        self.catch_up()?;
+        let BatchRow { tally, is_cancelled, .. } = self.row(id)?;
+        let again = tally.failed + if is_cancelled { tally.left() } else { 0 };
+        if again == 0 {
+            return Ok(0);
+        } else if !self.open.contains_key(&id) {
+            self.check_room()?;
+        }
+        self.database.retry(id)?;
+        let Some(open) = self.open.get_mut(&id) else {
+            return self.take_up(id, false).map(|()| again);
+        };
+        let held = self.held.iter().flatten().filter(|held| held.batch == id && !held.is_void);
+        let rows = held
+            .map(|held| &held.row)
+            .chain(&open.ready)
+            .chain(open.quarantined.iter().map(|it| &it.0));
+        (open.skipped, open.cursor, open.tally.failed) =
+            (rows.map(|row| row.index).collect(), 0, 0);
+        self.floor.segment.ring(Urgency::Idle);
+        Ok(again)
+    }
+
+    pub(super) fn remove(&mut self, id: u32) -> Result<()> {
+        ensure!(!self.open.contains_key(&id), "the batch has work left; cancel it first");
+        let recipe = self.row(id)?.recipe;
+        self.database.with_spare_room(|database| database.remove(id))?;
+        self.floor.remove_snapshot(&recipe);
+        Ok(())
+    }
+
+    /// It ends as the batch does. A batch that is over has none.
+    pub(super) fn follow(&mut self, id: u32) -> Option<mpsc::Receiver<u32>> {
+        let (sender, receiver) = mpsc::channel();
+        self.open.get_mut(&id)?.followers.push(sender);
+        Some(receiver)
+    }
+}

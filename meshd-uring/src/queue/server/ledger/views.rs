@@ -1,0 +1,136 @@
+//! Batches and tasks as users see them.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use mesh_core::job::Owner;
+use mesh_core::queue::State;
+
+use super::Books;
+use super::filling::input_of;
+use crate::queue::requests::{BatchState, BatchView, TaskState, TaskView};
+use crate::queue::shared::lock;
+use crate::queue::store::{BatchRow, TaskRow};
+
+/// Of an input or a command. A message has to hold them, escaped.
+const SHOWN: usize = 4096;
+
+impl Books {
+    /// Its tasks that somebody holds, each with its slot.
+    pub(in crate::queue::server) fn running(
+        &self,
+        id: u32,
+    ) -> impl Iterator<Item = (usize, &TaskRow)> {
+        let reserved = self
+            .floor
+            .segment
+            .states()
+            .filter(|(_, state)| matches!(state, State::Reserved { .. }));
+        reserved.filter_map(move |(slot, _)| {
+            self.held[slot]
+                .as_ref()
+                .filter(|held| held.batch == id && !held.is_void)
+                .map(|held| (slot, &held.row))
+        })
+    }
+
+    pub(in crate::queue::server) fn view(&self, id: u32) -> Result<BatchView> {
+        let BatchRow { recipe, attributes, submitted, tally, is_cancelled, .. } = self.row(id)?;
+        let open = self.open.get(&id);
+        let verdicts =
+            || self.running(id).map(|(slot, _)| self.floor.segment.progress(slot).verdict);
+        let running = open.map_or(0, |_| verdicts().map(|verdict| u32::from(verdict == 0)).sum());
+        let cancelled = if is_cancelled { tally.left() } else { 0 };
+        let why = open.and_then(|open| {
+            let is_for_workers = !open.batch.has_command
+                && self.catalog.tables().versions_of(open.batch.app).next().is_none();
+            let unserved = is_for_workers && !self.workers.contains(&recipe.app);
+            let unserved = unserved.then(|| {
+                format!("app {} has no command and no worker; see `mesh queue app add`", recipe.app)
+            });
+            let is_here = self.catalog.tables().members_for(id).contains(self.floor.member);
+            let elsewhere = (is_for_workers && !is_here)
+                .then(|| "workers are on the queue's member, which --on leaves out".into());
+            let quarantined = (running == 0 && !open.quarantined.is_empty())
+                .then(|| "an absent member has its grace to end its tasks".into());
+            self.trouble
+                .clone()
+                .or(elsewhere)
+                .or(unserved)
+                .or(quarantined)
+                .or_else(|| lock(&self.floor.whys).get(&id).cloned().filter(|_| running == 0))
+        });
+        let (mut command, mut room) = (attributes.command(Owner::Job), SHOWN);
+        for word in &mut command {
+            word.truncate(word.floor_char_boundary(room));
+            room = room.saturating_sub(word.len() + 1);
+        }
+        command.truncate(SHOWN);
+        Ok(BatchView {
+            id: format!("{}-{id}", self.floor.member),
+            member: self.floor.member.index(),
+            state: match (open, open.and_then(|_| verdicts().next())) {
+                (Some(_), None) => BatchState::Waiting,
+                (Some(_), _) => BatchState::Running,
+                (None, _) if is_cancelled => BatchState::Cancelled,
+                (None, _) if tally.failed > 0 => BatchState::Failed,
+                (None, _) => BatchState::Succeeded,
+            },
+            app: recipe.app,
+            priority: recipe.priority,
+            tasks: tally.tasks,
+            pending: (tally.left() - cancelled).saturating_sub(running),
+            running,
+            succeeded: tally.succeeded,
+            failed: tally.failed,
+            cancelled,
+            why,
+            submitted,
+            command,
+        })
+    }
+
+    pub(in crate::queue::server) fn task_views(
+        &mut self,
+        batch: &BatchRow,
+        indices: Range<u32>,
+        only_failed: bool,
+    ) -> Result<Vec<TaskView>> {
+        let (tasks, mut input) = (&batch.recipe.tasks, Vec::new());
+        let mut rows = self.database.tasks(batch.id, indices.clone())?;
+        // The disk hears of an attempt's start late, and of a feeder's death never.
+        rows.iter_mut()
+            .filter(|row| row.state == TaskState::Running)
+            .for_each(|row| row.state = TaskState::Pending);
+        for (slot, held) in self.running(batch.id).filter(|(_, row)| indices.contains(&row.index)) {
+            let (index, attempts, member) =
+                (held.index, held.attempts + 1, Some(self.floor.segment.progress(slot).member));
+            rows[(index - indices.start) as usize] = TaskRow {
+                index,
+                state: TaskState::Running,
+                attempts,
+                member,
+                ..TaskRow::default()
+            };
+        }
+        let rows = rows.into_iter().filter(|row| !only_failed || row.state == TaskState::Failed);
+        let views = rows.map(|row| {
+            input_of(&mut self.database, batch.id, tasks, row.index, &mut input)?;
+            Ok(TaskView {
+                task: tasks.number(row.index),
+                input: String::from_utf8_lossy(&input[..input.len().min(SHOWN)]).into(),
+                state: if batch.is_cancelled && !row.state.is_done() {
+                    TaskState::Cancelled
+                } else {
+                    row.state
+                },
+                attempts: row.attempts,
+                member: row.member,
+                exit_code: row.exit_code,
+                duration_s: row.duration_us.map(|micros| micros as f64 / 1e6),
+                cause: row.cause,
+            })
+        });
+        views.collect()
+    }
+}

@@ -1,0 +1,55 @@
+//! What the threads of a queue's server share, its coordinator among them.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Mutex, MutexGuard};
+
+use mesh_core::MemberId;
+use meshd_client::control::Daemon;
+use meshd_client::queue::segment::Segment;
+
+use super::coordinator::News;
+use super::log::Log;
+use super::recipe::Recipe;
+use crate::supervise::inbox::Post;
+
+/// What belongs to a slot and does not fit it.
+#[derive(Default)]
+pub(super) struct Annex {
+    pub input: Vec<u8>,
+    pub logs: [Log; 2],
+    /// Why the attempt failed, where its exit code does not say.
+    pub cause: Option<String>,
+}
+
+/// What the threads share beside the books, which are locked for as long as a disk takes.
+pub(super) struct SharedState {
+    pub daemon: Daemon,
+    pub member: MemberId,
+    pub state_dir: PathBuf,
+    pub segment: Segment,
+    pub segment_file: OwnedFd,
+    pub annexes: Mutex<HashMap<usize, Annex>>,
+    /// By batch, why no member takes its tasks.
+    pub whys: Mutex<HashMap<u32, String>>,
+    /// The bits of the members whose foremen have answered.
+    pub answered: AtomicU64,
+    pub dispatcher: Post<News>,
+    /// The dispatcher has 0.
+    pub last_ticket: AtomicU32,
+}
+
+impl SharedState {
+    pub(super) fn remove_snapshot(&self, recipe: &Recipe) {
+        if let Some(name) = &recipe.snapshot {
+            let _ = std::fs::remove_dir_all(crate::files::sync::place(&self.state_dir, name));
+        }
+    }
+}
+
+/// A panic ends the process, so no lock is ever poisoned.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no lock is poisoned")
+}

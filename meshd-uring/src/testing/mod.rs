@@ -1,0 +1,5 @@
+//! What the project's own tests, benchmarks and fuzzers need of this crate.
+
+#[cfg(any(feature = "fuzzing", all(feature = "commands", test)))]
+pub mod decoders;
+pub mod harness;
