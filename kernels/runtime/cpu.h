@@ -1,4 +1,4 @@
-// The CPU's side of the runtime. Waiting takes system calls, so the worker process does it.
+// The CPU's side of the runtime. Waiting takes system calls, so the runner process does it.
 
 #include <time.h>
 

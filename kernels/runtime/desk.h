@@ -1,4 +1,4 @@
-// Thread 0's dealings with host memory: the mailbox, and the worker's control words.
+// Thread 0's dealings with host memory: the mailbox, and the runner's control words.
 
 // What these need of a backend. mesh_await waits for the reply to a request, and returns false if
 // the park flag is raised first. mesh_await_start waits for that reply's start, or for the flag.
@@ -46,7 +46,7 @@ MESH_FN void mesh_ask(const mesh_job *job, const mesh_request *request, uint64_t
     mesh_release(&MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE), request->sequence);
 }
 
-// Waits for the reply, and posts it on the board with the worker's wishes.
+// Waits for the reply, and posts it on the board with the runner's wishes.
 MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_progress *replica,
                        bool is_relaunch) {
     const mesh_job *job = m->job;

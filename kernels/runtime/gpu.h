@@ -1,6 +1,6 @@
 // The GPU's side of the runtime: seats, a barrier across blocks, and the kernels.
 //
-// Nothing places a block on an SM. So the worker launches as many blocks as the device can hold,
+// Nothing places a block on an SM. So the runner launches as many blocks as the device can hold,
 // and none leaves before the seats are taken: that forces some onto every SM. Each claims a seat
 // on the SM where it finds itself, and those left standing go.
 

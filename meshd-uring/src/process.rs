@@ -11,9 +11,9 @@ use nix::unistd::Pid;
 use rustix::process::{self, Signal};
 
 pub(crate) const DAEMON: &str = "meshd-uring";
-pub(crate) const WORKER: &str = "mesh-worker";
+pub(crate) const HELPER: &str = "mesh-worker";
 pub(crate) const RUNNER: &str = "mesh-runner";
-pub(crate) const FEEDER: &str = "mesh-feeder";
+pub(crate) const QUEUE_SERVER: &str = "mesh-feeder";
 pub(crate) const METRICS: &str = "mesh-metrics";
 pub(crate) const PROBE: &str = "mesh-probe";
 
@@ -27,8 +27,9 @@ pub(crate) fn command(part: &str) -> Command {
 /// The part that [`command`] gave this process, which then goes by that name in `ps`.
 pub(crate) fn assume_part() -> Option<&'static str> {
     let name = std::env::args_os().next()?;
-    let part =
-        [DAEMON, WORKER, RUNNER, FEEDER, METRICS, PROBE].into_iter().find(|&part| name == part)?;
+    let part = [DAEMON, HELPER, RUNNER, QUEUE_SERVER, METRICS, PROBE]
+        .into_iter()
+        .find(|&part| name == part)?;
     let _ = rustix::thread::set_name(&CString::new(part).ok()?);
     Some(part)
 }

@@ -236,8 +236,8 @@ fn a_program_goes_on_while_one_member_is_paused_and_loses_no_step_or_change() {
         let mut fleet = Fleet::up(3, &[]);
         let start = ["start", COUNTER, "--sms=1", "--period=1ms", "--deadline=500us", on_late];
         fleet.program(0, &start).success();
-        let keepers = children(fleet.process(2).pid());
-        let runner = keepers.into_iter().flat_map(children).next().unwrap();
+        let agents = children(fleet.process(2).pid());
+        let runner = agents.into_iter().flat_map(children).next().unwrap();
         let before = fleet.await_mark(0, 1000.0);
 
         signal(runner, Signal::STOP);

@@ -22,7 +22,7 @@ pub enum Owner {
 /// Who knows of an attribute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// Only the launcher.
+    /// Only the coordinator.
     Local,
     /// It is sent with the launch.
     Sent,
@@ -31,7 +31,7 @@ pub enum Scope {
 /// What is done to an environment variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Edit {
-    /// It has this value before the host's set-up and the launcher have their say.
+    /// It has this value before the host's set-up and the coordinator have their say.
     Inherit,
     /// It ends up with this value.
     Set,
@@ -66,7 +66,7 @@ pub enum Attribute<'a> {
     Argument(&'a [u8]),
     /// An edit, a name without `=`, and a value.
     Variable(Edit, &'a [u8], &'a [u8]),
-    /// It reads the launcher's standard input.
+    /// It reads the coordinator's standard input.
     Input,
     /// It is bound to this core.
     Core(u32),

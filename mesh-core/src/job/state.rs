@@ -90,9 +90,9 @@ machine! {
         Finalized "finalized" => [Connected, Exited, Failed, Killed, Lost],
         /// It ended well.
         Exited "exited" => [],
-        /// It ended badly, and not by the launcher's hand.
+        /// It ended badly, and not by the coordinator's hand.
         Failed "failed" => [],
-        /// The launcher ended it.
+        /// The coordinator ended it.
         Killed "killed" => [],
         /// Its node is lost.
         Lost "lost" => [],
@@ -138,9 +138,9 @@ pub struct Standing {
 impl Standing {
     /// Takes the first news of its end. One that is still connected fails even with 0, since the
     /// others would wait for it for ever.
-    pub fn end(&mut self, exit: Exit, by_launcher: bool) {
+    pub fn end(&mut self, exit: Exit, by_coordinator: bool) {
         let is_well = exit == Exit::Code(0) && self.state != RankState::Connected;
-        let next = match (is_well, by_launcher) {
+        let next = match (is_well, by_coordinator) {
             (true, _) => RankState::Exited,
             (false, true) => RankState::Killed,
             (false, false) => RankState::Failed,

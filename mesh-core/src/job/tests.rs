@@ -89,10 +89,10 @@ fn an_unsound_job_is_refused() {
 
 #[test]
 fn a_rank_ends_once_and_fails_if_it_leaves_others_waiting() {
-    let ended = |states: &[RankState], exit, by_launcher| {
+    let ended = |states: &[RankState], exit, by_coordinator| {
         let mut rank = Standing::default();
         assert!(states.iter().all(|&state| rank.state.advance(state)));
-        rank.end(exit, by_launcher);
+        rank.end(exit, by_coordinator);
         rank.end(Exit::Signal(9), true);
         assert_eq!(rank.exit, Some(exit));
         rank.state

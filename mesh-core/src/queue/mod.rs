@@ -1,4 +1,4 @@
-//! The layout of a queue's shared segment: a cache of work that a feeder fills and others take from.
+//! The layout of a queue's shared segment: a cache of work that a server fills and others take from.
 //!
 //! A [`Header`], five words that change, the [`Tables`], a [`State`] for each slot, and the slots.
 
@@ -25,7 +25,7 @@ pub const PROCESSORS_OFFSET: usize = 0x88;
 pub const USED_OFFSET: usize = 0x8c;
 /// A `u32` that changes, with a futex wake, whenever slots have been filled.
 pub const FILLS_OFFSET: usize = 0x90;
-/// A `u32` on which the feeder sleeps. Takers raise it to 1 with news, and to 2 for want of work.
+/// A `u32` on which the server sleeps. Takers raise it to 1 with news, and to 2 for want of work.
 pub const BELL_OFFSET: usize = 0xc0;
 /// Four `u32`: how many records the platforms, the apps, the versions and the assignments have.
 pub const COUNTS_OFFSET: usize = 0x100;

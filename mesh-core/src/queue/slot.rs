@@ -1,9 +1,9 @@
-//! A slot. The feeder writes it while it is empty, and its holder while it is reserved.
+//! A slot. The server writes it while it is empty, and its holder while it is reserved.
 
 use static_assertions::const_assert_eq;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The longest input or output that a slot holds. The feeder keeps longer ones.
+/// The longest input or output that a slot holds. The server keeps longer ones.
 pub const INLINE: usize = 168;
 
 /// A slot's state word. Reserving is one compare-and-swap of it.
@@ -20,7 +20,7 @@ pub enum State {
     Reserved {
         /// Not 0.
         pid: u32,
-        /// The feeder gives each taker its own, so a reused pid fools nobody.
+        /// The server gives each taker its own, so a reused pid fools nobody.
         ticket: u32,
     },
 }
@@ -46,7 +46,7 @@ impl State {
     }
 }
 
-/// What the feeder says of a task.
+/// What the server says of a task.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Work {
@@ -91,7 +91,7 @@ pub struct Progress {
     pub began_ns: u64,
     /// Where it runs.
     pub member: u32,
-    /// How many members found that they cannot run it. The dispatcher writes it at any time.
+    /// How many members found that they cannot run it. The coordinator writes it at any time.
     pub infeasible: u32,
     /// How long it took.
     pub duration_us: u64,
@@ -101,7 +101,7 @@ pub struct Progress {
     pub output_len: u8,
     /// Zero.
     pub reserved: u16,
-    /// A [`Verdict`], written last, or 0. The slot is then the feeder's again.
+    /// A [`Verdict`], written last, or 0. The slot is then the server's again.
     pub verdict: u32,
 }
 
@@ -133,7 +133,7 @@ impl Verdict {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Slot {
-    /// The feeder's.
+    /// The server's.
     pub work: Work,
     /// The takers'.
     pub progress: Progress,

@@ -89,7 +89,7 @@ pub struct App {
     pub weight: f64,
 }
 
-/// One way to run an app. The feeder has its command.
+/// One way to run an app. The server has its command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Version {

@@ -123,9 +123,9 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
     super::print(&text)
 }
 
-/// Starts the workers together, and returns the first member's timings once all have theirs.
+/// Starts the helpers together, and returns the first member's timings once all have theirs.
 fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
-    let (mut workers, mut start) =
+    let (mut helpers, mut start) =
         (Vec::new(), Start { addresses: Vec::new(), key: Key::generate().0 });
     // One at a time, so that two commands never hold some of the members each.
     for member in MemberSet::from_bits(task.members).iter() {
@@ -133,10 +133,10 @@ fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
         frame::write(&stream, &helper::Task::Bench(task.clone())).map_err(|_| lost(member))?;
         let Report::Ready { address, fast } = report(member, &stream)? else { bail!(OUT_OF_TURN) };
         start.addresses.push((address, fast));
-        workers.push((member, stream));
+        helpers.push((member, stream));
     }
-    let (first, (sender, reports)) = (workers[0].0, mpsc::channel());
-    for (member, stream) in workers {
+    let (first, (sender, reports)) = (helpers[0].0, mpsc::channel());
+    for (member, stream) in helpers {
         frame::write(&stream, &start).map_err(|_| lost(member))?;
         let sender = sender.clone();
         // One's failure leaves the others waiting, so all are listened to at once.
@@ -151,10 +151,10 @@ fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
     kept.context(OUT_OF_TURN)
 }
 
-const OUT_OF_TURN: &str = "a worker spoke out of turn; run one release of mesh on all members";
+const OUT_OF_TURN: &str = "a helper spoke out of turn; run one release of mesh on all members";
 
 fn lost(member: MemberId) -> anyhow::Error {
-    anyhow!("lost the worker on member {member}; see `mesh status`, and run it again")
+    anyhow!("lost the helper on member {member}; see `mesh status`, and run it again")
 }
 
 fn report(member: MemberId, stream: &UnixStream) -> Result<Report> {

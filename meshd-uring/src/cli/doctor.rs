@@ -15,13 +15,13 @@ use serde::Serialize;
 use super::daemon::usual_state_dir;
 use super::fleet::Target;
 use super::{print, status};
-use crate::helper::{PATIENCE, Task, read_report};
+use crate::helper::{TIMEOUT, Task, read_report};
 use crate::jobs::agent::pmix_version;
 use crate::programs::backend::NoGpus;
 use crate::programs::probe::{Question, Survey};
 
 const LEAST_KERNEL: (u32, u32) = (5, 15);
-/// A rank takes three or four of its shepherd's.
+/// A rank takes three or four of its agent's.
 const ENOUGH_FILES: u64 = 4096;
 const ENOUGH_PROCESSES: u64 = 1024;
 
@@ -197,10 +197,10 @@ fn links(findings: &mut Findings, daemons: &Daemons, status: &Status) {
         findings.add("links", Grade::Failure, Err(anyhow::anyhow!("{problem}")));
     }
     let dial = |from: &MemberStatus, address: &str| {
-        let worker = daemons.open(from.member())?;
-        worker.set_read_timeout(Some(PATIENCE))?;
-        frame::write(&worker, &Task::Dial(address.into()))?;
-        read_report::<()>(&worker)
+        let helper = daemons.open(from.member())?;
+        helper.set_read_timeout(Some(TIMEOUT))?;
+        frame::write(&helper, &Task::Dial(address.into()))?;
+        read_report::<()>(&helper)
     };
     let peers = status.members.iter().filter(|peer| peer.id != id);
     let checks = each(peers, |peer| {

@@ -12,8 +12,8 @@ use meshd_client::control::{Daemons, each, frame};
 use super::fleet::Target;
 use super::{NO_STDOUT, note, print, status, wrong_call};
 use crate::exec::Stream;
-use crate::helper::{PATIENCE, Task, read_long, read_report};
-use crate::jobs::folder::{Inquiry, Survey};
+use crate::helper::{TIMEOUT, Task, read_long, read_report};
+use crate::jobs::folder::{Inquiry, JobList};
 use crate::jobs::record::{RankRecord, Record, Summary};
 
 fn inquire(daemons: &Daemons, member: MemberId, inquiry: Inquiry) -> Result<UnixStream> {
@@ -31,8 +31,8 @@ fn survey(daemons: &Daemons) -> Result<(Vec<Job>, Vec<String>)> {
     let members: Vec<_> = status.members.iter().filter(|it| status.is_present(it)).collect();
     let surveys = each(members.iter(), |member| {
         let stream = inquire(daemons, member.member(), Inquiry::List)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        read_long::<Survey>(&stream)
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        read_long::<JobList>(&stream)
     });
     let (mut jobs, mut drained) = (Vec::new(), Vec::new());
     for (member, survey) in members.into_iter().zip(surveys) {
@@ -145,10 +145,10 @@ pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
         "the output of job {} went to its `mesh run`; give --detach to keep it",
         job.id
     );
-    let mut worker = inquire(&fleet.daemons, member, Inquiry::Logs { job: job.id, follows })?;
-    while let Some((stream, len)) = read_report::<Option<(Stream, usize)>>(&worker)? {
+    let mut helper = inquire(&fleet.daemons, member, Inquiry::Logs { job: job.id, follows })?;
+    while let Some((stream, len)) = read_report::<Option<(Stream, usize)>>(&helper)? {
         let mut bytes = vec![0; len];
-        worker.read_exact(&mut bytes).context("the job's member has gone")?;
+        helper.read_exact(&mut bytes).context("the job's member has gone")?;
         match stream {
             Stream::Out => io::stdout()
                 .write_all(&bytes)
@@ -185,7 +185,7 @@ pub(super) fn drain(target: &Target, list: &str, undoes: bool) -> Result<()> {
         }
         let asked = inquire(&fleet.daemons, member.member(), Inquiry::Drain(!undoes));
         let running: u32 =
-            asked.and_then(|worker| read_long(&worker)).with_context(|| label.clone())?;
+            asked.and_then(|helper| read_long(&helper)).with_context(|| label.clone())?;
         note(&match undoes {
             true => format!("{label} takes work again"),
             false => {

@@ -30,7 +30,7 @@ use crate::programs::probe::{Question, Survey};
 const PRIVATE_PREFIX: &str = "mesh-local-";
 const KEY: &str = "local.key";
 const LOG: &str = "local.log";
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 // What `mesh up` passes on to the daemons. A doc comment would replace that command's help.
 #[derive(Clone, Default, clap::Args)]
@@ -263,8 +263,8 @@ impl Members {
                 }
             }
             ensure!(
-                start.elapsed() < PATIENCE,
-                "the members did not link in {PATIENCE:?}; check that loopback is up and unfiltered"
+                start.elapsed() < TIMEOUT,
+                "the members did not link in {TIMEOUT:?}; check that loopback is up and unfiltered"
             );
             std::thread::sleep(Duration::from_millis(2));
         }

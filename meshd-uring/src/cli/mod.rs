@@ -72,9 +72,9 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     let part = process::assume_part();
     let main = match part {
         Some(process::DAEMON) => daemon::main,
-        Some(process::WORKER) => helper::main,
+        Some(process::HELPER) => helper::main,
         Some(process::RUNNER) => crate::programs::runner_main,
-        Some(process::FEEDER) => server::main,
+        Some(process::QUEUE_SERVER) => server::main,
         Some(process::METRICS) => crate::helper::metrics::main,
         Some(process::PROBE) => probe::main,
         _ => usual,

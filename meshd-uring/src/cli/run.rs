@@ -19,7 +19,7 @@ use super::exec_flags::{self, Assignment, Site};
 use super::fleet::Target;
 use super::{complaint, end_with, jobs, print, wrong_call};
 use crate::exec::{AttributeList, Stream, process_tree};
-use crate::jobs::coordinator::{Launcher, Spec, Wish};
+use crate::jobs::coordinator::{Coordinator, Requirements, Spec};
 use crate::jobs::folder::Folder;
 
 #[derive(clap::Args)]
@@ -138,12 +138,12 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     let spec = arguments.spec()?;
     let fleet = target.reach(false)?;
     let daemons = fleet.daemons.clone();
-    if let Some(hosts) = &spec.wish.hosts {
+    if let Some(hosts) = &spec.requirements.hosts {
         let status: Status = daemons.working_status()?;
         hosts.iter().try_for_each(|host| status.named(host).map(drop)).map_err(wrong_call)?;
     }
     if arguments.dry_run {
-        let record = Launcher::new(spec, daemons, None, None)?.rehearse()?;
+        let record = Coordinator::new(spec, daemons, None, None)?.rehearse()?;
         return print(&if arguments.json {
             serde_json::to_string_pretty(&record)?
         } else {
@@ -154,7 +154,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     if arguments.detach {
         return detach(spec, daemons, folder);
     }
-    end_with(Launcher::new(spec, daemons, Some(folder), None)?.run()?)
+    end_with(Coordinator::new(spec, daemons, Some(folder), None)?.run()?)
 }
 
 /// Returns once the job runs, waits or has ended.
@@ -171,7 +171,7 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;
         let starter = Some(OwnedFd::from(starter).into());
-        return end_with(Launcher::new(spec, daemons, Some(folder), starter)?.run()?);
+        return end_with(Coordinator::new(spec, daemons, Some(folder), starter)?.run()?);
     }
     drop(starter);
     started.read_to_end(&mut Vec::new())?;
@@ -225,7 +225,7 @@ impl Arguments {
             (_, path) => path.as_deref().map(hosts::read_file).transpose()?,
         };
         let (gpus, gpu_memory) = self.site.gpus()?;
-        let wish = Wish {
+        let requirements = Requirements {
             sizes,
             hosts,
             map_by: if matches!(self.map_by, MapChoice::Node) { MapBy::Node } else { MapBy::Slot },
@@ -240,7 +240,7 @@ impl Arguments {
         Ok(Spec {
             id,
             attributes,
-            wish,
+            requirements,
             sync,
             kill_after: self.kill_after,
             init_timeout: self.init_timeout,

@@ -15,7 +15,7 @@ use super::{NO_STDOUT, note, status};
 use crate::helper::{self, read_report};
 use crate::programs::table;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -71,7 +71,7 @@ pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Re
 
 fn fetch(daemons: &Daemons, member: MemberId, prefix: &str) -> Result<Vec<Recording>> {
     let (stream, mut recordings) = (daemons.open(member)?, Vec::new());
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     frame::write(&stream, &helper::Task::Trace(prefix.into()))?;
     while let Some(head) = read_report::<Option<Recording>>(&stream)? {
         recordings.push(head.read_rows(&stream)?);

@@ -1,4 +1,4 @@
-//! Local connections: those of the control socket, and those to workers that peers asked for.
+//! Local connections: those of the control socket, and those to helpers that peers asked for.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -47,11 +47,11 @@ impl Daemon {
         }
     }
 
-    /// Gives each stream that a peer has opened a worker.
+    /// Gives each stream that a peer has opened a helper.
     pub(super) fn accept_streams(&mut self) {
         while let Some(stream) = self.engine.links.streams.accept() {
             let started = UnixStream::pair().map_err(Into::into).and_then(|(ours, theirs)| {
-                self.workers.spawn(theirs.into())?;
+                self.helpers.spawn(theirs.into())?;
                 self.add_client(ours.into(), Purpose::Relay(Relay::new(stream)))
             });
             if let Err(error) = started {

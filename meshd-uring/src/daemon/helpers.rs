@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::process;
 
-pub(super) struct Workers {
+pub(super) struct Helpers {
     dir: PathBuf,
     cores: Vec<u32>,
     children: Vec<Child>,
@@ -23,20 +23,20 @@ struct Kept {
     pid: Option<u32>,
 }
 
-impl Workers {
+impl Helpers {
     pub(super) fn new(dir: PathBuf, cores: Vec<u32>) -> Self {
         Self { dir, cores, children: Vec::new(), kept: Vec::new() }
     }
 
     pub(super) fn spawn(&mut self, stream: OwnedFd) -> Result<()> {
-        self.start(process::WORKER, stream.into()).map(drop)
+        self.start(process::HELPER, stream.into()).map(drop)
     }
 
     fn start(&mut self, part: &str, input: Stdio) -> Result<u32> {
         let mut helper = process::command(part);
         helper.arg(&self.dir).arg(serde_json::to_string(&self.cores)?);
         let child = helper.stdin(input).stdout(Stdio::null()).spawn();
-        Ok(self.children.push_mut(child.context("cannot start a worker; raise `ulimit -u`")?).id())
+        Ok(self.children.push_mut(child.context("cannot start a helper; raise `ulimit -u`")?).id())
     }
 
     /// Starts it unless it runs. From then on, [`keep_up`](Self::keep_up) starts it again.
@@ -65,7 +65,7 @@ impl Workers {
     }
 }
 
-impl Drop for Workers {
+impl Drop for Helpers {
     fn drop(&mut self) {
         for child in &mut self.children {
             let _ = child.kill();

@@ -35,7 +35,7 @@ use crate::process;
 use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
-use helpers::Workers;
+use helpers::Helpers;
 use leases::Leases;
 use services::Retired;
 use slots::Slots;
@@ -52,7 +52,7 @@ pub(crate) struct Resources {
     pub slots: u32,
     pub gpus: Vec<Gpu>,
     pub state_dir: PathBuf,
-    /// Where workers may run, which is not only where the loop is pinned.
+    /// Where helpers may run, which is not only where the loop is pinned.
     pub cores: Vec<u32>,
     pub metrics: Option<std::net::TcpListener>,
 }
@@ -68,7 +68,7 @@ pub(crate) struct Daemon {
     clients: Vec<Option<Client>>,
     leases: Leases,
     retired: Retired,
-    workers: Workers,
+    helpers: Helpers,
     upkeep_at: Instant,
     stopping: bool,
 }
@@ -111,15 +111,15 @@ impl Daemon {
             clients: Vec::new(),
             leases: Leases::new(resources.placement),
             retired: Retired::default(),
-            workers: Workers::new(std::path::absolute(dir)?, resources.cores),
+            helpers: Helpers::new(std::path::absolute(dir)?, resources.cores),
             upkeep_at: Instant::default(),
             stopping: false,
         };
         if has_queue {
-            this.workers.keep(process::FEEDER, None)?;
+            this.helpers.keep(process::QUEUE_SERVER, None)?;
         }
         if let Some(listener) = resources.metrics {
-            this.workers.keep(process::METRICS, Some(listener.into()))?;
+            this.helpers.keep(process::METRICS, Some(listener.into()))?;
         }
         Ok(this)
     }
@@ -152,7 +152,7 @@ impl Daemon {
             if self.engine.now >= self.upkeep_at {
                 self.upkeep_at = self.engine.now + UPKEEP_PERIOD;
                 self.control.keep_up(&mut self.engine);
-                if let Err(error) = self.workers.keep_up() {
+                if let Err(error) = self.helpers.keep_up() {
                     self.engine.links.problems.report(self.engine.now, None, format!("{error:#}"));
                 }
                 manager.tell("WATCHDOG=1");
@@ -185,7 +185,7 @@ impl Daemon {
                 self.stopping = true;
             }
         }
-        self.workers.reap();
+        self.helpers.reap();
         self.engine.links.ring.watch(watched);
     }
 }

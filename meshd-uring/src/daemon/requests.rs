@@ -9,7 +9,7 @@ use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, 
 use meshd_client::control::protocol::{Lease, ListServices, Open, Reserve, ResetTails, Retire};
 use meshd_client::control::protocol::{Serve, Visit};
 use meshd_client::control::{Attachment, Holder, Status, Stock, frame};
-use meshd_client::queue::door;
+use meshd_client::queue::server;
 use meshd_node::ring::Socket;
 use meshd_node::streams::MAX_STREAMS;
 
@@ -41,7 +41,7 @@ impl Daemon {
             self.write(&socket, |to| call::refuse(to, error));
             Purpose::Answered
         });
-        // A socket that a worker has taken over is not ours to read.
+        // A socket that a helper has taken over is not ours to read.
         if !matches!(purpose, Purpose::Answered) {
             self.engine.links.ring.receive(&socket);
         }
@@ -113,8 +113,8 @@ impl Daemon {
             Request::Serve(Serve(name)) => self.register(socket, name),
             Request::Visit(Visit(name)) => {
                 let presence = self.introduce(socket, &name)?;
-                if name == door::SERVICE {
-                    self.workers.keep(crate::process::FEEDER, None)?;
+                if name == server::SERVICE {
+                    self.helpers.keep(crate::process::QUEUE_SERVER, None)?;
                 }
                 Ok(self.conclude::<Visit>(socket, &presence))
             }
@@ -167,7 +167,7 @@ impl Daemon {
     fn open(&mut self, socket: &Socket, Open { member, is_patient }: Open) -> Result<Purpose> {
         let links = &mut self.engine.links;
         if member == links.core.config().id.index() {
-            self.workers.spawn(links.ring.fd(socket).try_clone_to_owned()?)?;
+            self.helpers.spawn(links.ring.fd(socket).try_clone_to_owned()?)?;
             return Ok(self.conclude::<Open>(socket, &()));
         }
         let peer = MemberId::new(member).filter(|&peer| links.core.linked().contains(peer));

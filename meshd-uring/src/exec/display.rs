@@ -5,12 +5,12 @@ use std::io::{self, Write};
 /// Writes the pieces of many processes to one stream, if need be with a tag on each line. A piece
 /// of nobody's is a line of our own.
 #[derive(Default)]
-pub(crate) struct Pen {
+pub(crate) struct LineWriter {
     /// Whose line has not ended.
     open: Option<u64>,
 }
 
-impl Pen {
+impl LineWriter {
     pub(crate) fn write(
         &mut self,
         author: Option<u64>,
@@ -35,9 +35,9 @@ impl Pen {
 
 /// The end of what a process wrote to standard error.
 #[derive(Clone, Default)]
-pub(crate) struct LastWords(Vec<u8>);
+pub(crate) struct ErrorTail(Vec<u8>);
 
-impl LastWords {
+impl ErrorTail {
     const BYTES: usize = 2048;
     const LINES: usize = 8;
 
@@ -61,9 +61,9 @@ mod tests {
     use super::*;
 
     fn written(tags: bool, pieces: &[(Option<u64>, &str)]) -> String {
-        let (mut pen, mut text) = (Pen::default(), Vec::new());
+        let (mut writer, mut text) = (LineWriter::default(), Vec::new());
         for (rank, piece) in pieces {
-            pen.write(*rank, tags, piece.as_bytes(), &mut text).unwrap();
+            writer.write(*rank, tags, piece.as_bytes(), &mut text).unwrap();
         }
         String::from_utf8(text).unwrap()
     }

@@ -19,7 +19,7 @@ const OF_THE_MEMBER: &[&str] = &[
     "XDG_RUNTIME_DIR",
 ];
 
-/// These describe the caller's login or its own launcher, and would mislead anywhere else.
+/// These describe the caller's login or its own coordinator, and would mislead anywhere else.
 const OF_THE_LOGIN: &[&str] = &[
     "DBUS_SESSION_BUS_ADDRESS",
     "DISPLAY",

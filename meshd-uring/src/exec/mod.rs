@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use attributes::AttributeList;
-pub(crate) use display::{LastWords, Pen};
+pub(crate) use display::{ErrorTail, LineWriter};
 pub(crate) use environment::Environment;
 use mesh_core::job::Attribute;
 use meshd_client::control::Stock;

@@ -36,13 +36,13 @@ pub(crate) fn fork() -> Result<Option<Pid>> {
 }
 
 /// The nearer of the two. Dropping it ends every descendant.
-pub(crate) struct Family {
+pub(crate) struct ProcessTree {
     pub signals: SignalFd,
     /// It sends us SIGKILL, and when.
-    fuse: (Timer, Option<Instant>),
+    kill_timer: (Timer, Option<Instant>),
 }
 
-impl Family {
+impl ProcessTree {
     /// Forks. The parent gets `None`, once the child and all its descendants have ended.
     pub(crate) fn found() -> Result<Option<Self>> {
         // Nothing that is sent to the daemon's terminal or group may reach both at once.
@@ -65,18 +65,18 @@ impl Family {
         ensure!(unistd::getppid() == guard, "its daemon has ended");
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         let kill = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGKILL, si_value: 0 });
-        let fuse = (Timer::new(ClockId::CLOCK_MONOTONIC, kill)?, None);
-        Ok(Some(Self { signals: SignalFd::with_flags(&caught, flags)?, fuse }))
+        let kill_timer = (Timer::new(ClockId::CLOCK_MONOTONIC, kill)?, None);
+        Ok(Some(Self { signals: SignalFd::with_flags(&caught, flags)?, kill_timer }))
     }
 
-    /// Has the kernel end this process then, and so the family, even if it is stopped or blocked.
+    /// Has the kernel end this process then, and so the tree, even if it is stopped or blocked.
     pub(crate) fn end_at(&mut self, at: Option<Instant>) -> Result<()> {
-        if std::mem::replace(&mut self.fuse.1, at) != at {
-            // No time at all would put the fuse out.
+        if std::mem::replace(&mut self.kill_timer.1, at) != at {
+            // No time at all would disarm the timer.
             let left = at.map(|at| {
                 at.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1))
             });
-            self.fuse.0.set(
+            self.kill_timer.0.set(
                 Expiration::OneShot(left.unwrap_or_default().into()),
                 TimerSetTimeFlags::empty(),
             )?;
@@ -89,7 +89,7 @@ impl Family {
         while let Some(signal) = self.signals.read_signal()? {
             ensure!(
                 signal.ssi_signo == Signal::SIGCHLD as u32,
-                "its daemon or its shepherd was stopped"
+                "its daemon or its agent was stopped"
             );
         }
         Ok(())
@@ -107,7 +107,7 @@ impl Family {
     }
 }
 
-impl Drop for Family {
+impl Drop for ProcessTree {
     fn drop(&mut self) {
         sweep(|_| false);
     }

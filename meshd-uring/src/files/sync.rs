@@ -98,16 +98,16 @@ impl Listing {
         hex::encode(&ring::digest::digest(&ring::digest::SHA256, &source).as_ref()[..8])
     }
 
-    /// Brings the copy called `name` up to date, through a new worker. Returns where it is.
-    pub(crate) fn send(&self, name: &str, worker: &UnixStream) -> Result<OsString> {
-        let mut to = BufWriter::new(worker);
+    /// Brings the copy called `name` up to date, through a new helper. Returns where it is.
+    pub(crate) fn send(&self, name: &str, helper: &UnixStream) -> Result<OsString> {
+        let mut to = BufWriter::new(helper);
         let sent = (|| -> Result<()> {
             frame::write(&mut to, &Task::Sync(name.into()))?;
             write_entries(&mut to, &self.entries)?;
             // A bit for each entry.
             let mut wanted = vec![0u8; self.entries.len().div_ceil(8)];
-            read_report::<()>(worker)?;
-            (&mut &*worker).read_exact(&mut wanted)?;
+            read_report::<()>(helper)?;
+            (&mut &*helper).read_exact(&mut wanted)?;
             for (index, (path, kind)) in self.entries.iter().enumerate() {
                 if let (Kind::File { len, .. }, 1) = (kind, wanted[index / 8] >> (index % 8) & 1) {
                     let path = self.root.join(path);
@@ -126,8 +126,8 @@ impl Listing {
         };
         match sent {
             Err(error) if !is_hang_up(&error) => Err(error),
-            // A worker that hung up has said why.
-            _ => read_report(worker),
+            // A helper that hung up has said why.
+            _ => read_report(helper),
         }
     }
 }
@@ -142,7 +142,7 @@ fn write_entries(mut to: impl Write, entries: &[(OsString, Kind)]) -> io::Result
     to.flush()
 }
 
-/// The worker's side. `place` holds the copy, and the list of what was last sent. Only a change at
+/// The helper's side. `place` holds the copy, and the list of what was last sent. Only a change at
 /// the source changes the copy, so what the user's programs wrote there stays. The exception is a
 /// link in the place of a directory, through which we would write and remove outside the copy.
 pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use meshd_client::control::{Daemon, MemberStatus, Status};
 use tiny_http::{Header, Response, Server};
 
-use super::glance::Glance;
+use super::overview::Overview;
 use crate::queue::requests::BatchView;
 
 pub(crate) fn main() -> Result<()> {
@@ -67,7 +67,7 @@ impl Page {
 fn page(daemon: &Daemon) -> Result<String> {
     let mut page = Page::default();
     fleet(&mut page, &daemon.status_with_tails()?);
-    work(&mut page, &Glance::take(daemon)?);
+    work(&mut page, &Overview::take(daemon)?);
     Ok(page.0)
 }
 
@@ -126,16 +126,16 @@ fn fleet(page: &mut Page, status: &Status) {
     page.family("group_waiting_seconds", "How long its round in flight has waited", waited);
 }
 
-fn work(page: &mut Page, glance: &Glance) {
-    page.single("slots", "The ranks and tasks that this member takes", glance.slots);
-    page.single("ranks", "The ranks that it runs", glance.ranks);
-    page.single("tasks", "The tasks that it runs", glance.tasks);
-    page.single("drained", "1 if it takes no new ones", u8::from(glance.is_drained));
-    let programs = glance.programs.iter().map(|it| {
+fn work(page: &mut Page, overview: &Overview) {
+    page.single("slots", "The ranks and tasks that this member takes", overview.slots);
+    page.single("ranks", "The ranks that it runs", overview.ranks);
+    page.single("tasks", "The tasks that it runs", overview.tasks);
+    page.single("drained", "1 if it takes no new ones", u8::from(overview.is_drained));
+    let programs = overview.programs.iter().map(|it| {
         (vec![("program", it.name.clone()), ("group", it.group.clone())], u8::from(it.takes_part))
     });
     page.family("program_running", "1 if the program is in its rounds here", programs);
-    let jobs = glance.jobs.iter().map(|it| {
+    let jobs = overview.jobs.iter().map(|it| {
         (
             vec![("id", it.id.clone()), ("name", it.name.clone()), ("state", it.state.clone())],
             it.size,
@@ -159,6 +159,6 @@ fn work(page: &mut Page, glance: &Glance) {
     page.family(
         "batch_tasks",
         "The tasks of each batch of its queue that has work left",
-        glance.batches.iter().flat_map(counts),
+        overview.batches.iter().flat_map(counts),
     );
 }

@@ -1,8 +1,8 @@
 //! A helper process of the daemon. It does one task for whoever opened a stream to it.
 
 pub(crate) mod bench;
-pub(crate) mod glance;
 pub(crate) mod metrics;
+pub(crate) mod overview;
 
 use std::io::{BufReader, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -26,46 +26,48 @@ use crate::programs::backend::Placement;
 use crate::queue::server;
 use crate::{process, programs, queue};
 
-/// How long a worker may take over a simple question.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a helper may take over a simple question.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The first message to a worker.
+/// The first message to a helper.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
-    /// Be a program's keeper.
+    /// Be a program's agent.
     Program(programs::Brief),
     /// Run the programs of this member's GPU.
     GpuRunner,
-    /// Hand the stream to the keeper of this group.
+    /// Hand the stream to the agent of this group.
     Visit(String),
     /// Report on every program here.
     Survey,
     /// Send the recordings of the groups whose names begin so.
     Trace(String),
     Bench(bench::Task),
-    /// Be a job's shepherd.
-    Shepherd {
+    /// Be a job's agent.
+    #[serde(rename = "Shepherd")]
+    JobAgent {
         grace: Duration,
     },
     /// Take a directory into the copy of this name.
     Sync(String),
     Jobs(folder::Inquiry),
-    /// Report a glance at this member, again and again.
+    /// Report an overview of this member, again and again.
     Watch,
     /// See whether this address takes a connection from here.
     Dial(String),
-    /// Hand the stream to the feeder. Unless it `makes` a queue, only if there is one.
+    /// Hand the stream to the queue server. Unless it `makes` a queue, only if there is one.
     Queue {
         makes: bool,
     },
     /// Start a queue's tasks.
-    Foreman {
+    #[serde(rename = "Foreman")]
+    QueueAgent {
         grace: Duration,
     },
 }
 
 /// The other end gets a `Result` whose error is a line of text.
-pub(crate) struct Errand {
+pub(crate) struct Helper {
     pub daemon: Daemon,
     pub stream: UnixStream,
 }
@@ -82,41 +84,41 @@ pub(crate) fn settle_in() -> Result<Daemon> {
 
 pub(crate) fn main() -> Result<()> {
     let stream = std::io::stdin().as_fd().try_clone_to_owned()?.into();
-    let errand = Errand { daemon: settle_in()?, stream };
+    let helper = Helper { daemon: settle_in()?, stream };
 
-    let task = frame::read(&errand.stream).context("its task is unknown; run one release of mesh");
+    let task = frame::read(&helper.stream).context("its task is unknown; run one release of mesh");
     let done = task.and_then(|task| match task {
-        Task::Program(brief) => programs::keep(&errand, brief),
-        Task::GpuRunner => programs::run_for_visitors(&errand),
-        Task::Visit(group) => programs::usher(&errand, &group),
-        Task::Survey => errand.report(programs::survey(&errand.daemon)?),
-        Task::Trace(prefix) => errand.send_recordings(&prefix),
-        Task::Bench(task) => bench::run(&errand, &task),
-        Task::Shepherd { grace } => {
-            agent::serve(&errand.daemon, errand.stream.try_clone()?, grace);
+        Task::Program(brief) => programs::keep(&helper, brief),
+        Task::GpuRunner => programs::run_for_visitors(&helper),
+        Task::Visit(group) => programs::forward(&helper, &group),
+        Task::Survey => helper.report(programs::survey(&helper.daemon)?),
+        Task::Trace(prefix) => helper.send_recordings(&prefix),
+        Task::Bench(task) => bench::run(&helper, &task),
+        Task::JobAgent { grace } => {
+            agent::serve(&helper.daemon, helper.stream.try_clone()?, grace);
             Ok(())
         }
         Task::Sync(name) => {
-            let place = sync::place(errand.daemon.stock()?.state_dir.as_ref(), &name);
-            errand.report(sync::receive(&place, &errand.stream)?)
+            let place = sync::place(helper.daemon.stock()?.state_dir.as_ref(), &name);
+            helper.report(sync::receive(&place, &helper.stream)?)
         }
-        Task::Queue { makes } => server::usher(&errand.daemon, &errand.stream, makes),
-        Task::Foreman { grace } => {
-            queue::agent::serve(&errand.daemon, errand.stream.try_clone()?, grace);
+        Task::Queue { makes } => server::forward(&helper.daemon, &helper.stream, makes),
+        Task::QueueAgent { grace } => {
+            queue::agent::serve(&helper.daemon, helper.stream.try_clone()?, grace);
             Ok(())
         }
         Task::Watch => loop {
-            errand.report(glance::Glance::take(&errand.daemon)?.abridge())?;
-            std::thread::sleep(glance::PERIOD);
+            helper.report(overview::Overview::take(&helper.daemon)?.abridge())?;
+            std::thread::sleep(overview::PERIOD);
         },
-        Task::Dial(address) => errand.report(dial(&address)?),
-        Task::Jobs(inquiry) => folder::answer(&errand.daemon, inquiry, &errand.stream),
+        Task::Dial(address) => helper.report(dial(&address)?),
+        Task::Jobs(inquiry) => folder::answer(&helper.daemon, inquiry, &helper.stream),
     });
     // The loss of a member is no failure of the task: the others go on.
     if let Err(error) = done
-        && errand.daemon.status().is_ok()
+        && helper.daemon.status().is_ok()
     {
-        let _ = frame::write(&errand.stream, &Err::<(), _>(format!("{error:#}")));
+        let _ = frame::write(&helper.stream, &Err::<(), _>(format!("{error:#}")));
     }
     Ok(())
 }
@@ -136,16 +138,16 @@ fn dial(address: &str) -> Result<()> {
     })
 }
 
-/// Reads what [`Errand::report`] wrote, or the worker's error.
+/// Reads what [`Helper::report`] wrote, or the helper's error.
 pub(crate) fn read_report<T: DeserializeOwned>(from: impl Read) -> Result<T> {
     let report: Result<T, String> = frame::read(from).map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => anyhow!("it does not answer; see `mesh status`"),
-        _ => anyhow!("its worker has gone; see `mesh status`"),
+        _ => anyhow!("its helper has gone; see `mesh status`"),
     })?;
     report.map_err(anyhow::Error::msg)
 }
 
-/// A worker's last report, which may be longer than a message.
+/// A helper's last report, which may be longer than a message.
 pub(crate) fn write_long(mut to: &UnixStream, report: &impl Serialize) -> Result<()> {
     frame::write(to, &Ok::<_, ()>(()))?;
     Ok(to.write_all(&serde_json::to_vec(report)?)?)
@@ -155,11 +157,11 @@ pub(crate) fn read_long<T: DeserializeOwned>(from: &UnixStream) -> Result<T> {
     read_report::<()>(from)?;
     serde_json::from_reader(BufReader::new(from))
         .ok()
-        .context("its worker has gone; see `mesh status`")
+        .context("its helper has gone; see `mesh status`")
 }
 
 /// For what a process that has just ended may hold for a moment more.
-pub(crate) fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
@@ -171,7 +173,7 @@ pub(crate) fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> 
     }
 }
 
-impl Errand {
+impl Helper {
     pub(crate) fn report(&self, report: impl Serialize) -> Result<()> {
         Ok(frame::write(&self.stream, &Ok::<_, ()>(report))?)
     }
@@ -202,17 +204,17 @@ impl Errand {
     }
 
     pub(crate) fn lease(&self, sms: Option<u32>) -> Result<(Placement, UnixStream)> {
-        patiently(|| Ok(self.daemon.hold(&Lease { sms })?))
+        retry_briefly(|| Ok(self.daemon.hold(&Lease { sms })?))
     }
 }
 
 #[test]
 fn the_messages_are_as_released() {
     golden::check(
-        "workers.txt",
+        "helpers.txt",
         &[
             ("task", golden::message::<Task>),
-            ("glance", golden::message::<glance::Glance>),
+            ("overview", golden::message::<overview::Overview>),
             ("recording", golden::message::<Option<Recording>>),
             ("start of a benchmark", golden::message::<bench::Start>),
             ("report of a benchmark", golden::message::<bench::Report>),

@@ -1,6 +1,6 @@
-//! What a job leaves on the member that it was launched from, and the workers that read it.
+//! What a job leaves on the member that it was launched from, and the helpers that read it.
 //!
-//! A folder holds the record as it was at the start or the end, a socket on which a living launcher
+//! A folder holds the record as it was at the start or the end, a socket on which a living coordinator
 //! gives the current one, and a detached job's output.
 
 use std::fs::{self, File};
@@ -24,23 +24,23 @@ use crate::supervise::channel::{self, readable};
 const ATTACHED: &str = "recent-jobs";
 const DETACHED: &str = "jobs";
 const RECORD: &str = "record.json";
-const DOOR: &str = "door";
+const SOCKET: &str = "door";
 /// Records of ended jobs that were not detached. They are in memory.
 const KEPT: usize = 50;
-/// A launcher answers at once, unless it is suspended.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A coordinator answers at once, unless it is suspended.
+const TIMEOUT: Duration = Duration::from_secs(2);
 const FOLLOW_PERIOD: Duration = Duration::from_millis(50);
 
 pub(crate) struct Folder(PathBuf);
 
-/// What a worker is asked about the jobs of its member.
+/// What a helper is asked about the jobs of its member.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Inquiry {
-    /// Answered with a [`Survey`].
+    /// Answered with a [`JobList`].
     List,
     /// Answered with a [`Record`].
     Show(String),
-    /// Answered once the launcher has ended.
+    /// Answered once the coordinator has ended.
     Kill(String),
     /// Answered with each piece's stream and length and then its bytes, and with `None`.
     Logs {
@@ -51,7 +51,7 @@ pub(crate) enum Inquiry {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Survey {
+pub(crate) struct JobList {
     pub jobs: Vec<Summary>,
     pub is_drained: bool,
 }
@@ -72,7 +72,7 @@ impl Folder {
     pub(super) fn prune(&self) {
         let place = self.0.parent().filter(|place| place.ends_with(ATTACHED));
         let old = place.into_iter().flat_map(Self::all_in).rev().skip(KEPT);
-        old.filter(|old| old.knock().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
+        old.filter(|old| old.connect().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
     }
 
     /// Those in a daemon's directory.
@@ -92,15 +92,15 @@ impl Folder {
         self.0.join(if stream == Stream::Out { "stdout" } else { "stderr" })
     }
 
-    pub(super) fn open_door(&self) -> Result<UnixListener> {
-        let door = UnixListener::bind(run_dir::short_path(&File::open(&self.0)?, DOOR))
+    pub(super) fn listen(&self) -> Result<UnixListener> {
+        let socket = UnixListener::bind(run_dir::short_path(&File::open(&self.0)?, SOCKET))
             .with_context(|| format!("cannot make a socket in {:?}", self.0))?;
-        door.set_nonblocking(true)?;
-        Ok(door)
+        socket.set_nonblocking(true)?;
+        Ok(socket)
     }
 
-    fn knock(&self) -> io::Result<UnixStream> {
-        UnixStream::connect(run_dir::short_path(&File::open(&self.0)?, DOOR))
+    fn connect(&self) -> io::Result<UnixStream> {
+        UnixStream::connect(run_dir::short_path(&File::open(&self.0)?, SOCKET))
     }
 
     pub(super) fn write(&self, record: &Record) -> Result<()> {
@@ -114,13 +114,13 @@ impl Folder {
         let stored = || {
             Ok::<Record, anyhow::Error>(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
         };
-        let visit = self.knock();
+        let visit = self.connect();
         let (is_alive, mut json) = (visit.is_ok(), Vec::new());
         if let Ok(mut visit) = visit
             && !stored().is_ok_and(|it| it.summary.state == SUSPENDED)
         {
             let _ =
-                visit.set_read_timeout(Some(PATIENCE)).and_then(|()| visit.read_to_end(&mut json));
+                visit.set_read_timeout(Some(TIMEOUT)).and_then(|()| visit.read_to_end(&mut json));
         }
         if let Ok(record) = serde_json::from_slice(&json) {
             return Ok(record);
@@ -137,13 +137,13 @@ impl Folder {
     }
 
     fn kill(&self) -> Result<()> {
-        let Ok(visit) = self.knock() else { return Ok(()) };
-        let launcher = rustix::net::sockopt::socket_peercred(&visit)?.pid;
-        if let Ok(launcher) = pidfd_open(launcher, PidfdFlags::empty()) {
+        let Ok(visit) = self.connect() else { return Ok(()) };
+        let coordinator = rustix::net::sockopt::socket_peercred(&visit)?.pid;
+        if let Ok(coordinator) = pidfd_open(coordinator, PidfdFlags::empty()) {
             for signal in [Signal::TERM, Signal::CONT] {
-                let _ = pidfd_send_signal(&launcher, signal);
+                let _ = pidfd_send_signal(&coordinator, signal);
             }
-            channel::wait(&mut [readable(&launcher)], None)?;
+            channel::wait(&mut [readable(&coordinator)], None)?;
         }
         Ok(())
     }
@@ -151,13 +151,14 @@ impl Folder {
     fn send_logs(&self, follows: bool, mut to: &UnixStream) -> Result<()> {
         let open = |stream| File::open(self.log(stream)).map(|file| (stream, file));
         let (mut logs, mut bytes) = ([open(Stream::Out)?, open(Stream::Err)?], vec![0; 64 << 10]);
-        // Each knock wakes the launcher, so its end is watched instead.
-        let launcher = self.knock().ok().filter(|_| follows).and_then(|visit| {
+        // Each connection wakes the coordinator, so its end is watched instead.
+        let coordinator = self.connect().ok().filter(|_| follows).and_then(|visit| {
             pidfd_open(rustix::net::sockopt::socket_peercred(&visit).ok()?.pid, PidfdFlags::empty())
                 .ok()
         });
         loop {
-            let launcher = launcher.as_ref().filter(|launcher| !channel::is_readable(launcher));
+            let coordinator =
+                coordinator.as_ref().filter(|coordinator| !channel::is_readable(coordinator));
             for (stream, file) in &mut logs {
                 let mut written =
                     file.metadata()?.len().saturating_sub(io::Seek::stream_position(file)?);
@@ -169,11 +170,11 @@ impl Folder {
                     written = written.saturating_sub(len as u64);
                 }
             }
-            let Some(launcher) = launcher.filter(|_| !channel::is_readable(to)) else {
+            let Some(coordinator) = coordinator.filter(|_| !channel::is_readable(to)) else {
                 return Ok(frame::write(to, &Ok::<_, ()>(None::<()>))?);
             };
             channel::wait(
-                &mut [readable(launcher), readable(to)],
+                &mut [readable(coordinator), readable(to)],
                 Some(Instant::now() + FOLLOW_PERIOD),
             )?;
         }
@@ -185,13 +186,13 @@ fn all(daemon: &Daemon, stock: &Stock) -> Vec<Folder> {
     places.iter().flat_map(|place| Folder::all_in(place)).collect()
 }
 
-/// The jobs of this member whose launchers live.
+/// The jobs of this member whose coordinators live.
 pub(crate) fn living(daemon: &Daemon, stock: &Stock) -> Vec<Summary> {
-    let folders = all(daemon, stock).into_iter().filter(|folder| folder.knock().is_ok());
+    let folders = all(daemon, stock).into_iter().filter(|folder| folder.connect().is_ok());
     folders.filter_map(|folder| Some(folder.read().ok()?.summary)).collect()
 }
 
-/// The worker's side.
+/// The helper's side.
 pub(crate) fn answer(daemon: &Daemon, inquiry: Inquiry, to: &UnixStream) -> Result<()> {
     let stock = daemon.stock()?;
     let folders = all(daemon, &stock);
@@ -203,14 +204,14 @@ pub(crate) fn answer(daemon: &Daemon, inquiry: Inquiry, to: &UnixStream) -> Resu
     let mark = exec::drain_mark(&stock);
     match inquiry {
         Inquiry::List => {
-            // Each launcher may take its time.
+            // Each coordinator may take its time.
             let (living, over): (Vec<_>, Vec<_>) =
-                folders.iter().partition(|it| it.knock().is_ok());
+                folders.iter().partition(|it| it.connect().is_ok());
             let records = each(living.into_iter(), Folder::read)
                 .into_iter()
                 .chain(over.into_iter().map(Folder::read));
             let jobs = records.filter_map(|it| Some(it.ok()?.summary)).collect();
-            crate::helper::write_long(to, &Survey { jobs, is_drained: mark.exists() })
+            crate::helper::write_long(to, &JobList { jobs, is_drained: mark.exists() })
         }
         Inquiry::Show(job) => crate::helper::write_long(to, &find(&job)?.read()?),
         Inquiry::Kill(job) => crate::helper::write_long(to, &find(&job)?.kill()?),

@@ -1,5 +1,5 @@
-//! Launched jobs. A launcher, which is `mesh run` itself, leads a shepherd on each of the job's
-//! members, and a shepherd stands over the ranks there.
+//! Launched jobs. A coordinator, which is `mesh run` itself, leads an agent on each of the job's
+//! members, and an agent stands over the ranks there.
 
 pub(crate) mod agent;
 pub(crate) mod coordinator;
@@ -26,9 +26,9 @@ fn the_messages_are_as_released() {
     golden::check(
         "jobs.txt",
         &[
-            ("order to a shepherd", golden::message::<protocol::Order>),
-            ("report of a shepherd", golden::message::<protocol::Report>),
-            ("survey", golden::message::<folder::Survey>),
+            ("order to an agent", golden::message::<protocol::Order>),
+            ("report of an agent", golden::message::<protocol::Report>),
+            ("survey", golden::message::<folder::JobList>),
             ("record, also stored as record.json", golden::message::<record::Record>),
             ("piece of a log", golden::message::<Option<(crate::exec::Stream, usize)>>),
         ],

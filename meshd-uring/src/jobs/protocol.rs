@@ -1,4 +1,4 @@
-//! What a launcher and a shepherd say to each other. Bytes that go with a message are named "with".
+//! What a coordinator and an agent say to each other. Bytes that go with a message are named "with".
 
 use std::ffi::OsString;
 use std::net::IpAddr;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Namespace;
 use crate::exec::Stream;
 
-/// The output that a shepherd may have sent and the launcher not yet written.
+/// The output that an agent may have sent and the coordinator not yet written.
 pub(super) const OUTPUT_WINDOW: usize = 1 << 20;
 
 /// What a piece of output takes of that, so that many small ones are bounded too.
@@ -64,7 +64,7 @@ pub(super) enum Order {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
     Offer(Box<Offer>),
-    Reserved(Option<Seat>),
+    Reserved(Option<Reservation>),
     /// By local rank.
     Started {
         pids: Vec<i32>,
@@ -86,7 +86,8 @@ pub(super) enum Report {
         rank: u32,
         #[serde(with = "ExitFields")]
         exit: Exit,
-        by_launcher: bool,
+        #[serde(rename = "by_launcher")]
+        by_coordinator: bool,
     },
     /// With this node's data. All its ranks among these have arrived. `None` means the whole job.
     Fence {
@@ -117,7 +118,7 @@ enum ExitFields {
     Abort(i32),
 }
 
-/// A shepherd that waits for an [`Order::Answer`].
+/// An agent that waits for an [`Order::Answer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Asker {
     pub node: usize,
@@ -133,7 +134,7 @@ pub(super) struct Offer {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Seat {
+pub(super) struct Reservation {
     pub grant: Grant,
     /// Its own on the job's network, and a port that is free there.
     pub address: IpAddr,

@@ -24,7 +24,7 @@ pub(crate) struct Summary {
     pub hostlist: Vec<String>,
 }
 
-/// The states of a job whose launcher is stopped, and of one whose launcher died.
+/// The states of a job whose coordinator is stopped, and of one whose coordinator died.
 pub(crate) const SUSPENDED: &str = "suspended";
 pub(crate) const LOST: &str = "lost";
 

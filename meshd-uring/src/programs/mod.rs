@@ -1,7 +1,7 @@
 //! Resident programs on this member.
 //!
-//! Each has a keeper, which holds its SMs, its input and its code, and answers for it. The user's
-//! code runs in a runner, so that a crash or a hang leaves the keeper to report it. On the CPU a
+//! Each has an agent, which holds its SMs, its input and its code, and answers for it. The user's
+//! code runs in a runner, so that a crash or a hang leaves the agent to report it. On the CPU a
 //! program has a runner to itself. On a GPU all share one, since processes there take turns.
 
 pub(crate) mod agent;
@@ -23,13 +23,13 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 pub(super) use agent::keep;
-pub(super) use agent::visits::{survey, usher};
+pub(super) use agent::visits::{forward, survey};
 pub(crate) use recipe::{Change, Recipe};
 pub(super) use runner::run_for_visitors;
 pub(crate) use runner::runner_main;
 use table::{MAX_VALUES, Table};
 
-/// What a keeper is first told. Once it reports [`Report::Accepted`], a [`Recipe`] and the input
+/// What an agent is first told. Once it reports [`Report::Accepted`], a [`Recipe`] and the input
 /// follow.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Brief {
@@ -46,7 +46,7 @@ pub(crate) struct Brief {
     pub lasting: Option<Lasting>,
 }
 
-/// Sent to a keeper after its [`Start`], this makes the program outlive the command.
+/// Sent to an agent after its [`Start`], this makes the program outlive the command.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Lasting {
     /// How many SMs each founder took, and so takes again when it returns.
@@ -153,13 +153,13 @@ fn the_messages_are_as_released() {
             ("target of a build", golden::message::<crate::programs::backend::Target>),
             ("start", golden::message::<Start>),
             ("lasting", golden::message::<Lasting>),
-            ("report of a keeper", golden::message::<Report>),
-            ("question to a keeper", golden::message::<agent::visits::Ask>),
+            ("report of an agent", golden::message::<Report>),
+            ("question to an agent", golden::message::<agent::visits::Ask>),
             ("summary", golden::message::<agent::visits::Summary>),
             ("output", golden::message::<(u64, Shape)>),
-            ("first message to a runner", golden::message::<runner::Hire>),
+            ("first message to a runner", golden::message::<runner::RunnerBrief>),
             ("order to a runner", golden::message::<runner::Order>),
-            ("report of a runner", golden::message::<runner::Word>),
+            ("report of a runner", golden::message::<runner::RunnerReport>),
         ],
     );
 }

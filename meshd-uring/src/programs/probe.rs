@@ -31,16 +31,16 @@ pub(crate) struct Question {
 pub(crate) struct Survey(Found);
 
 impl Survey {
-    /// `patience` is for a driver that is still starting.
-    pub(crate) fn take(question: Question, patience: Duration) -> Result<Self> {
+    /// `timeout` is for a driver that is still starting.
+    pub(crate) fn take(question: Question, timeout: Duration) -> Result<Self> {
         let start = Instant::now();
         let mut found = ask_helper(question)?;
         if let Err(NoGpus::NotYet(cause)) = &found
-            && !patience.is_zero()
+            && !timeout.is_zero()
         {
-            log(&format!("trying again for {patience:?}: {cause}"));
+            log(&format!("trying again for {timeout:?}: {cause}"));
         }
-        while matches!(found, Err(NoGpus::NotYet(_))) && start.elapsed() < patience {
+        while matches!(found, Err(NoGpus::NotYet(_))) && start.elapsed() < timeout {
             std::thread::sleep(RETRY);
             // A process that has failed to start CUDA may never succeed.
             found = ask_helper(question)?;

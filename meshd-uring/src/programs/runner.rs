@@ -1,4 +1,4 @@
-//! The process in which the user's code runs, on the orders of its keeper.
+//! The process in which the user's code runs, on the orders of its agent.
 
 #![allow(unsafe_code)]
 
@@ -21,14 +21,14 @@ use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan
 use super::backend::{Residence, Room, Settings, Spoiled};
 use super::table::{Table, View};
 use super::{Failure, Shape, write_values};
-use crate::helper::Errand;
+use crate::helper::Helper;
 use crate::process;
 
 pub(super) const GPU_RUNNER: &str = "the GPU's runner";
 
 /// The first message, which comes with a file of the input's values. Then one brings each port's.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Hire {
+pub(super) struct RunnerBrief {
     pub dir: PathBuf,
     pub input: Shape,
     pub ports: Vec<Spec>,
@@ -58,7 +58,7 @@ pub(super) enum Order {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Word {
+pub(super) enum RunnerReport {
     Loaded(u64, Result<Planned, Failure>),
     Pulse(Pulse),
     /// The values follow. With no number, the program has finished.
@@ -78,52 +78,57 @@ pub(super) struct Planned {
     pub settings: Vec<(String, String)>,
 }
 
-/// The `main` of a keeper's own runner.
+/// The `main` of an agent's own runner.
 pub(crate) fn runner_main() -> Result<()> {
     process::end_with_parent(rustix::process::Signal::KILL)?;
     serve(&std::io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
 /// Stays for as long as the daemon does, but holds the GPU only while a program is on it.
-pub(crate) fn run_for_visitors(errand: &Errand) -> Result<()> {
-    // SAFETY: a worker starts no thread before its task.
+pub(crate) fn run_for_visitors(helper: &Helper) -> Result<()> {
+    // SAFETY: a helper starts no thread before its task.
     unsafe { backend::prepare_for_cuda() };
     // What programs print goes to the daemon's log.
     rustix::stdio::dup2_stdout(std::io::stderr())?;
-    let visitors = errand.daemon.serve(GPU_RUNNER)?;
-    errand.report(())?;
-    for keeper in visitors {
-        thread::Builder::new().spawn(move || serve(&keeper))?;
+    let visitors = helper.daemon.serve(GPU_RUNNER)?;
+    helper.report(())?;
+    for agent in visitors {
+        thread::Builder::new().spawn(move || serve(&agent))?;
     }
     process::vanish()
 }
 
 struct Runner<'a> {
-    keeper: Mutex<&'a UnixStream>,
-    hire: Hire,
+    agent: Mutex<&'a UnixStream>,
+    brief: RunnerBrief,
     input: View<'a>,
 }
 
-fn serve(keeper: &UnixStream) -> Result<()> {
-    let (hire, file): (Hire, _) = frame::receive(keeper)?;
+fn serve(agent: &UnixStream) -> Result<()> {
+    let (brief, file): (RunnerBrief, _) = frame::receive(agent)?;
     let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
-    let (Shape { rows, columns }, count) = (hire.input, hire.input.values()?);
+    let (Shape { rows, columns }, count) = (brief.input, brief.input.values()?);
     let memory = Shared::map_read_only(&file, (count * size_of::<f64>()).max(1))?;
-    // SAFETY: the file holds that many, any bits are a float, and its keeper has done writing.
+    // SAFETY: the file holds that many, any bits are a float, and its agent has done writing.
     let values = unsafe { std::slice::from_raw_parts(memory.base().cast(), count) };
     let receive_port = |_| {
-        let file = frame::receive::<()>(keeper)?.1;
+        let file = frame::receive::<()>(agent)?.1;
         Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)
     };
-    let ports = hire.ports.iter().map(receive_port).collect::<Result<Vec<_>>>()?;
-    let runner = Runner { keeper: keeper.into(), hire, input: Table { rows, columns, values } };
+    let ports = brief.ports.iter().map(receive_port).collect::<Result<Vec<_>>>()?;
+    let runner = Runner { agent: agent.into(), brief, input: Table { rows, columns, values } };
 
-    let residence = (!runner.hire.is_trial).then(|| {
-        Residence::new(runner.hire.placement.clone(), runner.input, &ports, runner.hire.step_limit)
+    let residence = (!runner.brief.is_trial).then(|| {
+        Residence::new(
+            runner.brief.placement.clone(),
+            runner.input,
+            &ports,
+            runner.brief.step_limit,
+        )
     });
     match residence.transpose() {
         Ok(residence) => thread::scope(|scope| {
-            let obeyed = runner.obey(keeper, residence.as_ref(), scope);
+            let obeyed = runner.obey(agent, residence.as_ref(), scope);
             residence.iter().for_each(Residence::dismiss);
             obeyed
         }),
@@ -132,7 +137,7 @@ fn serve(keeper: &UnixStream) -> Result<()> {
 }
 
 impl<'a> Runner<'a> {
-    /// Until the keeper hangs up.
+    /// Until the agent hangs up.
     fn obey<'scope>(
         &'scope self,
         orders: &UnixStream,
@@ -144,9 +149,10 @@ impl<'a> Runner<'a> {
                 (Order::Load { edition, settings, room }, _) => {
                     match self.load(residence, edition, &Package::read(orders)?, &settings, room) {
                         Err(error) if error.is::<Spoiled>() => self.fail(error)?,
-                        loaded => {
-                            self.tell(&Word::Loaded(edition, loaded.map_err(Into::into)), None)?
-                        }
+                        loaded => self.tell(
+                            &RunnerReport::Loaded(edition, loaded.map_err(Into::into)),
+                            None,
+                        )?,
                     }
                 }
                 (_, None) => break,
@@ -173,10 +179,10 @@ impl<'a> Runner<'a> {
     ) -> Result<Planned> {
         let code = Program::load(package)?;
         ensure!(
-            !code.is_cuda_only() || self.hire.placement.backend == Backend::Cuda,
+            !code.is_cuda_only() || self.brief.placement.backend == Backend::Cuda,
             Failure::Unfit
         );
-        let plan = Plan::new(code, self.input, &self.hire.ports, settings)
+        let plan = Plan::new(code, self.input, &self.brief.ports, settings)
             .map_err(|error| Failure::Refused(format!("{error:#}")))?;
         // A later version may do without one.
         if let (None, [port, ..]) = (room, &plan.unasked_ports[..]) {
@@ -196,14 +202,17 @@ impl<'a> Runner<'a> {
         attachment: Attachment,
         may_found: bool,
     ) -> Result<()> {
-        let (daemon, group) = (Daemon { dir: self.hire.dir.clone() }, attachment.group.clone());
+        let (daemon, group) = (Daemon { dir: self.brief.dir.clone() }, attachment.group.clone());
         let (client, mut finished_elsewhere) = (daemon.attach(attachment)?, None);
         let tell_output = |number, Outcome { output, steps }| {
-            self.tell(&Word::Output { number, steps, shape: Shape::of(&output) }, Some(&output))
+            self.tell(
+                &RunnerReport::Output { number, steps, shape: Shape::of(&output) },
+                Some(&output),
+            )
         };
-        // If the keeper has gone, the thread that takes its orders dismisses us.
+        // If the agent has gone, the thread that takes its orders dismisses us.
         let end = residence.run(&client, may_found, |news| match news {
-            News::Pulse(pulse) => drop(self.tell(&Word::Pulse(pulse), None)),
+            News::Pulse(pulse) => drop(self.tell(&RunnerReport::Pulse(pulse), None)),
             News::Output(number, outcome) => drop(tell_output(Some(number), outcome)),
             // The group may be empty because it has finished, and our steps would then differ.
             News::Resuming => {
@@ -215,23 +224,23 @@ impl<'a> Runner<'a> {
         drop(client);
         match end? {
             End::Finished(outcome) => tell_output(None, outcome),
-            End::Stale => self.tell(&Word::Stale, None),
-            End::Orphaned => self.tell(&Word::Orphaned, None),
+            End::Stale => self.tell(&RunnerReport::Stale, None),
+            End::Orphaned => self.tell(&RunnerReport::Orphaned, None),
             End::Dismissed => {
                 finished_elsewhere.map_or(Ok(()), |outcome| tell_output(None, outcome))
             }
         }
     }
 
-    fn tell(&self, word: &Word, values: Option<&Table>) -> Result<()> {
-        let keeper = self.keeper.lock().expect("nobody panics");
-        frame::write(*keeper, word)?;
-        Ok(values.map_or(Ok(()), |table| write_values(*keeper, table))?)
+    fn tell(&self, word: &RunnerReport, values: Option<&Table>) -> Result<()> {
+        let agent = self.agent.lock().expect("nobody panics");
+        frame::write(*agent, word)?;
+        Ok(values.map_or(Ok(()), |table| write_values(*agent, table))?)
     }
 
     fn fail(&self, error: anyhow::Error) -> Result<()> {
         let is_spoiled = error.is::<Spoiled>();
-        let told = self.tell(&Word::Failed(error.into()), None);
+        let told = self.tell(&RunnerReport::Failed(error.into()), None);
         if is_spoiled {
             process::vanish();
         }

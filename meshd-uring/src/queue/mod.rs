@@ -33,22 +33,22 @@ pub use meshd_client::queue::{Task, Worker};
 #[cfg(feature = "commands")]
 #[test]
 fn the_messages_are_as_released() {
-    use meshd_client::queue::door;
+    use meshd_client::queue::server;
 
     golden::check(
         "queue.txt",
         &[
-            ("first message to a feeder", golden::message::<door::Knock>),
-            ("admission", golden::message::<door::Admission>),
-            ("request of a long-lived worker", golden::message::<door::Errand>),
-            ("question to a feeder", golden::message::<requests::Ask>),
+            ("first message to a server", golden::message::<server::Greeting>),
+            ("admission", golden::message::<server::Admission>),
+            ("request of a long-lived worker", golden::message::<server::Transfer>),
+            ("question to a server", golden::message::<requests::Ask>),
             ("recipe, stored in queue.db", golden::message::<recipe::Recipe>),
             ("app", golden::message::<requests::AppView>),
             ("batch", golden::message::<requests::BatchView>),
             ("task", golden::message::<requests::TaskView>),
             ("piece of output", golden::message::<requests::Piece>),
-            ("order to a foreman", golden::message::<protocol::Order>),
-            ("report of a foreman", golden::message::<protocol::Report>),
+            ("order to an agent", golden::message::<protocol::Order>),
+            ("report of an agent", golden::message::<protocol::Report>),
         ],
     );
 }

@@ -1,4 +1,4 @@
-//! What a dispatcher and a foreman say to each other. Bytes that go with a message are named "with".
+//! What a coordinator and an agent say to each other. Bytes that go with a message are named "with".
 
 use std::ffi::OsString;
 use std::time::Duration;

@@ -58,7 +58,7 @@ pub(super) struct Batch {
     /// Its directory, variables and arguments.
     pub attributes: AttributeList,
     pub has_command: bool,
-    /// An earlier feeder had it, and a member that can start it may be yet to return.
+    /// An earlier server had it, and a member that can start it may be yet to return.
     pub is_resumed: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What `mesh queue` asks of a feeder, and what `--json` prints of the answers.
+//! What `mesh queue` asks of a server, and what `--json` prints of the answers.
 //!
 //! Each answer is a report. A list is a report for each item and then `None`.
 

@@ -17,27 +17,27 @@ use crate::supervise::inbox::Post;
 
 /// What belongs to a slot and does not fit it.
 #[derive(Default)]
-pub(super) struct Annex {
+pub(super) struct Overflow {
     pub input: Vec<u8>,
     pub logs: [Log; 2],
     /// Why the attempt failed, where its exit code does not say.
     pub cause: Option<String>,
 }
 
-/// What the threads share beside the books, which are locked for as long as a disk takes.
+/// What the threads share beside the ledger, which is locked for as long as a disk takes.
 pub(super) struct SharedState {
     pub daemon: Daemon,
     pub member: MemberId,
     pub state_dir: PathBuf,
     pub segment: Segment,
     pub segment_file: OwnedFd,
-    pub annexes: Mutex<HashMap<usize, Annex>>,
+    pub overflows: Mutex<HashMap<usize, Overflow>>,
     /// By batch, why no member takes its tasks.
     pub whys: Mutex<HashMap<u32, String>>,
-    /// The bits of the members whose foremen have answered.
+    /// The bits of the members whose agents have answered.
     pub answered: AtomicU64,
-    pub dispatcher: Post<News>,
-    /// The dispatcher has 0.
+    pub coordinator: Post<News>,
+    /// The coordinator has 0.
     pub last_ticket: AtomicU32,
 }
 

@@ -1,7 +1,7 @@
-//! Messages between a coordinator and its worker on a member. Neither end ever waits for the other.
+//! Messages between a coordinator and its agent on a member. Neither end ever waits for the other.
 //!
-//! Each frame is a pair, and one with no JSON is a beat. The worker sends its clock in each, the
-//! coordinator returns it, and the worker
+//! Each frame is a pair, and one with no JSON is a beat. The agent sends its clock in each, the
+//! coordinator returns it, and the agent
 //! counts its grace from the latest that came back. So it always gives up before it is given up.
 
 use std::io;
@@ -23,11 +23,11 @@ const READ: std::ops::Range<usize> = 4 << 10..256 << 10;
 /// Why a channel is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Gone {
-    #[error("its daemon or its shepherd has died")]
+    #[error("its daemon or its agent has died")]
     Closed,
     #[error("it was silent for {}, the --grace", humantime::format_duration(*.0))]
     Silent(Duration),
-    #[error("it heard nothing from its launcher for {}, the --grace", humantime::format_duration(*.0))]
+    #[error("it heard nothing from its coordinator for {}, the --grace", humantime::format_duration(*.0))]
     CutOff(Duration),
     #[error("it runs another release of mesh")]
     Garbled,
@@ -36,7 +36,7 @@ pub(crate) enum Gone {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum End {
     Coordinator,
-    Worker,
+    Agent,
 }
 
 pub(crate) struct Channel {
@@ -122,7 +122,7 @@ impl Channel {
             let clock: [u8; 8] = bytes.try_into().map_err(|_| Gone::Garbled)?;
             match self.end {
                 End::Coordinator => frame::put_pair(&mut self.outbox, &[], &clock),
-                End::Worker => {
+                End::Agent => {
                     self.hear(self.born + Duration::from_nanos(u64::from_le_bytes(clock)))
                 }
             }
@@ -131,7 +131,7 @@ impl Channel {
         if self.is_closed {
             return Err(Gone::Closed);
         } else if self.deadline().is_some_and(|deadline| now >= deadline) {
-            return Err(if self.end == End::Worker { Gone::CutOff } else { Gone::Silent }(
+            return Err(if self.end == End::Agent { Gone::CutOff } else { Gone::Silent }(
                 self.grace,
             ));
         } else if self.next_beat().is_some_and(|at| now >= at) {
@@ -150,17 +150,17 @@ impl Channel {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let periods = if self.end == End::Worker { 1 } else { 3 };
+        let periods = if self.end == End::Agent { 1 } else { 3 };
         Some(self.heard_at? + self.grace + periods * period(self.grace))
     }
 
-    /// When a worker that has not noticed its deadline must be gone all the same.
+    /// When an agent that has not noticed its deadline must be gone all the same.
     pub(crate) fn last_moment(&self) -> Option<Instant> {
         Some(self.deadline()? + period(self.grace) / 2)
     }
 
     fn next_beat(&self) -> Option<Instant> {
-        self.heard_at.filter(|_| self.end == End::Worker).map(|_| self.beat_at)
+        self.heard_at.filter(|_| self.end == End::Agent).map(|_| self.beat_at)
     }
 
     /// When [`next`](Self::next) is needed even if nothing comes.
@@ -168,7 +168,7 @@ impl Channel {
         self.deadline().into_iter().chain(self.next_beat()).min()
     }
 
-    /// Whether a worker has missed some beats.
+    /// Whether an agent has missed some beats.
     pub(crate) fn is_quiet(&self) -> bool {
         self.heard_at.is_some_and(|at| at.elapsed() > 3 * period(self.grace))
     }
@@ -178,7 +178,7 @@ impl Channel {
         self.heard_at = (!is_excused).then(Instant::now);
     }
 
-    /// For a worker with nothing else to do.
+    /// For an agent with nothing else to do.
     pub(crate) fn await_next<T: DeserializeOwned>(&mut self) -> anyhow::Result<(T, Vec<u8>)> {
         loop {
             if let Some(message) = self.next()? {
@@ -190,7 +190,7 @@ impl Channel {
         }
     }
 
-    /// A worker's last message, behind all the others, unless the coordinator is gone first.
+    /// An agent's last message, behind all the others, unless the coordinator is gone first.
     pub(crate) fn conclude(&mut self, message: &impl Serialize) {
         self.send(message);
         self.flush();
@@ -236,36 +236,36 @@ mod tests {
 
     fn pair(grace: Duration) -> [Channel; 2] {
         let (first, second) = UnixStream::pair().unwrap();
-        [Channel::new(first, End::Coordinator, grace), Channel::new(second, End::Worker, grace)]
+        [Channel::new(first, End::Coordinator, grace), Channel::new(second, End::Agent, grace)]
     }
 
     #[test]
     fn a_message_larger_than_the_socket_arrives_whole_and_then_the_end() {
-        let [mut coordinator, mut worker] = pair(Duration::from_secs(600));
+        let [mut coordinator, mut agent] = pair(Duration::from_secs(600));
         let bytes: Vec<u8> = (0..=250).cycle().take(3 << 20).collect();
-        worker.send_with(&"large", &bytes);
-        let worker = std::thread::spawn(move || worker.conclude(&"last"));
+        agent.send_with(&"large", &bytes);
+        let agent = std::thread::spawn(move || agent.conclude(&"last"));
         assert_eq!(coordinator.await_next().unwrap(), ("large".to_owned(), bytes));
         assert_eq!(coordinator.await_next().unwrap(), ("last".to_owned(), vec![]));
-        worker.join().unwrap();
+        agent.join().unwrap();
         let gone = coordinator.await_next::<String>().unwrap_err();
         assert_eq!(gone.downcast_ref(), Some(&Gone::Closed));
     }
 
     #[test]
-    fn a_worker_gives_up_first_even_if_only_its_own_beats_are_lost() {
+    fn a_agent_gives_up_first_even_if_only_its_own_beats_are_lost() {
         let grace = Duration::from_millis(40);
-        let [mut coordinator, mut worker] = pair(grace);
-        worker.beat_at = worker.born;
-        assert_eq!(worker.next::<()>(), Ok(None));
-        worker.flush();
+        let [mut coordinator, mut agent] = pair(grace);
+        agent.beat_at = agent.born;
+        assert_eq!(agent.next::<()>(), Ok(None));
+        agent.flush();
         coordinator.receive();
         assert_eq!(coordinator.next::<()>(), Ok(None));
         coordinator.send(&());
         coordinator.flush();
-        let _ = worker.await_next::<()>();
-        assert!(worker.last_moment() < coordinator.deadline());
-        let gone = worker.await_next::<()>().unwrap_err();
+        let _ = agent.await_next::<()>();
+        assert!(agent.last_moment() < coordinator.deadline());
+        let gone = agent.await_next::<()>().unwrap_err();
         assert_eq!(gone.downcast_ref(), Some(&Gone::CutOff(grace)));
     }
 }

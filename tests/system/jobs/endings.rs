@@ -26,12 +26,12 @@ fn the_first_failure_is_named_with_its_last_words() {
 }
 
 #[test]
-fn a_killed_rank_shepherd_or_daemon_leaves_nothing_once_the_job_has_ended() {
+fn a_killed_rank_agent_or_daemon_leaves_nothing_once_the_job_has_ended() {
     let guard = |fleet: &mut Fleet| children(fleet.process(1).pid())[0];
     type Victim = fn(&mut Fleet) -> u64;
     let victims: [(Victim, _, _); 4] = [
         (|fleet| fleet.pid_in("rank2"), 137, "rank 2 on"),
-        (|fleet| fleet.pid_in("shepherd1"), 1, "ranks 2-3"),
+        (|fleet| fleet.pid_in("agent1"), 1, "ranks 2-3"),
         (guard, 1, "ranks 2-3"),
         (|fleet| fleet.process(1).pid(), 1, "ranks 2-3"),
     ];
@@ -47,7 +47,7 @@ fn a_killed_rank_shepherd_or_daemon_leaves_nothing_once_the_job_has_ended() {
 }
 
 #[test]
-fn an_interrupted_or_killed_launcher_leaves_nothing() {
+fn an_interrupted_or_killed_coordinator_leaves_nothing() {
     for (which, code, state) in [
         (Signal::TERM, Some(143), "killed"),
         (Signal::INT, None, "killed"),
@@ -136,7 +136,7 @@ fn past_its_grace_a_member_has_killed_its_ranks_and_is_given_up() {
         let mut fleet = fleet(2);
         let mut job = fleet.linger(4, "--grace 3s");
         signal(
-            if stalls_daemon { fleet.process(1).pid() } else { fleet.pid_in("shepherd1") },
+            if stalls_daemon { fleet.process(1).pid() } else { fleet.pid_in("agent1") },
             Signal::STOP,
         );
         job.wait()

@@ -19,7 +19,7 @@ use crate::process::{Process, eventually, is_running, run};
 
 /// A rank that says who it is in a file, leaves a grandchild in a session of its own, and waits.
 const LINGER: &str = r#"setsid sh -c 'sleep 600 & echo $! >> pids; wait' &
-echo $$ >> pids; echo $PPID > shepherd$MESH_MEMBER; echo $$ > rank$MESH_RANK; echo $TMPDIR >> places
+echo $$ >> pids; echo $PPID > agent$MESH_MEMBER; echo $$ > rank$MESH_RANK; echo $TMPDIR >> places
 exec sleep 600"#;
 
 pub fn fleet(size: usize) -> Fleet {

@@ -56,7 +56,7 @@ fn a_reader_that_stalls_holds_the_rank_up_and_one_that_leaves_ends_the_job() {
     let mut bytes = vec![0; 20 << 20];
     job.stdout.as_mut().unwrap().read_exact(&mut bytes).unwrap();
     assert!(bytes.chunks(2).all(|pair| pair == b"y\n"));
-    // The launcher still answers, and all the while the rank gets no further ahead.
+    // The coordinator still answers, and all the while the rank gets no further ahead.
     for _ in 0..5 {
         assert_eq!(fleet.json("jobs sh")["state"], "running");
         assert!(written() < bytes.len() + (4 << 20));

@@ -120,7 +120,7 @@ fn cancelling_kills_what_runs_and_a_retry_goes_on_from_there() {
     });
 }
 
-/// The foreman outlives the cancelled batch, and has no new offer to make.
+/// The agent outlives the cancelled batch, and has no new offer to make.
 #[test]
 fn a_batch_that_follows_a_cancelled_one_at_once_runs() {
     let fleet = fleet(1);

@@ -45,14 +45,14 @@ fn past_its_deadline_a_task_is_killed_and_runs_elsewhere() {
 }
 
 #[test]
-fn a_batch_outlives_its_feeder_and_its_daemon_and_repeats_nothing_that_was_done() {
+fn a_batch_outlives_its_server_and_its_daemon_and_repeats_nothing_that_was_done() {
     let mut fleet = fleet(2);
     let batch = fleet
         .submit("--array 1-12", &format!("echo {{}} >> runs; [ {{}} -le 6 ] || {{ {GATED}; }}"));
     let mut waiter = Process::start(fleet.mesh(1).args(["queue", "wait", &batch]));
     fleet.await_batch(&batch, |it| it["succeeded"] == 6);
     let first = fleet.await_lines("started", 4);
-    signal(fleet.feeder(), Signal::KILL);
+    signal(fleet.server(), Signal::KILL);
     fleet.await_lines("started", 8);
     eventually("the first to end", || {
         first.iter().all(|pid| !is_running(pid.parse().unwrap())).then_some(())

@@ -56,11 +56,11 @@ impl Fleet {
         fs::write(self.work().join(name), bytes).unwrap();
     }
 
-    fn feeder(&mut self) -> u64 {
+    fn server(&mut self) -> u64 {
         let daemon = self.process(0).pid();
         let is_it = |pid: &u64| {
             fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"mesh-feeder\n")
         };
-        eventually("a feeder", || children(daemon).into_iter().find(is_it))
+        eventually("a queue server", || children(daemon).into_iter().find(is_it))
     }
 }

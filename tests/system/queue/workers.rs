@@ -81,14 +81,14 @@ fn a_late_result_loses_to_the_one_that_took_its_place() {
 }
 
 #[test]
-fn a_worker_goes_on_with_the_next_feeder() {
+fn a_worker_goes_on_with_the_next_server() {
     let mut fleet = fleet(1);
     let batch = fleet.queue("submit --app ours");
     let mut worker = open(&fleet);
     reserve(&mut worker);
-    let feeder = fleet.feeder();
-    signal(feeder, Signal::KILL);
-    eventually("its end", || (!crate::process::is_running(feeder)).then_some(()));
+    let server = fleet.server();
+    signal(server, Signal::KILL);
+    eventually("its end", || (!crate::process::is_running(server)).then_some(()));
     worker.complete(0, b"lost").unwrap();
     assert_eq!(reserve(&mut worker).0, 1);
     worker.complete(0, b"kept").unwrap();

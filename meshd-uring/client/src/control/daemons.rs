@@ -80,7 +80,7 @@ impl Daemons {
         Ok(status)
     }
 
-    /// A stream to a new worker on `member`. Asking a daemon directly, where we can, lets the work
+    /// A stream to a new helper on `member`. Asking a daemon directly, where we can, lets the work
     /// outlive any one of them.
     pub fn open(&self, member: MemberId) -> Result<UnixStream> {
         self.nearest(member).open(member)

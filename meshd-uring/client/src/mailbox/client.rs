@@ -94,10 +94,10 @@ impl Client {
         }
     }
 
-    /// Waits for the reply to the latest request, and returns false if `patience` runs out. It
+    /// Waits for the reply to the latest request, and returns false if `timeout` runs out. It
     /// fails if the daemon dies first.
-    pub fn await_reply(&self, patience: Duration) -> io::Result<bool> {
-        self.watch(self.requested(), patience, || false)
+    pub fn await_reply(&self, timeout: Duration) -> io::Result<bool> {
+        self.watch(self.requested(), timeout, || false)
     }
 
     /// Waits for the reply to request `sequence`, and returns false once `give_up` says so.
@@ -109,11 +109,11 @@ impl Client {
         self.watch(sequence, Duration::MAX, give_up)
     }
 
-    /// Waits for the start that the latest reply named. It is false if `patience` runs out first, or
+    /// Waits for the start that the latest reply named. It is false if `timeout` runs out first, or
     /// `give_up` says so, and fails if the daemon dies.
-    pub fn await_start(&self, patience: Duration, give_up: impl Fn() -> bool) -> io::Result<bool> {
+    pub fn await_start(&self, timeout: Duration, give_up: impl Fn() -> bool) -> io::Result<bool> {
         let (start, began) = (Instant(self.latest_reply().start_ns), clock::now());
-        let (mut now, until) = (began, start.min(began + patience));
+        let (mut now, until) = (began, start.min(began + timeout));
         while now < until && !give_up() {
             match (until - now).checked_sub(WAKE_EARLY) {
                 Some(nap) => {
@@ -130,7 +130,7 @@ impl Client {
     fn watch(
         &self,
         sequence: u32,
-        patience: Duration,
+        timeout: Duration,
         give_up: impl Fn() -> bool,
     ) -> io::Result<bool> {
         let answered = self.memory.word(mailbox::REPLY_OFFSET);
@@ -148,13 +148,13 @@ impl Client {
             }
             let now = clock::now();
             let waited = now - start;
-            if waited >= patience {
+            if waited >= timeout {
                 return self.check_daemon().map(|()| false);
             } else if waited < SPIN {
                 self.spinner.pause(now);
                 continue;
             }
-            let nap = LIVENESS_CHECK.min(patience - waited).subsec_nanos().into();
+            let nap = LIVENESS_CHECK.min(timeout - waited).subsec_nanos().into();
             let nap = futex::Timespec { tv_sec: 0, tv_nsec: nap };
             asleep.store(1, Ordering::Relaxed);
             fence(Ordering::SeqCst);

@@ -1,7 +1,7 @@
 //! Taking tasks from this member's work queue.
 
-pub mod door;
 pub mod segment;
+pub mod server;
 
 use std::cmp::Reverse;
 use std::io::{Read, Write};
@@ -17,10 +17,10 @@ use meshd_base::{Error, clock};
 use crate::attached::{Uninherited, hang_up, signals};
 use crate::control::call::CallError;
 use crate::control::{self, Daemon, frame};
-use door::{Admission, Errand, Knock};
 use segment::{Catalog, Offer, Segment, Urgency};
+use server::{Admission, Greeting, Transfer};
 
-/// How often a worker makes sure that the feeder lives.
+/// How often a worker makes sure that the server lives.
 const CHECK_PERIOD: Duration = Duration::from_millis(50);
 
 /// A task that a [`Worker`] holds.
@@ -48,7 +48,7 @@ pub struct Worker {
     input: Vec<u8>,
 }
 
-/// To one life of the feeder.
+/// To one life of the server.
 struct Link {
     /// Before the socket, which it names.
     uninherited: Uninherited,
@@ -65,7 +65,7 @@ struct Link {
 
 impl Link {
     fn new(daemon: &Daemon, app: &str) -> Result<Self, Error> {
-        let admitted = signals::deferred(|| door::enter(daemon, &Knock::Work(app.into())));
+        let admitted = signals::deferred(|| server::enter(daemon, &Greeting::Work(app.into())));
         let (Admission { ticket, member }, segment, socket) =
             admitted.map_err(|error| match error.downcast::<CallError>() {
                 Ok(error) => daemon.library_error(error),
@@ -77,7 +77,7 @@ impl Link {
             segment,
             holder: State::Reserved { pid: std::process::id(), ticket },
             member: MemberId::new(member)
-                .context("the feeder names no member")
+                .context("the server names no member")
                 .map_err(Error::setup)?,
             catalog: Catalog::default(),
             offers: Default::default(),
@@ -107,10 +107,15 @@ impl Link {
             .find(|it| self.segment.reserve(it, self.holder, self.member, now))
     }
 
-    /// The errand's bytes go after it, and the answer's come in their place.
-    fn send(&mut self, errand: &Errand, bytes: &[u8], answer: &mut [u8]) -> std::io::Result<()> {
+    /// The transfer's bytes go after it, and the answer's come in their place.
+    fn send(
+        &mut self,
+        transfer: &Transfer,
+        bytes: &[u8],
+        answer: &mut [u8],
+    ) -> std::io::Result<()> {
         signals::deferred(|| {
-            for part in [&frame::encode(errand), bytes] {
+            for part in [&frame::encode(transfer), bytes] {
                 Quiet(&self.socket).write_all(part)?;
             }
             self.socket.read_exact(answer)
@@ -142,7 +147,7 @@ impl Drop for Link {
 impl Worker {
     /// For the tasks that are submitted with `--app APP` and no command to the daemon in `dir`.
     pub fn open(dir: impl AsRef<Path>, app: &str) -> Result<Self, Error> {
-        door::check_app_name(app).map_err(Error::setup)?;
+        server::check_app_name(app).map_err(Error::setup)?;
         let daemon = Daemon { dir: dir.as_ref().into() };
         Ok(Self {
             link: Link::new(&daemon, app)?,
@@ -172,7 +177,10 @@ impl Worker {
                 self.input.resize(offer.work.input_len as usize, 0);
                 if self.input.len() <= INLINE {
                     self.link.segment.read_bytes(offer.slot, &mut self.input);
-                } else if self.link.send(&Errand::Input(offer.slot), &[], &mut self.input).is_err()
+                } else if self
+                    .link
+                    .send(&Transfer::Input(offer.slot), &[], &mut self.input)
+                    .is_err()
                 {
                     self.link = Link::new(&self.daemon, &self.app)?;
                     continue;
@@ -202,7 +210,7 @@ impl Worker {
     }
 
     /// Gives the result of the task that it holds, with 0 for success. That goes to disk a moment
-    /// later, with others. If the feeder dies before, the task runs again.
+    /// later, with others. If the server dies before, the task runs again.
     pub fn complete(&mut self, exit_code: u8, output: &[u8]) -> Result<(), Error> {
         self.link.uninherited.check()?;
         let (offer, began) =
@@ -210,7 +218,10 @@ impl Worker {
         let (slot, duration) = (offer.slot, clock::now() - began);
         let is_inline = output.len() <= INLINE;
         if is_inline
-            || self.link.send(&Errand::Output { slot, len: output.len() }, output, &mut [0]).is_ok()
+            || self
+                .link
+                .send(&Transfer::Output { slot, len: output.len() }, output, &mut [0])
+                .is_ok()
         {
             let inline = if is_inline { output } else { &[] };
             self.link.segment.finish(slot, Verdict::Exited, exit_code, duration, inline);

@@ -1,4 +1,4 @@
-//! A queue's shared segment, for the feeder and for those that take from it.
+//! A queue's shared segment, for the server and for those that take from it.
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -24,7 +24,7 @@ pub struct Offer {
     pub work: Work,
 }
 
-/// How soon the feeder should look at the slots.
+/// How soon the server should look at the slots.
 #[derive(Clone, Copy)]
 pub enum Urgency {
     /// With the next results.
@@ -129,7 +129,7 @@ impl Segment {
             assignments: self.table(OURS.assignments, assignments),
         };
         fence(Acquire);
-        // A feeder that is at them will announce a filling, or has died.
+        // A server that is at them will announce a filling, or has died.
         if before.is_multiple_of(2) && sequence.load(Relaxed) == before {
             *copy = fresh;
         }
@@ -168,7 +168,7 @@ impl Segment {
         self.0.word(progress!(slot, infeasible)).store(members, Relaxed);
     }
 
-    /// Gives a reserved slot back to the feeder.
+    /// Gives a reserved slot back to the server.
     pub fn finish(
         &self,
         slot: usize,
@@ -185,7 +185,7 @@ impl Segment {
         self.ring(Urgency::News);
     }
 
-    /// It makes a system call only for the first of each urgency since the feeder last looked.
+    /// It makes a system call only for the first of each urgency since the server last looked.
     pub fn ring(&self, urgency: Urgency) {
         let (bell, level) = (self.0.word(layout::BELL_OFFSET), urgency as u32);
         if bell.load(SeqCst) < level && bell.fetch_max(level, SeqCst) < level {
@@ -194,7 +194,7 @@ impl Segment {
     }
 }
 
-/// The feeder's side.
+/// The server's side.
 impl Segment {
     pub fn create() -> Result<(Self, OwnedFd)> {
         let (memory, file) = Shared::create("mesh-queue", OURS.len as usize)?;
@@ -220,7 +220,7 @@ impl Segment {
 
     fn put<T: IntoBytes + Immutable>(&self, section: Section, records: &[T]) -> u32 {
         let count = u32::try_from(records.len()).ok().filter(|&count| count <= section.capacity);
-        let count = count.expect("the feeder refuses what a table has no room for");
+        let count = count.expect("the server refuses what a table has no room for");
         self.0.write(section.at(0), records.as_bytes());
         count
     }

@@ -99,7 +99,7 @@ impl Epoll {
             self.attempt(slot, Operation::Send);
             self.attempt(slot, Operation::Receive);
             self.fail(slot, Errno::CANCELED);
-            // Closing would not do, since a worker may hold a copy of the descriptor.
+            // Closing would not do, since a helper may hold a copy of the descriptor.
             self.register(slot, EventFlags::empty());
         }
     }

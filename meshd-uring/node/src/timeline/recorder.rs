@@ -1,6 +1,6 @@
 //! The flight recorder: a row of times for each of a group's latest rounds.
 //!
-//! It lies in shared memory, so a worker copies it with no help from the loop. A row's first word
+//! It lies in shared memory, so a helper copies it with no help from the loop. A row's first word
 //! is its round, and is 0 while the rest is written.
 
 use std::io::{self, Read, Write};

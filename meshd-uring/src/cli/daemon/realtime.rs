@@ -34,7 +34,7 @@ pub(super) fn set_up(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
-/// Workers do not inherit it: they compute without pause.
+/// Helpers do not inherit it: they compute without pause.
 fn set_priority(priority: u8) -> io::Result<()> {
     let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
     let parameters = libc::sched_param { sched_priority: priority.into() };

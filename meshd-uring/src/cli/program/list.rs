@@ -10,17 +10,17 @@ use serde_json::{Value, json};
 use super::progress::stuck_for;
 use crate::cli::{self, status};
 use crate::programs::agent::visits::{Phase, Summary};
-use crate::programs::coordinator::survey::{Program, Roll};
+use crate::programs::coordinator::survey::{Program, Programs};
 
-pub(super) fn print(roll: &Roll, as_json: bool) -> Result<()> {
+pub(super) fn print(programs: &Programs, as_json: bool) -> Result<()> {
     if as_json {
-        let programs: Vec<_> = roll.programs.iter().map(json_of).collect();
+        let programs: Vec<_> = programs.programs.iter().map(json_of).collect();
         return cli::print(&serde_json::to_string_pretty(&programs)?);
     }
     let head =
         ["name", "state", "version", "code", "members", "sms", "round", "rounds/s", "steps", "id"];
-    let mut lines = vec![status::table(head, roll.programs.iter().map(row))];
-    for (member, summary) in roll.programs.iter().flat_map(|program| &program.keepers) {
+    let mut lines = vec![status::table(head, programs.programs.iter().map(row))];
+    for (member, summary) in programs.programs.iter().flat_map(|program| &program.agents) {
         let line = |trouble| printable(&format!("{} on member {member}: {trouble}", summary.name));
         lines.extend(trouble(summary).map(line));
     }
@@ -48,7 +48,7 @@ fn trouble(summary: &Summary) -> Option<String> {
 
 fn row(program: &Program) -> [String; 10] {
     let lead = program.lead();
-    let alike = || program.keepers.iter().filter(|(_, summary)| state(summary) == state(lead));
+    let alike = || program.agents.iter().filter(|(_, summary)| state(summary) == state(lead));
     let members: MemberSet = alike().map(|&(member, _)| member).collect();
     let distinct: BTreeSet<_> = alike().map(|(_, summary)| &summary.sms).collect();
     let sms = if distinct.len() == 1 {
@@ -95,6 +95,6 @@ fn json_of(program: &Program) -> Value {
         "round": lead.round,
         "rate": lead.rate,
         "steps": lead.steps,
-        "members": program.keepers.iter().map(member).collect::<Vec<_>>(),
+        "members": program.agents.iter().map(member).collect::<Vec<_>>(),
     })
 }

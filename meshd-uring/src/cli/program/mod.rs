@@ -15,7 +15,7 @@ use super::fleet::{Fleet, Target};
 use super::{group_name, note, period, status, wrong_call};
 use crate::programs::backend::{self, MAX_PORTS, Package};
 use crate::programs::compile::{self, Flags, Platforms, Source};
-use crate::programs::coordinator::survey::Roll;
+use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
 use crate::programs::table::{self, Table};
 use crate::programs::{Brief, Change, Recipe, Shape};
@@ -180,10 +180,12 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         Command::Start(launch) => {
             lasting().and_then(|_| self::launch(target, launch, Goal::Start)).map(drop)
         }
-        Command::List { json } => list::print(&Roll::call(&target.reach(false)?.daemons)?, json),
+        Command::List { json } => {
+            list::print(&Programs::call(&target.reach(false)?.daemons)?, json)
+        }
         Command::Output { name, output } => {
             output.check()?;
-            let outcome = Roll::call(&lasting()?)?.find(&name)?.output()?;
+            let outcome = Programs::call(&lasting()?)?.find(&name)?.output()?;
             note(&format!("{name}: the output after {} steps", outcome.steps));
             output.write(&outcome.output)
         }
@@ -192,7 +194,7 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         }
         Command::Upgrade { name, code } => {
             let (source, daemons) = (Source::find(&code.program)?, lasting()?);
-            Roll::call(&daemons)?.find(&name)?;
+            Programs::call(&daemons)?.find(&name)?;
             let package = source.package(&code.flags, &Platforms::of(&daemons.status()?))?;
             coordinator::change::make(
                 &daemons,
@@ -204,7 +206,7 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         Command::Rollback { name } => {
             coordinator::change::make(&lasting()?, &name, &Change::Rollback, None)
         }
-        Command::Stop { name } => Roll::call(&lasting()?)?.find(&name)?.stop(),
+        Command::Stop { name } => Programs::call(&lasting()?)?.find(&name)?.stop(),
         Command::Build { file, flags, host_arch, output } => {
             build(&file, &flags, host_arch, output)
         }
@@ -238,7 +240,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     let fleet = target.reach(false)?;
     let status = fleet.daemons.working_status()?;
     if goal == Goal::Start {
-        Roll::call(&fleet.daemons)?.check_free(&name)?;
+        Programs::call(&fleet.daemons)?.check_free(&name)?;
     }
     let recipe = Recipe::new(source.package(&flags, &Platforms::of(&status))?, settings);
     let brief = Brief {

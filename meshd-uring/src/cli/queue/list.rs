@@ -8,7 +8,7 @@ use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::{NO_STDOUT, note, print, status};
-use crate::helper::PATIENCE;
+use crate::helper::TIMEOUT;
 use crate::queue::requests::{Ask, BatchView, TaskView};
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
@@ -20,7 +20,7 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
         else {
             return Ok(vec![]);
         };
-        visit.stream.get_ref().set_read_timeout(Some(PATIENCE))?;
+        visit.stream.get_ref().set_read_timeout(Some(TIMEOUT))?;
         visit.items().collect::<Result<_>>().with_context(|| member.label())
     });
     let (mut batches, mut failure) = (Vec::new(), None);

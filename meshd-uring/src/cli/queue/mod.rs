@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note};
-use crate::exec::{Pen, Stream};
+use crate::exec::{LineWriter, Stream};
 use crate::helper::{Task, read_report};
 use crate::queue::requests::{Ask, Piece};
 
@@ -113,12 +113,12 @@ impl fmt::Display for BatchId {
     }
 }
 
-/// What may pass, as opposed to a feeder's refusal.
+/// What may pass, as opposed to a server's refusal.
 #[derive(Debug, thiserror::Error)]
 #[error("the queue of member {0} is out of reach: {1}")]
 struct Unreachable(MemberId, String);
 
-/// One question to a feeder.
+/// One question to a server.
 struct Visit {
     member: MemberId,
     stream: BufReader<UnixStream>,
@@ -147,7 +147,7 @@ impl Visit {
     fn gone(&self) -> Unreachable {
         Unreachable(
             self.member,
-            "its feeder has gone; see `mesh status`, and `mesh queue list` for what it had done"
+            "its server has gone; see `mesh status`, and `mesh queue list` for what it had done"
                 .into(),
         )
     }
@@ -213,15 +213,17 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
 }
 
 fn output(mut visit: Visit, tags: bool) -> Result<()> {
-    let (mut pens, mut stdout) =
-        ([Pen::default(), Pen::default()], BufWriter::new(io::stdout().lock()));
+    let (mut writers, mut stdout) =
+        ([LineWriter::default(), LineWriter::default()], BufWriter::new(io::stdout().lock()));
     while let Some((Piece { task, stream }, bytes)) = visit.piece()? {
-        let pen = &mut pens[stream as usize];
+        let writer = &mut writers[stream as usize];
         match stream {
-            Stream::Out => pen.write(Some(task), tags, &bytes, &mut stdout).context(NO_STDOUT)?,
-            Stream::Err => {
-                stdout.flush().and_then(|()| pen.write(Some(task), tags, &bytes, io::stderr()))?
+            Stream::Out => {
+                writer.write(Some(task), tags, &bytes, &mut stdout).context(NO_STDOUT)?
             }
+            Stream::Err => stdout
+                .flush()
+                .and_then(|()| writer.write(Some(task), tags, &bytes, io::stderr()))?,
         }
         if visit.stream.buffer().is_empty() {
             stdout.flush().context(NO_STDOUT)?;
@@ -236,7 +238,7 @@ fn word(state: impl serde::Serialize) -> String {
 }
 
 fn app_name(name: &str) -> Result<String> {
-    meshd_client::queue::door::check_app_name(name)?;
+    meshd_client::queue::server::check_app_name(name)?;
     ensure!(!name.starts_with('-'), "an app's name does not start with -");
     Ok(name.into())
 }

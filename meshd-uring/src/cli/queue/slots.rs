@@ -6,14 +6,14 @@ use mesh_core::queue::{Header, Processors, State, Version, Work};
 use mesh_core::status::unpad;
 use meshd_base::clock;
 use meshd_client::control::Daemons;
-use meshd_client::queue::door::{self, Knock};
 use meshd_client::queue::segment::{Catalog, Segment};
+use meshd_client::queue::server::{self, Greeting};
 use serde_json::{Value, json};
 
 use crate::cli::{print, status};
 
 pub(super) fn main(daemons: &Daemons, json: bool) -> Result<()> {
-    let (admission, segment, _) = daemons.ask(|daemon| door::enter(daemon, &Knock::Look))?;
+    let (admission, segment, _) = daemons.ask(|daemon| server::enter(daemon, &Greeting::Look))?;
     let content = read(&segment, admission.member);
     if json {
         return print(&serde_json::to_string_pretty(&content)?);

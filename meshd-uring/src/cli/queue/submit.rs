@@ -99,7 +99,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     let mut is_heard = true;
     let mut send = |block: &[u8]| {
         is_heard = frame::write_block(visit.stream.get_ref(), block).is_ok();
-        is_heard.then_some(()).context("the feeder has hung up")
+        is_heard.then_some(()).context("the server has hung up")
     };
     let sent = send(&attributes.0).and_then(|()| {
         let Some((path, file)) = lines else { return Ok(()) };
@@ -108,7 +108,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         ensure!(count > 0, "{path:?} has no line; put a task on each");
         send(&[])
     });
-    // A feeder that has hung up has said why.
+    // A server that has hung up has said why.
     sent.or_else(|error| if is_heard { Err(error) } else { Ok(()) })?;
     let batch: BatchView = visit.answer()?;
     print(&batch.id)?;

@@ -7,7 +7,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::queue::recipe::{MAX_TASK_LINE, Run};
 
-/// Lines go to the feeder in blocks of about this.
+/// Lines go to the server in blocks of about this.
 const BLOCK: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

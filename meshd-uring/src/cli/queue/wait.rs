@@ -9,7 +9,7 @@ use meshd_client::control::Daemons;
 
 use super::{BatchId, Unreachable, Visit};
 use crate::cli::note;
-use crate::exec::{LastWords, Stream};
+use crate::exec::{ErrorTail, Stream};
 use crate::queue::requests::{Ask, BatchView, TaskView};
 
 /// Between two lines of progress, where there is no terminal.
@@ -72,7 +72,7 @@ impl Progress {
                 return Ok(batch);
             }
         }
-        bail!("the feeder said nothing of the batch's end; run one release of mesh")
+        bail!("the server said nothing of the batch's end; run one release of mesh")
     }
 }
 
@@ -125,10 +125,10 @@ fn describe(daemons: &Daemons, id: BatchId, task: &TaskView) -> Result<String> {
         id,
         &Ask::Output { batch: id.number, task: Some(task.task), follows: false },
     )?;
-    let mut last_words = LastWords::default();
+    let mut error_tail = ErrorTail::default();
     while let Some((piece, bytes)) = visit.piece()? {
         if piece.stream == Stream::Err {
-            last_words.add(&bytes);
+            error_tail.add(&bytes);
         }
     }
     let input = if task.input == task.task.to_string() {
@@ -140,7 +140,7 @@ fn describe(daemons: &Daemons, id: BatchId, task: &TaskView) -> Result<String> {
         .cause
         .clone()
         .unwrap_or_else(|| format!("exit code {}", task.exit_code.unwrap_or_default()));
-    let said = last_words.lines().pop().map(|line| format!(": {line}")).unwrap_or_default();
+    let said = error_tail.lines().pop().map(|line| format!(": {line}")).unwrap_or_default();
     Ok(format!(
         "task {}{input} on member {}: {cause}{said}",
         task.task,

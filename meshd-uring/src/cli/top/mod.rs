@@ -16,7 +16,7 @@ use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use super::fleet::Target;
 use crate::daemon::events::Event;
 use crate::daemon::protocol::ListEvents;
-use crate::helper::glance::{Glance, PERIOD};
+use crate::helper::overview::{Overview, PERIOD};
 use crate::helper::{Task, read_report};
 use views::View;
 
@@ -31,7 +31,7 @@ struct Picture {
     /// Why those are out of date.
     trouble: Option<String>,
     /// By member: what it says of itself, while it does.
-    glances: BTreeMap<usize, Glance>,
+    overviews: BTreeMap<usize, Overview>,
     /// By member, the latest last: its rounds in a second, and our wait for it in microseconds.
     history: Vec<VecDeque<[u64; 2]>>,
 }
@@ -45,10 +45,10 @@ fn edit<T>(picture: &Shared, change: impl FnOnce(&mut Picture) -> T) -> T {
 pub(super) fn main(target: &Target) -> Result<()> {
     ensure!(std::io::stdout().is_terminal(), "top needs a terminal; use `mesh status` in a script");
     let fleet = target.reach(false)?;
-    let (status, (events, trouble, glances, history)) =
+    let (status, (events, trouble, overviews, history)) =
         (fleet.daemons.status()?, Default::default());
     let members: Vec<_> = status.members.iter().map(|member| member.member()).collect();
-    let picture = Arc::new(Mutex::new(Picture { status, events, trouble, glances, history }));
+    let picture = Arc::new(Mutex::new(Picture { status, events, trouble, overviews, history }));
     repeat(&fleet.daemons, &picture, look);
     for member in members {
         repeat(&fleet.daemons, &picture, move |daemons, picture| watch(daemons, picture, member));
@@ -88,16 +88,16 @@ fn look(daemons: &Daemons, picture: &Shared) {
 /// Until the member stops answering.
 fn watch(daemons: &Daemons, picture: &Shared, member: MemberId) {
     let follow = || -> Result<()> {
-        let worker = daemons.open(member)?;
-        worker.set_read_timeout(Some(5 * PERIOD))?;
-        frame::write(&worker, &Task::Watch)?;
+        let helper = daemons.open(member)?;
+        helper.set_read_timeout(Some(5 * PERIOD))?;
+        frame::write(&helper, &Task::Watch)?;
         loop {
-            let glance = read_report(&worker)?;
-            edit(picture, |picture| picture.glances.insert(member.index(), glance));
+            let overview = read_report(&helper)?;
+            edit(picture, |picture| picture.overviews.insert(member.index(), overview));
         }
     };
     let _ = follow();
-    edit(picture, |picture| picture.glances.remove(&member.index()));
+    edit(picture, |picture| picture.overviews.remove(&member.index()));
 }
 
 fn interact(terminal: &mut ratatui::DefaultTerminal, picture: &Shared) -> Result<()> {

@@ -140,8 +140,8 @@ fn member_head(width: usize) -> String {
 fn members(picture: &Picture, width: usize) -> Vec<Line<'static>> {
     let spark_width = spark_width(width);
     let row = |member: &MemberStatus| {
-        let glance = picture.glances.get(&member.id);
-        let slots = glance.map(|it| {
+        let overview = picture.overviews.get(&member.id);
+        let slots = overview.map(|it| {
             format!("{}/{}{}", it.ranks + it.tasks, it.slots, if it.is_drained { "d" } else { "" })
         });
         let [rtt, wait] = [member.rtt_us, member.wait_us].map(|it| status::span(it.into()));
@@ -196,8 +196,8 @@ fn work(picture: &Picture) -> Vec<Line<'static>> {
             format!("{} {}", fit(name, 17), printable(&rest)).into(),
         ])
     };
-    let (glances, mut programs) = (|| picture.glances.values(), BTreeMap::<_, Vec<_>>::new());
-    glances()
+    let (overviews, mut programs) = (|| picture.overviews.values(), BTreeMap::<_, Vec<_>>::new());
+    overviews()
         .flat_map(|it| &it.programs)
         .for_each(|it| programs.entry(&it.group).or_default().push(it));
     let programs = programs.values().map(|all| {
@@ -209,14 +209,14 @@ fn work(picture: &Picture) -> Vec<Line<'static>> {
         };
         line("program", &lead.name, format!("{state}, round {}", lead.round))
     });
-    let jobs = glances().flat_map(|it| &it.jobs).map(|job| {
+    let jobs = overviews().flat_map(|it| &it.jobs).map(|job| {
         let state = job.cause.clone().unwrap_or_else(|| {
             let members = plural(job.hostlist.iter().map(|_| 1).sum(), "member");
             format!("{}, {} on {members}", job.state, plural(job.size, "rank"))
         });
         line("job", &job.name, format!("{}  {state}", job.id))
     });
-    let batches = glances().flat_map(|it| &it.batches).map(|it| {
+    let batches = overviews().flat_map(|it| &it.batches).map(|it| {
         let counts = format!(
             "{} of {} done, {} running, {} failed",
             it.succeeded + it.failed,

@@ -44,7 +44,7 @@ pub(super) fn matrix(picture: &Picture, width: usize, height: usize) -> Vec<Line
         let wait = |awaited: usize| {
             let waits = waiters
                 .iter()
-                .filter_map(|waiter| picture.glances.get(waiter)?.waits_us.get(awaited).copied());
+                .filter_map(|waiter| picture.overviews.get(waiter)?.waits_us.get(awaited).copied());
             cell(waits.reduce(f32::max), cell_width)
         };
         [format!("{label:<LABEL$}").into()].into_iter().chain((0..count).map(wait)).collect()

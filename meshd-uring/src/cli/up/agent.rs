@@ -20,8 +20,8 @@ use super::losses::Losses;
 use super::plan::{HOSTFILE, KEY, Plan, Record, Terms};
 use super::shell::MARK;
 use crate::cli::daemon::{own_state_name, rehearse, usual_state_dir};
-use crate::helper::glance::Glance;
-use crate::helper::{PATIENCE, Task, read_report};
+use crate::helper::overview::Overview;
+use crate::helper::{TIMEOUT, Task, read_report};
 use crate::process;
 
 const START: Duration = Duration::from_secs(60);
@@ -88,12 +88,12 @@ pub(in crate::cli) fn main() -> Result<()> {
     Ok(child.iter_mut().filter(|_| stays).try_for_each(|daemon| daemon.wait().map(drop))?)
 }
 
-/// Gives up, with `None`, after `patience`.
-fn poll<T>(patience: Duration, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+/// Gives up, with `None`, after `timeout`.
+fn poll<T>(timeout: Duration, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
     let start = Instant::now();
     loop {
         match look()? {
-            None if start.elapsed() < patience => std::thread::sleep(Duration::from_millis(10)),
+            None if start.elapsed() < timeout => std::thread::sleep(Duration::from_millis(10)),
             found => return Ok(found),
         }
     }
@@ -157,7 +157,8 @@ impl Agent {
             let had_metrics = record.terms.flags.iter().any(|flag| flag.starts_with("--metrics"));
             rehearse(flags, had_metrics || record.pid != status.pid)?;
         }
-        let losses = Losses::new(&status, &status.members[status.id], Glance::take(&self.daemon)?);
+        let losses =
+            Losses::new(&status, &status.members[status.id], Overview::take(&self.daemon)?);
         Ok(Some(Running { changes, build: record.build, losses }))
     }
 
@@ -166,10 +167,10 @@ impl Agent {
         let is_other = |it: &&MemberStatus| it.id != status.id && !known.contains(&it.address);
         let others = status.members.iter().filter(|it| status.is_present(it)).filter(is_other);
         let survey = |member: &MemberStatus| {
-            let worker = self.daemon.open(member.member())?;
-            worker.set_read_timeout(Some(PATIENCE))?;
-            frame::write(&worker, &Task::Watch)?;
-            read_report(&worker).map(|glance| Losses::new(&status, member, glance))
+            let helper = self.daemon.open(member.member())?;
+            helper.set_read_timeout(Some(TIMEOUT))?;
+            frame::write(&helper, &Task::Watch)?;
+            read_report(&helper).map(|overview| Losses::new(&status, member, overview))
         };
         let named =
             |it| survey(it).with_context(|| format!("cannot ask {} what it runs", it.label()));
@@ -254,9 +255,9 @@ impl Agent {
         })?;
         let mut late = None;
         poll(HANDOVER, || {
-            let glance = Glance::take(&self.daemon)?;
+            let overview = Overview::take(&self.daemon)?;
             late = programs.iter().find(|group| {
-                !glance
+                !overview
                     .programs
                     .iter()
                     .any(|it| it.group == **group && (it.takes_part || it.is_done))

@@ -8,7 +8,7 @@ use meshd_client::control::{MemberStatus, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::cli::note;
-use crate::helper::glance::{Glance, Program};
+use crate::helper::overview::{Overview, Program};
 
 /// On one member.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,15 +21,19 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    pub(super) fn new(status: &Status, member: &MemberStatus, glance: Glance) -> Self {
-        let mut work: Vec<_> = glance.jobs.iter().map(|job| format!("job {}", job.name)).collect();
-        work.extend((glance.ranks > 0).then(|| plural(glance.ranks, "rank")));
-        work.extend((glance.tasks > 0).then(|| plural(glance.tasks, "task") + ", to be run again"));
+    pub(super) fn new(status: &Status, member: &MemberStatus, overview: Overview) -> Self {
+        let mut work: Vec<_> =
+            overview.jobs.iter().map(|job| format!("job {}", job.name)).collect();
+        work.extend((overview.ranks > 0).then(|| plural(overview.ranks, "rank")));
+        work.extend(
+            (overview.tasks > 0).then(|| plural(overview.tasks, "task") + ", to be run again"),
+        );
         for group in status.groups.iter().filter(|it| it.participants.contains(&member.id)) {
-            let is_attached = glance.programs.iter().all(|it| it.group != group.name);
+            let is_attached = overview.programs.iter().all(|it| it.group != group.name);
             work.extend(is_attached.then(|| format!("a participant of {}", group.name)));
         }
-        let (done, programs): (Vec<_>, _) = glance.programs.into_iter().partition(|it| it.is_done);
+        let (done, programs): (Vec<_>, _) =
+            overview.programs.into_iter().partition(|it| it.is_done);
         work.extend(done.iter().map(|it| format!("the output of program {}", it.name)));
         Self { label: member.label(), work, programs }
     }

@@ -14,7 +14,7 @@ use crate::supervise::channel::{self, readable};
 /// Starts the line that is the answer. Login scripts may print others.
 pub(super) const MARK: &str = "mesh-answer ";
 /// Enough to copy the binary over a slow link, or for a program to take its state.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Shell {
@@ -64,7 +64,7 @@ impl Shell {
             format!("install {:?}, which does not start", command.get_program())
         })?;
         let (mut stdout, mut text, deadline) =
-            (child.stdout.take().context("it has a pipe")?, Vec::new(), Instant::now() + PATIENCE);
+            (child.stdout.take().context("it has a pipe")?, Vec::new(), Instant::now() + TIMEOUT);
         let answer = loop {
             let said = String::from_utf8_lossy(&text);
             if let Some(line) = said

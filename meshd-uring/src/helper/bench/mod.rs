@@ -14,7 +14,7 @@ use meshd_client::control::IoInUse;
 use meshd_node::{Config, Io, Node, Roster, links};
 use serde::{Deserialize, Serialize};
 
-use super::Errand;
+use super::Helper;
 use crate::process;
 use crate::programs::backend::{self, Backend, Placement};
 use crate::programs::table::Table;
@@ -102,10 +102,10 @@ impl Timings {
 }
 
 #[expect(unsafe_code)]
-pub(super) fn run(errand: &Errand, task: &Task) -> Result<()> {
-    // SAFETY: a worker starts no thread before its task.
+pub(super) fn run(helper: &Helper, task: &Task) -> Result<()> {
+    // SAFETY: a helper starts no thread before its task.
     unsafe { backend::prepare_for_cuda() };
-    let status = errand.daemon.status()?;
+    let status = helper.daemon.status()?;
     let (members, own) = (MemberSet::from_bits(task.members), &status.members[status.id]);
     let rank = members.iter().take_while(|member| member.index() < status.id).count();
     let host = Host { fast: own.fast.clone(), ..single_host(&own.address)? };
@@ -116,9 +116,9 @@ pub(super) fn run(errand: &Errand, task: &Task) -> Result<()> {
     let [address, fast] =
         [Some(host), fast].map(|host| host.map(|host| Host { port, ..host }.to_string()));
 
-    let (mut placement, _lease) = errand.lease(None)?;
-    errand.report(Report::Ready { address: address.unwrap_or_default(), fast })?;
-    let start: Start = errand.await_start()?;
+    let (mut placement, _lease) = helper.lease(None)?;
+    helper.report(Report::Ready { address: address.unwrap_or_default(), fast })?;
+    let start: Start = helper.await_start()?;
     // Members that share a machine and its cores then take different ones.
     placement.sms = vec![placement.sms[rank % placement.sms.len()]];
     if placement.backend == Backend::Cpu {
@@ -126,15 +126,15 @@ pub(super) fn run(errand: &Errand, task: &Task) -> Result<()> {
     }
     let (samples, recording) = match task.mode {
         Mode::Embedded => {
-            let dir = errand.daemon.dir.join("bench");
+            let dir = helper.daemon.dir.join("bench");
             let samples = embedded(task, start, rank, &dir, status.io);
             let _ = std::fs::remove_dir(dir);
             samples.map(|(samples, recording)| (samples, Some(recording)))?
         }
-        Mode::Resident => (resident(errand, task, &placement)?, None),
-        Mode::Attached => (attached(errand, task)?, None),
+        Mode::Resident => (resident(helper, task, &placement)?, None),
+        Mode::Attached => (attached(helper, task)?, None),
     };
-    errand.report(Report::Done(Timings::of(samples), recording))
+    helper.report(Report::Done(Timings::of(samples), recording))
 }
 
 fn single_host(address: &str) -> Result<Host> {
@@ -205,9 +205,9 @@ fn embedded(
     Ok((samples, recording))
 }
 
-fn attached(errand: &Errand, task: &Task) -> Result<Vec<Duration>> {
+fn attached(helper: &Helper, task: &Task) -> Result<Vec<Duration>> {
     let members = MemberSet::from_bits(task.members);
-    let mut participant = Participant::join(&errand.daemon.dir, &task.spec(members, task.bytes))?;
+    let mut participant = Participant::join(&helper.daemon.dir, &task.spec(members, task.bytes))?;
     let mut workload = Workload::new(task.op, participant.id(), members, task.bytes);
     participant.enter()?;
     let mut result = vec![0; workload.result_len()];
@@ -225,7 +225,7 @@ fn attached(errand: &Errand, task: &Task) -> Result<Vec<Duration>> {
     Ok(samples)
 }
 
-fn resident(errand: &Errand, task: &Task, placement: &Placement) -> Result<Vec<Duration>> {
+fn resident(helper: &Helper, task: &Task, placement: &Placement) -> Result<Vec<Duration>> {
     let settings = [
         ("reduces", u8::from(task.op == Collective::Allreduce).to_string()),
         ("floats", (task.bytes / size_of::<f32>()).to_string()),
@@ -235,7 +235,7 @@ fn resident(errand: &Errand, task: &Task, placement: &Placement) -> Result<Vec<D
     let input = Table { rows: 1, columns: 1, values: vec![0.0] };
     let plan = backend::plan_stopwatch(&input, &settings.map(|(key, value)| (key.into(), value)))?;
     let spec = task.spec(MemberSet::from_bits(task.members), plan.part_capacity);
-    let attach = || errand.daemon.attach((&spec.with_state(plan.state_len)).into());
+    let attach = || helper.daemon.attach((&spec.with_state(plan.state_len)).into());
     let laps = backend::run(placement, &plan, &input, attach, drop)?.output.values;
     let laps = laps.iter().map(|nanoseconds| Duration::try_from_secs_f64(nanoseconds / 1e9));
     let mut samples = laps

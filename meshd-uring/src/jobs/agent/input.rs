@@ -1,4 +1,4 @@
-//! The launcher's standard input, on its way to the ranks here that read it.
+//! The coordinator's standard input, on its way to the ranks here that read it.
 
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Write};
 
@@ -13,12 +13,12 @@ struct Reader {
 
 /// It holds one piece at a time, until the slowest reader has it.
 #[derive(Default)]
-pub(super) struct Feed {
+pub(super) struct Input {
     readers: Vec<Reader>,
     piece: Option<Vec<u8>>,
 }
 
-impl Feed {
+impl Input {
     pub(super) fn open(&mut self, rank: Rank) -> io::Result<PipeReader> {
         let (reader, pipe) = io::pipe()?;
         rustix::io::ioctl_fionbio(&pipe, true)?;

@@ -1,4 +1,4 @@
-//! A job's worker on one member. It offers what the member has, holds what the job takes of that,
+//! A job's agent on one member. It offers what the member has, holds what the job takes of that,
 //! and then forks into the two processes that stand over the ranks.
 
 mod input;
@@ -19,16 +19,16 @@ use meshd_client::control::protocol::{Claim, Reserve};
 use meshd_client::control::{Daemon, Grant, Holder, Stock};
 
 use super::Namespace;
-use super::protocol::{Launch, Offer, Order, Report, Seat};
-use crate::exec::process_tree::Family;
+use super::protocol::{Launch, Offer, Order, Report, Reservation};
+use crate::exec::process_tree::ProcessTree;
 use crate::exec::{self, Scratch};
 use crate::supervise::channel::{Channel, End};
 pub(crate) use pmix::version as pmix_version;
 pub(super) use pmix::{ERR_NOT_FOUND, ERR_TIMEOUT};
-use running::Flock;
+use running::Agent;
 
 /// All that is settled before the first rank starts.
-struct Charge<'a> {
+struct LocalJob<'a> {
     launch: Launch,
     attributes: Attributes<'a>,
     namespace: Namespace,
@@ -43,21 +43,21 @@ struct Charge<'a> {
 }
 
 /// Lent for as long as any process has the socket, unless it is shut down.
-struct Reservation {
+struct Holding {
     grant: Grant,
     interface: String,
     lease: UnixStream,
 }
 
 pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
-    let mut channel = Channel::new(stream, End::Worker, grace);
+    let mut channel = Channel::new(stream, End::Agent, grace);
     if let Err(error) = negotiate(daemon, &mut channel) {
         channel.conclude(&Report::Failed(format!("{error:#}")));
     }
 }
 
 fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
-    let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Reservation>, None);
+    let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Holding>, None);
     loop {
         match channel.await_next()? {
             (Order::Offer, _) => {
@@ -79,27 +79,30 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
                 let (address, interface) = network::toward(peer.as_deref())?;
                 let port = network::free_port(address)?;
                 let (grant, lease) = daemon.hold(&Reserve(demand))?;
-                reserved = grant.map(|grant| Reservation { grant, interface, lease });
-                let seat =
-                    reserved.as_ref().map(|it| Seat { grant: it.grant.clone(), address, port });
-                channel.send(&Report::Reserved(seat));
+                reserved = grant.map(|grant| Holding { grant, interface, lease });
+                let reservation = reserved.as_ref().map(|it| Reservation {
+                    grant: it.grant.clone(),
+                    address,
+                    port,
+                });
+                channel.send(&Report::Reserved(reservation));
             }
             (Order::Suspend(is_suspended), _) => channel.excuse(is_suspended),
             (Order::Launch(launch), attributes) => {
                 drop(claim);
                 let reserved = reserved.context("nothing is reserved")?;
-                return stand_over(daemon, channel, stock, reserved, *launch, &attributes);
+                return launch_ranks(daemon, channel, stock, reserved, *launch, &attributes);
             }
             _ => bail!("it was told to go on before the launch"),
         }
     }
 }
 
-fn stand_over(
+fn launch_ranks(
     daemon: &Daemon,
     channel: &mut Channel,
     stock: Stock,
-    Reservation { grant, interface, lease }: Reservation,
+    Holding { grant, interface, lease }: Holding,
     launch: Launch,
     attributes: &[u8],
 ) -> Result<()> {
@@ -107,7 +110,7 @@ fn stand_over(
     let here = namespace.nodes().iter().find(|node| node.member.index() == stock.member);
     let node = here.context("the job has no rank here")?.id;
     let scratch = Scratch::new(&namespace.job().to_string())?;
-    let charge = Charge {
+    let job = LocalJob {
         attributes: Attributes::parse(attributes).ok().context("its attributes are malformed")?,
         daemon_dir: daemon.dir.clone(),
         temporary: scratch.disk.path().into(),
@@ -120,6 +123,6 @@ fn stand_over(
         interface,
     };
     // Both processes hold the directories and the lease, so the survivor frees them last of all.
-    let Some(family) = Family::found()? else { return Ok(()) };
-    Flock::new(&charge, channel, family, (scratch, lease))?.tend()
+    let Some(tree) = ProcessTree::found()? else { return Ok(()) };
+    Agent::new(&job, channel, tree, (scratch, lease))?.run()
 }

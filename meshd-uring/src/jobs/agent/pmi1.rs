@@ -12,7 +12,7 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
-use super::Charge;
+use super::LocalJob;
 use crate::jobs::protocol::Report;
 use crate::supervise::channel::Channel;
 
@@ -30,7 +30,7 @@ struct Connection {
 }
 
 pub(super) struct Pmi1<'a> {
-    charge: &'a Charge<'a>,
+    job: &'a LocalJob<'a>,
     epoll: OwnedFd,
     /// By local rank.
     connections: Vec<Option<Connection>>,
@@ -41,12 +41,12 @@ pub(super) struct Pmi1<'a> {
 }
 
 impl<'a> Pmi1<'a> {
-    pub(super) fn new(charge: &'a Charge<'a>) -> Result<Self> {
+    pub(super) fn new(job: &'a LocalJob<'a>) -> Result<Self> {
         // Without the map MPICH compares hostnames, which is only slower.
-        let map = Some(charge.launch.packed_map.clone()).filter(|map| map.len() <= MAX_VALUE);
+        let map = Some(job.launch.packed_map.clone()).filter(|map| map.len() <= MAX_VALUE);
         let values = map.map(|map| ("PMI_process_mapping".into(), map)).into_iter().collect();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Self { charge, epoll, connections: vec![], values, news: String::new(), in_barrier: 0 })
+        Ok(Self { job, epoll, connections: vec![], values, news: String::new(), in_barrier: 0 })
     }
 
     /// The end for the next local rank.
@@ -104,7 +104,7 @@ impl<'a> Pmi1<'a> {
         channel: &mut Channel,
     ) -> Result<Option<String>> {
         let Some(connection) = &mut self.connections[local_rank] else { return Ok(None) };
-        let (process, job) = (connection.process, &self.charge.namespace);
+        let (process, job) = (connection.process, &self.job.namespace);
         let rank = process.name.rank.0;
         // A request to spawn has many lines.
         if connection.is_spawning || line.starts_with("mcmd=spawn") {
@@ -120,7 +120,7 @@ impl<'a> Pmi1<'a> {
             }
             "get_maxes" => "cmd=maxes kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
             "get_appnum" => format!("cmd=appnum appnum={}", process.app.index),
-            "get_my_kvsname" => format!("cmd=my_kvsname kvsname={}", self.charge.space_name()),
+            "get_my_kvsname" => format!("cmd=my_kvsname kvsname={}", self.job.space_name()),
             "get_universe_size" => format!("cmd=universe_size size={}", job.universe_size()),
             "put" => {
                 let (key, value) = (field("key"), field("value"));
@@ -134,7 +134,7 @@ impl<'a> Pmi1<'a> {
             },
             "barrier_in" => {
                 self.in_barrier += 1;
-                if self.in_barrier == self.charge.local_size() {
+                if self.in_barrier == self.job.local_size() {
                     let fence = Report::Fence { token: TOKEN, ranks: None, timeout: None };
                     channel.send_with(&fence, std::mem::take(&mut self.news).as_bytes());
                 }
@@ -146,7 +146,7 @@ impl<'a> Pmi1<'a> {
             }
             "abort" => {
                 let exit = Exit::Abort(field("exitcode").parse().unwrap_or(1));
-                channel.send(&Report::Ended { rank, exit, by_launcher: false });
+                channel.send(&Report::Ended { rank, exit, by_coordinator: false });
                 return Ok(None);
             }
             name @ ("publish_name" | "unpublish_name" | "lookup_name") => {

@@ -10,14 +10,14 @@ use anyhow::{Context, Result};
 use mesh_core::job::{Attribute, Process};
 use nix::unistd::Pid;
 
-use super::Charge;
-use super::input::Feed;
+use super::LocalJob;
+use super::input::Input;
 use super::pmi1::Pmi1;
 use crate::exec::{self, Environment, Pipes, Spawner, Start, process_tree};
 
 pub(super) struct Living {
     pub process: Process,
-    /// The launcher's stop found it alive.
+    /// The coordinator's stop found it alive.
     pub is_doomed: bool,
 }
 
@@ -29,44 +29,44 @@ struct Program {
 }
 
 pub(super) struct Ranks<'a> {
-    charge: &'a Charge<'a>,
+    job: &'a LocalJob<'a>,
     /// The last to start comes first.
     pending: Vec<Process>,
     pub pids: Vec<i32>,
-    /// The process groups of those that the launcher's stop found alive.
+    /// The process groups of those that the coordinator's stop found alive.
     pub groups: Vec<Pid>,
     pub living: HashMap<Pid, Living>,
     programs: HashMap<u32, Program>,
     environment: Environment,
 }
 
-impl Charge<'_> {
+impl LocalJob<'_> {
     pub(super) fn directory(&self, process: Process) -> Result<PathBuf> {
         exec::directory(self.launch.root.as_deref(), self.attributes.clone().of(process))
     }
 }
 
 impl<'a> Ranks<'a> {
-    pub(super) fn new(charge: &'a Charge<'a>) -> Self {
+    pub(super) fn new(job: &'a LocalJob<'a>) -> Self {
         let (pending, pids, groups, living, programs, environment) = Default::default();
-        Self { charge, pending, pids, groups, living, programs, environment }
+        Self { job, pending, pids, groups, living, programs, environment }
     }
 
     /// Finds every program, so that none starts unless all can.
     pub(super) fn prepare(&mut self, environment: Environment) -> Result<()> {
-        let charge = self.charge;
+        let job = self.job;
         self.environment = environment;
-        self.pending = charge.namespace.on(charge.node).collect();
+        self.pending = job.namespace.on(job.node).collect();
         self.pending.reverse();
         for &process in &self.pending {
             if self.programs.contains_key(&process.app.index) {
                 continue;
             }
-            let words = charge.attributes.clone().of(process).filter_map(|it| match it {
-                Attribute::Argument(word) => Some(exec::fill_in(word, |it| charge.placeholder(it))),
+            let words = job.attributes.clone().of(process).filter_map(|it| match it {
+                Attribute::Argument(word) => Some(exec::fill_in(word, |it| job.placeholder(it))),
                 _ => None,
             });
-            let (arguments, directory) = (words.collect::<Vec<_>>(), charge.directory(process)?);
+            let (arguments, directory) = (words.collect::<Vec<_>>(), job.directory(process)?);
             let name = arguments.first().context("the job has no command")?;
             let file =
                 exec::find_program(name, &self.environment_of(process, &directory), &directory)?;
@@ -78,8 +78,8 @@ impl<'a> Ranks<'a> {
     fn environment_of(&self, process: Process, directory: &std::path::Path) -> Environment {
         let mut environment = self.environment.clone();
         environment.set_path("PWD", directory);
-        self.charge.describe_rank(process, &mut environment);
-        environment.edit(self.charge.attributes.clone().of(process));
+        self.job.describe_rank(process, &mut environment);
+        environment.edit(self.job.attributes.clone().of(process));
         environment
     }
 
@@ -90,27 +90,27 @@ impl<'a> Ranks<'a> {
     pub(super) fn start_next(
         &mut self,
         spawner: &mut Spawner,
-        (feed, pipes, pmi1): (&mut Feed, &mut Pipes, &mut Pmi1<'_>),
+        (input, pipes, pmi1): (&mut Input, &mut Pipes, &mut Pmi1<'_>),
     ) -> Result<()> {
         let Some(process) = self.pending.pop() else { return Ok(()) };
         let (rank, program) = (process.name.rank, &self.programs[&process.app.index]);
-        let has = |attribute| self.charge.attributes.clone().of(process).any(|it| it == attribute);
+        let has = |attribute| self.job.attributes.clone().of(process).any(|it| it == attribute);
         let [output, errors] = pipes.open(rank.0.into(), has(Attribute::Terminal))?;
         let pmi = pmi1.open(process)?;
-        let input = if has(Attribute::Input) {
-            feed.open(rank).map(OwnedFd::from)
+        let stdin = if has(Attribute::Input) {
+            input.open(rank).map(OwnedFd::from)
         } else {
             File::open("/dev/null").map(OwnedFd::from)
         };
-        let input = input.context("raise the daemon's hard `ulimit -n`, for a rank's input")?;
+        let stdin = stdin.context("raise the daemon's hard `ulimit -n`, for a rank's input")?;
         let pid = spawner.spawn(Start {
             program: &program.file,
             arguments: program.arguments.clone(),
             environment: &self.environment_of(process, &program.directory),
             directory: &program.directory,
-            standard: [input.as_fd(), output.as_fd(), errors.as_fd()],
+            standard: [stdin.as_fd(), output.as_fd(), errors.as_fd()],
             extra: Some(pmi.as_fd()),
-            core: self.charge.grant.cores.get(process.local_rank as usize).copied(),
+            core: self.job.grant.cores.get(process.local_rank as usize).copied(),
             adopts: false,
         })?;
         self.pids.push(pid.as_raw());
@@ -122,7 +122,7 @@ impl<'a> Ranks<'a> {
         self.living.keys().for_each(|&pid| _ = process_tree::send(pid, signal));
     }
 
-    /// No more start, and the end of those that live is from now on the launcher's doing.
+    /// No more start, and the end of those that live is from now on the coordinator's doing.
     pub(super) fn doom(&mut self) {
         self.pending.clear();
         self.groups.extend(self.living.keys());

@@ -1,4 +1,4 @@
-//! The shepherd's loop, from the launch until the launcher hangs up.
+//! The agent's loop, from the launch until the coordinator hangs up.
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -9,29 +9,29 @@ use mesh_core::job::{Attribute, Exit};
 use nix::libc::{SIGCONT, SIGKILL, SIGSTOP};
 use nix::unistd::Pid;
 
-use super::Charge;
-use super::input::Feed;
+use super::LocalJob;
+use super::input::Input;
 use super::pmi1::{self, Pmi1};
 use super::pmix::Pmix;
 use super::ranks::{Living, Ranks};
-use crate::exec::process_tree::{self, Family};
+use crate::exec::process_tree::{self, ProcessTree};
 use crate::exec::{Environment, LINGER, Pieces, Pipes, Scratch, Setup, Spawner, Stream};
 use crate::jobs::protocol::{OUTPUT_WINDOW, Order, Report, output_cost};
 use crate::supervise::channel::{self, Channel, readable};
 
 /// Ranks that start in one turn.
 const STARTS: usize = 16;
-pub(super) struct Flock<'a> {
-    charge: &'a Charge<'a>,
+pub(super) struct Agent<'a> {
+    job: &'a LocalJob<'a>,
     channel: &'a mut Channel,
     /// Before `holdings`, so that it is dropped first.
-    family: Family,
+    tree: ProcessTree,
     /// Until the last process is gone.
     holdings: Option<(Scratch, UnixStream)>,
     spawner: Spawner,
     setup: Option<Setup>,
     ranks: Ranks<'a>,
-    feed: Feed,
+    input: Input,
     pipes: Pipes,
     unwritten: usize,
     pmi1: Pmi1<'a>,
@@ -42,27 +42,27 @@ pub(super) struct Flock<'a> {
     is_done: bool,
 }
 
-impl<'a> Flock<'a> {
+impl<'a> Agent<'a> {
     pub(super) fn new(
-        charge: &'a Charge<'a>,
+        job: &'a LocalJob<'a>,
         channel: &'a mut Channel,
-        family: Family,
+        tree: ProcessTree,
         holdings: (Scratch, UnixStream),
     ) -> Result<Self> {
-        let is_tagged = charge.attributes.clone().any(|it| it.attribute == Attribute::WholeLines);
+        let is_tagged = job.attributes.clone().any(|it| it.attribute == Attribute::WholeLines);
         Ok(Self {
-            charge,
+            job,
             channel,
-            family,
+            tree,
             holdings: Some(holdings),
             spawner: Spawner::new()?,
             setup: None,
-            ranks: Ranks::new(charge),
-            feed: Feed::default(),
+            ranks: Ranks::new(job),
+            input: Input::default(),
             pipes: Pipes::new(if is_tagged { Pieces::WholeLines } else { Pieces::Prompt })?,
             unwritten: 0,
-            pmi1: Pmi1::new(charge)?,
-            pmix: Pmix::new(charge)?,
+            pmi1: Pmi1::new(job)?,
+            pmix: Pmix::new(job)?,
             is_stopping: false,
             kill_at: None,
             sweep_at: None,
@@ -71,21 +71,21 @@ impl<'a> Flock<'a> {
     }
 
     /// It stays after the ranks, because ranks elsewhere may still fetch their data.
-    pub(super) fn tend(mut self) -> Result<()> {
+    pub(super) fn run(mut self) -> Result<()> {
         self.set_up()?;
         loop {
             while let Some((order, bytes)) = self.channel.next()? {
                 self.obey(order, bytes)?;
             }
-            self.family.end_at(self.channel.last_moment())?;
+            self.tree.end_at(self.channel.last_moment())?;
             self.start_ranks()?;
-            self.family.take_signals()?;
-            while let Some((pid, exit)) = self.family.reap() {
+            self.tree.take_signals()?;
+            while let Some((pid, exit)) = self.tree.reap() {
                 self.bury(pid, exit)?;
             }
             self.pmi1.serve(self.channel)?;
             self.pmix.serve(self.channel)?;
-            if let Some(wants_more) = self.feed.pump() {
+            if let Some(wants_more) = self.input.pump() {
                 self.channel.send(&Report::InputTaken { wants_more });
             }
             self.forward_output()?;
@@ -97,19 +97,19 @@ impl<'a> Flock<'a> {
     }
 
     fn set_up(&mut self) -> Result<()> {
-        let charge = self.charge;
-        let first = charge.namespace.on(charge.node).next().context("the job has no rank here")?;
-        let environment = Environment::inherit(charge.attributes.clone().of(first));
-        let Some(line) = charge.launch.setup.as_ref().or(charge.stock.setup.as_ref()) else {
+        let job = self.job;
+        let first = job.namespace.on(job.node).next().context("the job has no rank here")?;
+        let environment = Environment::inherit(job.attributes.clone().of(first));
+        let Some(line) = job.launch.setup.as_ref().or(job.stock.setup.as_ref()) else {
             return self.prepare(environment);
         };
-        let directory = charge.directory(first)?;
+        let directory = job.directory(first)?;
         self.setup = Some(Setup::start(&mut self.spawner, line, &environment, &directory)?);
         Ok(())
     }
 
     fn prepare(&mut self, mut environment: Environment) -> Result<()> {
-        self.charge.describe_job(&mut environment);
+        self.job.describe_job(&mut environment);
         self.pmix.describe(&mut environment)?;
         self.ranks.prepare(environment)
     }
@@ -117,7 +117,7 @@ impl<'a> Flock<'a> {
     fn start_ranks(&mut self) -> Result<()> {
         if self.ranks.has_pending() {
             for _ in 0..STARTS {
-                let plumbing = (&mut self.feed, &mut self.pipes, &mut self.pmi1);
+                let plumbing = (&mut self.input, &mut self.pipes, &mut self.pmi1);
                 self.ranks.start_next(&mut self.spawner, plumbing)?;
             }
             self.channel.send(&Report::Started { pids: std::mem::take(&mut self.ranks.pids) });
@@ -127,7 +127,7 @@ impl<'a> Flock<'a> {
 
     fn obey(&mut self, order: Order, bytes: Vec<u8>) -> Result<()> {
         match order {
-            Order::Input => self.feed.offer(bytes),
+            Order::Input => self.input.offer(bytes),
             Order::Written { cost } => self.unwritten -= cost,
             Order::Signal(signal) => self.ranks.signal(signal),
             Order::Freeze => {
@@ -170,9 +170,9 @@ impl<'a> Flock<'a> {
         // What it said last decides what its end means.
         self.pmi1.serve_rank(process.local_rank as usize, self.channel)?;
         self.pmix.serve(self.channel)?;
-        self.feed.close(process.name.rank);
+        self.input.close(process.name.rank);
         let rank = process.name.rank.0;
-        self.channel.send(&Report::Ended { rank, exit, by_launcher: is_doomed });
+        self.channel.send(&Report::Ended { rank, exit, by_coordinator: is_doomed });
         Ok(())
     }
 
@@ -203,7 +203,7 @@ impl<'a> Flock<'a> {
         if self.setup.is_some() || self.ranks.has_pending() || !self.ranks.living.is_empty() {
             return Ok(());
         }
-        // Nobody can finish writing while the launcher's reader stalls.
+        // Nobody can finish writing while the coordinator's reader stalls.
         if !self.has_credit() || self.is_stopping {
             self.sweep_at = None;
         }
@@ -226,8 +226,8 @@ impl<'a> Flock<'a> {
 
     fn wait(&self) -> Result<()> {
         let mut files =
-            vec![self.channel.interest(), readable(&self.family.signals), readable(&self.pmi1)];
-        files.extend(self.pmix.interests().chain(self.feed.interests()));
+            vec![self.channel.interest(), readable(&self.tree.signals), readable(&self.pmi1)];
+        files.extend(self.pmix.interests().chain(self.input.interests()));
         let mut times = vec![self.channel.due_at(), self.kill_at];
         let mut is_busy = self.ranks.has_pending();
         if self.has_credit() {

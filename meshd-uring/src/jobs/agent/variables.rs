@@ -2,10 +2,10 @@
 
 use mesh_core::job::{Attribute, Process};
 
-use super::Charge;
+use super::LocalJob;
 use crate::exec::{EXTRA_FD, Environment};
 
-impl Charge<'_> {
+impl LocalJob<'_> {
     pub(super) fn local_size(&self) -> u32 {
         self.namespace.nodes()[self.node.index()].tasks
     }

@@ -1,4 +1,4 @@
-//! The launcher's end of a shepherd.
+//! The coordinator's end of an agent.
 
 use std::time::Duration;
 
@@ -8,10 +8,10 @@ use meshd_base::hosts::Host;
 use meshd_client::control::{Daemons, MemberStatus, frame};
 
 use crate::helper::Task;
-use crate::jobs::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Seat};
+use crate::jobs::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Reservation};
 use crate::supervise::channel::{Channel, End};
 
-pub(super) struct Shepherd {
+pub(super) struct AgentHandle {
     pub member: MemberId,
     pub status: MemberStatus,
     pub label: String,
@@ -20,18 +20,18 @@ pub(super) struct Shepherd {
     /// `None` once it is gone.
     pub channel: Option<Channel>,
     pub offer: Offer,
-    pub seat: Option<Seat>,
+    pub reservation: Option<Reservation>,
     /// Written, and not yet acknowledged.
     owed: usize,
 }
 
-/// Why a shepherd is gone.
+/// Why an agent is gone.
 pub(super) enum Loss {
     Failed(String),
     Gone(crate::supervise::channel::Gone),
 }
 
-impl Shepherd {
+impl AgentHandle {
     pub(super) fn start(
         daemons: &Daemons,
         status: &MemberStatus,
@@ -40,8 +40,8 @@ impl Shepherd {
     ) -> Result<Self> {
         let member = status.member();
         let stream = daemons.open_patiently(member)?;
-        frame::write(&stream, &Task::Shepherd { grace })?;
-        let (offer, seat, owed) = Default::default();
+        frame::write(&stream, &Task::JobAgent { grace })?;
+        let (offer, reservation, owed) = Default::default();
         let channel = Some(Channel::new(stream, End::Coordinator, grace));
         Ok(Self {
             member,
@@ -50,7 +50,7 @@ impl Shepherd {
             listed,
             channel,
             offer,
-            seat,
+            reservation,
             owed,
         })
     }

@@ -8,11 +8,11 @@ use mesh_core::job::{Attribute, Exit, JobState, NodeId, NodeState, Rank, RankSta
 use nix::sys::signal::Signal;
 
 use super::agent_handle::Loss;
-use super::deployment::Roll;
+use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::exchange::{Exchange, Expired};
 use super::input::Input;
-use super::{LAST_WAIT, Launcher};
+use super::{Coordinator, LAST_WAIT};
 use crate::exec::Stream;
 use crate::jobs::agent::{ERR_NOT_FOUND, ERR_TIMEOUT};
 use crate::jobs::list_ranks;
@@ -25,7 +25,7 @@ const SLOW_INIT: Duration = Duration::from_secs(10);
 const KILL: Order = Order::Stop { signal: Signal::SIGKILL as i32, within: Duration::ZERO };
 
 struct Attempt<'a> {
-    launcher: &'a mut Launcher,
+    coordinator: &'a mut Coordinator,
     exchange: Exchange,
     input: Input,
     /// By node, the ranks that have yet to start, with the next last.
@@ -40,21 +40,21 @@ struct Attempt<'a> {
     abandon_at: Option<Instant>,
 }
 
-impl Launcher {
+impl Coordinator {
     /// Gives nothing if all went well.
     pub(super) fn attempt(&mut self) -> Result<Option<Ending>> {
-        let (roll, attributes) =
-            (self.roll.as_ref().expect("it is gathered"), self.spec.attributes.sent());
-        for shepherd in &mut self.shepherds {
-            let setup = shepherd.listed.as_ref().and_then(|host| host.setup.clone());
+        let (deployment, attributes) =
+            (self.deployment.as_ref().expect("it is gathered"), self.spec.attributes.sent());
+        for agent in &mut self.agents {
+            let setup = agent.listed.as_ref().and_then(|host| host.setup.clone());
             let launch = Launch {
                 setup,
-                root: self.copies.get(&shepherd.member).and_then(|it| it.as_ref().ok()).cloned(),
-                ..roll.launch.clone()
+                root: self.copies.get(&agent.member).and_then(|it| it.as_ref().ok()).cloned(),
+                ..deployment.launch.clone()
             };
-            shepherd.send(&Order::Launch(launch.into()), &attributes);
+            agent.send(&Order::Launch(launch.into()), &attributes);
         }
-        let job = &roll.namespace;
+        let job = &deployment.namespace;
         let unstarted = job.nodes().iter().map(|node| {
             let mut ranks: Vec<_> = job.on(node.id).map(|it| it.name.rank).collect();
             ranks.reverse();
@@ -69,29 +69,29 @@ impl Launcher {
             ending: None,
             unfrozen: None,
             abandon_at: None,
-            launcher: self,
+            coordinator: self,
         };
         attempt.run()
     }
 }
 
 impl Attempt<'_> {
-    fn roll(&mut self) -> &mut Roll {
-        self.launcher.roll.as_mut().expect("it is gathered")
+    fn deployment(&mut self) -> &mut Deployment {
+        self.coordinator.deployment.as_mut().expect("it is gathered")
     }
 
     fn run(mut self) -> Result<Option<Ending>> {
-        // Credit for output belongs to this attempt's shepherds.
-        while !self.roll().nodes.iter().all(|node| node.is_final())
-            || self.launcher.console.unwritten > 0
+        // Credit for output belongs to this attempt's agents.
+        while !self.deployment().nodes.iter().all(|node| node.is_final())
+            || self.coordinator.console.unwritten > 0
         {
-            let is_running = self.launcher.state == JobState::Running;
+            let is_running = self.coordinator.state == JobState::Running;
             let input = self.input.file().filter(|_| is_running);
-            self.launcher.wait(self.due_at(), input)?;
-            for node in 0..self.launcher.shepherds.len() {
+            self.coordinator.wait(self.due_at(), input)?;
+            for node in 0..self.coordinator.agents.len() {
                 self.hear(node);
             }
-            if let Some((ending, signal)) = self.launcher.interruption.take() {
+            if let Some((ending, signal)) = self.coordinator.interruption.take() {
                 self.interrupt(ending, signal);
             }
             if is_running {
@@ -101,26 +101,26 @@ impl Attempt<'_> {
             self.keep_time(now);
             // Its output may take as long as its reader likes.
             if self.ending.is_none()
-                && self.launcher.deadline.is_some()
-                && self.roll().ranks.iter().all(|it| it.state.is_final())
+                && self.coordinator.deadline.is_some()
+                && self.deployment().ranks.iter().all(|it| it.state.is_final())
             {
-                self.launcher.deadline = None;
+                self.coordinator.deadline = None;
             }
             if self.abandon_at.is_some_and(|at| now >= at) {
-                (0..self.launcher.shepherds.len()).for_each(|node| _ = self.write_off(node));
+                (0..self.coordinator.agents.len()).for_each(|node| _ = self.write_off(node));
                 break;
             }
         }
-        self.launcher.advance(JobState::Stopping);
+        self.coordinator.advance(JobState::Stopping);
         Ok(self.ending)
     }
 
     fn due_at(&self) -> Option<Instant> {
-        let init_timeout = self.launcher.spec.init_timeout;
-        let patience =
+        let init_timeout = self.coordinator.spec.init_timeout;
+        let timeout =
             if self.has_told_of_init { init_timeout } else { init_timeout.min(SLOW_INIT) };
         let times = [
-            self.init_began.map(|began| began + patience),
+            self.init_began.map(|began| began + timeout),
             self.unfrozen.map(|(_, until)| until),
             self.abandon_at,
             self.exchange.due_at(),
@@ -130,44 +130,44 @@ impl Attempt<'_> {
     }
 
     fn hear(&mut self, node: usize) {
-        while let Some(heard) = self.launcher.shepherds[node].next() {
+        while let Some(heard) = self.coordinator.agents[node].next() {
             match heard {
                 Ok((report, bytes)) => self.take_report(node, report, bytes),
                 Err(loss) => self.lose(node, &loss),
             }
         }
         let is_quiet =
-            self.launcher.shepherds[node].channel.as_ref().is_some_and(|it| it.is_quiet());
-        let state = &mut self.roll().nodes[node];
+            self.coordinator.agents[node].channel.as_ref().is_some_and(|it| it.is_quiet());
+        let state = &mut self.deployment().nodes[node];
         if *state != NodeState::Reserved {
             state.advance(if is_quiet { NodeState::Silent } else { NodeState::Running });
         }
     }
 
     fn take_report(&mut self, node: usize, report: Report, bytes: Vec<u8>) {
-        let member = self.launcher.shepherds[node].member;
+        let member = self.coordinator.agents[node].member;
         match report {
             Report::Started { pids } => self.started(node, pids),
             Report::Output { rank, stream } => {
                 if stream == Stream::Err {
-                    self.roll().last_words[rank as usize].add(&bytes);
+                    self.deployment().error_tail[rank as usize].add(&bytes);
                 }
-                self.launcher.console.output(node, Rank(rank), stream, bytes);
+                self.coordinator.console.output(node, Rank(rank), stream, bytes);
             }
             Report::InputTaken { wants_more } => self.input.taken(member, wants_more),
             Report::Connected(rank) => {
-                self.roll().ranks[rank as usize].state.advance(RankState::Connected);
-                self.roll().has_connected[rank as usize] = true;
+                self.deployment().ranks[rank as usize].state.advance(RankState::Connected);
+                self.deployment().has_connected[rank as usize] = true;
                 self.init_began.get_or_insert_with(Instant::now);
             }
             Report::Finalized(rank) => {
-                _ = self.roll().ranks[rank as usize].state.advance(RankState::Finalized)
+                _ = self.deployment().ranks[rank as usize].state.advance(RankState::Finalized)
             }
-            Report::Ended { rank, exit, by_launcher } => {
-                self.ended(node, rank as usize, exit, by_launcher)
+            Report::Ended { rank, exit, by_coordinator } => {
+                self.ended(node, rank as usize, exit, by_coordinator)
             }
             Report::Fence { token, ranks, timeout } => {
-                let job = &self.launcher.roll.as_ref().expect("it is gathered").namespace;
+                let job = &self.coordinator.deployment.as_ref().expect("it is gathered").namespace;
                 if let Some((askers, data)) =
                     self.exchange.arrive(job, Asker { node, token }, (ranks, timeout), &bytes)
                 {
@@ -176,11 +176,12 @@ impl Attempt<'_> {
             }
             Report::Fetch { token, rank, timeout } => {
                 let asker = Asker { node, token };
-                let Some(owner) = self.roll().namespace.node_of(Rank(rank)).map(|it| it.id) else {
+                let Some(owner) = self.deployment().namespace.node_of(Rank(rank)).map(|it| it.id)
+                else {
                     return self.answer(asker, ERR_NOT_FOUND, &[]);
                 };
                 self.exchange.fetch(asker, Rank(rank), timeout);
-                self.launcher.shepherds[owner.index()].send(&Order::Fetch { asker, rank }, &[]);
+                self.coordinator.agents[owner.index()].send(&Order::Fetch { asker, rank }, &[]);
             }
             Report::Fetched { asker, status } if self.exchange.fetched(asker) => {
                 self.answer(asker, status, &bytes)
@@ -195,39 +196,39 @@ impl Attempt<'_> {
     }
 
     fn answer(&mut self, Asker { node, token }: Asker, status: i32, data: &[u8]) {
-        self.launcher.shepherds[node].send(&Order::Answer { token, status }, data);
+        self.coordinator.agents[node].send(&Order::Answer { token, status }, data);
     }
 
     fn started(&mut self, node: usize, pids: Vec<i32>) {
         for pid in pids {
             let Some(rank) = self.unstarted[node].pop() else { break };
-            self.roll().pids[rank.index()] = Some(pid);
-            self.roll().ranks[rank.index()].state.advance(RankState::Running);
+            self.deployment().pids[rank.index()] = Some(pid);
+            self.deployment().ranks[rank.index()].state.advance(RankState::Running);
         }
-        self.roll().nodes[node].advance(NodeState::Running);
+        self.deployment().nodes[node].advance(NodeState::Running);
         self.note_if_running();
     }
 
     fn note_if_running(&mut self) {
         if self.unstarted.iter().all(Vec::is_empty) {
-            self.launcher.advance(JobState::Running);
+            self.coordinator.advance(JobState::Running);
         }
     }
 
-    fn ended(&mut self, node: usize, rank: usize, exit: Exit, by_launcher: bool) {
-        let standing = &mut self.roll().ranks[rank];
+    fn ended(&mut self, node: usize, rank: usize, exit: Exit, by_coordinator: bool) {
+        let standing = &mut self.deployment().ranks[rank];
         let was_final = standing.state.is_final();
-        standing.end(exit, by_launcher);
+        standing.end(exit, by_coordinator);
         if !was_final && standing.state == RankState::Failed {
-            self.fail(Ending::of_rank(rank, &self.launcher.shepherds[node].label, exit));
+            self.fail(Ending::of_rank(rank, &self.coordinator.agents[node].label, exit));
         }
     }
 
     fn close(&mut self, node: usize, state: NodeState, ranks_state: RankState) {
-        let (member, roll) = (self.launcher.shepherds[node].member, self.roll());
-        roll.nodes[node].advance(state);
-        for process in roll.namespace.on(NodeId(node.to_le_bytes()[0])) {
-            roll.ranks[process.name.rank.index()].state.advance(ranks_state);
+        let (member, deployment) = (self.coordinator.agents[node].member, self.deployment());
+        deployment.nodes[node].advance(state);
+        for process in deployment.namespace.on(NodeId(node.to_le_bytes()[0])) {
+            deployment.ranks[process.name.rank.index()].state.advance(ranks_state);
         }
         self.input.taken(member, false);
         self.unfrozen.iter_mut().for_each(|(members, _)| _ = members.take(member));
@@ -236,7 +237,7 @@ impl Attempt<'_> {
 
     /// Says whether the node had work left.
     fn write_off(&mut self, node: usize) -> bool {
-        let had_work = !self.roll().nodes[node].is_final();
+        let had_work = !self.deployment().nodes[node].is_final();
         self.close(node, NodeState::Lost, RankState::Lost);
         had_work
     }
@@ -246,8 +247,9 @@ impl Attempt<'_> {
         if !self.write_off(node) {
             return;
         }
-        let label = self.launcher.shepherds[node].label.clone();
-        let ranks = self.roll().namespace.on(NodeId(node.to_le_bytes()[0])).map(|it| it.name.rank);
+        let label = self.coordinator.agents[node].label.clone();
+        let ranks =
+            self.deployment().namespace.on(NodeId(node.to_le_bytes()[0])).map(|it| it.name.rank);
         let lost = format!("lost {label} with {}: {loss}", list_ranks(ranks));
         self.fail(match loss {
             Loss::Failed(cause) if was_starting => {
@@ -259,18 +261,21 @@ impl Attempt<'_> {
     }
 
     fn fail(&mut self, failure: Ending) {
-        let is_stopping = self.launcher.state == JobState::Stopping;
-        let goes_on = self.launcher.spec.attributes.has(Attribute::KeepGoing)
+        let is_stopping = self.coordinator.state == JobState::Stopping;
+        let goes_on = self.coordinator.spec.attributes.has(Attribute::KeepGoing)
             && failure.may_pass()
             && failure.kind != Kind::Aborted;
         if goes_on && !is_stopping {
-            self.launcher.console.note(&format!("mesh: {}; the others go on", failure.cause));
+            self.coordinator.console.note(&format!("mesh: {}; the others go on", failure.cause));
         } else if !is_stopping {
-            self.launcher.advance(JobState::Stopping);
-            self.launcher.tell_all(&Order::Freeze);
-            let roll = self.roll();
-            let busy =
-                roll.namespace.nodes().iter().filter(|it| !roll.nodes[it.id.index()].is_final());
+            self.coordinator.advance(JobState::Stopping);
+            self.coordinator.tell_all(&Order::Freeze);
+            let deployment = self.deployment();
+            let busy = deployment
+                .namespace
+                .nodes()
+                .iter()
+                .filter(|it| !deployment.nodes[it.id.index()].is_final());
             self.unfrozen = Some((busy.map(|it| it.member).collect(), Instant::now() + FREEZE));
         }
         // What follows a stop that was asked for is no cause of it.
@@ -281,15 +286,15 @@ impl Attempt<'_> {
     }
 
     fn interrupt(&mut self, ending: Ending, signal: Signal) {
-        let is_first = self.launcher.state != JobState::Stopping;
+        let is_first = self.coordinator.state != JobState::Stopping;
         let is_gentle = is_first && signal != Signal::SIGKILL;
-        let within = if is_gentle { self.launcher.spec.kill_after } else { Duration::ZERO };
-        self.launcher.tell_all(&if is_gentle {
+        let within = if is_gentle { self.coordinator.spec.kill_after } else { Duration::ZERO };
+        self.coordinator.tell_all(&if is_gentle {
             Order::Stop { signal: signal as i32, within }
         } else {
             KILL
         });
-        self.launcher.advance(JobState::Stopping);
+        self.coordinator.advance(JobState::Stopping);
         self.abandon_at = Some(Instant::now() + within + LAST_WAIT);
         if is_first {
             self.ending = Some(ending);
@@ -298,36 +303,39 @@ impl Attempt<'_> {
 
     fn pass_input(&mut self) {
         // What an earlier attempt read is gone, and the rest alone would mislead.
-        let next = if self.launcher.summary.restarts > 0 {
+        let next = if self.coordinator.summary.restarts > 0 {
             Some((std::mem::take(&mut self.input.readers), vec![]))
         } else {
             self.input.read().map(|(readers, piece)| {
                 let note = |error| {
-                    self.launcher.console.note(&format!("mesh: standard input ends early: {error}"))
+                    self.coordinator
+                        .console
+                        .note(&format!("mesh: standard input ends early: {error}"))
                 };
                 (readers, piece.map_err(note).unwrap_or_default())
             })
         };
         if let Some((readers, piece)) = next {
-            let shepherds =
-                self.launcher.shepherds.iter_mut().filter(|it| readers.contains(it.member));
-            shepherds.for_each(|shepherd| shepherd.send(&Order::Input, &piece));
+            let agents =
+                self.coordinator.agents.iter_mut().filter(|it| readers.contains(it.member));
+            agents.for_each(|agent| agent.send(&Order::Input, &piece));
         }
     }
 
     fn keep_time(&mut self, now: Instant) {
         if self.unfrozen.take_if(|(members, until)| members.is_empty() || now >= *until).is_some() {
-            self.launcher.tell_all(&KILL);
+            self.coordinator.tell_all(&KILL);
         }
-        let roll = self.launcher.roll.as_ref().expect("it is gathered");
-        for Expired { askers, mut absent } in self.exchange.expire(&roll.namespace, now) {
+        let deployment = self.coordinator.deployment.as_ref().expect("it is gathered");
+        for Expired { askers, mut absent } in self.exchange.expire(&deployment.namespace, now) {
             // A node speaks only for all its ranks, but one that never connected is surely absent.
-            let roll = self.roll();
-            if absent.iter().any(|rank| !roll.has_connected[rank.index()]) {
-                absent.retain(|rank| !roll.has_connected[rank.index()]);
+            let deployment = self.deployment();
+            if absent.iter().any(|rank| !deployment.has_connected[rank.index()]) {
+                absent.retain(|rank| !deployment.has_connected[rank.index()]);
             }
-            let line = format!("mesh: a PMIx call timed out waiting for {}", roll.locate(&absent));
-            self.launcher.console.note(&line);
+            let line =
+                format!("mesh: a PMIx call timed out waiting for {}", deployment.locate(&absent));
+            self.coordinator.console.note(&line);
             askers.into_iter().for_each(|asker| self.answer(asker, ERR_TIMEOUT, &[]));
         }
         if let Some(began) = self.init_began {
@@ -336,17 +344,17 @@ impl Attempt<'_> {
     }
 
     fn watch_init(&mut self, waited: Duration) {
-        let (timeout, roll) = (self.launcher.spec.init_timeout, self.roll());
-        let late: Vec<_> = roll.unconnected().collect();
-        let gone = late.iter().find(|rank| roll.ranks[rank.index()].state.is_final());
+        let (timeout, deployment) = (self.coordinator.spec.init_timeout, self.deployment());
+        let late: Vec<_> = deployment.unconnected().collect();
+        let gone = late.iter().find(|rank| deployment.ranks[rank.index()].state.is_final());
         let failure = if let Some(&rank) = gone {
             let cause = format!(
                 "{} ended without calling MPI_Init, where the others wait",
-                roll.locate(&[rank])
+                deployment.locate(&[rank])
             );
             Some(Ending { rank: Some(rank.index()), ..Ending::new(Kind::Aborted, 1, cause) })
         } else if waited >= timeout && !late.is_empty() {
-            let (who, timeout) = (roll.locate(&late), humantime::format_duration(timeout));
+            let (who, timeout) = (deployment.locate(&late), humantime::format_duration(timeout));
             let cause = format!(
                 "{who} never called MPI_Init in {timeout}; see why, or raise --init-timeout"
             );
@@ -356,8 +364,8 @@ impl Attempt<'_> {
         };
         if waited >= SLOW_INIT && !self.has_told_of_init {
             self.has_told_of_init = true;
-            let stragglers = self.roll().stragglers();
-            stragglers.iter().for_each(|it| self.launcher.console.note(&format!("mesh: {it}")));
+            let stragglers = self.deployment().stragglers();
+            stragglers.iter().for_each(|it| self.coordinator.console.note(&format!("mesh: {it}")));
         }
         if late.is_empty() || failure.is_some() {
             self.init_began = None;

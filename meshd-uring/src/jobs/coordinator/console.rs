@@ -1,4 +1,4 @@
-//! The launcher's standard output and error. A thread writes them, so a slow reader delays only
+//! The coordinator's standard output and error. A thread writes them, so a slow reader delays only
 //! the ranks' output, and never their fences or their end.
 
 use std::io::{self, Write};
@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::News;
-use crate::exec::{Pen, Stream};
+use crate::exec::{LineWriter, Stream};
 use crate::jobs::protocol::output_cost;
 use crate::supervise::inbox::Post;
 
@@ -34,7 +34,7 @@ impl Console {
     pub(super) fn new(tags: bool, post: Post<News>) -> Self {
         let (pieces, queue) = mpsc::channel::<Piece>();
         let writer = Box::new(move || {
-            let mut pens = [Pen::default(), Pen::default()];
+            let mut writers = [LineWriter::default(), LineWriter::default()];
             for Piece { author, stream, bytes } in queue {
                 let to = if stream == Stream::Out {
                     rustix::stdio::stdout()
@@ -42,7 +42,7 @@ impl Console {
                     rustix::stdio::stderr()
                 };
                 let rank = author.map(|(_, rank)| rank.0.into());
-                let outcome = pens[stream as usize].write(rank, tags, &bytes, Patient(to));
+                let outcome = writers[stream as usize].write(rank, tags, &bytes, Patient(to));
                 let credit = author.map(|(node, _)| (node, output_cost(&bytes)));
                 post.send(News::Written { credit, outcome });
             }

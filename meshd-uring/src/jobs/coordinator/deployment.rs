@@ -10,13 +10,13 @@ use mesh_core::limits::MAX_RANKS;
 use meshd_client::control::Grant;
 
 use super::Spec;
-use super::agent_handle::Shepherd;
-use crate::exec::{AttributeList, LastWords};
+use super::agent_handle::AgentHandle;
+use crate::exec::{AttributeList, ErrorTail};
 use crate::jobs::protocol::{Launch, Node};
 use crate::jobs::record::{AppRecord, AttributeRecord, NodeRecord, RankRecord, Record, Summary};
 use crate::jobs::{Namespace, list_ranks};
 
-pub(super) struct Roll {
+pub(super) struct Deployment {
     pub launch: Launch,
     pub namespace: Namespace,
     /// These two by node.
@@ -25,41 +25,43 @@ pub(super) struct Roll {
     /// These three by rank.
     pub ranks: Vec<Standing>,
     pub pids: Vec<Option<i32>>,
-    pub last_words: Vec<LastWords>,
+    pub error_tail: Vec<ErrorTail>,
     /// Whether each has begun PMI or PMIx.
     pub has_connected: Vec<bool>,
 }
 
-impl Roll {
+impl Deployment {
     pub(super) fn new(
         spec: &Spec,
         attempt: u32,
         universe_size: u32,
-        shepherds: &[Shepherd],
+        agents: &[AgentHandle],
         shares: &[u32],
     ) -> Result<Self> {
         let size = shares.iter().map(|&share| share as usize).sum::<usize>();
         ensure!(size <= MAX_RANKS, mesh_core::job::Unsound::Ranks);
-        let map: Vec<_> = spec.wish.map_by.deal(shares).collect();
-        let node = |it: &Shepherd| Node {
+        let map: Vec<_> = spec.requirements.map_by.deal(shares).collect();
+        let node = |it: &AgentHandle| Node {
             member: it.member.index(),
             host: it.status.short_address(),
             hostname: it.status.host.clone(),
         };
-        let first = shepherds[0].seat.as_ref();
+        let first = agents[0].reservation.as_ref();
         let launch = Launch {
             job: spec.id.0,
             attempt,
             universe_size,
-            nodes: shepherds.iter().map(node).collect(),
+            nodes: agents.iter().map(node).collect(),
             app_sizes: spec
-                .wish
+                .requirements
                 .sizes
                 .clone()
                 .filter(|sizes| sizes.len() > 1)
                 .unwrap_or(vec![size.try_into()?]),
             packed_map: Packed(map.iter().copied()).to_string(),
-            master: first.map_or((Ipv4Addr::LOCALHOST.into(), 0), |seat| (seat.address, seat.port)),
+            master: first.map_or((Ipv4Addr::LOCALHOST.into(), 0), |reservation| {
+                (reservation.address, reservation.port)
+            }),
             setup: None,
             root: None,
         };
@@ -68,18 +70,19 @@ impl Roll {
             !reader.is_one() || reader.index() < size || attempt > 0,
             "--stdin names rank {reader}, and the job has {size}"
         );
-        let grant =
-            |it: &Shepherd| it.seat.as_ref().map(|seat| seat.grant.clone()).unwrap_or_default();
-        let grants: Vec<_> = shepherds.iter().map(grant).collect();
+        let grant = |it: &AgentHandle| {
+            it.reservation.as_ref().map(|reservation| reservation.grant.clone()).unwrap_or_default()
+        };
+        let grants: Vec<_> = agents.iter().map(grant).collect();
         let ranks = namespace.processes().map(|it| {
             let node_rank = grants[it.node.index()].node_ranks.get(it.local_rank as usize).copied();
             Standing { node_rank: node_rank.unwrap_or(it.local_rank), ..Standing::default() }
         });
         Ok(Self {
-            nodes: vec![NodeState::default(); shepherds.len()],
+            nodes: vec![NodeState::default(); agents.len()],
             ranks: ranks.collect(),
             pids: vec![None; size],
-            last_words: vec![LastWords::default(); size],
+            error_tail: vec![ErrorTail::default(); size],
             has_connected: vec![false; size],
             launch,
             namespace,
@@ -113,22 +116,26 @@ impl Roll {
     }
 
     pub(super) fn record(
-        roll: Option<&Self>,
+        deployment: Option<&Self>,
         summary: Summary,
         attributes: &AttributeList,
     ) -> Record {
         let mut shown: Vec<_> = attributes.entries().filter_map(AttributeRecord::of).collect();
-        let Some(roll) = roll else {
+        let Some(deployment) = deployment else {
             return Record { summary, attributes: shown, ..Record::default() };
         };
-        let job = &roll.namespace;
+        let job = &deployment.namespace;
         let nodes = job.nodes().iter().map(|node| NodeRecord {
             id: node.id.0,
             member: node.member.index(),
             host: node.host.clone(),
-            state: roll.nodes[node.id.index()].name().into(),
+            state: deployment.nodes[node.id.index()].name().into(),
             tasks: node.tasks,
-            gpus: roll.grants[node.id.index()].gpus.iter().map(|gpu| gpu.id.clone()).collect(),
+            gpus: deployment.grants[node.id.index()]
+                .gpus
+                .iter()
+                .map(|gpu| gpu.id.clone())
+                .collect(),
         });
         let apps = job.apps().iter().map(|app| AppRecord {
             index: app.index,
@@ -139,7 +146,7 @@ impl Roll {
         });
         let ranks = job.processes().map(|it| {
             let (rank, node) = (it.name.rank, &job.nodes()[it.node.index()]);
-            let standing = roll.ranks[rank.index()];
+            let standing = deployment.ranks[rank.index()];
             RankRecord {
                 name: it.name.to_string(),
                 rank: rank.0,
@@ -150,12 +157,12 @@ impl Roll {
                 node_rank: standing.node_rank,
                 app: it.app.index,
                 state: standing.state.name().into(),
-                pid: roll.pids[rank.index()],
+                pid: deployment.pids[rank.index()],
                 exit_code: standing.exit.map(|exit| exit.code()),
             }
         });
         shown.extend(job.processes().filter_map(|it| {
-            let core = *roll.grants[it.node.index()].cores.get(it.local_rank as usize)?;
+            let core = *deployment.grants[it.node.index()].cores.get(it.local_rank as usize)?;
             AttributeRecord::of(Entry {
                 owner: Owner::Rank(it.name.rank),
                 scope: Scope::Local,
@@ -168,7 +175,7 @@ impl Roll {
             universe_size: job.universe_size(),
             node_count: job.nodes().len(),
             tasks_per_node: job.nodes().iter().map(|node| node.tasks).collect(),
-            packed_map: roll.launch.packed_map.clone(),
+            packed_map: deployment.launch.packed_map.clone(),
             nodes: nodes.collect(),
             apps: apps.collect(),
             ranks: ranks.collect(),

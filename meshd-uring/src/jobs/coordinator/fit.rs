@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use meshd_client::control::{Demand, Holder, LeastGpu};
 
-use super::Wish;
+use super::Requirements;
 use crate::jobs::protocol::Offer;
 
 pub(super) struct Candidate<'a> {
@@ -28,7 +28,7 @@ impl Candidate<'_> {
     }
 }
 
-impl Wish {
+impl Requirements {
     fn least_gpu(&self) -> LeastGpu {
         LeastGpu { memory: self.gpu_memory, cc: 0 }
     }
@@ -203,13 +203,13 @@ mod tests {
         Offer { stock, ..Offer::default() }
     }
 
-    fn ranks(count: u32) -> Wish {
-        Wish { sizes: Some(vec![count]), ..Wish::default() }
+    fn ranks(count: u32) -> Requirements {
+        Requirements { sizes: Some(vec![count]), ..Requirements::default() }
     }
 
-    fn fit(wish: &Wish, offers: &[Offer], may_shrink: bool) -> Fit {
+    fn fit(requirements: &Requirements, offers: &[Offer], may_shrink: bool) -> Fit {
         let candidate = |offer| Candidate { label: "a", offer, slots: None };
-        wish.fit(&offers.iter().map(candidate).collect::<Vec<_>>(), may_shrink)
+        requirements.fit(&offers.iter().map(candidate).collect::<Vec<_>>(), may_shrink)
     }
 
     fn why(fit: Fit) -> String {
@@ -223,25 +223,29 @@ mod tests {
     fn ranks_take_free_slots_or_wait_for_them() {
         let offers = [offer(4, 3, &[]), offer(4, 0, &[])];
         assert_eq!(fit(&ranks(3), &offers, false), Fit::Now(vec![1, 2]));
-        let by_node = Wish { map_by: MapBy::Node, ..ranks(4) };
+        let by_node = Requirements { map_by: MapBy::Node, ..ranks(4) };
         assert_eq!(fit(&by_node, &offers, false), Fit::Now(vec![1, 3]));
         assert!(
             why(fit(&ranks(6), &offers, false)).contains("slots: there is room for 5 of its 6")
         );
-        assert!(why(fit(&Wish::default(), &offers, false)).contains("5 of its 8"));
+        assert!(why(fit(&Requirements::default(), &offers, false)).contains("5 of its 8"));
         assert!(why(fit(&ranks(9), &offers, false)).contains("--oversubscribe"));
-        let crowd = Wish { oversubscribes: true, ..ranks(9) };
+        let crowd = Requirements { oversubscribes: true, ..ranks(9) };
         assert_eq!(fit(&crowd, &offers, false), Fit::Now(vec![3, 6]));
     }
 
     #[test]
     fn per_node_is_all_or_nothing_on_each() {
-        let (wish, offers) =
-            (Wish { per_node: Some(2), ..ranks(4) }, [3, 0, 0].map(|it| offer(4, it, &[])));
-        assert_eq!(fit(&wish, &offers, false), Fit::Now(vec![0, 2, 2]));
+        let (requirements, offers) =
+            (Requirements { per_node: Some(2), ..ranks(4) }, [3, 0, 0].map(|it| offer(4, it, &[])));
+        assert_eq!(fit(&requirements, &offers, false), Fit::Now(vec![0, 2, 2]));
         assert!(
-            why(fit(&Wish { per_node: Some(5), ..Wish::default() }, &offers, false))
-                .contains("room for 4")
+            why(fit(
+                &Requirements { per_node: Some(5), ..Requirements::default() },
+                &offers,
+                false
+            ))
+            .contains("room for 4")
         );
     }
 
@@ -253,13 +257,20 @@ mod tests {
             offer(2, 0, &[(24, free); 2]),
             offer(2, 1, &[(80, free), (80, held)]),
         ];
-        let wish = |count, gpus, gpu_memory| Wish { gpus, gpu_memory, ..ranks(count) };
-        assert_eq!(fit(&wish(3, Some(1), 0), &offers, false), Fit::Now(vec![0, 2, 1]));
-        assert_eq!(fit(&wish(1, Some(1), 40), &offers, false), Fit::Now(vec![0, 0, 1]));
-        assert!(why(fit(&wish(2, Some(2), 0), &offers, false)).contains("waiting for GPUs"));
-        assert!(why(fit(&wish(1, Some(1), 90), &offers, false)).contains("no GPU"));
-        let gpus = |wish: Wish, processes| wish.demand(&offers[1], processes).gpus;
-        assert_eq!([gpus(ranks(1), 1), gpus(ranks(5), 5), gpus(wish(2, Some(0), 0), 2)], [1, 2, 0]);
+        let requirements =
+            |count, gpus, gpu_memory| Requirements { gpus, gpu_memory, ..ranks(count) };
+        assert_eq!(fit(&requirements(3, Some(1), 0), &offers, false), Fit::Now(vec![0, 2, 1]));
+        assert_eq!(fit(&requirements(1, Some(1), 40), &offers, false), Fit::Now(vec![0, 0, 1]));
+        assert!(
+            why(fit(&requirements(2, Some(2), 0), &offers, false)).contains("waiting for GPUs")
+        );
+        assert!(why(fit(&requirements(1, Some(1), 90), &offers, false)).contains("no GPU"));
+        let gpus =
+            |requirements: Requirements, processes| requirements.demand(&offers[1], processes).gpus;
+        assert_eq!(
+            [gpus(ranks(1), 1), gpus(ranks(5), 5), gpus(requirements(2, Some(0), 0), 2)],
+            [1, 2, 0]
+        );
     }
 
     #[test]
@@ -268,11 +279,11 @@ mod tests {
         assert_eq!(fit(&ranks(3), &offers, true), Fit::Now(vec![2, 1]));
         assert_eq!(fit(&ranks(6), &offers, true), Fit::Now(vec![2, 2]));
         assert!(
-            why(fit(&Wish { min_nodes: Some(3), ..ranks(6) }, &offers, true))
+            why(fit(&Requirements { min_nodes: Some(3), ..ranks(6) }, &offers, true))
                 .contains("--min-nodes")
         );
         assert!(
-            why(fit(&Wish { sizes: Some(vec![3, 3]), ..ranks(0) }, &offers, true))
+            why(fit(&Requirements { sizes: Some(vec![3, 3]), ..ranks(0) }, &offers, true))
                 .contains("6 ranks")
         );
     }

@@ -8,21 +8,21 @@ use mesh_core::job::JobState;
 use meshd_base::hosts::Host;
 use meshd_client::control::{Holder, MemberStatus, Status};
 
-use super::agent_handle::{Loss, Shepherd};
-use super::deployment::Roll;
+use super::agent_handle::{AgentHandle, Loss};
+use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::fit::{Candidate, Fit};
-use super::{Launcher, News};
+use super::{Coordinator, News};
 use crate::files::sync::Listing;
 use crate::jobs::protocol::{Order, Report};
 
 /// Between two looks at the members. A job that has just ended is gone by the first.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
-/// After a long wait a pause is a tenth of that, up to this, and the job keeps no shepherds in it.
+/// After a long wait a pause is a tenth of that, up to this, and the job keeps no agents in it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-impl Launcher {
-    /// Leaves a shepherd with a seat for each node, and the roll.
+impl Coordinator {
+    /// Leaves an agent with a reservation for each node, and the deployment.
     pub(super) fn gather(&mut self) -> Result<(), Ending> {
         let (began, mut pause, mut hopeless_since) = (Instant::now(), PAUSES.start, None);
         let is_first = self.summary.restarts == 0;
@@ -31,20 +31,20 @@ impl Launcher {
         self.summary.member = status.as_ref().map_or(self.summary.member, |status| status.id);
         loop {
             let fit = match status {
-                Ok(status) => self.canvass(&status)?,
+                Ok(status) => self.collect_offers(&status)?,
                 Err(error) if is_first || self.daemons.were_stopped() => return Err(error.into()),
                 Err(error) => Fit::Never(format!("{error:#}")),
             };
             let claims = matches!(fit, Fit::Later { after: Holder::Task, .. });
             let why = match fit {
                 Fit::Now(shares) | Fit::Later { shares, .. } if self.folder.is_none() => {
-                    return self.enrol(&shares);
+                    return self.deploy(&shares);
                 }
-                Fit::Now(shares) if self.reserve(&shares)? => return self.enrol(&shares),
+                Fit::Now(shares) if self.reserve(&shares)? => return self.deploy(&shares),
                 Fit::Now(_) => "waiting for slots that another job has just taken".into(),
                 Fit::Later { shares, why, .. } => {
-                    for (shepherd, share) in self.shepherds.iter_mut().zip(shares) {
-                        shepherd.send(&Order::Claim(claims && share > 0), &[]);
+                    for (agent, share) in self.agents.iter_mut().zip(shares) {
+                        agent.send(&Order::Claim(claims && share > 0), &[]);
                     }
                     hopeless_since = None;
                     why
@@ -65,7 +65,7 @@ impl Launcher {
             }
             if !claims && began.elapsed() / 10 > PAUSES.end {
                 pause = LONGEST_PAUSE.min(began.elapsed() / 10);
-                self.shepherds.clear();
+                self.agents.clear();
             }
             // At random, or two jobs that collide would do so again.
             let jitter = f64::from(meshd_base::random::bytes::<1>()[0]) / 512.0;
@@ -80,7 +80,7 @@ impl Launcher {
 
     /// The members that the job may use, in its order.
     fn chosen<'a>(&self, status: &'a Status) -> Result<Vec<(&'a MemberStatus, Option<Host>)>> {
-        let Some(hosts) = &self.spec.wish.hosts else {
+        let Some(hosts) = &self.spec.requirements.hosts else {
             return Ok(status.members.iter().map(|member| (member, None)).collect());
         };
         let mut chosen: Vec<(&MemberStatus, _)> = Vec::new();
@@ -95,20 +95,20 @@ impl Launcher {
     }
 
     /// Has every member that is up say what it has.
-    fn canvass(&mut self, status: &Status) -> Result<Fit, Ending> {
-        let (present, mut before) = (status.present(), std::mem::take(&mut self.shepherds));
+    fn collect_offers(&mut self, status: &Status) -> Result<Fit, Ending> {
+        let (present, mut before) = (status.present(), std::mem::take(&mut self.agents));
         let (mut problems, may_shrink) = (Vec::new(), self.summary.restarts > 0);
-        let needs_all = !may_shrink && self.spec.wish.min_nodes.is_none();
+        let needs_all = !may_shrink && self.spec.requirements.min_nodes.is_none();
         for (member, listed) in self.chosen(status)? {
             let kept = before
                 .extract_if(.., |it| it.member == member.member() && it.channel.is_some())
                 .next();
             if present.contains(member.member()) {
                 match kept.map_or_else(
-                    || Shepherd::start(&self.daemons, member, listed, self.spec.grace()),
+                    || AgentHandle::start(&self.daemons, member, listed, self.spec.grace()),
                     Ok,
                 ) {
-                    Ok(shepherd) => self.shepherds.push(shepherd),
+                    Ok(agent) => self.agents.push(agent),
                     Err(error) => problems.push(format!("{}: {error:#}", member.label())),
                 }
             } else if listed.is_some() && needs_all && !status.is_present(member) {
@@ -119,22 +119,22 @@ impl Launcher {
             }
         }
         self.tell_all(&Order::Offer);
-        // While the shepherds start.
+        // While the agents start.
         if !std::mem::replace(&mut self.is_registered, true) {
             self.flush();
             self.folder.iter().for_each(|(folder, _)| folder.prune());
             self.save()?;
         }
-        problems.extend(self.await_answers(self.shepherds.iter().map(|it| it.member).collect())?);
-        self.shepherds.retain(|shepherd| shepherd.channel.is_some());
-        if let Some(problem) = problems.pop().filter(|_| needs_all || self.shepherds.is_empty()) {
+        problems.extend(self.await_answers(self.agents.iter().map(|it| it.member).collect())?);
+        self.agents.retain(|agent| agent.channel.is_some());
+        if let Some(problem) = problems.pop().filter(|_| needs_all || self.agents.is_empty()) {
             return Ok(Fit::Never(problem));
         }
-        Ok(self.spec.wish.fit(&self.candidates(), may_shrink))
+        Ok(self.spec.requirements.fit(&self.candidates(), may_shrink))
     }
 
     fn candidates(&self) -> Vec<Candidate<'_>> {
-        let candidates = self.shepherds.iter().map(|it| Candidate {
+        let candidates = self.agents.iter().map(|it| Candidate {
             label: &it.label,
             offer: &it.offer,
             slots: it.listed.as_ref().and_then(|it| it.slots),
@@ -152,14 +152,14 @@ impl Launcher {
             return Err(ending);
         }
         let mut heard = Vec::new();
-        for shepherd in &mut self.shepherds {
-            while let Some(report) = shepherd.next() {
+        for agent in &mut self.agents {
+            while let Some(report) = agent.next() {
                 let loss = report.map(|(report, _)| match report {
-                    Report::Offer(offer) => (shepherd.offer, shepherd.seat) = (*offer, None),
-                    Report::Reserved(seat) => shepherd.seat = seat,
+                    Report::Offer(offer) => (agent.offer, agent.reservation) = (*offer, None),
+                    Report::Reserved(reservation) => agent.reservation = reservation,
                     _ => {}
                 });
-                heard.push((shepherd.member, loss.err()));
+                heard.push((agent.member, loss.err()));
             }
         }
         Ok(heard)
@@ -175,14 +175,14 @@ impl Launcher {
                     loss @ (Loss::Failed(_) | Loss::Gone(crate::supervise::channel::Gone::Garbled)),
                 ) = loss
                 {
-                    let shepherd = self.shepherds.iter().find(|it| it.member == member);
-                    problems.extend(shepherd.map(|it| format!("{}: {loss}", it.label)));
+                    let agent = self.agents.iter().find(|it| it.member == member);
+                    problems.extend(agent.map(|it| format!("{}: {loss}", it.label)));
                 }
             }
             if Instant::now() >= look_at && !awaited.is_empty() {
                 let absent =
                     awaited - self.daemons.status().map_or(awaited, |status| status.present());
-                self.shepherds
+                self.agents
                     .iter_mut()
                     .filter(|it| absent.contains(it.member))
                     .for_each(|it| it.channel = None);
@@ -195,48 +195,48 @@ impl Launcher {
     /// Says whether every member with a share has set it aside.
     fn reserve(&mut self, shares: &[u32]) -> Result<bool, Ending> {
         let nodes =
-            || self.shepherds.iter().zip(shares).filter(|(_, share)| **share > 0).map(|(it, _)| it);
+            || self.agents.iter().zip(shares).filter(|(_, share)| **share > 0).map(|(it, _)| it);
         let members: MemberSet = nodes().map(|it| it.member).collect();
         let is_fast = nodes()
             .all(|it| MemberSet::from_bits(it.offer.fast_peers).with(it.member).covers(members));
-        let address = |it: &Shepherd| {
+        let address = |it: &AgentHandle| {
             it.status.fast.clone().filter(|_| is_fast).unwrap_or(it.status.address.clone())
         };
         let first_two: Vec<_> = nodes().take(2).map(|it| (it.member, address(it))).collect();
-        for (shepherd, &share) in
-            self.shepherds.iter_mut().zip(shares).filter(|(_, share)| **share > 0)
-        {
-            let peer = first_two
-                .iter()
-                .find(|(member, _)| *member != shepherd.member)
-                .map(|it| it.1.clone());
-            shepherd.send(
-                &Order::Reserve { demand: self.spec.wish.demand(&shepherd.offer, share), peer },
+        for (agent, &share) in self.agents.iter_mut().zip(shares).filter(|(_, share)| **share > 0) {
+            let peer =
+                first_two.iter().find(|(member, _)| *member != agent.member).map(|it| it.1.clone());
+            agent.send(
+                &Order::Reserve {
+                    demand: self.spec.requirements.demand(&agent.offer, share),
+                    peer,
+                },
                 &[],
             );
         }
         if let Some(problem) = self.await_answers(members)?.pop() {
             return Err(anyhow!(problem).into());
         }
-        let seated = self.shepherds.iter().filter(|it| it.channel.is_some() && it.seat.is_some());
-        let is_whole = seated.count() == members.len();
+        let reserved =
+            self.agents.iter().filter(|it| it.channel.is_some() && it.reservation.is_some());
+        let is_whole = reserved.count() == members.len();
         if !is_whole {
-            self.shepherds.clear();
+            self.agents.clear();
         }
         Ok(is_whole)
     }
 
-    fn enrol(&mut self, shares: &[u32]) -> Result<(), Ending> {
+    fn deploy(&mut self, shares: &[u32]) -> Result<(), Ending> {
         let universe_size =
             self.candidates().iter().fold(0, |sum, it| it.slots().saturating_add(sum));
         let mut share = shares.iter();
-        self.shepherds.retain(|_| share.next() > Some(&0));
+        self.agents.retain(|_| share.next() > Some(&0));
         let shares: Vec<_> = shares.iter().copied().filter(|&share| share > 0).collect();
-        self.roll = Some(Roll::new(
+        self.deployment = Some(Deployment::new(
             &self.spec,
             self.summary.restarts,
             universe_size,
-            &self.shepherds,
+            &self.agents,
             &shares,
         )?);
         self.summary.cause = None;
@@ -254,7 +254,7 @@ impl Launcher {
     fn sync(&mut self) -> Result<(), Ending> {
         let Some(root) = self.spec.sync.clone() else { return Ok(()) };
         self.copies.retain(|_, copy| copy.is_ok());
-        let members: Vec<_> = self.shepherds.iter().map(|it| it.member).collect();
+        let members: Vec<_> = self.agents.iter().map(|it| it.member).collect();
         let lacking: Vec<_> =
             members.iter().copied().filter(|it| !self.copies.contains_key(it)).collect();
         let (daemons, post) = (self.daemons.clone(), self.inbox.post());
@@ -275,7 +275,7 @@ impl Launcher {
             }
         }
         let failure = self
-            .shepherds
+            .agents
             .iter()
             .find_map(|it| Some((&it.label, self.copies[&it.member].as_ref().err()?)));
         failure.map_or(Ok(()), |(label, error)| fail(format!("--sync to {label}: {error:#}")))

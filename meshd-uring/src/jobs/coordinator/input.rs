@@ -1,4 +1,4 @@
-//! The launcher's standard input, read one piece ahead of the slowest rank that takes it.
+//! The coordinator's standard input, read one piece ahead of the slowest rank that takes it.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -23,7 +23,7 @@ impl Input {
         !self.readers.is_empty() && self.busy.is_empty()
     }
 
-    /// Reading a terminal from there would stop the launcher.
+    /// Reading a terminal from there would stop the coordinator.
     fn is_in_background() -> bool {
         rustix::termios::tcgetpgrp(stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
     }

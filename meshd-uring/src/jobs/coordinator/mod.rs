@@ -32,18 +32,18 @@ use super::protocol::Order;
 use super::record::{Record, SUSPENDED, Summary};
 use crate::supervise::channel::{self, readable};
 use crate::supervise::inbox::Inbox;
-use agent_handle::Shepherd;
+use agent_handle::AgentHandle;
 use console::Console;
-use deployment::Roll;
+use deployment::Deployment;
 use ending::{Ending, Kind, TIMED_OUT};
-pub(crate) use spec::{Spec, Wish};
+pub(crate) use spec::{Requirements, Spec};
 
 const ENDINGS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 const PASSED_ON: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
-/// How long an interrupted launcher waits for a silent member, or for a reader of its output.
+/// How long an interrupted coordinator waits for a silent member, or for a reader of its output.
 const LAST_WAIT: Duration = Duration::from_secs(1);
 
-/// From the launcher's other threads.
+/// From the coordinator's other threads.
 enum News {
     /// With the node to which it is due.
     Written {
@@ -56,10 +56,10 @@ enum News {
     },
 }
 
-pub(crate) struct Launcher {
+pub(crate) struct Coordinator {
     spec: Spec,
     daemons: Daemons,
-    /// With its door. A dry run has none.
+    /// With its socket. A dry run has none.
     folder: Option<(Folder, UnixListener)>,
     /// Its first record is written.
     is_registered: bool,
@@ -70,9 +70,9 @@ pub(crate) struct Launcher {
     console: Console,
     summary: Summary,
     state: JobState,
-    /// By node, once there is a `roll`.
-    shepherds: Vec<Shepherd>,
-    roll: Option<Roll>,
+    /// By node, once there is a `deployment`.
+    agents: Vec<AgentHandle>,
+    deployment: Option<Deployment>,
     /// Where `--sync` has put its directory.
     copies: BTreeMap<MemberId, Result<OsString>>,
     deadline: Option<Instant>,
@@ -81,7 +81,7 @@ pub(crate) struct Launcher {
     is_interrupted: bool,
 }
 
-impl Launcher {
+impl Coordinator {
     /// It takes this thread's signals, and there may be no other yet.
     pub(crate) fn new(
         spec: Spec,
@@ -101,13 +101,13 @@ impl Launcher {
             ..Summary::default()
         };
         Ok(Self {
-            folder: folder.map(|it| it.open_door().map(|door| (it, door))).transpose()?,
+            folder: folder.map(|it| it.listen().map(|socket| (it, socket))).transpose()?,
             signals: SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             console: Console::new(spec.attributes.has(Attribute::WholeLines), inbox.post()),
             deadline: spec.timeout().map(|timeout| Instant::now() + timeout),
             state: JobState::default(),
-            shepherds: Vec::new(),
-            roll: None,
+            agents: Vec::new(),
+            deployment: None,
             copies: BTreeMap::new(),
             interruption: None,
             is_interrupted: false,
@@ -133,7 +133,7 @@ impl Launcher {
                 Ok(()) => self.attempt()?,
                 Err(ending) => Some(ending),
             };
-            self.shepherds.clear();
+            self.agents.clear();
             let may_restart = self.summary.restarts < self.spec.restarts() && !self.is_interrupted;
             let Some(failure) = ending.as_ref().filter(|it| may_restart && it.may_pass()) else {
                 break ending;
@@ -167,9 +167,12 @@ impl Launcher {
 
     fn tell(&mut self, ending: &Ending, what: &str) {
         self.console.note(&format!("mesh: {what}: {}", ending.cause));
-        let last_words =
-            self.roll.as_ref().zip(ending.rank).map(|(roll, rank)| roll.last_words[rank].lines());
-        last_words.iter().flatten().for_each(|line| self.console.note(&format!("  | {line}")));
+        let error_tail = self
+            .deployment
+            .as_ref()
+            .zip(ending.rank)
+            .map(|(deployment, rank)| deployment.error_tail[rank].lines());
+        error_tail.iter().flatten().for_each(|line| self.console.note(&format!("  | {line}")));
     }
 
     fn advance(&mut self, next: JobState) {
@@ -181,7 +184,7 @@ impl Launcher {
 
     fn record(&self) -> Record {
         let summary = Summary { state: self.state.name().into(), ..self.summary.clone() };
-        Roll::record(self.roll.as_ref(), summary, &self.spec.attributes)
+        Deployment::record(self.deployment.as_ref(), summary, &self.spec.attributes)
     }
 
     fn save(&self) -> Result<()> {
@@ -189,31 +192,31 @@ impl Launcher {
     }
 
     fn tell_all(&mut self, order: &Order) {
-        self.shepherds.iter_mut().for_each(|shepherd| shepherd.send(order, &[]));
+        self.agents.iter_mut().for_each(|agent| agent.send(order, &[]));
     }
 
     fn flush(&mut self) {
-        self.shepherds
-            .iter_mut()
-            .flat_map(|it| &mut it.channel)
-            .for_each(|channel| channel.flush());
+        self.agents.iter_mut().flat_map(|it| &mut it.channel).for_each(|channel| channel.flush());
     }
 
-    /// Sends what is due, waits for anything to happen, and deals with what needs no shepherd's word.
+    /// Sends what is due, waits for anything to happen, and deals with what needs no agent's word.
     fn wait(&mut self, until: Option<Instant>, input: Option<BorrowedFd<'_>>) -> Result<()> {
         self.flush();
-        let channels = || self.shepherds.iter().flat_map(|it| &it.channel);
+        let channels = || self.agents.iter().flat_map(|it| &it.channel);
         let mut files: Vec<_> = channels().map(|channel| channel.interest()).collect();
         files.extend([readable(&self.signals), readable(&self.inbox)]);
         files.extend(
-            self.folder.iter().map(|(_, door)| readable(door)).chain(input.iter().map(readable)),
+            self.folder
+                .iter()
+                .map(|(_, socket)| readable(socket))
+                .chain(input.iter().map(readable)),
         );
         let until = channels().filter_map(|it| it.due_at()).chain(until).chain(self.deadline).min();
         channel::wait(&mut files, until)?;
 
         let mut ready =
             files.iter().map(|file| !file.revents().is_empty()).collect::<Vec<_>>().into_iter();
-        for channel in self.shepherds.iter_mut().flat_map(|it| &mut it.channel) {
+        for channel in self.agents.iter_mut().flat_map(|it| &mut it.channel) {
             if ready.next() == Some(true) {
                 channel.receive();
             }
@@ -230,7 +233,8 @@ impl Launcher {
         }
         if self.deadline.take_if(|at| Instant::now() >= *at).is_some() {
             let timeout = humantime::format_duration(self.spec.timeout().unwrap_or_default());
-            let waits = self.summary.cause.clone().or_else(|| self.roll.as_ref()?.stragglers());
+            let waits =
+                self.summary.cause.clone().or_else(|| self.deployment.as_ref()?.stragglers());
             let cause = format!(
                 "its --timeout of {timeout} ran out{}",
                 waits.map(|it| format!(", {it}")).unwrap_or_default()
@@ -271,7 +275,7 @@ impl Launcher {
         nix::sys::signal::raise(Signal::SIGSTOP)?;
         let _ = self.save();
         self.tell_all(&Order::Suspend(false));
-        self.shepherds
+        self.agents
             .iter_mut()
             .flat_map(|it| &mut it.channel)
             .for_each(|channel| channel.excuse(false));
@@ -283,7 +287,7 @@ impl Launcher {
             News::Written { credit, outcome } => {
                 self.console.unwritten -= 1;
                 let Some((node, cost)) = credit else { return };
-                self.shepherds.get_mut(node).into_iter().for_each(|it| it.credit(cost));
+                self.agents.get_mut(node).into_iter().for_each(|it| it.credit(cost));
                 if let Some(error) = outcome.err().filter(|_| !self.is_interrupted) {
                     // As in `mesh run ... | head`: the reader has what it wanted.
                     let cause = match error.kind() {
@@ -298,7 +302,7 @@ impl Launcher {
     }
 
     fn show_visitor(&self) {
-        if let Some(Ok((visitor, _))) = self.folder.as_ref().map(|(_, door)| door.accept()) {
+        if let Some(Ok((visitor, _))) = self.folder.as_ref().map(|(_, socket)| socket.accept()) {
             let record = self.record();
             let show = move || serde_json::to_writer(io::BufWriter::new(visitor), &record);
             let _ = std::thread::Builder::new().spawn(show);

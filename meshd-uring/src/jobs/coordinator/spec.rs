@@ -11,7 +11,7 @@ use crate::exec::AttributeList;
 pub(crate) struct Spec {
     pub id: JobId,
     pub attributes: AttributeList,
-    pub wish: Wish,
+    pub requirements: Requirements,
     pub sync: Option<PathBuf>,
     pub kill_after: Duration,
     pub init_timeout: Duration,
@@ -19,7 +19,7 @@ pub(crate) struct Spec {
 
 /// Where its ranks may go.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Wish {
+pub(crate) struct Requirements {
     /// Of each program. Without them, the one program has a rank for each slot.
     pub sizes: Option<Vec<u32>>,
     pub hosts: Option<Vec<Host>>,

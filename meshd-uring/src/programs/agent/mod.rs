@@ -1,4 +1,4 @@
-//! A program's keeper: what its threads share, and its life from the brief to the end.
+//! A program's agent: what its threads share, and its life from the brief to the end.
 
 mod ports;
 mod recruit;
@@ -21,19 +21,19 @@ use meshd_client::control::{Daemon, frame};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::backend::{Outcome, Placement};
-use super::runner::{Hire, Planned};
+use super::runner::{Planned, RunnerBrief};
 use super::{Brief, Failure, Lasting, Recipe, Report, Shape, Start, service_name, write_values};
-use crate::helper::{Errand, patiently};
+use crate::helper::{Helper, retry_briefly};
 use crate::process;
 use ports::HeldPort;
 use runner_handle::RunnerHandle;
 use visits::Phase;
-use watch::{Fate, Meter};
+use watch::{Meter, RunEnd};
 
 /// How often a member that joins a lasting program asks again for SMs that are taken.
 const LEASE_RETRY: Duration = Duration::from_millis(500);
 
-struct Keeper {
+struct Agent {
     pub daemon: Daemon,
     pub me: MemberId,
     pub brief: Brief,
@@ -68,16 +68,16 @@ struct State {
     is_started: bool,
 }
 
-pub(crate) fn keep(errand: &Errand, brief: Brief) -> Result<()> {
-    let (daemon, stream) = (&errand.daemon, &errand.stream);
+pub(crate) fn keep(helper: &Helper, brief: Brief) -> Result<()> {
+    let (daemon, stream) = (&helper.daemon, &helper.stream);
     let me = MemberId::new(daemon.status()?.id).context("no such id")?;
-    let visitors = patiently(|| daemon.serve(&service_name(&brief.group)))?;
+    let visitors = retry_briefly(|| daemon.serve(&service_name(&brief.group)))?;
     // A founder that cannot have its SMs says so before the input is sent.
-    let lease = brief.lasting.is_none().then(|| errand.lease(brief.sms)).transpose()?;
+    let lease = brief.lasting.is_none().then(|| helper.lease(brief.sms)).transpose()?;
     let ports = brief.ports.iter().map(|spec| HeldPort::create(daemon, spec));
     let ports = ports.collect::<Result<_>>()?;
     let sms = lease.as_ref().map_or(0, |(placement, _)| placement.sms.len());
-    errand.report(Report::Accepted { sms: sms.try_into()? })?;
+    helper.report(Report::Accepted { sms: sms.try_into()? })?;
 
     let state = State {
         phase: Phase::Starting,
@@ -94,7 +94,7 @@ pub(crate) fn keep(errand: &Errand, brief: Brief) -> Result<()> {
         lasting: brief.lasting.clone(),
         is_started: false,
     };
-    let keeper = Arc::new(Keeper {
+    let agent = Arc::new(Agent {
         daemon: daemon.clone(),
         me,
         input: store_input(stream, brief.input)?,
@@ -104,13 +104,13 @@ pub(crate) fn keep(errand: &Errand, brief: Brief) -> Result<()> {
         command: brief.lasting.is_none().then(|| stream.try_clone()).transpose()?.into(),
         brief,
     });
-    keeper.spawn(move |keeper| {
+    agent.spawn(move |agent| {
         for visitor in visitors {
-            let _ = keeper.spawn(move |keeper| keeper.receive(&visitor));
+            let _ = agent.spawn(move |agent| agent.receive(&visitor));
         }
     })?;
-    keeper.spawn(|keeper| keeper.recruit())?;
-    keeper.live(lease, stream)
+    agent.spawn(|agent| agent.recruit())?;
+    agent.live(lease, stream)
 }
 
 fn store_input(from: &UnixStream, shape: Shape) -> Result<OwnedFd> {
@@ -121,7 +121,7 @@ fn store_input(from: &UnixStream, shape: Shape) -> Result<OwnedFd> {
     Ok(file.into())
 }
 
-impl Keeper {
+impl Agent {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nobody panics")
     }
@@ -132,26 +132,23 @@ impl Keeper {
         result
     }
 
-    /// Waits until `find` finds something, for `patience` at most.
+    /// Waits until `find` finds something, for `timeout` at most.
     fn wait_for<T>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         mut find: impl FnMut(&mut State) -> Option<T>,
     ) -> Option<T> {
         let mut found = None;
-        let _ = self.news.wait_timeout_while(self.state(), patience, |state| {
+        let _ = self.news.wait_timeout_while(self.state(), timeout, |state| {
             found = find(state);
             found.is_none()
         });
         found
     }
 
-    fn spawn(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Arc<Self>) + Send + 'static,
-    ) -> Result<()> {
-        let keeper = self.clone();
-        let started = thread::Builder::new().spawn(move || work(&keeper));
+    fn spawn(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) + Send + 'static) -> Result<()> {
+        let agent = self.clone();
+        let started = thread::Builder::new().spawn(move || work(&agent));
         started.map(drop).context("cannot start a thread; raise `ulimit -u`")
     }
 
@@ -163,29 +160,29 @@ impl Keeper {
         }
     }
 
-    fn hire(&self, placement: Placement, is_trial: bool) -> Result<RunnerHandle> {
+    fn start_runner(&self, placement: Placement, is_trial: bool) -> Result<RunnerHandle> {
         let (dir, ports) = (self.daemon.dir.clone(), self.brief.ports.clone());
         let Brief { input, step_limit, .. } = self.brief;
-        let hire = Hire { dir, input, ports, placement, is_trial, step_limit };
+        let brief = RunnerBrief { dir, input, ports, placement, is_trial, step_limit };
         let files = self.ports.iter().map(|port| &port.file);
-        RunnerHandle::hire(&hire, self.me, &self.input, files)
+        RunnerHandle::start(&brief, self.me, &self.input, files)
     }
 
     /// Reports that the program is loaded, and then listens to the command for good.
     fn await_start(self: &Arc<Self>, command: &UnixStream) -> Result<Start> {
         self.tell_command(&Report::Ready, None);
         let (start, command) = (frame::read(command)?, command.try_clone()?);
-        self.spawn(move |keeper| {
+        self.spawn(move |agent| {
             let Ok(lasting) = frame::read(&command) else { process::vanish() };
-            keeper.update(|state| state.lasting = Some(lasting));
-            keeper.tell_command(&Report::Released, None);
-            *keeper.command.lock().expect("nobody panics") = None;
+            agent.update(|state| state.lasting = Some(lasting));
+            agent.tell_command(&Report::Released, None);
+            *agent.command.lock().expect("nobody panics") = None;
         })?;
         self.state().is_started = true;
         Ok(start)
     }
 
-    /// A lasting program's keeper stays after the end, with the output or the cause.
+    /// A lasting program's agent stays after the end, with the output or the cause.
     fn live(
         self: &Arc<Self>,
         mut lease: Option<(Placement, UnixStream)>,
@@ -197,10 +194,10 @@ impl Keeper {
             self.update(|state| {
                 (state.phase, state.placement) = (Phase::Starting, Some(placement.clone()))
             });
-            let fate = self.watch(&placement, command.take());
+            let end = self.watch(&placement, command.take());
             drop(lease);
-            let phase = match fate {
-                Fate::Finished(outcome) => {
+            let phase = match end {
+                RunEnd::Finished(outcome) => {
                     let outcome = Arc::new(outcome);
                     self.update(|state| state.output = Some((u32::MAX, outcome.clone())));
                     let (steps, output) = (outcome.steps, Shape::of(&outcome.output));
@@ -213,13 +210,13 @@ impl Keeper {
                     Phase::Done
                 }
                 // The command starts the run again.
-                Fate::Orphaned(_) if self.state().lasting.is_none() => return Ok(()),
-                Fate::Orphaned(cause) => {
+                RunEnd::Orphaned(_) if self.state().lasting.is_none() => return Ok(()),
+                RunEnd::Orphaned(cause) => {
                     Phase::Lost(format!("no copy of its state is left{cause}"))
                 }
                 // The loss of a member is no failure of the program: the others go on.
-                Fate::Failed(_) if self.daemon.status().is_err() => return Ok(()),
-                Fate::Failed(failure) => {
+                RunEnd::Failed(_) if self.daemon.status().is_err() => return Ok(()),
+                RunEnd::Failed(failure) => {
                     let line = format!("program {}: {failure}", self.brief.name);
                     let _ = writeln!(io::stderr(), "{}", meshd_base::user_text::printable(&line));
                     self.tell_command(&Report::Failed(failure.clone()), None);

@@ -1,4 +1,4 @@
-//! A program's ports on this member. Its keeper holds them, so they outlast its runners.
+//! A program's ports on this member. Its agent holds them, so they outlast its runners.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -8,7 +8,7 @@ use meshd_client::control::Daemon;
 use meshd_client::control::protocol::OpenPort;
 use meshd_client::port::{Ring, Spec};
 
-use crate::helper::patiently;
+use crate::helper::retry_briefly;
 
 pub(super) struct HeldPort {
     name: String,
@@ -20,7 +20,7 @@ pub(super) struct HeldPort {
 impl HeldPort {
     pub(super) fn create(daemon: &Daemon, Spec { name, is_out, shape }: &Spec) -> Result<Self> {
         let request = OpenPort { name: name.clone(), writes: *is_out, shape: Some(*shape) };
-        let (file, _hold) = patiently(|| Ok(daemon.hold_file(&request)?))?;
+        let (file, _hold) = retry_briefly(|| Ok(daemon.hold_file(&request)?))?;
         Ok(Self { name: name.clone(), ring: Ring::map(&file)?, file, _hold })
     }
 

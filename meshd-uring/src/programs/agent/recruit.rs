@@ -13,7 +13,7 @@ use anyhow::Result;
 use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::{Presence, frame};
 
-use super::Keeper;
+use super::Agent;
 use super::visits::{Ask, Phase, visit};
 use crate::helper::{self, read_report};
 use crate::process;
@@ -29,7 +29,7 @@ struct Call {
     pause: Duration,
 }
 
-impl Keeper {
+impl Agent {
     pub(super) fn recruit(self: &Arc<Self>) {
         let (mut calls, mut last_seen) = (BTreeMap::<MemberId, Call>::new(), (0, 0));
         loop {
@@ -56,8 +56,8 @@ impl Keeper {
                     }
                     last => last.map_or(PERIOD, |call| LONGEST_PAUSE.min(2 * call.pause)),
                 };
-                let keeper = self.clone();
-                if let Ok(thread) = thread::Builder::new().spawn(move || keeper.call_on(member)) {
+                let agent = self.clone();
+                if let Ok(thread) = thread::Builder::new().spawn(move || agent.call_on(member)) {
                     calls.insert(member, Call { thread, made_at: Instant::now(), pause });
                 }
             }
@@ -66,11 +66,11 @@ impl Keeper {
 
     fn call_on(&self, member: MemberId) -> Result<()> {
         match visit(self.daemon.open(member)?, &self.brief.group)? {
-            (Presence::Here, keeper) => {
+            (Presence::Here, agent) => {
                 let recipe = self.state().recipe.clone();
-                frame::write(&keeper, &Ask::Rejoin(recipe.edition))?;
-                if read_report(&keeper)? {
-                    recipe.write(&keeper)?;
+                frame::write(&agent, &Ask::Rejoin(recipe.edition))?;
+                if read_report(&agent)? {
+                    recipe.write(&agent)?;
                 }
                 Ok(())
             }
@@ -83,16 +83,16 @@ impl Keeper {
         }
     }
 
-    fn ship(&self, mut worker: &UnixStream) -> Result<()> {
+    fn ship(&self, mut helper: &UnixStream) -> Result<()> {
         let (recipe, lasting) = self.update(|state| (state.recipe.clone(), state.lasting.clone()));
-        frame::write(worker, &helper::Task::Program(Brief { lasting, ..self.brief.clone() }))?;
-        read_report::<Report>(worker)?;
-        recipe.write(worker)?;
+        frame::write(helper, &helper::Task::Program(Brief { lasting, ..self.brief.clone() }))?;
+        read_report::<Report>(helper)?;
+        recipe.write(helper)?;
         // By offset, since several members may be sent it at once.
         let (input, mut piece, mut sent) =
             (File::from(self.input.try_clone()?), vec![0; 1 << 20], 0);
         while let len @ 1.. = input.read_at(&mut piece, sent)? {
-            worker.write_all(&piece[..len])?;
+            helper.write_all(&piece[..len])?;
             sent += len as u64;
         }
         Ok(())

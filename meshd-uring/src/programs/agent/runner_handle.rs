@@ -1,4 +1,4 @@
-//! A keeper's hold on a runner: hiring it, hearing it, and saying how it ended.
+//! An agent's hold on a runner: starting it, hearing it, and saying how it ended.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -16,7 +16,7 @@ use rustix::process::Signal;
 use crate::helper::{self, read_report};
 use crate::process;
 use crate::programs::backend::Backend;
-use crate::programs::runner::{GPU_RUNNER, Hire, Order, Planned, Word};
+use crate::programs::runner::{GPU_RUNNER, Order, Planned, RunnerBrief, RunnerReport};
 use crate::programs::{Failure, Recipe};
 
 /// The longest that [`RunnerHandle::hear`] waits.
@@ -24,21 +24,21 @@ const TICK: Duration = Duration::from_millis(100);
 /// For a plan, and the driver's compiling of PTX.
 pub(super) const LOAD_LIMIT: Duration = Duration::from_secs(120);
 
-/// Dropping it ends the program. A runner of our own also ends with the thread that hired it.
+/// Dropping it ends the program. A runner of our own also ends with the thread that started it.
 pub(super) struct RunnerHandle {
     pub socket: UnixStream,
     child: Option<Child>,
 }
 
 impl RunnerHandle {
-    pub(super) fn hire<'a>(
-        hire: &Hire,
+    pub(super) fn start<'a>(
+        brief: &RunnerBrief,
         me: MemberId,
         input: &OwnedFd,
         ports: impl Iterator<Item = &'a OwnedFd>,
     ) -> Result<Self> {
-        let runner = if hire.placement.backend == Backend::Cuda && !hire.is_trial {
-            Self { socket: reach_gpu_runner(&Daemon { dir: hire.dir.clone() }, me)?, child: None }
+        let runner = if brief.placement.backend == Backend::Cuda && !brief.is_trial {
+            Self { socket: reach_gpu_runner(&Daemon { dir: brief.dir.clone() }, me)?, child: None }
         } else {
             let (socket, theirs) = UnixStream::pair()?;
             let mut command = process::command(process::RUNNER);
@@ -48,21 +48,21 @@ impl RunnerHandle {
             Self { socket, child: Some(child) }
         };
         // If it has gone already, hearing it says so.
-        let _ = frame::send(&runner.socket, hire, Some(input));
+        let _ = frame::send(&runner.socket, brief, Some(input));
         ports.for_each(|port| drop(frame::send(&runner.socket, &(), Some(port))));
         Ok(runner)
     }
 
     /// The next word, if one comes within a tick, and the time that this took. A pause of the whole
     /// machine does not count as time.
-    pub(super) fn hear(&mut self) -> Result<(Option<Word>, Duration), Failure> {
+    pub(super) fn hear(&mut self) -> Result<(Option<RunnerReport>, Duration), Failure> {
         let (start, tick) = (Instant::now(), Timespec::try_from(TICK).expect("it is short"));
         let word = match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&tick)) {
             Ok(1) => Some(frame::read(&self.socket).map_err(|_| self.cause_of_end())?),
             _ => None,
         };
         match word {
-            Some(Word::Failed(failure)) => Err(failure),
+            Some(RunnerReport::Failed(failure)) => Err(failure),
             word => Ok((word, start.elapsed().min(2 * TICK))),
         }
     }
@@ -73,7 +73,7 @@ impl RunnerHandle {
         let mut waited = Duration::ZERO;
         while waited < LOAD_LIMIT {
             match self.hear()? {
-                (Some(Word::Loaded(_, planned)), _) => return planned,
+                (Some(RunnerReport::Loaded(_, planned)), _) => return planned,
                 (_, took) => waited += took,
             }
         }
@@ -120,9 +120,9 @@ pub(super) fn order_load(runner: &UnixStream, recipe: &Recipe) {
     let _ = recipe.package().write(runner);
 }
 
-/// It is the daemon's child, so that it outlives the keeper who first needed it.
+/// It is the daemon's child, so that it outlives the agent who first needed it.
 fn reach_gpu_runner(daemon: &Daemon, me: MemberId) -> Result<UnixStream> {
-    helper::patiently(|| {
+    helper::retry_briefly(|| {
         if !daemon.call(&ListServices)?.iter().any(|name| name == GPU_RUNNER) {
             let stream = daemon.open(me)?;
             frame::write(&stream, &helper::Task::GpuRunner)?;

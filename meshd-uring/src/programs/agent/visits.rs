@@ -1,4 +1,4 @@
-//! What commands and other members ask of a keeper.
+//! What commands and other members ask of an agent.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -11,17 +11,17 @@ use meshd_client::control::{Daemon, Presence, frame};
 use serde::{Deserialize, Serialize};
 
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
-use super::{Keeper, State};
-use crate::helper::{self, Errand, read_report};
+use super::{Agent, State};
+use crate::helper::{self, Helper, read_report};
 use crate::process;
 use crate::programs::backend::Outcome;
 use crate::programs::runner::Order;
 use crate::programs::{Change, Recipe, Shape, service_name, write_values};
 
 /// For an answer that takes no work.
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 /// For the round that makes an output stable.
-const OUTPUT_PATIENCE: Duration = Duration::from_secs(10);
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One to a visit. The answer is a `Result` whose error is a line of text.
 #[derive(Serialize, Deserialize)]
@@ -36,7 +36,7 @@ pub(crate) enum Ask {
         to: u64,
         change: Change,
     },
-    /// The visit ends as the keeper does.
+    /// The visit ends as the agent does.
     Stop,
     /// Answered with the bare recipe.
     Recipe,
@@ -44,7 +44,8 @@ pub(crate) enum Ask {
     /// recipe.
     Rejoin(u64),
     /// The real visitor's socket comes with it.
-    Ushered,
+    #[serde(rename = "Ushered")]
+    Forwarded,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,30 +78,30 @@ pub(crate) struct Summary {
     pub busy: Duration,
 }
 
-/// Makes a stream to a new worker one to the program's keeper, if that member has one.
+/// Makes a stream to a new helper one to the program's agent, if that member has one.
 pub(crate) fn visit(stream: UnixStream, group: &str) -> Result<(Presence, UnixStream)> {
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     frame::write(&stream, &helper::Task::Visit(group.into()))?;
     Ok((read_report(&stream)?, stream))
 }
 
-/// The worker's side of [`visit`].
-pub(crate) fn usher(errand: &Errand, group: &str) -> Result<()> {
-    let (presence, keeper) = errand.daemon.visit(&service_name(group))?;
-    errand.report(presence)?;
+/// The helper's side of [`visit`].
+pub(crate) fn forward(helper: &Helper, group: &str) -> Result<()> {
+    let (presence, agent) = helper.daemon.visit(&service_name(group))?;
+    helper.report(presence)?;
     if presence == Presence::Here {
-        frame::send(keeper, &Ask::Ushered, Some(&errand.stream.try_clone()?.into()))?;
+        frame::send(agent, &Ask::Forwarded, Some(&helper.stream.try_clone()?.into()))?;
     }
     Ok(())
 }
 
-/// A keeper that ends meanwhile is left out.
+/// An agent that ends meanwhile is left out.
 pub(crate) fn survey(daemon: &Daemon) -> Result<Vec<Summary>> {
     let summary = |name: &String| -> Result<Summary> {
-        let keeper = daemon.visit(name)?.1;
-        keeper.set_read_timeout(Some(PATIENCE / 2))?;
-        frame::write(&keeper, &Ask::Summary)?;
-        read_report(&keeper)
+        let agent = daemon.visit(name)?.1;
+        agent.set_read_timeout(Some(TIMEOUT / 2))?;
+        frame::write(&agent, &Ask::Summary)?;
+        read_report(&agent)
     };
     let names = daemon.call(&ListServices)?;
     let programs = names.iter().filter(|name| name.starts_with(&service_name("")));
@@ -110,9 +111,9 @@ pub(crate) fn survey(daemon: &Daemon) -> Result<Vec<Summary>> {
 /// That of a member where the program has finished, if one answers.
 pub(crate) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
     let ask = |member, ask: &Ask| -> Result<UnixStream> {
-        let keeper = visit(daemon.open(member)?, group)?.1;
-        frame::write(&keeper, ask)?;
-        Ok(keeper)
+        let agent = visit(daemon.open(member)?, group)?.1;
+        frame::write(&agent, ask)?;
+        Ok(agent)
     };
     let fetch = |member| -> Result<Outcome> {
         let summary: Summary = read_report(ask(member, &Ask::Summary)?)?;
@@ -123,19 +124,19 @@ pub(crate) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
 }
 
 /// The answer to [`Ask::Output`].
-pub(crate) fn read_outcome(keeper: &UnixStream) -> Result<Outcome> {
-    let (steps, shape): (u64, Shape) = read_report(keeper)?;
-    Ok(Outcome { output: shape.read_table(keeper)?, steps })
+pub(crate) fn read_outcome(agent: &UnixStream) -> Result<Outcome> {
+    let (steps, shape): (u64, Shape) = read_report(agent)?;
+    Ok(Outcome { output: shape.read_table(agent)?, steps })
 }
 
 fn answer(visitor: &UnixStream, answer: impl Serialize) -> Result<()> {
     Ok(frame::write(visitor, &Ok::<_, ()>(answer))?)
 }
 
-impl Keeper {
+impl Agent {
     pub(super) fn receive(&self, visitor: &UnixStream) {
         let served = match frame::receive(visitor) {
-            Ok((Ask::Ushered, Some(real))) => return self.receive(&real.into()),
+            Ok((Ask::Forwarded, Some(real))) => return self.receive(&real.into()),
             Ok((ask, _)) => self.serve(visitor, ask),
             Err(error) => Err(error.into()),
         };
@@ -172,7 +173,7 @@ impl Keeper {
                 Ok(recipe.write(visitor)?)
             }
             Ask::Rejoin(edition) => self.rejoin(visitor, edition),
-            Ask::Ushered => bail!("a visitor's socket did not arrive; raise `ulimit -n`"),
+            Ask::Forwarded => bail!("a visitor's socket did not arrive; raise `ulimit -n`"),
         }
     }
 
@@ -240,8 +241,8 @@ impl Keeper {
     }
 
     /// A wish takes up to four rounds, and each of them a period.
-    fn round_patience(&self) -> Duration {
-        OUTPUT_PATIENCE + 4 * self.brief.timing.period.unwrap_or_default()
+    fn round_timeout(&self) -> Duration {
+        OUTPUT_TIMEOUT + 4 * self.brief.timing.period.unwrap_or_default()
     }
 
     fn stable_output(&self) -> Result<Arc<Outcome>> {
@@ -250,10 +251,10 @@ impl Keeper {
             Some((number, outcome)) if *number >= wish => Some(Some(outcome.clone())),
             _ => (state.phase != Phase::Running).then_some(None),
         };
-        let patience = self.round_patience();
-        let outcome = self.wait_for(patience, fresh).with_context(|| {
+        let timeout = self.round_timeout();
+        let outcome = self.wait_for(timeout, fresh).with_context(|| {
             format!(
-                "no round made its state stable in {patience:?}; see whom `mesh status` waits for"
+                "no round made its state stable in {timeout:?}; see whom `mesh status` waits for"
             )
         })?;
         outcome.context("it is not running there; see `mesh program list`")
@@ -295,7 +296,7 @@ impl Keeper {
             }
             _ => (state.phase != Phase::Running).then_some(Err(None)),
         };
-        match self.wait_for(self.brief.step_limit.max(self.round_patience()), outcome) {
+        match self.wait_for(self.brief.step_limit.max(self.round_timeout()), outcome) {
             Some(Ok(version)) => Ok(version),
             Some(Err(Some(voters))) => bail!(
                 "one of members {voters} joined or gave up meanwhile, so none switched; try again"

@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use mesh_core::MemberSet;
 use meshd_client::control::{Attachment, frame};
 
-use super::Keeper;
+use super::Agent;
 use super::runner_handle::{RunnerHandle, order};
 use super::visits::{Ask, Phase, visit};
 use crate::programs::backend::{Backend, Outcome, Placement, Pulse, Room};
-use crate::programs::runner::{Order, Word};
+use crate::programs::runner::{Order, RunnerReport};
 use crate::programs::{Failure, Recipe, Report, Start};
 
 /// Runners in a row that may be lost before they have taken a step.
@@ -20,7 +20,7 @@ const FRUITLESS_RUNNERS: u32 = 5;
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 const RATE_WINDOW: Duration = Duration::from_secs(1);
 
-pub(super) enum Fate {
+pub(super) enum RunEnd {
     Finished(Outcome),
     /// With what lost our own copy of the state, as a clause.
     Orphaned(String),
@@ -62,13 +62,13 @@ impl Meter {
     }
 }
 
-impl Keeper {
+impl Agent {
     /// With a `command`, this member is a founder and waits for its word to start.
     pub(super) fn watch(
         self: &Arc<Self>,
         placement: &Placement,
         mut command: Option<&UnixStream>,
-    ) -> Fate {
+    ) -> RunEnd {
         let (mut start, mut fruitless, mut last_loss) = (None, 0, String::new());
         loop {
             let ended = self
@@ -82,12 +82,12 @@ impl Keeper {
             start = start.filter(|_| !has_entered);
             fruitless = if has_stepped { 0 } else { fruitless + 1 };
             match ended.map_err(Failure::from) {
-                Ok(Some(outcome)) => return Fate::Finished(outcome),
-                Ok(None) => return Fate::Orphaned(last_loss),
+                Ok(Some(outcome)) => return RunEnd::Finished(outcome),
+                Ok(None) => return RunEnd::Orphaned(last_loss),
                 Err(Failure::Lost(cause)) if fruitless < FRUITLESS_RUNNERS => {
                     last_loss = format!(", after {cause}")
                 }
-                Err(failure) => return Fate::Failed(failure),
+                Err(failure) => return RunEnd::Failed(failure),
             }
             self.update(|state| state.phase = Phase::Starting);
             std::thread::sleep(RESTART_PAUSE * fruitless);
@@ -97,7 +97,7 @@ impl Keeper {
     /// Plans in a process of its own, where a crash or a hang costs no running program.
     pub(super) fn try_out(&self, placement: &Placement, recipe: &Recipe) -> Result<()> {
         if !recipe.package().is_built_in() {
-            self.hire(placement.clone(), true)?.load(recipe)?;
+            self.start_runner(placement.clone(), true)?.load(recipe)?;
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Keeper {
         if placement.backend == Backend::Cuda {
             self.try_out(placement, &recipe)?;
         }
-        let mut runner = self.hire(placement.clone(), false)?;
+        let mut runner = self.start_runner(placement.clone(), false)?;
         let planned = runner.load(&recipe)?;
         recipe.settle(planned.settings, planned.room);
         let Room { part_capacity, state_len } = recipe.room.context("it is settled")?;
@@ -145,17 +145,17 @@ impl Keeper {
             let (word, took) = runner.hear()?;
             self.state().meter.busy += took;
             match word {
-                Some(Word::Pulse(pulse)) => self.take_pulse(pulse),
-                Some(Word::Loaded(edition, planned)) => {
+                Some(RunnerReport::Pulse(pulse)) => self.take_pulse(pulse),
+                Some(RunnerReport::Loaded(edition, planned)) => {
                     self.update(|state| state.loaded = Some((edition, planned)))
                 }
-                Some(Word::Output { number, steps, shape }) => {
+                Some(RunnerReport::Output { number, steps, shape }) => {
                     let outcome = Outcome { output: shape.read_table(&runner.socket)?, steps };
                     let Some(number) = number else { return Ok(Some(outcome)) };
                     self.update(|state| state.output = Some((number, outcome.into())));
                 }
-                Some(Word::Orphaned) => return Ok(None),
-                Some(Word::Stale) => {
+                Some(RunnerReport::Orphaned) => return Ok(None),
+                Some(RunnerReport::Stale) => {
                     drop(runner);
                     self.catch_up();
                     return Err(Failure::Lost(
@@ -163,7 +163,7 @@ impl Keeper {
                     )
                     .into());
                 }
-                Some(Word::Failed(_)) | None => {}
+                Some(RunnerReport::Failed(_)) | None => {}
             }
             let (steps, busy) = self.update(|state| (state.meter.pulse.steps, state.meter.busy));
             self.tell_command(&Report::Progress { steps, busy }, None);

@@ -9,7 +9,7 @@ use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 const MAGIC: &[u8; 8] = b"MESHPROG";
-/// Of this layout, and of the records that the loop in a build shares with its worker.
+/// Of this layout, and of the records that the loop in a build shares with its runner.
 const FORMAT: u32 = 1;
 /// Bytes of code in one package.
 pub(crate) const MAX_PACKAGE: usize = 256 << 20;

@@ -25,7 +25,7 @@ use crate::programs::table::{Table, View};
 /// The fields are in the order in which they must be dropped.
 pub(crate) struct Residence<'a> {
     offered: Mutex<Option<Edition>>,
-    tenancy: Option<cuda::Tenancy>,
+    gpu_program: Option<cuda::GpuProgram>,
     control: Arc<Control>,
     placement: Placement,
     input: View<'a>,
@@ -36,15 +36,15 @@ pub(crate) struct Residence<'a> {
 
 /// A plan with all that it needs to run, so that going over to it cannot fail for want of anything.
 pub(super) struct Edition {
-    berth: Berth,
+    loaded: Loaded,
     pub id: u64,
     pub plan: Arc<Plan>,
     pub output: Pages,
 }
 
-enum Berth {
-    Cpu(cpu::Berth),
-    Cuda(cuda::Berth),
+enum Loaded {
+    Cpu(cpu::Loaded),
+    Cuda(cuda::Loaded),
 }
 
 pub(crate) enum News {
@@ -78,13 +78,13 @@ impl<'a> Residence<'a> {
             placement.sms
         );
         let control = Arc::new(Control::new()?);
-        let tenancy = match placement.backend {
-            Backend::Cuda => Some(cuda::Tenancy::new(&placement, input, ports, &control)?),
+        let gpu_program = match placement.backend {
+            Backend::Cuda => Some(cuda::GpuProgram::new(&placement, input, ports, &control)?),
             Backend::Cpu => None,
         };
         Ok(Self {
             offered: Mutex::default(),
-            tenancy,
+            gpu_program,
             control,
             placement,
             input,
@@ -101,12 +101,12 @@ impl<'a> Residence<'a> {
         ensure!(shapes.eq(self.ports.iter().map(Ring::shape)), "the plan was made for other ports");
         let values = plan.needs.output_rows * plan.needs.output_columns;
         let output = Pages::new(values * size_of::<f64>()).context("cannot map the output")?;
-        let berth = match &self.tenancy {
-            Some(tenancy) => Berth::Cuda(tenancy.berth(&self.placement, &plan, &output)?),
-            None => Berth::Cpu(cpu::Berth::new(&self.placement.sms, &plan)?),
+        let loaded = match &self.gpu_program {
+            Some(gpu_program) => Loaded::Cuda(gpu_program.load(&self.placement, &plan, &output)?),
+            None => Loaded::Cpu(cpu::Loaded::new(&self.placement.sms, &plan)?),
         };
         let _replaced = self.offered.lock().expect("nobody panics").replace(Edition {
-            berth,
+            loaded,
             id,
             plan,
             output,
@@ -168,24 +168,24 @@ impl<'a> Residence<'a> {
                 }
             };
             self.control.forget_launch();
-            match (&edition.berth, &self.tenancy) {
-                (Berth::Cpu(berth), _) => {
-                    berth.reside(
+            match (&edition.loaded, &self.gpu_program) {
+                (Loaded::Cpu(loaded), _) => {
+                    loaded.reside(
                         &self.placement.sms,
                         &edition,
                         (self.input, self.ports, &self.control, client),
                         &mut tick,
                     )?;
                 }
-                (Berth::Cuda(berth), Some(tenancy)) => tenancy.reside(
-                    berth,
+                (Loaded::Cuda(loaded), Some(gpu_program)) => gpu_program.reside(
+                    loaded,
                     &edition,
                     self.input,
                     client,
                     self.step_limit,
                     &mut tick,
                 )?,
-                (Berth::Cuda(_), None) => unreachable!("a tenancy made the berth"),
+                (Loaded::Cuda(_), None) => unreachable!("the GPU's program loaded it"),
             }
             tick();
             if self.control.ending() == Some(Ending::Resuming) {

@@ -8,7 +8,7 @@ use mesh_core::MemberId;
 use meshd_client::control::{Daemons, each, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::survey::Roll;
+use super::survey::Programs;
 use crate::cli::note;
 use crate::helper::read_report;
 use crate::programs::agent::visits::{Ask, Phase, Summary};
@@ -25,7 +25,7 @@ pub(crate) fn make(
     package: Option<&Package>,
 ) -> Result<()> {
     daemons.working_status()?;
-    let program = Roll::call(daemons)?.find(name)?;
+    let program = Programs::call(daemons)?.find(name)?;
     ensure!(
         program.lead().phase == Phase::Running,
         "{name} is not running; see `mesh program list`"
@@ -37,7 +37,7 @@ pub(crate) fn make(
     };
     let load = |&(member, _): &(MemberId, Summary)| {
         let loaded = program.ask(member, &ask).and_then(|stream| {
-            // A keeper that refuses at once may not read it, and its answer says why.
+            // An agent that refuses at once may not read it, and its answer says why.
             let _ = package.map(|package| package.write(&stream));
             if poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&SLOW)) == Ok(0) {
                 note(&format!("{name}: waiting for member {member} to load the change"));
@@ -46,22 +46,22 @@ pub(crate) fn make(
         });
         loaded.with_context(|| format!("{name} is unchanged, because of member {member}"))
     };
-    let running = program.keepers.iter().filter(|(_, summary)| summary.phase == Phase::Running);
-    let mut keepers = Vec::new();
+    let running = program.agents.iter().filter(|(_, summary)| summary.phase == Phase::Running);
+    let mut agents = Vec::new();
     let failures = each(running, load)
         .into_iter()
-        .filter_map(|loaded| loaded.map(|keeper| keepers.push(keeper)).err());
+        .filter_map(|loaded| loaded.map(|agent| agents.push(agent)).err());
     if let Some(failure) = failures.reduce(|first, _| first) {
-        each(keepers.iter(), withdraw);
+        each(agents.iter(), withdraw);
         return Err(failure);
     }
 
-    let vote = |keeper: &UnixStream| -> Result<u32> {
-        frame::write(keeper, &())?;
-        read_report(keeper)
+    let vote = |agent: &UnixStream| -> Result<u32> {
+        frame::write(agent, &())?;
+        read_report(agent)
     };
     // One member's switch is that of all who are in the group.
-    let outcome = each(keepers.iter(), vote).into_iter().reduce(Result::or);
+    let outcome = each(agents.iter(), vote).into_iter().reduce(Result::or);
     let version =
         outcome.expect("it is running").with_context(|| format!("cannot change {name}"))?;
     note(&match change {
@@ -71,8 +71,8 @@ pub(crate) fn make(
     Ok(())
 }
 
-/// Returns once the keeper is free for another change.
-fn withdraw(keeper: &UnixStream) {
-    let _ = keeper.shutdown(Shutdown::Write);
-    let _ = read_report::<()>(keeper);
+/// Returns once the agent is free for another change.
+fn withdraw(agent: &UnixStream) {
+    let _ = agent.shutdown(Shutdown::Write);
+    let _ = read_report::<()>(agent);
 }

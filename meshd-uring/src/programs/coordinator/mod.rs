@@ -1,8 +1,8 @@
-//! Keeps a worker on every member in the view, until one has the program's output, or until the
+//! Keeps an agent on every member in the view, until one has the program's output, or until the
 //! program runs and they can be left to it.
 //!
 //! The group itself survives losses and takes newcomers in, so there is little to coordinate: the
-//! first workers start together, and later ones whenever they are ready.
+//! first agents start together, and later ones whenever they are ready.
 
 pub(crate) mod change;
 pub(crate) mod survey;
@@ -25,14 +25,14 @@ use crate::cli::wrong_call;
 use crate::helper;
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
-/// A member that stays up while this many of its workers in a row end without a step is faulty.
-const FRUITLESS_WORKERS: u32 = 3;
-/// For no less than this, since a member's death shows in its worker before it does in the view.
+/// A member that stays up while this many of its agents in a row end without a step is faulty.
+const FRUITLESS_AGENTS: u32 = 3;
+/// For no less than this, since a member's death shows in its agent before it does in the view.
 const FRUITLESS_TIME: Duration = Duration::from_secs(3);
 /// For the first step without a founder that has failed. The others wait for one that never entered.
-const FIRST_STEP_PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_STEP_TIMEOUT: Duration = Duration::from_secs(3);
 /// For the cause from a member that dropped out just before the end.
-const LAST_WORD_PATIENCE: Duration = Duration::from_secs(1);
+const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Goal {
@@ -65,7 +65,7 @@ struct Finish {
     losses: Vec<String>,
 }
 
-struct Supervisor<'a> {
+struct Coordinator<'a> {
     daemons: &'a Daemons,
     job: Arc<Job>,
     goal: Goal,
@@ -74,9 +74,9 @@ struct Supervisor<'a> {
     status: Status,
     /// Why the last request for it failed.
     no_status: Option<anyhow::Error>,
-    /// Until a first worker holds its SMs we start no other, so two runs never hold some each.
+    /// Until a first agent holds its SMs we start no other, so two runs never hold some each.
     leases: BTreeMap<usize, u32>,
-    /// The members with a worker, the streams of those that are loaded, and those past the start.
+    /// The members with an agent, the streams of those that are loaded, and those past the start.
     staffed: MemberSet,
     ready: BTreeMap<MemberId, UnixStream>,
     running: MemberSet,
@@ -92,14 +92,14 @@ struct Supervisor<'a> {
     steps: u64,
     /// A founder's failure before the first step, and when that ends the run.
     false_start: Option<(anyhow::Error, Instant)>,
-    /// For each member, since when and how many of its workers have ended without a step.
+    /// For each member, since when and how many of its agents have ended without a step.
     fruitless: BTreeMap<MemberId, (Instant, u32)>,
 }
 
 /// Returns the output, if the goal is to finish.
 pub(crate) fn run(daemons: &Daemons, goal: Goal, job: Job) -> Result<Option<Table>> {
     let (news, inbox) = mpsc::channel();
-    let mut supervisor = Supervisor {
+    let mut coordinator = Coordinator {
         daemons,
         status: daemons.working_status()?,
         progress: Progress::new(&job.brief.name),
@@ -121,7 +121,7 @@ pub(crate) fn run(daemons: &Daemons, goal: Goal, job: Job) -> Result<Option<Tabl
         false_start: None,
         fruitless: BTreeMap::new(),
     };
-    supervisor.staff();
+    coordinator.staff();
     let daemons = daemons.clone();
     std::thread::spawn(move || {
         while news.send(News::Status(daemons.status())).is_ok() {
@@ -129,19 +129,19 @@ pub(crate) fn run(daemons: &Daemons, goal: Goal, job: Job) -> Result<Option<Tabl
         }
     });
     loop {
-        if let Some(first) = supervisor.take(inbox.recv()?)? {
-            return Ok(Some(supervisor.finish(first, &inbox)));
+        if let Some(first) = coordinator.take(inbox.recv()?)? {
+            return Ok(Some(coordinator.finish(first, &inbox)));
         }
-        if goal == Goal::Start && supervisor.release()? {
+        if goal == Goal::Start && coordinator.release()? {
             return Ok(None);
         }
-        supervisor.check_first_step()?;
-        supervisor.start_the_ready();
-        supervisor.show();
+        coordinator.check_first_step()?;
+        coordinator.start_the_ready();
+        coordinator.show();
     }
 }
 
-impl Supervisor<'_> {
+impl Coordinator<'_> {
     fn take(&mut self, news: News) -> Result<Option<(MemberId, Finish)>> {
         match news {
             News::Status(Ok(status)) => self.follow(status)?,
@@ -169,14 +169,14 @@ impl Supervisor<'_> {
             News::Failed(member, failure) => self.go_on_without(member, &failure)?,
             News::Lost(member, cause) => {
                 if self.running.contains(member) {
-                    self.progress.say(&format!("lost the worker on member {member}"));
+                    self.progress.say(&format!("lost the agent on member {member}"));
                 }
                 self.dismiss(member);
                 let (since, count) = self.fruitless.entry(member).or_insert((Instant::now(), 0));
                 *count += 1;
                 ensure!(
-                    *count < FRUITLESS_WORKERS || since.elapsed() < FRUITLESS_TIME,
-                    "workers on member {member} keep ending ({cause:#}); see its log and its memory"
+                    *count < FRUITLESS_AGENTS || since.elapsed() < FRUITLESS_TIME,
+                    "agents on member {member} keep ending ({cause:#}); see its log and its memory"
                 );
             }
         }
@@ -198,7 +198,7 @@ impl Supervisor<'_> {
                 if self.running.without(member).is_empty() {
                     return Err(error);
                 }
-                self.false_start.get_or_insert((error, Instant::now() + FIRST_STEP_PATIENCE));
+                self.false_start.get_or_insert((error, Instant::now() + FIRST_STEP_TIMEOUT));
             }
         }
         self.progress.say(&format!("going on without member {member}: {failure}"));
@@ -223,7 +223,7 @@ impl Supervisor<'_> {
         let heard = if has_ports { MemberSet::EMPTY.with(first) } else { finish.finishers };
         let mut unheard = (self.running & self.status.runners()) - heard;
         self.tell_losses(first, &finish);
-        let deadline = Instant::now() + LAST_WORD_PATIENCE;
+        let deadline = Instant::now() + LAST_WORD_TIMEOUT;
         while !unheard.is_empty()
             && let Ok(news) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
@@ -246,7 +246,7 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Tells the workers to stay, once all have taken a step. Says whether all have agreed.
+    /// Tells the agents to stay, once all have taken a step. Says whether all have agreed.
     fn release(&mut self) -> Result<bool> {
         if !self.is_releasing && !self.running.is_empty() && self.stepped.covers(self.running) {
             self.is_releasing = true;
@@ -329,7 +329,7 @@ impl Supervisor<'_> {
         let Some(start) = self.start.filter(|_| !self.is_releasing) else { return };
         for member in (ready - self.running).iter() {
             self.running.insert(member);
-            // If the worker has gone, its thread says so.
+            // If the agent has gone, its thread says so.
             let _ = frame::write(&self.ready[&member], &start);
         }
     }
@@ -348,7 +348,7 @@ impl Supervisor<'_> {
     }
 }
 
-/// Starts a worker and passes on its reports. Returns the last.
+/// Starts an agent and passes on its reports. Returns the last.
 fn attend(daemons: &Daemons, member: MemberId, job: &Job, news: &Sender<News>) -> Result<News> {
     let stream = daemons.open(member)?;
     frame::write(&stream, &helper::Task::Program(job.brief.clone()))?;

@@ -14,9 +14,9 @@ use crate::helper::{self, read_report};
 use crate::programs::agent::visits::{Ask, Phase, Summary, read_outcome, visit};
 use crate::programs::backend::Outcome;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Roll {
+pub(crate) struct Programs {
     /// In the order of their ids, which start with their names.
     pub programs: Vec<Program>,
 }
@@ -24,15 +24,15 @@ pub(crate) struct Roll {
 pub(crate) struct Program {
     daemons: Daemons,
     /// Never empty, and in the order of their ids.
-    pub keepers: Vec<(MemberId, Summary)>,
+    pub agents: Vec<(MemberId, Summary)>,
 }
 
-impl Roll {
+impl Programs {
     /// A member that does not answer is left out, with a note.
     pub(crate) fn call(daemons: &Daemons) -> Result<Self> {
         let survey = |member| -> Result<Vec<Summary>> {
             let stream = daemons.open(member)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(TIMEOUT))?;
             frame::write(&stream, &helper::Task::Survey)?;
             read_report(&stream)
         };
@@ -52,7 +52,7 @@ impl Roll {
             }
         }
         let programs =
-            by_group.into_values().map(|keepers| Program { daemons: daemons.clone(), keepers });
+            by_group.into_values().map(|agents| Program { daemons: daemons.clone(), agents });
         Ok(Self { programs: programs.collect() })
     }
 
@@ -81,13 +81,13 @@ impl Roll {
 }
 
 impl Program {
-    /// The keeper that speaks for the program: one that has come the furthest.
+    /// The agent that speaks for the program: one that has come the furthest.
     pub(crate) fn lead(&self) -> &Summary {
-        let lead = self.keepers.iter().max_by_key(|(_, summary)| rank(summary));
-        &lead.expect("there is a keeper").1
+        let lead = self.agents.iter().max_by_key(|(_, summary)| rank(summary));
+        &lead.expect("there is an agent").1
     }
 
-    /// The answer is for the caller to read, and may take as long as the keeper allows itself.
+    /// The answer is for the caller to read, and may take as long as the agent allows itself.
     pub(crate) fn ask(&self, member: MemberId, ask: &Ask) -> Result<UnixStream> {
         let (presence, stream) = visit(self.daemons.open(member)?, &self.lead().group)?;
         ensure!(presence == Presence::Here, "it has ended there; see `mesh program list`");
@@ -97,11 +97,8 @@ impl Program {
     }
 
     pub(crate) fn output(&self) -> Result<Outcome> {
-        let (member, lead) = self
-            .keepers
-            .iter()
-            .max_by_key(|(_, summary)| rank(summary))
-            .expect("there is a keeper");
+        let (member, lead) =
+            self.agents.iter().max_by_key(|(_, summary)| rank(summary)).expect("there is an agent");
         let fetch = || -> Result<_> {
             if let Phase::Failed(cause) | Phase::Lost(cause) = &lead.phase {
                 bail!("{cause}");
@@ -127,9 +124,8 @@ impl Program {
             }
             Ok(())
         };
-        let stopped = each(self.keepers.iter(), |keeper| {
-            stop(keeper)
-                .with_context(|| format!("cannot stop it on member {}; try again", keeper.0))
+        let stopped = each(self.agents.iter(), |agent| {
+            stop(agent).with_context(|| format!("cannot stop it on member {}; try again", agent.0))
         });
         stopped.into_iter().collect()
     }

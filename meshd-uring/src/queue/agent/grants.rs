@@ -1,4 +1,4 @@
-//! A foreman's slots and GPUs. Each task has a lease, which short tasks pass on to the next.
+//! An agent's slots and GPUs. Each task has a holding, which short tasks pass on to the next.
 
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use meshd_client::control::protocol::{Claim, Reserve};
 use meshd_client::control::{Daemon, Demand, Grant, Holder, Stock};
 
-/// After this a lease goes back with its task, so that a waiting job or queue gets its turn.
+/// After this a holding goes back with its task, so that a waiting job or queue gets its turn.
 const FRESH: Duration = Duration::from_millis(250);
-/// How long a lease waits for the next task.
+/// How long a holding waits for the next task.
 const SPARE: Duration = Duration::from_millis(20);
-/// How long after its last refusal a foreman claims a share.
+/// How long after its last refusal an agent claims a share.
 const CLAIM: Duration = Duration::from_millis(500);
 
-pub(super) struct Lease {
+pub(super) struct Holding {
     pub grant: Grant,
     demand: Demand,
     taken_at: Instant,
@@ -21,21 +21,21 @@ pub(super) struct Lease {
 }
 
 #[derive(Default)]
-pub(super) struct Leases {
-    spare: Vec<(Lease, Instant)>,
+pub(super) struct Grants {
+    spare: Vec<(Holding, Instant)>,
     claim: Option<(UnixStream, Instant)>,
 }
 
-impl Leases {
-    /// `own` is how many of the member's tasks are this foreman's.
+impl Grants {
+    /// `own` is how many of the member's tasks are this agent's.
     pub(super) fn take(
         &mut self,
         daemon: &Daemon,
         stock: &Stock,
         demand: Demand,
         own: usize,
-    ) -> Option<Lease> {
-        if let Some(at) = self.spare.iter().position(|(lease, _)| lease.demand == demand) {
+    ) -> Option<Holding> {
+        if let Some(at) = self.spare.iter().position(|(holding, _)| holding.demand == demand) {
             return Some(self.spare.swap_remove(at).0);
         }
         self.spare.clear();
@@ -49,12 +49,12 @@ impl Leases {
                 .or_else(|| Some(daemon.hold(&Claim(Holder::Task)).ok()?.1))
                 .map(|claim| (claim, now + CLAIM));
         }
-        grant.map(|grant| Lease { grant, demand, taken_at: now, _socket: socket })
+        grant.map(|grant| Holding { grant, demand, taken_at: now, _socket: socket })
     }
 
-    pub(super) fn give_back(&mut self, lease: Lease) {
-        if lease.taken_at.elapsed() < FRESH {
-            self.spare.push((lease, Instant::now() + SPARE));
+    pub(super) fn give_back(&mut self, holding: Holding) {
+        if holding.taken_at.elapsed() < FRESH {
+            self.spare.push((holding, Instant::now() + SPARE));
         }
     }
 

@@ -1,4 +1,4 @@
-//! A queue's worker on one member. It starts tasks as a shepherd starts ranks, and like one kills
+//! A queue's worker on one member. It starts tasks as an agent starts ranks, and like one kills
 //! them all once it is cut off.
 
 mod grants;
@@ -20,11 +20,11 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::protocol::{End, Order, Report, Run};
-use crate::exec::process_tree::{self, Family};
+use crate::exec::process_tree::{self, ProcessTree};
 use crate::exec::{self, AttributeList, LINGER, Pieces, Pipes, Scratch, Setup, Spawner, Start};
 use crate::supervise::channel::{self, Channel, readable};
-use grants::{Lease, Leases};
-use template::Workbench;
+use grants::{Grants, Holding};
+use template::Template;
 
 const OFFER_PERIOD: Duration = Duration::from_millis(250);
 /// Output that may wait for the socket.
@@ -38,25 +38,25 @@ const CANNOT_START: u8 = 127;
 struct Task {
     slot: usize,
     batch: u32,
-    lease: Lease,
+    holding: Holding,
     began: Instant,
     deadline: Option<Instant>,
     is_overdue: bool,
 }
 
-struct Foreman<'a> {
+struct Agent<'a> {
     daemon: &'a Daemon,
     channel: &'a mut Channel,
-    family: Family,
+    tree: ProcessTree,
     temporary: &'a Path,
     nothing: File,
     spawner: Spawner,
     pipes: Pipes,
-    leases: Leases,
+    grants: Grants,
     offer: (Stock, bool),
     offer_at: Instant,
-    setups: HashMap<Pid, (u32, Setup, Workbench)>,
-    workbenches: HashMap<u32, Workbench>,
+    setups: HashMap<Pid, (u32, Setup, Template)>,
+    templates: HashMap<u32, Template>,
     running: HashMap<Pid, Task>,
     /// Those that have exited, while what they left running may write.
     ending: Vec<(Task, Exit, Instant)>,
@@ -64,7 +64,7 @@ struct Foreman<'a> {
 }
 
 pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
-    let mut channel = Channel::new(stream, channel::End::Worker, grace);
+    let mut channel = Channel::new(stream, channel::End::Agent, grace);
     if let Err(error) = stand_over(daemon, &mut channel) {
         channel.conclude(&Report::Failed(format!("{error:#}")));
     }
@@ -72,9 +72,9 @@ pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
 
 fn stand_over(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
     let scratch = Scratch::new("tasks")?;
-    let Some(family) = Family::found()? else { return Ok(()) };
-    let (leases, offer, setups, workbenches, running, ending, owes_sweep) = Default::default();
-    let mut foreman = Foreman {
+    let Some(tree) = ProcessTree::found()? else { return Ok(()) };
+    let (grants, offer, setups, templates, running, ending, owes_sweep) = Default::default();
+    let mut agent = Agent {
         temporary: scratch.disk.path(),
         nothing: File::open("/dev/null")?,
         spawner: Spawner::new()?,
@@ -82,28 +82,28 @@ fn stand_over(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
         offer_at: Instant::now(),
         daemon,
         channel,
-        family,
-        leases,
+        tree,
+        grants,
         offer,
         setups,
-        workbenches,
+        templates,
         running,
         ending,
         owes_sweep,
     };
-    foreman.make_offer(true)?;
-    foreman.run()
+    agent.make_offer(true)?;
+    agent.run()
 }
 
-impl Foreman<'_> {
+impl Agent<'_> {
     fn run(mut self) -> Result<()> {
         loop {
             while let Some((order, bytes)) = self.channel.next()? {
                 self.obey(order, bytes)?;
             }
-            self.family.end_at(self.channel.last_moment())?;
-            self.family.take_signals()?;
-            while let Some((pid, exit)) = self.family.reap() {
+            self.tree.end_at(self.channel.last_moment())?;
+            self.tree.take_signals()?;
+            while let Some((pid, exit)) = self.tree.reap() {
                 self.bury(pid, exit);
             }
             let now = Instant::now();
@@ -111,8 +111,8 @@ impl Foreman<'_> {
             self.keep_time(now)?;
             self.channel.flush();
 
-            let mut files = vec![self.channel.interest(), readable(&self.family.signals)];
-            let mut times = vec![self.channel.due_at(), Some(self.offer_at), self.leases.due_at()];
+            let mut files = vec![self.channel.interest(), readable(&self.tree.signals)];
+            let mut times = vec![self.channel.due_at(), Some(self.offer_at), self.grants.due_at()];
             times.extend(self.running.values().map(|task| task.deadline));
             if self.channel.unsent() < UNSENT {
                 files.push(readable(&self.pipes));
@@ -147,8 +147,8 @@ impl Foreman<'_> {
     fn obey(&mut self, order: Order, bytes: Vec<u8>) -> Result<()> {
         match order {
             Order::Brief { batch, brief } => {
-                if let Err(error) = Workbench::new(brief, AttributeList(bytes))
-                    .and_then(|it| self.set_up(batch, it))
+                if let Err(error) =
+                    Template::new(brief, AttributeList(bytes)).and_then(|it| self.set_up(batch, it))
                 {
                     self.channel
                         .send(&Report::Briefed { batch, obstacle: Some(format!("{error:#}")) });
@@ -164,7 +164,7 @@ impl Foreman<'_> {
                 }
             }
             Order::Forget { batch } => {
-                self.workbenches.remove(&batch);
+                self.templates.remove(&batch);
                 let setups = self.setups.extract_if(|_, it| it.0 == batch).map(|(pid, _)| pid);
                 let tasks = self
                     .running
@@ -177,17 +177,17 @@ impl Foreman<'_> {
         Ok(())
     }
 
-    fn set_up(&mut self, batch: u32, workbench: Workbench) -> Result<()> {
-        let Some(line) = &self.offer.0.setup else { return self.prepare(batch, workbench) };
+    fn set_up(&mut self, batch: u32, template: Template) -> Result<()> {
+        let Some(line) = &self.offer.0.setup else { return self.prepare(batch, template) };
         let setup =
-            Setup::start(&mut self.spawner, line, &workbench.environment, &workbench.directory)?;
-        self.setups.insert(setup.pid, (batch, setup, workbench));
+            Setup::start(&mut self.spawner, line, &template.environment, &template.directory)?;
+        self.setups.insert(setup.pid, (batch, setup, template));
         Ok(())
     }
 
-    fn prepare(&mut self, batch: u32, mut workbench: Workbench) -> Result<()> {
-        workbench.prepare(self.temporary)?;
-        self.workbenches.insert(batch, workbench);
+    fn prepare(&mut self, batch: u32, mut template: Template) -> Result<()> {
+        template.prepare(self.temporary)?;
+        self.templates.insert(batch, template);
         self.channel.send(&Report::Briefed { batch, obstacle: None });
         Ok(())
     }
@@ -195,25 +195,25 @@ impl Foreman<'_> {
     /// Gives its end if it does not start.
     fn start(&mut self, run: &Run, task: &[u8]) -> Result<Option<End>> {
         let (stock, own) = (&self.offer.0, self.running.len() + self.ending.len());
-        let workbench = self.workbenches.get(&run.batch).context("the member was not briefed")?;
+        let template = self.templates.get(&run.batch).context("the member was not briefed")?;
         let is_open = !exec::drain_mark(stock).exists();
-        let lease = is_open
-            .then(|| self.leases.take(self.daemon, stock, run.demand.clone(), own))
+        let holding = is_open
+            .then(|| self.grants.take(self.daemon, stock, run.demand.clone(), own))
             .flatten();
-        let Some(lease) = lease else { return Ok(Some(End::Refused)) };
+        let Some(holding) = holding else { return Ok(Some(End::Refused)) };
         let [output, errors] = match self.pipes.open(run.slot as u64, false) {
             // There will be descriptors again when one ends.
             Err(_) if own > 0 => return Ok(Some(End::Refused)),
             pipes => pipes?,
         };
-        let mut environment = workbench.environment.clone();
-        environment.place(&self.daemon.dir, stock, &lease.grant);
-        let (program, arguments) = workbench.command(run, task, &mut environment)?;
+        let mut environment = template.environment.clone();
+        environment.place(&self.daemon.dir, stock, &holding.grant);
+        let (program, arguments) = template.command(run, task, &mut environment)?;
         let pid = self.spawner.spawn(Start {
             program: &program,
             arguments,
             environment: &environment,
-            directory: &workbench.directory,
+            directory: &template.directory,
             standard: [self.nothing.as_fd(), output.as_fd(), errors.as_fd()],
             extra: None,
             core: None,
@@ -222,7 +222,7 @@ impl Foreman<'_> {
         })?;
         let (slot, batch, began) = (run.slot, run.batch, Instant::now());
         let deadline = run.deadline.map(|deadline| began + deadline);
-        self.running.insert(pid, Task { slot, batch, lease, began, deadline, is_overdue: false });
+        self.running.insert(pid, Task { slot, batch, holding, began, deadline, is_overdue: false });
         Ok(None)
     }
 
@@ -230,10 +230,10 @@ impl Foreman<'_> {
         if let Some(task) = self.running.remove(&pid) {
             let linger = if matches!(exit, Exit::Signal(_)) { Duration::ZERO } else { LINGER };
             self.ending.push((task, exit, Instant::now() + linger));
-        } else if let Some((batch, setup, mut workbench)) = self.setups.remove(&pid) {
+        } else if let Some((batch, setup, mut template)) = self.setups.remove(&pid) {
             let prepared = setup.finish(exit).and_then(|environment| {
-                workbench.environment = environment;
-                self.prepare(batch, workbench)
+                template.environment = environment;
+                self.prepare(batch, template)
             });
             if let Err(error) = prepared {
                 self.channel.send(&Report::Briefed { batch, obstacle: Some(format!("{error:#}")) });
@@ -266,7 +266,7 @@ impl Foreman<'_> {
             } else {
                 End::Exited { code: exit.code(), cause }
             };
-            self.leases.give_back(task.lease);
+            self.grants.give_back(task.holding);
             self.channel.send(&Report::Ended { slot: task.slot, end });
         }
         Ok(())
@@ -286,7 +286,7 @@ impl Foreman<'_> {
                 task.is_overdue = process_tree::send(pid, SIGKILL);
             }
         }
-        self.leases.expire(now);
+        self.grants.expire(now);
         if now >= self.offer_at {
             self.offer_at = now + OFFER_PERIOD;
             if self.ending.is_empty() {

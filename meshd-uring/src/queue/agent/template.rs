@@ -9,7 +9,7 @@ use mesh_core::job::Attribute;
 use crate::exec::{self, AttributeList, Environment};
 use crate::queue::protocol::{Brief, Run};
 
-pub(super) struct Workbench {
+pub(super) struct Template {
     brief: Brief,
     attributes: AttributeList,
     pub directory: PathBuf,
@@ -19,7 +19,7 @@ pub(super) struct Workbench {
     program: Option<CString>,
 }
 
-impl Workbench {
+impl Template {
     pub(super) fn new(mut brief: Brief, attributes: AttributeList) -> Result<Self> {
         let all = || attributes.entries().map(|entry| entry.attribute);
         brief.command.extend(all().filter_map(|it| {

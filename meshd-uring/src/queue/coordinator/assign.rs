@@ -12,7 +12,7 @@ use meshd_client::queue::segment::Urgency;
 
 use super::choice::{Bid, Need};
 use super::review::holder;
-use super::{Account, Briefing, Dispatcher, News, Running, SECOND_CHANCE};
+use super::{Briefing, Coordinator, News, OpenBatch, Running, SECOND_CHANCE};
 use crate::files::sync::{self, Listing};
 use crate::queue::protocol::{Brief, Order, Run};
 use crate::queue::recipe::Tasks;
@@ -23,20 +23,20 @@ const USUAL_SIZE: f64 = 1.0;
 
 struct Pick {
     bid: Bid,
-    crew: usize,
+    agent: usize,
     /// Among its account's offers.
     position: usize,
     need: Need,
 }
 
-impl Dispatcher<'_> {
+impl Coordinator<'_> {
     pub(super) fn look_at_slots(&mut self) {
-        let fills = self.floor.segment.fills();
+        let fills = self.shared.segment.fills();
         if self.seen.replace(fills) == Some(fills) {
             return;
         }
         self.accounts.values_mut().for_each(|account| account.offers.clear());
-        for offer in self.floor.segment.present(&mut self.catalog) {
+        for offer in self.shared.segment.present(&mut self.catalog) {
             self.accounts.entry(offer.work.batch).and_modify(|account| account.offers.push(offer));
         }
         for account in self.accounts.values_mut() {
@@ -52,7 +52,7 @@ impl Dispatcher<'_> {
             return;
         }
         self.look_at_slots();
-        let speed = |member: &MemberId| self.members[member.index()].record.speed;
+        let speed = |member: &MemberId| self.members[member.index()].history.speed;
         members.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
         while !members.is_empty() {
             members.retain(|&member| self.serve(member, now) && self.has_room(member));
@@ -60,14 +60,17 @@ impl Dispatcher<'_> {
     }
 
     fn running_on(&self, member: MemberId) -> impl Iterator<Item = &Running> {
-        self.crews
+        self.agents
             .iter()
-            .filter(move |crew| crew.member == member)
-            .flat_map(|crew| crew.running.values())
+            .filter(move |agent| agent.member == member)
+            .flat_map(|agent| agent.running.values())
     }
 
     fn stock(&self, member: MemberId) -> Option<&Stock> {
-        self.crews.iter().filter(|crew| crew.member == member).find_map(|crew| crew.stock.as_ref())
+        self.agents
+            .iter()
+            .filter(|agent| agent.member == member)
+            .find_map(|agent| agent.stock.as_ref())
     }
 
     fn has_room(&self, id: MemberId) -> bool {
@@ -75,16 +78,16 @@ impl Dispatcher<'_> {
         self.stock(id).is_some_and(|stock| {
             let own = if stock.gpus.is_empty() { Processors::CPU } else { Processors::ANY };
             !member.is_drained
-                && self.floor.segment.processors().meets(own)
+                && self.shared.segment.processors().meets(own)
                 && self.running_on(id).count() < stock.free_slots(Holder::Task) as usize
         })
     }
 
     /// A wish for a better member yields where there is none, so that no task waits for ever.
-    fn suits(&self, account: &Account, work: &Work, member: MemberId, now: Instant) -> bool {
+    fn suits(&self, account: &OpenBatch, work: &Work, member: MemberId, now: Instant) -> bool {
         let merit = |member: MemberId| {
             let is_reliable = work.flags & Work::NEEDS_RELIABLE == 0
-                || self.members[member.index()].record.is_reliable(now);
+                || self.members[member.index()].history.is_reliable(now);
             (is_reliable, usize::from(work.avoids) != member.index() + 1)
         };
         merit(member) == (true, true)
@@ -92,35 +95,35 @@ impl Dispatcher<'_> {
     }
 
     /// Whether another member gets on with this batch: otherwise the fault may be the tasks'.
-    pub(super) fn does_better(&self, account: &Account, than: MemberId) -> bool {
+    pub(super) fn does_better(&self, account: &OpenBatch, than: MemberId) -> bool {
         account.candidates.without(than).iter().any(|other| {
             let is_at_it =
                 || self.running_on(other).any(|running| running.batch == account.batch.id);
-            !self.members[other.index()].record.is_failing()
+            !self.members[other.index()].history.is_failing()
                 && (account.successes.2.contains(other) || is_at_it())
         })
     }
 
     /// A failing member has one task at a time, and rests between them.
-    fn is_on_probation(&self, account: &Account, member: MemberId, now: Instant) -> bool {
-        let record = &self.members[member.index()].record;
-        record.is_failing()
+    fn is_on_probation(&self, account: &OpenBatch, member: MemberId, now: Instant) -> bool {
+        let history = &self.members[member.index()].history;
+        history.is_failing()
             && self.does_better(account, member)
-            && (record.rests(now) || self.running_on(member).next().is_some())
+            && (history.rests(now) || self.running_on(member).next().is_some())
     }
 
     fn pick(&self, member: MemberId, now: Instant) -> Option<Pick> {
         let (stock, usages) = (self.stock(member)?, self.usages(now));
-        let speeds = self.present().iter().map(|it| self.members[it.index()].record.speed);
-        let speed = self.members[member.index()].record.speed * self.present().len() as f64
+        let speeds = self.present().iter().map(|it| self.members[it.index()].history.speed);
+        let speed = self.members[member.index()].history.speed * self.present().len() as f64
             / speeds.sum::<f64>();
         let picks =
             self.accounts.values().filter(|it| !it.offers.is_empty()).filter_map(|account| {
                 let batch = &account.batch;
-                let crew = self.crew(member, batch.recipe.grace)?;
-                let need = self.need(batch, &self.crews[crew])?.ok()?;
+                let agent = self.agent(member, batch.recipe.grace)?;
+                let need = self.need(batch, &self.agents[agent])?.ok()?;
                 let is_barred = matches!(
-                    self.crews[crew].briefings.get(&batch.id),
+                    self.agents[agent].briefings.get(&batch.id),
                     Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
                 );
                 let has_gpus =
@@ -136,7 +139,7 @@ impl Dispatcher<'_> {
                     (batch.recipe.priority, usages.get(&batch.app).copied().unwrap_or(0.0));
                 Some(Pick {
                     bid: Bid { priority, usage, size: account.size(), batch: batch.id },
-                    crew,
+                    agent,
                     position,
                     need,
                 })
@@ -156,10 +159,10 @@ impl Dispatcher<'_> {
 
     /// Says whether the member may take another.
     fn serve(&mut self, member: MemberId, now: Instant) -> bool {
-        let Some(Pick { bid, crew: index, position, need }) = self.pick(member, now) else {
+        let Some(Pick { bid, agent: index, position, need }) = self.pick(member, now) else {
             return false;
         };
-        match self.crews[index].briefings.get(&bid.batch) {
+        match self.agents[index].briefings.get(&bid.batch) {
             Some(Briefing::Ready | Briefing::Paused(_)) => {}
             Some(Briefing::Syncing | Briefing::Sent) => return false,
             None | Some(Briefing::Stale | Briefing::Unable(..)) => {
@@ -168,7 +171,7 @@ impl Dispatcher<'_> {
             }
         }
         let (segment, account) =
-            (&self.floor.segment, self.accounts.get_mut(&bid.batch).expect("it was picked"));
+            (&self.shared.segment, self.accounts.get_mut(&bid.batch).expect("it was picked"));
         let offer = account.offers.remove(position);
         if account.offers.is_empty() {
             segment.ring(Urgency::Idle);
@@ -184,7 +187,7 @@ impl Dispatcher<'_> {
         } else if input.len() <= INLINE {
             segment.read_bytes(slot, &mut input);
         } else {
-            input = lock(&self.floor.annexes)
+            input = lock(&self.shared.overflows)
                 .get_mut(&slot)
                 .map(|it| std::mem::take(&mut it.input))
                 .unwrap_or_default();
@@ -194,8 +197,8 @@ impl Dispatcher<'_> {
         let deadline = (deadline_ns > 0).then(|| Duration::from_nanos(deadline_ns));
         let run =
             Run { slot, batch, attempt, point: tasks.point(task), demand: need.demand, deadline };
-        self.crews[index].channel.send_with(&Order::Run(run), &input);
-        self.crews[index]
+        self.agents[index].channel.send_with(&Order::Run(run), &input);
+        self.agents[index]
             .running
             .insert(slot, Running { batch, app, gpus, began: Instant::now(), expected });
         true
@@ -205,25 +208,26 @@ impl Dispatcher<'_> {
         let Some(snapshot) = self.accounts[&batch].batch.recipe.snapshot.clone() else {
             return self.brief(index, batch, None);
         };
-        self.crews[index].briefings.insert(batch, Briefing::Syncing);
-        let (floor, member) = (self.floor.clone(), self.crews[index].member);
+        self.agents[index].briefings.insert(batch, Briefing::Syncing);
+        let (shared, member) = (self.shared.clone(), self.agents[index].member);
         std::thread::spawn(move || {
-            let listing = Listing::of_copy(&sync::place(&floor.state_dir, &snapshot));
+            let listing = Listing::of_copy(&sync::place(&shared.state_dir, &snapshot));
             let name = format!(
                 "batch-{}-{batch}-{}",
-                floor.member,
+                shared.member,
                 snapshot.rsplit('-').next().unwrap_or_default()
             );
-            let copy = listing.and_then(|listing| listing.send(&name, &floor.daemon.open(member)?));
-            floor.dispatcher.send(News::Synced { member, batch, copy });
+            let copy =
+                listing.and_then(|listing| listing.send(&name, &shared.daemon.open(member)?));
+            shared.coordinator.send(News::Synced { member, batch, copy });
         });
     }
 
     pub(super) fn synced(&mut self, member: MemberId, batch: u32, copy: Result<OsString>) {
-        let crew =
-            self.accounts.get(&batch).and_then(|it| self.crew(member, it.batch.recipe.grace));
-        let Some(index) = crew
-            .filter(|&at| matches!(self.crews[at].briefings.get(&batch), Some(Briefing::Syncing)))
+        let agent =
+            self.accounts.get(&batch).and_then(|it| self.agent(member, it.batch.recipe.grace));
+        let Some(index) = agent
+            .filter(|&at| matches!(self.agents[at].briefings.get(&batch), Some(Briefing::Syncing)))
         else {
             return;
         };
@@ -234,25 +238,25 @@ impl Dispatcher<'_> {
                     format!("--sync fails: {error:#}"),
                     Instant::now() + SECOND_CHANCE,
                 );
-                self.crews[index].briefings.insert(batch, unable);
+                self.agents[index].briefings.insert(batch, unable);
             }
         }
     }
 
     fn brief(&mut self, index: usize, id: u32, root: Option<OsString>) {
         let batch = &self.accounts[&id].batch;
-        let need = self.need(batch, &self.crews[index]).and_then(Result::ok);
+        let need = self.need(batch, &self.agents[index]).and_then(Result::ok);
         let command = need.and_then(|need| {
             need.version.map_or(Some(vec![]), |it| self.commands.get(it).cloned())
         });
-        let crew = &mut self.crews[index];
+        let agent = &mut self.agents[index];
         // The member has gone meanwhile, or the version's command is yet to be read.
         let Some(command) = command else {
-            crew.briefings.insert(id, Briefing::Stale);
+            agent.briefings.insert(id, Briefing::Stale);
             return;
         };
-        let brief = Brief { name: format!("{}-{id}", self.floor.member), command, root };
-        crew.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
-        crew.briefings.insert(id, Briefing::Sent);
+        let brief = Brief { name: format!("{}-{id}", self.shared.member), command, root };
+        agent.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
+        agent.briefings.insert(id, Briefing::Sent);
     }
 }

@@ -1,8 +1,8 @@
-//! Takes tasks from the segment for the whole fleet, through a foreman on each member.
+//! Takes tasks from the segment for the whole fleet, through an agent on each member.
 
 mod assign;
 mod choice;
-mod record;
+mod history;
 mod review;
 
 use std::collections::{BTreeMap, HashMap};
@@ -23,7 +23,7 @@ use super::recipe::Batch;
 use super::shared::{SharedState, lock};
 use crate::supervise::channel::{self, Channel, readable};
 use crate::supervise::inbox::Inbox;
-use record::Record;
+use history::History;
 
 /// How often the members are looked at while there is work.
 const REVIEW_PERIOD: Duration = Duration::from_millis(100);
@@ -32,7 +32,7 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// After this, a member that could not start a batch's tasks tries again.
 const SECOND_CHANCE: Duration = Duration::from_secs(30);
 
-/// From the feeder's other threads.
+/// From the server's other threads.
 pub(super) enum News {
     Batch(Arc<Batch>),
     Over(u32),
@@ -47,7 +47,7 @@ pub(super) enum News {
 }
 
 /// A batch with work left.
-struct Account {
+struct OpenBatch {
     batch: Arc<Batch>,
     /// Its present tasks as of the last filling, with the first last.
     offers: Vec<Offer>,
@@ -64,12 +64,12 @@ struct Member {
     /// While it is present and no witness.
     status: Option<MemberStatus>,
     is_drained: bool,
-    record: Record,
-    /// Why its last foreman failed, and when to start another.
+    history: History,
+    /// Why its last agent failed, and when to start another.
     trouble: Option<(String, Instant)>,
 }
 
-/// How far a foreman is with a batch.
+/// How far an agent is with a batch.
 enum Briefing {
     /// It has to be briefed again.
     Stale,
@@ -80,8 +80,8 @@ enum Briefing {
     Unable(String, Instant),
 }
 
-/// A foreman. A member has one for each grace period that batches ask for.
-struct Crew {
+/// An agent. A member has one for each grace period that batches ask for.
+struct AgentHandle {
     member: MemberId,
     grace: Duration,
     channel: Channel,
@@ -101,25 +101,34 @@ struct Running {
     expected: f64,
 }
 
-struct Dispatcher<'a> {
-    floor: &'a Arc<SharedState>,
+struct Coordinator<'a> {
+    shared: &'a Arc<SharedState>,
     catalog: Catalog,
     commands: Vec<Vec<Vec<u8>>>,
-    accounts: BTreeMap<u32, Account>,
+    accounts: BTreeMap<u32, OpenBatch>,
     /// The filling that the accounts' offers are from.
     seen: Option<u32>,
     members: [Member; MAX_MEMBERS],
-    crews: Vec<Crew>,
+    agents: Vec<AgentHandle>,
     /// By app with work left: the seconds that its ended tasks have had, over its weight.
     usage: HashMap<u16, f64>,
     review_at: Option<Instant>,
 }
 
-pub(super) fn run(floor: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> {
-    let (catalog, commands, accounts, seen, crews, usage, review_at) = Default::default();
+pub(super) fn run(shared: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> {
+    let (catalog, commands, accounts, seen, agents, usage, review_at) = Default::default();
     let members = std::array::from_fn(|_| Member::default());
-    let mut this =
-        Dispatcher { floor, catalog, commands, accounts, seen, members, crews, usage, review_at };
+    let mut this = Coordinator {
+        shared,
+        catalog,
+        commands,
+        accounts,
+        seen,
+        members,
+        agents,
+        usage,
+        review_at,
+    };
     let mut ready = vec![true];
     loop {
         if ready.pop() == Some(true) {
@@ -127,7 +136,7 @@ pub(super) fn run(floor: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> {
         }
         for index in (0..ready.len()).rev() {
             if ready[index] {
-                this.crews[index].channel.receive();
+                this.agents[index].channel.receive();
             }
             this.hear(index);
         }
@@ -137,8 +146,8 @@ pub(super) fn run(floor: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> {
         }
         this.assign(now);
 
-        this.crews.iter_mut().for_each(|crew| crew.channel.flush());
-        let channels = || this.crews.iter().map(|crew| &crew.channel);
+        this.agents.iter_mut().for_each(|agent| agent.channel.flush());
+        let channels = || this.agents.iter().map(|agent| &agent.channel);
         let mut files: Vec<_> =
             channels().map(Channel::interest).chain([readable(inbox)]).collect();
         channel::wait(
@@ -149,7 +158,7 @@ pub(super) fn run(floor: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> {
     }
 }
 
-impl Account {
+impl OpenBatch {
     /// Of its tasks, in seconds, or 0.
     fn size(&self) -> f64 {
         let (count, total, _) = self.successes;
@@ -157,7 +166,7 @@ impl Account {
     }
 }
 
-impl Dispatcher<'_> {
+impl Coordinator<'_> {
     fn review_soon(&mut self) {
         self.review_at = Some(Instant::now());
     }
@@ -169,7 +178,7 @@ impl Dispatcher<'_> {
                 let (offers, candidates, successes) = Default::default();
                 self.accounts.insert(
                     batch.id,
-                    Account {
+                    OpenBatch {
                         is_startable: batch.is_resumed,
                         batch,
                         offers,
@@ -181,12 +190,14 @@ impl Dispatcher<'_> {
                 self.review_soon();
             }
             News::Over(batch) => {
-                for crew in self.crews.iter_mut().filter(|crew| crew.briefings.contains_key(&batch))
+                for agent in
+                    self.agents.iter_mut().filter(|agent| agent.briefings.contains_key(&batch))
                 {
-                    crew.briefings.remove(&batch);
-                    crew.channel.send(&Order::Forget { batch });
+                    agent.briefings.remove(&batch);
+                    agent.channel.send(&Order::Forget { batch });
                     // Their ends say nothing of the member.
-                    crew.running
+                    agent
+                        .running
                         .values_mut()
                         .filter(|it| it.batch == batch)
                         .for_each(|it| it.batch = 0);
@@ -198,7 +209,7 @@ impl Dispatcher<'_> {
             News::Commands(commands) => {
                 if commands != self.commands {
                     let briefings =
-                        self.crews.iter_mut().flat_map(|crew| crew.briefings.values_mut());
+                        self.agents.iter_mut().flat_map(|agent| agent.briefings.values_mut());
                     briefings.for_each(|it| *it = Briefing::Stale);
                 }
                 self.commands = commands;
@@ -215,16 +226,16 @@ impl Dispatcher<'_> {
 
     fn hear(&mut self, index: usize) {
         let cause = loop {
-            let crew = &mut self.crews[index];
-            let member = &mut self.members[crew.member.index()];
-            match crew.channel.next() {
+            let agent = &mut self.agents[index];
+            let member = &mut self.members[agent.member.index()];
+            match agent.channel.next() {
                 Ok(None) => return,
                 Err(gone) => break gone.to_string(),
                 Ok(Some((Report::Failed(cause), _))) => break cause,
                 Ok(Some((Report::Offer { stock, is_drained }, _))) => {
-                    self.floor.answered.fetch_or(1 << crew.member.index(), Ordering::Relaxed);
-                    let is_news = crew.stock.is_none() || member.is_drained != is_drained;
-                    (crew.stock, member.is_drained, member.trouble) =
+                    self.shared.answered.fetch_or(1 << agent.member.index(), Ordering::Relaxed);
+                    let is_news = agent.stock.is_none() || member.is_drained != is_drained;
+                    (agent.stock, member.is_drained, member.trouble) =
                         (Some(*stock), is_drained, None);
                     if is_news {
                         self.review_soon();
@@ -233,7 +244,7 @@ impl Dispatcher<'_> {
                 Ok(Some((Report::Briefed { batch, obstacle }, _))) => {
                     let is_unable = obstacle.is_some();
                     self.accounts.entry(batch).and_modify(|it| it.is_startable |= !is_unable);
-                    if let Some(briefing @ Briefing::Sent) = crew.briefings.get_mut(&batch) {
+                    if let Some(briefing @ Briefing::Sent) = agent.briefings.get_mut(&batch) {
                         *briefing = obstacle.map_or(Briefing::Ready, |it| {
                             Briefing::Unable(it, Instant::now() + SECOND_CHANCE)
                         });
@@ -243,31 +254,31 @@ impl Dispatcher<'_> {
                     }
                 }
                 Ok(Some((Report::Output { slot, stream }, bytes))) => {
-                    lock(&self.floor.annexes).entry(slot).or_default().logs[stream as usize]
+                    lock(&self.shared.overflows).entry(slot).or_default().logs[stream as usize]
                         .push(&bytes);
                 }
                 Ok(Some((Report::Ended { slot, end }, _))) => self.ended(index, slot, end),
             }
         };
-        let crew = self.crews.remove(index);
-        let member = &mut self.members[crew.member.index()];
-        let lost = format!("lost member {}: {cause}", crew.member);
+        let agent = self.agents.remove(index);
+        let member = &mut self.members[agent.member.index()];
+        let lost = format!("lost member {}: {cause}", agent.member);
         member.trouble = Some((cause, Instant::now() + 2 * REVIEW_PERIOD));
-        if !crew.running.is_empty() {
-            member.record.fail(Instant::now(), false);
+        if !agent.running.is_empty() {
+            member.history.fail(Instant::now(), false);
         }
-        for (slot, running) in crew.running {
+        for (slot, running) in agent.running {
             self.finish(slot, &running, Verdict::Lost, 0, Some(lost.clone()));
         }
         self.review_soon();
     }
 
     fn ended(&mut self, index: usize, slot: usize, end: End) {
-        let (crew, now) = (&mut self.crews[index], Instant::now());
-        let (member, Some(running)) = (crew.member, crew.running.remove(&slot)) else { return };
+        let (agent, now) = (&mut self.agents[index], Instant::now());
+        let (member, Some(running)) = (agent.member, agent.running.remove(&slot)) else { return };
         let (verdict, code, cause) = match end {
             End::Refused => {
-                if let Some(briefing @ Briefing::Ready) = crew.briefings.get_mut(&running.batch) {
+                if let Some(briefing @ Briefing::Ready) = agent.briefings.get_mut(&running.batch) {
                     *briefing = Briefing::Paused(now + PAUSE);
                 }
                 return self.finish(slot, &running, Verdict::Returned, 0, None);
@@ -275,19 +286,19 @@ impl Dispatcher<'_> {
             End::Overdue => (Verdict::Overdue, 1, None),
             End::Exited { code, cause } => (Verdict::Exited, code, cause),
         };
-        let paused = crew.briefings.values_mut().filter(|it| matches!(it, Briefing::Paused(_)));
+        let paused = agent.briefings.values_mut().filter(|it| matches!(it, Briefing::Paused(_)));
         paused.for_each(|briefing| *briefing = Briefing::Ready);
         let another_is_sound = code != 0
             && self.accounts.get(&running.batch).is_some_and(|it| self.does_better(it, member));
         if let Some(account) = self.accounts.get_mut(&running.batch) {
-            let (record, (count, total, members)) =
-                (&mut self.members[member.index()].record, &mut account.successes);
+            let (history, (count, total, members)) =
+                (&mut self.members[member.index()].history, &mut account.successes);
             if code == 0 {
                 let took = (now - running.began).as_secs_f64();
                 (*count, *total, *members) = (*count + 1, *total + took, members.with(member));
-                record.succeed((members.len() > 1).then(|| *total / f64::from(*count) / took));
+                history.succeed((members.len() > 1).then(|| *total / f64::from(*count) / took));
             } else {
-                record.fail(now, another_is_sound);
+                history.fail(now, another_is_sound);
             }
         }
         self.finish(slot, &running, verdict, code, cause);
@@ -305,11 +316,11 @@ impl Dispatcher<'_> {
         let weight = self.weight(running.app);
         self.usage.entry(running.app).and_modify(|usage| *usage += took.as_secs_f64() / weight);
         if cause.is_some() {
-            lock(&self.floor.annexes).entry(slot).or_default().cause = cause;
+            lock(&self.shared.overflows).entry(slot).or_default().cause = cause;
         }
-        self.floor.segment.finish(slot, verdict, code, took, &[]);
+        self.shared.segment.finish(slot, verdict, code, took, &[]);
         if self.accounts.get(&running.batch).is_some_and(|account| account.offers.is_empty()) {
-            self.floor.segment.ring(Urgency::Idle);
+            self.shared.segment.ring(Urgency::Idle);
         }
     }
 
@@ -327,7 +338,7 @@ impl Dispatcher<'_> {
     }
 
     fn add_running(&self, usages: &mut HashMap<u16, f64>, now: Instant) {
-        for running in self.crews.iter().flat_map(|crew| crew.running.values()) {
+        for running in self.agents.iter().flat_map(|agent| agent.running.values()) {
             let cost =
                 now.saturating_duration_since(running.began).as_secs_f64().max(running.expected);
             usages.entry(running.app).and_modify(|usage| *usage += cost / self.weight(running.app));

@@ -1,4 +1,4 @@
-//! Looking over the members and the batches: who needs a foreman, and what nobody can run.
+//! Looking over the members and the batches: who needs an agent, and what nobody can run.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
@@ -11,13 +11,13 @@ use meshd_client::control::{Holder, frame};
 use meshd_client::queue::segment::Urgency;
 
 use super::choice::{self, Need, Obstacle};
-use super::{Account, Briefing, Crew, Dispatcher, REVIEW_PERIOD};
+use super::{AgentHandle, Briefing, Coordinator, OpenBatch, REVIEW_PERIOD};
 use crate::helper::Task;
 use crate::queue::recipe::Batch;
 use crate::queue::shared::lock;
 use crate::supervise::channel::{Channel, End};
 
-/// The dispatcher, in a slot's state.
+/// The coordinator, in a slot's state.
 pub(super) fn holder() -> State {
     State::Reserved { pid: std::process::id(), ticket: 0 }
 }
@@ -36,20 +36,20 @@ enum Standing<'a> {
     Unable(&'a str),
 }
 
-impl Dispatcher<'_> {
+impl Coordinator<'_> {
     pub(super) fn review(&mut self, now: Instant) {
-        self.floor.segment.refresh(&mut self.catalog);
+        self.shared.segment.refresh(&mut self.catalog);
         let wanted = self.accounts.values().filter(|it| self.is_runnable(&it.batch));
         let graces: BTreeSet<_> = wanted.map(|it| it.batch.recipe.grace).collect();
-        self.crews.retain(|crew| graces.contains(&crew.grace) || !crew.running.is_empty());
+        self.agents.retain(|agent| graces.contains(&agent.grace) || !agent.running.is_empty());
         if graces.is_empty() {
             self.members.iter_mut().for_each(|member| member.trouble = None);
-            lock(&self.floor.whys).clear();
-            self.review_at = (!self.crews.is_empty()).then(|| now + REVIEW_PERIOD);
+            lock(&self.shared.whys).clear();
+            self.review_at = (!self.agents.is_empty()).then(|| now + REVIEW_PERIOD);
             return;
         }
         self.review_at = Some(now + REVIEW_PERIOD);
-        if let Ok(status) = self.floor.daemon.status() {
+        if let Ok(status) = self.shared.daemon.status() {
             let present = status.present();
             for it in status.members {
                 let id = it.id;
@@ -62,8 +62,8 @@ impl Dispatcher<'_> {
             let may_try =
                 self.members[member.index()].trouble.as_ref().is_none_or(|(_, at)| now >= *at);
             if may_try
-                && self.crew(member, grace).is_none()
-                && let Err(error) = self.hire(member, grace)
+                && self.agent(member, grace).is_none()
+                && let Err(error) = self.start_agent(member, grace)
             {
                 self.members[member.index()].trouble =
                     Some((format!("{error:#}"), now + 10 * REVIEW_PERIOD));
@@ -78,7 +78,7 @@ impl Dispatcher<'_> {
             .collect();
         let whys: HashMap<_, _> =
             ids.into_iter().filter_map(|id| Some((id, self.review_batch(id, now)?))).collect();
-        *lock(&self.floor.whys) = whys;
+        *lock(&self.shared.whys) = whys;
     }
 
     /// Otherwise it is for workers alone.
@@ -90,37 +90,41 @@ impl Dispatcher<'_> {
         self.members.iter().filter_map(|member| Some(member.status.as_ref()?.member())).collect()
     }
 
-    pub(super) fn crew(&self, member: MemberId, grace: Duration) -> Option<usize> {
-        self.crews.iter().position(|crew| crew.member == member && crew.grace == grace)
+    pub(super) fn agent(&self, member: MemberId, grace: Duration) -> Option<usize> {
+        self.agents.iter().position(|agent| agent.member == member && agent.grace == grace)
     }
 
-    fn hire(&mut self, member: MemberId, grace: Duration) -> Result<()> {
-        let stream = self.floor.daemon.open_patiently(member)?;
-        frame::write(&stream, &Task::Foreman { grace })?;
+    fn start_agent(&mut self, member: MemberId, grace: Duration) -> Result<()> {
+        let stream = self.shared.daemon.open_patiently(member)?;
+        frame::write(&stream, &Task::QueueAgent { grace })?;
         let (channel, (stock, briefings, running)) =
             (Channel::new(stream, End::Coordinator, grace), Default::default());
-        self.crews.push(Crew { member, grace, channel, stock, briefings, running });
+        self.agents.push(AgentHandle { member, grace, channel, stock, briefings, running });
         Ok(())
     }
 
-    /// `None` until the crew has made an offer.
-    pub(super) fn need(&self, batch: &Batch, crew: &Crew) -> Option<Result<Need, Obstacle>> {
-        let member = &self.members[crew.member.index()];
+    /// `None` until the agent has made an offer.
+    pub(super) fn need(
+        &self,
+        batch: &Batch,
+        agent: &AgentHandle,
+    ) -> Option<Result<Need, Obstacle>> {
+        let member = &self.members[agent.member.index()];
         Some(choice::need(
             self.catalog.tables(),
             batch,
-            crew.member,
+            agent.member,
             &member.status.as_ref()?.arch,
-            crew.stock.as_ref()?,
+            agent.stock.as_ref()?,
         ))
     }
 
-    fn standing(&self, account: &Account, id: MemberId, now: Instant) -> Standing<'_> {
+    fn standing(&self, account: &OpenBatch, id: MemberId, now: Instant) -> Standing<'_> {
         let (batch, member) = (&account.batch, &self.members[id.index()]);
-        let crew = self.crew(id, batch.recipe.grace).map(|at| &self.crews[at]);
-        let briefing = crew.and_then(|crew| crew.briefings.get(&batch.id));
-        let need = crew.and_then(|crew| self.need(batch, crew));
-        match (need, crew.and_then(|crew| crew.stock.as_ref()), briefing) {
+        let agent = self.agent(id, batch.recipe.grace).map(|at| &self.agents[at]);
+        let briefing = agent.and_then(|agent| agent.briefings.get(&batch.id));
+        let need = agent.and_then(|agent| self.need(batch, agent));
+        match (need, agent.and_then(|agent| agent.stock.as_ref()), briefing) {
             _ if !self.catalog.tables().members_for(batch.id).contains(id) => {
                 Standing::Unfit(Obstacle::NotAssigned)
             }
@@ -140,7 +144,7 @@ impl Dispatcher<'_> {
 
     /// Says why its tasks cannot run, if so. Those that every fit member has failed to start fail.
     fn review_batch(&mut self, id: u32, now: Instant) -> Option<String> {
-        let (account, segment) = (&self.accounts[&id], &self.floor.segment);
+        let (account, segment) = (&self.accounts[&id], &self.shared.segment);
         let (mut candidates, mut reasons, mut hopeless, mut infeasible, mut may_pass) =
             (MemberSet::EMPTY, vec![], None, 0, false);
         for member in self.present().iter() {
@@ -179,7 +183,7 @@ impl Dispatcher<'_> {
                 .drain(..)
                 .filter(|offer| segment.reserve(offer, holder(), member, clock::now()))
             {
-                lock(&self.floor.annexes).entry(offer.slot).or_default().cause =
+                lock(&self.shared.overflows).entry(offer.slot).or_default().cause =
                     Some(cause.clone());
                 segment.finish(offer.slot, Verdict::Hopeless, 127, Duration::ZERO, &[]);
                 segment.ring(Urgency::Idle);

@@ -34,18 +34,18 @@ pub(super) fn send(
     follows: bool,
     to: &mut Answers<'_>,
 ) -> Result<()> {
-    let batch = lock(&queue.books).row(id)?;
+    let batch = lock(&queue.ledger).row(id)?;
     let one = task.map(|number| {
         let index = batch.recipe.tasks.index(number).filter(|&index| index < batch.tally.tasks);
         index.with_context(|| {
             format!(
                 "the batch has no task {number}; see `mesh queue list {}-{id}`",
-                queue.floor.member
+                queue.shared.member
             )
         })
     });
     let indices = one.transpose()?.map_or(0..batch.tally.tasks, |index| index..index + 1);
-    let recorded = follows.then(|| lock(&queue.books).follow(id)).flatten();
+    let recorded = follows.then(|| lock(&queue.ledger).follow(id)).flatten();
     let was_done = vec![0; indices.len().div_ceil(64)];
     let mut follower = Follower { queue, batch, indices, to, sent: HashMap::new(), was_done };
 
@@ -77,7 +77,7 @@ impl Follower<'_, '_> {
     fn send_recorded(&mut self) -> Result<usize> {
         let mut left = self.indices.len();
         for first in self.indices.clone().step_by(PAGE as usize) {
-            let rows = lock(&self.queue.books)
+            let rows = lock(&self.queue.ledger)
                 .database
                 .tasks(self.batch.id, first..self.indices.end.min(first + PAGE))?;
             for row in rows.iter().filter(|row| row.attempts > 0) {
@@ -93,10 +93,10 @@ impl Follower<'_, '_> {
             return Ok(false);
         }
         let (word, bit) = self.bit(index);
-        let books = lock(&self.queue.books);
-        let row = books.database.tasks(self.batch.id, index..index + 1)?.remove(0);
-        let logs = books.database.logs(self.batch.id, index)?;
-        drop(books);
+        let ledger = lock(&self.queue.ledger);
+        let row = ledger.database.tasks(self.batch.id, index..index + 1)?.remove(0);
+        let logs = ledger.database.logs(self.batch.id, index)?;
+        drop(ledger);
         let is_stale = self.sent.get(&index).is_some_and(|&(attempt, _)| attempt > row.attempts);
         if self.was_done[word] & bit != 0 || is_stale {
             return Ok(false);
@@ -112,17 +112,19 @@ impl Follower<'_, '_> {
 
     fn send_live(&mut self, whole_lines: bool) -> Result<()> {
         let (queue, mut news) = (self.queue, Vec::new());
-        let (books, annexes) = (lock(&queue.books), lock(&queue.floor.annexes));
-        for (slot, row) in books.running(self.batch.id) {
-            if let Some(annex) = annexes.get(&slot).filter(|_| self.indices.contains(&row.index)) {
+        let (ledger, overflows) = (lock(&queue.ledger), lock(&queue.shared.overflows));
+        for (slot, row) in ledger.running(self.batch.id) {
+            if let Some(overflow) =
+                overflows.get(&slot).filter(|_| self.indices.contains(&row.index))
+            {
                 let among_others = whole_lines && self.indices.len() > 1;
                 news.push((
                     row.index,
-                    self.news_of(row.index, row.attempts + 1, &annex.logs, among_others),
+                    self.news_of(row.index, row.attempts + 1, &overflow.logs, among_others),
                 ));
             }
         }
-        drop((books, annexes));
+        drop((ledger, overflows));
         news.sort_by_key(|&(index, _)| index);
         news.into_iter().try_for_each(|(index, pieces)| self.send_pieces(index, pieces))
     }

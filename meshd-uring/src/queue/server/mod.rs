@@ -1,7 +1,7 @@
 //! The process that owns a member's work queue. Its daemon starts it, and starts it again.
 //!
-//! One thread keeps the books: it fills the segment's slots from the database, and records results.
-//! Another is the dispatcher, which takes from the segment for the whole fleet. Each visitor has one.
+//! One thread keeps the ledger: it fills the segment's slots from the database, and records results.
+//! Another is the coordinator, which takes from the segment for the whole fleet. Each visitor has one.
 
 mod following;
 mod ledger;
@@ -16,21 +16,21 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
 use meshd_client::control::{Daemon, Stock};
-use meshd_client::queue::door::SERVICE;
 use meshd_client::queue::segment::Segment;
+use meshd_client::queue::server::SERVICE;
 
 use super::coordinator;
 use super::shared::{SharedState, lock};
 use crate::supervise::inbox::Inbox;
-use ledger::Books;
-pub(crate) use visits::{open_batches, usher};
+use ledger::Ledger;
+pub(crate) use visits::{forward, open_batches};
 
 /// How long results wait for others to share their write to the disk, unless a taker is idle.
 const GATHER: Duration = Duration::from_millis(25);
 
 struct Queue {
-    floor: Arc<SharedState>,
-    books: Mutex<Books>,
+    shared: Arc<SharedState>,
+    ledger: Mutex<Ledger>,
     /// Results were recorded, or a batch has ended.
     changed: Condvar,
 }
@@ -42,7 +42,8 @@ pub(crate) fn main() -> Result<()> {
         tell(panic);
         crate::process::vanish()
     }));
-    let (stock, visitors) = (daemon.stock()?, crate::helper::patiently(|| daemon.serve(SERVICE))?);
+    let (stock, visitors) =
+        (daemon.stock()?, crate::helper::retry_briefly(|| daemon.serve(SERVICE))?);
     // A database that cannot be opened is tried again for each visitor, who is told the cause.
     let mut queue = Queue::open(&daemon, &stock);
     for visitor in visitors {
@@ -56,31 +57,31 @@ pub(crate) fn main() -> Result<()> {
 impl Queue {
     fn open(daemon: &Daemon, stock: &Stock) -> Result<Arc<Self>> {
         let ((segment, segment_file), inbox) = (Segment::create()?, Inbox::new()?);
-        let floor = Arc::new(SharedState {
+        let shared = Arc::new(SharedState {
             daemon: daemon.clone(),
             member: MemberId::new(stock.member).context("no such member")?,
             state_dir: Path::new(&stock.state_dir).into(),
             segment,
             segment_file,
-            annexes: Mutex::default(),
+            overflows: Mutex::default(),
             whys: Mutex::default(),
             answered: AtomicU64::new(0),
-            dispatcher: inbox.post(),
+            coordinator: inbox.post(),
             last_ticket: AtomicU32::new(0),
         });
-        let books = Mutex::new(Books::open(floor.clone())?);
-        let queue = Arc::new(Self { floor: floor.clone(), books, changed: Condvar::new() });
-        thread::spawn(move || coordinator::run(&floor, &inbox).expect("the dispatcher goes on"));
+        let ledger = Mutex::new(Ledger::open(shared.clone())?);
+        let queue = Arc::new(Self { shared: shared.clone(), ledger, changed: Condvar::new() });
+        thread::spawn(move || coordinator::run(&shared, &inbox).expect("the coordinator goes on"));
         let kept = queue.clone();
-        thread::spawn(move || kept.keep_books());
+        thread::spawn(move || kept.keep_ledger());
         Ok(queue)
     }
 
-    fn keep_books(&self) -> ! {
+    fn keep_ledger(&self) -> ! {
         loop {
-            let due_in = lock(&self.books).turn();
+            let due_in = lock(&self.ledger).turn();
             self.changed.notify_all();
-            self.floor.segment.await_news(due_in, GATHER);
+            self.shared.segment.await_news(due_in, GATHER);
         }
     }
 }

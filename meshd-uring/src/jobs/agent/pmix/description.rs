@@ -6,7 +6,7 @@ use std::path::Path;
 
 use mesh_core::job::{App, Node, Process};
 
-use crate::jobs::agent::Charge;
+use crate::jobs::agent::LocalJob;
 
 pub(super) enum Value {
     Flag(bool),
@@ -38,22 +38,22 @@ fn short(number: u32) -> Value {
     Value::U16(number.try_into().unwrap_or(u16::MAX))
 }
 
-pub(super) fn of(charge: &Charge<'_>) -> Description {
-    let (job, here) = (&charge.namespace, charge.node);
+pub(super) fn of(local: &LocalJob<'_>) -> Description {
+    let (job, here) = (&local.namespace, local.node);
     let ranks_on = |node: &Node<String>| {
         job.on(node.id).map(|it| it.name.rank.to_string()).collect::<Vec<_>>().join(",")
     };
-    let hosts: Vec<_> = (0..job.nodes().len()).map(|node| charge.pmix_host(node)).collect();
+    let hosts: Vec<_> = (0..job.nodes().len()).map(|node| local.pmix_host(node)).collect();
     let server = vec![
-        ("pmix.srv.nspace", text(charge.server_name())),
+        ("pmix.srv.nspace", text(local.server_name())),
         ("pmix.srv.rank", Value::Rank(here.0.into())),
         ("pmix.hname", text(&*hosts[here.index()])),
         ("pmix.nodeid", Value::U32(here.0.into())),
-        ("pmix.srvr.tmpdir", path(&charge.temporary)),
-        ("pmix.sys.tmpdir", path(&charge.temporary)),
+        ("pmix.srvr.tmpdir", path(&local.temporary)),
+        ("pmix.sys.tmpdir", path(&local.temporary)),
     ];
     let mut facts = vec![
-        ("pmix.jobid", text(charge.space_name())),
+        ("pmix.jobid", text(local.space_name())),
         ("pmix.univ.size", Value::U32(job.universe_size())),
         ("pmix.job.size", Value::U32(job.size())),
         ("pmix.max.size", Value::U32(job.universe_size())),
@@ -61,8 +61,8 @@ pub(super) fn of(charge: &Charge<'_>) -> Description {
         ("pmix.offset", Value::Rank(0)),
         ("pmix.nmap", text(hosts.join(","))),
         ("pmix.pmap", text(job.nodes().iter().map(ranks_on).collect::<Vec<_>>().join(";"))),
-        ("pmix.tmpdir", path(&charge.temporary)),
-        ("pmix.nsdir", path(&charge.temporary)),
+        ("pmix.tmpdir", path(&local.temporary)),
+        ("pmix.nsdir", path(&local.temporary)),
         ("pmix.tdir.rmclean", Value::Flag(true)),
     ];
     let app = |app: &App| {
@@ -74,7 +74,7 @@ pub(super) fn of(charge: &Charge<'_>) -> Description {
         ("pmix.app.arr", Value::List(facts))
     };
     let process = |Process { name, node, local_rank, app }| {
-        let own = charge.grant.node_ranks.get(local_rank as usize).filter(|_| node == here);
+        let own = local.grant.node_ranks.get(local_rank as usize).filter(|_| node == here);
         let facts = vec![
             ("pmix.rank", Value::Rank(name.rank.0)),
             ("pmix.grank", Value::Rank(name.rank.0)),
@@ -89,5 +89,5 @@ pub(super) fn of(charge: &Charge<'_>) -> Description {
     };
     facts.extend(job.apps().iter().map(app).chain(job.processes().map(process)));
     let local_ranks = job.on(here).map(|process| process.name.rank.0).collect();
-    Description { name: charge.space_name(), server, job: facts, local_ranks }
+    Description { name: local.space_name(), server, job: facts, local_ranks }
 }

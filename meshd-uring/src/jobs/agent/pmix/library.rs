@@ -85,7 +85,7 @@ impl Info {
     }
 }
 
-/// They point into `facts`, and into lists that are never freed: a shepherd does this once.
+/// They point into `facts`, and into lists that are never freed: an agent does this once.
 fn infos(facts: &[Fact]) -> Vec<Info> {
     let info = |(key, value): &Fact| {
         let mut data = Data { largest: [0; 3] };

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail};
 use mesh_core::job::Exit;
 use rustix::event::PollFd;
 
-use super::Charge;
+use super::LocalJob;
 use crate::exec::Environment;
 use crate::jobs::protocol::{Asker, Report};
 use crate::supervise::channel::{self, Channel, readable};
@@ -35,7 +35,7 @@ pub(crate) fn version() -> Result<String> {
 }
 
 pub(super) struct Pmix<'a> {
-    charge: &'a Charge<'a>,
+    job: &'a LocalJob<'a>,
     /// Until somebody dials it.
     listener: Option<TcpListener>,
     library: OsString,
@@ -47,14 +47,14 @@ pub(super) struct Pmix<'a> {
     last_token: u64,
 }
 
-impl Charge<'_> {
+impl LocalJob<'_> {
     /// Of the job's key-value space.
     pub(super) fn space_name(&self) -> String {
         format!("mesh-{}-{}", self.namespace.job(), self.launch.attempt)
     }
 
     fn server_name(&self) -> String {
-        format!("{}-shepherd", self.space_name())
+        format!("{}-agent", self.space_name())
     }
 
     /// PMIx tells nodes apart by their hostnames, less the domain, and those may repeat.
@@ -67,36 +67,35 @@ impl Charge<'_> {
 }
 
 impl<'a> Pmix<'a> {
-    pub(super) fn new(charge: &'a Charge<'a>) -> Result<Self> {
+    pub(super) fn new(job: &'a LocalJob<'a>) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
             .context("bring loopback up, for PMIx to listen on")?;
         // Every rank may dial while the library loads.
         rustix::net::listen(&listener, i32::MAX)?;
         let (server, early, replies, last_token) = Default::default();
         let (listener, library, inbox) = (Some(listener), LIBRARY.into(), Inbox::new()?);
-        Ok(Self { charge, listener, library, inbox, server, early, replies, last_token })
+        Ok(Self { job, listener, library, inbox, server, early, replies, last_token })
     }
 
     /// What `PMIx_server_setup_fork` would set, but for the port.
     pub(super) fn describe(&mut self, to: &mut Environment) -> Result<()> {
-        let (charge, listener) = (self.charge, self.listener.as_ref().context("it is too late")?);
+        let (job, listener) = (self.job, self.listener.as_ref().context("it is too late")?);
         let mut edited = to.clone();
-        edited.edit(charge.attributes.clone().map(|entry| entry.attribute));
+        edited.edit(job.attributes.clone().map(|entry| entry.attribute));
         if let Some(library) = edited.get("MESH_PMIX") {
             self.library = OsString::from_vec(library.into());
         }
-        let uri =
-            format!("{}.{};tcp4://{}", charge.server_name(), charge.node.0, listener.local_addr()?);
+        let uri = format!("{}.{};tcp4://{}", job.server_name(), job.node.0, listener.local_addr()?);
         for version in ["2", "21", "3", "4", "41"] {
             to.set(&format!("PMIX_SERVER_URI{version}"), &uri);
         }
-        to.set("PMIX_NAMESPACE", charge.space_name());
-        to.set("PMIX_HOSTNAME", charge.pmix_host(charge.node.index()));
+        to.set("PMIX_NAMESPACE", job.space_name());
+        to.set("PMIX_HOSTNAME", job.pmix_host(job.node.index()));
         to.set("PMIX_SECURITY_MODE", "native");
         to.set("PMIX_GDS_MODULE", "hash");
         to.set("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC");
-        to.set_path("PMIX_SERVER_TMPDIR", &charge.temporary);
-        to.set_path("PMIX_SYSTEM_TMPDIR", &charge.temporary);
+        to.set_path("PMIX_SERVER_TMPDIR", &job.temporary);
+        to.set_path("PMIX_SYSTEM_TMPDIR", &job.temporary);
         Ok(())
     }
 
@@ -106,7 +105,7 @@ impl<'a> Pmix<'a> {
 
     pub(super) fn serve(&mut self, channel: &mut Channel) -> Result<()> {
         if let Some(listener) = self.listener.take_if(|listener| channel::is_readable(listener)) {
-            let description = description::of(self.charge);
+            let description = description::of(self.job);
             library::configure();
             let (library, post) = (self.library.clone(), self.inbox.post());
             std::thread::Builder::new()
@@ -128,7 +127,7 @@ impl<'a> Pmix<'a> {
                     channel.send(&Report::Ended {
                         rank,
                         exit: Exit::Abort(code),
-                        by_launcher: false,
+                        by_coordinator: false,
                     });
                 }
                 Upcall::Fence { ranks, timeout, data, reply } => {

@@ -71,12 +71,12 @@ extern "C" fn await_start(team: &Team) {
 }
 
 /// What one edition has of its own.
-pub(super) struct Berth {
+pub(super) struct Loaded {
     workspace: Workspace,
     memory: Pages,
 }
 
-impl Berth {
+impl Loaded {
     pub(super) fn new(cores: &[u32], plan: &Plan) -> Result<Self> {
         let workspace = Workspace::new(plan, cores.len());
         let memory = Pages::new(workspace.bytes).with_context(|| {

@@ -14,8 +14,8 @@ use crate::programs::table::View;
 
 const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
 
-pub(super) enum Tenancy {}
-pub(super) enum Berth {}
+pub(super) enum GpuProgram {}
+pub(super) enum Loaded {}
 
 pub(super) fn probe(_: u32) -> Result<Device> {
     bail!(ABSENT)
@@ -29,18 +29,18 @@ pub(super) fn list() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
     Err(NoGpus::Absent(ABSENT.into()))
 }
 
-impl Tenancy {
+impl GpuProgram {
     pub(super) fn new(_: &Placement, _: View<'_>, _: &[Ring], _: &Arc<Control>) -> Result<Self> {
         bail!(ABSENT)
     }
 
-    pub(super) fn berth(&self, _: &Placement, _: &Plan, _: &Pages) -> Result<Berth> {
+    pub(super) fn load(&self, _: &Placement, _: &Plan, _: &Pages) -> Result<Loaded> {
         match *self {}
     }
 
     pub(super) fn reside(
         &self,
-        _: &Berth,
+        _: &Loaded,
         _: &Edition,
         _: View<'_>,
         _: &Client,

@@ -4,9 +4,9 @@
 
 pub(super) mod check;
 mod driver;
-mod floor;
 mod gpu;
 mod jit;
+mod residents;
 mod seating;
 
 use std::sync::Arc;
@@ -25,10 +25,10 @@ use super::job::{Addresses, TICK, Workspace, step_under_way};
 use super::records::{Chart, ControlWords, Job};
 use super::{Edition, Placement, Plan, Program};
 use crate::programs::table::View;
-use floor::{Floor, Furniture, Launch};
 pub(crate) use gpu::check_free;
 use gpu::{Buffer, Code, Gpu, Kernel, Mapped, argument};
 pub(super) use gpu::{list, probe};
+use residents::{Launch, Residents, Resource};
 use seating::Seating;
 
 /// How long after a request the host thread keeps watching without sleeping.
@@ -40,17 +40,17 @@ const PARK_LIMIT: Duration = Duration::from_secs(5);
 const KERNEL: &str = "mesh_resident";
 
 /// What a program keeps on the GPU through all its editions.
-pub(super) struct Tenancy {
+pub(super) struct GpuProgram {
     /// The input, the control page and the ports.
-    kept: Furniture<(Buffer, Mapped, Vec<Mapped>)>,
+    kept: Resource<(Buffer, Mapped, Vec<Mapped>)>,
     control: Arc<Control>,
-    floor: Arc<Floor>,
+    residents: Arc<Residents>,
 }
 
 /// What one edition has of its own.
-pub(super) struct Berth(Furniture<Arc<Seat>>);
+pub(super) struct Loaded(Resource<Arc<LoadedKernel>>);
 
-pub(super) struct Seat {
+pub(super) struct LoadedKernel {
     code: Code,
     seating: Seating,
     constants: Buffer,
@@ -60,7 +60,7 @@ pub(super) struct Seat {
     says_when_seated: bool,
 }
 
-impl Seat {
+impl LoadedKernel {
     /// # Safety
     /// All that `job` names stays valid until the kernel has ended.
     unsafe fn launch(&self, job: &Job) -> Result<()> {
@@ -70,7 +70,7 @@ impl Seat {
     }
 }
 
-impl Tenancy {
+impl GpuProgram {
     /// It must be dropped before `ports`.
     pub(super) fn new(
         placement: &Placement,
@@ -78,9 +78,9 @@ impl Tenancy {
         ports: &[Ring],
         control: &Arc<Control>,
     ) -> Result<Self> {
-        let floor = Floor::of(placement.device)?;
-        let kept = floor.furnish(|| {
-            // SAFETY: the tenancy keeps the page, and drops it later.
+        let residents = Residents::of(placement.device)?;
+        let kept = residents.allocate(|| {
+            // SAFETY: `Self` keeps the page, and drops it later.
             let mapped = unsafe { Mapped::new(control.page.base(), size_of::<ControlWords>()) }?;
             // SAFETY: the caller's promise.
             let map =
@@ -91,20 +91,20 @@ impl Tenancy {
                 ports.iter().map(map).collect::<Result<_>>()?,
             ))
         })?;
-        Ok(Self { kept, control: control.clone(), floor })
+        Ok(Self { kept, control: control.clone(), residents })
     }
 
-    /// The berth must be dropped before `output`.
-    pub(super) fn berth(
+    /// What it returns must be dropped before `output`.
+    pub(super) fn load(
         &self,
         placement: &Placement,
         plan: &Plan,
         output: &Pages,
-    ) -> Result<Berth> {
-        let gpu = &self.floor.gpu;
+    ) -> Result<Loaded> {
+        let gpu = &self.residents.gpu;
         // It takes up to a second, for which no program should be parked.
         let (machine_code, refusal) = machine_code(gpu, &plan.program)?;
-        let seat = self.floor.furnish(|| {
+        let seat = self.residents.allocate(|| {
             let code = Code::load(&machine_code).map_err(|error| match refusal {
                 Some(refusal) => {
                     refusal.context(format!("its machine code does not load ({error})"))
@@ -126,13 +126,20 @@ impl Tenancy {
             // SAFETY: the caller's promise.
             let output = unsafe { Mapped::new(output.base(), output.as_ref().len()) }?;
             let workspace = (workspace, memory);
-            Ok(Arc::new(Seat { code, seating, constants, workspace, output, says_when_seated }))
+            Ok(Arc::new(LoadedKernel {
+                code,
+                seating,
+                constants,
+                workspace,
+                output,
+                says_when_seated,
+            }))
         });
-        seat.map(Berth)
+        seat.map(Loaded)
     }
 
     /// A first launch may have to wait for other kernels, as the driver finds it memory. So it is
-    /// made on a cleared floor, with no seats. Returns whether the loop says when it is seated.
+    /// made while all are parked, with no seats. Returns whether the loop says when it is seated.
     fn rehearse(&self, code: &Code, kernel: &Kernel) -> Result<bool> {
         let job = Job { control: self.kept.1.address, ..Job::default() };
         self.control.seated.store(0, Ordering::Release);
@@ -145,7 +152,7 @@ impl Tenancy {
     /// Runs the kernel until it ends, and meanwhile calls `tick`.
     pub(super) fn reside(
         &self,
-        Berth(seat): &Berth,
+        Loaded(seat): &Loaded,
         edition: &Edition,
         input: View<'_>,
         client: &Client,
@@ -154,8 +161,8 @@ impl Tenancy {
     ) -> Result<()> {
         // SAFETY: `client` owns the mapping, and outlives this call.
         let mailbox = self
-            .floor
-            .furnish(|| unsafe { Mapped::new(client.memory().base(), client.memory().len()) })?;
+            .residents
+            .allocate(|| unsafe { Mapped::new(client.memory().base(), client.memory().len()) })?;
         let addresses = Addresses {
             input: self.kept.0.address(),
             constants: seat.constants.address(),
@@ -166,7 +173,11 @@ impl Tenancy {
             ports: self.kept.2.iter().map(|port| port.address).collect(),
         };
         let job = Job::new(edition, input, &seat.workspace.0, &addresses);
-        self.floor.launch(Launch { seat: Arc::clone(seat), job, control: self.control.clone() })?;
+        self.residents.launch(Launch {
+            seat: Arc::clone(seat),
+            job,
+            control: self.control.clone(),
+        })?;
         thread::scope(|scope| self.attend(scope, seat, client, step_limit, tick))
     }
 
@@ -174,7 +185,7 @@ impl Tenancy {
     fn attend<'scope>(
         &'scope self,
         scope: &'scope thread::Scope<'scope, '_>,
-        seat: &Arc<Seat>,
+        seat: &Arc<LoadedKernel>,
         client: &Client,
         step_limit: Duration,
         mut tick: impl FnMut(),
@@ -191,7 +202,7 @@ impl Tenancy {
                 client.nudge();
             }
             let (is_tick, has_ended) = (now - ticked_at >= TICK, self.control.ending().is_some());
-            if (is_tick || has_ended) && self.floor.has_left(seat)? {
+            if (is_tick || has_ended) && self.residents.has_left(seat)? {
                 return Ok(());
             }
             if is_tick {
@@ -204,19 +215,19 @@ impl Tenancy {
                     done.join().expect("nobody panics")?;
                 }
                 // It waits for every step on the GPU, and this thread must stay free to give up on one.
-                if relaunch.is_none() && self.floor.is_due_for_relaunch() {
-                    relaunch = Some(scope.spawn(|| self.floor.relaunch()));
+                if relaunch.is_none() && self.residents.is_due_for_relaunch() {
+                    relaunch = Some(scope.spawn(|| self.residents.relaunch()));
                 }
-                // Again and again, since a clearing of the floor may have lowered the flag.
+                // Again and again, since another program's launch may have lowered the flag.
                 if self.control.is_dismissed() || client.check_daemon().is_err() {
                     self.control.dismiss();
                     // To give up on it is to end every program on the GPU.
                     let time_left = step_limit.saturating_sub(now - waited_at.max(seen_at));
-                    let (since, patience) =
+                    let (since, timeout) =
                         *dismissal.get_or_insert((now, time_left.max(PARK_LIMIT)));
-                    if now - since > patience && !has_ended {
+                    if now - since > timeout && !has_ended {
                         return Err(self
-                            .floor
+                            .residents
                             .spoil(&anyhow!("it did not leave the GPU in time"), true));
                     }
                 }

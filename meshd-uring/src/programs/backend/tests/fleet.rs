@@ -1,4 +1,4 @@
-//! Real workers on threads, and in place of their daemons a script that the test plays.
+//! Real runners on threads, and in place of their daemons a script that the test plays.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -18,7 +18,7 @@ use crate::programs::backend::{Outcome, Placement, Plan, run};
 use crate::programs::table::Table;
 
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const ROSTER: usize = 64;
 
 /// Where each member runs, by its id.
@@ -41,7 +41,7 @@ impl Member {
                 return request;
             }
             let nudges = (&self.socket).read(&mut [0; 64]).expect("no request came");
-            assert!(nudges > 0, "the worker left: {:?}", self.outcome.recv());
+            assert!(nudges > 0, "the runner left: {:?}", self.outcome.recv());
         }
     }
 
@@ -78,7 +78,7 @@ impl Fleet {
         let (server, file) =
             Server::create(member, ROSTER, plan.part_capacity, plan.state_len).unwrap();
         let (socket, far_end) = UnixStream::pair().unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let ((finish, outcome), (report, progress)) = (mpsc::channel(), mpsc::channel());
         thread::spawn(move || {
             let attach = || Ok(Client::new(&file, far_end)?);
@@ -172,27 +172,27 @@ impl Fleet {
         self.play(1);
         let mut outcomes = std::mem::take(&mut self.members)
             .into_values()
-            .map(|member| member.outcome.recv_timeout(PATIENCE).unwrap().unwrap());
+            .map(|member| member.outcome.recv_timeout(TIMEOUT).unwrap().unwrap());
         let first = outcomes.next().unwrap();
         outcomes.for_each(|other| assert_same(&other, &first));
         first
     }
 
-    /// Ends a member's daemon, and returns what its worker makes of that.
+    /// Ends a member's daemon, and returns what its runner makes of that.
     pub(super) fn kill(&mut self, id: usize) -> Result<Outcome> {
         let Member { socket, outcome, .. } = self.members.remove(&id).unwrap();
         drop(socket);
-        outcome.recv_timeout(PATIENCE).unwrap()
+        outcome.recv_timeout(TIMEOUT).unwrap()
     }
 
-    /// What a worker returns while its daemon lives on.
+    /// What a runner returns while its daemon lives on.
     pub(super) fn outcome(&self, id: usize) -> Result<Outcome> {
-        self.members[&id].outcome.recv_timeout(PATIENCE).unwrap()
+        self.members[&id].outcome.recv_timeout(TIMEOUT).unwrap()
     }
 
     pub(super) fn await_progress(&self, id: usize, steps: u64) {
         let reports = &self.members[&id].progress;
-        let reported = (0..1000).map(|_| reports.recv_timeout(PATIENCE).unwrap());
+        let reported = (0..1000).map(|_| reports.recv_timeout(TIMEOUT).unwrap());
         assert_eq!(reported.into_iter().find(|&reported| reported >= steps), Some(steps));
     }
 }

@@ -4,11 +4,11 @@ use anyhow::{Context, Result, ensure};
 use mesh_core::queue::{App, Header, MAX_QUEUE_APPS, PlanClass, Platform, Version};
 use mesh_core::status::pad;
 
-use super::Books;
+use super::Ledger;
 use crate::queue::coordinator::News;
 use crate::queue::requests::{AppView, NewVersion, VersionView};
 
-impl Books {
+impl Ledger {
     pub(super) fn load_apps(&mut self) -> Result<()> {
         let (apps, versions, catalog) =
             (self.database.apps()?, self.database.versions()?, &mut self.catalog);
@@ -30,9 +30,9 @@ impl Books {
                 plan_class,
             });
         }
-        // First, so that the dispatcher has the command of every version that it sees.
-        self.floor
-            .dispatcher
+        // First, so that the coordinator has the command of every version that it sees.
+        self.shared
+            .coordinator
             .send(News::Commands(versions.into_iter().map(|it| it.command).collect()));
         self.publish();
         Ok(())

@@ -10,11 +10,11 @@ use mesh_core::queue::{INLINE, MAX_SLOTS, Processors, State, Work};
 use mesh_core::{MemberId, MemberSet};
 use meshd_base::clock;
 
-use super::{Books, Held, Open, RETRY_PERIOD};
+use super::{Held, Ledger, Open, RETRY_PERIOD};
 use crate::queue::coordinator::News;
 use crate::queue::recipe::{Batch, Tasks};
 use crate::queue::requests::TaskState;
-use crate::queue::shared::{Annex, lock};
+use crate::queue::shared::{Overflow, lock};
 use crate::queue::store::{Database, TaskRow};
 
 /// A batch's present tasks: enough for its takers until the next filling.
@@ -93,17 +93,17 @@ impl Open {
     }
 }
 
-impl Books {
+impl Ledger {
     /// Says when there will be more to fill even if nothing is taken.
     pub(super) fn fill(&mut self) -> Result<Option<Duration>> {
         self.end_quarantines();
-        let floor = self.floor.clone();
+        let shared = self.shared.clone();
         // By batch: its present tasks, and those of them with long inputs.
         let mut present = HashMap::<u32, (usize, usize)>::new();
         for (slot, _) in
-            floor.segment.states().filter(|(_, state)| matches!(state, State::Present { .. }))
+            shared.segment.states().filter(|(_, state)| matches!(state, State::Present { .. }))
         {
-            let (work, counts) = (floor.segment.work(slot), &mut present);
+            let (work, counts) = (shared.segment.work(slot), &mut present);
             let (all, long) = counts.entry(work.batch).or_default();
             (*all, *long) = (*all + 1, *long + usize::from(work.input_len as usize > 16 * INLINE));
         }
@@ -135,12 +135,12 @@ impl Books {
                 let work = work(&batch, row, &input, now)?;
                 if input.len() > INLINE {
                     long += usize::from(input.len() > 16 * INLINE);
-                    lock(&floor.annexes)
-                        .insert(slot, Annex { input: input.clone(), ..Annex::default() });
+                    lock(&shared.overflows)
+                        .insert(slot, Overflow { input: input.clone(), ..Overflow::default() });
                 }
                 if slot == self.held.len() {
                     self.held.push(None);
-                    floor.segment.set_used(self.held.len());
+                    shared.segment.set_used(self.held.len());
                 }
                 self.held[slot] = open.ready.pop_front().map(|row| Held {
                     batch: batch.id,
@@ -149,14 +149,14 @@ impl Books {
                     is_void: false,
                 });
                 self.serial = self.serial.checked_add(1).unwrap_or(1);
-                floor.segment.fill(slot, self.serial, work, &input);
+                shared.segment.fill(slot, self.serial, work, &input);
             }
             Ok(())
         });
         while self.held.pop_if(|last| last.is_none()).is_some() {}
-        floor.segment.set_used(self.held.len());
+        shared.segment.set_used(self.held.len());
         if self.serial != before
-            || self.open.is_empty() && floor.segment.processors() != Processors::default()
+            || self.open.is_empty() && shared.segment.processors() != Processors::default()
         {
             self.announce();
         }
@@ -165,14 +165,14 @@ impl Books {
 
     /// Takes the present tasks back, so that none starts.
     pub(super) fn withdraw(&mut self, of: impl Fn(u32) -> bool) {
-        let floor = self.floor.clone();
+        let shared = self.shared.clone();
         for (slot, state) in
-            floor.segment.states().filter(|(_, state)| matches!(state, State::Present { .. }))
+            shared.segment.states().filter(|(_, state)| matches!(state, State::Present { .. }))
         {
             if let Some(held) =
-                self.held[slot].take_if(|held| of(held.batch) && floor.segment.empty(slot, state))
+                self.held[slot].take_if(|held| of(held.batch) && shared.segment.empty(slot, state))
             {
-                lock(&floor.annexes).remove(&slot);
+                lock(&shared.overflows).remove(&slot);
                 self.open.entry(held.batch).and_modify(|open| open.ready.push_front(held.row));
             }
         }
@@ -189,15 +189,15 @@ impl Books {
                 versions.reduce(|all, one| all | one).unwrap_or(Processors::ANY.0)
             }
         });
-        self.floor.segment.announce(Processors(processors.fold(0, |all, one| all | one)));
-        self.floor.dispatcher.send(News::Filled);
+        self.shared.segment.announce(Processors(processors.fold(0, |all, one| all | one)));
+        self.shared.coordinator.send(News::Filled);
     }
 
-    /// A member whose foreman answers this feeder has seen the last one's streams end. Any other has
+    /// A member whose agent answers this server has seen the last one's streams end. Any other has
     /// its grace.
     fn end_quarantines(&mut self) {
-        let answered = MemberSet::from_bits(self.floor.answered.load(Ordering::Relaxed));
-        let (present, now) = (answered.with(self.floor.member), Instant::now());
+        let answered = MemberSet::from_bits(self.shared.answered.load(Ordering::Relaxed));
+        let (present, now) = (answered.with(self.shared.member), Instant::now());
         let is_over = |(row, until): &mut (TaskRow, Instant)| {
             now >= *until
                 || row

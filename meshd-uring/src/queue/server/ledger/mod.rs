@@ -1,4 +1,4 @@
-//! The feeder's knowledge of its batches, and the changes that users make to them.
+//! The server's knowledge of its batches, and the changes that users make to them.
 
 mod apps;
 mod filling;
@@ -32,7 +32,7 @@ struct Open {
     skipped: HashSet<u32>,
     /// The next for the slots.
     ready: VecDeque<TaskRow>,
-    /// Those that the last feeder had running, each until its member has surely ended it.
+    /// Those that the last server had running, each until its member has surely ended it.
     quarantined: Vec<(TaskRow, Instant)>,
     /// Each is told the index of every task whose attempt is recorded.
     followers: Vec<mpsc::Sender<u32>>,
@@ -48,8 +48,8 @@ struct Held {
     is_void: bool,
 }
 
-pub(super) struct Books {
-    floor: Arc<SharedState>,
+pub(super) struct Ledger {
+    shared: Arc<SharedState>,
     pub database: Database,
     catalog: Catalog,
     open: BTreeMap<u32, Open>,
@@ -68,13 +68,13 @@ pub(super) struct Books {
 const SETTLE_AFTER: Duration = Duration::from_millis(200);
 const RETRY_PERIOD: Duration = Duration::from_millis(250);
 
-impl Books {
-    pub(super) fn open(floor: Arc<SharedState>) -> Result<Self> {
-        let database = Database::open(&floor.state_dir)?;
+impl Ledger {
+    pub(super) fn open(shared: Arc<SharedState>) -> Result<Self> {
+        let database = Database::open(&shared.state_dir)?;
         let (catalog, open, held, serial, unrecorded, trouble, workers) = Default::default();
         let quiet_since = Some(Instant::now());
         let mut this = Self {
-            floor,
+            shared,
             database,
             catalog,
             open,
@@ -112,7 +112,7 @@ impl Books {
     }
 
     pub(super) fn row(&self, id: u32) -> Result<BatchRow> {
-        let member = self.floor.member;
+        let member = self.shared.member;
         self.database
             .batch(id)?
             .with_context(|| format!("there is no batch {member}-{id}; see `mesh queue list`"))
@@ -170,16 +170,16 @@ impl Books {
         if batch.recipe.on.is_some() {
             self.publish();
         }
-        self.floor.dispatcher.send(News::Batch(batch));
-        self.floor.segment.ring(Urgency::Idle);
+        self.shared.coordinator.send(News::Batch(batch));
+        self.shared.segment.ring(Urgency::Idle);
         Ok(())
     }
 
     fn close(&mut self, id: u32) {
         self.open.remove(&id);
-        self.floor.dispatcher.send(News::Over(id));
+        self.shared.coordinator.send(News::Over(id));
         self.quiet_since = Some(Instant::now());
-        self.floor.segment.ring(Urgency::News);
+        self.shared.segment.ring(Urgency::News);
     }
 
     fn publish(&mut self) {
@@ -187,14 +187,14 @@ impl Books {
             Some(Assignment { batch: id.into(), members: open.batch.recipe.on? })
         });
         self.catalog.assignments = assigned.collect();
-        self.floor.segment.publish(self.catalog.tables());
+        self.shared.segment.publish(self.catalog.tables());
         self.announce();
     }
 
     /// So that what is on disk is all that has happened.
     fn catch_up(&mut self) -> Result<()> {
         self.collect();
-        self.floor.segment.ring(Urgency::News);
+        self.shared.segment.ring(Urgency::News);
         self.record()
     }
 
@@ -214,10 +214,12 @@ impl Books {
             .filter_map(|(slot, held)| Some((slot, held.as_mut()?)));
         for (slot, held) in held.filter(|(_, held)| held.batch == id && !held.is_void) {
             held.is_void = true;
-            let logs =
-                lock(&self.floor.annexes).get(&slot).map(|it| it.logs.clone()).unwrap_or_default();
+            let logs = lock(&self.shared.overflows)
+                .get(&slot)
+                .map(|it| it.logs.clone())
+                .unwrap_or_default();
             let (attempts, member) =
-                (held.row.attempts + 1, Some(self.floor.segment.progress(slot).member));
+                (held.row.attempts + 1, Some(self.shared.segment.progress(slot).member));
             let row = TaskRow { state: TaskState::Pending, attempts, member, ..held.row.clone() };
             self.unrecorded.push(Entry { batch: id, row, logs });
         }
@@ -249,7 +251,7 @@ impl Books {
             .chain(open.quarantined.iter().map(|it| &it.0));
         (open.skipped, open.cursor, open.tally.failed) =
             (rows.map(|row| row.index).collect(), 0, 0);
-        self.floor.segment.ring(Urgency::Idle);
+        self.shared.segment.ring(Urgency::Idle);
         Ok(again)
     }
 
@@ -257,7 +259,7 @@ impl Books {
         ensure!(!self.open.contains_key(&id), "the batch has work left; cancel it first");
         let recipe = self.row(id)?.recipe;
         self.database.with_spare_room(|database| database.remove(id))?;
-        self.floor.remove_snapshot(&recipe);
+        self.shared.remove_snapshot(&recipe);
         Ok(())
     }
 

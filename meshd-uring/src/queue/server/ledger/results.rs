@@ -7,11 +7,11 @@ use anyhow::Result;
 use mesh_core::queue::{Progress, State, Verdict};
 use meshd_base::clock;
 
-use super::{Books, Held};
+use super::{Held, Ledger};
 use crate::queue::recipe::Recipe;
 use crate::queue::requests::TaskState;
 use crate::queue::server::GATHER;
-use crate::queue::shared::{Annex, lock};
+use crate::queue::shared::{Overflow, lock};
 use crate::queue::store::{Entry, TaskRow};
 
 /// How often a task may lose its member or its worker. It may be what kills them.
@@ -56,22 +56,22 @@ fn judge(
     row.state = if runs_again { TaskState::Pending } else { TaskState::Failed };
 }
 
-impl Books {
+impl Ledger {
     /// Says when a running task will need another look.
     pub(super) fn collect(&mut self) -> Option<Duration> {
-        let (floor, now, mut due_in) = (self.floor.clone(), clock::now(), None);
+        let (shared, now, mut due_in) = (self.shared.clone(), clock::now(), None);
         let mut look_in = |time: Duration| due_in = Some(time.min(due_in.unwrap_or(time)));
-        for (slot, state) in floor.segment.states() {
+        for (slot, state) in shared.segment.states() {
             let State::Reserved { ticket, .. } = state else { continue };
-            let progress = floor.segment.progress(slot);
+            let progress = shared.segment.progress(slot);
             if let Some(verdict) = Verdict::from_bits(progress.verdict) {
-                let mut annex = lock(&floor.annexes).remove(&slot).unwrap_or_default();
+                let mut overflow = lock(&shared.overflows).remove(&slot).unwrap_or_default();
                 if progress.output_len > 0 {
-                    annex.logs[0].bytes.resize(progress.output_len.into(), 0);
-                    floor.segment.read_bytes(slot, &mut annex.logs[0].bytes);
+                    overflow.logs[0].bytes.resize(progress.output_len.into(), 0);
+                    shared.segment.read_bytes(slot, &mut overflow.logs[0].bytes);
                 }
-                self.conclude(slot, verdict, &progress, annex);
-                floor.segment.empty(slot, state);
+                self.conclude(slot, verdict, &progress, overflow);
+                shared.segment.empty(slot, state);
                 self.held[slot] = None;
                 continue;
             }
@@ -100,8 +100,8 @@ impl Books {
                 };
                 self.unrecorded.push(Entry { batch: held.batch, row, logs: Default::default() });
             }
-            // A foreman kills its own. A worker keeps the slot, which it may yet write to.
-            let deadline = Duration::from_nanos(floor.segment.work(slot).deadline_ns);
+            // An agent kills its own. A worker keeps the slot, which it may yet write to.
+            let deadline = Duration::from_nanos(shared.segment.work(slot).deadline_ns);
             if ticket != 0 && !deadline.is_zero() {
                 match deadline.checked_sub(age) {
                     Some(left) => look_in(left),
@@ -111,7 +111,7 @@ impl Books {
                             slot,
                             Verdict::Overdue,
                             &Progress { duration_us, ..progress },
-                            Annex::default(),
+                            Overflow::default(),
                         );
                     }
                 }
@@ -120,14 +120,14 @@ impl Books {
         due_in
     }
 
-    fn conclude(&mut self, slot: usize, verdict: Verdict, progress: &Progress, annex: Annex) {
+    fn conclude(&mut self, slot: usize, verdict: Verdict, progress: &Progress, overflow: Overflow) {
         let Some(Held { batch, row, is_noted, is_void: is_void @ false }) = &mut self.held[slot]
         else {
             return;
         };
         let Some(open) = self.open.get_mut(batch) else { return };
         *is_void = true;
-        let (mut row, Annex { mut logs, cause, .. }) = (std::mem::take(row), annex);
+        let (mut row, Overflow { mut logs, cause, .. }) = (std::mem::take(row), overflow);
         if verdict == Verdict::Returned {
             row.state = TaskState::Pending;
         } else {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use mesh_core::job::Owner;
 use mesh_core::queue::State;
 
-use super::Books;
+use super::Ledger;
 use super::filling::input_of;
 use crate::queue::requests::{BatchState, BatchView, TaskState, TaskView};
 use crate::queue::shared::lock;
@@ -15,14 +15,14 @@ use crate::queue::store::{BatchRow, TaskRow};
 /// Of an input or a command. A message has to hold them, escaped.
 const SHOWN: usize = 4096;
 
-impl Books {
+impl Ledger {
     /// Its tasks that somebody holds, each with its slot.
     pub(in crate::queue::server) fn running(
         &self,
         id: u32,
     ) -> impl Iterator<Item = (usize, &TaskRow)> {
         let reserved = self
-            .floor
+            .shared
             .segment
             .states()
             .filter(|(_, state)| matches!(state, State::Reserved { .. }));
@@ -38,7 +38,7 @@ impl Books {
         let BatchRow { recipe, attributes, submitted, tally, is_cancelled, .. } = self.row(id)?;
         let open = self.open.get(&id);
         let verdicts =
-            || self.running(id).map(|(slot, _)| self.floor.segment.progress(slot).verdict);
+            || self.running(id).map(|(slot, _)| self.shared.segment.progress(slot).verdict);
         let running = open.map_or(0, |_| verdicts().map(|verdict| u32::from(verdict == 0)).sum());
         let cancelled = if is_cancelled { tally.left() } else { 0 };
         let why = open.and_then(|open| {
@@ -48,7 +48,7 @@ impl Books {
             let unserved = unserved.then(|| {
                 format!("app {} has no command and no worker; see `mesh queue app add`", recipe.app)
             });
-            let is_here = self.catalog.tables().members_for(id).contains(self.floor.member);
+            let is_here = self.catalog.tables().members_for(id).contains(self.shared.member);
             let elsewhere = (is_for_workers && !is_here)
                 .then(|| "workers are on the queue's member, which --on leaves out".into());
             let quarantined = (running == 0 && !open.quarantined.is_empty())
@@ -58,7 +58,7 @@ impl Books {
                 .or(elsewhere)
                 .or(unserved)
                 .or(quarantined)
-                .or_else(|| lock(&self.floor.whys).get(&id).cloned().filter(|_| running == 0))
+                .or_else(|| lock(&self.shared.whys).get(&id).cloned().filter(|_| running == 0))
         });
         let (mut command, mut room) = (attributes.command(Owner::Job), SHOWN);
         for word in &mut command {
@@ -67,8 +67,8 @@ impl Books {
         }
         command.truncate(SHOWN);
         Ok(BatchView {
-            id: format!("{}-{id}", self.floor.member),
-            member: self.floor.member.index(),
+            id: format!("{}-{id}", self.shared.member),
+            member: self.shared.member.index(),
             state: match (open, open.and_then(|_| verdicts().next())) {
                 (Some(_), None) => BatchState::Waiting,
                 (Some(_), _) => BatchState::Running,
@@ -98,13 +98,13 @@ impl Books {
     ) -> Result<Vec<TaskView>> {
         let (tasks, mut input) = (&batch.recipe.tasks, Vec::new());
         let mut rows = self.database.tasks(batch.id, indices.clone())?;
-        // The disk hears of an attempt's start late, and of a feeder's death never.
+        // The disk hears of an attempt's start late, and of a server's death never.
         rows.iter_mut()
             .filter(|row| row.state == TaskState::Running)
             .for_each(|row| row.state = TaskState::Pending);
         for (slot, held) in self.running(batch.id).filter(|(_, row)| indices.contains(&row.index)) {
             let (index, attempts, member) =
-                (held.index, held.attempts + 1, Some(self.floor.segment.progress(slot).member));
+                (held.index, held.attempts + 1, Some(self.shared.segment.progress(slot).member));
             rows[(index - indices.start) as usize] = TaskRow {
                 index,
                 state: TaskState::Running,

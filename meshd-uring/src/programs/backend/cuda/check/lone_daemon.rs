@@ -18,7 +18,7 @@ use crate::programs::table::Table;
 /// Looks at the mailbox between two looks at the socket, which cost a system call.
 const POLLS: usize = 1000;
 /// A kernel that makes no request for this long is stuck, and its daemon leaves to park it.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Returns when each request came, too. The daemon dies once it has answered `lifetime` of them.
 pub(in crate::programs::backend) fn run(
@@ -64,7 +64,7 @@ fn answer(
     while arrivals.len() < lifetime {
         let Some(request) = (0..POLLS).find_map(|_| server.request()) else {
             let is_open = socket.read(&mut [0]).is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
-            if !is_open || heard_at.elapsed() > PATIENCE {
+            if !is_open || heard_at.elapsed() > TIMEOUT {
                 break;
             }
             thread::yield_now();

@@ -3,14 +3,15 @@
 mod beam;
 mod command;
 pub(in crate::programs::backend) mod lone_daemon;
+mod running;
 mod speed;
-mod tenant;
 
 use std::io::Write;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
+use running::Running;
 use zerocopy::IntoBytes;
 
 use super::gpu::{Code, Gpu};
@@ -177,17 +178,17 @@ impl Check {
     fn pair(&self) -> Result<String> {
         let ids = self.census()?.0;
         let (low, high) = self.device.sms.split_at(self.device.sms.len() / 2);
-        let runs_on = |tenant: &tenant::Tenant, sms: &[u32], number| -> Result<()> {
-            let output = tenant.output(number)?.output;
+        let runs_on = |it: &Running, sms: &[u32], number| -> Result<()> {
+            let output = it.output(number)?.output;
             let found: Vec<_> = output.values.chunks(3).map(|row| [row[0], row[1]]).collect();
             let wanted: Vec<_> = sms.iter().map(|&sm| [f64::from(ids[sm as usize]); 2]).collect();
             ensure!(found == wanted, "blocks began and went on on SMs {found:?}, not {wanted:?}");
             Ok(())
         };
         let (.., arrivals) =
-            tenant::host(&self.on(low, 1), &roll_call(ENDLESS, low.len())?, |first| {
+            running::steer(&self.on(low, 1), &roll_call(ENDLESS, low.len())?, |first| {
                 runs_on(first, low, 1)?;
-                tenant::host(&self.on(high, 1), &roll_call(ENDLESS, high.len())?, |second| {
+                running::steer(&self.on(high, 1), &roll_call(ENDLESS, high.len())?, |second| {
                     runs_on(second, high, 1)?;
                     runs_on(first, low, 2)?;
                     runs_on(second, high, 2)
@@ -213,29 +214,29 @@ impl Check {
     }
 
     /// Starts a program on each of the `shares` after those that are `running`, and hears from all.
-    fn pile_up(&self, ids: &[u32], shares: &[&[u32]], running: &[&tenant::Tenant]) -> Result<()> {
+    fn pile_up(&self, ids: &[u32], shares: &[&[u32]], running: &[&Running]) -> Result<()> {
         let Some(share) = shares.get(running.len()) else {
-            for (tenant, share) in running.iter().zip(shares) {
-                let (found, wanted) = (tenant.output(1)?.output.values[1], ids[share[0] as usize]);
+            for (it, share) in running.iter().zip(shares) {
+                let (found, wanted) = (it.output(1)?.output.values[1], ids[share[0] as usize]);
                 ensure!(found == f64::from(wanted), "a block was on SM {found}, not {wanted}");
             }
             return Ok(());
         };
-        let steer = |next: &tenant::Tenant| {
+        let steer = |next: &Running| {
             next.await_pulse(|pulse| pulse.steps > 0)?;
             self.pile_up(ids, shares, &[running, &[next]].concat())
         };
-        tenant::host(&self.on(share, 0), &roll_call(ENDLESS, 1)?, steer).map(drop)
+        running::steer(&self.on(share, 0), &roll_call(ENDLESS, 1)?, steer).map(drop)
     }
 
     fn upgrade(&self) -> Result<String> {
         let program = roll_call(ENDLESS, 1)?;
-        let (.., arrivals) = tenant::host(&self.on(&self.device.sms, 1), &program, |tenant| {
-            let before = tenant.await_pulse(|pulse| pulse.steps > 0)?;
-            tenant.residence.offer(2, roll_call(ENDLESS, 2)?.0)?;
-            tenant.residence.want_ballot(1);
-            let edition = tenant.await_pulse(|pulse| pulse.ballot == 1)?.edition;
-            let after = tenant.output(1)?;
+        let (.., arrivals) = running::steer(&self.on(&self.device.sms, 1), &program, |it| {
+            let before = it.await_pulse(|pulse| pulse.steps > 0)?;
+            it.residence.offer(2, roll_call(ENDLESS, 2)?.0)?;
+            it.residence.want_ballot(1);
+            let edition = it.await_pulse(|pulse| pulse.ballot == 1)?.edition;
+            let after = it.output(1)?;
             ensure!(edition == 2 && after.output.rows == 2, "the old edition runs on");
             // It counts one for each step.
             let (count, steps) = (after.output.values[2], after.steps);

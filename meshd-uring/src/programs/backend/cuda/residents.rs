@@ -1,7 +1,7 @@
 //! The kernels that are resident on one GPU.
 //!
 //! Loading, allocating, freeing and copying can all wait for running kernels, and ours never end.
-//! So all such work is done on a cleared floor: every kernel is parked, and launched again after.
+//! So for all such work every kernel is parked, and then launched again.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::Seat;
+use super::LoadedKernel;
 use super::gpu::Gpu;
 use crate::programs::backend::Spoiled;
 use crate::programs::backend::control::Control;
@@ -30,7 +30,7 @@ const SEATING_TIME: Duration = Duration::from_millis(20);
 /// Under a display's watchdog, which allows a kernel some seconds.
 const LONGEST_LAUNCH: Duration = Duration::from_millis(500);
 
-pub(super) struct Floor {
+pub(super) struct Residents {
     running: Mutex<Vec<Launch>>,
     /// When the kernels were last launched.
     launched_at: Mutex<Instant>,
@@ -41,37 +41,37 @@ pub(super) struct Floor {
 
 /// All that launching a kernel again takes.
 pub(super) struct Launch {
-    pub seat: Arc<Seat>,
+    pub seat: Arc<LoadedKernel>,
     pub job: Job,
     pub control: Arc<Control>,
 }
 
-impl Floor {
+impl Residents {
     /// All the programs of this process on that GPU share it.
     pub(super) fn of(ordinal: u32) -> Result<Arc<Self>> {
-        static FLOORS: Mutex<BTreeMap<u32, Weak<Floor>>> = Mutex::new(BTreeMap::new());
-        let mut floors = FLOORS.lock().expect("nobody panics");
-        if let Some(floor) = floors.get(&ordinal).and_then(Weak::upgrade) {
-            return Ok(floor);
+        static BY_GPU: Mutex<BTreeMap<u32, Weak<Residents>>> = Mutex::new(BTreeMap::new());
+        let mut by_gpu = BY_GPU.lock().expect("nobody panics");
+        if let Some(residents) = by_gpu.get(&ordinal).and_then(Weak::upgrade) {
+            return Ok(residents);
         }
         let gpu = Gpu::open(ordinal)?;
         let (running, launched_at) = (Mutex::default(), Instant::now().into());
-        let floor = Arc::new(Self { running, launched_at, spoiled: false.into(), gpu });
-        floors.insert(ordinal, Arc::downgrade(&floor));
-        Ok(floor)
+        let residents = Arc::new(Self { running, launched_at, spoiled: false.into(), gpu });
+        by_gpu.insert(ordinal, Arc::downgrade(&residents));
+        Ok(residents)
     }
 
-    /// Makes something on a cleared floor, which is cleared again to drop it.
-    pub(super) fn furnish<T>(
+    /// Makes something while all are parked. They are parked again to drop it.
+    pub(super) fn allocate<T>(
         self: &Arc<Self>,
         make: impl FnOnce() -> Result<T>,
-    ) -> Result<Furniture<T>> {
-        let thing = self.cleared(|_| make().map(ManuallyDrop::new))?;
-        Ok(Furniture { thing: Some(thing), floor: self.clone() })
+    ) -> Result<Resource<T>> {
+        let thing = self.while_parked(|_| make().map(ManuallyDrop::new))?;
+        Ok(Resource { thing: Some(thing), residents: self.clone() })
     }
 
     pub(super) fn launch(&self, launch: Launch) -> Result<()> {
-        self.cleared(|running| {
+        self.while_parked(|running| {
             ensure!(
                 running.len() < MAX_PROGRAMS_ON_A_GPU,
                 "{MAX_PROGRAMS_ON_A_GPU} programs are on its GPU (MAX_PROGRAMS_ON_A_GPU): stop one"
@@ -82,8 +82,8 @@ impl Floor {
     }
 
     /// Whether the seat's kernel has ended for good, in which case it is forgotten. Never waits.
-    pub(super) fn has_left(&self, seat: &Arc<Seat>) -> Result<bool> {
-        // While the floor is being cleared, a kernel that has ended may be launched again.
+    pub(super) fn has_left(&self, seat: &Arc<LoadedKernel>) -> Result<bool> {
+        // While all are being parked, a kernel that has ended may be launched again.
         let Ok(mut running) = self.running.try_lock() else { return Ok(false) };
         self.gpu.enter()?;
         let is_idle =
@@ -102,7 +102,7 @@ impl Floor {
     }
 
     pub(super) fn relaunch(&self) -> Result<()> {
-        self.cleared(|_| Ok(()))
+        self.while_parked(|_| Ok(()))
     }
 
     pub(super) fn spoil(&self, cause: &anyhow::Error, is_our_doing: bool) -> anyhow::Error {
@@ -110,7 +110,7 @@ impl Floor {
         Spoiled { cause: format!("{cause:#}"), is_our_doing }.into()
     }
 
-    fn cleared<T>(&self, work: impl FnOnce(&mut Vec<Launch>) -> Result<T>) -> Result<T> {
+    fn while_parked<T>(&self, work: impl FnOnce(&mut Vec<Launch>) -> Result<T>) -> Result<T> {
         let mut running = self.running.lock().expect("nobody panics");
         let before = running.len();
         self.park_all(&running).map_err(|cause| self.spoil(&cause, false))?;
@@ -126,7 +126,7 @@ impl Floor {
         done
     }
 
-    /// A kernel that never comes to a mailbox wait is dismissed in the end, and spoils the floor.
+    /// A kernel that never comes to a mailbox wait is dismissed in the end, and spoils the GPU.
     fn park_all(&self, running: &[Launch]) -> Result<()> {
         let is_sound = || {
             ensure!(!self.spoiled.load(Ordering::Acquire), "another program has spoiled the GPU");
@@ -181,7 +181,7 @@ fn await_seats(Launch { seat, control, .. }: &Launch, has_successor: bool) -> Re
     }
 }
 
-impl Drop for Floor {
+impl Drop for Residents {
     fn drop(&mut self) {
         // A kernel that is still listed may still run, and freeing would wait for it.
         std::mem::forget(self.running.get_mut().map(std::mem::take));
@@ -191,13 +191,13 @@ impl Drop for Floor {
     }
 }
 
-/// Something of the driver's that may be dropped on a cleared floor only.
-pub(super) struct Furniture<T> {
+/// Something of the driver's that may be dropped only while all kernels are parked.
+pub(super) struct Resource<T> {
     thing: Option<ManuallyDrop<T>>,
-    floor: Arc<Floor>,
+    residents: Arc<Residents>,
 }
 
-impl<T> Deref for Furniture<T> {
+impl<T> Deref for Resource<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -205,10 +205,10 @@ impl<T> Deref for Furniture<T> {
     }
 }
 
-impl<T> Drop for Furniture<T> {
-    /// On a spoiled floor it is left to the end of the process.
+impl<T> Drop for Resource<T> {
+    /// On a spoiled GPU it is left to the end of the process.
     fn drop(&mut self) {
-        let _ = self.floor.cleared(|_| {
+        let _ = self.residents.while_parked(|_| {
             drop(self.thing.take().map(ManuallyDrop::into_inner));
             Ok(())
         });

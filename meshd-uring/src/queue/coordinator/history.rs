@@ -1,4 +1,4 @@
-//! What the dispatcher has learnt of a member. No I/O.
+//! What the coordinator has learnt of a member. No I/O.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ const LONGEST_REST: Duration = Duration::from_secs(600);
 const RECENT: f64 = 0.3;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Record {
+pub(super) struct History {
     failure_rate: f64,
     streak: u32,
     failed_at: Option<Instant>,
@@ -20,13 +20,13 @@ pub(super) struct Record {
     pub speed: f64,
 }
 
-impl Default for Record {
+impl Default for History {
     fn default() -> Self {
         Self { failure_rate: 0.0, streak: 0, failed_at: None, rest: Duration::ZERO, speed: 1.0 }
     }
 }
 
-impl Record {
+impl History {
     /// `pace` is the batch's mean duration over this task's, where other members have a part in that.
     pub(super) fn succeed(&mut self, pace: Option<f64>) {
         (self.failure_rate, self.streak, self.rest) =
@@ -62,15 +62,15 @@ mod tests {
 
     #[test]
     fn a_member_that_keeps_failing_rests_ever_longer_until_it_succeeds() {
-        let (mut record, now) = (Record::default(), Instant::now());
-        record.fail(now, true);
-        assert!(record.is_reliable(now) && !record.rests(now));
-        (0..5).for_each(|_| record.fail(now, true));
-        assert!(!record.is_reliable(now) && record.is_reliable(now + LONGEST_REST));
-        assert!(record.rests(now + 7 * FIRST_REST) && !record.rests(now + 8 * FIRST_REST));
-        (0..2).for_each(|_| record.succeed(None));
-        assert!(record.is_reliable(now) && !record.rests(now) && !record.is_failing());
-        (0..50).for_each(|_| record.fail(now, false));
-        assert!(!record.rests(now));
+        let (mut history, now) = (History::default(), Instant::now());
+        history.fail(now, true);
+        assert!(history.is_reliable(now) && !history.rests(now));
+        (0..5).for_each(|_| history.fail(now, true));
+        assert!(!history.is_reliable(now) && history.is_reliable(now + LONGEST_REST));
+        assert!(history.rests(now + 7 * FIRST_REST) && !history.rests(now + 8 * FIRST_REST));
+        (0..2).for_each(|_| history.succeed(None));
+        assert!(history.is_reliable(now) && !history.rests(now) && !history.is_failing());
+        (0..50).for_each(|_| history.fail(now, false));
+        assert!(!history.rests(now));
     }
 }

@@ -1,4 +1,4 @@
-//! Reaching this member's feeder.
+//! Reaching this member's server.
 
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -9,19 +9,20 @@ use serde::{Deserialize, Serialize};
 use super::segment::Segment;
 use crate::control::{Daemon, Presence, frame};
 
-/// The feeder's name at its daemon, which starts one for whoever visits that.
+/// The server's name at its daemon, which starts one for whoever visits that.
 pub const SERVICE: &str = "queue";
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_APP_NAME: usize = 48;
 
 /// A visitor's first message.
 #[derive(Serialize, Deserialize)]
-pub enum Knock {
+pub enum Greeting {
     /// A command's question follows, on the stream that comes with it or else on this one.
-    Ushered,
+    #[serde(rename = "Ushered")]
+    Forwarded,
     /// Answered with an [`Admission`] and the segment.
     Look,
-    /// The same for a worker of this app. [`Errand`]s follow.
+    /// The same for a worker of this app. [`Transfer`]s follow.
     Work(String),
 }
 
@@ -33,7 +34,7 @@ pub struct Admission {
 
 /// For what does not fit a slot.
 #[derive(Serialize, Deserialize)]
-pub enum Errand {
+pub enum Transfer {
     /// Answered with its bytes.
     Input(usize),
     /// Its bytes follow, and one comes back.
@@ -52,35 +53,35 @@ pub fn check_app_name(name: &str) -> Result<()> {
 pub fn visit(daemon: &Daemon) -> Result<UnixStream> {
     let start = Instant::now();
     loop {
-        if let (Presence::Here, feeder) = daemon.visit(SERVICE)? {
-            return Ok(feeder);
+        if let (Presence::Here, server) = daemon.visit(SERVICE)? {
+            return Ok(server);
         }
         ensure!(
-            start.elapsed() < PATIENCE,
-            "the queue's feeder does not start; see the daemon's log"
+            start.elapsed() < TIMEOUT,
+            "the queue's server does not start; see the daemon's log"
         );
         std::thread::sleep(Duration::from_millis(1).max(start.elapsed() / 8));
     }
 }
 
-pub fn enter(daemon: &Daemon, knock: &Knock) -> Result<(Admission, Segment, UnixStream)> {
+pub fn enter(daemon: &Daemon, greeting: &Greeting) -> Result<(Admission, Segment, UnixStream)> {
     let start = Instant::now();
     loop {
         // One that has just died may still be registered.
-        let attempt = |feeder: UnixStream| {
-            frame::send(&feeder, knock, None)?;
-            frame::receive::<Result<Admission, String>>(&feeder).map(|answer| (answer, feeder))
+        let attempt = |server: UnixStream| {
+            frame::send(&server, greeting, None)?;
+            frame::receive::<Result<Admission, String>>(&server).map(|answer| (answer, server))
         };
         match visit(daemon).map(attempt) {
-            Ok(Ok(((admission, file), feeder))) => {
+            Ok(Ok(((admission, file), server))) => {
                 let admission = admission.map_err(anyhow::Error::msg)?;
                 let file = file.context("the queue's memory did not arrive; raise `ulimit -n`")?;
-                return Ok((admission, Segment::map(&file)?, feeder));
+                return Ok((admission, Segment::map(&file)?, server));
             }
-            Err(error) if start.elapsed() >= PATIENCE || !daemon.is_alive() => return Err(error),
+            Err(error) if start.elapsed() >= TIMEOUT || !daemon.is_alive() => return Err(error),
             _ => ensure!(
-                start.elapsed() < PATIENCE,
-                "the queue's feeder does not answer; see the daemon's log"
+                start.elapsed() < TIMEOUT,
+                "the queue's server does not answer; see the daemon's log"
             ),
         }
         std::thread::sleep(Duration::from_millis(5));

@@ -18,7 +18,7 @@ pub(crate) const PERIOD: Duration = Duration::from_secs(1);
 const MOST: usize = 64;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Glance {
+pub(crate) struct Overview {
     /// For each member.
     pub waits_us: Vec<f32>,
     pub slots: u32,
@@ -42,7 +42,7 @@ pub(crate) struct Program {
     pub rate: f64,
 }
 
-impl Glance {
+impl Overview {
     pub(crate) fn take(daemon: &Daemon) -> Result<Self> {
         let (status, stock) = (daemon.status()?, daemon.stock()?);
         let program = |it: programs::agent::visits::Summary| Program {

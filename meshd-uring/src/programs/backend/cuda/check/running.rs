@@ -11,20 +11,20 @@ use super::{FOREVER, lone_daemon};
 use crate::programs::backend::{End, News, Outcome, Placement, Plan, Pulse, Residence};
 use crate::programs::table::Table;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Tenant<'a> {
+pub(super) struct Running<'a> {
     pub residence: &'a Residence<'a>,
     news: Receiver<News>,
 }
 
 /// Runs edition 1 for as long as `steer` does. Returns when each of its requests came, too.
-pub(super) fn host<T>(
+pub(super) fn steer<T>(
     placement: &Placement,
     (plan, input): &(Arc<Plan>, Table),
-    steer: impl FnOnce(&Tenant) -> Result<T>,
+    steer: impl FnOnce(&Running) -> Result<T>,
 ) -> Result<(T, End, Vec<Instant>)> {
-    let residence = &Residence::new(placement.clone(), input.view(), &[], PATIENCE)?;
+    let residence = &Residence::new(placement.clone(), input.view(), &[], TIMEOUT)?;
     residence.offer(1, plan.clone())?;
     let ((steered, end), arrivals) =
         lone_daemon::serve(plan.room(), (FOREVER, Duration::ZERO), |client| {
@@ -32,7 +32,7 @@ pub(super) fn host<T>(
             thread::scope(|scope| {
                 let run =
                     scope.spawn(move || residence.run(&client, true, |news| drop(tell.send(news))));
-                let steered = steer(&Tenant { residence, news });
+                let steered = steer(&Running { residence, news });
                 residence.dismiss();
                 Ok((steered, run.join().map_err(|_| anyhow!("the program's thread panicked"))??))
             })
@@ -40,10 +40,10 @@ pub(super) fn host<T>(
     Ok((steered?, end, arrivals))
 }
 
-impl Tenant<'_> {
+impl Running<'_> {
     fn hear<T>(&self, find: impl FnMut(News) -> Option<T>) -> Result<T> {
         let start = Instant::now();
-        let next = || self.news.recv_timeout(PATIENCE.checked_sub(start.elapsed())?).ok();
+        let next = || self.news.recv_timeout(TIMEOUT.checked_sub(start.elapsed())?).ok();
         std::iter::from_fn(next).find_map(find).context("the program stopped, or stands still")
     }
 
