@@ -2,8 +2,10 @@
 //! of its own.
 
 mod ledger;
+pub mod namespaces;
 mod network;
 mod process;
+mod queue;
 pub mod shell;
 
 use std::fs::File;
@@ -23,7 +25,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 pub use ledger::Ledgers;
 pub use network::Network;
-pub use process::{Process, memory};
+pub use process::{Process, children, memory};
 use shell::limited;
 
 /// Polls until `condition` gives something. Not getting there in two minutes is a hang.

@@ -53,3 +53,13 @@ pub fn memory(pid: u32, key: &str) -> Result<u64> {
     let figure = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1));
     Ok(figure.with_context(|| format!("a process has no {key}"))?.parse()?)
 }
+
+/// The children of all of a process's threads. One that has ended has none.
+pub fn children(pid: u32) -> Vec<u32> {
+    let mut children = Vec::new();
+    for thread in std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+        let list = std::fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+        children.extend(list.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
+    }
+    children
+}

@@ -1,6 +1,7 @@
 //! Running other programs.
 
 use std::ffi::OsStr;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -25,4 +26,9 @@ pub fn read(command: &mut Command) -> Result<String> {
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed: {}\n{complaint}", output.status);
     Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Builds a C program from one file. `libraries` are the last arguments.
+pub fn compile(compiler: &str, source: &Path, program: &Path, libraries: &[&str]) -> Result<()> {
+    run(limited(120, compiler).args(["-O2", "-Wall", "-o"]).args([program, source]).args(libraries))
 }
