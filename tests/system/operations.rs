@@ -1,4 +1,4 @@
-//! `mesh up` with a roster, `mesh doctor`, the metrics and systemd. `cargo xtask bench operations`
+//! `mesh up` with a roster, `mesh doctor`, the metrics and systemd. tests/acceptance
 //! has the real sshd, Slurm, tmux and promtool.
 
 use std::fs::{self, Permissions};

@@ -6,7 +6,9 @@ use std::thread;
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, cargo, limited};
-use crate::{arm, bench, bindings, epoll, firmware, gpu_check, ptx, python, release, root};
+use crate::{
+    acceptance, arm, bench, bindings, epoll, firmware, gpu_check, ptx, python, release, root,
+};
 
 pub(crate) fn run() -> Result<()> {
     // Most of these steps use one core. The tests that follow have the machine to themselves.
@@ -25,7 +27,9 @@ pub(crate) fn run() -> Result<()> {
     release::test()?;
     eprintln!("== on a real GPU");
     gpu_check::where_there_is_a_gpu()?;
-    eprintln!("== the benchmarks run, and their results are right");
+    eprintln!("== the acceptance tests");
+    acceptance::test()?;
+    eprintln!("== the benchmarks run");
     bench::smoke()
 }
 

@@ -1,6 +1,7 @@
 //! The project's build, check and benchmark tasks: `cargo xtask --help`.
 
 mod abi;
+mod acceptance;
 mod arm;
 mod bench;
 mod bindings;
@@ -11,6 +12,7 @@ mod firmware;
 mod fuzz;
 mod gpu_check;
 mod nvrtc;
+mod programs;
 mod ptx;
 mod python;
 mod records;
@@ -33,6 +35,8 @@ enum Task {
     },
     /// Build a check of the CUDA backend that runs on a GPU machine with no cargo
     GpuCheck,
+    /// Test mesh with real MPIs, PyTorch, sshd, Slurm and failing networks
+    Acceptance(acceptance::Acceptance),
     /// Run real daemons on aarch64 and Linux 6.1, in an emulated machine
     Arm,
     /// Build the latest release from the history, and check that it works with this build
@@ -89,6 +93,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Ptx { check } => ptx::run(check),
         Task::GpuCheck => gpu_check::run(),
+        Task::Acceptance(acceptance) => acceptance.run(),
         Task::Arm => arm::build().and_then(|()| arm::test()),
         Task::Release { words } => release::run(&words),
         Task::Epoll => epoll::test(),

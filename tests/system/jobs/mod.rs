@@ -1,4 +1,4 @@
-//! `mesh run`, with shell scripts for ranks. `cargo xtask bench jobs` has the real MPIs and PyTorch.
+//! `mesh run`, with shell scripts for ranks. tests/acceptance has the real MPIs and PyTorch.
 
 mod endings;
 pub mod gpus;

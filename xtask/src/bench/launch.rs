@@ -6,15 +6,16 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use mesh_rack::shell::compile;
 use mesh_rack::{Process, Rack, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Bench;
-use super::jobs::{compile, source};
 use super::report::Report;
 use super::spread::Spread;
 use crate::{python, root};
 
+const TORCH_JOB: &str = "tests/jobs/world_torch.py";
 const MPICH: &str = "mpirun.mpich";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
 
@@ -144,7 +145,7 @@ fn restart(log: &Path, kill: impl FnOnce() -> Result<()>) -> Result<f64> {
 fn mesh_restart(bench: &Bench) -> Result<f64> {
     let rack = Rack::up(&bench.programs, 2, None, "")?;
     let (mut job, log) = (command(&rack, "mesh run --per-node 1 --restarts 1"), rack.path("log"));
-    job.args([python::with_torch(), source("world_torch.py")]).arg("endless");
+    job.args([python::with_torch(), root().join(TORCH_JOB)]).arg("endless");
     let _job = Process::start(job.stdout(File::create(&log)?).stderr(Stdio::null()))?;
     restart(&log, || rack.daemon(1)?.signal(Signal::KILL))
 }
@@ -156,7 +157,7 @@ fn torchrun_restart(bench: &Bench) -> Result<f64> {
         let mut agent = Command::new(python::with_torch());
         agent.args("-m torch.distributed.run --nnodes=1:2 --max-restarts=3 --rdzv-backend=c10d --local-addr=127.0.0.1".split(' '));
         agent.arg("--rdzv-endpoint=127.0.0.1:29400").arg(format!("--rdzv-conf=is_host={is_host}"));
-        agent.arg(source("world_torch.py")).arg("endless").env("GLOO_SOCKET_IFNAME", "lo");
+        agent.arg(root().join(TORCH_JOB)).arg("endless").env("GLOO_SOCKET_IFNAME", "lo");
         Process::start(
             agent
                 .stdout(File::options().create(true).append(true).open(&log)?)

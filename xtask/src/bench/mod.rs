@@ -4,30 +4,26 @@ mod attached;
 mod cipher;
 mod contenders;
 mod costs;
-mod endurance;
 mod epoll;
 mod failover;
-mod faults;
-mod jobs;
 mod launch;
-mod names;
-mod operations;
 mod paced;
 mod plot;
 mod queue;
 mod report;
 mod rounds;
+mod scale;
 mod spread;
 
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+use mesh_rack::namespaces;
 
 use crate::bindings::{self, Profile};
-use crate::shell;
+use crate::{programs, shell};
 use report::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -48,26 +44,14 @@ enum Suite {
     Attached,
     /// 10 kHz beside a bare loop, a late member, and the cost of the tails
     Paced,
-    /// MPICH, Open MPI, mpi4py and PyTorch under `mesh run`, across namespaces
-    Jobs,
     /// Starting, ending and restarting a job, beside mpirun and torchrun
     Launch,
-    /// The work queue beside xargs and GNU parallel, at scale, and under kills
+    /// The work queue beside xargs and GNU parallel, and at scale
     Queue,
-    /// mesh up, top and the metrics against sshd, Slurm, tmux and promtool
-    Operations,
     /// From a member's failure to the survivors' next round
     Failover,
-    /// kmeans with members killed and restarted
-    Survival,
     /// 64 daemons
     Scale,
-    /// Finding peers by name on an awkward network
-    Names,
-    /// 200 random faults on 5 daemons
-    Faults,
-    /// 10 minutes of packet loss with busy cores
-    Soak,
 }
 
 #[derive(clap::Args)]
@@ -77,7 +61,7 @@ pub(crate) struct Bench {
     /// Runs of each contender
     #[arg(long, default_value_t = 11, value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     turns: usize,
-    /// For the random faults
+    /// Picks the daemons that `scale` kills
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// Do a small part of the work with the debug build, which shows only that everything runs
@@ -99,12 +83,7 @@ impl Bench {
             }
             return enter(self.smoke, std::env::args().skip(2));
         }
-        // `ip netns` keeps its names there.
-        shell::run(Command::new("mount").args(["-t", "tmpfs", "none", "/run"]))?;
-        shell::run(Command::new("mount").args(["-t", "tmpfs", "none", "/dev/shm"]))?;
-        shell::run(Command::new("ip").args(["link", "set", "lo", "up"]))?;
-        // mesh asks for Reno by itself, so the others must have it too.
-        std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno")?;
+        namespaces::prepare()?;
         for suite in if self.suites.is_empty() { Suite::value_variants() } else { &self.suites } {
             let (name, mut report) = (format!("{suite:?}").to_lowercase(), Report::default());
             println!("\n## {name}\n");
@@ -117,16 +96,10 @@ impl Bench {
                 Suite::Costs => costs::run,
                 Suite::Attached => attached::run,
                 Suite::Paced => paced::run,
-                Suite::Jobs => jobs::run,
                 Suite::Launch => launch::run,
                 Suite::Queue => queue::run,
-                Suite::Operations => operations::run,
                 Suite::Failover => failover::run,
-                Suite::Survival => endurance::kmeans,
-                Suite::Scale => endurance::scale,
-                Suite::Names => names::run,
-                Suite::Faults => faults::run,
-                Suite::Soak => endurance::soak,
+                Suite::Scale => scale::run,
             };
             run(self, &mut report)?;
             if self.record {
@@ -154,12 +127,7 @@ pub(crate) fn smoke() -> Result<()> {
 
 /// Builds outside the namespaces, where cargo has a network, and starts again inside them.
 fn enter(is_smoke: bool, arguments: impl IntoIterator<Item = String>) -> Result<()> {
-    let mesh = if is_smoke {
-        // As the workspace's tests have left them built.
-        bindings::build(&["test", "--workspace", "--no-run"], "mesh")?.join("mesh")
-    } else {
-        shell::build(&["--bins", "--example=ledger", "--example=worker"], "mesh")?
-    };
+    let programs = if is_smoke { programs::debug()? } else { programs::release()? };
     shell::run(shell::cargo().args([
         "build",
         "--profile=sim",
@@ -168,12 +136,8 @@ fn enter(is_smoke: bool, arguments: impl IntoIterator<Item = String>) -> Result<
     ]))?;
     crate::python::install()?;
     crate::python::install_torch()?;
-    let mut unshare = Command::new("unshare");
-    unshare.args(["--net", "--mount", "--pid", "--mount-proc", "--kill-child"]);
-    if !rustix::process::geteuid().is_root() {
-        unshare.arg("--map-root-user");
-    }
+    let mut unshare = namespaces::unshare();
     unshare.arg(std::env::current_exe()?).arg("bench").args(arguments);
-    unshare.arg("--programs").arg(mesh.parent().context("cargo named no directory")?);
+    unshare.arg("--programs").arg(programs);
     shell::run(&mut unshare).context("a benchmark failed; docs/performance.md lists what they need")
 }

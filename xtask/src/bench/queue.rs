@@ -1,52 +1,28 @@
-//! The work queue beside `xargs` and GNU parallel, at scale, and under random kills.
+//! The work queue beside `xargs` and GNU parallel, at scale, and beside rounds.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use mesh_rack::{Ledgers, Process, Rack};
-use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
 
 use super::Bench;
 use super::launch::{command, time};
 use super::report::Report;
 use super::spread::Spread;
-use crate::shell;
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     processes(bench, report)?;
     report.table("case | figure");
-    [workers, submissions, kills, beside_rounds].iter().try_for_each(|case| case(bench, report))
+    [workers, submissions, beside_rounds].iter().try_for_each(|case| case(bench, report))
 }
 
 fn quiet(rack: &Rack, line: &str) -> Command {
     let mut command = command(rack, line);
     command.stdout(Stdio::null()).stderr(Stdio::null());
     command
-}
-
-fn worker(rack: &Rack) -> Result<Process> {
-    Process::start(
-        Command::new(rack.program("examples/worker")).arg("echo").env("MESH_DIR", rack.path(0)),
-    )
-}
-
-fn feeder(rack: &Rack) -> Result<u32> {
-    let children =
-        fs::read_to_string(format!("/proc/{0}/task/{0}/children", rack.daemon(0)?.0.id()))?;
-    let is_it = |pid: &&str| {
-        fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"mesh-feeder\n")
-    };
-    Ok(children.split_whitespace().find(is_it).context("there is no feeder")?.parse()?)
-}
-
-fn latest_batch(rack: &Rack) -> Result<Value> {
-    let batches: Vec<Value> =
-        serde_json::from_str(&shell::read(&mut rack.mesh(0, "queue list --json"))?)?;
-    batches.last().cloned().context("there is no batch")
 }
 
 fn write_lines(rack: &Rack, count: usize, line: impl Fn(usize) -> String) -> Result<()> {
@@ -67,7 +43,7 @@ fn processes(bench: &Bench, report: &mut Report) -> Result<()> {
         ([(); 3].map(|()| Spread::default()), [(); 2].map(|()| Spread::default()));
     for turn in 0..bench.turns {
         let ours = time(&mut quiet(&rack, lines[0]))? / 1e3;
-        ensure!(latest_batch(&rack)?["succeeded"] == count, "not all tasks succeeded");
+        ensure!(rack.latest_batch()?["succeeded"] == count, "not all tasks succeeded");
         times[0].add(ours);
         // GNU parallel takes as long as five turns.
         for peer in 1..if turn < 3 { 3 } else { 2 } {
@@ -86,13 +62,13 @@ fn processes(bench: &Bench, report: &mut Report) -> Result<()> {
 
 fn workers(bench: &Bench, report: &mut Report) -> Result<()> {
     let (rack, count) = (Rack::up(&bench.programs, 1, None, "")?, bench.scaled(1_000_000));
-    let (_workers, mut rates) = ([worker(&rack)?, worker(&rack)?], Spread::default());
+    let (_workers, mut rates) = ([rack.start_worker()?, rack.start_worker()?], Spread::default());
     for _ in 0..bench.turns.min(5) {
         let took = time(&mut quiet(
             &rack,
             &format!("mesh queue submit --wait --app echo --array 1-{count}"),
         ))?;
-        ensure!(latest_batch(&rack)?["succeeded"] == count, "not all tasks succeeded");
+        ensure!(rack.latest_batch()?["succeeded"] == count, "not all tasks succeeded");
         rates.add(count as f64 / took);
     }
     report.row(format!("{count} empty tasks through two long-lived workers, all on disk | {rates:.0} thousand a second"));
@@ -104,71 +80,19 @@ fn submissions(bench: &Bench, report: &mut Report) -> Result<()> {
         let rack = Rack::up(&bench.programs, 1, None, "")?;
         write_lines(&rack, count, |number| format!("data/sample-{number:08}.json"))?;
         let took = time(&mut quiet(&rack, "mesh queue submit --app echo --each-line lines"))? / 1e3;
-        ensure!(latest_batch(&rack)?["tasks"] == count, "lines are missing");
-        let _worker = worker(&rack)?;
+        ensure!(rack.latest_batch()?["tasks"] == count, "lines are missing");
+        let _worker = rack.start_worker()?;
         time(&mut quiet(&rack, "mesh queue wait 0-1"))?;
-        let mib = mesh_rack::memory(feeder(&rack)?, "VmHWM")? as f64 / 1024.0;
-        report.row(format!("submitting {count} distinct lines | {took:.2} s; the feeder's peak until all are done is {mib:.1} MiB"));
+        let mib = mesh_rack::memory(rack.queue_server()?, "VmHWM")? as f64 / 1024.0;
+        report.row(format!("submitting {count} distinct lines | {took:.2} s; the queue server's peak until all are done is {mib:.1} MiB"));
     }
     Ok(())
-}
-
-/// Each task's output is its number, whether a process or a worker takes it.
-fn kills(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (mut rack, count) =
-        (Rack::up(&bench.programs, 3, None, "--slots=2")?, bench.scaled(10_000));
-    let (mut random, mut kills) = (fastrand::Rng::with_seed(bench.seed), [0; 4]);
-    shell::read(rack.mesh(0, "queue app add echo -- sh -c").arg("sleep 0.005; echo {}"))?;
-    let batch = shell::read(
-        &mut rack.mesh(0, &format!("queue submit --app echo --array 1-{count} --grace 2s")),
-    )?;
-    let mut waiter =
-        Process::start(&mut quiet(&rack, &format!("mesh queue wait {}", batch.trim())))?;
-    while waiter.0.try_wait()?.is_none() {
-        std::thread::sleep(Duration::from_millis(random.u64(0..200)));
-        let kind = random.usize(..kills.len());
-        let pid = match kind {
-            // It is killed while it starts or takes its first tasks, before it has taken all.
-            0 => Some(worker(&rack)?)
-                .inspect(|_| std::thread::sleep(Duration::from_micros(random.u64(0..3000))))
-                .and(None),
-            1 => feeder(&rack).ok(),
-            2 => foreman(&rack, random.usize(..3)),
-            _ => rack.start(random.usize(..3)).map(|()| None)?,
-        };
-        let pid = pid.and_then(|pid| Pid::from_raw(pid.cast_signed()));
-        kills[kind] +=
-            usize::from(pid.map_or(kind % 3 == 0, |pid| kill_process(pid, Signal::KILL).is_ok()));
-    }
-    ensure!(waiter.finish()?.success(), "tasks failed\n{}", rack.logs());
-    rack.await_view(rack.everyone())?;
-    let output = shell::read(&mut rack.mesh(0, &format!("queue output {batch}")))?;
-    ensure!(
-        output.lines().eq((1..=count).map(|number| number.to_string())),
-        "results are lost or repeated"
-    );
-    ensure!(latest_batch(&rack)?["succeeded"] == count, "the count of results is wrong");
-    let [workers, feeders, foremen, daemons] = kills;
-    report.row(format!(
-        "{count} tasks while {workers} workers, {foremen} foremen, {feeders} feeders and {daemons} daemons are killed | each has one result, and the right one"
-    ));
-    Ok(())
-}
-
-fn foreman(rack: &Rack, member: usize) -> Option<u32> {
-    let children = |pid: &str| {
-        fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default()
-    };
-    let guards = children(&rack.daemon(member).ok()?.0.id().to_string());
-    guards
-        .split_whitespace()
-        .find_map(|guard| children(guard).split_whitespace().next()?.parse().ok())
 }
 
 fn beside_rounds(bench: &Bench, report: &mut Report) -> Result<()> {
     let rack = Rack::up(&bench.programs, 3, None, "--slots=2")?;
     let (mut ledgers, view) = (Ledgers::start(&rack, "1ms", 8)?, rack.await_view(rack.everyone())?);
-    let (count, _worker) = (bench.scaled(5000), worker(&rack)?);
+    let (count, _worker) = (bench.scaled(5000), rack.start_worker()?);
     time(&mut quiet(&rack, &format!("mesh queue submit --app echo --array 1-{}", 400 * count)))?;
     let mut busy = Process::start(&mut quiet(
         &rack,

@@ -30,8 +30,8 @@ impl Report {
     /// Replaces what lies between `<!-- SUITE -->` and `<!-- end -->` in the page that has them.
     pub(super) fn record(&self, suite: &str) -> Result<()> {
         let mark = format!("<!-- {suite} -->\n");
-        let pages = ["performance", "failures", "operations"]
-            .map(|page| crate::root().join(format!("docs/{page}.md")));
+        let pages =
+            ["performance", "failures"].map(|page| crate::root().join(format!("docs/{page}.md")));
         let find =
             |path| Some((path, fs::read_to_string(path).ok().filter(|page| page.contains(&mark))?));
         let (path, page) =

@@ -1,14 +1,14 @@
 //! Random faults on five daemons in their own namespaces, with every stable round compared.
 
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use mesh_rack::{Ledgers, Network, Rack};
+use mesh_rack::{Ledgers, Network, Process, Rack};
 use rustix::process::Signal;
 
-use super::Bench;
-use super::report::Report;
+use crate::harness::{Setup, isolated};
 
 const MEMBERS: usize = 5;
 const DEAD_TIME_MS: u64 = 200;
@@ -42,26 +42,62 @@ const FAULTS: [Fault; 12] = [
     Fault::Loss,
 ];
 
-pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (mut rng, count) = (Rng::with_seed(bench.seed), if bench.smoke { 30 } else { 200 });
-    // Half the faults strike each kind of link.
-    for (links, plain) in [("encrypted", ""), ("plain", "--plain-rounds")] {
-        let flags = format!("--dead-time={DEAD_TIME_MS}ms {plain}");
-        let mut rack = Rack::up(&bench.programs, MEMBERS, Some(Network::new(MEMBERS)?), &flags)?;
-        let mut ledgers = Ledgers::start(&rack, "500us", 300_000)?;
-        let (faults, mut left) = (count / 2, count / 2);
-        while left > 0 {
-            let burst = rng.usize(1..=left.min(3));
-            let burst: Vec<_> = (0..burst)
-                .map(|_| (FAULTS[rng.usize(..FAULTS.len())], rng.usize(..MEMBERS)))
-                .collect();
-            strike(&mut rack, &mut ledgers, &burst, &mut rng)
-                .with_context(|| format!("under {burst:?}\n{}", rack.logs()))?;
-            left -= burst.len();
-        }
-        let (rounds, epochs) = ledgers.tally();
-        report.line(format!("- {faults} faults on {links} links: {rounds} stable rounds in {epochs} epochs; none differing, lost or repeated; no hang."));
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn no_stable_round_differs_or_is_lost_on_encrypted_links() -> Result<()> {
+    isolated(|setup| random_faults(setup, "", Rng::with_seed(setup.seed)))
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn no_stable_round_differs_or_is_lost_on_plain_links() -> Result<()> {
+    // Other faults than on the encrypted links.
+    isolated(|setup| random_faults(setup, "--plain-rounds", Rng::with_seed(!setup.seed)))
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn packet_loss_and_busy_cores_evict_nobody() -> Result<()> {
+    isolated(|setup| {
+        let rack = Rack::up(&setup.programs, MEMBERS, Some(Network::new(MEMBERS)?), "")?;
+        let network = rack.network.as_ref().context("no network")?;
+        let (mut ledgers, view) =
+            (Ledgers::start(&rack, "1ms", 8192)?, rack.await_view(rack.everyone())?);
+        (0..MEMBERS)
+            .try_for_each(|id| network.add_rule(id, "numgen random mod 100 < 1 counter drop"))?;
+        let hog = |_| Process::start(Command::new("sha256sum").arg("/dev/zero"));
+        let _hogs = (0..std::thread::available_parallelism()?.get())
+            .map(hog)
+            .collect::<Result<Vec<_>>>()?;
+
+        let seconds = if setup.is_long { 600 } else { 6 };
+        std::thread::sleep(Duration::from_secs(seconds));
+        ledgers.await_rounds(rack.everyone())?;
+        ensure!(rack.await_view(rack.everyone())? == view, "a member was evicted\n{}", rack.logs());
+        let dropped = (0..MEMBERS).map(|id| network.counted(id)).sum::<Result<u64>>()?;
+        let rounds = ledgers.tally().0;
+        ensure!(dropped > 0, "nftables dropped no packet");
+        eprintln!("{seconds} s: {dropped} packets dropped, {rounds} rounds");
+        Ok(())
+    })
+}
+
+fn random_faults(setup: &Setup, flags: &str, mut rng: Rng) -> Result<()> {
+    let flags = format!("--dead-time={DEAD_TIME_MS}ms {flags}");
+    let mut rack = Rack::up(&setup.programs, MEMBERS, Some(Network::new(MEMBERS)?), &flags)?;
+    let mut ledgers = Ledgers::start(&rack, "500us", 300_000)?;
+    let faults = if setup.is_long { 100 } else { 15 };
+    let mut left = faults;
+    while left > 0 {
+        let burst: Vec<_> = (0..rng.usize(1..=left.min(3)))
+            .map(|_| (FAULTS[rng.usize(..FAULTS.len())], rng.usize(..MEMBERS)))
+            .collect();
+        strike(&mut rack, &mut ledgers, &burst, &mut rng)
+            .with_context(|| format!("under {burst:?}\n{}", rack.logs()))?;
+        left -= burst.len();
     }
+    let (rounds, epochs) = ledgers.tally();
+    eprintln!("{faults} faults: {rounds} stable rounds in {epochs} epochs");
     Ok(())
 }
 

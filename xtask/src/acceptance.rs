@@ -1,0 +1,54 @@
+//! `cargo xtask acceptance`: builds and installs what tests/acceptance needs, and runs it.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{self, cargo};
+use crate::{programs, python};
+
+#[derive(clap::Args)]
+pub(crate) struct Acceptance {
+    /// Run only the tests with this in their names
+    #[arg(default_value = "", hide_default_value = true)]
+    filter: String,
+    /// Test the release build with 200 faults, 10,000 tasks under kills and 10 minutes of packet loss
+    #[arg(long)]
+    long: bool,
+    /// For the random faults and kills
+    #[arg(long, default_value_t = SEED)]
+    seed: u64,
+}
+
+const SEED: u64 = 1;
+
+/// Every test, at its short length.
+pub(crate) fn test() -> Result<()> {
+    Acceptance { filter: String::new(), long: false, seed: SEED }.run()
+}
+
+impl Acceptance {
+    pub(crate) fn run(&self) -> Result<()> {
+        let programs = if self.long { programs::release()? } else { programs::debug()? };
+        // With the whole workspace selected, cargo reuses what `cargo test --workspace` has built.
+        let tests = || {
+            let mut tests = cargo();
+            tests.args(["test", "--locked", "--workspace", "--test=acceptance", "--"]);
+            tests.args(["--include-ignored", &self.filter]);
+            tests
+        };
+        let list = shell::read(tests().arg("--list"))?;
+        ensure!(list.contains(": test"), "no test has {:?} in its name", self.filter);
+        python::install()?;
+        python::install_torch()?;
+
+        let mut tests = tests();
+        // Some have short dead times, and one keeps every core busy.
+        tests.arg("--test-threads=1");
+        if self.long {
+            tests.arg("--show-output").env("MESH_TEST_LONG", "1");
+        }
+        tests.env("MESH_TEST_PROGRAMS", programs).env("MESH_TEST_SEED", self.seed.to_string());
+        tests.env("MESH_TEST_PYTHON", python::program("python"));
+        tests.env("MESH_TEST_TORCH", python::with_torch());
+        shell::run(&mut tests).context("a test failed; docs/acceptance.md lists what they need")
+    }
+}
