@@ -4,7 +4,8 @@ use std::ffi::CString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use meshd_client::control::Daemon;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
@@ -38,6 +39,16 @@ pub(crate) fn assume_part() -> Option<&'static str> {
 pub(crate) fn end_with_parent(signal: Signal) -> Result<()> {
     SigSet::empty().thread_set_mask()?;
     Ok(process::set_parent_process_death_signal(Some(signal))?)
+}
+
+/// A helper's first steps, from the arguments that its daemon gave it.
+pub(crate) fn become_helper() -> Result<Daemon> {
+    end_with_parent(Signal::KILL)?;
+    let mut arguments = std::env::args_os().skip(1);
+    let (dir, cores) =
+        arguments.next().zip(arguments.next()).context("only a daemon starts this")?;
+    pin(&serde_json::from_slice::<Vec<u32>>(cores.as_encoded_bytes())?)?;
+    Ok(Daemon { dir: dir.into() })
 }
 
 /// Whether we were started with `signal` ignored, as by `nohup`.

@@ -1,5 +1,7 @@
 //! Text that people wrote: splitting it into lines, and quoting it back in messages.
 
+use std::io::Write;
+
 const EXCERPT_CHARS: usize = 40;
 
 /// The lines of `text`, numbered from 1, whether they end in LF, CRLF or CR.
@@ -19,6 +21,11 @@ pub fn excerpt(text: &str) -> String {
 pub fn printable(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
     text.chars().map(escape).collect()
+}
+
+/// One line on standard error.
+pub fn note(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(line));
 }
 
 /// Ascending numbers, as the kernel writes lists of cores: `0-7,12`.

@@ -1,6 +1,5 @@
 //! `mesh bench rounds`.
 
-use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -8,13 +7,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use mesh_core::limits::MAX_RESULT;
 use mesh_core::{MemberId, MemberSet};
-use meshd_client::control::{Daemons, frame};
+use meshd_client::control::Daemons;
+use meshd_client::control::call::{Call, CallError, Cause};
 use meshd_node::Key;
 
 use super::fleet::Target;
 use super::{group_name, period, wrong_call};
-use crate::helper;
-use crate::helper::bench::{Collective, Mode, Report, Start, Task, Timings};
+use crate::helper::bench::{Benchmark, Collective, Mode, Report, Start, Timings};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -88,7 +87,7 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
         ));
     }
     let (rounds, group) = (arguments.rounds(bytes), group_name("bench"));
-    let task = Task {
+    let benchmark = Benchmark {
         mode,
         op,
         bytes,
@@ -100,7 +99,7 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
         members: members.bits(),
     };
 
-    let (timings, recording) = time(&fleet.daemons, &task)?;
+    let (timings, recording) = time(&fleet.daemons, &benchmark)?;
 
     let Timings { mean_us, p50_us, p99_us, p999_us, p9999_us, max_us } = timings;
     let figures = serde_json::json!({
@@ -124,28 +123,29 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
 }
 
 /// Starts the helpers together, and returns the first member's timings once all have theirs.
-fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
+fn time(daemons: &Daemons, benchmark: &Benchmark) -> Result<(Timings, Option<Duration>)> {
     let (mut helpers, mut start) =
         (Vec::new(), Start { addresses: Vec::new(), key: Key::generate().0 });
     // One at a time, so that two commands never hold some of the members each.
-    for member in MemberSet::from_bits(task.members).iter() {
+    for member in MemberSet::from_bits(benchmark.members).iter() {
         let stream = daemons.open(member)?;
-        frame::write(&stream, &helper::Task::Bench(task.clone())).map_err(|_| lost(member))?;
-        let Report::Ready { address, fast } = report(member, &stream)? else { bail!(OUT_OF_TURN) };
+        let report = benchmark.call(&stream).map_err(|error| explain(member, error))?;
+        let Report::Ready { address, fast } = report else { bail!(OUT_OF_TURN) };
         start.addresses.push((address, fast));
         helpers.push((member, stream));
     }
     let (first, (sender, reports)) = (helpers[0].0, mpsc::channel());
     for (member, stream) in helpers {
-        frame::write(&stream, &start).map_err(|_| lost(member))?;
+        start.send(&stream).map_err(|error| explain(member, error))?;
         let sender = sender.clone();
         // One's failure leaves the others waiting, so all are listened to at once.
-        std::thread::spawn(move || sender.send((member, report(member, &stream))));
+        std::thread::spawn(move || sender.send((member, Start::read_reply(&stream))));
     }
     drop(sender);
     let mut kept = None;
     for (member, report) in reports {
-        let Report::Done(timings, recording) = report? else { bail!(OUT_OF_TURN) };
+        let report = report.map_err(|error| explain(member, error))?;
+        let Report::Done(timings, recording) = report else { bail!(OUT_OF_TURN) };
         kept = kept.or((member == first).then_some((timings, recording)));
     }
     kept.context(OUT_OF_TURN)
@@ -153,11 +153,9 @@ fn time(daemons: &Daemons, task: &Task) -> Result<(Timings, Option<Duration>)> {
 
 const OUT_OF_TURN: &str = "a helper spoke out of turn; run one release of mesh on all members";
 
-fn lost(member: MemberId) -> anyhow::Error {
-    anyhow!("lost the helper on member {member}; see `mesh status`, and run it again")
-}
-
-fn report(member: MemberId, stream: &UnixStream) -> Result<Report> {
-    let report: Result<Report, String> = frame::read(stream).map_err(|_| lost(member))?;
-    report.map_err(|cause| anyhow!("member {member}: {cause}"))
+fn explain(member: MemberId, error: CallError) -> anyhow::Error {
+    match error.cause {
+        Cause::Refused(_) => anyhow!("member {member}: {error}"),
+        _ => anyhow!("lost the benchmark on member {member}; see `mesh status`, and run it again"),
+    }
 }

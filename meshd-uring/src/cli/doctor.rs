@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use meshd_client::control::{Daemons, MemberStatus, Status, each, frame};
+use meshd_client::control::call::Call;
+use meshd_client::control::{Daemons, MemberStatus, Status, each};
 use meshd_node::ring::Ring;
 use meshd_node::{Io, Key};
 use rustix::process::{Resource, getrlimit};
@@ -15,10 +16,11 @@ use serde::Serialize;
 use super::daemon::usual_state_dir;
 use super::fleet::Target;
 use super::{print, status};
-use crate::helper::{TIMEOUT, Task, read_report};
+use crate::helper::dial::Dial;
 use crate::jobs::agent::pmix_version;
 use crate::programs::backend::NoGpus;
 use crate::programs::probe::{Question, Survey};
+use crate::supervise::CALL_TIMEOUT;
 
 const LEAST_KERNEL: (u32, u32) = (5, 15);
 /// A rank takes three or four of its agent's.
@@ -196,11 +198,8 @@ fn links(findings: &mut Findings, daemons: &Daemons, status: &Status) {
     for problem in &status.problems {
         findings.add("links", Grade::Failure, Err(anyhow::anyhow!("{problem}")));
     }
-    let dial = |from: &MemberStatus, address: &str| {
-        let helper = daemons.open(from.member())?;
-        helper.set_read_timeout(Some(TIMEOUT))?;
-        frame::write(&helper, &Task::Dial(address.into()))?;
-        read_report::<()>(&helper)
+    let dial = |from: &MemberStatus, address: &str| -> Result<()> {
+        Ok(Dial(address.into()).call_within(CALL_TIMEOUT, &daemons.open(from.member())?)?)
     };
     let peers = status.members.iter().filter(|peer| peer.id != id);
     let checks = each(peers, |peer| {

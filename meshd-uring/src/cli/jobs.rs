@@ -1,26 +1,20 @@
 //! `mesh jobs`, `logs`, `kill` and `drain`. A job's record is on the member that it was launched from.
 
 use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
 use meshd_base::hosts;
 use meshd_base::user_text::{excerpt, printable};
-use meshd_client::control::{Daemons, each, frame};
+use meshd_client::control::call::{self, Call};
+use meshd_client::control::{Daemons, each};
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, print, status, wrong_call};
 use crate::exec::Stream;
-use crate::helper::{TIMEOUT, Task, read_long, read_report};
-use crate::jobs::folder::{Inquiry, JobList};
 use crate::jobs::record::{RankRecord, Record, Summary};
-
-fn inquire(daemons: &Daemons, member: MemberId, inquiry: Inquiry) -> Result<UnixStream> {
-    let stream = daemons.open(member)?;
-    frame::write(&stream, &Task::Jobs(inquiry))?;
-    Ok(stream)
-}
+use crate::jobs::requests::{Drain, JobList, Kill, List, Logs, Show};
+use crate::supervise::CALL_TIMEOUT;
 
 /// With the member that has its record.
 type Job = (MemberId, Summary);
@@ -29,10 +23,8 @@ type Job = (MemberId, Summary);
 fn survey(daemons: &Daemons) -> Result<(Vec<Job>, Vec<String>)> {
     let status = daemons.status()?;
     let members: Vec<_> = status.members.iter().filter(|it| status.is_present(it)).collect();
-    let surveys = each(members.iter(), |member| {
-        let stream = inquire(daemons, member.member(), Inquiry::List)?;
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        read_long::<JobList>(&stream)
+    let surveys = each(members.iter(), |member| -> Result<JobList> {
+        Ok(List.call_within(CALL_TIMEOUT, &daemons.open(member.member())?)?)
     });
     let (mut jobs, mut drained) = (Vec::new(), Vec::new());
     for (member, survey) in members.into_iter().zip(surveys) {
@@ -76,7 +68,7 @@ pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()>
     let fleet = target.reach(false)?;
     let Some(name) = job else { return list(&fleet.daemons, json) };
     let (member, job) = find(&fleet.daemons, name)?;
-    let record: Record = read_long(&inquire(&fleet.daemons, member, Inquiry::Show(job.id))?)?;
+    let record = Show(job.id).call(&fleet.daemons.open(member)?)?;
     if json {
         return print(&serde_json::to_string_pretty(&record)?);
     }
@@ -145,10 +137,12 @@ pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
         "the output of job {} went to its `mesh run`; give --detach to keep it",
         job.id
     );
-    let mut helper = inquire(&fleet.daemons, member, Inquiry::Logs { job: job.id, follows })?;
-    while let Some((stream, len)) = read_report::<Option<(Stream, usize)>>(&helper)? {
+    let helper = fleet.daemons.open(member)?;
+    Logs { job: job.id, follows }.send(&helper)?;
+    for piece in call::items::<Logs, _>(&helper) {
+        let (stream, len) = piece?;
         let mut bytes = vec![0; len];
-        helper.read_exact(&mut bytes).context("the job's member has gone")?;
+        (&helper).read_exact(&mut bytes).context("the job's member has gone")?;
         match stream {
             Stream::Out => io::stdout()
                 .write_all(&bytes)
@@ -167,7 +161,7 @@ pub(super) fn kill(target: &Target, name: &str) -> Result<()> {
         note(&format!("mesh: job {} had ended already", job.id));
         return Ok(());
     }
-    read_long(&inquire(&fleet.daemons, member, Inquiry::Kill(job.id))?)
+    Ok(Kill(job.id).call(&fleet.daemons.open(member)?)?)
 }
 
 pub(super) fn drain(target: &Target, list: &str, undoes: bool) -> Result<()> {
@@ -183,9 +177,8 @@ pub(super) fn drain(target: &Target, list: &str, undoes: bool) -> Result<()> {
         if !status.is_present(member) {
             bail!("{label} is absent, and keeps that mark itself; start it first");
         }
-        let asked = inquire(&fleet.daemons, member.member(), Inquiry::Drain(!undoes));
-        let running: u32 =
-            asked.and_then(|helper| read_long(&helper)).with_context(|| label.clone())?;
+        let helper = fleet.daemons.open(member.member()).with_context(|| label.clone())?;
+        let running = Drain(!undoes).call(&helper).with_context(|| label.clone())?;
         note(&match undoes {
             true => format!("{label} takes work again"),
             false => {

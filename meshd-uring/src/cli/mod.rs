@@ -10,11 +10,11 @@ mod jobs;
 mod local;
 mod mesh;
 mod port;
-pub(crate) mod program;
+mod program;
 mod queue;
 mod run;
 mod shares;
-pub(crate) mod status;
+mod status;
 mod top;
 mod trace;
 mod up;
@@ -28,7 +28,7 @@ use clap::CommandFactory;
 use clap::error::ErrorKind;
 use mesh_core::job::Exit;
 use mesh_core::limits::MAX_PERIOD;
-use meshd_base::user_text::printable;
+use meshd_base::user_text::note;
 use nix::sys::signal::{SigSet, Signal, raise};
 
 use crate::programs::probe;
@@ -55,7 +55,7 @@ pub fn commands() -> [clap::Command; 2] {
 #[error("{0}")]
 struct WrongCall(String);
 
-pub(crate) fn wrong_call(cause: impl std::fmt::Display) -> anyhow::Error {
+fn wrong_call(cause: impl std::fmt::Display) -> anyhow::Error {
     WrongCall(format!("{cause:#}")).into()
 }
 
@@ -73,7 +73,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     let main = match part {
         Some(process::DAEMON) => daemon::main,
         Some(process::HELPER) => helper::main,
-        Some(process::RUNNER) => crate::programs::runner_main,
+        Some(process::RUNNER) => crate::programs::runner::main,
         Some(process::QUEUE_SERVER) => server::main,
         Some(process::METRICS) => crate::helper::metrics::main,
         Some(process::PROBE) => probe::main,
@@ -104,11 +104,6 @@ const NO_STDOUT: &str = "cannot write to standard output, so send it elsewhere";
 /// A result, on standard output.
 fn print(text: &str) -> Result<()> {
     writeln!(io::stdout(), "{text}").context(NO_STDOUT)
-}
-
-/// One line on standard error.
-pub(crate) fn note(line: &str) {
-    let _ = writeln!(io::stderr(), "{}", printable(line));
 }
 
 /// Prints help and exits if that was asked for. Otherwise makes one line of clap's complaint.

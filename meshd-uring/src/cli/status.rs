@@ -55,10 +55,10 @@ pub(super) fn render(status: &Status) -> String {
     lines.join("\n")
 }
 
-pub(crate) const NO_QUORUM: &str = "no quorum: rounds wait until this member is in a view with \
+pub(super) const NO_QUORUM: &str = "no quorum: rounds wait until this member is in a view with \
     over half the voters, or half with the lowest id";
 
-pub(crate) fn waiting_for(status: &Status) -> Option<String> {
+pub(super) fn waiting_for(status: &Status) -> Option<String> {
     let member = status.members.get(status.waiting_for?)?;
     Some(printable(&format!("waiting for member {} ({})", member.id, member.address)))
 }

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
-use meshd_client::control::{Daemons, each, frame};
+use meshd_client::control::call::{self, Call};
+use meshd_client::control::{Daemons, each};
 use meshd_node::timeline::Recording;
 use meshd_node::timeline::trace::Trace;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note, status};
-use crate::helper::{self, read_report};
+use crate::helper::trace::ListRecordings;
 use crate::programs::table;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -72,9 +73,9 @@ pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Re
 fn fetch(daemons: &Daemons, member: MemberId, prefix: &str) -> Result<Vec<Recording>> {
     let (stream, mut recordings) = (daemons.open(member)?, Vec::new());
     stream.set_read_timeout(Some(TIMEOUT))?;
-    frame::write(&stream, &helper::Task::Trace(prefix.into()))?;
-    while let Some(head) = read_report::<Option<Recording>>(&stream)? {
-        recordings.push(head.read_rows(&stream)?);
+    ListRecordings(prefix.into()).send(&stream)?;
+    for head in call::items::<ListRecordings, _>(&stream) {
+        recordings.push(head?.read_rows(&stream)?);
     }
     Ok(recordings)
 }

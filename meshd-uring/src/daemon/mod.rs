@@ -52,6 +52,8 @@ pub(crate) struct Resources {
     pub slots: u32,
     pub gpus: Vec<Gpu>,
     pub state_dir: PathBuf,
+    /// Whether a queue is stored there, whose server then starts at once.
+    pub has_queue: bool,
     /// Where helpers may run, which is not only where the loop is pinned.
     pub cores: Vec<u32>,
     pub metrics: Option<std::net::TcpListener>,
@@ -98,7 +100,6 @@ impl Daemon {
         }
         let watched = ring.add(signals.as_fd().try_clone_to_owned()?, Tag::Guest(SIGNALS))?;
         ring.watch(&watched);
-        let has_queue = resources.state_dir.join(crate::queue::store::FILE).exists();
         let mut this = Self {
             control: ControlSocket::bind(&mut engine).with_context(|| {
                 format!("cannot make a socket in {dir:?}; choose another --dir")
@@ -115,7 +116,7 @@ impl Daemon {
             upkeep_at: Instant::default(),
             stopping: false,
         };
-        if has_queue {
+        if resources.has_queue {
             this.helpers.keep(process::QUEUE_SERVER, None)?;
         }
         if let Some(listener) = resources.metrics {

@@ -63,8 +63,8 @@ fn steady_rounds_allocate_nothing() {
         COUNTED.set(true);
         let placement =
             Placement { backend: Backend::Cpu, device: 0, sms: vec![], blocks_per_sm: 1 };
-        let (slots, gpus, state_dir, cores, metrics) = Default::default();
-        let resources = Resources { placement, slots, gpus, state_dir, cores, metrics };
+        let (slots, gpus, state_dir, has_queue, cores, metrics) = Default::default();
+        let resources = Resources { placement, slots, gpus, state_dir, has_queue, cores, metrics };
         let dir = served.dir.as_ref().unwrap();
         let daemon = Daemon::start(&served, served.for_core().unwrap(), dir, resources).unwrap();
         started.send(()).unwrap();

@@ -13,15 +13,27 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use meshd_client::control::call::Call;
 use meshd_client::control::frame;
+use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::beneath::Beneath;
-use crate::helper::{Task, read_report};
 
 /// Files, links and directories in one copy.
 const MAX_SYNC_FILES: usize = 1_000_000;
 const FILES: &str = "files";
+
+/// Brings the copy of this name up to date. The entries follow it, and after the reply comes a bit
+/// for each, set for the files that are wanted.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct UpdateCopy(pub String);
+impl_call!(UpdateCopy as "Sync" => ());
+
+/// The wanted files, raw. The reply says where the copy is.
+#[derive(Serialize)]
+struct Contents;
+impl_call!(Contents => OsString);
 
 /// Where a member keeps the copy of that name.
 pub(crate) fn place(state_dir: &Path, name: &str) -> PathBuf {
@@ -102,11 +114,11 @@ impl Listing {
     pub(crate) fn send(&self, name: &str, helper: &UnixStream) -> Result<OsString> {
         let mut to = BufWriter::new(helper);
         let sent = (|| -> Result<()> {
-            frame::write(&mut to, &Task::Sync(name.into()))?;
+            UpdateCopy(name.into()).send(&mut to)?;
             write_entries(&mut to, &self.entries)?;
             // A bit for each entry.
             let mut wanted = vec![0u8; self.entries.len().div_ceil(8)];
-            read_report::<()>(helper)?;
+            UpdateCopy::read_reply(helper)?;
             (&mut &*helper).read_exact(&mut wanted)?;
             for (index, (path, kind)) in self.entries.iter().enumerate() {
                 if let (Kind::File { len, .. }, 1) = (kind, wanted[index / 8] >> (index % 8) & 1) {
@@ -127,7 +139,7 @@ impl Listing {
         match sent {
             Err(error) if !is_hang_up(&error) => Err(error),
             // A helper that hung up has said why.
-            _ => read_report(helper),
+            _ => Ok(Contents::read_reply(helper)?),
         }
     }
 }
@@ -145,7 +157,7 @@ fn write_entries(mut to: impl Write, entries: &[(OsString, Kind)]) -> io::Result
 /// The helper's side. `place` holds the copy, and the list of what was last sent. Only a change at
 /// the source changes the copy, so what the user's programs wrote there stays. The exception is a
 /// link in the place of a directory, through which we would write and remove outside the copy.
-pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
+pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<()> {
     let mut from = BufReader::new(stream);
     let entries = read_entries(&mut from)?;
     let (copy, list, part) = (place.join(FILES), place.join("list"), place.join("part"));
@@ -194,7 +206,7 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
         });
         made.with_context(cannot_make)?;
     }
-    frame::write(stream, &Ok::<_, ()>(()))?;
+    UpdateCopy::reply(stream, &())?;
     (&mut &*stream).write_all(&wanted)?;
 
     for (name, len, modified, mode) in files {
@@ -213,7 +225,7 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<OsString> {
     }
     write_entries(BufWriter::new(File::create(&part)?), &entries)?;
     fs::rename(part, list)?;
-    Ok(copy.into())
+    Ok(Contents::reply(stream, &copy.into())?)
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::overview::Overview;
 use crate::queue::requests::BatchView;
 
 pub(crate) fn main() -> Result<()> {
-    let daemon = crate::helper::settle_in()?;
+    let daemon = crate::process::become_helper()?;
     let listener = TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let kind: Header = "Content-Type: text/plain; version=0.0.4; charset=utf-8"
         .parse()

@@ -1,21 +1,29 @@
 //! What goes on at one member, for `mesh top`, `mesh up` and the metrics.
 
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::Result;
 use meshd_client::control::Daemon;
+use meshd_client::control::call::Call;
+use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
+use crate::exec;
 use crate::jobs::folder;
 use crate::jobs::record::Summary;
-use crate::programs::agent::visits::Phase;
+use crate::programs::requests::{self, Phase};
 use crate::queue::requests::BatchView;
 use crate::queue::server;
-use crate::{exec, programs};
 
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
 /// Of jobs, and of batches. A message has to hold them.
 const MOST: usize = 64;
+
+/// A reply comes every [`PERIOD`].
+#[derive(Serialize)]
+pub(crate) struct Watch;
+impl_call!(Watch as "Watch" => Overview);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Overview {
@@ -42,10 +50,17 @@ pub(crate) struct Program {
     pub rate: f64,
 }
 
+pub(super) fn keep_sending(daemon: &Daemon, to: &UnixStream) -> Result<()> {
+    loop {
+        Watch::reply(to, &Overview::take(daemon)?.abridge())?;
+        std::thread::sleep(PERIOD);
+    }
+}
+
 impl Overview {
     pub(crate) fn take(daemon: &Daemon) -> Result<Self> {
         let (status, stock) = (daemon.status()?, daemon.stock()?);
-        let program = |it: programs::agent::visits::Summary| Program {
+        let program = |it: requests::Summary| Program {
             takes_part: it.phase == Phase::Running && it.round > 0,
             is_done: it.phase == Phase::Done,
             name: it.name,
@@ -56,7 +71,7 @@ impl Overview {
         Ok(Self {
             waits_us: status.members.iter().map(|member| member.wait_us).collect(),
             is_drained: exec::drain_mark(&stock).exists(),
-            programs: programs::survey(daemon)?.into_iter().map(program).collect(),
+            programs: requests::list(daemon)?.into_iter().map(program).collect(),
             jobs: folder::living(daemon, &stock),
             batches: server::open_batches(daemon).unwrap_or_default(),
             slots: stock.slots,
@@ -66,7 +81,7 @@ impl Overview {
     }
 
     /// Small enough for a message.
-    pub(super) fn abridge(mut self) -> Self {
+    fn abridge(mut self) -> Self {
         self.jobs.truncate(MOST);
         self.batches.truncate(MOST);
         self.jobs.iter_mut().for_each(|job| job.command.clear());

@@ -1,23 +1,22 @@
-//! What a job leaves on the member that it was launched from, and the helpers that read it.
+//! What a job leaves on the member that it was launched from.
 //!
 //! A folder holds the record as it was at the start or the end, a socket on which a living coordinator
 //! gives the current one, and a detached job's output.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use mesh_core::job::JobId;
 use meshd_base::run_dir;
-use meshd_client::control::{Daemon, Stock, each, frame};
+use meshd_client::control::{Daemon, Stock};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use serde::{Deserialize, Serialize};
 
 use super::record::{LOST, Record, SUSPENDED, Summary};
-use crate::exec::{self, Stream};
+use crate::exec::Stream;
 use crate::supervise::channel::{self, readable};
 
 /// In the daemon's directory, and in its state directory.
@@ -29,32 +28,8 @@ const SOCKET: &str = "door";
 const KEPT: usize = 50;
 /// A coordinator answers at once, unless it is suspended.
 const TIMEOUT: Duration = Duration::from_secs(2);
-const FOLLOW_PERIOD: Duration = Duration::from_millis(50);
 
 pub(crate) struct Folder(PathBuf);
-
-/// What a helper is asked about the jobs of its member.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Inquiry {
-    /// Answered with a [`JobList`].
-    List,
-    /// Answered with a [`Record`].
-    Show(String),
-    /// Answered once the coordinator has ended.
-    Kill(String),
-    /// Answered with each piece's stream and length and then its bytes, and with `None`.
-    Logs {
-        job: String,
-        follows: bool,
-    },
-    Drain(bool),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct JobList {
-    pub jobs: Vec<Summary>,
-    pub is_drained: bool,
-}
 
 impl Folder {
     pub(crate) fn create(daemon: &Daemon, job: JobId, is_detached: bool) -> Result<Self> {
@@ -88,6 +63,10 @@ impl Folder {
         paths.into_iter().map(Self).collect()
     }
 
+    pub(super) fn is_of(&self, job: &str) -> bool {
+        self.0.as_os_str().as_encoded_bytes().ends_with(job.as_bytes())
+    }
+
     pub(crate) fn log(&self, stream: Stream) -> PathBuf {
         self.0.join(if stream == Stream::Out { "stdout" } else { "stderr" })
     }
@@ -99,7 +78,7 @@ impl Folder {
         Ok(socket)
     }
 
-    fn connect(&self) -> io::Result<UnixStream> {
+    pub(super) fn connect(&self) -> io::Result<UnixStream> {
         UnixStream::connect(run_dir::short_path(&File::open(&self.0)?, SOCKET))
     }
 
@@ -136,7 +115,7 @@ impl Folder {
         Ok(record)
     }
 
-    fn kill(&self) -> Result<()> {
+    pub(super) fn kill(&self) -> Result<()> {
         let Ok(visit) = self.connect() else { return Ok(()) };
         let coordinator = rustix::net::sockopt::socket_peercred(&visit)?.pid;
         if let Ok(coordinator) = pidfd_open(coordinator, PidfdFlags::empty()) {
@@ -147,41 +126,9 @@ impl Folder {
         }
         Ok(())
     }
-
-    fn send_logs(&self, follows: bool, mut to: &UnixStream) -> Result<()> {
-        let open = |stream| File::open(self.log(stream)).map(|file| (stream, file));
-        let (mut logs, mut bytes) = ([open(Stream::Out)?, open(Stream::Err)?], vec![0; 64 << 10]);
-        // Each connection wakes the coordinator, so its end is watched instead.
-        let coordinator = self.connect().ok().filter(|_| follows).and_then(|visit| {
-            pidfd_open(rustix::net::sockopt::socket_peercred(&visit).ok()?.pid, PidfdFlags::empty())
-                .ok()
-        });
-        loop {
-            let coordinator =
-                coordinator.as_ref().filter(|coordinator| !channel::is_readable(coordinator));
-            for (stream, file) in &mut logs {
-                let mut written =
-                    file.metadata()?.len().saturating_sub(io::Seek::stream_position(file)?);
-                while written > 0
-                    && let len @ 1.. = file.read(&mut bytes)?
-                {
-                    frame::write(to, &Ok::<_, ()>(Some((*stream, len))))?;
-                    to.write_all(&bytes[..len])?;
-                    written = written.saturating_sub(len as u64);
-                }
-            }
-            let Some(coordinator) = coordinator.filter(|_| !channel::is_readable(to)) else {
-                return Ok(frame::write(to, &Ok::<_, ()>(None::<()>))?);
-            };
-            channel::wait(
-                &mut [readable(coordinator), readable(to)],
-                Some(Instant::now() + FOLLOW_PERIOD),
-            )?;
-        }
-    }
 }
 
-fn all(daemon: &Daemon, stock: &Stock) -> Vec<Folder> {
+pub(super) fn all(daemon: &Daemon, stock: &Stock) -> Vec<Folder> {
     let places = [daemon.dir.join(ATTACHED), Path::new(&stock.state_dir).join(DETACHED)];
     places.iter().flat_map(|place| Folder::all_in(place)).collect()
 }
@@ -190,40 +137,4 @@ fn all(daemon: &Daemon, stock: &Stock) -> Vec<Folder> {
 pub(crate) fn living(daemon: &Daemon, stock: &Stock) -> Vec<Summary> {
     let folders = all(daemon, stock).into_iter().filter(|folder| folder.connect().is_ok());
     folders.filter_map(|folder| Some(folder.read().ok()?.summary)).collect()
-}
-
-/// The helper's side.
-pub(crate) fn answer(daemon: &Daemon, inquiry: Inquiry, to: &UnixStream) -> Result<()> {
-    let stock = daemon.stock()?;
-    let folders = all(daemon, &stock);
-    let find = |job: &str| {
-        let folder =
-            folders.iter().find(|it| it.0.as_os_str().as_encoded_bytes().ends_with(job.as_bytes()));
-        folder.with_context(|| format!("the record of job {job} is gone"))
-    };
-    let mark = exec::drain_mark(&stock);
-    match inquiry {
-        Inquiry::List => {
-            // Each coordinator may take its time.
-            let (living, over): (Vec<_>, Vec<_>) =
-                folders.iter().partition(|it| it.connect().is_ok());
-            let records = each(living.into_iter(), Folder::read)
-                .into_iter()
-                .chain(over.into_iter().map(Folder::read));
-            let jobs = records.filter_map(|it| Some(it.ok()?.summary)).collect();
-            crate::helper::write_long(to, &JobList { jobs, is_drained: mark.exists() })
-        }
-        Inquiry::Show(job) => crate::helper::write_long(to, &find(&job)?.read()?),
-        Inquiry::Kill(job) => crate::helper::write_long(to, &find(&job)?.kill()?),
-        Inquiry::Logs { job, follows } => find(&job)?.send_logs(follows, to),
-        Inquiry::Drain(drains) => {
-            if drains {
-                run_dir::make_private(stock.state_dir.as_ref())?;
-                fs::write(&mark, "").with_context(|| format!("cannot write {mark:?}"))?;
-            } else if mark.exists() {
-                fs::remove_file(&mark).with_context(|| format!("cannot remove {mark:?}"))?;
-            }
-            crate::helper::write_long(to, &(stock.ranks + stock.tasks))
-        }
-    }
 }

@@ -1,11 +1,12 @@
 //! Launched jobs. A coordinator, which is `mesh run` itself, leads an agent on each of the job's
-//! members, and an agent stands over the ranks there.
+//! members, and the agent starts and ends the ranks there.
 
 pub(crate) mod agent;
 pub(crate) mod coordinator;
 pub(crate) mod folder;
-mod protocol;
+pub(crate) mod protocol;
 pub(crate) mod record;
+pub(crate) mod requests;
 
 use mesh_core::job::{Place, Rank};
 
@@ -28,7 +29,7 @@ fn the_messages_are_as_released() {
         &[
             ("order to an agent", golden::message::<protocol::Order>),
             ("report of an agent", golden::message::<protocol::Report>),
-            ("survey", golden::message::<folder::JobList>),
+            ("survey", golden::message::<requests::JobList>),
             ("record, also stored as record.json", golden::message::<record::Record>),
             ("piece of a log", golden::message::<Option<(crate::exec::Stream, usize)>>),
         ],

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use mesh_core::MemberId;
 use mesh_core::job::{Exit, JobId, Packed, Place};
 use meshd_client::control::{Demand, Grant, Stock};
+use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::Namespace;
@@ -20,6 +21,13 @@ pub(super) const OUTPUT_WINDOW: usize = 1 << 20;
 pub(super) fn output_cost(bytes: &[u8]) -> usize {
     bytes.len() + 64
 }
+
+/// Makes a helper an agent. In place of a reply, the stream becomes a channel.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StartAgent {
+    pub grace: Duration,
+}
+impl_call!(StartAgent as "Shepherd" => ());
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {

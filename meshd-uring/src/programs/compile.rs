@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use meshd_client::control::Status;
 
 use super::backend::{self, GpuArch, Level, MAX_PACKAGE, Package, Target};
-use crate::cli::wrong_call;
+use super::protocol::Failure;
 
 macro_rules! headers {
     ($($path:literal),*) => {
@@ -87,7 +87,8 @@ impl Source {
         let is_bare = named.extension().is_none() && !name.contains('/') && !named.is_file();
         if is_bare || backend::is_built_in(&name) {
             let package = Package::built_in(&name);
-            backend::Program::load(&package).map_err(wrong_call)?;
+            backend::Program::load(&package)
+                .map_err(|error| Failure::Refused(format!("{error:#}")))?;
             return Ok(Self::Built(package));
         }
         let file = File::open(named)

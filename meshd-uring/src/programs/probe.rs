@@ -1,10 +1,10 @@
 //! Finding a member's devices in a helper process, so that the daemon never loads the CUDA driver.
 
-use std::io::Write;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use meshd_base::user_text::note;
 use meshd_client::control::{Gpu, frame};
 use serde::{Deserialize, Serialize};
 
@@ -90,7 +90,7 @@ impl Survey {
 
 /// A daemon's log, or the terminal of the command that starts a fleet here.
 fn log(line: &str) {
-    let _ = writeln!(std::io::stderr(), "mesh: {}", meshd_base::user_text::printable(line));
+    note(&format!("mesh: {line}"));
 }
 
 fn ask_helper(question: Question) -> Result<Found> {

@@ -12,19 +12,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use meshd_base::memory::Shared;
+use meshd_client::control::call::Call;
 use meshd_client::control::{Attachment, Daemon, frame};
+use meshd_client::impl_call;
 use meshd_client::port::{Ring, Spec};
 use serde::{Deserialize, Serialize};
 
-use super::agent::visits::final_output;
 use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
 use super::backend::{Residence, Room, Settings, Spoiled};
+use super::protocol::{Failure, Shape, write_values};
+use super::requests::final_output;
 use super::table::{Table, View};
-use super::{Failure, Shape, write_values};
-use crate::helper::Helper;
 use crate::process;
 
 pub(super) const GPU_RUNNER: &str = "the GPU's runner";
+
+/// Makes a helper the runner of all programs on its member's GPU.
+#[derive(Serialize)]
+pub(super) struct ServeGpu;
+impl_call!(ServeGpu as "GpuRunner" => ());
 
 /// The first message, which comes with a file of the input's values. Then one brings each port's.
 #[derive(Serialize, Deserialize)]
@@ -79,19 +85,19 @@ pub(super) struct Planned {
 }
 
 /// The `main` of an agent's own runner.
-pub(crate) fn runner_main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
     process::end_with_parent(rustix::process::Signal::KILL)?;
     serve(&std::io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
 /// Stays for as long as the daemon does, but holds the GPU only while a program is on it.
-pub(crate) fn run_for_visitors(helper: &Helper) -> Result<()> {
-    // SAFETY: a helper starts no thread before its task.
+pub(crate) fn serve_gpu(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
+    // SAFETY: a helper starts no thread before this.
     unsafe { backend::prepare_for_cuda() };
     // What programs print goes to the daemon's log.
     rustix::stdio::dup2_stdout(std::io::stderr())?;
-    let visitors = helper.daemon.serve(GPU_RUNNER)?;
-    helper.report(())?;
+    let visitors = daemon.serve(GPU_RUNNER)?;
+    ServeGpu::reply(stream, &())?;
     for agent in visitors {
         thread::Builder::new().spawn(move || serve(&agent))?;
     }

@@ -16,7 +16,7 @@ mod coordinator;
 #[cfg(feature = "commands")]
 mod log;
 #[cfg(feature = "commands")]
-mod protocol;
+pub(crate) mod protocol;
 #[cfg(feature = "commands")]
 pub(crate) mod recipe;
 #[cfg(feature = "commands")]
@@ -41,7 +41,7 @@ fn the_messages_are_as_released() {
             ("first message to a server", golden::message::<server::Greeting>),
             ("admission", golden::message::<server::Admission>),
             ("request of a long-lived worker", golden::message::<server::Transfer>),
-            ("question to a server", golden::message::<requests::Ask>),
+            ("question to a server", golden::message::<requests::Request>),
             ("recipe, stored in queue.db", golden::message::<recipe::Recipe>),
             ("app", golden::message::<requests::AppView>),
             ("batch", golden::message::<requests::BatchView>),

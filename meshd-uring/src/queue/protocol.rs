@@ -4,9 +4,17 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use meshd_client::control::{Demand, Stock};
+use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use crate::exec::Stream;
+
+/// Makes a helper an agent. In place of a reply, the stream becomes a channel.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StartAgent {
+    pub grace: Duration,
+}
+impl_call!(StartAgent as "Foreman" => ());
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {

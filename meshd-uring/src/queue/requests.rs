@@ -1,41 +1,82 @@
-//! What `mesh queue` asks of a server, and what `--json` prints of the answers.
-//!
-//! Each answer is a report. A list is a report for each item and then `None`.
+//! What `mesh queue` asks of a server, and what `--json` prints of the replies.
 
+use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::recipe::Recipe;
 use crate::exec::Stream;
 
+/// Has a helper pass its stream on to its member's server. The reply says whether there is one.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Ask {
-    /// The attributes follow as a block, then blocks of lines, then an empty one. Answered with the
-    /// batch once it is on disk.
-    Submit(Box<Recipe>),
+pub(crate) struct ReachServer {
+    /// Whether to make a queue where there is none.
+    pub makes: bool,
+}
+impl_call!(ReachServer as "Queue" => bool);
+
+/// The attributes follow as a block, then blocks of lines, then an empty one. The reply comes once
+/// the batch is on disk.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Submit(pub Box<Recipe>);
+impl_call!(Submit as "Submit" => BatchView);
+
+#[derive(Serialize)]
+pub(crate) struct ListApps;
+impl_call!(ListApps as "Apps" => Option<AppView>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ListBatches {
+    pub only_open: bool,
+}
+impl_call!(ListBatches as "Batches" => Option<BatchView>);
+
+/// A reply comes for each change, and the last once the batch has ended.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Wait(pub u32);
+impl_call!(Wait as "Wait" => Option<BatchView>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ListTasks {
+    pub batch: u32,
+    pub only_failed: bool,
+}
+impl_call!(ListTasks as "Tasks" => Option<TaskView>);
+
+/// Each piece is followed by its bytes, as a block.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GetOutput {
+    pub batch: u32,
+    pub task: Option<u64>,
+    pub follows: bool,
+}
+impl_call!(GetOutput as "Output" => Option<Piece>);
+
+/// The reply is how many tasks it concerns.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Cancel(pub u32);
+impl_call!(Cancel as "Cancel" => u32);
+
+/// The reply is how many tasks it concerns.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Retry(pub u32);
+impl_call!(Retry as "Retry" => u32);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Remove(pub u32);
+impl_call!(Remove as "Remove" => ());
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    Submit(Submit),
     AddVersion(NewVersion),
-    /// Answered with a list of [`AppView`].
     Apps,
-    /// Answered with a list of [`BatchView`].
-    Batches {
-        only_open: bool,
-    },
-    /// Answered with a list of [`BatchView`] as it goes on, the last when it has ended.
-    Wait(u32),
-    /// Answered with a list of [`TaskView`].
-    Tasks {
-        batch: u32,
-        only_failed: bool,
-    },
-    /// Answered with a list of [`Piece`], each followed by its bytes as a block.
-    Output {
-        batch: u32,
-        task: Option<u64>,
-        follows: bool,
-    },
-    /// These two are answered with how many tasks they concern.
-    Cancel(u32),
-    Retry(u32),
-    Remove(u32),
+    Batches(ListBatches),
+    Wait(Wait),
+    Tasks(ListTasks),
+    Output(GetOutput),
+    Cancel(Cancel),
+    Retry(Retry),
+    Remove(Remove),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,6 +88,7 @@ pub(crate) struct NewVersion {
     /// Without one, only the app is added.
     pub command: Vec<Vec<u8>>,
 }
+impl_call!(NewVersion as "AddVersion" => ());
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct AppView {

@@ -1,4 +1,24 @@
-//! What lies between a coordinator and its agents.
+//! What lies between a coordinator and its agents: calls, beats, the grace period and views.
 
 pub(crate) mod channel;
 pub(crate) mod inbox;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+/// How long a helper may take over a simple request.
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// For what a process that has just ended may hold for a moment more.
+pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if start.elapsed() < Duration::from_secs(1) => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            outcome => return outcome,
+        }
+    }
+}

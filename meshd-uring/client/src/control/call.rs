@@ -9,6 +9,7 @@ use std::fmt::{Debug, Display};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,7 +20,8 @@ pub type CallResult<Request, T> = Result<T, CallError<<Request as Call>::Kind>>;
 
 /// A request. [`impl_call`](crate::impl_call) implements it.
 pub trait Call: Serialize + Sized {
-    /// Its variant in the server's enum, after those of any enums around that.
+    /// Its variant in the server's enum, after those of any enums around that. A request that is
+    /// the only one at its point in a conversation has none.
     const NAME: &[&str];
     /// Whether the reply may be longer than a message. It then ends the stream.
     const IS_LONG: bool = false;
@@ -38,6 +40,12 @@ pub trait Call: Serialize + Sized {
             Ok(()) | Err(CallError { cause: Cause::Closed, .. }) => Self::read_reply(stream),
             Err(error) => Err(error),
         }
+    }
+
+    /// The same, with a timeout that stays on the stream.
+    fn call_within(&self, timeout: Duration, stream: &UnixStream) -> CallResult<Self, Self::Reply> {
+        stream.set_read_timeout(Some(timeout))?;
+        self.call(stream)
     }
 
     fn read_reply(mut from: impl Read) -> CallResult<Self, Self::Reply> {
@@ -83,6 +91,9 @@ pub trait Call: Serialize + Sized {
 /// the reply, and `long` may come before it.
 #[macro_export]
 macro_rules! impl_call {
+    ($request:ty => $reply:ty) => {
+        $crate::impl_call!($request as => $reply);
+    };
     ($request:ty as $($name:literal)/+ => long $reply:ty) => {
         impl $crate::control::call::Call for $request {
             const NAME: &[&str] = &[$($name),+];
@@ -91,12 +102,12 @@ macro_rules! impl_call {
             type Kind = std::convert::Infallible;
         }
     };
-    ($request:ty as $($name:literal)/+ => $reply:ty) => {
-        $crate::impl_call!($request as $($name)/+ => $reply, std::convert::Infallible);
+    ($request:ty as $($name:literal)/ * => $reply:ty) => {
+        $crate::impl_call!($request as $($name)/ * => $reply, std::convert::Infallible);
     };
-    ($request:ty as $($name:literal)/+ => $reply:ty, $kind:ty) => {
+    ($request:ty as $($name:literal)/ * => $reply:ty, $kind:ty) => {
         impl $crate::control::call::Call for $request {
-            const NAME: &[&str] = &[$($name),+];
+            const NAME: &[&str] = &[$($name),*];
             type Reply = $reply;
             type Kind = $kind;
         }
@@ -154,6 +165,13 @@ impl<Kind> From<io::Error> for CallError<Kind> {
     }
 }
 
+/// The replies to a request for a list.
+pub fn items<C: Call<Reply = Option<T>>, T>(
+    mut from: impl Read,
+) -> impl Iterator<Item = CallResult<C, T>> {
+    std::iter::from_fn(move || C::read_reply(&mut from).transpose())
+}
+
 /// Refuses any request, with no kind.
 pub fn refuse(to: impl Write, why: impl Display) -> io::Result<()> {
     frame::write(to, &Err::<(), _>(format!("{why:#}")))
@@ -168,9 +186,10 @@ fn accept<Reply, Kind: RefusalKind>(
 
 fn to_json<Request: Call>(request: &Request) -> String {
     let mut names = Request::NAME.iter().rev();
-    let mut json = match size_of::<Request>() {
-        0 => format!("\"{}\"", names.next().expect("a request has a name")),
-        _ => serde_json::to_string(request).expect("our messages have string keys"),
+    let bare_name = if size_of::<Request>() == 0 { names.next() } else { None };
+    let mut json = match bare_name {
+        Some(name) => format!("\"{name}\""),
+        None => serde_json::to_string(request).expect("our messages have string keys"),
     };
     for name in names {
         json = format!("{{\"{name}\":{json}}}");
@@ -211,6 +230,11 @@ mod tests {
 
     #[test]
     fn a_request_is_written_as_a_variant_of_an_enum() {
+        #[derive(Serialize)]
+        struct GoOn;
+        impl_call!(GoOn => ());
+
+        assert_eq!(to_json(&GoOn), "null");
         assert_eq!(to_json(&List), r#"{"Jobs":"List"}"#);
         assert_eq!(to_json(&Take { count: 3 }), r#"{"Take":{"count":3}}"#);
     }

@@ -3,11 +3,13 @@
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::segment::Segment;
+use crate::control::call::{Call, CallError, Cause};
 use crate::control::{Daemon, Presence, frame};
+use crate::impl_call;
 
 /// The server's name at its daemon, which starts one for whoever visits that.
 pub const SERVICE: &str = "queue";
@@ -25,6 +27,7 @@ pub enum Greeting {
     /// The same for a worker of this app. [`Transfer`]s follow.
     Work(String),
 }
+impl_call!(Greeting => Admission);
 
 #[derive(Serialize, Deserialize)]
 pub struct Admission {
@@ -67,18 +70,18 @@ pub fn visit(daemon: &Daemon) -> Result<UnixStream> {
 pub fn enter(daemon: &Daemon, greeting: &Greeting) -> Result<(Admission, Segment, UnixStream)> {
     let start = Instant::now();
     loop {
-        // One that has just died may still be registered.
         let attempt = |server: UnixStream| {
             frame::send(&server, greeting, None)?;
-            frame::receive::<Result<Admission, String>>(&server).map(|answer| (answer, server))
+            Greeting::receive_reply(&server).map(|reply| (reply, server))
         };
         match visit(daemon).map(attempt) {
             Ok(Ok(((admission, file), server))) => {
-                let admission = admission.map_err(anyhow::Error::msg)?;
                 let file = file.context("the queue's memory did not arrive; raise `ulimit -n`")?;
                 return Ok((admission, Segment::map(&file)?, server));
             }
+            Ok(Err(CallError { cause: Cause::Refused(_), text })) => bail!(text),
             Err(error) if start.elapsed() >= TIMEOUT || !daemon.is_alive() => return Err(error),
+            // One that has just died may still be registered.
             _ => ensure!(
                 start.elapsed() < TIMEOUT,
                 "the queue's server does not answer; see the daemon's log"

@@ -62,7 +62,8 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
         listener.map_err(|error| cannot_serve(address, &error))
     };
     let metrics = flags.metrics.as_ref().map(listen).transpose()?;
-    let resources = Resources { placement, slots, gpus, state_dir, cores, metrics };
+    let has_queue = state_dir.join(crate::queue::store::FILE).exists();
+    let resources = Resources { placement, slots, gpus, state_dir, has_queue, cores, metrics };
 
     let _log = log::start()?;
     realtime::set_up(flags)?;

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::progress::stuck_for;
 use crate::cli::{self, status};
-use crate::programs::agent::visits::{Phase, Summary};
 use crate::programs::coordinator::survey::{Program, Programs};
+use crate::programs::requests::{Phase, Summary};
 
 pub(super) fn print(programs: &Programs, as_json: bool) -> Result<()> {
     if as_json {

@@ -1,7 +1,7 @@
 //! `mesh program`: its arguments, and the commands that bring code to the fleet.
 
 mod list;
-pub(crate) mod progress;
+mod progress;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use meshd_client::control::{Daemons, Timing};
 use meshd_client::port::Spec;
+use progress::Progress;
 
 use super::fleet::{Fleet, Target};
 use super::{group_name, note, period, status, wrong_call};
@@ -17,8 +18,9 @@ use crate::programs::backend::{self, MAX_PORTS, Package};
 use crate::programs::compile::{self, Flags, Platforms, Source};
 use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
+use crate::programs::protocol::{Brief, Failure, Shape};
+use crate::programs::recipe::{Change, Recipe};
 use crate::programs::table::{self, Table};
-use crate::programs::{Brief, Change, Recipe, Shape};
 
 /// It leaves room in a group's name for what makes that unique.
 const MAX_NAME: usize = 48;
@@ -167,6 +169,13 @@ fn check_ports(ports: &[Spec]) -> Result<()> {
 }
 
 pub(super) fn main(target: &Target, command: Command) -> Result<()> {
+    carry_out(target, command).map_err(|error| match error.downcast_ref() {
+        Some(Failure::Refused(_)) => wrong_call(error),
+        _ => error,
+    })
+}
+
+fn carry_out(target: &Target, command: Command) -> Result<()> {
     let lasting = || -> Result<Daemons> {
         if target.local.is_some() {
             return Err(wrong_call(
@@ -181,11 +190,11 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
             lasting().and_then(|_| self::launch(target, launch, Goal::Start)).map(drop)
         }
         Command::List { json } => {
-            list::print(&Programs::call(&target.reach(false)?.daemons)?, json)
+            list::print(&Programs::survey(&target.reach(false)?.daemons)?, json)
         }
         Command::Output { name, output } => {
             output.check()?;
-            let outcome = Programs::call(&lasting()?)?.find(&name)?.output()?;
+            let outcome = Programs::survey(&lasting()?)?.find(&name)?.output()?;
             note(&format!("{name}: the output after {} steps", outcome.steps));
             output.write(&outcome.output)
         }
@@ -194,7 +203,7 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         }
         Command::Upgrade { name, code } => {
             let (source, daemons) = (Source::find(&code.program)?, lasting()?);
-            Programs::call(&daemons)?.find(&name)?;
+            Programs::survey(&daemons)?.find(&name)?;
             let package = source.package(&code.flags, &Platforms::of(&daemons.status()?))?;
             coordinator::change::make(
                 &daemons,
@@ -206,7 +215,7 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
         Command::Rollback { name } => {
             coordinator::change::make(&lasting()?, &name, &Change::Rollback, None)
         }
-        Command::Stop { name } => Programs::call(&lasting()?)?.find(&name)?.stop(),
+        Command::Stop { name } => Programs::survey(&lasting()?)?.find(&name)?.stop(),
         Command::Build { file, flags, host_arch, output } => {
             build(&file, &flags, host_arch, output)
         }
@@ -240,7 +249,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     let fleet = target.reach(false)?;
     let status = fleet.daemons.working_status()?;
     if goal == Goal::Start {
-        Programs::call(&fleet.daemons)?.check_free(&name)?;
+        Programs::survey(&fleet.daemons)?.check_free(&name)?;
     }
     let recipe = Recipe::new(source.package(&flags, &Platforms::of(&status))?, settings);
     let brief = Brief {
@@ -253,7 +262,9 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
         step_limit,
         lasting: None,
     };
-    let output = coordinator::run(&fleet.daemons, goal, coordinator::Job { brief, recipe, input })?;
+    let mut progress = Progress::new(&brief.name);
+    let launch = coordinator::Launch { brief, recipe, input };
+    let output = coordinator::run(&fleet.daemons, goal, launch, &mut progress)?;
     Ok((fleet, output))
 }
 

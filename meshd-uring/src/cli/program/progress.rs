@@ -1,17 +1,23 @@
 //! A run's progress on standard error: a live line on a terminal, and a line a second elsewhere.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use indicatif::ProgressBar;
+use mesh_core::MemberId;
+use meshd_client::control::Status;
 
 use crate::cli::note;
+use crate::cli::status::{NO_QUORUM, waiting_for};
+use crate::programs::coordinator::Observer;
 
 /// Says so of a step that has taken long enough to be worth a mention.
-pub(crate) fn stuck_for(busy: Duration) -> Option<String> {
+pub(super) fn stuck_for(busy: Duration) -> Option<String> {
     (busy.as_secs() >= 2).then(|| format!("in one step for {} s", busy.as_secs()))
 }
 
-pub(crate) struct Progress {
+pub(super) struct Progress {
     program: String,
     line: ProgressBar,
     began: Instant,
@@ -20,16 +26,33 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub(crate) fn new(program: &str) -> Self {
+    pub(super) fn new(program: &str) -> Self {
         let (line, now) = (ProgressBar::new_spinner(), Instant::now());
         Self { program: program.into(), line, began: now, logged_at: now, logged: String::new() }
     }
+}
 
-    pub(crate) fn say(&self, news: &str) {
+impl Observer for Progress {
+    fn say(&self, news: &str) {
         self.line.suspend(|| note(&format!("{}: {news}", self.program)));
     }
 
-    pub(crate) fn show(&mut self, state: String) {
+    fn show(
+        &mut self,
+        steps: Option<u64>,
+        busy: &BTreeMap<MemberId, Duration>,
+        status: &Result<Status>,
+    ) {
+        let stage = steps.map_or("loading".into(), |steps| format!("step {steps}"));
+        let stuck = |(member, &busy)| Some(format!("member {member} is {}", stuck_for(busy)?));
+        let hitch = match status {
+            Ok(status) if status.quorum => {
+                busy.iter().find_map(stuck).or_else(|| waiting_for(status))
+            }
+            Ok(_) => Some(NO_QUORUM.into()),
+            Err(error) => Some(error.to_string()),
+        };
+        let state = hitch.map_or(stage.clone(), |hitch| format!("{stage}; {hitch}"));
         self.line.set_message(format!("{}: {state}", self.program));
         let due = self.logged_at.elapsed() >= Duration::from_secs(1) && state != self.logged;
         if self.line.is_hidden() && due {
@@ -38,7 +61,7 @@ impl Progress {
         }
     }
 
-    pub(crate) fn finish(&self, steps: u64) {
+    fn finish(&self, steps: u64) {
         self.say(&format!(
             "done after {steps} steps, in {:.3} s",
             self.began.elapsed().as_secs_f64()

@@ -9,7 +9,7 @@ use meshd_client::control::Daemons;
 
 use super::{Visit, app_name, home};
 use crate::cli::{print, status, wrong_call};
-use crate::queue::requests::{AppView, Ask, NewVersion};
+use crate::queue::requests::{AppView, ListApps, NewVersion};
 
 /// Bytes in a version's command.
 const MAX_COMMAND: usize = 32 << 10;
@@ -77,13 +77,11 @@ pub(super) fn main(daemons: &Daemons, command: Command) -> Result<()> {
                 )));
             }
             let plan_class = plan_class.unwrap_or(PlanClass::ANY).to_string();
-            let ask =
-                Ask::AddVersion(NewVersion { app: name, weight, platform, plan_class, command });
-            Visit::begin(daemons, member, &ask)?.context("the member makes no queue")?.answer()
+            let version = NewVersion { app: name, weight, platform, plan_class, command };
+            Visit::making(daemons, member, &version)?.reply()
         }
         Command::List { json } => {
-            let apps =
-                Visit::begin(daemons, member, &Ask::Apps)?.into_iter().flat_map(Visit::items);
+            let apps = Visit::begin(daemons, member, &ListApps)?.into_iter().flat_map(Visit::items);
             let apps = apps.collect::<Result<Vec<AppView>>>()?;
             print(&if json { serde_json::to_string_pretty(&apps)? } else { table(&apps) })
         }

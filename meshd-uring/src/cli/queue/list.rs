@@ -8,19 +8,19 @@ use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::{NO_STDOUT, note, print, status};
-use crate::helper::TIMEOUT;
-use crate::queue::requests::{Ask, BatchView, TaskView};
+use crate::queue::requests::{BatchView, ListBatches, ListTasks, TaskView};
+use crate::supervise::CALL_TIMEOUT;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
     let status = daemons.status()?;
     let members = status.members.iter().filter(|it| status.is_present(it));
     let queues = each(members, |member| -> Result<Vec<BatchView>> {
         let Some(visit) =
-            Visit::begin(daemons, member.member(), &Ask::Batches { only_open: false })?
+            Visit::begin(daemons, member.member(), &ListBatches { only_open: false })?
         else {
             return Ok(vec![]);
         };
-        visit.stream.get_ref().set_read_timeout(Some(TIMEOUT))?;
+        visit.stream.get_ref().set_read_timeout(Some(CALL_TIMEOUT))?;
         visit.items().collect::<Result<_>>().with_context(|| member.label())
     });
     let (mut batches, mut failure) = (Vec::new(), None);
@@ -74,8 +74,8 @@ fn table(batches: &[BatchView]) -> String {
 
 /// A line at a time, since there may be millions.
 pub(super) fn tasks(daemons: &Daemons, id: BatchId, only_failed: bool, json: bool) -> Result<()> {
-    let mut tasks = Visit::about(daemons, id, &Ask::Tasks { batch: id.number, only_failed })?
-        .items::<TaskView>();
+    let mut tasks =
+        Visit::about(daemons, id, &ListTasks { batch: id.number, only_failed })?.items();
     let (first, mut to) = (tasks.next().transpose()?, BufWriter::new(io::stdout().lock()));
     let line = |[task, state, attempts, member, exit, seconds, input]: [String; 7]| {
         printable(&format!(

@@ -5,24 +5,23 @@ mod list;
 mod slots;
 mod submit;
 mod tasks;
+mod visit;
 mod wait;
 
 use std::fmt;
-use std::io::{self, BufReader, BufWriter, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self, BufWriter, Write};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 use meshd_base::user_text::plural;
-use meshd_client::control::{Daemons, frame};
-use serde::de::DeserializeOwned;
+use meshd_client::control::Daemons;
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note};
 use crate::exec::{LineWriter, Stream};
-use crate::helper::{Task, read_report};
-use crate::queue::requests::{Ask, Piece};
+use crate::queue::requests::{Cancel, GetOutput, Piece, Remove, Retry};
+use visit::{Unreachable, Visit};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -113,61 +112,6 @@ impl fmt::Display for BatchId {
     }
 }
 
-/// What may pass, as opposed to a server's refusal.
-#[derive(Debug, thiserror::Error)]
-#[error("the queue of member {0} is out of reach: {1}")]
-struct Unreachable(MemberId, String);
-
-/// One question to a server.
-struct Visit {
-    member: MemberId,
-    stream: BufReader<UnixStream>,
-}
-
-impl Visit {
-    /// `None` if the member has no queue, and the question makes none.
-    fn begin(daemons: &Daemons, member: MemberId, ask: &Ask) -> Result<Option<Self>> {
-        let makes = matches!(ask, Ask::Submit(_) | Ask::AddVersion(_));
-        let reach = || -> Result<_> {
-            let stream = daemons.open(member)?;
-            frame::write(&stream, &Task::Queue { makes })?;
-            Ok(read_report::<bool>(&stream)?.then_some(stream))
-        };
-        let stream = reach().map_err(|error| Unreachable(member, format!("{error:#}")))?;
-        // If it has hung up, the answer says why.
-        stream.iter().for_each(|stream| _ = frame::write(stream, ask));
-        Ok(stream.map(|stream| Self { member, stream: BufReader::new(stream) }))
-    }
-
-    fn about(daemons: &Daemons, batch: BatchId, ask: &Ask) -> Result<Self> {
-        Self::begin(daemons, batch.member, ask)?
-            .with_context(|| format!("there is no batch {batch}; see `mesh queue list`"))
-    }
-
-    fn gone(&self) -> Unreachable {
-        Unreachable(
-            self.member,
-            "its server has gone; see `mesh status`, and `mesh queue list` for what it had done"
-                .into(),
-        )
-    }
-
-    fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let answer: Result<T, String> = frame::read(&mut self.stream).map_err(|_| self.gone())?;
-        answer.map_err(anyhow::Error::msg)
-    }
-
-    fn items<T: DeserializeOwned>(mut self) -> impl Iterator<Item = Result<T>> {
-        std::iter::from_fn(move || self.answer::<Option<T>>().transpose())
-    }
-
-    /// The next piece of output.
-    fn piece(&mut self) -> Result<Option<(Piece, Vec<u8>)>> {
-        let Some(piece) = self.answer()? else { return Ok(None) };
-        Ok(Some((piece, frame::read_block(&mut self.stream).map_err(|_| self.gone())?)))
-    }
-}
-
 /// The member that takes a submission.
 fn home(daemons: &Daemons) -> Result<MemberId> {
     MemberId::new(daemons.status()?.id).context("no such member")
@@ -190,29 +134,27 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
             Visit::about(
                 daemons,
                 batch,
-                &Ask::Output { batch: batch.number, task, follows: follow },
+                &GetOutput { batch: batch.number, task, follows: follow },
             )?,
             tag,
         ),
         Command::Cancel { batch } => {
-            let count: u32 = Visit::about(daemons, batch, &Ask::Cancel(batch.number))?.answer()?;
+            let count = Visit::about(daemons, batch, &Cancel(batch.number))?.reply()?;
             note(&format!("batch {batch}: {} cancelled", plural(count, "task")));
             Ok(())
         }
         Command::Retry { batch, wait } => {
-            let count: u32 = Visit::about(daemons, batch, &Ask::Retry(batch.number))?.answer()?;
+            let count = Visit::about(daemons, batch, &Retry(batch.number))?.reply()?;
             note(&format!("batch {batch}: {} to run again", plural(count, "task")));
             if wait { wait::main(daemons, batch) } else { Ok(()) }
         }
-        Command::Remove { batch } => {
-            Visit::about(daemons, batch, &Ask::Remove(batch.number))?.answer()
-        }
+        Command::Remove { batch } => Visit::about(daemons, batch, &Remove(batch.number))?.reply(),
         Command::Slots { json } => slots::main(daemons, json),
         Command::App(command) => apps::main(daemons, command),
     }
 }
 
-fn output(mut visit: Visit, tags: bool) -> Result<()> {
+fn output(mut visit: Visit<GetOutput>, tags: bool) -> Result<()> {
     let (mut writers, mut stdout) =
         ([LineWriter::default(), LineWriter::default()], BufWriter::new(io::stdout().lock()));
     while let Some((Piece { task, stream }, bytes)) = visit.piece()? {

@@ -21,7 +21,7 @@ use crate::cli::{note, print, wrong_call};
 use crate::exec::AttributeList;
 use crate::files::sync::Listing;
 use crate::queue::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
-use crate::queue::requests::{Ask, BatchView};
+use crate::queue::requests::Submit;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
@@ -94,12 +94,11 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         Listing::of(&root)?.send(&name, &daemons.open(member)?).context("--sync fails")?;
         recipe.snapshot = Some(name);
     }
-    let mut visit = Visit::begin(daemons, member, &Ask::Submit(recipe.into()))?
-        .context("the member makes no queue")?;
+    let mut visit = Visit::making(daemons, member, &Submit(recipe.into()))?;
     let mut is_heard = true;
     let mut send = |block: &[u8]| {
         is_heard = frame::write_block(visit.stream.get_ref(), block).is_ok();
-        is_heard.then_some(()).context("the server has hung up")
+        is_heard.then_some(()).context("the queue has hung up")
     };
     let sent = send(&attributes.0).and_then(|()| {
         let Some((path, file)) = lines else { return Ok(()) };
@@ -110,7 +109,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     });
     // A server that has hung up has said why.
     sent.or_else(|error| if is_heard { Err(error) } else { Ok(()) })?;
-    let batch: BatchView = visit.answer()?;
+    let batch = visit.reply()?;
     print(&batch.id)?;
     if arguments.wait {
         return wait::main(daemons, batch.id.parse()?);

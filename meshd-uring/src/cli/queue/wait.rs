@@ -10,7 +10,7 @@ use meshd_client::control::Daemons;
 use super::{BatchId, Unreachable, Visit};
 use crate::cli::note;
 use crate::exec::{ErrorTail, Stream};
-use crate::queue::requests::{Ask, BatchView, TaskView};
+use crate::queue::requests::{BatchView, GetOutput, ListTasks, TaskView, Wait};
 
 /// Between two lines of progress, where there is no terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(5);
@@ -63,16 +63,14 @@ impl Progress {
     }
 
     fn follow(&mut self, daemons: &Daemons) -> Result<BatchView> {
-        for batch in
-            Visit::about(daemons, self.id, &Ask::Wait(self.id.number))?.items::<BatchView>()
-        {
+        for batch in Visit::about(daemons, self.id, &Wait(self.id.number))?.items() {
             let batch = batch?;
             self.show(&batch);
             if batch.state.is_over() {
                 return Ok(batch);
             }
         }
-        bail!("the server said nothing of the batch's end; run one release of mesh")
+        bail!("the queue said nothing of the batch's end; run one release of mesh")
     }
 }
 
@@ -103,7 +101,7 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
         return Ok(());
     }
     let failures =
-        Visit::about(daemons, id, &Ask::Tasks { batch: id.number, only_failed: true })?.items();
+        Visit::about(daemons, id, &ListTasks { batch: id.number, only_failed: true })?.items();
     for failure in failures.take(FAILURES_SHOWN.min(batch.failed as usize)) {
         note(&describe(daemons, id, &failure?)?);
     }
@@ -123,7 +121,7 @@ fn describe(daemons: &Daemons, id: BatchId, task: &TaskView) -> Result<String> {
     let mut visit = Visit::about(
         daemons,
         id,
-        &Ask::Output { batch: id.number, task: Some(task.task), follows: false },
+        &GetOutput { batch: id.number, task: Some(task.task), follows: false },
     )?;
     let mut error_tail = ErrorTail::default();
     while let Some((piece, bytes)) = visit.piece()? {

@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mesh_core::MemberId;
-use meshd_client::control::{Daemons, Status, frame};
+use meshd_client::control::{Daemons, Status};
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 
 use super::fleet::Target;
 use crate::daemon::events::Event;
 use crate::daemon::protocol::ListEvents;
-use crate::helper::overview::{Overview, PERIOD};
-use crate::helper::{Task, read_report};
+use crate::helper::overview::{Overview, PERIOD, Watch};
+use meshd_client::control::call::Call;
 use views::View;
 
 const REDRAW: Duration = Duration::from_millis(200);
@@ -90,9 +90,9 @@ fn watch(daemons: &Daemons, picture: &Shared, member: MemberId) {
     let follow = || -> Result<()> {
         let helper = daemons.open(member)?;
         helper.set_read_timeout(Some(5 * PERIOD))?;
-        frame::write(&helper, &Task::Watch)?;
+        Watch.send(&helper)?;
         loop {
-            let overview = read_report(&helper)?;
+            let overview = Watch::read_reply(&helper)?;
             edit(picture, |picture| picture.overviews.insert(member.index(), overview));
         }
     };

@@ -11,7 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
 use meshd_base::hosts::{self, Host};
 use meshd_base::run_dir;
-use meshd_client::control::{Daemon, MemberStatus, Status, each, frame};
+use meshd_client::control::call::Call;
+use meshd_client::control::{Daemon, MemberStatus, Status, each};
 use meshd_node::{Key, Roster};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
@@ -20,9 +21,9 @@ use super::losses::Losses;
 use super::plan::{HOSTFILE, KEY, Plan, Record, Terms};
 use super::shell::MARK;
 use crate::cli::daemon::{own_state_name, rehearse, usual_state_dir};
-use crate::helper::overview::Overview;
-use crate::helper::{TIMEOUT, Task, read_report};
+use crate::helper::overview::{Overview, Watch};
 use crate::process;
+use crate::supervise::CALL_TIMEOUT;
 
 const START: Duration = Duration::from_secs(60);
 const VIEW: Duration = Duration::from_secs(15);
@@ -166,11 +167,9 @@ impl Agent {
         let status = self.daemon.status()?;
         let is_other = |it: &&MemberStatus| it.id != status.id && !known.contains(&it.address);
         let others = status.members.iter().filter(|it| status.is_present(it)).filter(is_other);
-        let survey = |member: &MemberStatus| {
-            let helper = self.daemon.open(member.member())?;
-            helper.set_read_timeout(Some(TIMEOUT))?;
-            frame::write(&helper, &Task::Watch)?;
-            read_report(&helper).map(|overview| Losses::new(&status, member, overview))
+        let survey = |member: &MemberStatus| -> Result<Losses> {
+            let overview = Watch.call_within(CALL_TIMEOUT, &self.daemon.open(member.member())?)?;
+            Ok(Losses::new(&status, member, overview))
         };
         let named =
             |it| survey(it).with_context(|| format!("cannot ask {} what it runs", it.label()));

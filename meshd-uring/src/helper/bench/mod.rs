@@ -1,8 +1,10 @@
-//! The task of timing rounds on this member.
+//! Timing rounds on this member.
 
 mod workload;
 
+use std::io::Read;
 use std::net::SocketAddr;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -10,14 +12,17 @@ use anyhow::{Context, Result};
 use mesh_core::{GroupSpec, MemberId, MemberSet};
 use meshd_base::hosts::{self, Host};
 use meshd_client::attached::Participant;
-use meshd_client::control::IoInUse;
+use meshd_client::control::{Daemon, IoInUse, frame};
 use meshd_node::{Config, Io, Node, Roster, links};
 use serde::{Deserialize, Serialize};
 
-use super::Helper;
 use crate::process;
 use crate::programs::backend::{self, Backend, Placement};
 use crate::programs::table::Table;
+use crate::supervise::retry_briefly;
+use meshd_client::control::call::Call;
+use meshd_client::control::protocol::Lease;
+use meshd_client::impl_call;
 pub(crate) use workload::Collective;
 use workload::Workload;
 
@@ -33,7 +38,7 @@ pub(crate) enum Mode {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Task {
+pub(crate) struct Benchmark {
     pub mode: Mode,
     pub op: Collective,
     pub bytes: usize,
@@ -45,7 +50,9 @@ pub(crate) struct Task {
     pub members: u64,
 }
 
-impl Task {
+impl_call!(Benchmark as "Bench" => Report);
+
+impl Benchmark {
     fn warm_up(&self) -> usize {
         self.rounds / 10 + 1
     }
@@ -71,6 +78,8 @@ pub(crate) struct Start {
     pub addresses: Vec<(String, Option<String>)>,
     pub key: [u8; 32],
 }
+
+impl_call!(Start => Report);
 
 /// From the call that publishes to its return with the result.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,11 +111,11 @@ impl Timings {
 }
 
 #[expect(unsafe_code)]
-pub(super) fn run(helper: &Helper, task: &Task) -> Result<()> {
-    // SAFETY: a helper starts no thread before its task.
+pub(super) fn run(daemon: &Daemon, stream: &UnixStream, benchmark: &Benchmark) -> Result<()> {
+    // SAFETY: a helper starts no thread before this.
     unsafe { backend::prepare_for_cuda() };
-    let status = helper.daemon.status()?;
-    let (members, own) = (MemberSet::from_bits(task.members), &status.members[status.id]);
+    let status = daemon.status()?;
+    let (members, own) = (MemberSet::from_bits(benchmark.members), &status.members[status.id]);
     let rank = members.iter().take_while(|member| member.index() < status.id).count();
     let host = Host { fast: own.fast.clone(), ..single_host(&own.address)? };
     // Bound and not listening, it keeps the port for the node.
@@ -116,25 +125,35 @@ pub(super) fn run(helper: &Helper, task: &Task) -> Result<()> {
     let [address, fast] =
         [Some(host), fast].map(|host| host.map(|host| Host { port, ..host }.to_string()));
 
-    let (mut placement, _lease) = helper.lease(None)?;
-    helper.report(Report::Ready { address: address.unwrap_or_default(), fast })?;
-    let start: Start = helper.await_start()?;
+    let (mut placement, _lease) = retry_briefly(|| Ok(daemon.hold(&Lease { sms: None })?))?;
+    Benchmark::reply(stream, &Report::Ready { address: address.unwrap_or_default(), fast })?;
+    let start = await_start(stream)?;
     // Members that share a machine and its cores then take different ones.
     placement.sms = vec![placement.sms[rank % placement.sms.len()]];
     if placement.backend == Backend::Cpu {
         process::pin(&placement.sms)?;
     }
-    let (samples, recording) = match task.mode {
+    let (samples, recording) = match benchmark.mode {
         Mode::Embedded => {
-            let dir = helper.daemon.dir.join("bench");
-            let samples = embedded(task, start, rank, &dir, status.io);
+            let dir = daemon.dir.join("bench");
+            let samples = embedded(benchmark, start, rank, &dir, status.io);
             let _ = std::fs::remove_dir(dir);
             samples.map(|(samples, recording)| (samples, Some(recording)))?
         }
-        Mode::Resident => (resident(helper, task, &placement)?, None),
-        Mode::Attached => (attached(helper, task)?, None),
+        Mode::Resident => (resident(daemon, benchmark, &placement)?, None),
+        Mode::Attached => (attached(daemon, benchmark)?, None),
     };
-    helper.report(Report::Done(Timings::of(samples), recording))
+    Ok(Start::reply(stream, &Report::Done(Timings::of(samples), recording))?)
+}
+
+/// After it, the end of the stream ends the process.
+fn await_start(stream: &UnixStream) -> Result<Start> {
+    let (start, mut stream) = (frame::read(stream)?, stream.try_clone()?);
+    std::thread::Builder::new().spawn(move || {
+        let _ = stream.read(&mut [0]);
+        process::vanish();
+    })?;
+    Ok(start)
 }
 
 fn single_host(address: &str) -> Result<Host> {
@@ -143,13 +162,13 @@ fn single_host(address: &str) -> Result<Host> {
 
 /// Calls `round` for each round. It returns how long the round took.
 fn sample(
-    task: &Task,
+    benchmark: &Benchmark,
     workload: &mut Workload,
     mut round: impl FnMut(&Workload) -> Result<Duration>,
 ) -> Result<Vec<Duration>> {
-    let warm_up = task.warm_up();
+    let warm_up = benchmark.warm_up();
     // Filled now, so that no round pays for a page of it.
-    let mut samples = vec![Duration::MAX; warm_up + task.rounds];
+    let mut samples = vec![Duration::MAX; warm_up + benchmark.rounds];
     for (index, sample) in samples.iter_mut().enumerate() {
         workload.prepare(index);
         *sample = round(workload)?;
@@ -159,7 +178,7 @@ fn sample(
 }
 
 fn embedded(
-    task: &Task,
+    benchmark: &Benchmark,
     start: Start,
     rank: usize,
     dir: &Path,
@@ -170,30 +189,30 @@ fn embedded(
     let everyone = roster.members();
     let mut config = Config::new(roster, rank, start.key.into());
     // A member that is timed keeps its status block like any other.
-    (config.plain_rounds, config.dir) = (task.plain_rounds, Some(dir.into()));
+    (config.plain_rounds, config.dir) = (benchmark.plain_rounds, Some(dir.into()));
     config.io = match io {
         IoInUse::IoUring => Io::Uring,
         IoInUse::Epoll => Io::Epoll,
     };
     let me = MemberId::new(rank).context("no such rank")?;
-    let mut workload = Workload::new(task.op, me, everyone, task.bytes);
+    let mut workload = Workload::new(benchmark.op, me, everyone, benchmark.bytes);
 
     let mut node = Node::start(&config)?;
-    let mut group = node.join(&task.spec(everyone, task.bytes))?;
+    let mut group = node.join(&benchmark.spec(everyone, benchmark.bytes))?;
     node.set_timeout(Some(Duration::from_secs(10)));
     node.enter(&mut group).context(
         "the nodes did not link; let the members reach each other's high ports, or use --mode attached",
     )?;
     node.set_timeout(Some(Duration::from_secs(60)));
-    let (operation, mut places_filled) = (task.op.operation(), 0);
-    let samples = sample(task, &mut workload, |workload| {
+    let (operation, mut places_filled) = (benchmark.op.operation(), 0);
+    let samples = sample(benchmark, &mut workload, |workload| {
         node.await_start(&group)?;
         let began = Instant::now();
-        let outcome = if task.in_place {
+        let outcome = if benchmark.in_place {
             let changed = if places_filled < 2 { &workload.part } else { workload.stamp() };
             places_filled += 1;
             let write = |place: &mut [u8]| place[..changed.len()].copy_from_slice(changed);
-            node.round_in_place(&mut group, operation, task.bytes, write)?
+            node.round_in_place(&mut group, operation, benchmark.bytes, write)?
         } else {
             node.round(&mut group, operation, &workload.part)?
         };
@@ -205,16 +224,17 @@ fn embedded(
     Ok((samples, recording))
 }
 
-fn attached(helper: &Helper, task: &Task) -> Result<Vec<Duration>> {
-    let members = MemberSet::from_bits(task.members);
-    let mut participant = Participant::join(&helper.daemon.dir, &task.spec(members, task.bytes))?;
-    let mut workload = Workload::new(task.op, participant.id(), members, task.bytes);
+fn attached(daemon: &Daemon, benchmark: &Benchmark) -> Result<Vec<Duration>> {
+    let members = MemberSet::from_bits(benchmark.members);
+    let mut participant =
+        Participant::join(&daemon.dir, &benchmark.spec(members, benchmark.bytes))?;
+    let mut workload = Workload::new(benchmark.op, participant.id(), members, benchmark.bytes);
     participant.enter()?;
     let mut result = vec![0; workload.result_len()];
-    let samples = sample(task, &mut workload, |workload| {
+    let samples = sample(benchmark, &mut workload, |workload| {
         participant.await_start()?;
         let began = Instant::now();
-        let outcome = participant.round(task.op.operation(), &workload.part);
+        let outcome = participant.round(benchmark.op.operation(), &workload.part);
         let outcome = outcome.context("a round failed; run the benchmark again")?;
         // MPI, which this is timed beside, also delivers into the caller's memory.
         outcome.bytes.clone_into(&mut result);
@@ -225,24 +245,28 @@ fn attached(helper: &Helper, task: &Task) -> Result<Vec<Duration>> {
     Ok(samples)
 }
 
-fn resident(helper: &Helper, task: &Task, placement: &Placement) -> Result<Vec<Duration>> {
+fn resident(
+    daemon: &Daemon,
+    benchmark: &Benchmark,
+    placement: &Placement,
+) -> Result<Vec<Duration>> {
     let settings = [
-        ("reduces", u8::from(task.op == Collective::Allreduce).to_string()),
-        ("floats", (task.bytes / size_of::<f32>()).to_string()),
-        ("members", task.members.count_ones().to_string()),
-        ("rounds", (task.warm_up() + task.rounds).to_string()),
+        ("reduces", u8::from(benchmark.op == Collective::Allreduce).to_string()),
+        ("floats", (benchmark.bytes / size_of::<f32>()).to_string()),
+        ("members", benchmark.members.count_ones().to_string()),
+        ("rounds", (benchmark.warm_up() + benchmark.rounds).to_string()),
     ];
     let input = Table { rows: 1, columns: 1, values: vec![0.0] };
     let plan = backend::plan_stopwatch(&input, &settings.map(|(key, value)| (key.into(), value)))?;
-    let spec = task.spec(MemberSet::from_bits(task.members), plan.part_capacity);
-    let attach = || helper.daemon.attach((&spec.with_state(plan.state_len)).into());
+    let spec = benchmark.spec(MemberSet::from_bits(benchmark.members), plan.part_capacity);
+    let attach = || daemon.attach((&spec.with_state(plan.state_len)).into());
     let laps = backend::run(placement, &plan, &input, attach, drop)?.output.values;
     let laps = laps.iter().map(|nanoseconds| Duration::try_from_secs_f64(nanoseconds / 1e9));
     let mut samples = laps
         .collect::<Result<Vec<_>, _>>()
         .ok()
         .context("a round's result was wrong, as when a member leaves; run the benchmark again")?;
-    samples.drain(..task.warm_up());
+    samples.drain(..benchmark.warm_up());
     Ok(samples)
 }
 

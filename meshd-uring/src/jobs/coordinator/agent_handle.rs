@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 use mesh_core::MemberId;
 use meshd_base::hosts::Host;
-use meshd_client::control::{Daemons, MemberStatus, frame};
+use meshd_client::control::call::Call;
+use meshd_client::control::{Daemons, MemberStatus};
 
-use crate::helper::Task;
-use crate::jobs::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Reservation};
+use crate::jobs::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Reservation, StartAgent};
 use crate::supervise::channel::{Channel, End};
 
 pub(super) struct AgentHandle {
@@ -40,7 +40,7 @@ impl AgentHandle {
     ) -> Result<Self> {
         let member = status.member();
         let stream = daemons.open_patiently(member)?;
-        frame::write(&stream, &Task::JobAgent { grace })?;
+        StartAgent { grace }.send(&stream)?;
         let (offer, reservation, owed) = Default::default();
         let channel = Some(Channel::new(stream, End::Coordinator, grace));
         Ok(Self {

@@ -3,11 +3,11 @@
 mod ports;
 mod recruit;
 mod runner_handle;
-pub(crate) mod visits;
+mod visits;
 mod watch;
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -21,13 +21,16 @@ use meshd_client::control::{Daemon, frame};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::backend::{Outcome, Placement};
+use super::protocol::{Brief, Failure, Lasting, Report, Shape, Start, write_values};
+use super::recipe::Recipe;
+use super::requests::{Phase, service_name};
 use super::runner::{Planned, RunnerBrief};
-use super::{Brief, Failure, Lasting, Recipe, Report, Shape, Start, service_name, write_values};
-use crate::helper::{Helper, retry_briefly};
 use crate::process;
+use crate::supervise::retry_briefly;
+use meshd_base::user_text::note;
+use meshd_client::control::call::Call;
 use ports::HeldPort;
 use runner_handle::RunnerHandle;
-use visits::Phase;
 use watch::{Meter, RunEnd};
 
 /// How often a member that joins a lasting program asks again for SMs that are taken.
@@ -68,16 +71,16 @@ struct State {
     is_started: bool,
 }
 
-pub(crate) fn keep(helper: &Helper, brief: Brief) -> Result<()> {
-    let (daemon, stream) = (&helper.daemon, &helper.stream);
+pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Result<()> {
     let me = MemberId::new(daemon.status()?.id).context("no such id")?;
     let visitors = retry_briefly(|| daemon.serve(&service_name(&brief.group)))?;
     // A founder that cannot have its SMs says so before the input is sent.
-    let lease = brief.lasting.is_none().then(|| helper.lease(brief.sms)).transpose()?;
+    let lease = || retry_briefly(|| Ok(daemon.hold(&Lease { sms: brief.sms })?));
+    let lease = brief.lasting.is_none().then(lease).transpose()?;
     let ports = brief.ports.iter().map(|spec| HeldPort::create(daemon, spec));
     let ports = ports.collect::<Result<_>>()?;
     let sms = lease.as_ref().map_or(0, |(placement, _)| placement.sms.len());
-    helper.report(Report::Accepted { sms: sms.try_into()? })?;
+    Brief::reply(stream, &Report::Accepted { sms: sms.try_into()? })?;
 
     let state = State {
         phase: Phase::Starting,
@@ -155,7 +158,7 @@ impl Agent {
     /// If the command has gone, the thread that listens to it ends the process.
     fn tell_command(&self, report: &Report, outcome: Option<&Outcome>) {
         if let Some(command) = &*self.command.lock().expect("nobody panics") {
-            let _ = frame::write(command, &Ok::<_, ()>(report));
+            let _ = Brief::reply(command, report);
             let _ = outcome.map(|outcome| write_values(command, &outcome.output));
         }
     }
@@ -217,8 +220,7 @@ impl Agent {
                 // The loss of a member is no failure of the program: the others go on.
                 RunEnd::Failed(_) if self.daemon.status().is_err() => return Ok(()),
                 RunEnd::Failed(failure) => {
-                    let line = format!("program {}: {failure}", self.brief.name);
-                    let _ = writeln!(io::stderr(), "{}", meshd_base::user_text::printable(&line));
+                    note(&format!("program {}: {failure}", self.brief.name));
                     self.tell_command(&Report::Failed(failure.clone()), None);
                     if matches!(failure, Failure::Unfit) {
                         Phase::Unfit

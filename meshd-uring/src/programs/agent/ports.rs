@@ -8,7 +8,7 @@ use meshd_client::control::Daemon;
 use meshd_client::control::protocol::OpenPort;
 use meshd_client::port::{Ring, Spec};
 
-use crate::helper::retry_briefly;
+use crate::supervise::retry_briefly;
 
 pub(super) struct HeldPort {
     name: String,

@@ -11,19 +11,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::{MemberId, MemberSet};
-use meshd_client::control::{Presence, frame};
+use meshd_client::control::Presence;
+use meshd_client::control::call::Call;
 
 use super::Agent;
-use super::visits::{Ask, Phase, visit};
-use crate::helper::{self, read_report};
 use crate::process;
-use crate::programs::{Brief, Report};
+use crate::programs::protocol::Brief;
+use crate::programs::requests::{Phase, Rejoin, visit};
 
 const PERIOD: Duration = Duration::from_millis(200);
-/// Between calls on a member that stays out, as one does where the program has crashed.
+/// Between invitations to a member that stays out, as one does where the program has crashed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-struct Call {
+struct Invitation {
     thread: JoinHandle<Result<()>>,
     made_at: Instant,
     pause: Duration,
@@ -31,7 +31,7 @@ struct Call {
 
 impl Agent {
     pub(super) fn recruit(self: &Arc<Self>) {
-        let (mut calls, mut last_seen) = (BTreeMap::<MemberId, Call>::new(), (0, 0));
+        let (mut invitations, mut last_seen) = (BTreeMap::<MemberId, Invitation>::new(), (0, 0));
         loop {
             thread::sleep(PERIOD);
             let (leads, participants) = self.update(|state| {
@@ -44,32 +44,35 @@ impl Agent {
             // A new view or edition may be what a member was waiting for.
             let seen = (status.view, self.state().recipe.edition);
             let is_news = std::mem::replace(&mut last_seen, seen) != seen;
-            calls.retain(|&member, call| {
-                !call.thread.is_finished() || missing.contains(member) && !is_news
+            invitations.retain(|&member, invitation| {
+                !invitation.thread.is_finished() || missing.contains(member) && !is_news
             });
             for member in missing.iter() {
-                let pause = match calls.get(&member) {
-                    Some(call)
-                        if !call.thread.is_finished() || call.made_at.elapsed() < call.pause =>
+                let pause = match invitations.get(&member) {
+                    Some(invitation)
+                        if !invitation.thread.is_finished()
+                            || invitation.made_at.elapsed() < invitation.pause =>
                     {
                         continue;
                     }
-                    last => last.map_or(PERIOD, |call| LONGEST_PAUSE.min(2 * call.pause)),
+                    last => {
+                        last.map_or(PERIOD, |invitation| LONGEST_PAUSE.min(2 * invitation.pause))
+                    }
                 };
                 let agent = self.clone();
-                if let Ok(thread) = thread::Builder::new().spawn(move || agent.call_on(member)) {
-                    calls.insert(member, Call { thread, made_at: Instant::now(), pause });
+                if let Ok(thread) = thread::Builder::new().spawn(move || agent.invite(member)) {
+                    invitations
+                        .insert(member, Invitation { thread, made_at: Instant::now(), pause });
                 }
             }
         }
     }
 
-    fn call_on(&self, member: MemberId) -> Result<()> {
+    fn invite(&self, member: MemberId) -> Result<()> {
         match visit(self.daemon.open(member)?, &self.brief.group)? {
             (Presence::Here, agent) => {
                 let recipe = self.state().recipe.clone();
-                frame::write(&agent, &Ask::Rejoin(recipe.edition))?;
-                if read_report(&agent)? {
+                if Rejoin(recipe.edition).call(&agent)? {
                     recipe.write(&agent)?;
                 }
                 Ok(())
@@ -85,8 +88,7 @@ impl Agent {
 
     fn ship(&self, mut helper: &UnixStream) -> Result<()> {
         let (recipe, lasting) = self.update(|state| (state.recipe.clone(), state.lasting.clone()));
-        frame::write(helper, &helper::Task::Program(Brief { lasting, ..self.brief.clone() }))?;
-        read_report::<Report>(helper)?;
+        Brief { lasting, ..self.brief.clone() }.call(helper)?;
         recipe.write(helper)?;
         // By offset, since several members may be sent it at once.
         let (input, mut piece, mut sent) =

@@ -8,16 +8,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
+use meshd_client::control::call::Call;
 use meshd_client::control::protocol::ListServices;
 use meshd_client::control::{Daemon, Presence, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
-use crate::helper::{self, read_report};
 use crate::process;
 use crate::programs::backend::Backend;
-use crate::programs::runner::{GPU_RUNNER, Order, Planned, RunnerBrief, RunnerReport};
-use crate::programs::{Failure, Recipe};
+use crate::programs::protocol::Failure;
+use crate::programs::recipe::Recipe;
+use crate::programs::runner::{GPU_RUNNER, Order, Planned, RunnerBrief, RunnerReport, ServeGpu};
+use crate::supervise::retry_briefly;
 
 /// The longest that [`RunnerHandle::hear`] waits.
 const TICK: Duration = Duration::from_millis(100);
@@ -122,11 +124,9 @@ pub(super) fn order_load(runner: &UnixStream, recipe: &Recipe) {
 
 /// It is the daemon's child, so that it outlives the agent who first needed it.
 fn reach_gpu_runner(daemon: &Daemon, me: MemberId) -> Result<UnixStream> {
-    helper::retry_briefly(|| {
+    retry_briefly(|| {
         if !daemon.call(&ListServices)?.iter().any(|name| name == GPU_RUNNER) {
-            let stream = daemon.open(me)?;
-            frame::write(&stream, &helper::Task::GpuRunner)?;
-            read_report::<()>(&stream)?;
+            ServeGpu.call(&daemon.open(me)?)?;
         }
         let (presence, socket) = daemon.visit(GPU_RUNNER)?;
         ensure!(presence == Presence::Here, "{GPU_RUNNER} keeps ending; see the daemon's log");

@@ -1,4 +1,4 @@
-//! What commands and other members ask of an agent.
+//! Serving the requests of commands and other members.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -6,154 +6,43 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
-use meshd_client::control::protocol::ListServices;
-use meshd_client::control::{Daemon, Presence, frame};
-use serde::{Deserialize, Serialize};
+use meshd_client::control::call::{self, Call};
+use meshd_client::control::frame;
 
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
 use super::{Agent, State};
-use crate::helper::{self, Helper, read_report};
 use crate::process;
 use crate::programs::backend::Outcome;
+use crate::programs::protocol::{Shape, write_values};
+use crate::programs::recipe::{Change, Recipe};
+use crate::programs::requests::{GetOutput, GetSummary, HoldBallot, LoadChange, Phase, Rejoin};
+use crate::programs::requests::{Request, Stop, Summary};
 use crate::programs::runner::Order;
-use crate::programs::{Change, Recipe, Shape, service_name, write_values};
 
-/// For an answer that takes no work.
-pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 /// For the round that makes an output stable.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// One to a visit. The answer is a `Result` whose error is a line of text.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Ask {
-    Summary,
-    /// Answered with the steps and a [`Shape`], and then the values.
-    Output,
-    /// Answered once the change is loaded. It is dropped if the visitor then hangs up. Any further
-    /// message calls the ballot, and is answered with the version in force.
-    Change {
-        from: u64,
-        to: u64,
-        change: Change,
-    },
-    /// The visit ends as the agent does.
-    Stop,
-    /// Answered with the bare recipe.
-    Recipe,
-    /// The visitor has a state of this edition to hand over. If the answer is true, it sends its
-    /// recipe.
-    Rejoin(u64),
-    /// The real visitor's socket comes with it.
-    #[serde(rename = "Ushered")]
-    Forwarded,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Phase {
-    Starting,
-    /// For SMs.
-    Waiting(String),
-    Running,
-    Done,
-    /// A CUDA-only program on the CPU backend.
-    Unfit,
-    Lost(String),
-    Failed(String),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Summary {
-    pub name: String,
-    pub group: String,
-    pub phase: Phase,
-    pub edition: u64,
-    pub version: u32,
-    /// The name of the version's code.
-    pub source: String,
-    pub settings: Vec<(String, String)>,
-    pub sms: Vec<u32>,
-    pub round: u64,
-    pub steps: u64,
-    pub rate: f64,
-    pub busy: Duration,
-}
-
-/// Makes a stream to a new helper one to the program's agent, if that member has one.
-pub(crate) fn visit(stream: UnixStream, group: &str) -> Result<(Presence, UnixStream)> {
-    stream.set_read_timeout(Some(TIMEOUT))?;
-    frame::write(&stream, &helper::Task::Visit(group.into()))?;
-    Ok((read_report(&stream)?, stream))
-}
-
-/// The helper's side of [`visit`].
-pub(crate) fn forward(helper: &Helper, group: &str) -> Result<()> {
-    let (presence, agent) = helper.daemon.visit(&service_name(group))?;
-    helper.report(presence)?;
-    if presence == Presence::Here {
-        frame::send(agent, &Ask::Forwarded, Some(&helper.stream.try_clone()?.into()))?;
-    }
-    Ok(())
-}
-
-/// An agent that ends meanwhile is left out.
-pub(crate) fn survey(daemon: &Daemon) -> Result<Vec<Summary>> {
-    let summary = |name: &String| -> Result<Summary> {
-        let agent = daemon.visit(name)?.1;
-        agent.set_read_timeout(Some(TIMEOUT / 2))?;
-        frame::write(&agent, &Ask::Summary)?;
-        read_report(&agent)
-    };
-    let names = daemon.call(&ListServices)?;
-    let programs = names.iter().filter(|name| name.starts_with(&service_name("")));
-    Ok(programs.filter_map(|name| summary(name).ok()).collect())
-}
-
-/// That of a member where the program has finished, if one answers.
-pub(crate) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
-    let ask = |member, ask: &Ask| -> Result<UnixStream> {
-        let agent = visit(daemon.open(member)?, group)?.1;
-        frame::write(&agent, ask)?;
-        Ok(agent)
-    };
-    let fetch = |member| -> Result<Outcome> {
-        let summary: Summary = read_report(ask(member, &Ask::Summary)?)?;
-        ensure!(summary.phase == Phase::Done);
-        read_outcome(&ask(member, &Ask::Output)?)
-    };
-    daemon.status().ok()?.runners().iter().find_map(|member| fetch(member).ok())
-}
-
-/// The answer to [`Ask::Output`].
-pub(crate) fn read_outcome(agent: &UnixStream) -> Result<Outcome> {
-    let (steps, shape): (u64, Shape) = read_report(agent)?;
-    Ok(Outcome { output: shape.read_table(agent)?, steps })
-}
-
-fn answer(visitor: &UnixStream, answer: impl Serialize) -> Result<()> {
-    Ok(frame::write(visitor, &Ok::<_, ()>(answer))?)
-}
 
 impl Agent {
     pub(super) fn receive(&self, visitor: &UnixStream) {
         let served = match frame::receive(visitor) {
-            Ok((Ask::Forwarded, Some(real))) => return self.receive(&real.into()),
-            Ok((ask, _)) => self.serve(visitor, ask),
+            Ok((Request::Forwarded, Some(real))) => return self.receive(&real.into()),
+            Ok((request, _)) => self.serve(visitor, request),
             Err(error) => Err(error.into()),
         };
         if let Err(error) = served {
-            let _ = frame::write(visitor, &Err::<(), _>(format!("{error:#}")));
+            let _ = call::refuse(visitor, error);
         }
     }
 
-    fn serve(&self, visitor: &UnixStream, ask: Ask) -> Result<()> {
-        match ask {
-            Ask::Summary => answer(visitor, self.summary()),
-            Ask::Output => {
+    fn serve(&self, visitor: &UnixStream, request: Request) -> Result<()> {
+        match request {
+            Request::Summary => Ok(GetSummary::reply(visitor, &self.summary())?),
+            Request::Output => {
                 let outcome = self.stable_output()?;
-                answer(visitor, (outcome.steps, Shape::of(&outcome.output)))?;
+                GetOutput::reply(visitor, &(outcome.steps, Shape::of(&outcome.output)))?;
                 Ok(write_values(visitor, &outcome.output)?)
             }
-            Ask::Change { from, to, change } => {
+            Request::Change(LoadChange { from, to, change }) => {
                 let was_changing =
                     self.update(|state| std::mem::replace(&mut state.is_changing, true));
                 ensure!(!was_changing, "another change is in hand; try again");
@@ -161,19 +50,19 @@ impl Agent {
                 self.give(&Order::Withdraw);
                 self.update(|state| state.is_changing = false);
                 // Only now, so that the visitor's next change finds this one over.
-                answer(visitor, changed?)
+                Ok(HoldBallot::reply(visitor, &changed?)?)
             }
-            Ask::Stop => {
+            Request::Stop => {
                 self.retire();
-                let _ = answer(visitor, ());
+                let _ = Stop::reply(visitor, &());
                 process::vanish()
             }
-            Ask::Recipe => {
+            Request::Recipe => {
                 let recipe = self.state().recipe.clone();
                 Ok(recipe.write(visitor)?)
             }
-            Ask::Rejoin(edition) => self.rejoin(visitor, edition),
-            Ask::Forwarded => bail!("a visitor's socket did not arrive; raise `ulimit -n`"),
+            Request::Rejoin(Rejoin(edition)) => self.rejoin(visitor, edition),
+            Request::Forwarded => bail!("a visitor's socket did not arrive; raise `ulimit -n`"),
         }
     }
 
@@ -185,7 +74,7 @@ impl Agent {
             _ => false,
         };
         let tries = self.update(would_try);
-        answer(visitor, tries)?;
+        Rejoin::reply(visitor, &tries)?;
         if tries {
             let recipe = Recipe::read(visitor)?;
             self.update(|state| {
@@ -285,7 +174,7 @@ impl Agent {
         );
         next.settle(planned.settings, planned.room);
         self.update(|state| state.staged = Some(next));
-        answer(visitor, ())?;
+        LoadChange::reply(visitor, &())?;
 
         frame::read::<()>(visitor)?;
         let ballot = self.wish(Order::Ballot);

@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mesh_core::MemberSet;
-use meshd_client::control::{Attachment, frame};
+use meshd_client::control::Attachment;
+use meshd_client::control::call::Call;
 
 use super::Agent;
 use super::runner_handle::{RunnerHandle, order};
-use super::visits::{Ask, Phase, visit};
 use crate::programs::backend::{Backend, Outcome, Placement, Pulse, Room};
+use crate::programs::protocol::{Failure, Report, Start};
+use crate::programs::recipe::Recipe;
+use crate::programs::requests::{GetRecipe, Phase, visit};
 use crate::programs::runner::{Order, RunnerReport};
-use crate::programs::{Failure, Recipe, Report, Start};
 
 /// Runners in a row that may be lost before they have taken a step.
 const FRUITLESS_RUNNERS: u32 = 5;
@@ -196,7 +198,7 @@ impl Agent {
         let pulse = self.state().meter.pulse;
         let fetch = |member| -> Result<Recipe> {
             let stream = visit(self.daemon.open(member)?, &self.brief.group)?.1;
-            frame::write(&stream, &Ask::Recipe)?;
+            GetRecipe.send(&stream)?;
             Recipe::read(&stream)
         };
         let holders = MemberSet::from_bits(pulse.participants).without(self.me);

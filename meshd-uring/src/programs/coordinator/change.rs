@@ -5,15 +5,15 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
-use meshd_client::control::{Daemons, each, frame};
+use meshd_base::user_text::note;
+use meshd_client::control::call::Call;
+use meshd_client::control::{Daemons, each};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::survey::Programs;
-use crate::cli::note;
-use crate::helper::read_report;
-use crate::programs::agent::visits::{Ask, Phase, Summary};
 use crate::programs::backend::Package;
-use crate::programs::{Change, Recipe};
+use crate::programs::recipe::{Change, Recipe};
+use crate::programs::requests::{HoldBallot, LoadChange, Phase, Summary};
 
 /// A member that takes longer than this to load is worth a mention.
 const SLOW: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
@@ -25,24 +25,26 @@ pub(crate) fn make(
     package: Option<&Package>,
 ) -> Result<()> {
     daemons.working_status()?;
-    let program = Programs::call(daemons)?.find(name)?;
+    let program = Programs::survey(daemons)?.find(name)?;
     ensure!(
         program.lead().phase == Phase::Running,
         "{name} is not running; see `mesh program list`"
     );
-    let ask = Ask::Change {
+    let request = LoadChange {
         from: program.lead().edition,
         to: Recipe::fresh_edition(),
         change: change.clone(),
     };
     let load = |&(member, _): &(MemberId, Summary)| {
-        let loaded = program.ask(member, &ask).and_then(|stream| {
+        let loaded = program.reach(member).and_then(|stream| {
+            request.send(&stream)?;
             // An agent that refuses at once may not read it, and its answer says why.
             let _ = package.map(|package| package.write(&stream));
             if poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&SLOW)) == Ok(0) {
                 note(&format!("{name}: waiting for member {member} to load the change"));
             }
-            read_report::<()>(&stream).map(|()| stream)
+            LoadChange::read_reply(&stream)?;
+            Ok(stream)
         });
         loaded.with_context(|| format!("{name} is unchanged, because of member {member}"))
     };
@@ -56,10 +58,7 @@ pub(crate) fn make(
         return Err(failure);
     }
 
-    let vote = |agent: &UnixStream| -> Result<u32> {
-        frame::write(agent, &())?;
-        read_report(agent)
-    };
+    let vote = |agent: &UnixStream| -> Result<u32> { Ok(HoldBallot.call(agent)?) };
     // One member's switch is that of all who are in the group.
     let outcome = each(agents.iter(), vote).into_iter().reduce(Result::or);
     let version =
@@ -74,5 +73,5 @@ pub(crate) fn make(
 /// Returns once the agent is free for another change.
 fn withdraw(agent: &UnixStream) {
     let _ = agent.shutdown(Shutdown::Write);
-    let _ = read_report::<()>(agent);
+    let _ = HoldBallot::read_reply(agent);
 }

@@ -2,19 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
-use meshd_base::user_text::excerpt;
-use meshd_client::control::{Daemons, Presence, each, frame};
+use meshd_base::user_text::{excerpt, note};
+use meshd_client::control::call::Call;
+use meshd_client::control::{Daemons, Presence, each};
 
-use crate::cli::note;
-use crate::helper::{self, read_report};
-use crate::programs::agent::visits::{Ask, Phase, Summary, read_outcome, visit};
 use crate::programs::backend::Outcome;
-
-const TIMEOUT: Duration = Duration::from_secs(5);
+use crate::programs::requests::{ListPrograms, Phase, Stop, Summary, TIMEOUT, fetch_output, visit};
 
 pub(crate) struct Programs {
     /// In the order of their ids, which start with their names.
@@ -29,12 +25,9 @@ pub(crate) struct Program {
 
 impl Programs {
     /// A member that does not answer is left out, with a note.
-    pub(crate) fn call(daemons: &Daemons) -> Result<Self> {
+    pub(crate) fn survey(daemons: &Daemons) -> Result<Self> {
         let survey = |member| -> Result<Vec<Summary>> {
-            let stream = daemons.open(member)?;
-            stream.set_read_timeout(Some(TIMEOUT))?;
-            frame::write(&stream, &helper::Task::Survey)?;
-            read_report(&stream)
+            Ok(ListPrograms.call_within(TIMEOUT, &daemons.open(member)?)?)
         };
         let status = daemons.status()?;
         // Without a quorum nobody is up, and programs are still there.
@@ -87,12 +80,11 @@ impl Program {
         &lead.expect("there is an agent").1
     }
 
-    /// The answer is for the caller to read, and may take as long as the agent allows itself.
-    pub(crate) fn ask(&self, member: MemberId, ask: &Ask) -> Result<UnixStream> {
+    /// A stream for one request, which may take as long as the agent allows itself.
+    pub(super) fn reach(&self, member: MemberId) -> Result<UnixStream> {
         let (presence, stream) = visit(self.daemons.open(member)?, &self.lead().group)?;
         ensure!(presence == Presence::Here, "it has ended there; see `mesh program list`");
         stream.set_read_timeout(None)?;
-        frame::write(&stream, ask)?;
         Ok(stream)
     }
 
@@ -103,7 +95,7 @@ impl Program {
             if let Phase::Failed(cause) | Phase::Lost(cause) = &lead.phase {
                 bail!("{cause}");
             }
-            read_outcome(&self.ask(*member, &Ask::Output)?)
+            fetch_output(&self.reach(*member)?)
         };
         fetch().with_context(|| format!("{} has no output on member {member}", lead.name))
     }
@@ -113,7 +105,7 @@ impl Program {
         let stop = |&(member, _): &(MemberId, _)| -> Result<()> {
             let (presence, stream) = visit(self.daemons.open(member)?, &self.lead().group)?;
             if presence == Presence::Here {
-                frame::write(&stream, &Ask::Stop)?;
+                Stop.send(&stream)?;
                 // It may have heard from another member meanwhile, and gone without a word.
                 std::io::copy(&mut &stream, &mut std::io::sink()).or_else(|error| {
                     match error.kind() {

@@ -7,12 +7,13 @@ use anyhow::Result;
 use mesh_core::queue::{State, Verdict};
 use mesh_core::{MemberId, MemberSet};
 use meshd_base::clock;
-use meshd_client::control::{Holder, frame};
+use meshd_client::control::Holder;
+use meshd_client::control::call::Call;
 use meshd_client::queue::segment::Urgency;
 
 use super::choice::{self, Need, Obstacle};
 use super::{AgentHandle, Briefing, Coordinator, OpenBatch, REVIEW_PERIOD};
-use crate::helper::Task;
+use crate::queue::protocol::StartAgent;
 use crate::queue::recipe::Batch;
 use crate::queue::shared::lock;
 use crate::supervise::channel::{Channel, End};
@@ -96,7 +97,7 @@ impl Coordinator<'_> {
 
     fn start_agent(&mut self, member: MemberId, grace: Duration) -> Result<()> {
         let stream = self.shared.daemon.open_patiently(member)?;
-        frame::write(&stream, &Task::QueueAgent { grace })?;
+        StartAgent { grace }.send(&stream)?;
         let (channel, (stock, briefings, running)) =
             (Channel::new(stream, End::Coordinator, grace), Default::default());
         self.agents.push(AgentHandle { member, grace, channel, stock, briefings, running });

@@ -6,13 +6,14 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use meshd_client::control::call::Call;
 use meshd_client::control::frame;
 
 use super::Queue;
-use super::visits::{Answers, PAGE, PROGRESS_PERIOD};
+use super::visits::{PAGE, PROGRESS_PERIOD, Replies, keep_up};
 use crate::exec::Stream;
 use crate::queue::log::Log;
-use crate::queue::requests::Piece;
+use crate::queue::requests::{GetOutput, Piece};
 use crate::queue::shared::lock;
 use crate::queue::store::BatchRow;
 
@@ -20,7 +21,7 @@ struct Follower<'a, 'b> {
     queue: &'a Queue,
     batch: BatchRow,
     indices: Range<u32>,
-    to: &'a mut Answers<'b>,
+    to: &'a mut Replies<'b>,
     /// Of tasks that are not done: the attempt, and how much of each stream has gone.
     sent: HashMap<u32, (u32, [usize; 2])>,
     /// A bit for each task that was sent as done.
@@ -32,7 +33,7 @@ pub(super) fn send(
     id: u32,
     task: Option<u64>,
     follows: bool,
-    to: &mut Answers<'_>,
+    to: &mut Replies<'_>,
 ) -> Result<()> {
     let batch = lock(&queue.ledger).row(id)?;
     let one = task.map(|number| {
@@ -60,11 +61,11 @@ pub(super) fn send(
         }
         if Instant::now() >= look_at {
             follower.send_live(true)?;
-            follower.to.keep_up()?;
+            keep_up(follower.to)?;
             look_at = Instant::now() + PROGRESS_PERIOD;
         }
     }
-    follower.to.end()
+    Ok(GetOutput::reply(follower.to, &None)?)
 }
 
 impl Follower<'_, '_> {
@@ -156,8 +157,9 @@ impl Follower<'_, '_> {
         for (stream, bytes) in
             [Stream::Out, Stream::Err].into_iter().zip(pieces).filter(|it| !it.1.is_empty())
         {
-            self.to.one(Some(Piece { task: self.batch.recipe.tasks.number(index), stream }))?;
-            frame::write_block(&mut self.to.0, &bytes)?;
+            let task = self.batch.recipe.tasks.number(index);
+            GetOutput::reply(&mut *self.to, &Some(Piece { task, stream }))?;
+            frame::write_block(&mut *self.to, &bytes)?;
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ use meshd_client::queue::server::SERVICE;
 use super::coordinator;
 use super::shared::{SharedState, lock};
 use crate::supervise::inbox::Inbox;
+use crate::supervise::retry_briefly;
 use ledger::Ledger;
 pub(crate) use visits::{forward, open_batches};
 
@@ -36,14 +37,13 @@ struct Queue {
 }
 
 pub(crate) fn main() -> Result<()> {
-    let daemon = crate::helper::settle_in()?;
+    let daemon = crate::process::become_helper()?;
     let tell = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         tell(panic);
         crate::process::vanish()
     }));
-    let (stock, visitors) =
-        (daemon.stock()?, crate::helper::retry_briefly(|| daemon.serve(SERVICE))?);
+    let (stock, visitors) = (daemon.stock()?, retry_briefly(|| daemon.serve(SERVICE))?);
     // A database that cannot be opened is tried again for each visitor, who is told the cause.
     let mut queue = Queue::open(&daemon, &stock);
     for visitor in visitors {

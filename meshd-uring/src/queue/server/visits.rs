@@ -9,20 +9,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::queue::{State, Verdict};
+use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::ListServices;
 use meshd_client::control::{Daemon, frame};
 use meshd_client::queue::segment::Urgency;
 use meshd_client::queue::server::{self, Admission, Greeting, Transfer};
-use serde::Serialize;
 
 use super::{Queue, following};
 use crate::exec::AttributeList;
 use crate::queue::log::Log;
 use crate::queue::recipe::{MAX_TASKS, Recipe, Tasks};
-use crate::queue::requests::{Ask, BatchView};
+use crate::queue::requests::{BatchView, Cancel, GetOutput, ListApps, ListBatches, ListTasks};
+use crate::queue::requests::{NewVersion, ReachServer, Remove, Request, Retry, Submit, Wait};
 use crate::queue::shared::lock;
 use crate::queue::store;
 use crate::supervise::channel::is_readable;
+use crate::supervise::retry_briefly;
 
 /// The tasks that are looked at with the ledger locked.
 pub(super) const PAGE: u32 = 1024;
@@ -33,9 +35,8 @@ pub(super) const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
 /// queue, so that looking makes none.
 pub(crate) fn forward(daemon: &Daemon, stream: &UnixStream, makes: bool) -> Result<()> {
     let is_there = makes || Path::new(&daemon.stock()?.state_dir).join(store::FILE).exists();
-    let server =
-        is_there.then(|| crate::helper::retry_briefly(|| server::visit(daemon))).transpose()?;
-    frame::write(stream, &Ok::<_, ()>(is_there))?;
+    let server = is_there.then(|| retry_briefly(|| server::visit(daemon))).transpose()?;
+    ReachServer::reply(stream, &is_there)?;
     if let Some(server) = server {
         frame::send(&server, &Greeting::Forwarded, Some(&stream.try_clone()?.into()))?;
     }
@@ -50,92 +51,99 @@ pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchView>> {
     let server = server::visit(daemon)?;
     server.set_read_timeout(Some(Duration::from_secs(2)))?;
     frame::write(&server, &Greeting::Forwarded)?;
-    frame::write(&server, &Ask::Batches { only_open: true })?;
-    std::iter::from_fn(|| crate::helper::read_report(&server).transpose()).collect()
+    ListBatches { only_open: true }.send(&server)?;
+    Ok(call::items::<ListBatches, _>(&server).collect::<Result<_, _>>()?)
 }
 
-/// Answers, buffered until they are [flushed](Write::flush).
-pub(super) struct Answers<'a>(pub BufWriter<&'a UnixStream>);
+/// Replies wait here until they are flushed.
+pub(super) type Replies<'a> = BufWriter<&'a UnixStream>;
 
-impl Answers<'_> {
-    pub(super) fn one(&mut self, answer: impl Serialize) -> Result<()> {
-        Ok(frame::write(&mut self.0, &Ok::<_, ()>(answer))?)
-    }
+/// Sends what there is, and fails if the visitor has left.
+pub(super) fn keep_up(to: &mut Replies<'_>) -> Result<()> {
+    ensure!(!is_readable(to.get_ref()), "the visitor has left");
+    Ok(to.flush()?)
+}
 
-    fn items(&mut self, items: impl IntoIterator<Item: Serialize>) -> Result<()> {
-        items.into_iter().try_for_each(|item| self.one(Some(item)))
-    }
-
-    pub(super) fn end(&mut self) -> Result<()> {
-        self.one(None::<()>)
-    }
-
-    /// Sends what there is, and fails if the visitor has left.
-    pub(super) fn keep_up(&mut self) -> Result<()> {
-        ensure!(!is_readable(self.0.get_ref()), "the visitor has left");
-        Ok(self.0.flush()?)
-    }
+fn reply_with_list<C: Call<Reply = Option<T>>, T>(
+    to: &mut Replies<'_>,
+    items: impl IntoIterator<Item = T>,
+) -> io::Result<()> {
+    items.into_iter().map(Some).chain([None]).try_for_each(|item| C::reply(&mut *to, &item))
 }
 
 pub(super) fn receive(queue: Result<Arc<Queue>, String>, visitor: UnixStream) {
     let Ok((greeting, passed)) = frame::receive(&visitor) else { return };
     let visitor = passed.map_or(visitor, UnixStream::from);
-    let mut answers = Answers(BufWriter::new(&visitor));
+    let mut replies = BufWriter::new(&visitor);
     let served = queue.map_err(anyhow::Error::msg).and_then(|queue| match greeting {
-        Greeting::Forwarded => queue.answer(&visitor, &mut answers),
+        Greeting::Forwarded => queue.serve(&visitor, &mut replies),
         Greeting::Look => queue.admit(&visitor, 0),
         Greeting::Work(app) => queue.serve_worker(&visitor, app),
     });
     if let Err(error) = served {
-        let _ = frame::write(&mut answers.0, &Err::<(), _>(format!("{error:#}")));
+        let _ = call::refuse(replies, error);
     }
 }
 
 impl Queue {
-    fn answer(&self, visitor: &UnixStream, to: &mut Answers<'_>) -> Result<()> {
-        let ask = frame::read(visitor)
-            .context("the server does not know this request; run one release of mesh")?;
+    fn serve(&self, visitor: &UnixStream, to: &mut Replies<'_>) -> Result<()> {
+        let request = frame::read(visitor)
+            .context("the queue does not know this request; run one release of mesh")?;
+        // Each is unlocked before its reply is written, which may have to wait for the visitor.
         let ledger = || lock(&self.ledger);
-        match ask {
-            Ask::Submit(recipe) => {
-                let id = self
-                    .submit(&recipe, visitor)
-                    .inspect_err(|_| self.shared.remove_snapshot(&recipe))?;
+        match request {
+            Request::Submit(Submit(recipe)) => {
+                let submitted = self.submit(&recipe, visitor);
+                let id = submitted.inspect_err(|_| self.shared.remove_snapshot(&recipe))?;
                 let view = ledger().view(id)?;
-                to.one(view)
+                Submit::reply(to, &view)?
             }
-            Ask::AddVersion(new) => ledger().add_version(&new).map(|()| to.one(()))?,
-            Ask::Apps => {
+            Request::AddVersion(new) => {
+                ledger().add_version(&new)?;
+                NewVersion::reply(to, &())?
+            }
+            Request::Apps => {
                 let apps = ledger().apps()?;
-                to.items(apps).and_then(|()| to.end())
+                reply_with_list::<ListApps, _>(to, apps)?
             }
-            Ask::Batches { only_open } => {
+            Request::Batches(ListBatches { only_open }) => {
                 let ids = ledger().database.batches(only_open)?;
-                to.items(ids.into_iter().filter_map(|id| ledger().view(id).ok()))
-                    .and_then(|()| to.end())
+                let views = ids.into_iter().filter_map(|id| ledger().view(id).ok());
+                reply_with_list::<ListBatches, _>(to, views)?
             }
-            Ask::Wait(id) => self.wait(id, to),
-            Ask::Tasks { batch, only_failed } => {
-                let batch = ledger().row(batch)?;
-                for first in (0..batch.tally.tasks).step_by(PAGE as usize) {
-                    let page = ledger().task_views(
-                        &batch,
-                        first..batch.tally.tasks.min(first + PAGE),
-                        only_failed,
-                    )?;
-                    to.items(page).and_then(|()| to.keep_up())?;
-                }
-                to.end()
+            Request::Wait(Wait(id)) => self.wait(id, to)?,
+            Request::Tasks(request) => self.list_tasks(&request, to)?,
+            Request::Output(GetOutput { batch, task, follows }) => {
+                following::send(self, batch, task, follows, to)?
             }
-            Ask::Output { batch, task, follows } => following::send(self, batch, task, follows, to),
-            Ask::Cancel(id) => {
+            Request::Cancel(Cancel(id)) => {
                 let count = ledger().cancel(id)?;
                 self.changed.notify_all();
-                to.one(count)
+                Cancel::reply(to, &count)?
             }
-            Ask::Retry(id) => ledger().retry(id).map(|count| to.one(count))?,
-            Ask::Remove(id) => ledger().remove(id).map(|()| to.one(()))?,
+            Request::Retry(Retry(id)) => {
+                let count = ledger().retry(id)?;
+                Retry::reply(to, &count)?
+            }
+            Request::Remove(Remove(id)) => {
+                ledger().remove(id)?;
+                Remove::reply(to, &())?
+            }
         }
+        Ok(())
+    }
+
+    fn list_tasks(&self, request: &ListTasks, to: &mut Replies<'_>) -> Result<()> {
+        let batch = lock(&self.ledger).row(request.batch)?;
+        for first in (0..batch.tally.tasks).step_by(PAGE as usize) {
+            let indices = first..batch.tally.tasks.min(first + PAGE);
+            let page = lock(&self.ledger).task_views(&batch, indices, request.only_failed)?;
+            for task in page {
+                ListTasks::reply(&mut *to, &Some(task))?;
+            }
+            keep_up(to)?;
+        }
+        Ok(ListTasks::reply(to, &None)?)
     }
 
     fn submit(&self, recipe: &Recipe, mut from: &UnixStream) -> Result<u32> {
@@ -165,18 +173,18 @@ impl Queue {
         load().map(|()| id).inspect_err(|_| _ = lock(&self.ledger).database.remove(id))
     }
 
-    fn wait(&self, id: u32, to: &mut Answers<'_>) -> Result<()> {
+    fn wait(&self, id: u32, to: &mut Replies<'_>) -> Result<()> {
         let mut told = None;
         loop {
             let view = lock(&self.ledger).view(id)?;
             if told.as_ref() != Some(&view) {
-                to.one(Some(&view))?;
+                Wait::reply(&mut *to, &Some(view.clone()))?;
             }
             if view.state.is_over() {
-                return to.end();
+                return Ok(Wait::reply(to, &None)?);
             }
             told = Some(view);
-            to.keep_up()?;
+            keep_up(to)?;
             drop(self.changed.wait_timeout_while(lock(&self.ledger), PROGRESS_PERIOD, |ledger| {
                 ledger.is_open(id)
             }));
@@ -185,7 +193,7 @@ impl Queue {
 
     fn admit(&self, visitor: &UnixStream, ticket: u32) -> Result<()> {
         let admission = Admission { ticket, member: self.shared.member.index() };
-        Ok(frame::send(visitor, &Ok::<_, ()>(admission), Some(&self.shared.segment_file))?)
+        Ok(Greeting::reply_at_once(visitor, &admission, Some(&self.shared.segment_file))?)
     }
 
     /// Until it hangs up. What it holds then is restored.

@@ -108,7 +108,7 @@ impl Database {
     pub(super) fn open(dir: &Path) -> Result<Self> {
         meshd_base::run_dir::make_private(dir)?;
         let (path, lock) = (dir.join(FILE), File::open(dir)?);
-        crate::helper::retry_briefly(|| Ok(lock.try_lock()?)).map_err(|_| {
+        crate::supervise::retry_briefly(|| Ok(lock.try_lock()?)).map_err(|_| {
             anyhow!(
                 "another member keeps its queue in {dir:?}; give each daemon its own --state-dir"
             )

@@ -1,0 +1,154 @@
+//! What commands and other members ask of a program's agent, and how they reach it.
+
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use meshd_client::control::call::Call;
+use meshd_client::control::protocol::ListServices;
+use meshd_client::control::{Daemon, Presence, frame};
+use meshd_client::impl_call;
+use serde::{Deserialize, Serialize};
+
+use super::backend::Outcome;
+use super::protocol::Shape;
+use super::recipe::Change;
+
+/// For a reply that takes no work.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// To a helper: every program on its member.
+#[derive(Serialize)]
+pub(crate) struct ListPrograms;
+impl_call!(ListPrograms as "Survey" => Vec<Summary>);
+
+/// To a helper: pass the stream on to the agent of this group, which then takes one [`Request`].
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReachAgent(pub String);
+impl_call!(ReachAgent as "Visit" => Presence);
+
+#[derive(Serialize)]
+pub(super) struct GetSummary;
+impl_call!(GetSummary as "Summary" => Summary);
+
+/// The reply has the steps, and the shape of the values that follow.
+#[derive(Serialize)]
+pub(super) struct GetOutput;
+impl_call!(GetOutput as "Output" => (u64, Shape));
+
+/// The reply comes once the change is loaded. It is dropped if the visitor then hangs up.
+#[derive(Serialize, Deserialize)]
+pub(super) struct LoadChange {
+    pub from: u64,
+    pub to: u64,
+    pub change: Change,
+}
+impl_call!(LoadChange as "Change" => ());
+
+/// After [`LoadChange`]. The reply is the version that is then in force.
+#[derive(Serialize)]
+pub(super) struct HoldBallot;
+impl_call!(HoldBallot => u32);
+
+/// The stream ends as the agent does.
+#[derive(Serialize)]
+pub(super) struct Stop;
+impl_call!(Stop as "Stop" => ());
+
+/// In place of a reply comes the bare recipe.
+#[derive(Serialize)]
+pub(super) struct GetRecipe;
+impl_call!(GetRecipe as "Recipe" => ());
+
+/// The visitor has a state of this edition to hand over. If the reply is true, it sends its recipe.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Rejoin(pub u64);
+impl_call!(Rejoin as "Rejoin" => bool);
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    Summary,
+    Output,
+    Change(LoadChange),
+    Stop,
+    Recipe,
+    Rejoin(Rejoin),
+    /// The real visitor's socket comes with it.
+    #[serde(rename = "Ushered")]
+    Forwarded,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Phase {
+    Starting,
+    /// For SMs.
+    Waiting(String),
+    Running,
+    Done,
+    /// A CUDA-only program on the CPU backend.
+    Unfit,
+    Lost(String),
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub name: String,
+    pub group: String,
+    pub phase: Phase,
+    pub edition: u64,
+    pub version: u32,
+    /// The name of the version's code.
+    pub source: String,
+    pub settings: Vec<(String, String)>,
+    pub sms: Vec<u32>,
+    pub round: u64,
+    pub steps: u64,
+    pub rate: f64,
+    pub busy: Duration,
+}
+
+/// An agent's name at its daemon.
+pub(super) fn service_name(group: &str) -> String {
+    format!("program {group}")
+}
+
+/// Makes a stream to a new helper one to the program's agent, if that member has one.
+pub(super) fn visit(helper: UnixStream, group: &str) -> Result<(Presence, UnixStream)> {
+    Ok((ReachAgent(group.into()).call_within(TIMEOUT, &helper)?, helper))
+}
+
+/// The helper's side of [`visit`].
+pub(crate) fn forward(daemon: &Daemon, stream: &UnixStream, group: &str) -> Result<()> {
+    let (presence, agent) = daemon.visit(&service_name(group))?;
+    ReachAgent::reply(stream, &presence)?;
+    if presence == Presence::Here {
+        frame::send(agent, &Request::Forwarded, Some(&stream.try_clone()?.into()))?;
+    }
+    Ok(())
+}
+
+/// The programs on this member. An agent that ends meanwhile is left out.
+pub(crate) fn list(daemon: &Daemon) -> Result<Vec<Summary>> {
+    let summary = |name: &String| -> Result<Summary> {
+        Ok(GetSummary.call_within(TIMEOUT / 2, &daemon.visit(name)?.1)?)
+    };
+    let names = daemon.call(&ListServices)?;
+    let programs = names.iter().filter(|name| name.starts_with(&service_name("")));
+    Ok(programs.filter_map(|name| summary(name).ok()).collect())
+}
+
+/// That of a member where the program has finished, if one answers.
+pub(super) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
+    let agent = |member| -> Result<UnixStream> { Ok(visit(daemon.open(member)?, group)?.1) };
+    let fetch = |member| -> Result<Outcome> {
+        ensure!(GetSummary.call(&agent(member)?)?.phase == Phase::Done);
+        fetch_output(&agent(member)?)
+    };
+    daemon.status().ok()?.runners().iter().find_map(|member| fetch(member).ok())
+}
+
+pub(super) fn fetch_output(agent: &UnixStream) -> Result<Outcome> {
+    let (steps, shape) = GetOutput.call(agent)?;
+    Ok(Outcome { output: shape.read_table(agent)?, steps })
+}
