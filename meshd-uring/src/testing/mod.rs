@@ -3,3 +3,5 @@
 #[cfg(any(feature = "fuzzing", all(feature = "commands", test)))]
 pub mod decoders;
 pub mod harness;
+#[cfg(all(feature = "commands", test))]
+mod layers;
