@@ -205,6 +205,11 @@ pub struct Epoch(pub u64);
 pub struct Instant(pub u64);
 
 impl Instant {
+    #[inline]
+    pub(crate) const fn plus_nanos(self, span: u64) -> Self {
+        Self(self.0.saturating_add(span))
+    }
+
     /// The next tick of a clock that ticks every `period`. Timers that share ticks share wake-ups.
     pub(crate) fn next_multiple_of(self, period: Duration) -> Self {
         Self(self.0 - self.0 % nanos(period)) + period

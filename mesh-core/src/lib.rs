@@ -8,6 +8,8 @@
 mod capabilities;
 mod clocks;
 mod config;
+#[doc(hidden)]
+pub mod connect;
 mod event;
 mod figures;
 mod groups;
