@@ -4,12 +4,13 @@ mod connections;
 mod groups;
 mod start;
 
+use mesh_core::connect::Connector;
 use mesh_core::{Core, Instant};
 
-use crate::Output;
 use crate::crypto::Secrets;
-use crate::dialler::Dialler;
-use connections::Slot;
+use crate::pipe::Pipe;
+use crate::problems::Problems;
+use crate::{Connection, Output};
 use groups::Participant;
 
 /// A member of a roster of up to `MEMBERS`, in up to `GROUPS` groups. `M` is the type of the memory
@@ -22,17 +23,17 @@ use groups::Participant;
 /// 3. Wait for input, until [`poll_at`](Self::poll_at) at most.
 /// 4. Report it with [`accept`](Self::accept), [`receive`](Self::receive) and [`ended`](Self::ended).
 ///
-/// A call panics if it is given a group that was left, or a connection of `MEMBERS` or more.
+/// A call panics if it is given a group that was left, and may for a connection of `MEMBERS` or more.
 pub struct Endpoint<M, const MEMBERS: usize, const GROUPS: usize> {
     core: Core<M, MEMBERS, GROUPS>,
     secrets: Secrets,
+    connector: Connector<MEMBERS, MEMBERS>,
     /// By connection: one for each peer, and one for a caller.
-    slots: [Slot; MEMBERS],
-    diallers: [Dialler; MEMBERS],
+    pipes: [Pipe; MEMBERS],
+    problems: Problems<MEMBERS>,
     participants: [Option<Participant<M>>; GROUPS],
     /// A call since the last poll may have left something to output.
     stirred: bool,
-    leaving: bool,
 }
 
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
@@ -48,9 +49,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     /// The result that a notice refers to is there until the next call that takes `&mut self`.
     pub fn poll(&mut self, now: Instant) -> Option<Output> {
         self.core.poll(now);
-        self.end_stale_connections(now);
-        let output = (self.next_close())
-            .or_else(|| self.next_problem())
+        self.connector.handle_timeout(&mut self.core, now);
+        let output = (self.connector.poll_close().map(|id| Output::Close(Connection(id.0))))
+            .or_else(|| self.problems.next_untold())
             .or_else(|| self.core.poll_event().map(Output::Event))
             .or_else(|| self.next_notice())
             .or_else(|| self.next_dial(now));
@@ -60,14 +61,17 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// When [`poll`](Self::poll) is next needed if nothing arrives. It may be in the past.
     pub fn poll_at(&self) -> Instant {
-        let timers = self.connection_timers().chain(self.stirred.then(Instant::default));
-        timers.fold(self.core.poll_at(), Instant::min)
+        if self.stirred {
+            return Instant::default();
+        }
+        self.core.poll_at().min(self.connector.poll_at())
     }
 
     /// Leaves the fleet at once, where silence would take the dead time. The host then sends what
     /// [`transmit`](Self::transmit) has, closes its connections, and drops the endpoint.
     pub fn say_goodbye(&mut self) {
         self.core.say_goodbye(false);
-        (self.leaving, self.stirred) = (true, true);
+        self.connector.handle_leaving();
+        self.stirred = true;
     }
 }

@@ -33,10 +33,10 @@
 
 #[doc(hidden)]
 pub mod crypto;
-mod dialler;
 mod endpoint;
 mod output;
 mod pipe;
+mod problems;
 
 pub use endpoint::Endpoint;
 pub use output::{Connection, Output, Problem};

@@ -97,6 +97,11 @@ impl Pipe {
         }
     }
 
+    /// Whether a caller has yet to be told that its key is wrong.
+    pub(crate) fn owes_notice(&self) -> bool {
+        matches!(self, Self::Rejected(Rejection::KeysDiffer))
+    }
+
     pub(crate) fn session(&mut self) -> Option<&mut Session<Aead>> {
         if let Self::Secure { session, .. } = self { Some(session) } else { None }
     }

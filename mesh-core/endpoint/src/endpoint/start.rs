@@ -8,7 +8,7 @@ use mesh_core::limits::MIN_FRAME;
 use mesh_core::status::BACKEND_CPU;
 use mesh_core::{Config, Core, Instant};
 
-use super::{Dialler, Endpoint, Secrets, Slot};
+use super::{Connector, Endpoint, Pipe, Problems, Secrets};
 
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     Endpoint<M, MEMBERS, GROUPS>
@@ -46,21 +46,21 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         let _ = |Self {
                      core: _,
                      secrets: _,
-                     slots: _,
-                     diallers: _,
+                     connector: _,
+                     pipes: _,
+                     problems: _,
                      participants: _,
                      stirred: _,
-                     leaving: _,
                  }| ();
         // SAFETY: each pointer is to a field of `place`, and in the end all of them are written.
         unsafe {
             (&raw mut (*all).core).write(Core::new(config, secrets.incarnation(), now));
             (&raw mut (*all).secrets).write(secrets);
-            (0..MEMBERS).for_each(|index| (&raw mut (*all).slots[index]).write(Slot::free()));
-            (&raw mut (*all).diallers).write([Dialler::default(); MEMBERS]);
+            (&raw mut (*all).connector).write(Connector::new(&config, config.roster_size));
+            (0..MEMBERS).for_each(|index| (&raw mut (*all).pipes[index]).write(Pipe::Dialled));
+            (&raw mut (*all).problems).write(Problems::new());
             (&raw mut (*all).participants).write([const { None }; GROUPS]);
             (&raw mut (*all).stirred).write(true);
-            (&raw mut (*all).leaving).write(false);
             place.assume_init_mut()
         }
     }
