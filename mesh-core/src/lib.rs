@@ -15,6 +15,8 @@ mod figures;
 mod groups;
 mod ids;
 pub mod job;
+#[doc(hidden)]
+pub mod lateness;
 pub mod limits;
 mod links;
 pub mod mailbox;

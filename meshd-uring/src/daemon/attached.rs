@@ -1,13 +1,12 @@
 //! A participant behind a mailbox: its requests become calls of the core, and notices its replies.
 //!
-//! When it misses a deadline, the daemon takes part in its place and keeps the results. The
-//! participant's next requests are answered from those at once, until it has caught up.
+//! [`Lateness`] decides what happens when it misses a deadline.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
+use mesh_core::lateness::{self, Lateness};
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
 use mesh_core::{GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, RoundError};
@@ -40,10 +39,17 @@ pub(super) struct Attached {
     inside: bool,
     /// The start that the last reply named, until it has come.
     start: Option<Instant>,
-    deadline: Option<(Duration, OnLate)>,
-    /// Nothing was published for it in the round in flight.
-    skipped: bool,
-    backlog: Backlog,
+    lateness: Lateness<Backlog>,
+}
+
+impl lateness::Backlog for Backlog {
+    fn is_empty(&self) -> bool {
+        Backlog::is_empty(self)
+    }
+
+    fn has_room_for(&self, result: &[u8]) -> bool {
+        Backlog::has_room_for(self, result)
+    }
 }
 
 impl Attached {
@@ -54,14 +60,10 @@ impl Attached {
         spec.memory_len(roster_size)?;
         let (mailbox, file) = Server::create(id, roster_size, spec.part_capacity, spec.state_len)
             .context("cannot make a mailbox; raise `ulimit -n` or `ulimit -v`")?;
-        let (group, deadline) = (engine.join(&spec)?, spec.deadline);
-        if deadline.is_some() {
-            // No deadline runs for a participant that has yet to ask for entry.
-            engine.links.core.withdraw(group);
-        }
-        let backlog = Backlog::default();
-        let (open, inside, start, skipped) = (None, false, None, false);
-        Ok((Self { group, mailbox, open, inside, start, deadline, skipped, backlog }, file))
+        let group = engine.join(&spec)?;
+        let lateness =
+            Lateness::new(&mut engine.links.core, group, spec.deadline, Backlog::default());
+        Ok((Self { group, mailbox, open: None, inside: false, start: None, lateness }, file))
     }
 
     /// Says whether [`serve`](Self::serve) has work to do at once.
@@ -73,14 +75,11 @@ impl Attached {
 
     /// When [`serve`](Self::serve) has work to do if nothing happens before.
     pub(super) fn due_at(&self, core: &Core) -> Instant {
-        [self.start, self.late_at(core)].into_iter().flatten().min().unwrap_or(clock::NEVER)
-    }
-
-    /// One that is behind already is not waited for.
-    fn late_at(&self, core: &Core) -> Option<Instant> {
-        let (deadline, _) = self.deadline?;
-        let grace = if self.backlog.is_empty() { deadline } else { Duration::ZERO };
-        Some(core.owed_since(self.group)? + grace)
+        [self.start, self.lateness.poll_at(core)]
+            .into_iter()
+            .flatten()
+            .min()
+            .unwrap_or(clock::NEVER)
     }
 
     /// Does a bounded amount of work, and says whether there was any.
@@ -89,22 +88,22 @@ impl Attached {
         if has_started {
             self.mailbox.mark_started();
         }
-        if self.skipped {
-            self.keep_result(engine);
-        }
+        self.keep_missed(engine);
         let answered = self.answer(engine);
-        let is_late = self.late_at(&engine.links.core).is_some_and(|at| at <= engine.now);
-        if is_late {
-            self.stand_in(engine);
+        let action = self.lateness.handle_timeout(&mut engine.links.core, engine.now);
+        match action {
+            Some(OnLate::Skip) => self.keep_missed(engine),
+            Some(_) => engine.timelines.note_drop(self.group, engine.links.core.config().id),
+            None => {}
         }
-        has_started || answered || is_late
+        has_started || answered || action.is_some()
     }
 
     fn answer(&mut self, engine: &mut Engine) -> bool {
         let fresh = || Some((self.mailbox.request()?, Stage::Publishing));
         let Some((request, before)) = self.open.or_else(fresh) else { return false };
-        let is_current = self.backlog.is_empty();
-        let next = if let Some(missed) = self.backlog.pop() {
+        let is_current = self.lateness.backlog.is_empty();
+        let next = if let Some(missed) = self.lateness.backlog.pop() {
             Break(self.replay(&engine.links.core, &request, missed))
         } else {
             let stage = match before {
@@ -131,7 +130,7 @@ impl Attached {
     }
 
     fn send(&mut self, engine: &Engine, reply: &Reply) {
-        let behind = self.skipped || !self.backlog.is_empty();
+        let behind = self.lateness.is_behind();
         let start = engine.links.core.round_start(self.group);
         self.start = (self.inside && !behind && start > engine.now).then_some(start);
         let start_ns = self.start.map_or(0, |start| start.0);
@@ -148,7 +147,7 @@ impl Attached {
             });
         }
         let operation = operation_of(request)?;
-        let published = if self.skipped {
+        let published = if self.lateness.is_skipped() {
             Ok(true)
         } else if request.operation == CLOSE {
             core.close(now, self.group).map(|()| true)
@@ -169,7 +168,8 @@ impl Attached {
     /// The notice is only peeked at, so an eviction meanwhile undoes a result that was half copied.
     fn collect(&mut self, engine: &mut Engine, done: usize) -> ControlFlow<Reply, Stage> {
         let core = &mut engine.links.core;
-        let Some(notice) = core.peek_notice(self.group).filter(|_| !self.skipped) else {
+        let Some(notice) = core.peek_notice(self.group).filter(|_| !self.lateness.is_skipped())
+        else {
             if let Some(place) = core.state_wanted(self.group) {
                 self.mailbox.read_state(place);
             }
@@ -203,32 +203,14 @@ impl Attached {
         &room[..roster_size]
     }
 
-    /// One that has yet to be told of an eviction cannot be skipped, and waits outside instead.
-    fn stand_in(&mut self, engine: &mut Engine) {
-        let core = &mut engine.links.core;
-        let may_skip = self.deadline.is_some_and(|(_, on_late)| on_late == OnLate::Skip);
-        self.skipped = may_skip && core.skip(engine.now, self.group).is_ok();
-        if self.skipped {
-            self.keep_result(engine);
-        } else {
-            engine.timelines.note_drop(self.group, core.config().id);
-            core.withdraw(self.group);
-        }
-    }
-
     /// Moves the result of a round that was skipped to the backlog, once it is there.
-    fn keep_result(&mut self, engine: &mut Engine) {
+    fn keep_missed(&mut self, engine: &mut Engine) {
         let core = &mut engine.links.core;
-        let Some(notice) = core.peek_notice(self.group) else { return };
-        self.skipped = false;
-        if !matches!(notice, Notice::Completed(_)) {
-            return;
-        } else if !self.backlog.has_room_for(core.result(self.group)) {
-            return core.withdraw(self.group);
-        }
+        let Some(completion) = self.lateness.poll_missed(core) else { return };
         let result = core.result(self.group).to_vec();
         let lengths = self.lengths(core, &mut [0; MAX_MEMBERS]).into();
-        self.backlog.push(Missed { reply: describe(notice, result.len()), lengths, result });
+        let reply = describe(Notice::Completed(completion), result.len());
+        self.lateness.backlog.push(Missed { reply, lengths, result });
         engine.take_notice(self.group);
     }
 
