@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use mesh_core::{Epoch, Incarnation, MemberSet, Quorum, Round, ViewId};
 
+use crate::Coverage;
+
 #[derive(Default)]
 pub(crate) struct Ledger {
     /// A restarted proposer may use a number again, so its incarnation is part of the key.
@@ -13,6 +15,7 @@ pub(crate) struct Ledger {
     /// Under `Quorum::Any` the sides of a partition each have a history.
     splits_allowed: bool,
     pub evictions: usize,
+    pub coverage: Coverage,
 }
 
 impl Ledger {

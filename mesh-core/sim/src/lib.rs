@@ -2,6 +2,8 @@
 //!
 //! A seed decides everything, so a failure replays exactly. Broken contracts panic.
 
+mod attachment;
+mod coverage;
 mod ledger;
 mod model;
 mod network;
@@ -10,11 +12,13 @@ mod process;
 mod storm;
 mod world;
 
+pub use coverage::{Case, Coverage};
 pub use model::{Mishap, Scenario};
 pub use participant::PERIOD;
 pub use storm::storm;
 pub use world::{Fault, Setup, World};
 
+use mesh_core::connect;
 use mesh_core::limits::MAX_MEMBERS;
 
 const GROUPS: usize = 3;
@@ -22,6 +26,7 @@ const GROUPS: usize = 3;
 pub const PACED: usize = 2;
 
 type Core = mesh_core::Core<Vec<u8>, MAX_MEMBERS, GROUPS>;
+type Connector = connect::Connector<MAX_MEMBERS, { connect::full_capacity(MAX_MEMBERS) }>;
 
 /// The member at `index`.
 pub fn id(index: usize) -> mesh_core::MemberId {

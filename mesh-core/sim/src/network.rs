@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
+use mesh_core::secure::Lane;
 use mesh_core::{Incarnation, MemberId, MemberSet};
 
 use crate::skewed;
@@ -19,18 +20,31 @@ impl Socket {
     pub(crate) fn far(self) -> Self {
         Self { side: 1 - self.side, ..self }
     }
-
-    pub(crate) fn dialled(self) -> bool {
-        self.side == 0
-    }
 }
 
 pub(crate) enum Packet {
+    /// A connection, for the listener to accept.
+    Call,
+    /// What the far machine answers to a dial.
+    Connected,
+    Refused,
+    /// The two messages of the handshake.
+    Hello(Lane),
+    Answer,
     Join(Vec<u8>),
     Frame(Vec<u8>),
     /// Some of the bytes that trail a frame.
     Trailing(Vec<u8>),
     Close,
+}
+
+/// What a dial to a member's address finds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Port {
+    Listening(Incarnation),
+    Closed,
+    /// The machine is off.
+    Silent,
 }
 
 struct End {
@@ -42,6 +56,7 @@ struct End {
 
 pub(crate) struct Network {
     connections: Vec<[End; 2]>,
+    pub ports: Vec<Port>,
     /// For each member, those that its packets do not reach.
     pub blocked: Vec<MemberSet>,
     pub delay: Duration,
@@ -54,8 +69,15 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn new(members: usize, delay: Duration, window: usize) -> Self {
-        let blocked = vec![MemberSet::EMPTY; members];
-        Self { connections: vec![], blocked, delay, window, arrivals: vec![], frames_sent: 0 }
+        Self {
+            connections: vec![],
+            ports: vec![Port::Closed; members],
+            blocked: vec![MemberSet::EMPTY; members],
+            delay,
+            window,
+            arrivals: vec![],
+            frames_sent: 0,
+        }
     }
 
     fn end(&mut self, socket: Socket) -> &mut End {
@@ -70,9 +92,31 @@ impl Network {
         !self.blocked[from.index()].contains(to)
     }
 
-    pub(crate) fn connect(&mut self, owners: [(MemberId, Incarnation); 2]) -> Socket {
+    /// `None` if no answer will ever come. The far machine answers even for a paused process.
+    pub(crate) fn dial(
+        &mut self,
+        time: Duration,
+        from: (MemberId, Incarnation),
+        to: MemberId,
+        rng: &mut Rng,
+    ) -> Option<Socket> {
+        let listener = match self.ports[to.index()] {
+            _ if !self.reaches(from.0, to) || !self.reaches(to, from.0) => return None,
+            Port::Silent => return None,
+            Port::Closed => None,
+            Port::Listening(incarnation) => Some(incarnation),
+        };
+        let owners = [from, (to, listener.unwrap_or_default())];
         self.connections.push(owners.map(|owner| End { owner, incoming: [].into(), cut: false }));
-        Socket { connection: self.connections.len() - 1, side: 0 }
+        let socket = Socket { connection: self.connections.len() - 1, side: 0 };
+        let answered_at = time + skewed(rng, self.delay);
+        if listener.is_some() {
+            self.send(answered_at, socket.far(), Packet::Connected, rng);
+            self.send(answered_at, socket, Packet::Call, rng);
+        } else {
+            self.send(answered_at, socket.far(), Packet::Refused, rng);
+        }
+        Some(socket)
     }
 
     pub(crate) fn has_room(&mut self, socket: Socket) -> bool {

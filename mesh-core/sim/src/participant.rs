@@ -4,11 +4,12 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use mesh_core::{Completion, ElementType, Epoch, GroupId, GroupSpec, Instant, MemberId};
+use mesh_core::{ElementType, Epoch, GroupId, GroupSpec, Instant, MemberId};
 use mesh_core::{MemberSet, Notice, OnLate, Operation, Reduction, Round, RoundError};
 
+use crate::attachment::{Attachment, Outcome};
 use crate::ledger::Ledger;
-use crate::{Core, GROUPS, PACED, id, skewed};
+use crate::{Case, Core, GROUPS, PACED, id, skewed};
 
 /// Part capacity and state length. The last two take several frames each.
 const SHAPES: [(usize, usize); GROUPS] = [(16, 8), (2400, 8), (64, 3000)];
@@ -16,10 +17,11 @@ const SHAPES: [(usize, usize); GROUPS] = [(16, 8), (2400, 8), (64, 3000)];
 /// The second shape's rounds take several steps, and most of its all-reduces are scattered.
 const STEP_LEN: usize = 1500;
 
+/// The rounds that each group's backlog holds. A participant that hangs soon fills the first two.
+const BACKLOGS: [usize; GROUPS] = [2, 6, 32];
+
 /// Of the paced group.
 pub const PERIOD: Duration = Duration::from_millis(2);
-/// Of a strict participant.
-const DEADLINE: Duration = Duration::from_millis(1);
 
 pub(crate) struct Participant {
     kind: usize,
@@ -28,26 +30,31 @@ pub(crate) struct Participant {
     /// The epoch and the last round completed, while it is in.
     pub position: Option<(Epoch, Round)>,
     pub participants: MemberSet,
-    /// When it will have computed its next part.
+    /// When it will have computed its next part. Without that, it waits for its host's reply.
     pub ready_at: Option<Duration>,
     pub hung: bool,
     pub closing: bool,
     closed: bool,
-    /// What its host does when it misses the deadline.
-    pub on_late: Option<OnLate>,
-    skipped: bool,
+    pub attachment: Attachment,
 }
 
 impl Participant {
-    pub(crate) fn join(core: &mut Core, now: Instant, kind: usize, declared: MemberSet) -> Self {
+    pub(crate) fn join(
+        core: &mut Core,
+        now: Instant,
+        kind: usize,
+        declared: MemberSet,
+        on_late: Option<OnLate>,
+    ) -> Self {
         let name = format!("group {kind}");
         let mut spec = GroupSpec::new(&name, declared, SHAPES[kind].0).with_state(SHAPES[kind].1);
         spec.step_len = STEP_LEN;
         spec.period = (kind == PACED).then_some(PERIOD);
         let memory = vec![0xa5; spec.memory_len(core.config().roster_size).unwrap()];
+        let group = core.join(now, &spec, memory).unwrap();
         Self {
             kind,
-            group: core.join(now, &spec, memory).unwrap(),
+            group,
             state: 0,
             position: None,
             participants: MemberSet::EMPTY,
@@ -55,8 +62,7 @@ impl Participant {
             hung: false,
             closing: false,
             closed: false,
-            on_late: None,
-            skipped: false,
+            attachment: Attachment::new(core, group, on_late, BACKLOGS[kind]),
         }
     }
 
@@ -69,7 +75,7 @@ impl Participant {
     }
 
     pub(crate) fn late_at(&self, core: &Core) -> Option<Instant> {
-        Some(core.owed_since(self.group).filter(|_| self.on_late.is_some())? + DEADLINE)
+        self.attachment.lateness.poll_at(core)
     }
 
     /// Does what it can at `time`, which its member's clock reads as `now`.
@@ -81,32 +87,60 @@ impl Participant {
         rng: &mut Rng,
         ledger: &mut Ledger,
     ) {
-        if self.late_at(core).is_some_and(|at| now >= at) {
-            if self.on_late == Some(OnLate::Skip) && core.skip(now, self.group).is_ok() {
-                (self.ready_at, self.skipped) = (None, true);
-            } else {
-                core.withdraw(self.group);
+        self.attachment.keep_missed(core, &mut ledger.coverage);
+        self.converse(core, (time, now), think, rng, ledger);
+        self.attachment.enforce_deadline(core, now, &mut ledger.coverage);
+        // A round that completes as it is skipped leaves a reply to take.
+        self.converse(core, (time, now), think, rng, ledger);
+    }
+
+    /// Makes its next request if that is ready, and takes the reply if that is there.
+    fn converse(
+        &mut self,
+        core: &mut Core,
+        (time, now): (Duration, Instant),
+        think: Duration,
+        rng: &mut Rng,
+        ledger: &mut Ledger,
+    ) {
+        // While it computes it takes no notices, as a process behind a mailbox would not.
+        if self.hung || self.ready_at.is_some_and(|at| at > time) {
+            return;
+        }
+        let has_part = self.ready_at.take().is_some();
+        if let Some(missed) = self.attachment.replay() {
+            assert!(!missed.completion.participants.contains(core.config().id));
+            self.apply(core, &missed, ledger);
+            ledger.coverage.count(Case::Replayed);
+            // One that is behind need not compute its part.
+            let is_behind = self.attachment.lateness.is_behind();
+            let pause =
+                if is_behind { skewed(rng, think / 4) } else { self.pause(core, now, think, rng) };
+            self.ready_at = Some(time + Duration::from_micros(1) + pause);
+            return;
+        }
+        if self.position.is_none() {
+            core.readmit(self.group);
+        }
+        if !self.attachment.lateness.is_skipped() {
+            if has_part && !self.publish(core, now) {
+                self.ready_at = Some(time + skewed(rng, think / 4));
+                return;
             }
-        }
-        // While it computes it takes no notices, as a process behind a mailbox would not. Its host
-        // takes those of the rounds that it skips.
-        if self.hung && !self.skipped || self.ready_at.is_some_and(|at| at > time) {
-            return;
-        }
-        core.readmit(self.group);
-        if self.ready_at.take().is_some() && !self.publish(core, now) {
-            self.ready_at = Some(time + skewed(rng, think / 4));
-            return;
-        }
-        while let Some(notice) = core.poll_notice(self.group) {
-            self.take(core, notice, ledger);
-            let pause = core.round_start(self.group) - now;
-            let pause = pause + Duration::from_micros(1) + skewed(rng, think);
-            self.ready_at = self.position.map(|_| time + pause);
+            while let Some(notice) = core.poll_notice(self.group) {
+                self.take(core, notice, ledger);
+                let pause = Duration::from_micros(1) + self.pause(core, now, think, rng);
+                self.ready_at = self.position.map(|_| time + pause);
+            }
         }
         if let Some(place) = core.state_wanted(self.group) {
             place.copy_from_slice(&self.saved_state());
         }
+    }
+
+    /// Until its part of the next round is computed.
+    fn pause(&self, core: &Core, now: Instant, think: Duration, rng: &mut Rng) -> Duration {
+        (core.round_start(self.group) - now) + skewed(rng, think)
     }
 
     /// False if there is more of the part to publish.
@@ -122,7 +156,6 @@ impl Participant {
     }
 
     fn take(&mut self, core: &Core, notice: Notice, ledger: &mut Ledger) {
-        let skipped = std::mem::take(&mut self.skipped);
         match notice {
             Notice::Entered(entry) => {
                 assert_eq!(self.position, None, "entered twice");
@@ -134,14 +167,8 @@ impl Participant {
                 self.position = Some((entry.epoch, Round(entry.round.0 - 1)));
             }
             Notice::Completed(completion) => {
-                let (epoch, last) = self.position.expect("a result outside the group");
-                assert_eq!((completion.epoch, completion.round.0), (epoch, last.0 + 1));
-                assert_eq!(completion.participants.contains(core.config().id), !skipped);
-                self.check(core, &completion);
-                ledger.stable(epoch, last, self.state);
-                self.state = Rng::with_seed(self.state ^ completion.participants.bits()).u64(..);
-                self.position = Some((epoch, completion.round));
-                self.participants = completion.participants;
+                assert!(completion.participants.contains(core.config().id), "its part is missing");
+                self.apply(core, &Outcome::read(core, self.group, completion), ledger);
             }
             Notice::Evicted => {
                 assert!(self.position.take().is_some(), "evicted twice");
@@ -149,6 +176,17 @@ impl Participant {
             }
             other => panic!("unexpected {other:?}"),
         }
+    }
+
+    fn apply(&mut self, core: &Core, outcome: &Outcome, ledger: &mut Ledger) {
+        let completion = outcome.completion;
+        let (epoch, last) = self.position.expect("a result outside the group");
+        assert_eq!((completion.epoch, completion.round.0), (epoch, last.0 + 1));
+        self.check(core.config().roster_size, outcome);
+        ledger.stable(epoch, last, self.state);
+        self.state = Rng::with_seed(self.state ^ completion.participants.bits()).u64(..);
+        self.position = Some((epoch, completion.round));
+        self.participants = completion.participants;
     }
 
     fn saved_state(&self) -> Vec<u8> {
@@ -179,9 +217,9 @@ impl Participant {
         (operation, part)
     }
 
-    fn check(&self, core: &Core, completion: &Completion) {
+    fn check(&self, roster_size: usize, Outcome { completion, result, lengths }: &Outcome) {
         let members = completion.participants;
-        let request = |member| self.request(member, core.config().roster_size);
+        let request = |member| self.request(member, roster_size);
         let (operations, parts): (Vec<_>, Vec<_>) = members.iter().map(request).unzip();
         if members.is_empty() {
             return assert_eq!(completion.error, Some(RoundError::Empty));
@@ -194,13 +232,15 @@ impl Participant {
             Operation::Broadcast(_) => Err(RoundError::RootLost),
             Operation::AllReduce(..) => Ok(sum(&parts)),
             _ => {
-                let lengths = members.iter().map(|member| core.part_len(self.group, member));
-                assert!(lengths.eq(parts.iter().map(Vec::len)), "wrong lengths");
+                assert!(lengths.iter().copied().eq(parts.iter().map(Vec::len)), "wrong lengths");
                 Ok(parts.concat())
             }
         };
-        let got = completion.error.map_or_else(|| Ok(core.result(self.group).to_vec()), Err);
-        assert!(got == expected, "a wrong result in {completion:?}");
+        let got = completion.error.map_or(Ok(result), Err);
+        assert!(
+            got == expected.as_ref().map_err(|&error| error),
+            "a wrong result in {completion:?}"
+        );
     }
 }
 

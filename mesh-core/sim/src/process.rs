@@ -1,17 +1,20 @@
 //! One incarnation of a member: a core, and the least host that can drive it.
 
+mod connections;
+
 use std::time::Duration;
 
 use fastrand::Rng;
+use mesh_core::connect::full_capacity;
 use mesh_core::limits::MIN_FRAME;
-use mesh_core::{
-    Config, Event, Incarnation, Instant, Join, Loss, MemberId, Quorum, Trailer, Transmit,
-};
+use mesh_core::secure::Lane;
+use mesh_core::{Config, Event, Incarnation, Instant, Loss, OnLate, Quorum, Trailer, Transmit};
 
 use crate::ledger::Ledger;
 use crate::network::{Network, Packet, Socket};
 use crate::participant::Participant;
-use crate::{Core, GROUPS};
+use crate::{Case, Connector, Core, GROUPS};
+use connections::Connection;
 
 /// What a process can touch besides itself.
 pub(crate) struct Surroundings {
@@ -24,6 +27,10 @@ pub(crate) struct Surroundings {
 }
 
 impl Surroundings {
+    fn count(&mut self, case: Case) {
+        self.ledger.coverage.count(case);
+    }
+
     pub(crate) fn send(&mut self, socket: Socket, packet: Packet) {
         self.network.send(self.time, socket, packet, &mut self.rng);
     }
@@ -33,10 +40,17 @@ pub(crate) struct Process {
     pub core: Box<Core>,
     pub incarnation: Incarnation,
     pub participants: [Option<Participant>; GROUPS],
-    pub paused: bool,
-    pub links: Vec<Option<Socket>>,
-    /// Connections that we made and that have yet to be answered.
-    pub dialling: Vec<Option<Socket>>,
+    /// What each group's participant declares when it next joins.
+    pub on_late: [Option<OnLate>; GROUPS],
+    paused_at: Option<Instant>,
+    connector: Box<Connector>,
+    maintain_at: Instant,
+    /// By the connector's numbers.
+    connections: Vec<Connection>,
+    /// By peer and lane.
+    links: Vec<[Option<Socket>; 2]>,
+    /// How often it has dialled each peer for a round link.
+    pub round_dials: Vec<usize>,
     trailers: Vec<Option<Trailer>>,
     /// Its clock: a reading at time zero, and how fast it runs.
     origin: Instant,
@@ -53,14 +67,20 @@ impl Process {
         let incarnation = Incarnation(around.rng.u64(1..));
         let origin = Instant(around.rng.u64(1..1 << 50));
         let rate = 1.0 + drift * (2.0 * around.rng.f64() - 1.0);
+        let Config { roster_size, rounds_only, .. } = config;
+        let capacity = if rounds_only { roster_size } else { full_capacity(roster_size) };
         Self {
             core: Box::new(Core::new(config, incarnation, origin + around.time.mul_f64(rate))),
             incarnation,
             participants: Default::default(),
-            paused: false,
-            links: vec![None; config.roster_size],
-            dialling: vec![None; config.roster_size],
-            trailers: vec![None; config.roster_size],
+            on_late: [None; GROUPS],
+            paused_at: None,
+            connector: Box::new(Connector::new(&config, capacity)),
+            maintain_at: origin,
+            connections: Vec::new(),
+            links: vec![[None; 2]; roster_size],
+            round_dials: vec![0; roster_size],
+            trailers: vec![None; roster_size],
             origin,
             rate,
             last_view: 0,
@@ -71,38 +91,31 @@ impl Process {
         self.origin + time.mul_f64(self.rate)
     }
 
+    pub(crate) fn is_paused(&self) -> bool {
+        self.paused_at.is_some()
+    }
+
+    pub(crate) fn set_paused(&mut self, now: Instant, paused: bool) {
+        if paused {
+            self.paused_at.get_or_insert(now);
+        } else if let Some(since) = self.paused_at.take() {
+            self.connector.handle_delay(now - since);
+        }
+    }
+
     pub(crate) fn wake_at(&self, time: Duration) -> Duration {
         let deadlines = self.participants.iter().flatten().filter_map(|it| it.late_at(&self.core));
-        let poll_at = deadlines.fold(self.core.poll_at(), Instant::min);
+        let poll_at = deadlines.fold(self.core.poll_at().min(self.maintain_at), Instant::min);
         let timer = time + (poll_at - self.clock(time)).div_f64(self.rate);
         let awake = self.participants.iter().flatten().filter(|participant| !participant.hung);
         let first = awake.filter_map(|participant| participant.ready_at).fold(timer, Duration::min);
         first.max(time) + Duration::from_nanos(10)
     }
 
-    pub(crate) fn dial(&mut self, peer: (MemberId, Incarnation), around: &mut Surroundings) {
-        let socket = around.network.connect([(self.core.config().id, self.incarnation), peer]);
-        around.send(socket, Packet::Join(bytes(&self.core.greeting(peer.0).frame())));
-        if let Some(given_up) = self.dialling[peer.0.index()].replace(socket) {
-            around.send(given_up, Packet::Close);
-        }
-    }
-
-    pub(crate) fn hang_up(&mut self, peer: MemberId, around: &mut Surroundings) {
-        if let Some(socket) = self.links[peer.index()].take() {
-            around.send(socket, Packet::Close);
-            self.core.link_down(peer);
-        }
-    }
-
     pub(crate) fn receive(&mut self, socket: Socket, packet: Packet, around: &mut Surroundings) {
         let (peer, now) = (around.network.owner(socket.far()).0, self.clock(around.time));
-        let is_link = self.links[peer.index()] == Some(socket);
-        let was_dialling = self.dialling[peer.index()].take_if(|ours| *ours == socket).is_some();
+        let is_link = self.link(peer, Lane::Round) == Some(socket);
         match packet {
-            Packet::Join(frame) if was_dialling || !socket.dialled() => {
-                self.admit(socket, &Join::parse(&frame).unwrap(), around);
-            }
             Packet::Frame(frame) if is_link && around.plain => {
                 self.trailers[peer.index()] =
                     self.core.handle_frame_plain(now, peer, &frame).unwrap();
@@ -117,31 +130,17 @@ impl Process {
                     bytes.len()
                 });
             }
-            Packet::Close if is_link => self.hang_up(peer, around),
-            _ => {}
-        }
-    }
-
-    fn admit(&mut self, socket: Socket, join: &Join, around: &mut Surroundings) {
-        let peer = join.config.id;
-        // When both ends dial at once, both keep the connection that the higher id made.
-        let by_higher = |socket: Socket| socket.dialled() == (self.core.config().id > peer);
-        let outranked = self.links[peer.index()].is_some_and(by_higher) && !by_higher(socket);
-        if outranked || self.core.link_up(self.clock(around.time), join).is_err() {
-            return around.send(socket, Packet::Close);
-        }
-        if let Some(replaced) = self.links[peer.index()].replace(socket) {
-            around.send(replaced, Packet::Close);
-        }
-        if !socket.dialled() {
-            around.send(socket, Packet::Join(bytes(&self.core.greeting(peer).frame())));
+            Packet::Frame(_) | Packet::Trailing(_) => {}
+            packet => self.advance(socket, packet, around),
         }
     }
 
     /// One turn of a host's loop, less the receiving.
     pub(crate) fn turn(&mut self, think: Duration, around: &mut Surroundings) {
         let now = self.clock(around.time);
-        self.core.poll(now);
+        if self.core.poll(now) || now >= self.maintain_at {
+            self.maintain(now, around);
+        }
         for participant in &mut self.participants {
             if let Some(participant) = participant {
                 let Surroundings { time, rng, ledger, .. } = around;
@@ -154,18 +153,13 @@ impl Process {
         while let Some(event) = self.core.poll_event() {
             self.record(event, around);
         }
-        for peer in (0..self.links.len()).map(crate::id) {
-            if !self.core.linked().contains(peer) {
-                self.hang_up(peer, around);
-            }
-        }
         self.transmit(around);
     }
 
     pub(crate) fn transmit(&mut self, around: &mut Surroundings) {
         let now = self.clock(around.time);
         for peer in self.core.due().iter() {
-            let socket = self.links[peer.index()].expect("frames are due only on links");
+            let socket = self.link(peer, Lane::Round).expect("frames are due only on links");
             while around.network.has_room(socket) {
                 let poll =
                     if around.plain { Core::poll_transmit_plain } else { Core::poll_transmit };

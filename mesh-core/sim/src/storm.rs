@@ -31,6 +31,7 @@ pub fn storm(seed: u64, trace: bool) -> World {
         endure(&mut world, &setup);
     }
     heal(&mut world, &setup, groups);
+    redial(&mut world, &setup, &mut rng);
     world
 }
 
@@ -43,8 +44,10 @@ fn random_setup(rng: &mut Rng) -> Setup {
     };
     let roster = MemberSet::first(members);
     let nonvoters = roster.filter(|_| rng.u8(..10) == 0).without(id(rng.usize(..members)));
+    let has_small = rng.u8(..4) == 0;
     Setup {
         nonvoters,
+        small: roster.filter(|_| has_small && rng.bool()),
         quorum: if rng.u8(..20) == 0 { Quorum::Any } else { Quorum::Majority },
         dead_time: Duration::from_millis(100),
         delay: Duration::from_micros(rng.u64(20..4000)),
@@ -56,7 +59,7 @@ fn random_setup(rng: &mut Rng) -> Setup {
     }
 }
 
-const KINDS: u8 = 24;
+const KINDS: u8 = 25;
 
 fn random_fault(rng: &mut Rng, kind: u8, setup: &Setup, groups: usize) -> Fault {
     let roster = MemberSet::first(setup.members);
@@ -79,7 +82,8 @@ fn random_fault(rng: &mut Rng, kind: u8, setup: &Setup, groups: usize) -> Fault 
         17 => Fault::Leave(a, group),
         18 => Fault::Close(a, group),
         19 => Fault::Hang(a, group, rng.u8(..3) == 0),
-        20 => Fault::Strict(a, group, Some(OnLate::Drop)),
+        20 => Fault::Reset(a),
+        21 => Fault::Strict(a, group, Some(OnLate::Drop)),
         _ => Fault::Strict(a, group, Some(OnLate::Skip)),
     }
 }
@@ -115,7 +119,7 @@ fn endure(world: &mut World, setup: &Setup) {
     }
 }
 
-/// Ends every fault, then demands one view and moving rounds with everyone in them.
+/// Ends every fault, then demands one view, all links, and moving rounds with everyone in them.
 fn heal(world: &mut World, setup: &Setup, groups: usize) {
     let roster = world.roster();
     world.inject(Fault::Unblock);
@@ -137,7 +141,28 @@ fn heal(world: &mut World, setup: &Setup, groups: usize) {
             (Some(was), Some(is)) => was.0 == is.0 && was.1 < is.1 && is.2 == roster,
             _ => false,
         });
-        moved && world.views() == views && world.agree_on(roster)
+        let linked = |a| roster.without(a).iter().all(|b| world.are_linked(a, b));
+        moved && world.views() == views && world.agree_on(roster) && roster.iter().all(linked)
     });
-    assert!(recovered, "the healed fleet did not come to one view and moving rounds");
+    assert!(recovered, "the healed fleet did not come to one view, all links and moving rounds");
+}
+
+/// Breaks links of the healed fleet. The dials then cross, which must cost no second dial and no view.
+fn redial(world: &mut World, setup: &Setup, rng: &mut Rng) {
+    // A small member's one place for a caller may still be taken by a caller that has died.
+    let members = Vec::from_iter((world.roster() - setup.small).iter());
+    for _ in 0..3 {
+        let [a, b] = rng.choose_multiple(members.iter().copied(), 2)[..] else { return };
+        let (views, dials) = (world.views(), [world.dials(a, b), world.dials(b, a)]);
+        let [first, second] = if rng.bool() { [a, b] } else { [b, a] };
+        world.inject(Fault::Break(first, second));
+        if rng.bool() {
+            world.inject(Fault::Break(second, first));
+        }
+        // The news of the break and two connections are 13 trips, and a member may lag after each.
+        world.run(20 * (setup.delay + Duration::from_micros(5)));
+        assert!(world.are_linked(a, b) && world.views() == views, "a broken link did not heal");
+        let dialled = [world.dials(a, b) - dials[0], world.dials(b, a) - dials[1]];
+        assert!(dialled[0] <= 1 && dialled[1] <= 1, "crossed dials undid each other");
+    }
 }

@@ -5,13 +5,14 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use fastrand::Rng;
+use mesh_core::secure::Lane;
 use mesh_core::{Config, Epoch, Instant, MemberId, MemberSet, OnLate, Quorum, Round};
 
 use crate::ledger::Ledger;
-use crate::network::{Network, Packet, Socket};
+use crate::network::{Network, Packet, Port, Socket};
 use crate::participant::Participant;
 use crate::process::{Process, Surroundings};
-use crate::{Core, id, skewed};
+use crate::{Core, Coverage, id, skewed};
 
 /// The fixed facts of a run.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +21,8 @@ pub struct Setup {
     pub members: usize,
     /// Members without a vote.
     pub nonvoters: MemberSet,
+    /// Members like firmware: they have no bulk link, and the fewest connections that will do.
+    pub small: MemberSet,
     /// The quorum rule.
     pub quorum: Quorum,
     /// Everyone's dead time.
@@ -44,6 +47,7 @@ impl Setup {
         Self {
             members,
             nonvoters: MemberSet::EMPTY,
+            small: MemberSet::EMPTY,
             quorum: Quorum::Majority,
             dead_time: Duration::from_millis(300),
             delay: Duration::from_micros(100),
@@ -70,8 +74,10 @@ pub enum Fault {
     Start(MemberId),
     /// The process stops, or goes on.
     Pause(MemberId, bool),
-    /// The connection between two members breaks, with whatever was on its way.
+    /// The round link between two members breaks at the first, with whatever was on its way.
     Break(MemberId, MemberId),
+    /// So does one of a member's connections, whatever its lane and its stage.
+    Reset(MemberId),
     /// Packets from the first set to the second are held up.
     Block(MemberSet, MemberSet),
     /// All packets pass again.
@@ -96,7 +102,6 @@ pub enum Fault {
 enum Task {
     Receive(Socket),
     Wake(MemberId),
-    Dial(MemberId),
 }
 
 /// A fleet, its network and its clock.
@@ -104,8 +109,6 @@ pub struct World {
     setup: Setup,
     around: Surroundings,
     processes: Vec<Option<Process>>,
-    /// Dead members whose machines refuse connections.
-    refusing: MemberSet,
     agenda: BinaryHeap<Reverse<(Duration, Task)>>,
     /// Each member's earliest wake-up on the agenda.
     wakes: Vec<Duration>,
@@ -126,13 +129,11 @@ impl World {
             setup,
             around,
             processes: (0..setup.members).map(|_| None).collect(),
-            refusing: MemberSet::first(setup.members),
             agenda: BinaryHeap::new(),
             wakes: vec![Duration::MAX; setup.members],
         };
         for member in world.roster().iter() {
             world.inject(Fault::Start(member));
-            world.agenda.push(Reverse((Duration::ZERO, Task::Dial(member))));
         }
         world
     }
@@ -169,6 +170,11 @@ impl World {
         self.around.ledger.evictions
     }
 
+    /// The cases that the run has met so far.
+    pub fn coverage(&self) -> &Coverage {
+        &self.around.ledger.coverage
+    }
+
     /// Packets sent so far.
     pub fn frames_sent(&self) -> u64 {
         self.around.network.frames_sent
@@ -199,7 +205,6 @@ impl World {
                     self.turn(member);
                 }
                 Task::Wake(_) => {}
-                Task::Dial(member) => self.dial(member),
             }
         }
         true
@@ -213,7 +218,8 @@ impl World {
     }
 
     fn turn(&mut self, member: MemberId) {
-        if let Some(process) = self.processes[member.index()].as_mut().filter(|it| !it.paused) {
+        if let Some(process) = self.processes[member.index()].as_mut().filter(|it| !it.is_paused())
+        {
             process.turn(self.setup.think, &mut self.around);
             let next = process.wake_at(self.around.time);
             self.wake(member, next);
@@ -222,11 +228,10 @@ impl World {
 
     fn receive(&mut self, socket: Socket) {
         let (member, incarnation) = self.around.network.owner(socket);
-        let machine_is_up =
-            self.processes[member.index()].is_some() || self.refusing.contains(member);
+        let machine_is_up = self.around.network.ports[member.index()] != Port::Silent;
         let process = self.processes[member.index()].as_mut();
         let mut process = process.filter(|process| process.incarnation == incarnation);
-        if !machine_is_up || process.as_ref().is_some_and(|process| process.paused) {
+        if !machine_is_up || process.as_ref().is_some_and(|process| process.is_paused()) {
             return;
         }
         let was_full = !self.around.network.has_room(socket.far());
@@ -244,29 +249,6 @@ impl World {
         }
     }
 
-    fn dial(&mut self, member: MemberId) {
-        let period = self.setup.dead_time / 20;
-        let next = self.time() + period.mul_f64(self.around.rng.f64());
-        self.agenda.push(Reverse((next, Task::Dial(member))));
-        let Some(mut process) = self.processes[member.index()].take_if(|it| !it.paused) else {
-            return;
-        };
-        for peer in (self.roster().without(member) - process.core.linked()).iter() {
-            let network = &self.around.network;
-            let patient = process.dialling[peer.index()].is_some() && self.around.rng.u8(..40) != 0;
-            if patient || !network.reaches(member, peer) || !network.reaches(peer, member) {
-                continue;
-            }
-            if let Some(callee) = &self.processes[peer.index()] {
-                process.dial((peer, callee.incarnation), &mut self.around);
-            } else if self.refusing.contains(peer) {
-                process.core.link_refused(process.clock(self.time()), peer);
-            }
-        }
-        self.processes[member.index()] = Some(process);
-        self.wake(member, self.time());
-    }
-
     /// Deals a fault now.
     pub fn inject(&mut self, fault: Fault) {
         if self.setup.trace {
@@ -278,8 +260,11 @@ impl World {
                 let mut config = Config::new(member, members);
                 (config.nonvoters, config.quorum, config.dead_time) =
                     (nonvoters, quorum, dead_time);
-                self.processes[member.index()] =
-                    Some(Process::start(config, drift, &mut self.around));
+                config.rounds_only = self.setup.small.contains(member);
+                let process = Process::start(config, drift, &mut self.around);
+                self.around.network.ports[member.index()] = Port::Listening(process.incarnation);
+                self.processes[member.index()] = Some(process);
+                self.wake(member, self.time());
             }
             Fault::Start(_) => {}
             Fault::Kill(member) | Fault::PowerOff(member) | Fault::Quit(member) => {
@@ -293,6 +278,7 @@ impl World {
             Fault::Delay(delay) => self.around.network.delay = delay,
             Fault::Pause(member, _)
             | Fault::Break(member, _)
+            | Fault::Reset(member)
             | Fault::FalseRefusal(member, _)
             | Fault::Join(member, ..)
             | Fault::Leave(member, _)
@@ -311,17 +297,17 @@ impl World {
     fn end(&mut self, member: MemberId, how: Fault) {
         let Some(mut process) = self.processes[member.index()].take() else { return };
         let around = &mut self.around;
-        let sockets: Vec<_> =
-            process.links.iter().chain(&process.dialling).flatten().copied().collect();
+        let sockets: Vec<_> = process.sockets().collect();
         if let Fault::Quit(_) = how {
             process.core.say_goodbye(false);
             process.transmit(around);
         } else {
             sockets.iter().for_each(|&socket| around.network.lose_tail(socket, &mut around.rng));
         }
-        self.refusing.take(member);
-        if !matches!(how, Fault::PowerOff(_)) {
-            self.refusing.insert(member);
+        if let Fault::PowerOff(_) = how {
+            around.network.ports[member.index()] = Port::Silent;
+        } else {
+            around.network.ports[member.index()] = Port::Closed;
             sockets.into_iter().for_each(|socket| around.send(socket, Packet::Close));
         }
     }
@@ -329,20 +315,24 @@ impl World {
     fn disturb(&mut self, member: MemberId, fault: Fault) {
         let Some(process) = &mut self.processes[member.index()] else { return };
         let (now, around) = (process.clock(self.around.time), &mut self.around);
-        let Process { core, participants, links, .. } = process;
+        let Process { core, participants, on_late, .. } = process;
         match fault {
-            Fault::Pause(_, paused) => process.paused = paused,
+            Fault::Pause(_, paused) => process.set_paused(now, paused),
             Fault::Break(_, peer) | Fault::FalseRefusal(_, peer) if peer != member => {
-                if let Some(socket) = links[peer.index()] {
-                    around.network.lose_tail(socket, &mut around.rng);
+                if let Some(socket) = process.link(peer, Lane::Round) {
+                    process.reset(socket, around);
                 }
-                process.hang_up(peer, around);
                 if let Fault::FalseRefusal(..) = fault {
                     process.core.link_refused(now, peer);
                 }
             }
+            Fault::Reset(_) => {
+                if let Some(socket) = around.rng.choice(Vec::from_iter(process.sockets())) {
+                    process.reset(socket, around);
+                }
+            }
             Fault::Join(_, group, declared) => {
-                let join = || Participant::join(core, now, group, declared);
+                let join = || Participant::join(core, now, group, declared, on_late[group]);
                 participants[group].get_or_insert_with(join).closing = false;
             }
             Fault::Leave(_, group) => {
@@ -354,8 +344,11 @@ impl World {
             Fault::Hang(_, group, hung) => {
                 participants[group].iter_mut().for_each(|it| it.hung = hung)
             }
-            Fault::Strict(_, group, on_late) => {
-                participants[group].iter_mut().for_each(|it| it.on_late = on_late)
+            Fault::Strict(_, group, policy) => {
+                on_late[group] = policy;
+                if let Some(participant) = &mut participants[group] {
+                    participant.attachment.set_on_late(policy);
+                }
             }
             _ => {}
         }
@@ -364,13 +357,26 @@ impl World {
 
     /// Whether the member is alive and not paused.
     pub fn is_running(&self, member: MemberId) -> bool {
-        self.processes[member.index()].as_ref().is_some_and(|process| !process.paused)
+        self.processes[member.index()].as_ref().is_some_and(|process| !process.is_paused())
     }
 
     /// Whether packets pass both ways between two running members.
     pub fn can_talk(&self, a: MemberId, b: MemberId) -> bool {
         let way = |from, to| self.is_running(from) && self.around.network.reaches(from, to);
         a == b || way(a, b) && way(b, a)
+    }
+
+    /// Whether two members have the same round link, and the same bulk link unless one is small.
+    pub fn are_linked(&self, a: MemberId, b: MemberId) -> bool {
+        let link = |at: MemberId, to, lane| self.processes[at.index()].as_ref()?.link(to, lane);
+        let has = |lane| link(a, b, lane).is_some_and(|near| link(b, a, lane) == Some(near.far()));
+        let is_small = self.setup.small.contains(a) || self.setup.small.contains(b);
+        has(Lane::Round) && has(Lane::Bulk) != is_small
+    }
+
+    /// How often the live member `from` has dialled `to` for a round link.
+    pub fn dials(&self, from: MemberId, to: MemberId) -> usize {
+        self.processes[from.index()].as_ref().expect("the member is dead").round_dials[to.index()]
     }
 
     /// Whether exactly `members` are in one view, as each of them sees it.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mesh_core::status::MemberState;
 use mesh_core::{Epoch, MemberSet};
-use mesh_sim::{Fault, Setup, World, id};
+use mesh_sim::{Case, Coverage, Fault, Setup, World, id};
 
 const DEAD_TIME: Duration = Duration::from_millis(300);
 const MS: Duration = Duration::from_millis(1);
@@ -195,11 +195,13 @@ fn eight_of_64_dying_together_cost_at_most_three_views() {
 }
 
 #[test]
-fn a_fixed_set_of_storms_breaks_no_contract() {
+fn a_fixed_set_of_storms_meets_every_case_and_breaks_no_contract() {
+    let mut coverage = Coverage::default();
     for seed in 0..200 {
         println!("seed {seed}");
-        mesh_sim::storm(seed, false);
+        coverage += mesh_sim::storm(seed, false).coverage();
     }
+    assert!(Case::ALL.iter().all(|&(case, _)| coverage.of(case) > 0), "{coverage}");
 }
 
 #[test]

@@ -2,10 +2,12 @@
 
 use std::panic;
 use std::process::ExitCode;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
 use clap::Parser;
+use mesh_sim::Coverage;
 
 /// Drives mesh-core through seeded storms of faults.
 #[derive(Parser)]
@@ -29,9 +31,14 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let (next, end) = (AtomicU64::new(options.from), options.from.saturating_add(options.seeds));
+    let coverage = Mutex::new(Coverage::default());
+    let run = |seed| {
+        let world = mesh_sim::storm(seed, false);
+        *coverage.lock().expect("adding does not panic") += world.coverage();
+    };
     let first_failure = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let fails = |&seed: &u64| panic::catch_unwind(|| mesh_sim::storm(seed, false)).is_err();
+        let fails = |&seed: &u64| panic::catch_unwind(|| run(seed)).is_err();
         seeds
             .take_while(|&seed| seed < end)
             .find(fails)
@@ -46,6 +53,7 @@ fn main() -> ExitCode {
         eprintln!("seed {seed} failed; see it with: cargo xtask sim --replay {seed}");
         return ExitCode::FAILURE;
     }
+    print!("{}", coverage.into_inner().expect("adding does not panic"));
     println!("{} seeds from {} are clean", options.seeds, options.from);
     ExitCode::SUCCESS
 }
