@@ -1,121 +1,109 @@
-//! From no link to a link. Both ends dial, so that either can find the other gone or moved.
+//! The sockets of connections that are not yet links. The core's connector makes every decision:
+//! this file reports to it, and carries out what it says.
 
 use std::mem;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use mesh_core::status::MemberState;
-use mesh_core::{Instant, Join, MemberId, MemberSet, Refusal};
-use meshd_base::clock::NEVER;
-use meshd_base::slab;
+use mesh_core::connect::{ConnectionId, Dial, End, Stage};
+use mesh_core::{Instant, Join, MemberId};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 
-use super::dialler::Miss;
+use super::handshake::Handshake;
 use super::link::Link;
-use super::opening::{Failure, Opening, Origin, Progress, send_join};
 use super::{Links, Tag, sockets};
-use crate::ring::Done;
+use crate::ring::{Done, Socket};
 use crate::secure::{Lane, Rejection};
 
-/// Connections that have yet to prove the key. A whole fleet can call at once.
-const MAX_CALLERS: usize = 128;
 /// So that a flood of callers delays no heartbeat.
 const ACCEPTS_PER_TURN: usize = 16;
 /// This much of any turn counts, so that an opening ends even on a member that is never idle.
 const LONGEST_TURN: Duration = Duration::from_millis(10);
 
+/// What is kept under one of the connector's numbers. `from` is a caller's address.
+#[derive(Default)]
+pub(super) enum Connection {
+    #[default]
+    None,
+    Handshake {
+        socket: Socket,
+        handshake: Handshake,
+        from: Option<IpAddr>,
+    },
+    AwaitingJoin {
+        link: Box<Link>,
+        from: Option<IpAddr>,
+    },
+    /// Its [`Link`] is with the peer's.
+    Linked(MemberId, Lane),
+}
+
 impl Links {
-    /// Ends the openings that take too long, and dials where a link is wanted.
+    /// Closes what has timed out or the core has given up, and dials where a link is wanted.
     pub(crate) fn maintain(&mut self, now: Instant) {
         if let Some(listener) = &self.listener {
             self.ring.watch(listener);
         }
-        for index in 0..self.openings.len() {
-            if self.openings[index].as_ref().is_some_and(|opening| self.deadline(opening) <= now) {
-                self.advance_opening(now, index, Done::Ended(None));
+        self.connector.handle_timeout(&mut self.core, now);
+        self.close_ended(now);
+        while let Some(dial) = self.connector.poll_dial(now) {
+            if let Err(end) = self.dial(now, dial) {
+                self.end(now, dial.id, end);
             }
         }
-        let config = *self.core.config();
-        let others = MemberSet::first(config.roster_size).without(config.id);
-        let mut next = NEVER;
-        for peer in others.iter() {
-            if let Some(lane) = self.lane_to_dial(now, peer) {
-                if self.peers[peer.index()].dialler.dial_at <= now {
-                    self.dial(now, peer, lane);
-                }
-                if self.lane_to_dial(now, peer).is_some() {
-                    next = next.min(self.peers[peer.index()].dialler.dial_at);
-                }
-            }
-        }
-        let deadlines = self.openings.iter().flatten().map(|opening| self.deadline(opening));
-        self.maintain_at = deadlines.fold(next, Instant::min);
+        self.maintain_at = self.connector.poll_at();
     }
 
-    /// Time that this member spent busy or off its core counts against no opening. Otherwise a
-    /// starved fleet cuts its own handshakes short, and stays starved by making them again.
+    /// Tells the connector how long this member was busy or off its core since the ring last returned.
     pub(crate) fn excuse_delay(&mut self, now: Instant, patience: Duration) {
         let delay = now - (mem::replace(&mut self.listened_at, now) + patience + LONGEST_TURN);
         if !delay.is_zero() {
-            self.openings.iter_mut().flatten().for_each(|opening| opening.excused += delay);
+            self.connector.handle_delay(delay);
         }
     }
 
-    /// A lost SYN is not sent again for a second, so a connect is cut short and tried anew.
-    fn deadline(&self, opening: &Opening) -> Instant {
-        let dead_time = self.core.config().dead_time;
-        let connect = (dead_time / 8).max(Duration::from_millis(25));
-        let whole = dead_time.clamp(Duration::from_secs(1), Duration::from_secs(10));
-        opening.began + opening.excused + if opening.is_connecting() { connect } else { whole }
-    }
-
-    fn lane_to_dial(&self, now: Instant, member: MemberId) -> Option<Lane> {
-        let peer = &self.peers[member.index()];
-        // After an outage TCP backs off for longer than a new connection takes.
-        let suspect = self.core.member_state(now, member) == MemberState::Suspect;
-        let lane = match peer.links {
-            [None, _] => Lane::Round,
-            _ if suspect => Lane::Round,
-            [_, None] if peer.dialled && !peer.rounds_only => Lane::Bulk,
-            _ => return None,
-        };
-        self.dial_under_way(member).is_none().then_some(lane)
-    }
-
-    fn dial_under_way(&self, peer: MemberId) -> Option<usize> {
-        let is_ours = |opening: &Opening| opening.origin == Origin::Dialled(peer);
-        self.openings.iter().position(|opening| opening.as_ref().is_some_and(is_ours))
-    }
-
-    fn dial(&mut self, now: Instant, peer: MemberId, lane: Lane) {
-        let address = self.peers[peer.index()].dialler.address(now).unwrap_or_else(|error| {
-            let problem = format!("its name does not resolve ({error}); check the roster and DNS");
-            self.problems.report(now, Some(peer), problem);
-            None
-        });
-        let Some(address) = address else { return self.missed(now, peer, Miss::NoAnswer) };
-        let index = slab::vacancy(&mut self.openings);
-        let socket = sockets::tcp(address, SocketFlags::empty());
-        match socket.and_then(|socket| self.ring.add(socket, Tag::Opening(index))) {
-            Ok(socket) => {
-                self.ring.connect(&socket, address);
-                self.openings[index] = Some(Opening::dialled(now, socket, peer, lane));
-            }
-            Err(error) => {
-                if Errno::from_io_error(&error) != Some(Errno::AFNOSUPPORT) {
-                    self.problems.report(now, None, format!("cannot make a socket: {error}"));
-                }
-                self.missed(now, peer, Miss::NoRoute);
-            }
-        }
-    }
-
-    fn missed(&mut self, now: Instant, peer: MemberId, miss: Miss) {
-        if self.peers[peer.index()].dialler.missed(now, miss) {
-            self.core.link_refused(now, peer);
-        }
+    pub(super) fn end(&mut self, now: Instant, id: ConnectionId, end: End) {
+        self.connector.handle_end(&mut self.core, now, id, end);
+        self.close_ended(now);
         self.maintain_at = now;
+    }
+
+    pub(super) fn close_ended(&mut self, now: Instant) {
+        while let Some(id) = self.connector.poll_close() {
+            match mem::take(&mut self.connections[id.0]) {
+                Connection::None => {}
+                Connection::Handshake { socket, .. } => self.ring.close(socket),
+                Connection::AwaitingJoin { link, .. } => self.ring.close(link.socket),
+                Connection::Linked(peer, lane) => self.close_link(now, peer, lane),
+            }
+        }
+    }
+
+    fn dial(&mut self, now: Instant, Dial { id, peer, lane, address }: Dial) -> Result<(), End> {
+        let addresses = &mut self.peers[peer.index()].addresses;
+        // They change only between two passes over them.
+        if address == 0 {
+            if let Err(error) = addresses.refresh(now) {
+                let problem =
+                    format!("its name does not resolve ({error}); check the roster and DNS");
+                self.problems.report(now, Some(peer), problem);
+            }
+            self.connector.set_addresses(peer, addresses.known().len());
+        }
+        let address = *addresses.known().get(address).ok_or(End::Broken)?;
+        let socket = sockets::tcp(address, SocketFlags::empty());
+        let socket = socket.and_then(|socket| self.ring.add(socket, Tag::Opening(id)));
+        let socket = socket.map_err(|error| {
+            if Errno::from_io_error(&error) != Some(Errno::AFNOSUPPORT) {
+                self.problems.report(now, None, format!("cannot make a socket: {error}"));
+            }
+            End::NoRoute
+        })?;
+        self.ring.connect(&socket, address);
+        let handshake = Handshake::Unsent(lane);
+        self.connections[id.0] = Connection::Handshake { socket, handshake, from: None };
+        Ok(())
     }
 
     pub(super) fn accept(&mut self, now: Instant) {
@@ -123,13 +111,16 @@ impl Links {
             let Some(listener) = &self.listener else { return };
             match net::acceptfrom_with(self.ring.fd(listener), SocketFlags::CLOEXEC) {
                 Ok((socket, from)) => {
-                    self.limit_callers();
-                    let from = from.and_then(|from| SocketAddr::try_from(from).ok());
-                    let index = slab::vacancy(&mut self.openings);
-                    let Ok(socket) = self.ring.add(socket, Tag::Opening(index)) else { break };
+                    let Some(id) = self.connector.handle_caller(now) else { continue };
+                    self.close_ended(now);
+                    let Ok(socket) = self.ring.add(socket, Tag::Opening(id)) else {
+                        return self.end(now, id, End::Broken);
+                    };
                     self.ring.receive(&socket);
+                    let from = from.and_then(|from| SocketAddr::try_from(from).ok());
                     let from = from.map(|from| from.ip().to_canonical());
-                    self.openings[index] = Some(Opening::accepted(now, socket, from));
+                    let handshake = Handshake::Responder;
+                    self.connections[id.0] = Connection::Handshake { socket, handshake, from };
                 }
                 Err(Errno::AGAIN | Errno::CONNABORTED) => break,
                 // The listener stays readable, so it is watched again only at the next beat.
@@ -142,161 +133,95 @@ impl Links {
         self.maintain_at = now;
     }
 
-    /// The caller that has been mute the longest makes way, so idlers cannot keep a member out.
-    fn limit_callers(&mut self) {
-        let callers = self.openings.iter().enumerate().filter_map(|(index, opening)| {
-            let opening = opening.as_ref()?;
-            let rank = (!opening.is_mute(), opening.began, index);
-            matches!(opening.origin, Origin::Accepted(_)).then_some(rank)
-        });
-        if callers.clone().count() >= MAX_CALLERS {
-            let first = callers.min().map(|(.., index)| index);
-            self.abandon(first);
+    pub(super) fn advance_opening(&mut self, now: Instant, id: ConnectionId, done: Done) {
+        let advanced = match (done, self.connector.stage(id)) {
+            (Done::Sent | Done::Readable, _) => return,
+            (Done::Connected, _) => return self.connected(now, id),
+            (Done::Received, Stage::Handshake) => self.receive_handshake(now, id),
+            (Done::Received, _) => self.receive_join(now, id),
+            (Done::Ended(Some(errno)), Stage::Connecting) => Err(match errno {
+                Errno::CONNREFUSED => End::Refused,
+                Errno::NETUNREACH | Errno::ADDRNOTAVAIL => End::NoRoute,
+                _ => End::Broken,
+            }),
+            (Done::Ended(_), _) => Err(End::Broken),
+        };
+        match advanced {
+            Ok(()) => self.close_ended(now),
+            Err(end) => self.end(now, id, end),
         }
     }
 
-    fn abandon(&mut self, index: Option<usize>) {
-        if let Some(opening) = index.and_then(|index| self.openings[index].take()) {
-            opening.close(&mut self.ring);
+    fn connected(&mut self, now: Instant, id: ConnectionId) {
+        self.connector.handle_connected(&self.core, now, id);
+        self.close_ended(now);
+        if let Connection::Handshake { socket, handshake, .. } = &mut self.connections[id.0] {
+            handshake.send_hello(&mut self.ring, socket, &self.credentials);
         }
     }
 
-    pub(super) fn advance_opening(&mut self, now: Instant, index: usize, done: Done) {
-        let Some(opening) = self.openings[index].take() else { return };
-        let (origin, began) = (opening.origin, opening.began);
-        if self.is_needless(now, &opening) {
-            return opening.close(&mut self.ring);
-        }
-        let greeting = |peer| self.core.greeting(peer);
-        match opening.advance(&mut self.ring, done, &self.credentials, greeting) {
-            Progress::Pending(opening) => self.openings[index] = Some(opening),
-            Progress::Failed(failure) => self.failed(now, origin, failure),
-            Progress::Greeted(link, lane, join) => match self.core.vet(&join) {
-                Ok(peer) if self.fits(peer, lane, &join, origin, began) => {
-                    self.install(now, link, lane, &join, origin);
-                }
-                Ok(_) => {
-                    self.ring.close(link.socket);
-                    self.failed(now, origin, Failure::Broke);
-                }
-                Err(refusal) => self.refuse(now, link, &join, origin, refusal),
-            },
-        }
-    }
-
-    /// Whether it is our dial to a suspect that has spoken since. A new link would cost a resend.
-    fn is_needless(&self, now: Instant, opening: &Opening) -> bool {
-        let Origin::Dialled(peer) = opening.origin else { return false };
-        let beside_a_link =
-            self.linked.contains(peer) && self.peers[peer.index()].linked_at < opening.began;
-        let has_spoken = self.core.member_state(now, peer) == MemberState::Up;
-        opening.lane == Lane::Round && !opening.is_binding() && beside_a_link && has_spoken
-    }
-
-    fn failed(&mut self, now: Instant, origin: Origin, failure: Failure) {
-        match (origin, failure) {
-            (Origin::Dialled(peer), Failure::Rejected(rejection)) => {
-                self.problems.report(now, Some(peer), rejection);
-                self.missed(now, peer, Miss::Disagreement);
-            }
-            (Origin::Dialled(peer), Failure::Connect(Errno::CONNREFUSED)) => {
-                self.missed(now, peer, Miss::Refused);
-            }
-            (Origin::Dialled(peer), Failure::Connect(Errno::NETUNREACH | Errno::ADDRNOTAVAIL)) => {
-                self.missed(now, peer, Miss::NoRoute);
-            }
-            (Origin::Dialled(peer), _) => self.missed(now, peer, Miss::NoAnswer),
-            (Origin::Accepted(Some(from)), Failure::Rejected(why @ Rejection::KeysDiffer)) => {
+    fn receive_handshake(&mut self, now: Instant, id: ConnectionId) -> Result<(), End> {
+        let connection = &mut self.connections[id.0];
+        let Connection::Handshake { socket, handshake, from } = connection else { return Ok(()) };
+        let agreed = handshake.receive(&mut self.ring, socket, &self.credentials);
+        let agreed = agreed.map_err(|why| {
+            if let Some(peer) = self.connector.peer(id) {
+                self.problems.report(now, Some(peer), why);
+            } else if let (Some(from), Rejection::KeysDiffer) = (from, why) {
                 self.problems.report(now, None, format!("refused a caller from {from}: {why}"));
             }
-            (Origin::Accepted(_), _) => {}
+            End::Disagreed
+        })?;
+        if let Some((session, terms)) = agreed
+            && let Connection::Handshake { socket, from, .. } = mem::take(connection)
+        {
+            let link = Box::new(Link::new(id, socket, session, terms));
+            *connection = Connection::AwaitingJoin { link, from };
+            self.connector.handle_secured(&self.core, now, id, terms.lane);
+            self.send_join(id);
+        }
+        Ok(())
+    }
+
+    /// Sends our JOIN, if it is due.
+    fn send_join(&mut self, id: ConnectionId) {
+        if let Connection::AwaitingJoin { link, .. } = &mut self.connections[id.0]
+            && let Some(join) = self.connector.poll_join(&self.core, id)
+        {
+            link.put(&mut self.ring, join.frame().head(), &[]);
+            link.flush(&mut self.ring);
         }
     }
 
-    fn refuse(
-        &mut self,
-        now: Instant,
-        mut link: Box<Link>,
-        join: &Join,
-        origin: Origin,
-        why: Refusal,
-    ) {
-        match origin {
-            Origin::Dialled(peer) => {
-                self.problems.report(now, Some(peer), why);
-                self.missed(now, peer, Miss::Disagreement);
-            }
-            Origin::Accepted(from) => {
-                let mut answer = self.core.greeting(join.config.id);
-                answer.refusal = Some(why);
-                send_join(&mut link, &mut self.ring, &answer);
-                let (id, from) = (join.config.id, from.map(|ip| format!(" from {ip}")));
-                let caller = format!("a caller with id {id}{}", from.unwrap_or_default());
-                self.problems.report(now, None, format!("refused {caller}: {why}"));
-            }
-        }
-        self.ring.close(link.socket);
-    }
-
-    /// Whether a vetted connection should become a link.
-    ///
-    /// Where both ends dial at once, both keep the connection of the higher id: the lower end drops
-    /// its own dial in `install`, and the higher end turns it away here.
-    fn fits(&self, id: MemberId, lane: Lane, join: &Join, origin: Origin, began: Instant) -> bool {
-        let peer = &self.peers[id.index()];
-        let (linked, dialled) = (self.core.linked().contains(id), origin == Origin::Dialled(id));
-        match lane {
-            _ if !dialled && matches!(origin, Origin::Dialled(_)) => false,
-            Lane::Bulk => {
-                linked && dialled == peer.dialled && join.incarnation == self.core.incarnation(id)
-            }
-            Lane::Round => {
-                let crossed = !dialled && linked && peer.dialled && began <= peer.linked_at;
-                !crossed || id > self.core.config().id
-            }
-        }
-    }
-
-    fn install(
-        &mut self,
-        now: Instant,
-        mut link: Box<Link>,
-        lane: Lane,
-        join: &Join,
-        origin: Origin,
-    ) {
-        let id = join.config.id;
-        let dialled = origin == Origin::Dialled(id);
-        if !dialled {
-            send_join(&mut link, &mut self.ring, &self.core.greeting(id));
-        }
-        self.close_from(now, id, lane);
-        self.ring.retag(&link.socket, Tag::Link(id, lane));
-        if lane == Lane::Bulk {
-            // Without it, a kill is only noticed a little later.
-            let _ = self.ring.loosen(&link.socket);
-        }
-        let peer = &mut self.peers[id.index()];
-        peer.links[lane as usize] = Some(link);
-        peer.dialler.start_over(now);
-        if lane == Lane::Bulk {
-            self.streams.link_up(id);
-        } else {
-            (peer.dialled, peer.linked_at) = (dialled, now);
-            peer.rounds_only = join.config.rounds_only;
-            self.core.link_up(now, join).expect("it was vetted");
-            self.linked.insert(id);
-            self.streams.meet(now, id, join.incarnation);
-            if join.config.rounds_only {
-                self.streams.forgo(id);
-            }
-            self.problems.clear(id);
-            if id > self.core.config().id {
-                self.abandon(self.dial_under_way(id));
-            }
-        }
+    fn receive_join(&mut self, now: Instant, id: ConnectionId) -> Result<(), End> {
+        let Connection::AwaitingJoin { link, from } = &mut self.connections[id.0] else {
+            return Ok(());
+        };
+        let join = link.next_frame(&mut self.ring, Join::parse).map_err(|_| End::Broken)?;
+        let Some(join) = join else {
+            self.ring.receive(&link.socket);
+            return Ok(());
+        };
+        let (from, dialled) = (*from, self.connector.peer(id));
+        let admitted = self.connector.handle_join(&mut self.core, now, id, &join);
+        self.send_join(id);
+        self.close_ended(now);
         self.maintain_at = now;
-        // Frames may have come right behind the JOIN.
-        self.receive(now, id, lane);
+        match (admitted, dialled) {
+            (Ok(Some(lane)), _) => {
+                let linked = Connection::Linked(join.config.id, lane);
+                let opening = mem::replace(&mut self.connections[id.0], linked);
+                let Connection::AwaitingJoin { link, .. } = opening else { unreachable!() };
+                self.install(now, link, lane, &join);
+            }
+            (Ok(None), _) => {}
+            (Err(why), Some(peer)) => self.problems.report(now, Some(peer), why),
+            (Err(why), None) => {
+                let from = from.map(|ip| format!(" from {ip}")).unwrap_or_default();
+                let problem = format!("refused a caller with id {}{from}: {why}", join.config.id);
+                self.problems.report(now, None, problem);
+            }
+        }
+        Ok(())
     }
 }

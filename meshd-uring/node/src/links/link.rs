@@ -1,11 +1,12 @@
 //! A connection that carries frames.
 
+use mesh_core::connect::ConnectionId;
 use mesh_core::{Instant, Malformed, MemberId, Trailer};
 use rustix::io::Errno;
 
 use super::{Core, Ring};
 use crate::ring::{BATCH, Socket};
-use crate::secure::{Forged, RECORD_OVERHEAD, Session};
+use crate::secure::{Forged, RECORD_OVERHEAD, Session, Terms};
 
 /// From this many trailing bytes on, another system call costs less than a copy.
 const WORTH_A_CALL: usize = 96 << 10;
@@ -13,6 +14,7 @@ const WORTH_A_CALL: usize = 96 << 10;
 const TRAILED_RECORD: usize = 64;
 
 pub(super) struct Link {
+    pub id: ConnectionId,
     pub socket: Socket,
     session: Session,
     /// Both ends let a round's bytes trail their frames.
@@ -32,8 +34,8 @@ pub(super) enum Fault {
 }
 
 impl Link {
-    pub(super) fn new(socket: Socket, session: Session, plain: bool) -> Self {
-        Self { socket, session, plain, trailer: None, expects_long: false }
+    pub(super) fn new(id: ConnectionId, socket: Socket, session: Session, terms: Terms) -> Self {
+        Self { id, socket, session, plain: terms.plain_rounds, trailer: None, expects_long: false }
     }
 
     /// The longest frame that fits, with its trailer.

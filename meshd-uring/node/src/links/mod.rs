@@ -2,8 +2,8 @@
 
 mod connect;
 mod dialler;
+mod handshake;
 mod link;
-mod opening;
 mod problems;
 mod sockets;
 #[cfg(test)]
@@ -13,28 +13,32 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Result;
+use mesh_core::connect::{ConnectionId, End, full_capacity};
 use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
-use mesh_core::{Instant, MemberId, MemberSet};
+use mesh_core::{Instant, Join, MemberId};
 use meshd_base::memory::Pages;
 
 use crate::Roster;
 use crate::ring::{BATCH, Done, Io, Socket};
 use crate::secure::{Key, Lane};
 use crate::streams::Streams;
-use dialler::Dialler;
+use connect::Connection;
+use dialler::Addresses;
+use handshake::Credentials;
 use link::{Fault, Link};
-use opening::{Credentials, Opening};
 use problems::Problems;
 pub use sockets::bind;
 
 pub type Core = mesh_core::Core<Pages, MAX_MEMBERS, MAX_GROUPS>;
 pub type Ring = crate::ring::Ring<Tag>;
+type Connector = mesh_core::connect::Connector<MAX_MEMBERS, { full_capacity(MAX_MEMBERS) }>;
 
 /// What a socket in the ring is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     Listener,
-    Opening(usize),
+    /// A connection that is not yet a link.
+    Opening(ConnectionId),
     Link(MemberId, Lane),
     /// One of the daemon's own, by a number that it chose.
     Guest(usize),
@@ -43,12 +47,7 @@ pub enum Tag {
 struct Peer {
     /// By lane. There is a bulk link only while there is a round link.
     links: [Option<Box<Link>>; 2],
-    /// Whether we dialled the round link. Who did also dials the bulk link.
-    dialled: bool,
-    /// It has no bulk link.
-    rounds_only: bool,
-    linked_at: Instant,
-    dialler: Dialler,
+    addresses: Addresses,
 }
 
 pub struct Links {
@@ -59,9 +58,9 @@ pub struct Links {
     credentials: Credentials,
     listener: Option<Socket>,
     peers: Vec<Peer>,
-    /// The peers with a round link.
-    linked: MemberSet,
-    openings: Vec<Option<Opening>>,
+    connector: Box<Connector>,
+    /// By the connector's numbers.
+    connections: Vec<Connection>,
     /// When the ring last returned.
     listened_at: Instant,
     /// When [`maintain`](Self::maintain) is next needed.
@@ -70,18 +69,15 @@ pub struct Links {
 
 impl Links {
     pub fn new(core: Box<Core>, roster: &Roster, key: Key, plain: bool, io: Io) -> Result<Self> {
-        let mesh_core::Config { id, dead_time, roster_size, .. } = *core.config();
+        let mesh_core::Config { id, roster_size, .. } = *core.config();
         let mut ring = Ring::new(io)?;
         let listener = (roster_size > 1).then(|| sockets::listen(roster.host(id))).transpose()?;
         let listener = listener.map(|socket| ring.add(socket, Tag::Listener)).transpose()?;
         listener.iter().try_for_each(|listener| ring.loosen(listener))?;
-        let peer = |member| Peer {
-            links: [None, None],
-            dialled: false,
-            rounds_only: false,
-            linked_at: Instant::default(),
-            dialler: Dialler::new(roster.host(member), dead_time),
-        };
+        let peer =
+            |member| Peer { links: [None, None], addresses: Addresses::new(roster.host(member)) };
+        let capacity = full_capacity(roster_size);
+        let connector = Box::new(Connector::new(core.config(), capacity));
         Ok(Self {
             listener,
             ring,
@@ -90,8 +86,8 @@ impl Links {
             problems: Problems::default(),
             credentials: Credentials { key, plain_rounds: plain },
             peers: roster.members().iter().map(peer).collect(),
-            linked: MemberSet::EMPTY,
-            openings: Vec::new(),
+            connector,
+            connections: (0..capacity).map(|_| Connection::None).collect(),
             listened_at: Instant::default(),
             maintain_at: Instant::default(),
         })
@@ -115,7 +111,7 @@ impl Links {
     pub(crate) fn handle(&mut self, now: Instant, tag: Tag, done: Done) {
         match (tag, done) {
             (Tag::Listener, _) => self.accept(now),
-            (Tag::Opening(index), _) => self.advance_opening(now, index, done),
+            (Tag::Opening(id), _) => self.advance_opening(now, id, done),
             (Tag::Link(peer, Lane::Bulk), Done::Readable) => {
                 let link = &self.peers[peer.index()].links[Lane::Bulk as usize];
                 link.iter().for_each(|link| self.ring.receive(&link.socket));
@@ -123,8 +119,11 @@ impl Links {
             (Tag::Link(peer, lane), Done::Received | Done::Readable) => {
                 self.receive(now, peer, lane)
             }
-            // A killed peer's bulk link ends well before its round link, and the redial shows why.
-            (Tag::Link(peer, _), Done::Ended(_)) => self.break_links(now, peer),
+            (Tag::Link(peer, lane), Done::Ended(_)) => {
+                if let Some(link) = &self.peers[peer.index()].links[lane as usize] {
+                    self.end(now, link.id, End::Broken);
+                }
+            }
             (Tag::Link(..) | Tag::Guest(_), _) => {}
         }
     }
@@ -140,38 +139,42 @@ impl Links {
             }
         };
         if let Err(fault) = received {
-            self.break_links(now, peer);
+            // After a malformed frame, the peer would only send the same again.
+            let end = if fault == Fault::Malformed { End::Disagreed } else { End::Broken };
+            let id = link.id;
+            self.end(now, id, end);
             self.problems.report(now, Some(peer), fault);
-            if fault == Fault::Malformed {
-                // It would only send the same again.
-                self.peers[peer.index()].dialler.shun(now);
-            }
         }
     }
 
-    fn break_links(&mut self, now: Instant, peer: MemberId) {
-        self.core.link_down(peer);
-        self.linked.take(peer);
-        self.close_from(now, peer, Lane::Round);
-        self.peers[peer.index()].dialler.start_over(now);
-        self.maintain_at = now;
+    /// Puts a connection that the connector has made a link to use.
+    fn install(&mut self, now: Instant, link: Box<Link>, lane: Lane, join: &Join) {
+        let peer = join.config.id;
+        self.ring.retag(&link.socket, Tag::Link(peer, lane));
+        match lane {
+            Lane::Round => {
+                self.streams.meet(now, peer, join.incarnation);
+                if join.config.rounds_only {
+                    self.streams.forgo(peer);
+                }
+                self.problems.clear(peer);
+            }
+            Lane::Bulk => {
+                // Without it, a kill is only noticed a little later.
+                let _ = self.ring.loosen(&link.socket);
+                self.streams.link_up(peer);
+            }
+        }
+        self.peers[peer.index()].links[lane as usize] = Some(link);
+        // Frames may have come right behind the JOIN.
+        self.receive(now, peer, lane);
     }
 
-    /// Closes the bulk link, or both.
-    fn close_from(&mut self, now: Instant, peer: MemberId, lane: Lane) {
-        for link in &mut self.peers[peer.index()].links[lane as usize..] {
-            if let Some(link) = link.take() {
-                self.ring.close(link.socket);
-            }
+    fn close_link(&mut self, now: Instant, peer: MemberId, lane: Lane) {
+        if let Some(link) = self.peers[peer.index()].links[lane as usize].take() {
+            self.ring.close(link.socket);
         }
         self.streams.link_down(now, peer);
-    }
-
-    /// Closes the links that the core has given up.
-    pub(crate) fn follow_core(&mut self, now: Instant) {
-        for peer in (self.linked - self.core.linked()).iter() {
-            self.break_links(now, peer);
-        }
     }
 
     /// Moves what the core and the streams have to send into the ring, as far as there is room.
@@ -199,7 +202,7 @@ impl Links {
 
     /// Whether the kernel has all that the core had to send.
     pub fn is_flushed(&mut self) -> bool {
-        let mut links = self.linked.iter().flat_map(|peer| &self.peers[peer.index()].links[0]);
+        let mut links = self.peers.iter().flat_map(|peer| &peer.links[Lane::Round as usize]);
         self.core.due().is_empty() && links.all(|link| self.ring.is_flushed(&link.socket))
     }
 
@@ -210,9 +213,10 @@ impl Links {
         if let Some(listener) = self.listener.take() {
             self.ring.close(listener);
         }
-        self.openings.drain(..).flatten().for_each(|opening| opening.close(&mut self.ring));
-        self.core.say_goodbye(halt);
         let mut now = meshd_base::clock::now();
+        self.connector.handle_leaving();
+        self.close_ended(now);
+        self.core.say_goodbye(halt);
         let deadline = now + PATIENCE;
         while now < deadline && !self.is_flushed() {
             self.transmit(now);

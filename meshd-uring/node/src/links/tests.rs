@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
+use mesh_core::connect::{ConnectionId, Stage};
 use mesh_core::{Config, GroupSpec, MemberId, MemberSet, Notice, Operation};
 use mesh_endpoint::{Connection, Endpoint, MIN_ROOM, Output};
 use meshd_base::clock;
@@ -78,17 +79,13 @@ fn node_and_its_peers_port(key: &Key) -> (Engine, TcpListener) {
 fn a_handshake_runs_out_of_time_only_while_the_node_listens() {
     for (was_held_up, survives) in [(true, true), (false, false)] {
         let (mut engine, _mute) = node_and_its_peers_port(&Key::generate());
-        engine.turn(engine.now, |_, _| ());
+        let (links, began) = (&mut engine.links, engine.now - DEAD_TIME);
+        links.maintain(began);
+        assert_eq!(links.connector.stage(ConnectionId(0)), Stage::Connecting);
 
-        let links = &mut engine.links;
-        let dial = links.openings[0].as_mut().unwrap();
-        let began = dial.began - DEAD_TIME;
-        (dial.began, links.maintain_at) = (began, began);
-        if was_held_up {
-            links.listened_at = links.listened_at - DEAD_TIME;
-        }
+        links.listened_at = if was_held_up { began } else { clock::now() };
         engine.turn(engine.now, |_, _| ());
-        assert_eq!(engine.links.openings.iter().flatten().any(|it| it.began == began), survives);
+        assert_eq!(engine.links.connector.stage(ConnectionId(0)) != Stage::Closed, survives);
     }
 }
 

@@ -140,7 +140,6 @@ impl Engine {
             }
         }
         self.journal.review(now, &links.core);
-        links.follow_core(now);
         links.streams.expire(now);
         links.maintain(now);
         let Some(status) = &mut self.status else { return };
