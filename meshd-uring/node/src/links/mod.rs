@@ -1,7 +1,7 @@
 //! The two connections to each peer: making them, replacing them, and moving frames over them.
 
+mod addresses;
 mod connect;
-mod dialler;
 mod handshake;
 mod link;
 mod problems;
@@ -22,8 +22,8 @@ use crate::Roster;
 use crate::ring::{BATCH, Done, Io, Socket};
 use crate::secure::{Key, Lane};
 use crate::streams::Streams;
+use addresses::Addresses;
 use connect::Connection;
-use dialler::Addresses;
 use handshake::Credentials;
 use link::{Fault, Link};
 use problems::Problems;
