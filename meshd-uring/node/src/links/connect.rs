@@ -35,7 +35,7 @@ pub(super) enum Connection {
         link: Box<Link>,
         from: Option<IpAddr>,
     },
-    /// Its [`Link`] is with the peer's.
+    /// Its [`Link`] has moved to the peer's entry.
     Linked(MemberId, Lane),
 }
 
@@ -212,7 +212,7 @@ impl Links {
                 let linked = Connection::Linked(join.config.id, lane);
                 let opening = mem::replace(&mut self.connections[id.0], linked);
                 let Connection::AwaitingJoin { link, .. } = opening else { unreachable!() };
-                self.install(now, link, lane, &join);
+                self.install(now, link, &join);
             }
             (Ok(None), _) => {}
             (Err(why), Some(peer)) => self.problems.report(now, Some(peer), why),

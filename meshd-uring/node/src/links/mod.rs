@@ -8,6 +8,7 @@ mod problems;
 mod sockets;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -28,6 +29,7 @@ use handshake::Credentials;
 use link::{Fault, Link};
 use problems::Problems;
 pub use sockets::bind;
+use transport::{Context, Transport};
 
 pub type Core = mesh_core::Core<Pages, MAX_MEMBERS, MAX_GROUPS>;
 pub type Ring = crate::ring::Ring<Tag>;
@@ -45,9 +47,24 @@ pub enum Tag {
 }
 
 struct Peer {
-    /// By lane. There is a bulk link only while there is a round link.
-    links: [Option<Box<Link>>; 2],
+    round: Option<RoundLink>,
+    /// There is one only while there is a round link.
+    bulk: Option<Box<Link>>,
     addresses: Addresses,
+}
+
+struct RoundLink {
+    link: Box<Link>,
+    transport: Box<dyn Transport>,
+}
+
+impl Peer {
+    fn link(&self, lane: Lane) -> Option<&Link> {
+        match lane {
+            Lane::Round => self.round.as_ref().map(|round| &*round.link),
+            Lane::Bulk => self.bulk.as_deref(),
+        }
+    }
 }
 
 pub struct Links {
@@ -74,8 +91,11 @@ impl Links {
         let listener = (roster_size > 1).then(|| sockets::listen(roster.host(id))).transpose()?;
         let listener = listener.map(|socket| ring.add(socket, Tag::Listener)).transpose()?;
         listener.iter().try_for_each(|listener| ring.loosen(listener))?;
-        let peer =
-            |member| Peer { links: [None, None], addresses: Addresses::new(roster.host(member)) };
+        let peer = |member| Peer {
+            round: None,
+            bulk: None,
+            addresses: Addresses::new(roster.host(member)),
+        };
         let capacity = full_capacity(roster_size);
         let connector = Box::new(Connector::new(core.config(), capacity));
         Ok(Self {
@@ -100,7 +120,7 @@ impl Links {
     /// Our address on the round link to each peer.
     pub fn sources(&mut self) -> Vec<(usize, IpAddr)> {
         let source = |(index, peer): (usize, &Peer)| {
-            let socket = self.ring.fd(&peer.links[Lane::Round as usize].as_ref()?.socket);
+            let socket = self.ring.fd(&peer.link(Lane::Round)?.socket);
             let address = SocketAddr::try_from(rustix::net::getsockname(socket).ok()?).ok()?;
             Some((index, address.ip().to_canonical()))
         };
@@ -113,14 +133,15 @@ impl Links {
             (Tag::Listener, _) => self.accept(now),
             (Tag::Opening(id), _) => self.advance_opening(now, id, done),
             (Tag::Link(peer, Lane::Bulk), Done::Readable) => {
-                let link = &self.peers[peer.index()].links[Lane::Bulk as usize];
-                link.iter().for_each(|link| self.ring.receive(&link.socket));
+                if let Some(link) = &self.peers[peer.index()].bulk {
+                    self.ring.receive(&link.socket);
+                }
             }
             (Tag::Link(peer, lane), Done::Received | Done::Readable) => {
                 self.receive(now, peer, lane)
             }
             (Tag::Link(peer, lane), Done::Ended(_)) => {
-                if let Some(link) = &self.peers[peer.index()].links[lane as usize] {
+                if let Some(link) = self.peers[peer.index()].link(lane) {
                     self.end(now, link.id, End::Broken);
                 }
             }
@@ -130,26 +151,27 @@ impl Links {
 
     fn receive(&mut self, now: Instant, peer: MemberId, lane: Lane) {
         let Self { ring, core, streams, .. } = self;
-        let Some(link) = &mut self.peers[peer.index()].links[lane as usize] else { return };
-        let received = match lane {
-            Lane::Round => link.receive_rounds(ring, core, now, peer),
-            Lane::Bulk => {
-                ring.watch(&link.socket);
-                link.receive(ring, |frame| streams.handle_frame(peer, frame))
+        let (id, received) = match (lane, &mut self.peers[peer.index()]) {
+            (Lane::Round, Peer { round: Some(RoundLink { link, transport }), .. }) => {
+                (link.id, transport.receive(Context { link, ring, core, peer, now }))
             }
+            (Lane::Bulk, Peer { bulk: Some(link), .. }) => {
+                ring.watch(&link.socket);
+                (link.id, link.receive(ring, |frame| streams.handle_frame(peer, frame)))
+            }
+            _ => return,
         };
         if let Err(fault) = received {
             // After a malformed frame, the peer would only send the same again.
             let end = if fault == Fault::Malformed { End::Disagreed } else { End::Broken };
-            let id = link.id;
             self.end(now, id, end);
             self.problems.report(now, Some(peer), fault);
         }
     }
 
     /// Puts a connection that the connector has made a link to use.
-    fn install(&mut self, now: Instant, link: Box<Link>, lane: Lane, join: &Join) {
-        let peer = join.config.id;
+    fn install(&mut self, now: Instant, link: Box<Link>, join: &Join) {
+        let (peer, lane) = (join.config.id, link.terms.lane);
         self.ring.retag(&link.socket, Tag::Link(peer, lane));
         match lane {
             Lane::Round => {
@@ -158,20 +180,26 @@ impl Links {
                     self.streams.forgo(peer);
                 }
                 self.problems.clear(peer);
+                let transport = transport::choose(&link);
+                self.peers[peer.index()].round = Some(RoundLink { link, transport });
             }
             Lane::Bulk => {
                 // Without it, a kill is only noticed a little later.
                 let _ = self.ring.loosen(&link.socket);
                 self.streams.link_up(peer);
+                self.peers[peer.index()].bulk = Some(link);
             }
         }
-        self.peers[peer.index()].links[lane as usize] = Some(link);
         // Frames may have come right behind the JOIN.
         self.receive(now, peer, lane);
     }
 
     fn close_link(&mut self, now: Instant, peer: MemberId, lane: Lane) {
-        if let Some(link) = self.peers[peer.index()].links[lane as usize].take() {
+        let link = match lane {
+            Lane::Round => self.peers[peer.index()].round.take().map(|round| round.link),
+            Lane::Bulk => self.peers[peer.index()].bulk.take(),
+        };
+        if let Some(link) = link {
             self.ring.close(link.socket);
         }
         self.streams.link_down(now, peer);
@@ -183,12 +211,14 @@ impl Links {
         let Self { ring, core, streams, peers, .. } = self;
         let mut more = false;
         for peer in core.due().iter() {
-            let Some(link) = &mut peers[peer.index()].links[Lane::Round as usize] else { continue };
-            link.send_rounds(ring, core, now, peer);
-            more |= ring.is_flushed(&link.socket) && core.due().contains(peer);
+            let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else {
+                continue;
+            };
+            let has_left = transport.transmit(Context { link, ring, core, peer, now });
+            more |= has_left && core.due().contains(peer);
         }
         for peer in streams.due().iter() {
-            let Some(link) = &mut peers[peer.index()].links[Lane::Bulk as usize] else { continue };
+            let Some(link) = &mut peers[peer.index()].bulk else { continue };
             let spare = link.room(ring).saturating_sub(BATCH);
             while let Some((head, payload)) =
                 streams.poll_transmit(peer, link.room(ring).saturating_sub(spare))
@@ -202,7 +232,7 @@ impl Links {
 
     /// Whether the kernel has all that the core had to send.
     pub fn is_flushed(&mut self) -> bool {
-        let mut links = self.peers.iter().flat_map(|peer| &peer.links[Lane::Round as usize]);
+        let mut links = self.peers.iter().filter_map(|peer| peer.link(Lane::Round));
         self.core.due().is_empty() && links.all(|link| self.ring.is_flushed(&link.socket))
     }
 

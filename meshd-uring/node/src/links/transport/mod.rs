@@ -1,0 +1,38 @@
+//! The ways in which the core's frames travel between two members.
+//!
+//! Every round link is a TCP connection that has proved the key. Its transport decides which bytes
+//! go over that connection, and in what form.
+
+mod plain;
+mod sealed;
+
+use mesh_core::{Instant, MemberId};
+
+use super::link::{Fault, Link};
+use super::{Core, Ring};
+use plain::Plain;
+use sealed::Sealed;
+
+/// What a transport works on during one call.
+pub(super) struct Context<'a> {
+    pub link: &'a mut Link,
+    pub ring: &'a mut Ring,
+    pub core: &'a mut Core,
+    pub peer: MemberId,
+    pub now: Instant,
+}
+
+/// It lasts as long as its round link, and neither call may wait.
+pub(super) trait Transport {
+    /// Sends a bounded amount of what the core has for the peer. Says whether all of that has left,
+    /// so that more could follow at once.
+    fn transmit(&mut self, context: Context<'_>) -> bool;
+
+    /// Gives the core all that has come from the peer, and asks for more.
+    fn receive(&mut self, context: Context<'_>) -> Result<(), Fault>;
+}
+
+/// The transport of a new round link. Both ends must come to the same.
+pub(super) fn choose(link: &Link) -> Box<dyn Transport> {
+    if link.terms.plain_rounds { Box::new(Plain::default()) } else { Box::new(Sealed) }
+}
