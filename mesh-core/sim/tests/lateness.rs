@@ -102,3 +102,28 @@ fn nobody_is_late_when_all_are() {
         );
     }
 }
+
+/// A skipped part outlasts a roll call, so the others may send their reduced shards before the late
+/// member has the verdict.
+#[test]
+fn a_roll_call_stalls_no_scattered_round_in_which_one_is_skipped() {
+    const SCATTERED: usize = 1;
+    for seed in 0..4 {
+        let (delay, think) = (Duration::from_millis(2), Duration::from_millis(20));
+        let mut world = World::new(Setup { delay, think, ..Setup::new(3) }, seed);
+        for member in world.roster().iter() {
+            world.inject(Fault::Join(member, SCATTERED, world.roster()));
+        }
+        world.inject(Fault::Strict(id(2), SCATTERED, Some(OnLate::Skip)));
+        let reached = |world: &World| world.position(id(0), SCATTERED).map_or(0, |at| at.1.0);
+        for turn in 0..2000 {
+            // A join or a leave in any group opens a roll call.
+            let (join, leave) = (Fault::Join(id(1), 0, MemberSet::EMPTY), Fault::Leave(id(1), 0));
+            world.inject(if turn % 2 == 0 { join } else { leave });
+            let goal = reached(&world) + 3;
+            let moved = world.run_until(SECOND, |world| reached(world) >= goal);
+            assert!(moved, "seed {seed}, turn {turn}");
+            world.run(turn % 8 * delay / 2);
+        }
+    }
+}

@@ -82,11 +82,19 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             Stage::Reduced => {
                 let own = self.inbox.begun(self.me, self.round())?.head;
                 let reached = part.start + self.scatter.reduced(part.round, from);
-                let expected = self.phase == Phase::Running
+                let is_its_shard = match self.phase {
+                    Phase::Running => {
+                        self.inbox.ticket(from) == Some(part.from)
+                            && shard(self.participants, from, part.len) == (part.start..part.end)
+                    }
+                    // A skipped part outlasts a roll call, so the sender needs nothing more of us
+                    // and may have the verdict first. It does not send the shard again.
+                    Phase::Frozen => answered && own.operation.is_none(),
+                    Phase::Waiting(_) | Phase::CatchingUp => false,
+                };
+                let expected = is_its_shard
                     && part.round == own.round
-                    && (part.len == own.len || own.operation.is_none())
-                    && self.inbox.ticket(from) == Some(part.from)
-                    && shard(self.participants, from, part.len) == (part.start..part.end);
+                    && (part.len == own.len || own.operation.is_none());
                 (expected && (part.offset..end).contains(&reached)).then_some(self.layout.result)?
             }
         };
