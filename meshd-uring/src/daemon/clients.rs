@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow};
 use meshd_base::slab;
-use meshd_client::control::{Grant, Holder, call};
+use meshd_client::control::call;
 use meshd_node::links::Tag;
 use meshd_node::ring::{Done, Socket};
 use meshd_node::streams::Stream;
@@ -15,8 +15,10 @@ use super::attached::Attached;
 use super::ports::PortEnd;
 use super::relay::Relay;
 
-/// Local connections at once.
-const MAX_CLIENTS: usize = 512;
+/// Local connections that stay open.
+pub(super) const MAX_CLIENTS: usize = 512;
+/// Beyond those, for requests that end with their reply. So a full daemon can be seen and stopped.
+const BRIEF_CLIENTS: usize = 64;
 
 pub(super) struct Client {
     pub socket: Socket,
@@ -31,9 +33,8 @@ pub(super) enum Purpose {
     /// It stays open for as long as the daemon lives.
     AwaitingExit,
     Relay(Relay),
-    Lease(Vec<u32>),
-    Grant(Holder, Grant),
-    Claim(Holder),
+    /// The allocator knows what it holds. It may go on making requests.
+    Holding,
     Attached(Box<Attached>),
     /// It is sent the visitors to this name.
     Service(String),
@@ -62,32 +63,35 @@ impl Daemon {
     }
 
     fn add_client(&mut self, socket: OwnedFd, purpose: Purpose) -> Result<()> {
-        let (number, links) = (slab::vacancy(&mut self.clients), &mut self.engine.links);
-        if number >= MAX_CLIENTS {
-            let problem =
-                format!("turned a client away: {MAX_CLIENTS} are connected (MAX_CLIENTS)");
-            links.problems.report(self.engine.now, None, &problem);
-            if matches!(purpose, Purpose::Asking) {
+        let number = slab::vacancy(&mut self.clients);
+        let is_asking = matches!(purpose, Purpose::Asking);
+        if number >= MAX_CLIENTS + if is_asking { BRIEF_CLIENTS } else { 0 } {
+            let refusal = self.turn_away();
+            if is_asking {
                 // Nothing has been sent on the socket, so it has room.
-                let why = format!("the daemon {problem}; run less at once");
-                let _ = call::refuse(UnixStream::from(socket), why);
+                let _ = call::refuse(UnixStream::from(socket), &refusal);
             }
-            return Err(anyhow!(problem));
+            return Err(refusal);
         }
+        let links = &mut self.engine.links;
         let socket = links.ring.add(socket, Tag::Guest(number))?;
         links.ring.receive(&socket);
         self.clients[number] = Some(Client { socket, purpose });
         Ok(())
     }
 
+    pub(super) fn turn_away(&mut self) -> anyhow::Error {
+        let problem = format!("turned a client away: {MAX_CLIENTS} are connected (MAX_CLIENTS)");
+        self.engine.links.problems.report(self.engine.now, None, &problem);
+        anyhow!("the daemon {problem}; run less at once")
+    }
+
     fn drop_client(&mut self, number: usize) {
         let Some(Client { socket, purpose }) = self.clients[number].take() else { return };
         self.engine.links.ring.close(socket);
-        match purpose {
-            Purpose::Lease(sms) => self.leases.give_back(sms),
-            Purpose::Grant(holder, grant) => self.slots.take_back(holder, &grant),
-            Purpose::Attached(attached) => self.engine.leave(attached.group),
-            _ => {}
+        self.allocator.release_all(number);
+        if let Purpose::Attached(attached) = purpose {
+            self.engine.leave(attached.group);
         }
         // The loop walks this list at every turn.
         while self.clients.pop_if(|last| last.is_none()).is_some() {}
@@ -124,7 +128,7 @@ impl Daemon {
             (Purpose::Relay(relay), Done::Ended(_)) => relay.hung_up = true,
             (Purpose::Relay(_), _) => {}
             (_, Done::Ended(_)) => self.drop_client(number),
-            (Purpose::Asking, Done::Received) => self.take_request(number),
+            (Purpose::Asking | Purpose::Holding, Done::Received) => self.take_requests(number),
             // A doorbell has done its work by waking us.
             (_, Done::Received) => {
                 let rings = ring.inbox(socket).len();

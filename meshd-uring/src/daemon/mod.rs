@@ -1,18 +1,17 @@
 //! The daemon: a node with services around it, all on one thread and one ring.
 
+mod allocator;
 mod attached;
 mod backlog;
 mod clients;
 mod control_socket;
 pub(crate) mod events;
 mod helpers;
-mod leases;
 mod ports;
 pub(crate) mod protocol;
 mod relay;
 mod requests;
 mod services;
-mod slots;
 mod status;
 mod systemd;
 
@@ -32,13 +31,12 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::process;
+use allocator::Allocator;
 use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
 use helpers::Helpers;
-use leases::Leases;
 use services::Retired;
-use slots::Slots;
 
 /// Guests in the ring. Clients have the numbers below these.
 const SIGNALS: usize = usize::MAX;
@@ -64,11 +62,10 @@ pub(crate) struct Daemon {
     control: ControlSocket,
     engine: Engine,
     roster: Roster,
-    slots: Slots,
+    allocator: Allocator,
     state_dir: PathBuf,
     signals: (SignalFd, Socket),
     clients: Vec<Option<Client>>,
-    leases: Leases,
     retired: Retired,
     helpers: Helpers,
     upkeep_at: Instant,
@@ -106,11 +103,15 @@ impl Daemon {
             })?,
             engine,
             roster: config.roster,
-            slots: Slots::new(resources.slots, resources.gpus, &resources.cores),
+            allocator: Allocator::new(
+                resources.slots,
+                resources.gpus,
+                &resources.cores,
+                resources.placement,
+            ),
             state_dir: resources.state_dir,
             signals: (signals, watched),
             clients: Vec::new(),
-            leases: Leases::new(resources.placement),
             retired: Retired::default(),
             helpers: Helpers::new(std::path::absolute(dir)?, resources.cores),
             upkeep_at: Instant::default(),

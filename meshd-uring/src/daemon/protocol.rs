@@ -1,7 +1,8 @@
 //! Every request that the daemon serves. Those that the library has no use for are defined here.
 
+use mesh_core::MemberId;
 use meshd_client::control::protocol::{Attach, Claim, Lease, Open, OpenPort, Reserve, Retire};
-use meshd_client::control::protocol::{Serve, Visit};
+use meshd_client::control::protocol::{Release, Serve, Visit};
 use meshd_client::impl_call;
 use meshd_node::timeline::Label;
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,7 @@ pub(crate) enum Request {
     Open(Open),
     Stock,
     Reserve(Reserve),
+    Release(Release),
     Claim(Claim),
     Lease(Lease),
     Attach(Attach),
@@ -38,6 +40,19 @@ pub(crate) enum Request {
     Visit(Visit),
     Services,
     Retire(Retire),
+}
+
+impl Request {
+    /// Whether the daemon of member `me` keeps the connection after its reply.
+    pub(super) fn stays_open(&self, me: MemberId) -> bool {
+        match self {
+            Self::Open(Open { member, .. }) => *member != me.index(),
+            Self::Reserve(_) | Self::Release(_) | Self::Claim(_) | Self::Lease(_) => true,
+            Self::Port(_) | Self::Attach(_) | Self::Serve(_) => true,
+            Self::Status | Self::Events | Self::ResetTails | Self::Recorder(_) => false,
+            Self::Down | Self::Stock | Self::Visit(_) | Self::Services | Self::Retire(_) => false,
+        }
+    }
 }
 
 #[test]

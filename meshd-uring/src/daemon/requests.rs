@@ -2,45 +2,36 @@
 
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use mesh_core::{JoinError, MemberId};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
 use meshd_client::control::protocol::{Lease, ListServices, Open, Reserve, ResetTails, Retire};
-use meshd_client::control::protocol::{Serve, Visit};
-use meshd_client::control::{Attachment, Holder, Status, Stock, frame};
+use meshd_client::control::protocol::{Release, Serve, Visit};
+use meshd_client::control::{Attachment, Status, Stock, frame};
 use meshd_client::queue::server;
 use meshd_node::ring::Socket;
 use meshd_node::streams::MAX_STREAMS;
 
 use super::attached::Attached;
-use super::clients::{Client, Purpose};
+use super::clients::{Client, MAX_CLIENTS, Purpose};
 use super::events::Event;
 use super::protocol::{ListEvents, NextRecorder, Request};
 use super::relay::Relay;
 use super::{Daemon, status};
 
 impl Daemon {
-    pub(super) fn take_request(&mut self, number: usize) {
-        let Some(Client { socket, .. }) = self.clients[number].take() else { return };
-        let ring = &mut self.engine.links.ring;
-        let inbox = &*ring.inbox(&socket);
-        let mut rest = inbox;
-        let purpose = match frame::read(&mut rest) {
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(Purpose::Asking),
-            Err(error) => {
-                Err(anyhow!("the daemon does not know this request ({error}); restart it"))
-            }
-            Ok(request) => {
-                let len = inbox.len() - rest.len();
-                ring.consume(&socket, len);
-                self.serve(&socket, request)
-            }
-        };
-        let purpose = purpose.unwrap_or_else(|error| {
-            self.write(&socket, |to| call::refuse(to, error));
-            Purpose::Answered
-        });
+    pub(super) fn take_requests(&mut self, number: usize) {
+        let Some(Client { socket, mut purpose }) = self.clients[number].take() else { return };
+        while matches!(purpose, Purpose::Asking | Purpose::Holding)
+            && let Some(request) = self.next_request(&socket)
+        {
+            let served = request.and_then(|request| self.serve(number, &socket, request));
+            purpose = served.unwrap_or_else(|error| {
+                self.write(&socket, |to| call::refuse(to, error));
+                Purpose::Answered
+            });
+        }
         // A socket that a helper has taken over is not ours to read.
         if !matches!(purpose, Purpose::Answered) {
             self.engine.links.ring.receive(&socket);
@@ -48,7 +39,28 @@ impl Daemon {
         self.clients[number] = Some(Client { socket, purpose });
     }
 
-    fn serve(&mut self, socket: &Socket, request: Request) -> Result<Purpose> {
+    /// `None` until one has arrived whole.
+    fn next_request(&mut self, socket: &Socket) -> Option<Result<Request>> {
+        let ring = &mut self.engine.links.ring;
+        let inbox = &*ring.inbox(socket);
+        let mut rest = inbox;
+        match frame::read(&mut rest) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => None,
+            Err(error) => {
+                Some(Err(anyhow!("the daemon does not know this request ({error}); restart it")))
+            }
+            Ok(request) => {
+                let len = inbox.len() - rest.len();
+                ring.consume(socket, len);
+                Some(Ok(request))
+            }
+        }
+    }
+
+    fn serve(&mut self, number: usize, socket: &Socket, request: Request) -> Result<Purpose> {
+        if number >= MAX_CLIENTS && request.stays_open(self.engine.links.core.config().id) {
+            return Err(self.turn_away());
+        }
         match request {
             Request::Status => {
                 // The client may read the block next.
@@ -85,29 +97,25 @@ impl Daemon {
                 Ok(self.conclude::<GetStock>(socket, &stock))
             }
             Request::Reserve(Reserve(demand)) => {
-                let goes_first = |client: &Client| match client.purpose {
-                    Purpose::Claim(holder) => holder == Holder::Job || !demand.has_claim,
-                    _ => false,
-                };
-                let gives_way =
-                    demand.holder == Holder::Task && self.clients.iter().flatten().any(goes_first);
-                let grant =
-                    if gives_way { None } else { self.slots.lend(&demand, self.leases.resident()) };
+                let grant = self.allocator.reserve(number, &demand);
                 self.reply::<Reserve>(socket, &grant);
-                Ok(grant.map_or(Purpose::Answered, |grant| Purpose::Grant(demand.holder, grant)))
+                Ok(Purpose::Holding)
+            }
+            Request::Release(Release(node_ranks)) => {
+                for node_rank in node_ranks {
+                    self.allocator.release(number, node_rank);
+                }
+                Ok(Purpose::Holding)
             }
             Request::Claim(Claim(holder)) => {
+                self.allocator.claim(number, holder);
                 self.reply::<Claim>(socket, &());
-                Ok(Purpose::Claim(holder))
+                Ok(Purpose::Holding)
             }
             Request::Lease(Lease { sms }) => {
-                ensure!(
-                    !self.leases.gpu().is_some_and(|gpu| self.slots.is_lent(gpu)),
-                    "a job or a task holds its GPU; see `mesh jobs`"
-                );
-                let placement = self.leases.take(sms)?;
+                let placement = self.allocator.lease(number, sms)?;
                 self.reply::<Lease>(socket, &placement);
-                Ok(Purpose::Lease(placement.sms))
+                Ok(Purpose::Holding)
             }
             Request::Attach(Attach(attachment)) => self.attach(socket, &attachment),
             Request::Serve(Serve(name)) => self.register(socket, name),
@@ -128,7 +136,7 @@ impl Daemon {
 
     pub(super) fn status(&self) -> Status {
         let (now, links) = (self.engine.now, &self.engine.links);
-        let status = status::describe(now, links, &self.roster, self.slots.total());
+        let status = status::describe(now, links, &self.roster, self.allocator.slots());
         Status { ports: self.port_statuses(), ..status }
     }
 
@@ -140,7 +148,7 @@ impl Daemon {
             fast: self.roster.host(id).fast.clone(),
             sources: self.engine.links.sources(),
             state_dir: self.state_dir.clone().into(),
-            ..self.slots.stock(self.leases.resident())
+            ..self.allocator.stock()
         }
     }
 

@@ -52,10 +52,16 @@ impl_call!(Open as "Open" => ());
 pub struct GetStock;
 impl_call!(GetStock as "Stock" => Stock);
 
-/// It is granted if all of it is free, and is then the client's until it hangs up.
+/// It is granted if all of it is free, and is then the client's until it hangs up. More of these,
+/// and [`Release`], may follow on the same connection.
 #[derive(Serialize, Deserialize)]
 pub struct Reserve(pub Demand);
 impl_call!(Reserve as "Reserve" => Option<Grant>);
+
+/// Gives back grants of this connection, each named by its first node rank. It has no reply.
+#[derive(Serialize, Deserialize)]
+pub struct Release(pub Vec<u32>);
+impl_call!(Release as "Release" => ());
 
 /// Until the client hangs up, tasks give way. All of them do for a job's claim, and for a task's
 /// claim those that have none.
