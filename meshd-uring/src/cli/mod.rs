@@ -76,6 +76,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::RUNNER) => crate::programs::runner::main,
         Some(process::QUEUE_SERVER) => server::main,
         Some(process::METRICS) => crate::helper::metrics::main,
+        Some(process::TASK_PARENT) => crate::exec::parent::main,
         Some(process::PROBE) => probe::main,
         _ => usual,
     };

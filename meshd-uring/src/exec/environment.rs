@@ -1,7 +1,7 @@
 //! The environment of a rank or a task.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use mesh_core::job::{Attribute, Edit};
@@ -76,6 +76,10 @@ impl Environment {
         )
     }
 
+    pub(super) fn of_this_process() -> Self {
+        Self(std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect())
+    }
+
     /// From what `env -0` prints.
     pub(super) fn parse(listing: &[u8]) -> Self {
         let split = |entry: &[u8]| {
@@ -130,7 +134,7 @@ impl Environment {
         }
     }
 
-    pub(super) fn entries(&self) -> Result<Vec<CString>, std::ffi::NulError> {
-        self.0.iter().map(|(name, value)| CString::new([name, &b"="[..], value].concat())).collect()
+    pub(super) fn variables(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.0.iter().map(|(name, value)| (&name[..], &value[..]))
     }
 }

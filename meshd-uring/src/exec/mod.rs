@@ -3,6 +3,10 @@
 mod attributes;
 mod display;
 pub(crate) mod environment;
+mod executor;
+mod invocation;
+pub(crate) mod parent;
+mod parents;
 mod pipes;
 pub(crate) mod process_tree;
 mod scratch;
@@ -18,13 +22,15 @@ use anyhow::{Context, Result, bail, ensure};
 pub(crate) use attributes::AttributeList;
 pub(crate) use display::{ErrorTail, LineWriter};
 pub(crate) use environment::Environment;
+pub(crate) use executor::{Event, Executor};
+pub(crate) use invocation::Invocation;
 use mesh_core::job::Attribute;
 use meshd_client::control::Stock;
+pub(crate) use parents::TaskEnd;
 pub(crate) use pipes::{Pieces, Pipes, Stream};
 use rustix::fs::Access;
 pub(crate) use scratch::Scratch;
-pub(crate) use setup::Setup;
-pub(crate) use spawn::{EXTRA_FD, Spawner, Start};
+pub(crate) use spawn::{EXTRA_FD, Start};
 
 /// How long what a process left running may go on writing, as a `tee` behind it does.
 pub(crate) const LINGER: Duration = Duration::from_secs(1);

@@ -36,7 +36,7 @@ pub(crate) fn fork() -> Result<Option<Pid>> {
 }
 
 /// The nearer of the two. Dropping it ends every descendant.
-pub(crate) struct ProcessTree {
+pub(super) struct ProcessTree {
     pub signals: SignalFd,
     /// It sends us SIGKILL, and when.
     kill_timer: (Timer, Option<Instant>),
@@ -44,7 +44,7 @@ pub(crate) struct ProcessTree {
 
 impl ProcessTree {
     /// Forks. The parent gets `None`, once the child and all its descendants have ended.
-    pub(crate) fn found() -> Result<Option<Self>> {
+    pub(super) fn new() -> Result<Option<Self>> {
         // Nothing that is sent to the daemon's terminal or group may reach both at once.
         unistd::setsid()?;
         prctl::set_child_subreaper(true)?;
@@ -70,7 +70,7 @@ impl ProcessTree {
     }
 
     /// Has the kernel end this process then, and so the tree, even if it is stopped or blocked.
-    pub(crate) fn end_at(&mut self, at: Option<Instant>) -> Result<()> {
+    pub(super) fn end_at(&mut self, at: Option<Instant>) -> Result<()> {
         if std::mem::replace(&mut self.kill_timer.1, at) != at {
             // No time at all would disarm the timer.
             let left = at.map(|at| {
@@ -85,7 +85,7 @@ impl ProcessTree {
     }
 
     /// Takes the signals that have come. It fails on one that asks us to end.
-    pub(crate) fn take_signals(&self) -> Result<()> {
+    pub(super) fn take_signals(&self) -> Result<()> {
         while let Some(signal) = self.signals.read_signal()? {
             ensure!(
                 signal.ssi_signo == Signal::SIGCHLD as u32,
@@ -96,14 +96,8 @@ impl ProcessTree {
     }
 
     /// The next child that has ended, which may be an adopted one.
-    pub(crate) fn reap(&self) -> Option<(Pid, Exit)> {
-        let (pid, status) = rustix::process::wait(WaitOptions::NOHANG).ok()??;
-        let low = |number: i32| number.to_le_bytes()[0];
-        let exit = match status.terminating_signal() {
-            Some(signal) => Exit::Signal(low(signal)),
-            None => Exit::Code(low(status.exit_status()?)),
-        };
-        Some((Pid::from_raw(pid.as_raw_pid()), exit))
+    pub(super) fn reap(&self) -> Option<(Pid, Exit)> {
+        wait(WaitOptions::NOHANG).ok()?
     }
 }
 
@@ -113,8 +107,21 @@ impl Drop for ProcessTree {
     }
 }
 
+/// Reaps any one child. It fails if there is none.
+pub(super) fn wait(options: WaitOptions) -> rustix::io::Result<Option<(Pid, Exit)>> {
+    let reaped = rustix::io::retry_on_intr(|| rustix::process::wait(options))?;
+    Ok(reaped.and_then(|(pid, status)| {
+        let low = |number: i32| number.to_le_bytes()[0];
+        let exit = match status.terminating_signal() {
+            Some(signal) => Exit::Signal(low(signal)),
+            None => Exit::Code(low(status.exit_status()?)),
+        };
+        Some((Pid::from_raw(pid.as_raw_pid()), exit))
+    }))
+}
+
 /// Kills and reaps all children but those to `spare`, and then their orphans in turn.
-pub(crate) fn sweep(spare: impl Fn(Pid) -> bool) {
+pub(super) fn sweep(spare: impl Fn(Pid) -> bool) {
     let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     while waitid(Id::All, peek) != Err(nix::Error::ECHILD) {
         let mut doomed = children();

@@ -10,19 +10,20 @@ use mesh_core::job::Exit;
 use nix::unistd::Pid;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{Environment, Spawner, Start, find_program};
+use super::spawn::Spawner;
+use super::{Environment, Invocation, Start, find_program};
 
 /// The line is an argument, so that nothing in it can reach the rest.
 const SCRIPT: &str = r#"line=$1; shift; eval "$line" >&2 && /usr/bin/env -0"#;
 
-pub(crate) struct Setup {
+pub(super) struct Setup {
     pub pid: Pid,
     log: File,
     listing: File,
 }
 
 impl Setup {
-    pub(crate) fn start(
+    pub(super) fn start(
         spawner: &mut Spawner,
         line: &str,
         environment: &Environment,
@@ -30,20 +31,18 @@ impl Setup {
     ) -> Result<Self> {
         let file = || memfd_create("setup", MemfdFlags::CLOEXEC).map(File::from);
         let (nothing, log, listing) = (File::open("/dev/null")?, file()?, file()?);
+        let (bash, arguments) =
+            (find_program(b"bash", environment, directory)?, ["bash", "-c", SCRIPT, "setup", line]);
         let pid = spawner.spawn(Start {
-            program: &find_program(b"bash", environment, directory)?,
-            arguments: ["bash", "-c", SCRIPT, "setup", line].map(Vec::from).into(),
-            environment,
-            directory,
+            invocation: &Invocation::new(&bash, &arguments, environment, directory)?,
             standard: [&nothing, &listing, &log].map(AsFd::as_fd),
             extra: None,
             core: None,
-            adopts: false,
         })?;
         Ok(Self { pid, log, listing })
     }
 
-    pub(crate) fn finish(self, exit: Exit) -> Result<Environment> {
+    pub(super) fn finish(self, exit: Exit) -> Result<Environment> {
         let [log, listing] = [self.log, self.listing].map(|mut file| {
             let mut bytes = Vec::new();
             file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)

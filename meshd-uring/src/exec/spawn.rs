@@ -3,10 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
-use std::ffi::{CStr, CString};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::ptr;
 
 use anyhow::{Result, anyhow};
@@ -19,27 +16,22 @@ use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::sys::wait::waitpid;
 use nix::unistd::{self, Pid};
 
-use super::Environment;
+use super::invocation::{Invocation, Parts};
 
 /// Above the numbers that shell scripts take for themselves.
 pub(crate) const EXTRA_FD: i32 = 47;
 const STACK: usize = 128 << 10;
 
 pub(crate) struct Start<'a> {
-    pub program: &'a CStr,
-    pub arguments: Vec<Vec<u8>>,
-    pub environment: &'a Environment,
-    pub directory: &'a Path,
+    pub invocation: &'a Invocation,
     /// Its standard input, output and error. None of them has such a number here.
     pub standard: [BorrowedFd<'a>; 3],
     /// It gets this one as [`EXTRA_FD`].
     pub extra: Option<BorrowedFd<'a>>,
     pub core: Option<u32>,
-    /// Its orphaned descendants stay its own while it lives.
-    pub adopts: bool,
 }
 
-pub(crate) struct Spawner {
+pub(super) struct Spawner {
     stack: Vec<u8>,
     /// The limits on open files that we came with, and that children get.
     open_files: (libc::rlim_t, libc::rlim_t),
@@ -47,20 +39,18 @@ pub(crate) struct Spawner {
 
 impl Spawner {
     /// It takes as many descriptors for this process as it may have.
-    pub(crate) fn new() -> Result<Self> {
+    pub(super) fn new() -> Result<Self> {
         let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1)?;
         Ok(Self { stack: vec![0; STACK], open_files })
     }
 
     /// The child leads a process group, and is killed if the calling thread ends.
-    pub(crate) fn spawn(&mut self, start: Start<'_>) -> Result<Pid> {
-        let arguments = start.arguments.iter().map(|word| CString::new(&word[..]));
-        let words = [arguments.collect::<Result<_, _>>()?, start.environment.entries()?];
-        let [arguments, environment] = words.each_ref().map(|words| {
+    pub(super) fn spawn(&mut self, start: Start<'_>) -> Result<Pid> {
+        let Parts { program, directory, arguments, variables } = start.invocation.parts()?;
+        let [arguments, environment] = [arguments, variables].map(|words| {
             words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect::<Vec<_>>()
         });
-        let directory = CString::new(start.directory.as_os_str().as_bytes())?;
         let (parent, open_files) = (unistd::getpid(), self.open_files);
 
         let become_it = || -> nix::Result<Infallible> {
@@ -68,9 +58,6 @@ impl Spawner {
             prctl::set_pdeathsig(Signal::SIGKILL)?;
             if unistd::getppid() != parent {
                 return Err(Errno::ESRCH);
-            }
-            if start.adopts {
-                prctl::set_child_subreaper(true)?;
             }
             for (number, file) in
                 (0..).zip(start.standard).chain(start.extra.map(|it| (EXTRA_FD, it)))
@@ -89,7 +76,7 @@ impl Spawner {
             unsafe {
                 signal::signal(Signal::SIGPIPE, SigHandler::SigDfl)?;
                 Errno::result(libc::chdir(directory.as_ptr()))?;
-                libc::execve(start.program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+                libc::execve(program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
             }
             Err(Errno::last())
         };
@@ -107,7 +94,7 @@ impl Spawner {
             None => Ok(pid),
         });
         started.map_err(|errno| {
-            anyhow!("cannot start {:?}: {}; {}", start.program, errno.desc(), remedy(errno))
+            anyhow!("cannot start {program:?}: {}; {}", errno.desc(), remedy(errno))
         })
     }
 }

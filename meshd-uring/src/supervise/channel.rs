@@ -221,6 +221,10 @@ pub(crate) fn is_readable(file: &impl AsFd) -> bool {
     poll(&mut [readable(file)], Some(&Timespec::default())) == Ok(1)
 }
 
+pub(crate) fn is_writable(file: &impl AsFd) -> bool {
+    poll(&mut [PollFd::new(file, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1)
+}
+
 /// Until any of `files` is ready, or `until`.
 pub(crate) fn wait(files: &mut [PollFd<'_>], until: Option<Instant>) -> io::Result<()> {
     let left = until.map(|until| until.saturating_duration_since(Instant::now()));

@@ -3,6 +3,7 @@
 use rustix::process::Signal;
 
 use super::GATED;
+use crate::fleet::Fleet;
 use crate::jobs::fleet;
 use crate::process::{Process, eventually, is_running, run, signal};
 
@@ -75,4 +76,55 @@ fn a_batch_outlives_its_server_and_its_daemon_and_repeats_nothing_that_was_done(
 fn tasks_all_run_under_a_low_limit_on_open_files() {
     let fleet = crate::jobs::under_limit("-n 40", &["--slots=64"]);
     fleet.submit("--wait --array 1-500", "sleep 0.01");
+}
+
+#[test]
+fn a_task_that_kills_its_parent_fails_alone() {
+    let fleet = Fleet::up(1, &["--slots=4"]);
+    let others = fleet.submit("--array 1-3", GATED);
+    fleet.await_lines("started", 3);
+    for signal in ["KILL", "TERM"] {
+        let script =
+            format!("setsid sleep 600 & echo $$ $! > left; kill -{signal} $PPID; sleep 600");
+        let ended = run(&mut fleet.submission("--wait", &script));
+        let cause = format!("its parent process was killed by SIG{signal}");
+        assert!(ended.code == Some(1) && ended.stderr.contains(&cause), "{ended:?}");
+        let left = fleet.await_lines("left", 1).remove(0);
+        assert!(left.split(' ').all(|pid| !is_running(pid.parse().unwrap())));
+    }
+    fleet.write("go", "");
+    fleet.queue(&format!("wait {others}"));
+    assert_eq!(fleet.column(&others, "attempts"), [1; 3]);
+}
+
+#[test]
+fn a_task_s_end_kills_what_it_left_running_and_nothing_of_its_neighbour_s() {
+    let fleet = Fleet::up(1, &["--slots=2"]);
+    let orphan = |file| format!("(setsid sleep 600 >/dev/null 2>&1 & echo $! > {file})");
+    let neighbour = fleet.submit("", &format!("{}; {GATED}", orphan("kept")));
+    fleet.await_lines("started", 1);
+    fleet.submit("--wait", &orphan("swept"));
+    assert!(is_running(fleet.pid_in("kept")) && !is_running(fleet.pid_in("swept")));
+    fleet.write("go", "");
+    fleet.queue(&format!("wait {neighbour}"));
+    assert!(!is_running(fleet.pid_in("kept")));
+}
+
+#[test]
+fn more_tasks_than_a_daemon_has_clients_run_at_once_and_commands_still_work() {
+    let mut fleet = Fleet::up(1, &["--slots=600"]);
+    let script = "echo $$ >> started; exec sleep 600";
+    let batch = fleet.submit("--array 1-600", script);
+    let first = fleet.await_lines("started", 600);
+    assert_eq!(fleet.json("status")["problems"], serde_json::json!([]));
+    fleet.queue(&format!("cancel {batch}"));
+
+    fleet.submit("--array 1-600", script);
+    let all = fleet.await_lines("started", 1200);
+    assert!(first.iter().all(|pid| !is_running(pid.parse().unwrap())));
+    run(&mut fleet.call("down")).success();
+    fleet.process(0).wait().success();
+    eventually("their end", || {
+        all.iter().all(|pid| !is_running(pid.parse().unwrap())).then_some(())
+    });
 }

@@ -145,7 +145,8 @@ impl Daemon {
         }
     }
 
-    fn connect<Kind>(&self, timeout: Duration) -> Result<UnixStream, CallError<Kind>> {
+    /// For a client that makes several requests.
+    pub fn connect<Kind>(&self, timeout: Duration) -> Result<UnixStream, CallError<Kind>> {
         let connect = |dir: File| UnixStream::connect(run_dir::short_path(&dir, CONTROL));
         let socket = File::open(&self.dir).and_then(connect);
         let socket = socket.map_err(|error| self.explain(error.into()))?;

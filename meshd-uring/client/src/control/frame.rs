@@ -3,13 +3,13 @@
 //! | frame | layout |
 //! |---|---|
 //! | message | a length, then JSON. A descriptor may come with it |
-//! | block | a length, then raw bytes |
+//! | block | a length, then raw bytes. Two descriptors may come with it |
 //! | pair | two lengths, then JSON, then raw bytes |
 //! | last | JSON, up to the end of the stream |
 
 use std::io::{self, BufReader, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 /// Tables do not go in messages but after them, raw.
 const MAX_LEN: usize = 256 << 10;
 /// More than the arguments and variables that a kernel takes.
-const MAX_BLOCK: usize = 16 << 20;
+pub const MAX_BLOCK: usize = 16 << 20;
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     encode_json(&to_json(message))
@@ -95,26 +95,49 @@ pub(crate) fn read_last<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
 
 /// For a short message, with a descriptor. It fails rather than wait for room.
 pub fn send(to: impl AsFd, message: &impl Serialize, file: Option<&OwnedFd>) -> io::Result<()> {
-    let (files, bytes) = (file.map(AsFd::as_fd), encode(message));
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut ancillary = SendAncillaryBuffer::new(&mut space);
-    ancillary.push(SendAncillaryMessage::ScmRights(files.as_slice()));
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    let sent = net::sendmsg(to, &[IoSlice::new(&bytes)], &mut ancillary, flags)?;
+    let bytes = encode(message);
+    let sent = send_some(to, &bytes, file.map(AsFd::as_fd).as_slice())?;
     if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+}
+
+/// [`write_block`] with descriptors, for a socket that holds nothing unread.
+pub fn send_block(mut to: &UnixStream, block: &[u8], files: [BorrowedFd<'_>; 2]) -> io::Result<()> {
+    let bytes = [&len_of(block), block].concat();
+    let sent = send_some(to, &bytes, &files)?;
+    to.write_all(&bytes[sent..])
+}
+
+fn send_some(to: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    ancillary.push(SendAncillaryMessage::ScmRights(files));
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    Ok(net::sendmsg(to, &[IoSlice::new(bytes)], &mut ancillary, flags)?)
 }
 
 /// [`read`], with the descriptor that came along. A process at its limit of them gets none.
 pub fn receive<T: DeserializeOwned>(from: &UnixStream) -> io::Result<(T, Option<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut first, mut ancillary) = ([0], RecvAncillaryBuffer::new(&mut space));
+    let (frame, mut files) = receive_start(from)?;
+    Ok((read(frame)?, files.pop()))
+}
+
+pub fn receive_block(from: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let (frame, files) = receive_start(from)?;
+    Ok((read_block(frame)?, files))
+}
+
+/// The next frame, and the descriptors that came with its first bytes.
+fn receive_start(from: &UnixStream) -> io::Result<(impl Read, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let (mut len, mut ancillary) = ([0; 4], RecvAncillaryBuffer::new(&mut space));
     let received = rustix::io::retry_on_intr(|| {
-        let buffers = &mut [IoSliceMut::new(&mut first)];
+        let buffers = &mut [IoSliceMut::new(&mut len)];
         net::recvmsg(from, buffers, &mut ancillary, RecvFlags::CMSG_CLOEXEC)
     })?;
-    let file = ancillary.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+    let files = ancillary.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(files) => Some(files.collect()),
         _ => None,
     });
-    Ok((read(first[..received.bytes].chain(from))?, file))
+    let start = io::Cursor::new(len).take(received.bytes as u64);
+    Ok((start.chain(from), files.unwrap_or_default()))
 }

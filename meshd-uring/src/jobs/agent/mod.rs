@@ -14,14 +14,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use mesh_core::job::{Attributes, NodeId};
+use mesh_core::job::{Attribute, Attributes, NodeId};
 use meshd_client::control::protocol::{Claim, Reserve};
 use meshd_client::control::{Daemon, Grant, Holder, Stock};
 
 use super::Namespace;
 use super::protocol::{Launch, Offer, Order, Report, Reservation};
-use crate::exec::process_tree::ProcessTree;
-use crate::exec::{self, Scratch};
+use crate::exec::{self, Executor, Pieces, Scratch};
 use crate::supervise::channel::{Channel, End};
 pub(crate) use pmix::version as pmix_version;
 pub(super) use pmix::{ERR_NOT_FOUND, ERR_TIMEOUT};
@@ -122,7 +121,9 @@ fn launch_ranks(
         grant,
         interface,
     };
+    let is_tagged = job.attributes.clone().any(|it| it.attribute == Attribute::WholeLines);
+    let pieces = if is_tagged { Pieces::WholeLines } else { Pieces::Prompt };
     // Both processes hold the directories and the lease, so the survivor frees them last of all.
-    let Some(tree) = ProcessTree::found()? else { return Ok(()) };
-    Agent::new(&job, channel, tree, (scratch, lease))?.run()
+    let Some(executor) = Executor::new(channel, pieces)? else { return Ok(()) };
+    Agent::new(&job, executor, (scratch, lease))?.run()
 }

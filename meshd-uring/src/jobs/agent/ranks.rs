@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use super::LocalJob;
 use super::input::Input;
 use super::pmi1::Pmi1;
-use crate::exec::{self, Environment, Pipes, Spawner, Start, process_tree};
+use crate::exec::{self, Environment, Executor, Invocation, Start, process_tree};
 
 pub(super) struct Living {
     pub process: Process,
@@ -89,13 +89,14 @@ impl<'a> Ranks<'a> {
 
     pub(super) fn start_next(
         &mut self,
-        spawner: &mut Spawner,
-        (input, pipes, pmi1): (&mut Input, &mut Pipes, &mut Pmi1<'_>),
+        executor: &mut Executor<'_>,
+        input: &mut Input,
+        pmi1: &mut Pmi1<'_>,
     ) -> Result<()> {
         let Some(process) = self.pending.pop() else { return Ok(()) };
         let (rank, program) = (process.name.rank, &self.programs[&process.app.index]);
         let has = |attribute| self.job.attributes.clone().of(process).any(|it| it == attribute);
-        let [output, errors] = pipes.open(rank.0.into(), has(Attribute::Terminal))?;
+        let [output, errors] = executor.pipes.open(rank.0.into(), has(Attribute::Terminal))?;
         let pmi = pmi1.open(process)?;
         let stdin = if has(Attribute::Input) {
             input.open(rank).map(OwnedFd::from)
@@ -103,15 +104,13 @@ impl<'a> Ranks<'a> {
             File::open("/dev/null").map(OwnedFd::from)
         };
         let stdin = stdin.context("raise the daemon's hard `ulimit -n`, for a rank's input")?;
-        let pid = spawner.spawn(Start {
-            program: &program.file,
-            arguments: program.arguments.clone(),
-            environment: &self.environment_of(process, &program.directory),
-            directory: &program.directory,
+        let Program { file, arguments, directory } = program;
+        let environment = self.environment_of(process, directory);
+        let pid = executor.spawn(Start {
+            invocation: &Invocation::new(file, arguments, &environment, directory)?,
             standard: [stdin.as_fd(), output.as_fd(), errors.as_fd()],
             extra: Some(pmi.as_fd()),
             core: self.job.grant.cores.get(process.local_rank as usize).copied(),
-            adopts: false,
         })?;
         self.pids.push(pid.as_raw());
         self.living.insert(pid, Living { process, is_doomed: false });

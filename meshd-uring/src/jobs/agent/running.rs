@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use mesh_core::job::{Attribute, Exit};
+use mesh_core::job::Exit;
 use nix::libc::{SIGCONT, SIGKILL, SIGSTOP};
 use nix::unistd::Pid;
 
@@ -14,25 +14,23 @@ use super::input::Input;
 use super::pmi1::{self, Pmi1};
 use super::pmix::Pmix;
 use super::ranks::{Living, Ranks};
-use crate::exec::process_tree::{self, ProcessTree};
-use crate::exec::{Environment, LINGER, Pieces, Pipes, Scratch, Setup, Spawner, Stream};
+use crate::exec::{Environment, Event, Executor, LINGER, Scratch, Stream, process_tree};
 use crate::jobs::protocol::{OUTPUT_WINDOW, Order, Report, output_cost};
-use crate::supervise::channel::{self, Channel, readable};
+use crate::supervise::channel::readable;
 
 /// Ranks that start in one turn.
 const STARTS: usize = 16;
+/// The key of the one set-up that a job has.
+const SETUP: u32 = 0;
+
 pub(super) struct Agent<'a> {
     job: &'a LocalJob<'a>,
-    channel: &'a mut Channel,
     /// Before `holdings`, so that it is dropped first.
-    tree: ProcessTree,
+    executor: Executor<'a>,
     /// Until the last process is gone.
     holdings: Option<(Scratch, UnixStream)>,
-    spawner: Spawner,
-    setup: Option<Setup>,
     ranks: Ranks<'a>,
     input: Input,
-    pipes: Pipes,
     unwritten: usize,
     pmi1: Pmi1<'a>,
     pmix: Pmix<'a>,
@@ -45,21 +43,15 @@ pub(super) struct Agent<'a> {
 impl<'a> Agent<'a> {
     pub(super) fn new(
         job: &'a LocalJob<'a>,
-        channel: &'a mut Channel,
-        tree: ProcessTree,
+        executor: Executor<'a>,
         holdings: (Scratch, UnixStream),
     ) -> Result<Self> {
-        let is_tagged = job.attributes.clone().any(|it| it.attribute == Attribute::WholeLines);
         Ok(Self {
             job,
-            channel,
-            tree,
+            executor,
             holdings: Some(holdings),
-            spawner: Spawner::new()?,
-            setup: None,
             ranks: Ranks::new(job),
             input: Input::default(),
-            pipes: Pipes::new(if is_tagged { Pieces::WholeLines } else { Pieces::Prompt })?,
             unwritten: 0,
             pmi1: Pmi1::new(job)?,
             pmix: Pmix::new(job)?,
@@ -74,25 +66,23 @@ impl<'a> Agent<'a> {
     pub(super) fn run(mut self) -> Result<()> {
         self.set_up()?;
         loop {
-            while let Some((order, bytes)) = self.channel.next()? {
-                self.obey(order, bytes)?;
+            while let Some(event) = self.executor.next()? {
+                match event {
+                    Event::Order(order, bytes) => self.obey(order, bytes)?,
+                    Event::SetUp(_, environment) => self.prepare(environment?)?,
+                    Event::Exited(pid, exit) => self.bury(pid, exit)?,
+                    Event::TaskEnded(..) => unreachable!("a job starts no task"),
+                }
             }
-            self.tree.end_at(self.channel.last_moment())?;
             self.start_ranks()?;
-            self.tree.take_signals()?;
-            while let Some((pid, exit)) = self.tree.reap() {
-                self.bury(pid, exit)?;
-            }
-            self.pmi1.serve(self.channel)?;
-            self.pmix.serve(self.channel)?;
+            self.pmi1.serve(self.executor.channel)?;
+            self.pmix.serve(self.executor.channel)?;
             if let Some(wants_more) = self.input.pump() {
-                self.channel.send(&Report::InputTaken { wants_more });
+                self.executor.channel.send(&Report::InputTaken { wants_more });
             }
             self.forward_output()?;
             self.wind_up()?;
-            self.channel.flush();
             self.wait()?;
-            self.channel.receive();
         }
     }
 
@@ -103,9 +93,7 @@ impl<'a> Agent<'a> {
         let Some(line) = job.launch.setup.as_ref().or(job.stock.setup.as_ref()) else {
             return self.prepare(environment);
         };
-        let directory = job.directory(first)?;
-        self.setup = Some(Setup::start(&mut self.spawner, line, &environment, &directory)?);
-        Ok(())
+        self.executor.set_up(SETUP, line, &environment, &job.directory(first)?)
     }
 
     fn prepare(&mut self, mut environment: Environment) -> Result<()> {
@@ -117,10 +105,11 @@ impl<'a> Agent<'a> {
     fn start_ranks(&mut self) -> Result<()> {
         if self.ranks.has_pending() {
             for _ in 0..STARTS {
-                let plumbing = (&mut self.input, &mut self.pipes, &mut self.pmi1);
-                self.ranks.start_next(&mut self.spawner, plumbing)?;
+                self.ranks.start_next(&mut self.executor, &mut self.input, &mut self.pmi1)?;
             }
-            self.channel.send(&Report::Started { pids: std::mem::take(&mut self.ranks.pids) });
+            self.executor
+                .channel
+                .send(&Report::Started { pids: std::mem::take(&mut self.ranks.pids) });
         }
         Ok(())
     }
@@ -133,7 +122,7 @@ impl<'a> Agent<'a> {
             Order::Freeze => {
                 self.ranks.signal(SIGSTOP);
                 self.stop();
-                self.channel.send(&Report::Frozen);
+                self.executor.channel.send(&Report::Frozen);
             }
             Order::Stop { signal, within } => {
                 self.stop();
@@ -143,7 +132,7 @@ impl<'a> Agent<'a> {
             }
             Order::Suspend(is_suspended) => {
                 self.ranks.signal(if is_suspended { SIGSTOP } else { SIGCONT });
-                self.channel.excuse(is_suspended);
+                self.executor.channel.excuse(is_suspended);
             }
             Order::Answer { token: pmi1::TOKEN, .. } => self.pmi1.release(&bytes),
             Order::Answer { token, status } => self.pmix.answer(token, status, bytes),
@@ -156,23 +145,21 @@ impl<'a> Agent<'a> {
     }
 
     fn stop(&mut self) {
-        (self.is_stopping, self.setup) = (true, None);
+        self.is_stopping = true;
+        self.executor.cancel_setup(SETUP);
         self.ranks.doom();
     }
 
     fn bury(&mut self, pid: Pid, exit: Exit) -> Result<()> {
-        if let Some(setup) = self.setup.take_if(|setup| setup.pid == pid) {
-            return self.prepare(setup.finish(exit)?);
-        }
         let Some(Living { process, is_doomed }) = self.ranks.living.remove(&pid) else {
             return Ok(());
         };
         // What it said last decides what its end means.
-        self.pmi1.serve_rank(process.local_rank as usize, self.channel)?;
-        self.pmix.serve(self.channel)?;
+        self.pmi1.serve_rank(process.local_rank as usize, self.executor.channel)?;
+        self.pmix.serve(self.executor.channel)?;
         self.input.close(process.name.rank);
         let rank = process.name.rank.0;
-        self.channel.send(&Report::Ended { rank, exit, by_coordinator: is_doomed });
+        self.executor.channel.send(&Report::Ended { rank, exit, by_coordinator: is_doomed });
         Ok(())
     }
 
@@ -187,10 +174,10 @@ impl<'a> Agent<'a> {
         let mut emit = |rank: u64, stream: Stream, bytes: &[u8]| {
             self.unwritten += output_cost(bytes);
             let rank = rank.try_into().expect("it was a rank");
-            self.channel.send_with(&Report::Output { rank, stream }, bytes);
+            self.executor.channel.send_with(&Report::Output { rank, stream }, bytes);
         };
-        if !self.pipes.read(&mut emit)? && self.holdings.is_none() {
-            self.pipes.finish(|_| true, emit);
+        if !self.executor.pipes.read(&mut emit)? && self.holdings.is_none() {
+            self.executor.pipes.finish(|_| true, emit);
         }
         Ok(())
     }
@@ -200,7 +187,10 @@ impl<'a> Agent<'a> {
         if self.kill_at.take_if(|at| now >= *at).is_some() {
             self.ranks.signal(SIGKILL);
         }
-        if self.setup.is_some() || self.ranks.has_pending() || !self.ranks.living.is_empty() {
+        if self.executor.is_setting_up()
+            || self.ranks.has_pending()
+            || !self.ranks.living.is_empty()
+        {
             return Ok(());
         }
         // Nobody can finish writing while the coordinator's reader stalls.
@@ -211,31 +201,28 @@ impl<'a> Agent<'a> {
         // A script dies of the signal at once, while the program behind it saves its work.
         let is_saving = self.kill_at.is_some()
             && self.ranks.groups.iter().any(|&it| process_tree::has_group(it));
-        let may_sweep = !is_saving && (self.is_stopping || has_lingered || self.pipes.is_empty());
+        let may_sweep =
+            !is_saving && (self.is_stopping || has_lingered || self.executor.pipes.is_empty());
         if let Some((scratch, lease)) = self.holdings.take_if(|_| may_sweep) {
-            process_tree::sweep(|_| false);
+            self.executor.sweep(&[]);
             drop(scratch);
             lease.shutdown(Shutdown::Both)?;
         }
-        if self.holdings.is_none() && self.pipes.is_empty() && !self.is_done {
+        if self.holdings.is_none() && self.executor.pipes.is_empty() && !self.is_done {
             self.is_done = true;
-            self.channel.send(&Report::Done);
+            self.executor.channel.send(&Report::Done);
         }
         Ok(())
     }
 
-    fn wait(&self) -> Result<()> {
-        let mut files =
-            vec![self.channel.interest(), readable(&self.tree.signals), readable(&self.pmi1)];
+    fn wait(&mut self) -> Result<()> {
+        let mut files = vec![readable(&self.pmi1)];
         files.extend(self.pmix.interests().chain(self.input.interests()));
-        let mut times = vec![self.channel.due_at(), self.kill_at];
-        let mut is_busy = self.ranks.has_pending();
-        if self.has_credit() {
-            files.push(readable(&self.pipes));
-            times.extend([self.pipes.due_at(), self.sweep_at.filter(|_| self.holdings.is_some())]);
-            is_busy |= self.holdings.is_none() && !self.is_done;
-        }
-        times.push(is_busy.then(Instant::now));
-        Ok(channel::wait(&mut files, times.into_iter().flatten().min())?)
+        let has_credit = self.has_credit();
+        let is_ending = self.holdings.is_none() && !self.is_done;
+        let is_busy = self.ranks.has_pending() || has_credit && is_ending;
+        let sweep_at = self.sweep_at.filter(|_| has_credit && self.holdings.is_some());
+        let times = [self.kill_at, sweep_at, is_busy.then(Instant::now)];
+        self.executor.wait(files, times.into_iter().flatten().min(), has_credit)
     }
 }

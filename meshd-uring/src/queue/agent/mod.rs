@@ -1,12 +1,10 @@
-//! A queue's worker on one member. It starts tasks as an agent starts ranks, and like one kills
-//! them all once it is cut off.
+//! A queue's agent on one member. It starts the tasks that its coordinator sends, and kills them all
+//! once it is cut off.
 
 mod grants;
 mod template;
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -14,24 +12,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use mesh_core::job::Exit;
 use meshd_client::control::protocol::GetStock;
-use meshd_client::control::{Daemon, Stock};
-use nix::libc::SIGKILL;
+use meshd_client::control::{Daemon, Grant, Stock};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-use super::protocol::{End, Order, Report, Run};
-use crate::exec::process_tree::{self, ProcessTree};
-use crate::exec::{self, AttributeList, LINGER, Pieces, Pipes, Scratch, Setup, Spawner, Start};
-use crate::supervise::channel::{self, Channel, readable};
+use super::protocol::{Brief, End, Order, Report, Run};
+use crate::exec::{self, AttributeList, Environment, Event, Executor};
+use crate::exec::{LINGER, Pieces, Scratch, TaskEnd};
+use crate::supervise::channel::{self, Channel};
 use grants::{Grants, Holding};
 use template::Template;
 
 const OFFER_PERIOD: Duration = Duration::from_millis(250);
 /// Output that may wait for the socket.
 const UNSENT: usize = 1 << 20;
-/// Looking for what a task left running costs as much as a short task. After those it is done with
-/// the next offer.
-const WORTH_A_SWEEP: Duration = Duration::from_millis(50);
 /// As a shell has it.
 const CANNOT_START: u8 = 127;
 
@@ -39,262 +33,267 @@ struct Task {
     slot: usize,
     batch: u32,
     holding: Holding,
-    began: Instant,
     deadline: Option<Instant>,
     is_overdue: bool,
 }
 
+/// A task that has exited, while what it left running may still write.
+struct Lingering {
+    task: Task,
+    end: End,
+    /// Its pid, if it has left anything running.
+    to_sweep: Option<Pid>,
+    until: Instant,
+}
+
 struct Agent<'a> {
     daemon: &'a Daemon,
-    channel: &'a mut Channel,
-    tree: ProcessTree,
+    /// Before `grants`, so that the tasks are gone before their slots are free.
+    executor: Executor<'a>,
+    grants: Grants<'a>,
     temporary: &'a Path,
-    nothing: File,
-    spawner: Spawner,
-    pipes: Pipes,
-    grants: Grants,
-    offer: (Stock, bool),
+    /// The last offer.
+    stock: Stock,
+    is_drained: bool,
     offer_at: Instant,
-    setups: HashMap<Pid, (u32, Setup, Template)>,
+    /// By batch: those that wait for the host's set-up, and those that are ready.
+    unprepared: HashMap<u32, Template>,
     templates: HashMap<u32, Template>,
     running: HashMap<Pid, Task>,
-    /// Those that have exited, while what they left running may write.
-    ending: Vec<(Task, Exit, Instant)>,
-    owes_sweep: bool,
+    lingering: Vec<Lingering>,
 }
 
 pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
     let mut channel = Channel::new(stream, channel::End::Agent, grace);
-    if let Err(error) = stand_over(daemon, &mut channel) {
+    if let Err(error) = run_tasks(daemon, &mut channel) {
         channel.conclude(&Report::Failed(format!("{error:#}")));
     }
 }
 
-fn stand_over(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
+fn run_tasks(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
     let scratch = Scratch::new("tasks")?;
-    let Some(tree) = ProcessTree::found()? else { return Ok(()) };
-    let (grants, offer, setups, templates, running, ending, owes_sweep) = Default::default();
+    let Some(executor) = Executor::new(channel, Pieces::Prompt)? else { return Ok(()) };
     let mut agent = Agent {
-        temporary: scratch.disk.path(),
-        nothing: File::open("/dev/null")?,
-        spawner: Spawner::new()?,
-        pipes: Pipes::new(Pieces::Prompt)?,
-        offer_at: Instant::now(),
         daemon,
-        channel,
-        tree,
-        grants,
-        offer,
-        setups,
-        templates,
-        running,
-        ending,
-        owes_sweep,
+        executor,
+        grants: Grants::new(daemon),
+        temporary: scratch.disk.path(),
+        stock: Stock::default(),
+        is_drained: false,
+        offer_at: Instant::now() + OFFER_PERIOD,
+        unprepared: HashMap::new(),
+        templates: HashMap::new(),
+        running: HashMap::new(),
+        lingering: Vec::new(),
     };
-    agent.make_offer(true)?;
+    agent.offer(daemon.stock()?);
     agent.run()
 }
 
 impl Agent<'_> {
     fn run(mut self) -> Result<()> {
         loop {
-            while let Some((order, bytes)) = self.channel.next()? {
-                self.obey(order, bytes)?;
-            }
-            self.tree.end_at(self.channel.last_moment())?;
-            self.tree.take_signals()?;
-            while let Some((pid, exit)) = self.tree.reap() {
-                self.bury(pid, exit);
+            while let Some(event) = self.executor.next()? {
+                match event {
+                    Event::Order(order, bytes) => self.obey(order, bytes),
+                    Event::SetUp(batch, environment) => self.finish_setup(batch, environment),
+                    Event::TaskEnded(pid, end) => self.bury(pid, end),
+                    Event::Exited(..) => {}
+                }
             }
             let now = Instant::now();
-            self.forward_output(now)?;
-            self.keep_time(now)?;
-            self.channel.flush();
+            if self.takes_output() {
+                self.executor.pipes.read(emit(self.executor.channel))?;
+                self.report_ends(now);
+            }
+            self.keep_time(now);
+            // Before the coordinator hears of an end, and gives the slot to another.
+            self.grants.flush();
+            self.executor.channel.flush();
 
-            let mut files = vec![self.channel.interest(), readable(&self.tree.signals)];
-            let mut times = vec![self.channel.due_at(), Some(self.offer_at), self.grants.due_at()];
-            times.extend(self.running.values().map(|task| task.deadline));
-            if self.channel.unsent() < UNSENT {
-                files.push(readable(&self.pipes));
-                times.extend(
-                    self.ending
-                        .iter()
-                        .map(|(_, _, until)| Some(*until))
-                        .chain([self.pipes.due_at()]),
-                );
-            }
-            channel::wait(&mut files, times.into_iter().flatten().min())?;
-            if !files[0].revents().is_empty() {
-                self.channel.receive();
-            }
+            let takes_output = self.takes_output();
+            let deadlines = self.running.values().filter_map(|task| task.deadline);
+            let ends = self.lingering.iter().map(|it| it.until).filter(|_| takes_output);
+            let until =
+                deadlines.chain(ends).chain(self.grants.due_at()).fold(self.offer_at, Ord::min);
+            self.executor.wait(Vec::new(), Some(until), takes_output)?;
         }
     }
 
-    fn make_offer(&mut self, is_first: bool) -> Result<()> {
-        // A daemon that stalls must not end hours of work. Its death ends us anyway.
-        let stock = match self.daemon.call_within(OFFER_PERIOD, &GetStock) {
-            Err(_) if !is_first => return Ok(()),
-            stock => stock.or_else(|_| self.daemon.stock())?,
-        };
-        let offer = (stock.clone(), exec::drain_mark(&stock).exists());
-        if offer != self.offer {
-            self.channel.send(&Report::Offer { stock: stock.into(), is_drained: offer.1 });
-            self.offer = offer;
-        }
-        Ok(())
+    fn takes_output(&self) -> bool {
+        self.executor.channel.unsent() < UNSENT
     }
 
-    fn obey(&mut self, order: Order, bytes: Vec<u8>) -> Result<()> {
+    /// Unless nothing has changed.
+    fn offer(&mut self, stock: Stock) {
+        let is_drained = exec::drain_mark(&stock).exists();
+        if (&stock, is_drained) != (&self.stock, self.is_drained) {
+            self.executor.channel.send(&Report::Offer { stock: stock.clone().into(), is_drained });
+            (self.stock, self.is_drained) = (stock, is_drained);
+        }
+    }
+
+    fn obey(&mut self, order: Order, bytes: Vec<u8>) {
         match order {
             Order::Brief { batch, brief } => {
-                if let Err(error) =
-                    Template::new(brief, AttributeList(bytes)).and_then(|it| self.set_up(batch, it))
-                {
-                    self.channel
-                        .send(&Report::Briefed { batch, obstacle: Some(format!("{error:#}")) });
+                if let Err(error) = self.set_up(batch, brief, AttributeList(bytes)) {
+                    self.report_briefed(batch, Err(error));
                 }
             }
             Order::Run(run) => {
-                let end = self.start(&run, &bytes).unwrap_or_else(|error| {
-                    Some(End::Exited { code: CANNOT_START, cause: Some(format!("{error:#}")) })
-                });
-                if let Some(end) = end {
-                    self.pipes.finish(|slot| slot == run.slot as u64, |_, _, _| {});
-                    self.channel.send(&Report::Ended { slot: run.slot, end });
+                if let Err(end) = self.start(&run, &bytes) {
+                    self.executor.pipes.finish(|slot| slot == run.slot as u64, |_, _, _| {});
+                    self.executor.channel.send(&Report::Ended { slot: run.slot, end });
                 }
             }
             Order::Forget { batch } => {
+                self.executor.cancel_setup(batch);
+                self.unprepared.remove(&batch);
                 self.templates.remove(&batch);
-                let setups = self.setups.extract_if(|_, it| it.0 == batch).map(|(pid, _)| pid);
-                let tasks = self
-                    .running
-                    .iter()
-                    .filter(|(_, task)| task.batch == batch)
-                    .map(|(&pid, _)| pid);
-                setups.chain(tasks).for_each(|pid| _ = process_tree::send(pid, SIGKILL));
-            }
-        }
-        Ok(())
-    }
-
-    fn set_up(&mut self, batch: u32, template: Template) -> Result<()> {
-        let Some(line) = &self.offer.0.setup else { return self.prepare(batch, template) };
-        let setup =
-            Setup::start(&mut self.spawner, line, &template.environment, &template.directory)?;
-        self.setups.insert(setup.pid, (batch, setup, template));
-        Ok(())
-    }
-
-    fn prepare(&mut self, batch: u32, mut template: Template) -> Result<()> {
-        template.prepare(self.temporary)?;
-        self.templates.insert(batch, template);
-        self.channel.send(&Report::Briefed { batch, obstacle: None });
-        Ok(())
-    }
-
-    /// Gives its end if it does not start.
-    fn start(&mut self, run: &Run, task: &[u8]) -> Result<Option<End>> {
-        let (stock, own) = (&self.offer.0, self.running.len() + self.ending.len());
-        let template = self.templates.get(&run.batch).context("the member was not briefed")?;
-        let is_open = !exec::drain_mark(stock).exists();
-        let holding = is_open
-            .then(|| self.grants.take(self.daemon, stock, run.demand.clone(), own))
-            .flatten();
-        let Some(holding) = holding else { return Ok(Some(End::Refused)) };
-        let [output, errors] = match self.pipes.open(run.slot as u64, false) {
-            // There will be descriptors again when one ends.
-            Err(_) if own > 0 => return Ok(Some(End::Refused)),
-            pipes => pipes?,
-        };
-        let mut environment = template.environment.clone();
-        environment.place(&self.daemon.dir, stock, &holding.grant);
-        let (program, arguments) = template.command(run, task, &mut environment)?;
-        let pid = self.spawner.spawn(Start {
-            program: &program,
-            arguments,
-            environment: &environment,
-            directory: &template.directory,
-            standard: [self.nothing.as_fd(), output.as_fd(), errors.as_fd()],
-            extra: None,
-            core: None,
-            // So any other child of ours is a stray.
-            adopts: true,
-        })?;
-        let (slot, batch, began) = (run.slot, run.batch, Instant::now());
-        let deadline = run.deadline.map(|deadline| began + deadline);
-        self.running.insert(pid, Task { slot, batch, holding, began, deadline, is_overdue: false });
-        Ok(None)
-    }
-
-    fn bury(&mut self, pid: Pid, exit: Exit) {
-        if let Some(task) = self.running.remove(&pid) {
-            let linger = if matches!(exit, Exit::Signal(_)) { Duration::ZERO } else { LINGER };
-            self.ending.push((task, exit, Instant::now() + linger));
-        } else if let Some((batch, setup, mut template)) = self.setups.remove(&pid) {
-            let prepared = setup.finish(exit).and_then(|environment| {
-                template.environment = environment;
-                self.prepare(batch, template)
-            });
-            if let Err(error) = prepared {
-                self.channel.send(&Report::Briefed { batch, obstacle: Some(format!("{error:#}")) });
-            }
-        }
-    }
-
-    fn forward_output(&mut self, now: Instant) -> Result<()> {
-        if self.channel.unsent() >= UNSENT {
-            return Ok(());
-        }
-        self.pipes.read(emit(self.channel))?;
-        let is_over = |(task, _, until): &mut (Task, Exit, Instant)| {
-            now >= *until || !self.pipes.has(task.slot as u64)
-        };
-        for (task, exit, _) in self.ending.extract_if(.., is_over).collect::<Vec<_>>() {
-            self.owes_sweep = true;
-            if now - task.began >= WORTH_A_SWEEP {
-                self.sweep();
-            }
-            self.pipes.finish(|slot| slot == task.slot as u64, emit(self.channel));
-            let cause = match exit {
-                Exit::Signal(number) => {
-                    Signal::try_from(i32::from(number)).ok().map(|it| format!("it died of {it}"))
+                for (&pid, _) in self.running.iter().filter(|(_, task)| task.batch == batch) {
+                    self.executor.kill_task(pid);
                 }
-                _ => None,
-            };
-            let end = if task.is_overdue {
-                End::Overdue
-            } else {
-                End::Exited { code: exit.code(), cause }
-            };
-            self.grants.give_back(task.holding);
-            self.channel.send(&Report::Ended { slot: task.slot, end });
+            }
         }
+    }
+
+    fn set_up(&mut self, batch: u32, brief: Brief, attributes: AttributeList) -> Result<()> {
+        let template = Template::new(brief, attributes)?;
+        let Some(line) = &self.stock.setup else {
+            self.prepare(batch, template);
+            return Ok(());
+        };
+        // The batch's command may have changed while an earlier one ran.
+        self.executor.cancel_setup(batch);
+        self.executor.set_up(batch, line, &template.environment, &template.directory)?;
+        self.unprepared.insert(batch, template);
         Ok(())
     }
 
-    fn sweep(&mut self) {
-        if std::mem::take(&mut self.owes_sweep) {
-            process_tree::sweep(|pid| {
-                self.running.contains_key(&pid) || self.setups.contains_key(&pid)
-            });
+    fn finish_setup(&mut self, batch: u32, environment: Result<Environment>) {
+        let Some(mut template) = self.unprepared.remove(&batch) else { return };
+        match environment {
+            Ok(environment) => {
+                template.environment = environment;
+                self.prepare(batch, template);
+            }
+            Err(error) => self.report_briefed(batch, Err(error)),
         }
     }
 
-    fn keep_time(&mut self, now: Instant) -> Result<()> {
+    fn prepare(&mut self, batch: u32, mut template: Template) {
+        let prepared = template.prepare(self.temporary);
+        if prepared.is_ok() {
+            self.templates.insert(batch, template);
+        }
+        self.report_briefed(batch, prepared);
+    }
+
+    fn report_briefed(&mut self, batch: u32, outcome: Result<()>) {
+        let obstacle = outcome.err().map(|error| format!("{error:#}"));
+        self.executor.channel.send(&Report::Briefed { batch, obstacle });
+    }
+
+    /// Fails with its end if it does not start.
+    fn start(&mut self, run: &Run, input: &[u8]) -> Result<(), End> {
+        if exec::drain_mark(&self.stock).exists() {
+            return Err(End::Refused);
+        }
+        let own = self.running.len() + self.lingering.len();
+        let holding = self.grants.take(&self.stock, run.demand.clone(), own).ok_or(End::Refused)?;
+        match self.spawn(run, input, &holding.grant, own) {
+            Ok(pid) => {
+                let deadline = run.deadline.map(|deadline| Instant::now() + deadline);
+                let Run { slot, batch, .. } = *run;
+                self.running
+                    .insert(pid, Task { slot, batch, holding, deadline, is_overdue: false });
+                Ok(())
+            }
+            Err(end) => {
+                self.grants.give_back(holding);
+                Err(end)
+            }
+        }
+    }
+
+    fn spawn(&mut self, run: &Run, input: &[u8], grant: &Grant, own: usize) -> Result<Pid, End> {
+        let template = self.templates.get(&run.batch).context("the member was not briefed");
+        let invocation = template.and_then(|template| {
+            let mut environment = template.environment.clone();
+            environment.place(&self.daemon.dir, &self.stock, grant);
+            template.invocation(run, input, environment)
+        });
+        let invocation = invocation.map_err(not_started)?;
+        let pipes = self.executor.pipes.open(run.slot as u64, false);
+        let started = pipes.and_then(|pipes| self.executor.start_task(&invocation, pipes));
+        // There will be descriptors and processes again when another task ends.
+        started.map_err(|error| if own > 0 { End::Refused } else { not_started(error) })
+    }
+
+    fn bury(&mut self, pid: Pid, end: TaskEnd) {
+        let Some(task) = self.running.remove(&pid) else { return };
+        let may_linger = matches!(end, TaskEnd::Exited { exit: Exit::Code(_), .. });
+        let until = Instant::now() + if may_linger { LINGER } else { Duration::ZERO };
+        let (end, has_orphans) = match end {
+            TaskEnd::NotStarted(cause) => (not_started(cause), false),
+            TaskEnd::Exited { exit, has_orphans } => {
+                let cause = signal_of(exit).map(|signal| format!("it died of {signal}"));
+                (End::Exited { code: exit.code(), cause }, has_orphans)
+            }
+            TaskEnd::ParentEnded(exit) => {
+                let how =
+                    signal_of(exit).map_or("ended".into(), |it| format!("was killed by {it}"));
+                let cause = Some(format!("its parent process {how}"));
+                (End::Exited { code: exit.code().max(1), cause }, true)
+            }
+        };
+        let end = if task.is_overdue { End::Overdue } else { end };
+        self.lingering.push(Lingering { task, end, to_sweep: has_orphans.then_some(pid), until });
+    }
+
+    /// Of the tasks that can write no more, or have had their time.
+    fn report_ends(&mut self, now: Instant) {
+        let pipes = &self.executor.pipes;
+        let is_over = |it: &mut Lingering| now >= it.until || !pipes.has(it.task.slot as u64);
+        let over: Vec<_> = self.lingering.extract_if(.., is_over).collect();
+        let to_sweep: Vec<_> = over.iter().filter_map(|it| it.to_sweep).collect();
+        if !to_sweep.is_empty() {
+            self.executor.sweep(&to_sweep);
+        }
+        for Lingering { task: Task { slot, holding, .. }, end, .. } in over {
+            self.executor.pipes.finish(|it| it == slot as u64, emit(self.executor.channel));
+            self.grants.give_back(holding);
+            self.executor.channel.send(&Report::Ended { slot, end });
+        }
+    }
+
+    fn keep_time(&mut self, now: Instant) {
         for (&pid, task) in &mut self.running {
             if task.deadline.take_if(|at| now >= *at).is_some() {
-                task.is_overdue = process_tree::send(pid, SIGKILL);
+                task.is_overdue = true;
+                self.executor.kill_task(pid);
             }
         }
         self.grants.expire(now);
         if now >= self.offer_at {
             self.offer_at = now + OFFER_PERIOD;
-            if self.ending.is_empty() {
-                self.sweep();
+            self.grants.flush();
+            // A daemon that stalls must not end hours of work. Its death ends us anyway.
+            if let Ok(stock) = self.daemon.call_within(OFFER_PERIOD, &GetStock) {
+                self.offer(stock);
             }
-            self.make_offer(false)?;
         }
-        Ok(())
+    }
+}
+
+fn not_started(cause: impl std::fmt::Display) -> End {
+    End::Exited { code: CANNOT_START, cause: Some(format!("{cause:#}")) }
+}
+
+fn signal_of(exit: Exit) -> Option<Signal> {
+    match exit {
+        Exit::Signal(number) => Signal::try_from(i32::from(number)).ok(),
+        _ => None,
     }
 }
 

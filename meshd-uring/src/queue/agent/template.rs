@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use mesh_core::job::Attribute;
 
-use crate::exec::{self, AttributeList, Environment};
+use crate::exec::{self, AttributeList, Environment, Invocation};
 use crate::queue::protocol::{Brief, Run};
 
 pub(super) struct Template {
@@ -49,19 +49,18 @@ impl Template {
         environment.edit(self.attributes.entries().map(|entry| entry.attribute));
     }
 
-    /// Completes the environment, and gives the program and its arguments.
-    pub(super) fn command(
+    pub(super) fn invocation(
         &self,
         run: &Run,
         task: &[u8],
-        environment: &mut Environment,
-    ) -> Result<(CString, Vec<Vec<u8>>)> {
+        mut environment: Environment,
+    ) -> Result<Invocation> {
         environment.set_bytes("MESH_TASK", task);
         environment.set("MESH_ATTEMPT", run.attempt);
         run.point
             .iter()
             .for_each(|(name, value)| environment.set(&format!("MESH_GRID_{name}"), value));
-        self.edit(environment);
+        self.edit(&mut environment);
         let value = |name: &[u8]| match name {
             b"" => Some(task),
             name => run
@@ -75,7 +74,7 @@ impl Template {
         let program = self
             .program
             .clone()
-            .map_or_else(|| exec::find_program(&arguments[0], environment, &self.directory), Ok)?;
-        Ok((program, arguments))
+            .map_or_else(|| exec::find_program(&arguments[0], &environment, &self.directory), Ok)?;
+        Invocation::new(&program, &arguments, &environment, &self.directory)
     }
 }

@@ -1,0 +1,166 @@
+//! What the agents of jobs and of the queue both stand on: it takes their coordinator's orders, starts
+//! users' processes, tells of their ends, and kills them all when the coordinator falls silent.
+
+use std::collections::HashMap;
+use std::io::PipeWriter;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use mesh_core::job::Exit;
+use nix::libc::SIGKILL;
+use nix::unistd::Pid;
+use rustix::event::PollFd;
+use serde::de::DeserializeOwned;
+
+use super::parents::{Parents, TaskEnd};
+use super::process_tree::{self, ProcessTree};
+use super::setup::Setup;
+use super::spawn::Spawner;
+use super::{Environment, Invocation, Pieces, Pipes, Start};
+use crate::supervise::channel::{self, Channel, readable};
+
+pub(crate) enum Event<Order> {
+    /// With its bytes.
+    Order(Order, Vec<u8>),
+    /// The environment that the set-up with this key has left.
+    SetUp(u32, Result<Environment>),
+    /// Of a process that was [spawned](Executor::spawn), or of an orphan.
+    Exited(Pid, Exit),
+    TaskEnded(Pid, TaskEnd),
+}
+
+/// Dropping it ends every process that it started, and all of theirs.
+pub(crate) struct Executor<'a> {
+    tree: ProcessTree,
+    pub channel: &'a mut Channel,
+    pub pipes: Pipes,
+    spawner: Spawner,
+    parents: Parents,
+    setups: HashMap<Pid, (u32, Setup)>,
+    reports: Vec<(Pid, TaskEnd)>,
+    may_have_exits: bool,
+}
+
+impl<'a> Executor<'a> {
+    /// Forks. The parent gets `None`, once the child and all its descendants have ended.
+    pub(crate) fn new(channel: &'a mut Channel, pieces: Pieces) -> Result<Option<Self>> {
+        let Some(tree) = ProcessTree::new()? else { return Ok(None) };
+        Ok(Some(Self {
+            tree,
+            channel,
+            spawner: Spawner::new()?,
+            pipes: Pipes::new(pieces)?,
+            parents: Parents::new()?,
+            setups: HashMap::new(),
+            reports: Vec::new(),
+            may_have_exits: false,
+        }))
+    }
+
+    /// Call it until it gives `None`. It fails once the coordinator is gone or we are told to end.
+    pub(crate) fn next<Order: DeserializeOwned>(&mut self) -> Result<Option<Event<Order>>> {
+        // These first, since an order could give an idle parent's pid to another task.
+        if let Some((pid, end)) = self.reports.pop() {
+            return Ok(Some(Event::TaskEnded(pid, end)));
+        }
+        if let Some((order, bytes)) = self.channel.next()? {
+            return Ok(Some(Event::Order(order, bytes)));
+        }
+        self.tree.end_at(self.channel.last_moment())?;
+        while self.may_have_exits
+            && let Some((pid, exit)) = self.tree.reap()
+        {
+            if let Some((key, setup)) = self.setups.remove(&pid) {
+                return Ok(Some(Event::SetUp(key, setup.finish(exit))));
+            } else if !self.parents.contains(pid) {
+                return Ok(Some(Event::Exited(pid, exit)));
+            } else if let Some(end) = self.parents.bury(pid, exit) {
+                return Ok(Some(Event::TaskEnded(pid, end)));
+            }
+        }
+        self.may_have_exits = false;
+        Ok(None)
+    }
+
+    /// Sends what is due, and waits for an event, for one of `others`, or `until`.
+    pub(crate) fn wait(
+        &mut self,
+        others: Vec<PollFd<'_>>,
+        until: Option<Instant>,
+        takes_output: bool,
+    ) -> Result<()> {
+        self.channel.flush();
+        let mut files =
+            vec![self.channel.interest(), readable(&self.tree.signals), readable(&self.parents)];
+        files.extend(others);
+        files.extend(takes_output.then(|| readable(&self.pipes)));
+        let output_due_at = self.pipes.due_at().filter(|_| takes_output);
+        let times = [until, self.channel.due_at(), output_due_at];
+        channel::wait(&mut files, times.into_iter().flatten().min())?;
+
+        let [has_orders, has_signals, has_reports] =
+            [0, 1, 2].map(|at| !files[at].revents().is_empty());
+        if has_orders {
+            self.channel.receive();
+        }
+        if has_signals {
+            self.tree.take_signals()?;
+            self.may_have_exits = true;
+        }
+        if has_reports {
+            self.reports = self.parents.take_reports()?;
+        }
+        Ok(())
+    }
+
+    /// Runs a host's `setup=` line.
+    pub(crate) fn set_up(
+        &mut self,
+        key: u32,
+        line: &str,
+        environment: &Environment,
+        directory: &Path,
+    ) -> Result<()> {
+        let setup = Setup::start(&mut self.spawner, line, environment, directory)?;
+        self.setups.insert(setup.pid, (key, setup));
+        Ok(())
+    }
+
+    pub(crate) fn is_setting_up(&self) -> bool {
+        !self.setups.is_empty()
+    }
+
+    pub(crate) fn cancel_setup(&mut self, key: u32) {
+        for (pid, _) in self.setups.extract_if(|_, (other, _)| *other == key) {
+            process_tree::send(pid, SIGKILL);
+        }
+    }
+
+    /// As our own child. That is for ranks, which share one fate.
+    pub(crate) fn spawn(&mut self, start: Start<'_>) -> Result<Pid> {
+        self.spawner.spawn(start)
+    }
+
+    /// Under a parent of its own, with no input. The pid stands for the task until its end.
+    pub(crate) fn start_task(
+        &mut self,
+        invocation: &Invocation,
+        pipes: [PipeWriter; 2],
+    ) -> Result<Pid> {
+        self.parents.start_task(&mut self.spawner, invocation, pipes.each_ref().map(AsFd::as_fd))
+    }
+
+    pub(crate) fn kill_task(&mut self, task: Pid) {
+        self.parents.kill(task);
+    }
+
+    /// Kills what those `ended` tasks have left running, all that was spawned, and every orphan.
+    pub(crate) fn sweep(&mut self, ended: &[Pid]) {
+        for &task in ended {
+            self.parents.discard(task);
+        }
+        process_tree::sweep(|pid| self.parents.contains(pid) || self.setups.contains_key(&pid));
+    }
+}
