@@ -2,6 +2,7 @@
 
 mod attached;
 mod block;
+mod clients;
 mod commands;
 mod cuda;
 mod embedded;

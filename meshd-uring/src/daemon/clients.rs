@@ -52,8 +52,9 @@ impl Daemon {
     pub(super) fn accept_streams(&mut self) {
         while let Some(stream) = self.engine.links.streams.accept() {
             let started = UnixStream::pair().map_err(Into::into).and_then(|(ours, theirs)| {
-                self.helpers.spawn(theirs.into())?;
-                self.add_client(ours.into(), Purpose::Relay(Relay::new(stream)))
+                self.add_client(ours.into(), Purpose::Relay(Relay::new(stream)))?;
+                self.helpers.start_for_peer(theirs);
+                anyhow::Ok(())
             });
             if let Err(error) = started {
                 tracing::warn!("cannot serve a peer's request: {error:#}");

@@ -97,7 +97,7 @@ impl Daemon {
         }
         let watched = ring.add(signals.as_fd().try_clone_to_owned()?, Tag::Guest(SIGNALS))?;
         ring.watch(&watched);
-        let mut this = Self {
+        let this = Self {
             control: ControlSocket::bind(&mut engine).with_context(|| {
                 format!("cannot make a socket in {dir:?}; choose another --dir")
             })?,
@@ -113,15 +113,15 @@ impl Daemon {
             signals: (signals, watched),
             clients: Vec::new(),
             retired: Retired::default(),
-            helpers: Helpers::new(std::path::absolute(dir)?, resources.cores),
+            helpers: Helpers::new(std::path::absolute(dir)?, resources.cores)?,
             upkeep_at: Instant::default(),
             stopping: false,
         };
         if resources.has_queue {
-            this.helpers.keep(process::QUEUE_SERVER, None)?;
+            this.helpers.keep(process::QUEUE_SERVER, None);
         }
         if let Some(listener) = resources.metrics {
-            this.helpers.keep(process::METRICS, Some(listener.into()))?;
+            this.helpers.keep(process::METRICS, Some(listener.into()));
         }
         Ok(this)
     }
@@ -154,8 +154,8 @@ impl Daemon {
             if self.engine.now >= self.upkeep_at {
                 self.upkeep_at = self.engine.now + UPKEEP_PERIOD;
                 self.control.keep_up(&mut self.engine);
-                if let Err(error) = self.helpers.keep_up() {
-                    self.engine.links.problems.report(self.engine.now, None, format!("{error:#}"));
+                for problem in self.helpers.problems() {
+                    self.engine.links.problems.report(self.engine.now, None, problem);
                 }
                 manager.tell("WATCHDOG=1");
             }

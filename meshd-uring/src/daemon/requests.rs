@@ -8,7 +8,7 @@ use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
 use meshd_client::control::protocol::{Lease, ListServices, Open, Reserve, ResetTails, Retire};
 use meshd_client::control::protocol::{Release, Serve, Visit};
-use meshd_client::control::{Attachment, Status, Stock, frame};
+use meshd_client::control::{Attachment, Presence, Status, Stock, frame};
 use meshd_client::queue::server;
 use meshd_node::ring::Socket;
 use meshd_node::streams::MAX_STREAMS;
@@ -121,8 +121,8 @@ impl Daemon {
             Request::Serve(Serve(name)) => self.register(socket, name),
             Request::Visit(Visit(name)) => {
                 let presence = self.introduce(socket, &name)?;
-                if name == server::SERVICE {
-                    self.helpers.keep(crate::process::QUEUE_SERVER, None)?;
+                if name == server::SERVICE && presence == Presence::Absent {
+                    self.helpers.keep(crate::process::QUEUE_SERVER, None);
                 }
                 Ok(self.conclude::<Visit>(socket, &presence))
             }
@@ -175,8 +175,8 @@ impl Daemon {
     fn open(&mut self, socket: &Socket, Open { member, is_patient }: Open) -> Result<Purpose> {
         let links = &mut self.engine.links;
         if member == links.core.config().id.index() {
-            self.helpers.spawn(links.ring.fd(socket).try_clone_to_owned()?)?;
-            return Ok(self.conclude::<Open>(socket, &()));
+            self.helpers.start_for_client(links.ring.fd(socket).try_clone_to_owned()?.into());
+            return Ok(Purpose::Answered);
         }
         let peer = MemberId::new(member).filter(|&peer| links.core.linked().contains(peer));
         let peer = peer.with_context(|| format!("member {member} is absent; see `mesh status`"))?;
