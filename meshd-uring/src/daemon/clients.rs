@@ -14,6 +14,7 @@ use super::Daemon;
 use super::attached::Attached;
 use super::ports::PortEnd;
 use super::relay::Relay;
+use super::subscribers::Subscriber;
 
 /// Local connections that stay open.
 pub(super) const MAX_CLIENTS: usize = 512;
@@ -39,6 +40,7 @@ pub(super) enum Purpose {
     /// It is sent the visitors to this name.
     Service(String),
     Port(PortEnd),
+    Subscriber(Subscriber),
 }
 
 impl Daemon {
@@ -114,6 +116,10 @@ impl Daemon {
                 }
                 Purpose::Relay(relay) => relay.pump(&mut engine.links, socket),
                 Purpose::Answered => !engine.links.ring.is_flushed(socket),
+                Purpose::Subscriber(_) => {
+                    self.update_subscriber(number, false);
+                    true
+                }
                 _ => true,
             };
             if !keep {

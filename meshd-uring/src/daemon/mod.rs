@@ -13,6 +13,7 @@ mod relay;
 mod requests;
 mod services;
 mod status;
+mod subscribers;
 mod systemd;
 
 use std::os::fd::AsFd;
@@ -154,6 +155,7 @@ impl Daemon {
             if self.engine.now >= self.upkeep_at {
                 self.upkeep_at = self.engine.now + UPKEEP_PERIOD;
                 self.control.keep_up(&mut self.engine);
+                (0..self.clients.len()).for_each(|number| self.update_subscriber(number, true));
                 for problem in self.helpers.problems() {
                     self.engine.links.problems.report(self.engine.now, None, problem);
                 }

@@ -24,6 +24,7 @@ impl_call!(NextRecorder as "Recorder" => Option<Label>);
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     Status,
+    Subscribe,
     Events,
     ResetTails,
     Recorder(NextRecorder),
@@ -48,7 +49,7 @@ impl Request {
         match self {
             Self::Open(Open { member, .. }) => *member != me.index(),
             Self::Reserve(_) | Self::Release(_) | Self::Claim(_) | Self::Lease(_) => true,
-            Self::Port(_) | Self::Attach(_) | Self::Serve(_) => true,
+            Self::Subscribe | Self::Port(_) | Self::Attach(_) | Self::Serve(_) => true,
             Self::Status | Self::Events | Self::ResetTails | Self::Recorder(_) => false,
             Self::Down | Self::Stock | Self::Visit(_) | Self::Services | Self::Retire(_) => false,
         }

@@ -67,6 +67,7 @@ impl Daemon {
                 self.engine.update_status();
                 Ok(self.conclude::<GetStatus>(socket, &self.status()))
             }
+            Request::Subscribe => Ok(Purpose::Subscriber(self.send_view(socket))),
             Request::ResetTails => {
                 self.engine.timelines.reset();
                 Ok(self.conclude::<ResetTails>(socket, &()))

@@ -2,6 +2,7 @@
 
 pub(crate) mod channel;
 pub(crate) mod inbox;
+pub(crate) mod views;
 
 use std::time::{Duration, Instant};
 

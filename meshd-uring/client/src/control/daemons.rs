@@ -22,6 +22,12 @@ pub struct Daemons {
     is_private: bool,
 }
 
+impl From<Daemon> for Daemons {
+    fn from(daemon: Daemon) -> Self {
+        Self::new(vec![daemon], false)
+    }
+}
+
 impl Daemons {
     pub fn new(all: Vec<Daemon>, is_private: bool) -> Self {
         Self { all: all.into(), last_to_answer: Arc::default(), is_private }

@@ -18,6 +18,12 @@ use crate::port::Shape;
 pub struct GetStatus;
 impl_call!(GetStatus as "Status" => Status);
 
+/// The first reply is the status. Another comes whenever the view, the quorum or a link has changed,
+/// and at least each second, with `None` if there is no news.
+#[derive(Serialize)]
+pub struct Subscribe;
+impl_call!(Subscribe as "Subscribe" => Option<Status>);
+
 /// Starts the tails afresh.
 #[derive(Serialize)]
 pub struct ResetTails;

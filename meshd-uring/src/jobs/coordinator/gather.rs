@@ -15,6 +15,7 @@ use super::fit::{Candidate, Fit};
 use super::{Coordinator, News};
 use crate::files::sync::Listing;
 use crate::jobs::protocol::{Order, Report};
+use crate::supervise::views::Views;
 
 /// Between two looks at the members. A job that has just ended is gone by the first.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
@@ -74,8 +75,18 @@ impl Coordinator {
                 self.listen(Some(until))?;
             }
             pause = (2 * pause).min(PAUSES.end);
-            status = self.daemons.status();
+            status = self.latest_view();
         }
+    }
+
+    /// Most jobs start at once, so only one that comes here subscribes.
+    fn latest_view(&mut self) -> Result<Status> {
+        if let Some(views) = &self.views {
+            return views.latest();
+        }
+        let post = self.inbox.post();
+        let views = Views::subscribe(&self.daemons, move || post.send(News::View))?;
+        self.views.insert(views).latest()
     }
 
     /// The members that the job may use, in its order.
@@ -181,7 +192,7 @@ impl Coordinator {
             }
             if Instant::now() >= look_at && !awaited.is_empty() {
                 let absent =
-                    awaited - self.daemons.status().map_or(awaited, |status| status.present());
+                    awaited - self.latest_view().map_or(awaited, |status| status.present());
                 self.agents
                     .iter_mut()
                     .filter(|it| absent.contains(it.member))

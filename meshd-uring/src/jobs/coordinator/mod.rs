@@ -32,6 +32,7 @@ use super::protocol::Order;
 use super::record::{Record, SUSPENDED, Summary};
 use crate::supervise::channel::{self, readable};
 use crate::supervise::inbox::Inbox;
+use crate::supervise::views::Views;
 use agent_handle::AgentHandle;
 use console::Console;
 use deployment::Deployment;
@@ -45,6 +46,8 @@ const LAST_WAIT: Duration = Duration::from_secs(1);
 
 /// From the coordinator's other threads.
 enum News {
+    /// The view has changed.
+    View,
     /// With the node to which it is due.
     Written {
         credit: Option<(usize, usize)>,
@@ -67,6 +70,8 @@ pub(crate) struct Coordinator {
     starter: Option<File>,
     signals: SignalFd,
     inbox: Inbox<News>,
+    /// Once the job has had to wait for its members, and until it has them.
+    views: Option<Views>,
     console: Console,
     summary: Summary,
     state: JobState,
@@ -108,6 +113,7 @@ impl Coordinator {
             state: JobState::default(),
             agents: Vec::new(),
             deployment: None,
+            views: None,
             copies: BTreeMap::new(),
             interruption: None,
             is_interrupted: false,
@@ -129,7 +135,9 @@ impl Coordinator {
     /// Returns how `mesh run` should end.
     pub(crate) fn run(mut self) -> Result<Exit> {
         let ending = loop {
-            let ending = match self.gather() {
+            let gathered = self.gather();
+            self.views = None;
+            let ending = match gathered {
                 Ok(()) => self.attempt()?,
                 Err(ending) => Some(ending),
             };
@@ -284,6 +292,7 @@ impl Coordinator {
 
     fn take_news(&mut self, news: News) {
         match news {
+            News::View => {}
             News::Written { credit, outcome } => {
                 self.console.unwritten -= 1;
                 let Some((node, cost)) = credit else { return };

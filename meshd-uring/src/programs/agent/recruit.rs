@@ -18,6 +18,7 @@ use super::Agent;
 use crate::process;
 use crate::programs::protocol::Brief;
 use crate::programs::requests::{Phase, Rejoin, visit};
+use crate::supervise::views::Views;
 
 const PERIOD: Duration = Duration::from_millis(200);
 /// Between invitations to a member that stays out, as one does where the program has crashed.
@@ -32,6 +33,7 @@ struct Invitation {
 impl Agent {
     pub(super) fn recruit(self: &Arc<Self>) {
         let (mut invitations, mut last_seen) = (BTreeMap::<MemberId, Invitation>::new(), (0, 0));
+        let mut views = None;
         loop {
             thread::sleep(PERIOD);
             let (leads, participants) = self.update(|state| {
@@ -39,7 +41,9 @@ impl Agent {
                 let is_up = state.lasting.is_some() && state.phase == Phase::Running;
                 (is_up && participants.lowest() == Some(self.me), participants)
             });
-            let Some(Ok(status)) = leads.then(|| self.daemon.status()) else { continue };
+            let subscribe = || Views::subscribe(&self.daemon.clone().into(), || {}).ok();
+            views = if leads { views.or_else(subscribe) } else { None };
+            let Some(Ok(status)) = views.as_ref().map(Views::latest) else { continue };
             let missing = status.runners() - participants;
             // A new view or edition may be what a member was waiting for.
             let seen = (status.view, self.state().recipe.edition);

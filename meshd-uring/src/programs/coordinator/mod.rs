@@ -19,6 +19,7 @@ use meshd_client::control::{Daemons, Status, frame};
 use super::protocol::{Brief, Failure, Report, write_values};
 use super::recipe::Recipe;
 use super::table::Table;
+use crate::supervise::views::Views;
 use run::{Action, Event, Run, View};
 
 /// How soon a lost agent is replaced.
@@ -96,6 +97,8 @@ pub(crate) fn run(
         streams: BTreeMap::new(),
     };
     this.act();
+    let waker = this.sender.clone();
+    let views = Views::subscribe(daemons, move || _ = waker.send(News::View))?;
     let mut retry_at = Instant::now() + RETRY_PERIOD;
     loop {
         let left = retry_at.saturating_duration_since(Instant::now());
@@ -104,7 +107,7 @@ pub(crate) fn run(
         let handled = match news.unwrap_or(News::View) {
             News::View => {
                 retry_at = now + RETRY_PERIOD;
-                this.follow(daemons.status())
+                this.follow(views.latest())
             }
             News::Agent(member, event) => this.run.handle(now, member, event),
             News::Ready(member, stream) => {

@@ -24,7 +24,7 @@ const USUAL_SIZE: f64 = 1.0;
 struct Pick {
     bid: Bid,
     agent: usize,
-    /// Among its account's offers.
+    /// Among its batch's offers.
     position: usize,
     need: Need,
 }
@@ -35,12 +35,12 @@ impl Coordinator<'_> {
         if self.seen.replace(fills) == Some(fills) {
             return;
         }
-        self.accounts.values_mut().for_each(|account| account.offers.clear());
+        self.batches.values_mut().for_each(|open| open.offers.clear());
         for offer in self.shared.segment.present(&mut self.catalog) {
-            self.accounts.entry(offer.work.batch).and_modify(|account| account.offers.push(offer));
+            self.batches.entry(offer.work.batch).and_modify(|open| open.offers.push(offer));
         }
-        for account in self.accounts.values_mut() {
-            account.offers.sort_unstable_by_key(|offer| std::cmp::Reverse(offer.work.index));
+        for open in self.batches.values_mut() {
+            open.offers.sort_unstable_by_key(|offer| std::cmp::Reverse(offer.work.index));
         }
     }
 
@@ -84,31 +84,30 @@ impl Coordinator<'_> {
     }
 
     /// A wish for a better member yields where there is none, so that no task waits for ever.
-    fn suits(&self, account: &OpenBatch, work: &Work, member: MemberId, now: Instant) -> bool {
+    fn suits(&self, open: &OpenBatch, work: &Work, member: MemberId, now: Instant) -> bool {
         let merit = |member: MemberId| {
             let is_reliable = work.flags & Work::NEEDS_RELIABLE == 0
                 || self.members[member.index()].history.is_reliable(now);
             (is_reliable, usize::from(work.avoids) != member.index() + 1)
         };
         merit(member) == (true, true)
-            || account.candidates.iter().all(|other| merit(other) <= merit(member))
+            || open.candidates.iter().all(|other| merit(other) <= merit(member))
     }
 
     /// Whether another member gets on with this batch: otherwise the fault may be the tasks'.
-    pub(super) fn does_better(&self, account: &OpenBatch, than: MemberId) -> bool {
-        account.candidates.without(than).iter().any(|other| {
-            let is_at_it =
-                || self.running_on(other).any(|running| running.batch == account.batch.id);
+    pub(super) fn does_better(&self, open: &OpenBatch, than: MemberId) -> bool {
+        open.candidates.without(than).iter().any(|other| {
+            let is_at_it = || self.running_on(other).any(|running| running.batch == open.batch.id);
             !self.members[other.index()].history.is_failing()
-                && (account.successes.2.contains(other) || is_at_it())
+                && (open.successes.2.contains(other) || is_at_it())
         })
     }
 
     /// A failing member has one task at a time, and rests between them.
-    fn is_on_probation(&self, account: &OpenBatch, member: MemberId, now: Instant) -> bool {
+    fn is_on_probation(&self, open: &OpenBatch, member: MemberId, now: Instant) -> bool {
         let history = &self.members[member.index()].history;
         history.is_failing()
-            && self.does_better(account, member)
+            && self.does_better(open, member)
             && (history.rests(now) || self.running_on(member).next().is_some())
     }
 
@@ -117,33 +116,29 @@ impl Coordinator<'_> {
         let speeds = self.present().iter().map(|it| self.members[it.index()].history.speed);
         let speed = self.members[member.index()].history.speed * self.present().len() as f64
             / speeds.sum::<f64>();
-        let picks =
-            self.accounts.values().filter(|it| !it.offers.is_empty()).filter_map(|account| {
-                let batch = &account.batch;
-                let agent = self.agent(member, batch.recipe.grace)?;
-                let need = self.need(batch, &self.agents[agent])?.ok()?;
-                let is_barred = matches!(
-                    self.agents[agent].briefings.get(&batch.id),
-                    Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
-                );
-                let has_gpus =
-                    stock.free_gpus(Holder::Task, need.demand.least_gpu) >= need.demand.gpus;
-                if is_barred || !has_gpus || self.is_on_probation(account, member, now) {
-                    return None;
-                }
-                let position = account
-                    .offers
-                    .iter()
-                    .rposition(|offer| self.suits(account, &offer.work, member, now))?;
-                let (priority, usage) =
-                    (batch.recipe.priority, usages.get(&batch.app).copied().unwrap_or(0.0));
-                Some(Pick {
-                    bid: Bid { priority, usage, size: account.size(), batch: batch.id },
-                    agent,
-                    position,
-                    need,
-                })
-            });
+        let picks = self.batches.values().filter(|it| !it.offers.is_empty()).filter_map(|open| {
+            let batch = &open.batch;
+            let agent = self.agent(member, batch.recipe.grace)?;
+            let need = self.need(batch, &self.agents[agent])?.ok()?;
+            let is_barred = matches!(
+                self.agents[agent].briefings.get(&batch.id),
+                Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
+            );
+            let has_gpus = stock.free_gpus(Holder::Task, need.demand.least_gpu) >= need.demand.gpus;
+            if is_barred || !has_gpus || self.is_on_probation(open, member, now) {
+                return None;
+            }
+            let position =
+                open.offers.iter().rposition(|offer| self.suits(open, &offer.work, member, now))?;
+            let (priority, usage) =
+                (batch.recipe.priority, usages.get(&batch.app).copied().unwrap_or(0.0));
+            Some(Pick {
+                bid: Bid { priority, usage, size: open.size(), batch: batch.id },
+                agent,
+                position,
+                need,
+            })
+        });
         let picks: Vec<_> = picks.collect();
         let best = picks.iter().map(|pick| pick.bid).min_by(|a, b| a.order(b, speed))?;
         // GPUs that come free are kept for the best, or a large task would never have enough.
@@ -170,10 +165,10 @@ impl Coordinator<'_> {
                 return false;
             }
         }
-        let (segment, account) =
-            (&self.shared.segment, self.accounts.get_mut(&bid.batch).expect("it was picked"));
-        let offer = account.offers.remove(position);
-        if account.offers.is_empty() {
+        let (segment, open) =
+            (&self.shared.segment, self.batches.get_mut(&bid.batch).expect("it was picked"));
+        let offer = open.offers.remove(position);
+        if open.offers.is_empty() {
             segment.ring(Urgency::Idle);
         }
         if !segment.reserve(&offer, holder(), member, clock::now()) {
@@ -181,7 +176,7 @@ impl Coordinator<'_> {
         }
         let (slot, Work { batch, index: task, number, attempt, app, deadline_ns, input_len, .. }) =
             (offer.slot, offer.work);
-        let (tasks, mut input) = (&account.batch.recipe.tasks, vec![0; input_len as usize]);
+        let (tasks, mut input) = (&open.batch.recipe.tasks, vec![0; input_len as usize]);
         if *tasks != Tasks::Lines {
             input = number.to_string().into();
         } else if input.len() <= INLINE {
@@ -205,7 +200,7 @@ impl Coordinator<'_> {
     }
 
     fn begin_briefing(&mut self, index: usize, batch: u32) {
-        let Some(snapshot) = self.accounts[&batch].batch.recipe.snapshot.clone() else {
+        let Some(snapshot) = self.batches[&batch].batch.recipe.snapshot.clone() else {
             return self.brief(index, batch, None);
         };
         self.agents[index].briefings.insert(batch, Briefing::Syncing);
@@ -225,7 +220,7 @@ impl Coordinator<'_> {
 
     pub(super) fn synced(&mut self, member: MemberId, batch: u32, copy: Result<OsString>) {
         let agent =
-            self.accounts.get(&batch).and_then(|it| self.agent(member, it.batch.recipe.grace));
+            self.batches.get(&batch).and_then(|it| self.agent(member, it.batch.recipe.grace));
         let Some(index) = agent
             .filter(|&at| matches!(self.agents[at].briefings.get(&batch), Some(Briefing::Syncing)))
         else {
@@ -244,7 +239,7 @@ impl Coordinator<'_> {
     }
 
     fn brief(&mut self, index: usize, id: u32, root: Option<OsString>) {
-        let batch = &self.accounts[&id].batch;
+        let batch = &self.batches[&id].batch;
         let need = self.need(batch, &self.agents[index]).and_then(Result::ok);
         let command = need.and_then(|need| {
             need.version.map_or(Some(vec![]), |it| self.commands.get(it).cloned())

@@ -23,6 +23,7 @@ use super::recipe::Batch;
 use super::shared::{SharedState, lock};
 use crate::supervise::channel::{self, Channel, readable};
 use crate::supervise::inbox::Inbox;
+use crate::supervise::views::Views;
 use history::History;
 
 /// How often the members are looked at while there is work.
@@ -39,6 +40,8 @@ pub(super) enum News {
     /// By version.
     Commands(Vec<Vec<Vec<u8>>>),
     Filled,
+    /// The view has changed.
+    View,
     Synced {
         member: MemberId,
         batch: u32,
@@ -105,30 +108,20 @@ struct Coordinator<'a> {
     shared: &'a Arc<SharedState>,
     catalog: Catalog,
     commands: Vec<Vec<Vec<u8>>>,
-    accounts: BTreeMap<u32, OpenBatch>,
-    /// The filling that the accounts' offers are from.
+    batches: BTreeMap<u32, OpenBatch>,
+    /// The filling that the batches' offers are from.
     seen: Option<u32>,
     members: [Member; MAX_MEMBERS],
     agents: Vec<AgentHandle>,
     /// By app with work left: the seconds that its ended tasks have had, over its weight.
     usage: HashMap<u16, f64>,
     review_at: Option<Instant>,
+    /// While there is work.
+    views: Option<Views>,
 }
 
 pub(super) fn run(shared: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> {
-    let (catalog, commands, accounts, seen, agents, usage, review_at) = Default::default();
-    let members = std::array::from_fn(|_| Member::default());
-    let mut this = Coordinator {
-        shared,
-        catalog,
-        commands,
-        accounts,
-        seen,
-        members,
-        agents,
-        usage,
-        review_at,
-    };
+    let mut this = Coordinator::new(shared);
     let mut ready = vec![true];
     loop {
         if ready.pop() == Some(true) {
@@ -166,7 +159,22 @@ impl OpenBatch {
     }
 }
 
-impl Coordinator<'_> {
+impl<'a> Coordinator<'a> {
+    fn new(shared: &'a Arc<SharedState>) -> Self {
+        Self {
+            shared,
+            catalog: Catalog::default(),
+            commands: Vec::new(),
+            batches: BTreeMap::new(),
+            seen: None,
+            members: std::array::from_fn(|_| Member::default()),
+            agents: Vec::new(),
+            usage: HashMap::new(),
+            review_at: None,
+            views: None,
+        }
+    }
+
     fn review_soon(&mut self) {
         self.review_at = Some(Instant::now());
     }
@@ -176,7 +184,7 @@ impl Coordinator<'_> {
             News::Batch(batch) => {
                 self.admit_app(batch.app);
                 let (offers, candidates, successes) = Default::default();
-                self.accounts.insert(
+                self.batches.insert(
                     batch.id,
                     OpenBatch {
                         is_startable: batch.is_resumed,
@@ -202,8 +210,8 @@ impl Coordinator<'_> {
                         .filter(|it| it.batch == batch)
                         .for_each(|it| it.batch = 0);
                 }
-                self.accounts.remove(&batch);
-                self.usage.retain(|app, _| self.accounts.values().any(|it| it.batch.app == *app));
+                self.batches.remove(&batch);
+                self.usage.retain(|app, _| self.batches.values().any(|it| it.batch.app == *app));
                 self.review_soon();
             }
             News::Commands(commands) => {
@@ -216,10 +224,11 @@ impl Coordinator<'_> {
                 self.review_soon();
             }
             // A review fails the tasks that nobody can start.
-            News::Filled if self.accounts.values().any(|it| it.candidates.is_empty()) => {
+            News::Filled if self.batches.values().any(|it| it.candidates.is_empty()) => {
                 self.review_soon()
             }
             News::Filled => {}
+            News::View => self.review_soon(),
             News::Synced { member, batch, copy } => self.synced(member, batch, copy),
         }
     }
@@ -243,7 +252,7 @@ impl Coordinator<'_> {
                 }
                 Ok(Some((Report::Briefed { batch, obstacle }, _))) => {
                     let is_unable = obstacle.is_some();
-                    self.accounts.entry(batch).and_modify(|it| it.is_startable |= !is_unable);
+                    self.batches.entry(batch).and_modify(|it| it.is_startable |= !is_unable);
                     if let Some(briefing @ Briefing::Sent) = agent.briefings.get_mut(&batch) {
                         *briefing = obstacle.map_or(Briefing::Ready, |it| {
                             Briefing::Unable(it, Instant::now() + SECOND_CHANCE)
@@ -289,10 +298,10 @@ impl Coordinator<'_> {
         let paused = agent.briefings.values_mut().filter(|it| matches!(it, Briefing::Paused(_)));
         paused.for_each(|briefing| *briefing = Briefing::Ready);
         let another_is_sound = code != 0
-            && self.accounts.get(&running.batch).is_some_and(|it| self.does_better(it, member));
-        if let Some(account) = self.accounts.get_mut(&running.batch) {
+            && self.batches.get(&running.batch).is_some_and(|it| self.does_better(it, member));
+        if let Some(open) = self.batches.get_mut(&running.batch) {
             let (history, (count, total, members)) =
-                (&mut self.members[member.index()].history, &mut account.successes);
+                (&mut self.members[member.index()].history, &mut open.successes);
             if code == 0 {
                 let took = (now - running.began).as_secs_f64();
                 (*count, *total, *members) = (*count + 1, *total + took, members.with(member));
@@ -319,7 +328,7 @@ impl Coordinator<'_> {
             lock(&self.shared.overflows).entry(slot).or_default().cause = cause;
         }
         self.shared.segment.finish(slot, verdict, code, took, &[]);
-        if self.accounts.get(&running.batch).is_some_and(|account| account.offers.is_empty()) {
+        if self.batches.get(&running.batch).is_some_and(|open| open.offers.is_empty()) {
             self.shared.segment.ring(Urgency::Idle);
         }
     }

@@ -11,12 +11,14 @@ use meshd_client::control::Holder;
 use meshd_client::control::call::Call;
 use meshd_client::queue::segment::Urgency;
 
+use super::News;
 use super::choice::{self, Need, Obstacle};
 use super::{AgentHandle, Briefing, Coordinator, OpenBatch, REVIEW_PERIOD};
 use crate::queue::protocol::StartAgent;
 use crate::queue::recipe::Batch;
 use crate::queue::shared::lock;
 use crate::supervise::channel::{Channel, End};
+use crate::supervise::views::Views;
 
 /// The coordinator, in a slot's state.
 pub(super) fn holder() -> State {
@@ -40,23 +42,18 @@ enum Standing<'a> {
 impl Coordinator<'_> {
     pub(super) fn review(&mut self, now: Instant) {
         self.shared.segment.refresh(&mut self.catalog);
-        let wanted = self.accounts.values().filter(|it| self.is_runnable(&it.batch));
+        let wanted = self.batches.values().filter(|it| self.is_runnable(&it.batch));
         let graces: BTreeSet<_> = wanted.map(|it| it.batch.recipe.grace).collect();
         self.agents.retain(|agent| graces.contains(&agent.grace) || !agent.running.is_empty());
         if graces.is_empty() {
             self.members.iter_mut().for_each(|member| member.trouble = None);
             lock(&self.shared.whys).clear();
+            self.views = None;
             self.review_at = (!self.agents.is_empty()).then(|| now + REVIEW_PERIOD);
             return;
         }
         self.review_at = Some(now + REVIEW_PERIOD);
-        if let Ok(status) = self.shared.daemon.status() {
-            let present = status.present();
-            for it in status.members {
-                let id = it.id;
-                self.members[id].status = Some(it).filter(|it| present.contains(it.member()));
-            }
-        }
+        self.follow_view();
         for (member, &grace) in
             self.present().iter().flat_map(|member| graces.iter().map(move |it| (member, it)))
         {
@@ -72,7 +69,7 @@ impl Coordinator<'_> {
         }
         self.look_at_slots();
         let ids: Vec<_> = self
-            .accounts
+            .batches
             .iter()
             .filter(|(_, it)| self.is_runnable(&it.batch))
             .map(|(&id, _)| id)
@@ -80,6 +77,20 @@ impl Coordinator<'_> {
         let whys: HashMap<_, _> =
             ids.into_iter().filter_map(|id| Some((id, self.review_batch(id, now)?))).collect();
         *lock(&self.shared.whys) = whys;
+    }
+
+    fn follow_view(&mut self) {
+        if self.views.is_none() {
+            let shared = self.shared.clone();
+            let wake = move || shared.coordinator.send(News::View);
+            self.views = Views::subscribe(&self.shared.daemon.clone().into(), wake).ok();
+        }
+        let Some(Ok(status)) = self.views.as_ref().map(Views::latest) else { return };
+        let present = status.present();
+        for it in status.members {
+            let id = it.id;
+            self.members[id].status = Some(it).filter(|it| present.contains(it.member()));
+        }
     }
 
     /// Otherwise it is for workers alone.
@@ -120,8 +131,8 @@ impl Coordinator<'_> {
         ))
     }
 
-    fn standing(&self, account: &OpenBatch, id: MemberId, now: Instant) -> Standing<'_> {
-        let (batch, member) = (&account.batch, &self.members[id.index()]);
+    fn standing(&self, open: &OpenBatch, id: MemberId, now: Instant) -> Standing<'_> {
+        let (batch, member) = (&open.batch, &self.members[id.index()]);
         let agent = self.agent(id, batch.recipe.grace).map(|at| &self.agents[at]);
         let briefing = agent.and_then(|agent| agent.briefings.get(&batch.id));
         let need = agent.and_then(|agent| self.need(batch, agent));
@@ -145,11 +156,11 @@ impl Coordinator<'_> {
 
     /// Says why its tasks cannot run, if so. Those that every fit member has failed to start fail.
     fn review_batch(&mut self, id: u32, now: Instant) -> Option<String> {
-        let (account, segment) = (&self.accounts[&id], &self.shared.segment);
+        let (open, segment) = (&self.batches[&id], &self.shared.segment);
         let (mut candidates, mut reasons, mut hopeless, mut infeasible, mut may_pass) =
             (MemberSet::EMPTY, vec![], None, 0, false);
         for member in self.present().iter() {
-            let standing = self.standing(account, member, now);
+            let standing = self.standing(open, member, now);
             let label = || {
                 self.members[member.index()]
                     .status
@@ -175,11 +186,11 @@ impl Coordinator<'_> {
                 }
             });
         }
-        account.offers.iter().for_each(|offer| segment.set_infeasible(offer.slot, infeasible));
-        let account = self.accounts.get_mut(&id)?;
-        account.candidates = candidates;
-        if let Some((member, cause)) = hopeless.filter(|_| !may_pass && !account.is_startable) {
-            for offer in account
+        open.offers.iter().for_each(|offer| segment.set_infeasible(offer.slot, infeasible));
+        let open = self.batches.get_mut(&id)?;
+        open.candidates = candidates;
+        if let Some((member, cause)) = hopeless.filter(|_| !may_pass && !open.is_startable) {
+            for offer in open
                 .offers
                 .drain(..)
                 .filter(|offer| segment.reserve(offer, holder(), member, clock::now()))
