@@ -99,7 +99,7 @@ pub fn lend(participant: &mut Participant) -> Result<*mut [u8], Error> {
 
 /// Takes over where the kernel stopped: between rounds, in one, or evicted.
 pub fn reclaim(participant: &mut Participant) -> Result<(), Error> {
-    participant.uninherited.check()?;
+    participant.client.socket().check()?;
     if !matches!(participant.stage, Stage::Lent { .. }) {
         return Err(Error::Misuse("the mailbox is not lent; lend it first"));
     }

@@ -5,7 +5,6 @@
 mod doorbell;
 #[doc(hidden)]
 pub mod foreign;
-mod fork;
 pub mod signals;
 
 use std::io::Read;
@@ -27,7 +26,6 @@ use crate::control::protocol::Attach;
 use crate::mailbox::{Client, offset};
 use doorbell::Doorbell;
 use foreign::Memory;
-pub use fork::Uninherited;
 
 /// How long a participant that leaves waits for a daemon that may be stopped.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -39,8 +37,6 @@ const FAREWELL: Duration = Duration::from_secs(1);
 /// lost. A forked child cannot use it, and does not keep it in the group.
 #[must_use = "the group waits for this participant until it is dropped"]
 pub struct Participant {
-    /// Before the client, whose socket it names.
-    uninherited: Uninherited,
     client: Arc<Client>,
     memory: Memory,
     id: MemberId,
@@ -111,7 +107,6 @@ impl Participant {
         let client = Client::new(&file, socket).map_err(|error| Error::Setup(error.to_string()))?;
         let client = Arc::new(client);
         Ok(Self {
-            uninherited: Uninherited::new(client.socket())?,
             id: MemberId::new(client.header().member as usize).ok_or_else(other_release)?,
             memory: Memory::new(&client),
             client,
@@ -136,7 +131,7 @@ impl Participant {
     /// It must follow from the results alone. The daemon has it while a round or an entry is under
     /// way, and the call fails then. It outlives the daemon.
     pub fn state(&mut self) -> Result<&mut [u8], Error> {
-        self.uninherited.check()?;
+        self.client.socket().check()?;
         match self.stage {
             // SAFETY: the daemon touches it only during a request, which needs `self` back.
             Stage::Outside | Stage::BetweenRounds | Stage::Closed | Stage::Orphaned => unsafe {
@@ -149,7 +144,7 @@ impl Participant {
     /// Waits until the participant is in, at first and after [`Error::Evicted`]. If the group is
     /// under way, its state replaces ours. A participant that is in gets its last entry again.
     pub fn enter(&mut self) -> Result<Entry, Error> {
-        self.uninherited.check()?;
+        self.client.socket().check()?;
         loop {
             match (&self.stage, self.entry) {
                 (Stage::BetweenRounds | Stage::InRound(_), Some(entry)) => return Ok(entry),
@@ -210,7 +205,7 @@ impl Participant {
 
     /// Waits for the round that was started, or that ended in [`Error::TimedOut`].
     pub fn wait(&mut self) -> Result<Outcome<'_>, Error> {
-        self.uninherited.check()?;
+        self.client.socket().check()?;
         let Stage::InRound(operation) = self.stage else {
             return Err(match self.stage {
                 Stage::BetweenRounds => Error::Misuse("no round is in flight; start one first"),
@@ -246,7 +241,7 @@ impl Participant {
     }
 
     fn check_between_rounds(&self) -> Result<(), Error> {
-        self.uninherited.check()?;
+        self.client.socket().check()?;
         matches!(self.stage, Stage::BetweenRounds).then_some(()).ok_or_else(|| self.out_of_turn())
     }
 
@@ -309,7 +304,7 @@ impl Participant {
 impl Drop for Participant {
     fn drop(&mut self) {
         let stage = std::mem::replace(&mut self.stage, Stage::Orphaned);
-        if self.uninherited.check().is_err() {
+        if self.client.socket().check().is_err() {
             // A doorbell's thread stayed in the parent, so it cannot be joined here.
             return std::mem::forget(stage);
         }

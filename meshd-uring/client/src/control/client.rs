@@ -12,11 +12,12 @@ use mesh_core::MemberId;
 use meshd_base::Error;
 use meshd_base::run_dir::{self, CONTROL};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{recv, sockopt};
 
 use super::call::{Call, CallError, CallResult, Cause};
 use super::protocol::{Attach, Down, GetStatus, GetStock, Open, Serve, Visit};
-use super::{Attachment, Presence, Status, Stock, frame};
+use super::{Attachment, Presence, Status, Stock, Uninherited, frame};
 use crate::mailbox;
 
 /// A daemon replies within a turn of its loop, unless it is stopped.
@@ -48,14 +49,15 @@ impl Daemon {
         Ok((request.call(&socket).map_err(|error| self.explain(error))?, socket))
     }
 
-    /// The same for a reply that may bring a descriptor.
+    /// The same for a reply that may bring a descriptor. No forked child gets this connection.
     pub fn hold_with_file<C: Call>(
         &self,
         request: &C,
-    ) -> CallResult<C, (C::Reply, Option<OwnedFd>, UnixStream)> {
-        let socket = self.connect(TIMEOUT)?;
+    ) -> CallResult<C, (C::Reply, Option<OwnedFd>, Uninherited)> {
+        let socket = Uninherited::new().map_err(no_socket)?;
+        self.connect_with(&socket, TIMEOUT)?;
         // A daemon that has hung up may have said why.
-        let _ = request.send(&socket);
+        let _ = request.send(&*socket);
         let (reply, file) = C::receive_reply(&socket).map_err(|error| self.explain(error))?;
         Ok((reply, file, socket))
     }
@@ -64,7 +66,7 @@ impl Daemon {
     pub fn hold_file<C: Call<Reply = ()>>(
         &self,
         request: &C,
-    ) -> CallResult<C, (OwnedFd, UnixStream)> {
+    ) -> CallResult<C, (OwnedFd, Uninherited)> {
         let ((), file, socket) = self.hold_with_file(request)?;
         let text = "the daemon's memory did not arrive; raise `ulimit -n`";
         Ok((file.ok_or_else(|| CallError { cause: Cause::Other, text: text.into() })?, socket))
@@ -147,18 +149,29 @@ impl Daemon {
 
     /// For a client that makes several requests.
     pub fn connect<Kind>(&self, timeout: Duration) -> Result<UnixStream, CallError<Kind>> {
-        let connect = |dir: File| UnixStream::connect(run_dir::short_path(&dir, CONTROL));
-        let socket = File::open(&self.dir).and_then(connect);
-        let socket = socket.map_err(|error| self.explain(error.into()))?;
-        let owner = sockopt::socket_peercred(&socket).map_err(std::io::Error::from)?.uid;
+        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None);
+        let socket = UnixStream::from(socket.map_err(|errno| no_socket(errno.into()))?);
+        self.connect_with(&socket, timeout).map(|()| socket)
+    }
+
+    fn connect_with<Kind>(
+        &self,
+        socket: &UnixStream,
+        timeout: Duration,
+    ) -> Result<(), CallError<Kind>> {
+        let connect = |dir: File| {
+            Ok(net::connect(socket, &SocketAddrUnix::new(run_dir::short_path(&dir, CONTROL))?)?)
+        };
+        File::open(&self.dir).and_then(connect).map_err(|error| self.explain(error.into()))?;
+        let owner = sockopt::socket_peercred(socket).map_err(std::io::Error::from)?.uid;
         if owner != rustix::process::geteuid() {
             let dir = &self.dir;
             let text =
                 format!("the daemon in {dir:?} belongs to another user; run mesh as that user");
             return Err(CallError { cause: Cause::Other, text });
         }
-        socket.set_read_timeout(Some(timeout))?;
-        Ok(socket)
+        Ok(socket.set_read_timeout(Some(timeout))?)
     }
 
     /// Names the daemon, and gives the remedy.
@@ -181,4 +194,9 @@ impl Daemon {
         };
         CallError { cause, text }
     }
+}
+
+fn no_socket<Kind>(error: std::io::Error) -> CallError<Kind> {
+    let remedy = if error.raw_os_error().is_some() { "; raise `ulimit -n`" } else { "" };
+    CallError { cause: Cause::Other, text: format!("cannot open a socket: {error}{remedy}") }
 }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
@@ -17,7 +16,7 @@ use rustix::thread::futex;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::offset;
-use crate::control;
+use crate::control::{self, Uninherited};
 
 /// How long to watch for a reply before sleeping: a few rounds on a slow network.
 const SPIN: Duration = Duration::from_micros(100);
@@ -28,12 +27,12 @@ pub struct Client {
     memory: Shared,
     header: Header,
     /// Wakes the daemon. Closing it leaves the group, and its end tells of the daemon's death.
-    socket: UnixStream,
+    socket: Uninherited,
     spinner: Spinner,
 }
 
 impl Client {
-    pub fn new(file: &OwnedFd, socket: UnixStream) -> io::Result<Self> {
+    pub fn new(file: &OwnedFd, socket: Uninherited) -> io::Result<Self> {
         let memory = Shared::map_whole(file)?;
         let mut header = Header::new_zeroed();
         memory.read(0, header.as_mut_bytes());
@@ -52,7 +51,7 @@ impl Client {
         &self.header
     }
 
-    pub fn socket(&self) -> &UnixStream {
+    pub fn socket(&self) -> &Uninherited {
         &self.socket
     }
 
@@ -90,7 +89,7 @@ impl Client {
         fence(Ordering::SeqCst);
         if self.memory.word(mailbox::DAEMON_ASLEEP_OFFSET).load(Ordering::Relaxed) != 0 {
             // A full socket has a wake-up in it already, and a dead daemon shows in the wait.
-            let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            let _ = net::send(&*self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 

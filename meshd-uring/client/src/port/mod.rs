@@ -3,7 +3,6 @@
 mod ring;
 mod shape;
 
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
@@ -11,7 +10,8 @@ use meshd_base::spinner::Spinner;
 use meshd_base::{Error, clock};
 use serde::{Deserialize, Serialize};
 
-use crate::attached::{Uninherited, hang_up, signals};
+use crate::attached::{hang_up, signals};
+use crate::control::Uninherited;
 use crate::control::call::{CallError, Cause};
 use crate::control::protocol::{OpenPort, PortRefusal};
 use crate::control::{self, Daemon};
@@ -74,9 +74,7 @@ impl Counts {
 
 /// One end of a port. It is free for another once this is dropped, or its process dies.
 pub struct Port {
-    /// Before the socket, which it names.
-    uninherited: Uninherited,
-    socket: UnixStream,
+    socket: Uninherited,
     ring: Ring,
     end: End,
     spinner: Spinner,
@@ -122,7 +120,6 @@ impl Port {
         };
         Ok(Ok(Self {
             ring: Ring::map(&file).map_err(Error::setup)?,
-            uninherited: Uninherited::new(&socket)?,
             socket,
             end,
             spinner: Spinner::default(),
@@ -164,7 +161,7 @@ impl Port {
     ///
     /// It is [`Error::Closed`] once the port's maker is done and no record is left.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
-        self.uninherited.check()?;
+        self.socket.check()?;
         let mut began = None;
         loop {
             // Asked first, so that no record can come between the two answers.
@@ -200,7 +197,7 @@ impl Port {
     }
 
     fn check(&self, writes: bool, len: usize) -> Result<(), Error> {
-        self.uninherited.check()?;
+        self.socket.check()?;
         if writes != (self.end == End::Writer) {
             Err(Error::Misuse("that call is for the port's other end"))
         } else if len != self.shape().record_len {
@@ -213,7 +210,7 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        if self.uninherited.check().is_ok() {
+        if self.socket.check().is_ok() {
             hang_up(&self.socket);
         }
     }

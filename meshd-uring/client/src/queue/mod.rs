@@ -14,9 +14,9 @@ use mesh_core::queue::{INLINE, State, Verdict, Work};
 use mesh_core::{Instant, MemberId};
 use meshd_base::{Error, clock};
 
-use crate::attached::{Uninherited, hang_up, signals};
+use crate::attached::{hang_up, signals};
 use crate::control::call::CallError;
-use crate::control::{self, Daemon, frame};
+use crate::control::{self, Daemon, Uninherited, frame};
 use segment::{Catalog, Offer, Segment, Urgency};
 use server::{Admission, Greeting, Transfer};
 
@@ -50,9 +50,7 @@ pub struct Worker {
 
 /// To one life of the server.
 struct Link {
-    /// Before the socket, which it names.
-    uninherited: Uninherited,
-    socket: UnixStream,
+    socket: Uninherited,
     segment: Segment,
     holder: State,
     member: MemberId,
@@ -72,7 +70,6 @@ impl Link {
                 Err(error) => Error::setup(error),
             })?;
         Ok(Self {
-            uninherited: Uninherited::new(&socket)?,
             socket,
             segment,
             holder: State::Reserved { pid: std::process::id(), ticket },
@@ -118,7 +115,7 @@ impl Link {
             for part in [&frame::encode(transfer), bytes] {
                 Quiet(&self.socket).write_all(part)?;
             }
-            self.socket.read_exact(answer)
+            (&*self.socket).read_exact(answer)
         })
     }
 }
@@ -138,7 +135,7 @@ impl Write for Quiet<'_> {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        if self.uninherited.check().is_ok() {
+        if self.socket.check().is_ok() {
             hang_up(&self.socket);
         }
     }
@@ -161,7 +158,7 @@ impl Worker {
     /// Waits for a task, the highest priority first. It is [`Error::NoDaemon`] while the daemon is
     /// down, and may be called again.
     pub fn reserve(&mut self, timeout: Option<Duration>) -> Result<Task<'_>, Error> {
-        self.link.uninherited.check()?;
+        self.link.socket.check()?;
         if self.held.is_some() {
             return Err(Error::Misuse("the worker holds a task; complete that first"));
         }
@@ -212,7 +209,7 @@ impl Worker {
     /// Gives the result of the task that it holds, with 0 for success. That goes to disk a moment
     /// later, with others. If the server dies before, the task runs again.
     pub fn complete(&mut self, exit_code: u8, output: &[u8]) -> Result<(), Error> {
-        self.link.uninherited.check()?;
+        self.link.socket.check()?;
         let (offer, began) =
             self.held.take().ok_or(Error::Misuse("the worker holds no task; reserve one first"))?;
         let (slot, duration) = (offer.slot, clock::now() - began);

@@ -1,6 +1,5 @@
 //! Reaching this member's server.
 
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::segment::Segment;
 use crate::control::call::{Call, CallError, Cause};
-use crate::control::{Daemon, Presence, frame};
+use crate::control::protocol::Visit;
+use crate::control::{Daemon, Presence, Uninherited, frame};
 use crate::impl_call;
 
 /// The server's name at its daemon, which starts one for whoever visits that.
@@ -53,10 +53,11 @@ pub fn check_app_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn visit(daemon: &Daemon) -> Result<UnixStream> {
+pub fn visit(daemon: &Daemon) -> Result<Uninherited> {
     let start = Instant::now();
     loop {
-        if let (Presence::Here, server) = daemon.visit(SERVICE)? {
+        if let (Presence::Here, _, server) = daemon.hold_with_file(&Visit(SERVICE.into()))? {
+            server.set_read_timeout(None)?;
             return Ok(server);
         }
         ensure!(
@@ -67,11 +68,11 @@ pub fn visit(daemon: &Daemon) -> Result<UnixStream> {
     }
 }
 
-pub fn enter(daemon: &Daemon, greeting: &Greeting) -> Result<(Admission, Segment, UnixStream)> {
+pub fn enter(daemon: &Daemon, greeting: &Greeting) -> Result<(Admission, Segment, Uninherited)> {
     let start = Instant::now();
     loop {
-        let attempt = |server: UnixStream| {
-            frame::send(&server, greeting, None)?;
+        let attempt = |server: Uninherited| {
+            frame::send(&*server, greeting, None)?;
             Greeting::receive_reply(&server).map(|reply| (reply, server))
         };
         match visit(daemon).map(attempt) {

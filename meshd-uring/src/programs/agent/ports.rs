@@ -1,11 +1,10 @@
 //! A program's ports on this member. Its agent holds them, so they outlast its runners.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
-use meshd_client::control::Daemon;
 use meshd_client::control::protocol::OpenPort;
+use meshd_client::control::{Daemon, Uninherited};
 use meshd_client::port::{Ring, Spec};
 
 use crate::supervise::retry_briefly;
@@ -14,7 +13,7 @@ pub(super) struct HeldPort {
     name: String,
     pub file: OwnedFd,
     ring: Ring,
-    _hold: UnixStream,
+    _hold: Uninherited,
 }
 
 impl HeldPort {

@@ -38,7 +38,7 @@ pub(crate) fn forward(daemon: &Daemon, stream: &UnixStream, makes: bool) -> Resu
     let server = is_there.then(|| retry_briefly(|| server::visit(daemon))).transpose()?;
     ReachServer::reply(stream, &is_there)?;
     if let Some(server) = server {
-        frame::send(&server, &Greeting::Forwarded, Some(&stream.try_clone()?.into()))?;
+        frame::send(&*server, &Greeting::Forwarded, Some(&stream.try_clone()?.into()))?;
     }
     Ok(())
 }
@@ -50,9 +50,9 @@ pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchView>> {
     }
     let server = server::visit(daemon)?;
     server.set_read_timeout(Some(Duration::from_secs(2)))?;
-    frame::write(&server, &Greeting::Forwarded)?;
-    ListBatches { only_open: true }.send(&server)?;
-    Ok(call::items::<ListBatches, _>(&server).collect::<Result<_, _>>()?)
+    frame::write(&*server, &Greeting::Forwarded)?;
+    ListBatches { only_open: true }.send(&*server)?;
+    Ok(call::items::<ListBatches, _>(&*server).collect::<Result<_, _>>()?)
 }
 
 /// Replies wait here until they are flushed.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind, Request};
 use mesh_core::{ElementType, MemberId, Operation, Reduction};
+use meshd_client::control::Uninherited;
 use meshd_client::mailbox::{Client, Server};
 use zerocopy::IntoBytes;
 
@@ -81,7 +82,7 @@ impl Fleet {
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let ((finish, outcome), (report, progress)) = (mpsc::channel(), mpsc::channel());
         thread::spawn(move || {
-            let attach = || Ok(Client::new(&file, far_end)?);
+            let attach = || Ok(Client::new(&file, Uninherited::adopt(far_end)?)?);
             let outcome = run(&placement, &plan, &input, attach, |steps| _ = report.send(steps));
             let _ = finish.send(outcome);
         });

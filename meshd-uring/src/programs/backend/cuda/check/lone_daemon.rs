@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow};
 use mesh_core::MemberId;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind};
 use meshd_base::clock;
+use meshd_client::control::Uninherited;
 use meshd_client::mailbox::{Client, Server};
 
 use crate::programs::backend::{self, Outcome, Placement, Plan, Room};
@@ -43,7 +44,7 @@ pub(super) fn serve<T>(
     let (server, file) = Server::create(member, 1, room.part_capacity, room.state_len)?;
     let (socket, far_end) = UnixStream::pair()?;
     socket.set_nonblocking(true)?;
-    let client = Client::new(&file, far_end)?;
+    let client = Client::new(&file, Uninherited::adopt(far_end)?)?;
     thread::scope(|scope| {
         let daemon = scope.spawn(move || answer(server, socket, lifetime, pause));
         let outcome = take_part(client)?;
