@@ -144,7 +144,9 @@ impl Uring {
         // An `IoSlice` has the layout of an `iovec`.
         (header.msg_iov, header.msg_iovlen) = (pieces.as_ptr().cast_mut().cast(), pieces.len());
         let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL).cast_unsigned();
-        self.at_once(opcode::SendMsg::new(Fd(fd.as_raw_fd()), &header).flags(flags).build())
+        let entry = opcode::SendMsg::new(Fd(fd.as_raw_fd()), &header).flags(flags).build();
+        // SAFETY: the header and the pieces outlive the call.
+        unsafe { self.at_once(entry) }
     }
 
     pub(super) fn receive_at_once(
@@ -153,25 +155,40 @@ impl Uring {
         place: &mut [u8],
     ) -> Result<usize, Errno> {
         let (fd, len) = (Fd(fd.as_raw_fd()), place.len().try_into().unwrap_or(u32::MAX));
-        self.at_once(
-            opcode::Recv::new(fd, place.as_mut_ptr(), len).flags(libc::MSG_DONTWAIT).build(),
-        )
+        let entry =
+            opcode::Recv::new(fd, place.as_mut_ptr(), len).flags(libc::MSG_DONTWAIT).build();
+        // SAFETY: the place is ours alone for the call.
+        unsafe { self.at_once(entry) }
     }
 
     /// For an entry that never waits, so that the kernel is done with its memory on return.
-    fn at_once(&mut self, entry: squeue::Entry) -> Result<usize, Errno> {
+    ///
+    /// # Safety
+    /// That memory stays valid for the call.
+    unsafe fn at_once(&mut self, entry: squeue::Entry) -> Result<usize, Errno> {
+        let if_we_unwind = Abort;
         self.push(&entry.user_data(BORROWED));
         let mut patience = Duration::ZERO;
         loop {
             self.enter_kernel(patience);
             for completion in self.uring.completion() {
                 if completion.user_data() == BORROWED {
+                    std::mem::forget(if_we_unwind);
                     return result_of(&completion);
                 }
                 self.backlog.push_back(completion);
             }
             patience = Duration::from_millis(1);
         }
+    }
+}
+
+/// A panic must not give a caller its memory back while the kernel may still use it.
+struct Abort;
+
+impl Drop for Abort {
+    fn drop(&mut self) {
+        std::process::abort()
     }
 }
 
