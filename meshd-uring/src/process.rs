@@ -1,14 +1,16 @@
 //! One binary plays every part. The name that it is started under says which.
 
 use std::ffi::CString;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::LazyLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use meshd_client::control::Daemon;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::SigSet;
-use nix::unistd::Pid;
+use nix::unistd::{ForkResult, Pid};
 use rustix::process::{self, Signal};
 
 pub(crate) const DAEMON: &str = "meshd-uring";
@@ -19,6 +21,43 @@ pub(crate) const METRICS: &str = "mesh-metrics";
 pub(crate) const TASK_PARENT: &str = "mesh-task";
 pub(crate) const PROBE: &str = "mesh-probe";
 
+/// An emulator's own threads are there from the start, and run none of our code.
+static THREADS_AT_START: LazyLock<Option<u64>> = LazyLock::new(threads);
+
+/// It grows by one with each thread.
+fn threads() -> Option<u64> {
+    std::fs::metadata("/proc/self/task").ok().map(|folder| folder.nlink())
+}
+
+/// If it holds, it goes on holding, since nobody is there to start another.
+fn ensure_one_thread() -> Result<()> {
+    let threads = threads().context("cannot read /proc/self/task; mount /proc")?;
+    ensure!(Some(threads) <= *THREADS_AT_START, "a thread has started too early; check LD_PRELOAD");
+    Ok(())
+}
+
+/// The child gets `None`. It fails if there is another thread.
+#[expect(unsafe_code)]
+pub(crate) fn fork() -> Result<Option<Pid>> {
+    ensure_one_thread()?;
+    // SAFETY: with one thread, the child finds no lock held.
+    Ok(match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    })
+}
+
+/// For libraries that take their settings from nowhere else. It fails if there is another thread.
+#[expect(unsafe_code)]
+pub(crate) fn set_variables(variables: &[(&str, &str)]) -> Result<()> {
+    ensure_one_thread()?;
+    for (name, value) in variables {
+        // SAFETY: no other thread can be reading the environment.
+        unsafe { std::env::set_var(name, value) };
+    }
+    Ok(())
+}
+
 /// This very program as `part`, even if its file has been replaced since.
 pub(crate) fn command(part: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
@@ -26,8 +65,9 @@ pub(crate) fn command(part: &str) -> Command {
     command
 }
 
-/// The part that [`command`] gave this process, which then goes by that name in `ps`.
+/// The first call of `main`. It gives the part that [`command`] chose, which is then our name in `ps`.
 pub(crate) fn assume_part() -> Option<&'static str> {
+    LazyLock::force(&THREADS_AT_START);
     let name = std::env::args_os().next()?;
     let part = [DAEMON, HELPER, RUNNER, QUEUE_SERVER, METRICS, TASK_PARENT, PROBE]
         .into_iter()

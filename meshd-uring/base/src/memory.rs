@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 struct Mapping {
     base: NonNull<u8>,
@@ -17,8 +19,40 @@ struct Mapping {
 }
 
 impl Mapping {
-    fn new(base: *mut std::ffi::c_void, len: usize) -> Self {
+    fn new(base: *mut c_void, len: usize) -> Self {
         Self { base: NonNull::new(base.cast()).expect("mmap never picks address zero"), len }
+    }
+
+    fn of(file: impl AsFd, len: usize, access: ProtFlags) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        Ok(Self::new(base, len))
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset, "access past the mapping");
+        self.base.as_ptr().wrapping_add(offset)
+    }
+
+    #[inline]
+    fn words(&self, offset: usize, count: usize) -> &[AtomicU32] {
+        assert!(offset.is_multiple_of(4), "misaligned word");
+        // SAFETY: in bounds and aligned, and the mapping outlives the borrow.
+        unsafe {
+            std::slice::from_raw_parts(self.at(offset, count.saturating_mul(4)).cast(), count)
+        }
+    }
+
+    #[inline]
+    fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+        const { assert!(size_of::<T>().is_multiple_of(4)) };
+        let mut value = T::new_zeroed();
+        let copies = value.as_mut_bytes().as_chunks_mut().0;
+        for (copy, word) in copies.iter_mut().zip(self.words(offset, size_of::<T>() / 4)) {
+            *copy = word.load(Ordering::Relaxed).to_ne_bytes();
+        }
+        value
     }
 }
 
@@ -54,8 +88,14 @@ impl Pages {
         self
     }
 
+    #[inline]
     pub fn base(&self) -> *mut u8 {
         self.0.base.as_ptr()
+    }
+
+    /// With no borrow of the bytes, which a GPU may be writing.
+    pub fn size(&self) -> usize {
+        self.0.len
     }
 }
 
@@ -93,70 +133,107 @@ impl Shared {
 
     /// Maps the first `len` bytes of `file`, which must be that long.
     pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
-        Self::map_for(ProtFlags::READ | ProtFlags::WRITE, file, len)
+        Mapping::of(file, len, ProtFlags::READ | ProtFlags::WRITE).map(Self)
     }
 
-    /// The same for a reader, whose loads must all be relaxed.
-    pub fn map_read_only(file: impl AsFd, len: usize) -> io::Result<Self> {
-        Self::map_for(ProtFlags::READ, file, len)
-    }
-
-    fn map_for(access: ProtFlags, file: impl AsFd, len: usize) -> io::Result<Self> {
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
-        Ok(Self(Mapping::new(base, len)))
-    }
-
+    #[inline]
     pub fn base(&self) -> *mut u8 {
         self.0.base.as_ptr()
     }
 
     #[expect(clippy::len_without_is_empty, reason = "no mapping is empty")]
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.len
     }
 
-    fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.0.len && len <= self.0.len - offset, "access past the mapping");
-        self.base().wrapping_add(offset)
-    }
-
     /// For a participant, whom the mailbox's protocol tells when the bytes are its own.
+    #[inline]
     pub fn region(&self, offset: usize, len: usize) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.at(offset, len), len)
+        ptr::slice_from_raw_parts_mut(self.0.at(offset, len), len)
     }
 
+    #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU32 {
-        assert!(offset.is_multiple_of(4), "misaligned word");
-        // SAFETY: in bounds and aligned, and the mapping outlives the borrow.
-        unsafe { AtomicU32::from_ptr(self.at(offset, 4).cast()) }
+        &self.0.words(offset, 1)[0]
     }
 
+    #[inline]
     pub fn long_words(&self, offset: usize, count: usize) -> &[AtomicU64] {
         assert!(offset.is_multiple_of(8), "misaligned word");
         // SAFETY: in bounds and aligned, and the mapping outlives the borrow.
         unsafe {
-            std::slice::from_raw_parts(self.at(offset, count.saturating_mul(8)).cast(), count)
+            std::slice::from_raw_parts(self.0.at(offset, count.saturating_mul(8)).cast(), count)
         }
     }
 
     /// Draws a line into this core's cache, beside the one that is being polled, so that the two
     /// misses overlap.
+    #[inline]
     pub fn prefetch(&self, offset: usize) {
         if offset + 4 <= self.0.len {
             std::hint::black_box(self.word(offset).load(Ordering::Relaxed));
         }
     }
 
-    pub fn read(&self, offset: usize, into: &mut [u8]) {
-        // SAFETY: in bounds, and no slice of the mapping exists for `into` to overlap.
-        unsafe { self.at(offset, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) }
+    /// Word by word, for a record that may be written meanwhile, as under a sequence lock.
+    #[inline]
+    pub fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+        self.0.load(offset)
     }
 
-    pub fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: in bounds, and no slice of the mapping exists for `bytes` to overlap.
-        unsafe {
-            self.at(offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+    /// Word by word, for records that may be loaded meanwhile.
+    #[inline]
+    pub fn store(&self, offset: usize, records: &(impl IntoBytes + Immutable + ?Sized)) {
+        let (values, []) = records.as_bytes().as_chunks() else { panic!("not whole words") };
+        for (&value, word) in values.iter().zip(self.0.words(offset, values.len())) {
+            word.store(u32::from_ne_bytes(value), Ordering::Relaxed);
         }
+    }
+
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: both are valid for that length.
+        unsafe { copy(into.as_mut_ptr(), self.0.at(offset, into.len()), into.len()) }
+    }
+
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: both are valid for that length, and a `Shared` is always mapped for writing.
+        unsafe { copy(self.0.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
+    }
+}
+
+/// Copies bytes that another thread or process may be writing, which at worst gives wrong bytes.
+///
+/// The compiler takes its own copies to be free of races, and atomics are too slow for megabytes. So this
+/// calls C's `memmove` through a pointer that the compiler cannot see into.
+///
+/// # Safety
+/// `to` is valid for writes of `len` bytes, and `from` for reads.
+#[inline]
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMMOVE: Memmove = nix::libc::memmove;
+    // SAFETY: the static is initialised, and the rest is the caller's promise.
+    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+/// A file that others write and we only read.
+pub struct ReadOnly(Mapping);
+
+impl ReadOnly {
+    /// Maps the first `len` bytes of `file`, which must be that long.
+    pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
+        Mapping::of(file, len, ProtFlags::READ).map(Self)
+    }
+
+    pub fn bytes(&self) -> *const [u8] {
+        ptr::slice_from_raw_parts(self.0.base.as_ptr(), self.0.len)
+    }
+
+    /// Word by word, and relaxed, which is all that read-only memory allows.
+    pub fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+        self.0.load(offset)
     }
 }

@@ -12,7 +12,7 @@ use mesh_core::status::{GROUP_TABLE, Header, MAGIC, MEMBER_TABLE, TAIL_TABLE, Ta
 use mesh_core::{Instant, MemberId, MemberSet, ViewId};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::memory::Shared;
+use crate::memory::ReadOnly;
 use crate::run_dir::{self, STATUS};
 use crate::{Error, clock};
 pub use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, GroupRecord, MemberRecord, MemberState};
@@ -26,7 +26,7 @@ const LONGEST_UPDATE: Duration = Duration::from_secs(1);
 /// The status block in a daemon's directory, mapped.
 pub struct Block {
     dir: PathBuf,
-    memory: Shared,
+    memory: ReadOnly,
 }
 
 /// The fleet as one member sees it. Each record is whole, though two may be an update apart.
@@ -69,9 +69,9 @@ impl Block {
         if !metadata.is_file() || len < size_of::<Header>() {
             return Err(not_a_block(dir));
         }
-        let memory = Shared::map_read_only(&file, len).map_err(unreadable)?;
+        let memory = ReadOnly::map(&file, len).map_err(unreadable)?;
         let block = Self { dir: dir.into(), memory };
-        let Header { magic, version, size, .. } = block.copy(0);
+        let Header { magic, version, size, .. } = block.memory.load(0);
         if magic != MAGIC || size as usize > len {
             Err(not_a_block(dir))
         } else if version != VERSION {
@@ -135,7 +135,7 @@ impl Block {
             (offset | record_size).is_multiple_of(4)
                 && record_size as usize >= size_of::<T>()
                 && count <= capacity
-                && end <= self.memory.len() as u64
+                && end <= self.memory.bytes().len() as u64
         };
         let table = table.filter(fits).ok_or_else(|| not_a_block(&self.dir))?;
         let offsets = (table.offset as usize..).step_by(table.record_size as usize);
@@ -144,13 +144,13 @@ impl Block {
 
     /// A copy that no update came into.
     fn record<T: FromBytes + IntoBytes>(&self, at: usize, sequence_at: usize) -> Result<T, Error> {
-        let (sequence, mut first_try) = (self.memory.word(at + sequence_at), None);
+        let (sequence, mut first_try) = (|| self.memory.load::<u32>(at + sequence_at), None);
         loop {
-            let before = sequence.load(Ordering::Relaxed);
+            let before = sequence();
             fence(Ordering::Acquire);
-            let record = self.copy(at);
+            let record = self.memory.load(at);
             fence(Ordering::Acquire);
-            if before.is_multiple_of(2) && sequence.load(Ordering::Relaxed) == before {
+            if before.is_multiple_of(2) && sequence() == before {
                 return Ok(record);
             }
             let now = clock::now();
@@ -159,14 +159,6 @@ impl Block {
             }
             std::thread::yield_now();
         }
-    }
-
-    fn copy<T: FromBytes + IntoBytes>(&self, at: usize) -> T {
-        let mut record = T::new_zeroed();
-        for (at, word) in (at..).step_by(4).zip(record.as_mut_bytes().as_chunks_mut().0) {
-            *word = self.memory.word(at).load(Ordering::Relaxed).to_le_bytes();
-        }
-        record
     }
 
     fn stale(&self) -> Error {

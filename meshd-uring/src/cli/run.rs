@@ -18,9 +18,10 @@ use meshd_client::control::{Daemons, Status};
 use super::exec_flags::{self, Assignment, Site};
 use super::fleet::Target;
 use super::{complaint, end_with, jobs, print, wrong_call};
-use crate::exec::{AttributeList, Stream, process_tree};
+use crate::exec::{AttributeList, Stream};
 use crate::jobs::coordinator::{Coordinator, Requirements, Spec};
 use crate::jobs::folder::Folder;
+use crate::process;
 
 #[derive(clap::Args)]
 #[command(override_usage = "mesh run [OPTIONS] COMMAND... [: -n RANKS COMMAND...]...")]
@@ -165,7 +166,7 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
     };
     let (output, errors, (mut started, starter)) =
         (log(Stream::Out)?, log(Stream::Err)?, std::io::pipe()?);
-    if process_tree::fork()?.is_none() {
+    if process::fork()?.is_none() {
         rustix::process::setsid()?;
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         rustix::stdio::dup2_stdout(output)?;

@@ -17,23 +17,15 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::time::ClockId;
-use nix::unistd::{self, ForkResult, Pid};
+use nix::unistd::{self, Pid};
 use rustix::process::WaitOptions;
+
+use crate::process;
 
 /// Those that ask a process to end.
 const ENDINGS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
 /// In the flags of `/proc/PID/stat`.
 const PF_EXITING: u64 = 4;
-
-/// The child gets `None`. The caller has no other thread.
-pub(crate) fn fork() -> Result<Option<Pid>> {
-    debug_assert_eq!(fs::read_dir("/proc/self/task")?.count(), 1);
-    // SAFETY: with one thread, the child finds no lock held.
-    Ok(match unsafe { unistd::fork() }? {
-        ForkResult::Parent { child } => Some(child),
-        ForkResult::Child => None,
-    })
-}
 
 /// The nearer of the two. Dropping it ends every descendant.
 pub(super) struct ProcessTree {
@@ -49,7 +41,7 @@ impl ProcessTree {
         unistd::setsid()?;
         prctl::set_child_subreaper(true)?;
         let guard = unistd::getpid();
-        if let Some(child) = fork()? {
+        if let Some(child) = process::fork()? {
             let _ = waitpid(child, None);
             sweep(|_| false);
             return Ok(None);

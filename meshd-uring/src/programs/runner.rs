@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use meshd_base::memory::Shared;
+use meshd_base::memory::ReadOnly;
 use meshd_client::control::call::Call;
 use meshd_client::control::{Attachment, Daemon, frame};
 use meshd_client::impl_call;
@@ -92,8 +92,7 @@ pub(crate) fn main() -> Result<()> {
 
 /// Stays for as long as the daemon does, but holds the GPU only while a program is on it.
 pub(crate) fn serve_gpu(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
-    // SAFETY: a helper starts no thread before this.
-    unsafe { backend::prepare_for_cuda() };
+    backend::prepare_for_cuda()?;
     // What programs print goes to the daemon's log.
     rustix::stdio::dup2_stdout(std::io::stderr())?;
     let visitors = daemon.serve(GPU_RUNNER)?;
@@ -114,9 +113,9 @@ fn serve(agent: &UnixStream) -> Result<()> {
     let (brief, file): (RunnerBrief, _) = frame::receive(agent)?;
     let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
     let (Shape { rows, columns }, count) = (brief.input, brief.input.values()?);
-    let memory = Shared::map_read_only(&file, (count * size_of::<f64>()).max(1))?;
+    let memory = ReadOnly::map(&file, (count * size_of::<f64>()).max(1))?;
     // SAFETY: the file holds that many, any bits are a float, and its agent has done writing.
-    let values = unsafe { std::slice::from_raw_parts(memory.base().cast(), count) };
+    let values = unsafe { std::slice::from_raw_parts(memory.bytes().cast(), count) };
     let receive_port = |_| {
         let file = frame::receive::<()>(agent)?.1;
         Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)

@@ -12,7 +12,7 @@ use mesh_core::queue::{Slot, State, Tables, Unusable, Verdict, Version, Work};
 use mesh_core::{Instant, MemberId, queue as layout};
 use meshd_base::memory::Shared;
 use rustix::thread::futex;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const OURS: Header = Header::OURS;
 
@@ -64,14 +64,8 @@ impl Segment {
         let this = Self(Shared::map_whole(file)?);
         anyhow::ensure!(this.0.len() >= layout::COUNTS_OFFSET, Unusable::Layout);
         let ready = this.0.word(layout::READY_OFFSET).load(Acquire);
-        this.get::<Header>(0).verify(ready, this.0.len())?;
+        this.0.load::<Header>(0).verify(ready, this.0.len())?;
         Ok(this)
-    }
-
-    fn get<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
-        let mut value = T::new_zeroed();
-        self.0.read(offset, value.as_mut_bytes());
-        value
     }
 
     fn state_word(&self, slot: usize) -> &AtomicU64 {
@@ -86,14 +80,24 @@ impl Segment {
     }
 
     pub fn work(&self, slot: usize) -> Work {
-        self.get(OURS.slots.at(slot))
+        self.0.load(OURS.slots.at(slot))
     }
 
     /// The rest is settled only where there is a verdict.
     pub fn progress(&self, slot: usize) -> Progress {
         let verdict = self.0.word(progress!(slot, verdict)).load(SeqCst);
         let began_ns = self.0.long_words(progress!(slot, began_ns), 1)[0].load(Acquire);
-        Progress { verdict, began_ns, ..self.get(progress!(slot, began_ns)) }
+        let [exit_code, output_len, ..] = self.0.load::<[u8; 4]>(progress!(slot, exit_code));
+        Progress {
+            began_ns,
+            member: self.0.load(progress!(slot, member)),
+            infeasible: self.0.load(progress!(slot, infeasible)),
+            duration_us: self.0.load(progress!(slot, duration_us)),
+            exit_code,
+            output_len,
+            reserved: 0,
+            verdict,
+        }
     }
 
     pub fn read_bytes(&self, slot: usize, into: &mut [u8]) {
@@ -120,7 +124,8 @@ impl Segment {
         if before == copy.sequence {
             return;
         }
-        let [platforms, apps, versions, assignments] = self.get::<[u32; 4]>(layout::COUNTS_OFFSET);
+        let [platforms, apps, versions, assignments] =
+            self.0.load::<[u32; 4]>(layout::COUNTS_OFFSET);
         let fresh = Catalog {
             sequence: before,
             platforms: self.table(OURS.platforms, platforms),
@@ -136,7 +141,9 @@ impl Segment {
     }
 
     fn table<T: FromBytes + IntoBytes>(&self, section: Section, count: u32) -> Vec<T> {
-        (0..count.min(section.capacity) as usize).map(|index| self.get(section.at(index))).collect()
+        (0..count.min(section.capacity) as usize)
+            .map(|index| self.0.load(section.at(index)))
+            .collect()
     }
 
     /// It refreshes `catalog` afterwards, so that has their batches. While the tables change there are none.
@@ -179,8 +186,8 @@ impl Segment {
     ) {
         let output_len = u8::try_from(output.len().min(INLINE)).expect("a slot is small");
         self.0.write(OURS.slots.at(slot) + offset_of!(Slot, bytes), &output[..output_len.into()]);
-        self.0.write(progress!(slot, duration_us), &took.as_micros().to_le_bytes()[..8]);
-        self.0.write(progress!(slot, exit_code), &[exit_code, output_len]);
+        self.0.store(progress!(slot, duration_us), &took.as_micros().to_le_bytes()[..8]);
+        self.0.store(progress!(slot, exit_code), &[exit_code, output_len, 0, 0]);
         self.0.word(progress!(slot, verdict)).store(verdict as u32, SeqCst);
         self.ring(Urgency::News);
     }
@@ -198,7 +205,7 @@ impl Segment {
 impl Segment {
     pub fn create() -> Result<(Self, OwnedFd)> {
         let (memory, file) = Shared::create("mesh-queue", OURS.len as usize)?;
-        memory.write(0, OURS.as_bytes());
+        memory.store(0, &OURS);
         memory.word(layout::READY_OFFSET).store(1, Release);
         Ok((Self(memory), file))
     }
@@ -214,24 +221,28 @@ impl Segment {
             self.put(OURS.versions, tables.versions),
             self.put(OURS.assignments, tables.assignments),
         ];
-        self.0.write(layout::COUNTS_OFFSET, counts.as_bytes());
+        self.0.store(layout::COUNTS_OFFSET, &counts);
         sequence.fetch_add(1, Release);
     }
 
     fn put<T: IntoBytes + Immutable>(&self, section: Section, records: &[T]) -> u32 {
         let count = u32::try_from(records.len()).ok().filter(|&count| count <= section.capacity);
         let count = count.expect("the server refuses what a table has no room for");
-        self.0.write(section.at(0), records.as_bytes());
+        self.0.store(section.at(0), records);
         count
     }
 
     /// For an empty slot.
     pub fn fill(&self, slot: usize, serial: u32, work: Work, input: &[u8]) {
-        let mut record = Slot { work, ..Slot::new_zeroed() };
-        if let Some(bytes) = record.bytes.get_mut(..input.len()) {
+        let mut bytes = [0; INLINE];
+        if let Some(bytes) = bytes.get_mut(..input.len()) {
             bytes.copy_from_slice(input);
         }
-        self.0.write(OURS.slots.at(slot), record.as_bytes());
+        self.0.write(OURS.slots.at(slot) + offset_of!(Slot, bytes), &bytes);
+        // A taker that saw the slot's last task present may still be loading these.
+        self.0.store(OURS.slots.at(slot) + offset_of!(Slot, work), &work);
+        self.0.long_words(progress!(slot, began_ns), 1)[0].store(0, Relaxed);
+        self.0.store(progress!(slot, member), &[0u8; size_of::<Progress>() - size_of::<u64>()]);
         self.state_word(slot).store(State::Present { serial }.bits(), Release);
     }
 

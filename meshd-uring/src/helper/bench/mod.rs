@@ -110,10 +110,8 @@ impl Timings {
     }
 }
 
-#[expect(unsafe_code)]
 pub(super) fn run(daemon: &Daemon, stream: &UnixStream, benchmark: &Benchmark) -> Result<()> {
-    // SAFETY: a helper starts no thread before this.
-    unsafe { backend::prepare_for_cuda() };
+    backend::prepare_for_cuda()?;
     let status = daemon.status()?;
     let (members, own) = (MemberSet::from_bits(benchmark.members), &status.members[status.id]);
     let rank = members.iter().take_while(|member| member.index() < status.id).count();

@@ -95,16 +95,9 @@ pub(crate) fn gpus() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
 const CUDA_SETTINGS: [(&str, &str); 2] =
     [("CUDA_LAUNCH_BLOCKING", "0"), ("CUDA_DEVICE_MAX_CONNECTIONS", "32")];
 
-/// For a process that will run programs, before it starts CUDA.
-///
-/// # Safety
-/// The process has one thread.
-#[expect(unsafe_code)]
-pub(crate) unsafe fn prepare_for_cuda() {
-    for (name, value) in CUDA_SETTINGS {
-        // SAFETY: no other thread reads the environment.
-        unsafe { std::env::set_var(name, value) };
-    }
+/// For a process that will run programs, before it starts CUDA or any thread.
+pub(crate) fn prepare_for_cuda() -> Result<()> {
+    crate::process::set_variables(&CUDA_SETTINGS)
 }
 
 pub(crate) fn is_built_in(name: &str) -> bool {

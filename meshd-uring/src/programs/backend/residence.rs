@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -35,6 +35,7 @@ pub(crate) struct Residence<'a> {
 }
 
 /// A plan with all that it needs to run, so that going over to it cannot fail for want of anything.
+/// The fields are in the order in which they must be dropped.
 pub(super) struct Edition {
     loaded: Loaded,
     pub id: u64,
@@ -79,7 +80,10 @@ impl<'a> Residence<'a> {
         );
         let control = Arc::new(Control::new()?);
         let gpu_program = match placement.backend {
-            Backend::Cuda => Some(cuda::GpuProgram::new(&placement, input, ports, &control)?),
+            Backend::Cuda => {
+                // SAFETY: `Self` borrows the ports for as long as it keeps this.
+                Some(unsafe { cuda::GpuProgram::new(&placement, input, ports, &control) }?)
+            }
             Backend::Cpu => None,
         };
         Ok(Self {
@@ -102,7 +106,10 @@ impl<'a> Residence<'a> {
         let values = plan.needs.output_rows * plan.needs.output_columns;
         let output = Pages::new(values * size_of::<f64>()).context("cannot map the output")?;
         let loaded = match &self.gpu_program {
-            Some(gpu_program) => Loaded::Cuda(gpu_program.load(&self.placement, &plan, &output)?),
+            Some(program) => {
+                // SAFETY: both go into an edition, which drops the output last.
+                Loaded::Cuda(unsafe { program.load(&self.placement, &plan, &output) }?)
+            }
             None => Loaded::Cpu(cpu::Loaded::new(&self.placement.sms, &plan)?),
         };
         let _replaced = self.offered.lock().expect("nobody panics").replace(Edition {
@@ -237,14 +244,12 @@ impl<'a> Residence<'a> {
 impl Edition {
     fn copy_output(&self) -> Table {
         let (rows, columns) = (self.plan.needs.output_rows, self.plan.needs.output_columns);
-        let mut values = vec![0.0; rows * columns];
-        // SAFETY: the pages hold that many. A copy that the loop wrote over is thrown away.
-        unsafe {
-            self.output
-                .base()
-                .cast::<f64>()
-                .copy_to_nonoverlapping(values.as_mut_ptr(), values.len())
-        };
+        // SAFETY: the pages are aligned and hold that many, and Rust only ever uses them as atomics.
+        let words: &[AtomicU64] =
+            unsafe { std::slice::from_raw_parts(self.output.base().cast(), rows * columns) };
+        // The loop may be writing over them, and the caller then throws the copy away.
+        let values =
+            words.iter().map(|word| f64::from_bits(word.load(Ordering::Relaxed))).collect();
         Table { rows, columns, values }
     }
 }

@@ -106,19 +106,14 @@ fn infos(facts: &[Fact]) -> Vec<Info> {
     facts.iter().map(info).collect()
 }
 
-/// The library takes these only from the environment. The caller has no other thread yet.
-pub(super) fn configure() {
-    for (name, value) in [
-        // As the ranks were told. Its other stores leave files in shared memory.
-        ("PMIX_MCA_gds", "hash"),
-        // It would load drivers for displays and GPUs, to describe hardware that nobody asks about.
-        ("HWLOC_PLUGINS_PATH", "/dev/null"),
-        ("HWLOC_COMPONENTS", "no_os,stop"),
-    ] {
-        // SAFETY: no other thread can be reading the environment.
-        unsafe { std::env::set_var(name, value) };
-    }
-}
+/// The library takes these only from the environment.
+pub(super) const SETTINGS: [(&str, &str); 3] = [
+    // As the ranks were told. Its other stores leave files in shared memory.
+    ("PMIX_MCA_gds", "hash"),
+    // It would load drivers for displays and GPUs, to describe hardware that nobody asks about.
+    ("HWLOC_PLUGINS_PATH", "/dev/null"),
+    ("HWLOC_COMPONENTS", "no_os,stop"),
+];
 
 type Nothing = *const c_void;
 type Init = unsafe extern "C" fn(*const Module, *const Info, usize) -> c_int;

@@ -106,7 +106,7 @@ impl<'a> Pmix<'a> {
     pub(super) fn serve(&mut self, channel: &mut Channel) -> Result<()> {
         if let Some(listener) = self.listener.take_if(|listener| channel::is_readable(listener)) {
             let description = description::of(self.job);
-            library::configure();
+            crate::process::set_variables(&library::SETTINGS)?;
             let (library, post) = (self.library.clone(), self.inbox.post());
             std::thread::Builder::new()
                 .spawn(move || relay::run(&listener, &library, &description, post))?;

@@ -1,5 +1,7 @@
 //! In place of the CUDA backend, where its feature is off.
 
+#![allow(unsafe_code)]
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,11 +32,16 @@ pub(super) fn list() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
 }
 
 impl GpuProgram {
-    pub(super) fn new(_: &Placement, _: View<'_>, _: &[Ring], _: &Arc<Control>) -> Result<Self> {
+    pub(super) unsafe fn new(
+        _: &Placement,
+        _: View<'_>,
+        _: &[Ring],
+        _: &Arc<Control>,
+    ) -> Result<Self> {
         bail!(ABSENT)
     }
 
-    pub(super) fn load(&self, _: &Placement, _: &Plan, _: &Pages) -> Result<Loaded> {
+    pub(super) unsafe fn load(&self, _: &Placement, _: &Plan, _: &Pages) -> Result<Loaded> {
         match *self {}
     }
 

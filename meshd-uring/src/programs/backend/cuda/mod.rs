@@ -71,8 +71,9 @@ impl LoadedKernel {
 }
 
 impl GpuProgram {
-    /// It must be dropped before `ports`.
-    pub(super) fn new(
+    /// # Safety
+    /// It is dropped before `ports`.
+    pub(super) unsafe fn new(
         placement: &Placement,
         input: View<'_>,
         ports: &[Ring],
@@ -94,8 +95,9 @@ impl GpuProgram {
         Ok(Self { kept, control: control.clone(), residents })
     }
 
-    /// What it returns must be dropped before `output`.
-    pub(super) fn load(
+    /// # Safety
+    /// What it returns is dropped before `output`.
+    pub(super) unsafe fn load(
         &self,
         placement: &Placement,
         plan: &Plan,
@@ -124,7 +126,7 @@ impl GpuProgram {
             let (constants, memory) =
                 (Buffer::copy_of(&plan.constants)?, Buffer::zeroed(workspace.bytes)?);
             // SAFETY: the caller's promise.
-            let output = unsafe { Mapped::new(output.base(), output.as_ref().len()) }?;
+            let output = unsafe { Mapped::new(output.base(), output.size()) }?;
             let workspace = (workspace, memory);
             Ok(Arc::new(LoadedKernel {
                 code,
@@ -173,12 +175,14 @@ impl GpuProgram {
             ports: self.kept.2.iter().map(|port| port.address).collect(),
         };
         let job = Job::new(edition, input, &seat.workspace.0, &addresses);
-        self.residents.launch(Launch {
-            seat: Arc::clone(seat),
-            job,
-            control: self.control.clone(),
-        })?;
-        thread::scope(|scope| self.attend(scope, seat, client, step_limit, tick))
+        let launch = Launch { seat: Arc::clone(seat), job, control: self.control.clone() };
+        let unless_it_leaves = Dismissal(&self.control);
+        // SAFETY: all that the job names is ours, the edition's or `mailbox`. Either the kernel has
+        // left when we return, or it is dismissed, and dropping `mailbox` then parks it for good.
+        unsafe { self.residents.launch(launch) }?;
+        thread::scope(|scope| self.attend(scope, seat, client, step_limit, tick))?;
+        std::mem::forget(unless_it_leaves);
+        Ok(())
     }
 
     /// Makes the system calls that the kernel cannot, until it has ended.
@@ -234,6 +238,15 @@ impl GpuProgram {
             }
             if now - seen_at < ALERT { thread::yield_now() } else { thread::sleep(NAP) }
         }
+    }
+}
+
+/// Dismisses the kernel when it is dropped, by an error or a panic.
+struct Dismissal<'a>(&'a Control);
+
+impl Drop for Dismissal<'_> {
+    fn drop(&mut self) {
+        self.0.dismiss();
     }
 }
 

@@ -70,7 +70,9 @@ impl Residents {
         Ok(Resource { thing: Some(thing), residents: self.clone() })
     }
 
-    pub(super) fn launch(&self, launch: Launch) -> Result<()> {
+    /// # Safety
+    /// All that the job names stays valid until the kernel has left, or is dismissed and parked.
+    pub(super) unsafe fn launch(&self, launch: Launch) -> Result<()> {
         self.while_parked(|running| {
             ensure!(
                 running.len() < MAX_PROGRAMS_ON_A_GPU,
@@ -152,7 +154,7 @@ fn launch_all(launches: &[&Launch]) -> Result<()> {
     for (index, launch @ Launch { seat, job, control }) in launches.iter().enumerate() {
         control.forget_launch();
         control.set_parked(false);
-        // SAFETY: whoever made the launch keeps all that the job names until the kernel has left.
+        // SAFETY: the promise of whoever called `Residents::launch`.
         unsafe { seat.launch(job) }?;
         await_seats(launch, index + 1 < launches.len())?;
     }
