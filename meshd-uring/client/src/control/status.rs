@@ -43,7 +43,7 @@ pub enum IoInUse {
 }
 
 /// The member's record, and its entry in the roster.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct MemberStatus {
     pub id: usize,
     pub state: String,

@@ -38,21 +38,22 @@ impl AgentHandle {
         listed: Option<Host>,
         grace: Duration,
     ) -> Result<Self> {
-        let member = status.member();
-        let stream = daemons.open_patiently(member)?;
+        let stream = daemons.open_patiently(status.member())?;
         StartAgent { grace }.send(&stream)?;
-        let (offer, reservation, owed) = Default::default();
-        let channel = Some(Channel::new(stream, End::Coordinator, grace));
-        Ok(Self {
-            member,
+        Ok(Self::new(Channel::new(stream, End::Coordinator, grace), status, listed))
+    }
+
+    pub(super) fn new(channel: Channel, status: &MemberStatus, listed: Option<Host>) -> Self {
+        Self {
+            member: status.member(),
             label: status.label(),
             status: status.clone(),
             listed,
-            channel,
-            offer,
-            reservation,
-            owed,
-        })
+            channel: Some(channel),
+            offer: Offer::default(),
+            reservation: None,
+            owed: 0,
+        }
     }
 
     pub(super) fn send(&mut self, order: &Order, bytes: &[u8]) {

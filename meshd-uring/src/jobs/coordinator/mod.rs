@@ -10,6 +10,8 @@ mod fit;
 mod gather;
 mod input;
 mod spec;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

@@ -4,6 +4,8 @@
 pub(crate) mod change;
 mod run;
 pub(crate) mod survey;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;

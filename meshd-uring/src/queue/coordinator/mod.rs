@@ -4,6 +4,8 @@ mod assign;
 mod choice;
 mod history;
 mod review;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;

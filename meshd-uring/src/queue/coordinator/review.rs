@@ -11,9 +11,8 @@ use meshd_client::control::Holder;
 use meshd_client::control::call::Call;
 use meshd_client::queue::segment::Urgency;
 
-use super::News;
 use super::choice::{self, Need, Obstacle};
-use super::{AgentHandle, Briefing, Coordinator, OpenBatch, REVIEW_PERIOD};
+use super::{AgentHandle, Briefing, Coordinator, News, OpenBatch, REVIEW_PERIOD};
 use crate::queue::protocol::StartAgent;
 use crate::queue::recipe::Batch;
 use crate::queue::shared::lock;
@@ -155,7 +154,7 @@ impl Coordinator<'_> {
     }
 
     /// Says why its tasks cannot run, if so. Those that every fit member has failed to start fail.
-    fn review_batch(&mut self, id: u32, now: Instant) -> Option<String> {
+    pub(super) fn review_batch(&mut self, id: u32, now: Instant) -> Option<String> {
         let (open, segment) = (&self.batches[&id], &self.shared.segment);
         let (mut candidates, mut reasons, mut hopeless, mut infeasible, mut may_pass) =
             (MemberSet::EMPTY, vec![], None, 0, false);

@@ -1,0 +1,187 @@
+//! Where tasks go, with the test in the place of the server and of two members' agents.
+
+use std::collections::HashMap;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mesh_core::MemberId;
+use mesh_core::queue::{Processors, Verdict, Work};
+use meshd_client::control::{Daemon, MemberStatus, Stock};
+use meshd_client::queue::segment::Segment;
+
+use super::{AgentHandle, Coordinator, News};
+use crate::queue::protocol::{End, Order, Report};
+use crate::queue::recipe::{Batch, Recipe, Run, Tasks};
+use crate::queue::shared::SharedState;
+use crate::supervise::channel::{self, Channel};
+use crate::supervise::inbox::Inbox;
+
+const GRACE: Duration = Duration::from_secs(600);
+
+fn shared() -> Arc<SharedState> {
+    let (segment, segment_file) = Segment::create().unwrap();
+    Arc::new(SharedState {
+        daemon: Daemon { dir: "/nonexistent".into() },
+        member: MemberId::new(0).unwrap(),
+        state_dir: "/nonexistent".into(),
+        segment,
+        segment_file,
+        overflows: Default::default(),
+        whys: Default::default(),
+        answered: 0.into(),
+        coordinator: Inbox::new().unwrap().post(),
+        last_ticket: 0.into(),
+    })
+}
+
+struct Script<'a> {
+    coordinator: Coordinator<'a>,
+    agents: Vec<Channel>,
+    slots_used: usize,
+}
+
+impl<'a> Script<'a> {
+    /// Each member has offered that many slots.
+    fn new(shared: &'a Arc<SharedState>, slots: [u32; 2]) -> Self {
+        let mut script =
+            Self { coordinator: Coordinator::new(shared), agents: vec![], slots_used: 0 };
+        for (id, slots) in slots.into_iter().enumerate() {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            script.coordinator.members[id].status = Some(MemberStatus { id, ..Default::default() });
+            script.coordinator.agents.push(AgentHandle {
+                member: MemberId::new(id).unwrap(),
+                grace: GRACE,
+                channel: Channel::new(ours, channel::End::Coordinator, GRACE),
+                stock: None,
+                briefings: HashMap::new(),
+                running: HashMap::new(),
+            });
+            script.agents.push(Channel::new(theirs, channel::End::Agent, GRACE));
+            script.say(
+                id,
+                &Report::Offer {
+                    stock: Stock { slots, ..Stock::default() }.into(),
+                    is_drained: false,
+                },
+            );
+        }
+        script
+    }
+
+    /// Its tasks go into the next slots. Each is a retry that failed on `avoids`, if that is given.
+    fn submit(&mut self, id: u32, priority: i32, tasks: u32, avoids: Option<u8>) {
+        let recipe = Recipe {
+            tasks: Tasks::Array(vec![Run { first: 1, step: 1, count: tasks.into() }]),
+            app: "default".into(),
+            priority,
+            deadline: None,
+            estimate: None,
+            retries: None,
+            is_reliable: false,
+            on: None,
+            gpus: None,
+            gpu_memory: 0,
+            grace: GRACE,
+            snapshot: None,
+            stands_alone: true,
+        };
+        let batch = Batch {
+            id,
+            app: 0,
+            recipe,
+            attributes: Default::default(),
+            has_command: true,
+            is_resumed: false,
+        };
+        let segment = &self.coordinator.shared.segment;
+        for index in 0..tasks {
+            let work =
+                Work { batch: id, index, avoids: avoids.map_or(0, |it| it + 1), ..Work::default() };
+            segment.fill(self.slots_used, index + 1, work, &[]);
+            self.slots_used += 1;
+        }
+        segment.set_used(self.slots_used);
+        segment.announce(Processors::ANY);
+        self.coordinator.take_news(News::Batch(batch.into()));
+        self.coordinator.review_batch(id, Instant::now());
+    }
+
+    fn say(&mut self, member: usize, report: &Report) {
+        self.agents[member].send(report);
+        self.agents[member].flush();
+        self.coordinator.agents[member].channel.receive();
+        self.coordinator.hear(member);
+    }
+
+    /// The slots whose tasks each member is told to run, once it has taken its briefs.
+    fn assigned(&mut self) -> [Vec<usize>; 2] {
+        let (mut slots, mut is_settled) = ([vec![], vec![]], false);
+        while !std::mem::replace(&mut is_settled, true) {
+            self.coordinator.assign(Instant::now());
+            for (member, slots) in slots.iter_mut().enumerate() {
+                self.coordinator.agents[member].channel.flush();
+                self.agents[member].receive();
+                while let Some((order, _)) = self.agents[member].next().unwrap() {
+                    is_settled = false;
+                    match order {
+                        Order::Brief { batch, .. } => {
+                            self.say(member, &Report::Briefed { batch, obstacle: None })
+                        }
+                        Order::Run(run) => slots.push(run.slot),
+                        Order::Forget { .. } => {}
+                    }
+                }
+            }
+        }
+        slots
+    }
+
+    fn verdict(&self, slot: usize) -> u32 {
+        self.coordinator.shared.segment.progress(slot).verdict
+    }
+}
+
+#[test]
+fn members_take_turns_up_to_their_slots_and_an_end_frees_one() {
+    let shared = shared();
+    let mut script = Script::new(&shared, [1, 3]);
+    script.submit(1, 0, 6, None);
+    assert_eq!(script.assigned(), [vec![0], vec![1, 2, 3]]);
+    script.say(0, &Report::Ended { slot: 0, end: End::Exited { code: 0, cause: None } });
+    assert_eq!(script.verdict(0), Verdict::Exited as u32);
+    assert_eq!(script.assigned(), [vec![4], vec![]]);
+}
+
+#[test]
+fn a_later_batch_of_higher_priority_goes_first() {
+    let shared = shared();
+    let mut script = Script::new(&shared, [2, 0]);
+    script.submit(1, 0, 2, None);
+    script.submit(2, 5, 1, None);
+    assert_eq!(script.assigned(), [vec![2, 0], vec![]]);
+}
+
+#[test]
+fn a_retry_avoids_the_member_where_it_failed_unless_there_is_no_other() {
+    for (slots, expected) in [([4, 1], [vec![], vec![0]]), ([4, 0], [vec![0, 1], vec![]])] {
+        let shared = shared();
+        let mut script = Script::new(&shared, slots);
+        script.submit(1, 0, 2, Some(0));
+        assert_eq!(script.assigned(), expected);
+    }
+}
+
+#[test]
+fn a_refused_task_is_returned_and_those_of_a_failed_agent_are_lost() {
+    let shared = shared();
+    let mut script = Script::new(&shared, [1, 1]);
+    script.submit(1, 0, 2, None);
+    assert_eq!(script.assigned(), [vec![0], vec![1]]);
+    script.say(0, &Report::Ended { slot: 0, end: End::Refused });
+    script.say(1, &Report::Failed("out of memory".into()));
+    assert_eq!(
+        [0, 1].map(|slot| script.verdict(slot)),
+        [Verdict::Returned as u32, Verdict::Lost as u32]
+    );
+}
