@@ -31,7 +31,8 @@ fn withstands(abuse: impl FnOnce(&mut Fleet)) {
     abuse(&mut fleet);
     fleet.await_rounds(0, 3);
     assert_eq!(fleet.await_states(0, &["up"; 3])["view"], view);
-    assert!(peak_kib() - memory < 16 << 10, "it grew from {memory} to {} KiB", peak_kib());
+    // The kernel's count is loose, so even the peak can fall.
+    assert!(peak_kib() < memory + (16 << 10), "it grew from {memory} to {} KiB", peak_kib());
 }
 
 fn noise(seed: u64, len: usize) -> Vec<u8> {

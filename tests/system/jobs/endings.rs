@@ -85,7 +85,9 @@ fn signals_reach_the_ranks_and_a_stubborn_one_is_killed() {
 #[test]
 fn a_program_behind_a_script_has_its_time_to_save() {
     let fleet = fleet(1);
-    let inner = "trap 'while kill -0 $PPID 2>&-; do :; done; sleep 0.2; echo saved; exit' TERM; echo >> ready; sleep 600 & wait";
+    // The child says that it is ready, since one that is just being forked would miss the signal.
+    let inner = "trap 'while kill -0 $PPID 2>&-; do :; done; sleep 0.2; echo saved; exit' TERM
+        sh -c 'echo >> ready; exec sleep 600' & wait";
     let mut job =
         Process::start(fleet.script("-n 1 --kill-after 1h", "sh -c \"$0\"; echo never").arg(inner));
     fleet.await_lines("ready", 1);

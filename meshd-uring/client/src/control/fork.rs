@@ -139,6 +139,7 @@ fn a_child_that_is_forked_in_the_middle_of_a_join_gets_no_copy() {
         unsafe { libc::_exit(libc::sleep(600).cast_signed()) }
     };
     super::call::refuse(&daemon, "not now").unwrap();
+    daemon.shutdown(std::net::Shutdown::Write).unwrap();
     let refusal = joiner.join();
     daemon.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
     let end = daemon.read_to_end(&mut Vec::new());
