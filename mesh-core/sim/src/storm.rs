@@ -98,9 +98,18 @@ fn join_all(world: &mut World, groups: usize) {
     }
 }
 
-/// Leaves the partitions and pauses as they are, and demands that the views come to rest.
+/// Leaves the partitions and pauses as they are, and demands that links and views come to rest.
 fn endure(world: &mut World, setup: &Setup) {
     world.inject(Fault::Delay(setup.delay));
+    // A dead caller may hold a small member's one place for a second, and a link that comes after
+    // that lets a round complete whose parts were all published before the partition.
+    let linked = (0..50).any(|_| {
+        world.run(setup.dead_time);
+        let is_linked = |a, b| !world.can_talk(a, b) || world.are_linked(a, b);
+        let roster = world.roster();
+        roster.iter().all(|a| roster.without(a).iter().all(|b| is_linked(a, b)))
+    });
+    assert!(linked, "members that can talk do not link");
     let at_rest = (0..10).any(|_| {
         let views = world.views();
         world.run(4 * setup.dead_time);
