@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::{JoinError, MemberId};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
@@ -18,6 +18,7 @@ use super::clients::{Client, MAX_CLIENTS, Purpose};
 use super::events::Event;
 use super::protocol::{ListEvents, NextRecorder, Request};
 use super::relay::Relay;
+use super::subscribers::MAX_SUBSCRIBERS;
 use super::{Daemon, status};
 
 impl Daemon {
@@ -67,7 +68,12 @@ impl Daemon {
                 self.engine.update_status();
                 Ok(self.conclude::<GetStatus>(socket, &self.status()))
             }
-            Request::Subscribe => Ok(Purpose::Subscriber(self.send_view(socket))),
+            Request::Subscribe => {
+                let is_subscriber = |it: &&Client| matches!(it.purpose, Purpose::Subscriber(_));
+                let count = self.clients.iter().flatten().filter(is_subscriber).count();
+                ensure!(count < MAX_SUBSCRIBERS, "the daemon has {count} subscribers; poll it");
+                Ok(Purpose::Subscriber(self.send_view(socket)))
+            }
             Request::ResetTails => {
                 self.engine.timelines.reset();
                 Ok(self.conclude::<ResetTails>(socket, &()))

@@ -8,6 +8,9 @@ use meshd_node::ring::Socket;
 use super::Daemon;
 use super::clients::{Client, Purpose};
 
+/// A change of view spells the status out for each, all in one turn.
+pub(super) const MAX_SUBSCRIBERS: usize = 32;
+
 /// What a subscriber has been told.
 pub(super) struct Subscriber {
     links: Links,

@@ -1,7 +1,8 @@
 //! A coordinator's subscription to the fleet's view.
 
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -13,62 +14,81 @@ use meshd_client::control::{Daemon, Daemons, Status};
 /// Between two attempts to subscribe.
 const RETRY_PERIOD: Duration = Duration::from_millis(100);
 
-/// A thread keeps it current, and ends within a second of its being dropped.
-pub(crate) struct Views(Arc<Mutex<Result<Status>>>);
+/// A thread keeps it current until it is dropped.
+pub(crate) struct Views(Arc<Mutex<State>>);
+
+struct State {
+    status: Result<Status>,
+    /// `None` while we have to poll.
+    stream: Option<Arc<UnixStream>>,
+    is_dropped: bool,
+}
 
 impl Views {
     /// That thread calls `wake` after each change.
     pub(crate) fn subscribe(daemons: &Daemons, wake: impl Fn() + Send + 'static) -> Result<Self> {
-        let mut subscription = Subscription { daemons: daemons.clone(), stream: None };
-        let latest = Arc::new(Mutex::new(subscription.renew()));
-        let weak = Arc::downgrade(&latest);
-        let follow = move || {
-            while let (news, Some(latest)) = (subscription.next(), weak.upgrade()) {
-                if let Some(status) = news {
-                    *latest.lock().expect("nobody panics") = status;
-                    wake();
-                }
-            }
-        };
-        thread::Builder::new().spawn(follow).context("cannot start a thread; raise `ulimit -u`")?;
-        Ok(Self(latest))
+        let (status, stream) = subscribe(daemons);
+        let state = Arc::new(Mutex::new(State { status, stream, is_dropped: false }));
+        let (this, daemons) = (Self(state.clone()), daemons.clone());
+        let thread = thread::Builder::new().spawn(move || follow(&daemons, &state, wake));
+        thread.map(|_| this).context("cannot start a thread; raise `ulimit -u`")
     }
 
     /// The status as of the last change, or why no daemon answers.
     pub(crate) fn latest(&self) -> Result<Status> {
-        let latest = self.0.lock().expect("nobody panics");
-        latest.as_ref().cloned().map_err(|error| anyhow!("{error:#}"))
+        lock(&self.0).status.as_ref().cloned().map_err(|error| anyhow!("{error:#}"))
     }
 }
 
-struct Subscription {
-    daemons: Daemons,
-    stream: Option<UnixStream>,
-}
-
-impl Subscription {
-    /// Waits for the daemon's next word, which may be that it has no news.
-    fn next(&mut self) -> Option<Result<Status>> {
-        match self.stream.as_ref().map(Subscribe::read_reply) {
-            Some(Ok(news)) => return news.map(Ok),
-            Some(Err(_)) => {}
-            None => thread::sleep(RETRY_PERIOD),
+impl Drop for Views {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0);
+        state.is_dropped = true;
+        if let Some(stream) = &state.stream {
+            let _ = stream.shutdown(Shutdown::Both);
         }
-        Some(self.renew())
     }
+}
 
-    fn renew(&mut self) -> Result<Status> {
-        let subscribe = |daemon: &Daemon| match daemon.hold(&Subscribe) {
-            Ok((status, stream)) => {
-                Ok((status.context("the daemon gave no status")?, Some(stream)))
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().expect("nobody panics")
+}
+
+fn follow(daemons: &Daemons, state: &Mutex<State>, wake: impl Fn()) {
+    loop {
+        let stream = lock(state).stream.clone();
+        let reply = stream.as_deref().map(Subscribe::read_reply);
+        if reply.is_none() {
+            thread::sleep(RETRY_PERIOD);
+        }
+        if lock(state).is_dropped {
+            return;
+        }
+        let (status, stream) = match reply {
+            Some(Ok(None)) => continue,
+            Some(Ok(Some(status))) => (Ok(status), stream),
+            Some(Err(CallError { cause: Cause::TimedOut, .. })) => {
+                daemons.pass_over();
+                (Err(anyhow!("the daemon does not answer; see whether it is stopped")), None)
             }
-            // A daemon of the first release takes no subscriber, and nor does a full one.
-            Err(CallError { cause: Cause::Refused(_), .. }) => Ok((daemon.status()?, None)),
-            Err(error) => Err(error.into()),
+            Some(Err(_)) | None => subscribe(daemons),
         };
-        self.stream = None;
-        let (status, stream) = self.daemons.ask(subscribe)?;
-        self.stream = stream;
-        Ok(status)
+        let mut state = lock(state);
+        (state.status, state.stream) = (status, stream);
+        drop(state);
+        wake();
+    }
+}
+
+fn subscribe(daemons: &Daemons) -> (Result<Status>, Option<Arc<UnixStream>>) {
+    let subscribe = |daemon: &Daemon| match daemon.hold(&Subscribe) {
+        Ok((status, stream)) => Ok((status.context("the daemon gave no status")?, Some(stream))),
+        // A daemon of the first release takes no subscriber, and nor does one that has many.
+        Err(CallError { cause: Cause::Refused(_), .. }) => Ok((daemon.status()?, None)),
+        Err(error) => Err(error.into()),
+    };
+    match daemons.ask(subscribe) {
+        Ok((status, stream)) => (Ok(status), stream.map(Arc::new)),
+        Err(error) => (Err(error), None),
     }
 }

@@ -56,6 +56,12 @@ impl Daemons {
         })
     }
 
+    /// The daemon that answered last has fallen silent, so another is asked first.
+    pub fn pass_over(&self) {
+        let next = self.last_to_answer.load(Ordering::Relaxed) + 1;
+        self.last_to_answer.store(next % self.all.len(), Ordering::Relaxed);
+    }
+
     pub fn status(&self) -> Result<Status> {
         self.ask(Daemon::status)
     }

@@ -19,7 +19,8 @@ use crate::supervise::views::Views;
 
 /// Between two looks at the members. A job that has just ended is gone by the first.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
-/// After a long wait a pause is a tenth of that, up to this, and the job keeps no agents in it.
+/// After a long wait a pause is a tenth of that, up to this, and the job holds no connection
+/// in it. So any number of jobs can wait.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 impl Coordinator {
@@ -64,9 +65,11 @@ impl Coordinator {
                 self.starter = None;
                 self.summary.cause = Some(why);
             }
-            if !claims && began.elapsed() / 10 > PAUSES.end {
+            let is_long_wait = !claims && began.elapsed() / 10 > PAUSES.end;
+            if is_long_wait {
                 pause = LONGEST_PAUSE.min(began.elapsed() / 10);
                 self.agents.clear();
+                self.views = None;
             }
             // At random, or two jobs that collide would do so again.
             let jitter = f64::from(meshd_base::random::bytes::<1>()[0]) / 512.0;
@@ -75,7 +78,7 @@ impl Coordinator {
                 self.listen(Some(until))?;
             }
             pause = (2 * pause).min(PAUSES.end);
-            status = self.latest_view();
+            status = if is_long_wait { self.daemons.status() } else { self.latest_view() };
         }
     }
 
