@@ -44,7 +44,7 @@ pub(crate) struct Executor<'a> {
 }
 
 impl<'a> Executor<'a> {
-    /// Forks. The parent gets `None`, once the child and all its descendants have ended.
+    /// Forks. The outer process gets `None`, once the inner and all its descendants have ended.
     pub(crate) fn new(channel: &'a mut Channel, pieces: Pieces) -> Result<Option<Self>> {
         let Some(tree) = ProcessTree::new()? else { return Ok(None) };
         Ok(Some(Self {
@@ -107,6 +107,7 @@ impl<'a> Executor<'a> {
         }
         if has_signals {
             self.tree.take_signals()?;
+            self.parents.continue_stopped();
             self.may_have_exits = true;
         }
         if has_reports {

@@ -12,13 +12,13 @@ use meshd_client::control::frame;
 use rustix::process::WaitOptions;
 use serde::{Deserialize, Serialize};
 
-use super::spawn::Spawner;
+use super::spawn::{SpawnError, Spawner};
 use super::{Invocation, Start, process_tree};
 
 /// The reply to an invocation, which comes with the pipes for its output. Both ends are one build.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
-    NotStarted(String),
+    NotStarted { cause: String, is_shortage: bool },
     Ended { code_or_signal: Result<u8, u8>, has_orphans: bool },
 }
 
@@ -32,10 +32,11 @@ pub(crate) fn main() -> Result<()> {
             received => received?,
         };
         let report = run(&mut spawner, &Invocation(invocation), &nothing, pipes);
-        frame::write(
-            &agent,
-            &report.unwrap_or_else(|error| Report::NotStarted(format!("{error:#}"))),
-        )?;
+        let report = report.unwrap_or_else(|error| Report::NotStarted {
+            cause: format!("{error:#}"),
+            is_shortage: error.downcast_ref().is_some_and(SpawnError::is_shortage),
+        });
+        frame::write(&agent, &report)?;
     }
 }
 

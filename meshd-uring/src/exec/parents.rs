@@ -11,7 +11,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use mesh_core::job::Exit;
 use meshd_client::control::frame;
-use nix::libc::SIGKILL;
+use nix::libc::{SIGCONT, SIGKILL};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use rustix::event::{Timespec, epoll};
 
@@ -22,15 +23,15 @@ use crate::process;
 
 /// The reports that are read in one turn.
 const TURN: usize = 64;
+/// Any more end as we hang up on them.
+const MAX_IDLE: usize = TURN;
 
 /// How a task has ended.
 pub(crate) enum TaskEnd {
-    NotStarted(String),
+    /// A shortage may pass once another task has ended.
+    NotStarted { cause: String, is_shortage: bool },
     /// What it left running stays until its parent is [discarded](Parents::discard).
-    Exited {
-        exit: Exit,
-        has_orphans: bool,
-    },
+    Exited { exit: Exit, has_orphans: bool },
     /// Its parent ended so, which has killed it.
     ParentEnded(Exit),
 }
@@ -92,7 +93,7 @@ impl Parents {
         let (name, environment) = (process::TASK_PARENT, Environment::of_this_process());
         let pid = spawner.spawn(Start {
             invocation: &Invocation::new(c"/proc/self/exe", &[name], &environment, Path::new("/"))?,
-            standard: [theirs.as_fd(), nothing.as_fd(), nothing.as_fd()],
+            standard: [theirs.as_fd(), nothing.as_fd(), std::io::stderr().as_fd()],
             extra: None,
             core: None,
         })?;
@@ -107,6 +108,18 @@ impl Parents {
         if let Some((_, state @ State::Busy)) = self.all.get_mut(&pid) {
             *state = State::Killed;
             process_tree::send(pid, SIGKILL);
+        }
+    }
+
+    /// One that its task has stopped would never report.
+    pub(super) fn continue_stopped(&self) {
+        while !self.all.is_empty()
+            && let Ok(WaitStatus::Stopped(pid, _)) =
+                waitid(Id::All, WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG)
+        {
+            if self.contains(pid) {
+                process_tree::send(pid, SIGCONT);
+            }
         }
     }
 
@@ -129,12 +142,14 @@ impl Parents {
         };
         if matches!(report, Report::Ended { has_orphans: true, .. }) {
             *state = State::Spent;
+        } else if self.idle.len() >= MAX_IDLE {
+            self.remove(pid);
         } else {
             *state = State::Idle;
             self.idle.push(pid);
         }
         Some(match report {
-            Report::NotStarted(cause) => TaskEnd::NotStarted(cause),
+            Report::NotStarted { cause, is_shortage } => TaskEnd::NotStarted { cause, is_shortage },
             Report::Ended { code_or_signal, has_orphans } => TaskEnd::Exited {
                 exit: code_or_signal.map_or_else(Exit::Signal, Exit::Code),
                 has_orphans,

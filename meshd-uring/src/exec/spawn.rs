@@ -3,10 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
+use std::ffi::CString;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{self, CloneFlags};
@@ -29,6 +30,20 @@ pub(crate) struct Start<'a> {
     /// It gets this one as [`EXTRA_FD`].
     pub extra: Option<BorrowedFd<'a>>,
     pub core: Option<u32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot start {program:?}: {}; {}", errno.desc(), remedy(*errno))]
+pub(super) struct SpawnError {
+    program: CString,
+    errno: Errno,
+}
+
+impl SpawnError {
+    /// Whether it may pass once another process has ended.
+    pub(super) fn is_shortage(&self) -> bool {
+        matches!(self.errno, Errno::EAGAIN | Errno::ENOMEM)
+    }
 }
 
 pub(super) struct Spawner {
@@ -93,9 +108,7 @@ impl Spawner {
             Some(errno) => waitpid(pid, None).and(Err(errno)),
             None => Ok(pid),
         });
-        started.map_err(|errno| {
-            anyhow!("cannot start {program:?}: {}; {}", errno.desc(), remedy(errno))
-        })
+        Ok(started.map_err(|errno| SpawnError { program: program.into(), errno })?)
     }
 }
 

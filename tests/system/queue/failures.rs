@@ -92,6 +92,7 @@ fn a_task_that_kills_its_parent_fails_alone() {
         let left = fleet.await_lines("left", 1).remove(0);
         assert!(left.split(' ').all(|pid| !is_running(pid.parse().unwrap())));
     }
+    fleet.submit("--wait", "kill -STOP $PPID");
     fleet.write("go", "");
     fleet.queue(&format!("wait {others}"));
     assert_eq!(fleet.column(&others, "attempts"), [1; 3]);

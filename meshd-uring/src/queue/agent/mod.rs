@@ -41,8 +41,9 @@ struct Task {
 struct Lingering {
     task: Task,
     end: End,
-    /// Its pid, if it has left anything running.
+    /// Its pid, while anything that it has left may be running.
     to_sweep: Option<Pid>,
+    was_killed: bool,
     until: Instant,
 }
 
@@ -61,6 +62,8 @@ struct Agent<'a> {
     templates: HashMap<u32, Template>,
     running: HashMap<Pid, Task>,
     lingering: Vec<Lingering>,
+    /// What a set-up has left running goes with the next task to end.
+    has_set_up: bool,
 }
 
 pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
@@ -85,6 +88,7 @@ fn run_tasks(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
         templates: HashMap::new(),
         running: HashMap::new(),
         lingering: Vec::new(),
+        has_set_up: false,
     };
     agent.offer(daemon.stock()?);
     agent.run()
@@ -100,6 +104,12 @@ impl Agent<'_> {
                     Event::TaskEnded(pid, end) => self.bury(pid, end),
                     Event::Exited(..) => {}
                 }
+            }
+            // Even while their output has to wait.
+            let killed = self.lingering.iter_mut().filter(|it| it.was_killed);
+            let to_sweep: Vec<_> = killed.filter_map(|it| it.to_sweep.take()).collect();
+            if !to_sweep.is_empty() {
+                self.executor.sweep(&to_sweep);
             }
             let now = Instant::now();
             if self.takes_output() {
@@ -171,6 +181,7 @@ impl Agent<'_> {
     }
 
     fn finish_setup(&mut self, batch: u32, environment: Result<Environment>) {
+        self.has_set_up = true;
         let Some(mut template) = self.unprepared.remove(&batch) else { return };
         match environment {
             Ok(environment) => {
@@ -232,10 +243,13 @@ impl Agent<'_> {
 
     fn bury(&mut self, pid: Pid, end: TaskEnd) {
         let Some(task) = self.running.remove(&pid) else { return };
-        let may_linger = matches!(end, TaskEnd::Exited { exit: Exit::Code(_), .. });
-        let until = Instant::now() + if may_linger { LINGER } else { Duration::ZERO };
+        let was_killed = !matches!(end, TaskEnd::Exited { exit: Exit::Code(_), .. });
+        let until = Instant::now() + if was_killed { Duration::ZERO } else { LINGER };
         let (end, has_orphans) = match end {
-            TaskEnd::NotStarted(cause) => (not_started(cause), false),
+            TaskEnd::NotStarted { is_shortage: true, .. } if !self.running.is_empty() => {
+                (End::Refused, false)
+            }
+            TaskEnd::NotStarted { cause, .. } => (not_started(cause), false),
             TaskEnd::Exited { exit, has_orphans } => {
                 let cause = signal_of(exit).map(|signal| format!("it died of {signal}"));
                 (End::Exited { code: exit.code(), cause }, has_orphans)
@@ -248,7 +262,13 @@ impl Agent<'_> {
             }
         };
         let end = if task.is_overdue { End::Overdue } else { end };
-        self.lingering.push(Lingering { task, end, to_sweep: has_orphans.then_some(pid), until });
+        self.lingering.push(Lingering {
+            task,
+            end,
+            to_sweep: has_orphans.then_some(pid),
+            was_killed,
+            until,
+        });
     }
 
     /// Of the tasks that can write no more, or have had their time.
@@ -257,7 +277,7 @@ impl Agent<'_> {
         let is_over = |it: &mut Lingering| now >= it.until || !pipes.has(it.task.slot as u64);
         let over: Vec<_> = self.lingering.extract_if(.., is_over).collect();
         let to_sweep: Vec<_> = over.iter().filter_map(|it| it.to_sweep).collect();
-        if !to_sweep.is_empty() {
+        if !over.is_empty() && (std::mem::take(&mut self.has_set_up) || !to_sweep.is_empty()) {
             self.executor.sweep(&to_sweep);
         }
         for Lingering { task: Task { slot, holding, .. }, end, .. } in over {
