@@ -1,10 +1,9 @@
 //! One binary plays every part. The name that it is started under says which.
 
 use std::ffi::CString;
-use std::os::unix::fs::MetadataExt;
+use std::fmt::Display;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use meshd_client::control::Daemon;
@@ -21,18 +20,18 @@ pub(crate) const METRICS: &str = "mesh-metrics";
 pub(crate) const TASK_PARENT: &str = "mesh-task";
 pub(crate) const PROBE: &str = "mesh-probe";
 
-/// An emulator's own threads are there from the start, and run none of our code.
-static THREADS_AT_START: LazyLock<Option<u64>> = LazyLock::new(threads);
-
-/// It grows by one with each thread.
-fn threads() -> Option<u64> {
-    std::fs::metadata("/proc/self/task").ok().map(|folder| folder.nlink())
+/// A field of `/proc/PID/stat`, by its number in proc(5), from 3 up.
+pub(crate) fn stat_field(pid: impl Display, number: usize) -> Option<u64> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
 }
 
 /// If it holds, it goes on holding, since nobody is there to start another.
 fn ensure_one_thread() -> Result<()> {
-    let threads = threads().context("cannot read /proc/self/task; mount /proc")?;
-    ensure!(Some(threads) <= *THREADS_AT_START, "a thread has started too early; check LD_PRELOAD");
+    const NUM_THREADS: usize = 20;
+    let threads = stat_field("self", NUM_THREADS).context("cannot read /proc/self; mount /proc")?;
+    ensure!(threads <= 1, "a library has started a thread in mesh; take it out of LD_PRELOAD");
     Ok(())
 }
 
@@ -65,9 +64,8 @@ pub(crate) fn command(part: &str) -> Command {
     command
 }
 
-/// The first call of `main`. It gives the part that [`command`] chose, which is then our name in `ps`.
+/// The part that [`command`] gave this process, which then goes by that name in `ps`.
 pub(crate) fn assume_part() -> Option<&'static str> {
-    LazyLock::force(&THREADS_AT_START);
     let name = std::env::args_os().next()?;
     let part = [DAEMON, HELPER, RUNNER, QUEUE_SERVER, METRICS, TASK_PARENT, PROBE]
         .into_iter()
@@ -112,4 +110,11 @@ pub(crate) fn pin(cores: &[u32]) -> nix::Result<()> {
     let mut set = CpuSet::new();
     cores.iter().try_for_each(|&core| set.set(core as usize))?;
     sched_setaffinity(Pid::from_raw(0), &set)
+}
+
+#[test]
+fn beside_another_thread_nothing_is_forked_and_no_variable_is_set() {
+    let beside_this_one =
+        std::thread::spawn(|| (fork().is_err(), set_variables(&[("A", "b")]).is_err()));
+    assert_eq!(beside_this_one.join().unwrap(), (true, true));
 }

@@ -24,6 +24,10 @@ impl Mapping {
     }
 
     fn of(file: impl AsFd, len: usize, access: ProtFlags) -> io::Result<Self> {
+        // Touching a page past the file's end would be SIGBUS.
+        if fs::fstat(&file)?.st_size.cast_unsigned() < len as u64 {
+            return Err(io::Error::other("the file is shorter than its mapping"));
+        }
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
         Ok(Self::new(base, len))
@@ -131,7 +135,7 @@ impl Shared {
         Self::map(file, usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)?)
     }
 
-    /// Maps the first `len` bytes of `file`, which must be that long.
+    /// Maps the first `len` bytes of `file`.
     pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
         Mapping::of(file, len, ProtFlags::READ | ProtFlags::WRITE).map(Self)
     }
@@ -223,7 +227,7 @@ unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
 pub struct ReadOnly(Mapping);
 
 impl ReadOnly {
-    /// Maps the first `len` bytes of `file`, which must be that long.
+    /// Maps the first `len` bytes of `file`.
     pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
         Mapping::of(file, len, ProtFlags::READ).map(Self)
     }

@@ -35,7 +35,7 @@ pub(super) struct ProcessTree {
 }
 
 impl ProcessTree {
-    /// Forks. The parent gets `None`, once the child and all its descendants have ended.
+    /// Forks. The outer process gets `None`, once the inner and all its descendants have ended.
     pub(super) fn new() -> Result<Option<Self>> {
         // Nothing that is sent to the daemon's terminal or group may reach both at once.
         unistd::setsid()?;
@@ -143,7 +143,7 @@ pub(crate) fn has_group(leader: Pid) -> bool {
 
 /// Whether a child was dying anyway. Its sockets close, and others fail, before it can be reaped.
 pub(crate) fn is_exiting(child: Pid) -> bool {
-    stat_field(child, 9).is_some_and(|flags| flags & PF_EXITING != 0)
+    process::stat_field(child, 9).is_some_and(|flags| flags & PF_EXITING != 0)
 }
 
 /// Not every kernel has `/proc/PID/task/TID/children`.
@@ -153,11 +153,4 @@ fn children() -> Vec<Pid> {
     let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     let is_ours = |pid: &Pid| waitid(Id::Pid(*pid), peek) != Err(nix::Error::ECHILD);
     pids.map(Pid::from_raw).filter(is_ours).collect()
-}
-
-/// By its number in proc(5), from 3 up.
-fn stat_field(pid: Pid, number: usize) -> Option<u64> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
 }

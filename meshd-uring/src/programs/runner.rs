@@ -113,9 +113,11 @@ fn serve(agent: &UnixStream) -> Result<()> {
     let (brief, file): (RunnerBrief, _) = frame::receive(agent)?;
     let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
     let (Shape { rows, columns }, count) = (brief.input, brief.input.values()?);
-    let memory = ReadOnly::map(&file, (count * size_of::<f64>()).max(1))?;
-    // SAFETY: the file holds that many, any bits are a float, and its agent has done writing.
-    let values = unsafe { std::slice::from_raw_parts(memory.bytes().cast(), count) };
+    let memory = (count > 0).then(|| ReadOnly::map(&file, count * size_of::<f64>())).transpose()?;
+    let values = memory.as_ref().map_or(&[][..], |memory| {
+        // SAFETY: the file holds that many, any bits are a float, and its agent has done writing.
+        unsafe { std::slice::from_raw_parts(memory.bytes().cast(), count) }
+    });
     let receive_port = |_| {
         let file = frame::receive::<()>(agent)?.1;
         Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)
