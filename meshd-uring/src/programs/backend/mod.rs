@@ -62,6 +62,12 @@ pub(crate) struct Spoiled {
     pub is_our_doing: bool,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the daemon stopped under {program}: see its log, and start it again")]
+struct DaemonStopped {
+    program: String,
+}
+
 /// Why CUDA lists no GPU.
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum NoGpus {

@@ -19,7 +19,7 @@ use meshd_client::port::Ring;
 use super::control::{Control, Pulse};
 use super::job::step_under_way;
 use super::records::Ending;
-use super::{Backend, Outcome, Placement, Plan, Room, cpu, cuda};
+use super::{Backend, DaemonStopped, Outcome, Placement, Plan, Room, cpu, cuda};
 use crate::programs::table::{Table, View};
 
 /// The fields are in the order in which they must be dropped.
@@ -225,7 +225,7 @@ impl<'a> Residence<'a> {
             Some(Ending::Orphaned) => Ok(End::Orphaned),
             Some(Ending::Parked) if client.check_daemon().is_ok() => Ok(End::Dismissed),
             Some(Ending::Parked) => {
-                bail!("the daemon stopped under {name}: see its log, and start it again")
+                bail!(DaemonStopped { program: name.to_string() })
             }
             Some(Ending::Failed) => {
                 bail!("{name} cannot go on: {}", explain(&client.latest_reply()))

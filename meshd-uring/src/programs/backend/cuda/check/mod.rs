@@ -253,7 +253,7 @@ impl Check {
     fn park(&self) -> Result<String> {
         let (plan, input) = roll_call(100, 1)?;
         match lone_daemon::run(&self.on(&self.device.sms, 1), &plan, &input, 5) {
-            Err(error) if error.to_string().contains("the daemon stopped under") => {
+            Err(error) if error.is::<backend::DaemonStopped>() => {
                 Ok("the kernel leaves when its daemon dies".into())
             }
             Err(error) => Err(error),
