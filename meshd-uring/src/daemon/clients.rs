@@ -9,6 +9,7 @@ use meshd_client::control::call;
 use meshd_node::links::Tag;
 use meshd_node::ring::{Done, Socket};
 use meshd_node::streams::Stream;
+use rustix::net::{Shutdown, shutdown};
 
 use super::Daemon;
 use super::attached::Attached;
@@ -91,6 +92,11 @@ impl Daemon {
 
     fn drop_client(&mut self, number: usize) {
         let Some(Client { socket, purpose }) = self.clients[number].take() else { return };
+        // A helper that is still starting has a copy, so closing alone would tell the client nothing.
+        // One that was answered may have been passed on, and is not ours to end.
+        if !matches!(purpose, Purpose::Answered | Purpose::AwaitingExit) {
+            let _ = shutdown(self.engine.links.ring.fd(&socket), Shutdown::Both);
+        }
         self.engine.links.ring.close(socket);
         self.allocator.release_all(number);
         if let Purpose::Attached(attached) = purpose {
