@@ -17,7 +17,7 @@ use crate::exec::{AttributeList, environment};
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(clap::Args)]
-pub(super) struct Site {
+pub(super) struct ExecFlags {
     /// Pass NAME on, or set NAME=VALUE. NAME^=DIR prepends to a search path, and NAME+=DIR appends
     #[arg(short = 'x', value_name = "NAME[=VALUE]", value_parser = assignment())]
     variables: Vec<Assignment>,
@@ -92,7 +92,7 @@ fn working_directory() -> Result<PathBuf> {
     Ok(std::env::var_os("PWD").map(PathBuf::from).filter(is_here).unwrap_or(real))
 }
 
-impl Site {
+impl ExecFlags {
     /// Each process's GPUs, and their least memory.
     pub(super) fn gpus(&self) -> Result<(Option<u32>, u64)> {
         match (self.gpus, self.gpu_mem) {

@@ -15,7 +15,7 @@ use mesh_core::limits::{MAX_APPS, MAX_RANKS};
 use meshd_base::hosts;
 use meshd_client::control::{Daemons, Status};
 
-use super::exec_flags::{self, Assignment, Site};
+use super::exec_flags::{self, Assignment, ExecFlags};
 use super::fleet::Target;
 use super::{complaint, end_with, jobs, print, wrong_call};
 use crate::exec::{AttributeList, Stream};
@@ -48,7 +48,7 @@ pub(super) struct Arguments {
     #[arg(long, default_value = "none")]
     bind: BindChoice,
     #[command(flatten)]
-    site: Site,
+    exec: ExecFlags,
     /// Start each line of output with its rank
     #[arg(long)]
     tag: bool,
@@ -205,7 +205,7 @@ impl Arguments {
         let sizes = self.sizes(first, &further).map_err(wrong_call)?;
 
         let mut attributes = AttributeList::default();
-        let sync = self.site.describe(&mut attributes)?;
+        let sync = self.exec.describe(&mut attributes)?;
         self.describe(first, &mut attributes);
         for (index, app) in (1..).zip(&further) {
             exec_flags::assign(&app.variables, Owner::App(index), &mut attributes)?;
@@ -225,7 +225,7 @@ impl Arguments {
             (Some(list), _) => Some(hosts::parse_with_slots(list).map_err(wrong_call)?),
             (_, path) => path.as_deref().map(hosts::read_file).transpose()?,
         };
-        let (gpus, gpu_memory) = self.site.gpus()?;
+        let (gpus, gpu_memory) = self.exec.gpus()?;
         let requirements = Requirements {
             sizes,
             hosts,

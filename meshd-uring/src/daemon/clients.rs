@@ -39,7 +39,7 @@ pub(super) enum Purpose {
     Holding,
     Attached(Box<Attached>),
     /// It is sent the visitors to this name.
-    Service(String),
+    Named(String),
     Port(PortEnd),
     Subscriber(Subscriber),
 }

@@ -1,4 +1,4 @@
-//! The daemon: a node with services around it, all on one thread and one ring.
+//! The daemon: a node and its local clients, all on one thread and one ring.
 
 mod allocator;
 mod attached;
@@ -7,11 +7,11 @@ mod clients;
 mod control_socket;
 pub(crate) mod events;
 mod helpers;
+mod names;
 mod ports;
 pub(crate) mod protocol;
 mod relay;
 mod requests;
-mod services;
 mod status;
 mod subscribers;
 mod systemd;
@@ -37,7 +37,7 @@ use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
 use helpers::Helpers;
-use services::Retired;
+use names::Retired;
 
 /// Guests in the ring. Clients have the numbers below these.
 const SIGNALS: usize = usize::MAX;

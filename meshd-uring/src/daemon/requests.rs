@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::{JoinError, MemberId};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
-use meshd_client::control::protocol::{Lease, ListServices, Open, Reserve, ResetTails, Retire};
+use meshd_client::control::protocol::{Lease, ListNames, Open, Reserve, ResetTails, Retire};
 use meshd_client::control::protocol::{Release, Serve, Visit};
 use meshd_client::control::{Attachment, Presence, Status, Stock, frame};
 use meshd_client::queue::server;
@@ -128,12 +128,12 @@ impl Daemon {
             Request::Serve(Serve(name)) => self.register(socket, name),
             Request::Visit(Visit(name)) => {
                 let presence = self.introduce(socket, &name)?;
-                if name == server::SERVICE && presence == Presence::Absent {
+                if name == server::NAME && presence == Presence::Absent {
                     self.helpers.keep(crate::process::QUEUE_SERVER, None);
                 }
                 Ok(self.conclude::<Visit>(socket, &presence))
             }
-            Request::Services => Ok(self.conclude::<ListServices>(socket, &self.service_names())),
+            Request::Services => Ok(self.conclude::<ListNames>(socket, &self.names())),
             Request::Retire(Retire(name)) => {
                 self.retired.add(name);
                 Ok(self.conclude::<Retire>(socket, &()))

@@ -9,7 +9,7 @@ use meshd_client::control::{Daemon, MemberStatus, Status};
 use tiny_http::{Header, Response, Server};
 
 use super::overview::Overview;
-use crate::queue::requests::BatchView;
+use crate::queue::requests::BatchListing;
 
 pub(crate) fn main() -> Result<()> {
     let daemon = crate::process::become_helper()?;
@@ -142,7 +142,7 @@ fn work(page: &mut Page, overview: &Overview) {
         )
     });
     page.family("job_ranks", "The size of each job that is led from here", jobs);
-    let counts = |it: &BatchView| {
+    let counts = |it: &BatchListing| {
         let states = [
             ("pending", it.pending),
             ("running", it.running),

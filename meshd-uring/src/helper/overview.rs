@@ -13,7 +13,7 @@ use crate::exec;
 use crate::jobs::folder;
 use crate::jobs::record::Summary;
 use crate::programs::requests::{self, Phase};
-use crate::queue::requests::BatchView;
+use crate::queue::requests::BatchListing;
 use crate::queue::server;
 
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
@@ -36,7 +36,7 @@ pub(crate) struct Overview {
     pub programs: Vec<Program>,
     /// Those that were launched here and have not ended, and likewise those of its queue.
     pub jobs: Vec<Summary>,
-    pub batches: Vec<BatchView>,
+    pub batches: Vec<BatchListing>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use meshd_client::control::call::Call;
-use meshd_client::control::protocol::ListServices;
+use meshd_client::control::protocol::ListNames;
 use meshd_client::control::{Daemon, Presence, frame};
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
@@ -109,7 +109,7 @@ pub(crate) struct Summary {
 }
 
 /// An agent's name at its daemon.
-pub(super) fn service_name(group: &str) -> String {
+pub(super) fn registered_name(group: &str) -> String {
     format!("program {group}")
 }
 
@@ -120,7 +120,7 @@ pub(super) fn visit(helper: UnixStream, group: &str) -> Result<(Presence, UnixSt
 
 /// The helper's side of [`visit`].
 pub(crate) fn forward(daemon: &Daemon, stream: &UnixStream, group: &str) -> Result<()> {
-    let (presence, agent) = daemon.visit(&service_name(group))?;
+    let (presence, agent) = daemon.visit(&registered_name(group))?;
     ReachAgent::reply(stream, &presence)?;
     if presence == Presence::Here {
         frame::send(agent, &Request::Forwarded, Some(&stream.try_clone()?.into()))?;
@@ -133,8 +133,8 @@ pub(crate) fn list(daemon: &Daemon) -> Result<Vec<Summary>> {
     let summary = |name: &String| -> Result<Summary> {
         Ok(GetSummary.call_within(TIMEOUT / 2, &daemon.visit(name)?.1)?)
     };
-    let names = daemon.call(&ListServices)?;
-    let programs = names.iter().filter(|name| name.starts_with(&service_name("")));
+    let names = daemon.call(&ListNames)?;
+    let programs = names.iter().filter(|name| name.starts_with(&registered_name("")));
     Ok(programs.filter_map(|name| summary(name).ok()).collect())
 }
 

@@ -22,7 +22,7 @@ use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan
 use super::backend::{Residence, Room, Settings, Spoiled};
 use super::protocol::{Failure, Shape, write_values};
 use super::requests::final_output;
-use super::table::{Table, View};
+use super::table::{Table, TableRef};
 use crate::process;
 
 pub(super) const GPU_RUNNER: &str = "the GPU's runner";
@@ -106,7 +106,7 @@ pub(crate) fn serve_gpu(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
 struct Runner<'a> {
     agent: Mutex<&'a UnixStream>,
     brief: RunnerBrief,
-    input: View<'a>,
+    input: TableRef<'a>,
 }
 
 fn serve(agent: &UnixStream) -> Result<()> {

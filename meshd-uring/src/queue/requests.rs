@@ -18,29 +18,29 @@ impl_call!(ReachServer as "Queue" => bool);
 /// the batch is on disk.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Submit(pub Box<Recipe>);
-impl_call!(Submit as "Submit" => BatchView);
+impl_call!(Submit as "Submit" => BatchListing);
 
 #[derive(Serialize)]
 pub(crate) struct ListApps;
-impl_call!(ListApps as "Apps" => Option<AppView>);
+impl_call!(ListApps as "Apps" => Option<AppListing>);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ListBatches {
     pub only_open: bool,
 }
-impl_call!(ListBatches as "Batches" => Option<BatchView>);
+impl_call!(ListBatches as "Batches" => Option<BatchListing>);
 
 /// A reply comes for each change, and the last once the batch has ended.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Wait(pub u32);
-impl_call!(Wait as "Wait" => Option<BatchView>);
+impl_call!(Wait as "Wait" => Option<BatchListing>);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ListTasks {
     pub batch: u32,
     pub only_failed: bool,
 }
-impl_call!(ListTasks as "Tasks" => Option<TaskView>);
+impl_call!(ListTasks as "Tasks" => Option<TaskListing>);
 
 /// Each piece is followed by its bytes, as a block.
 #[derive(Serialize, Deserialize)]
@@ -91,21 +91,21 @@ pub(crate) struct NewVersion {
 impl_call!(NewVersion as "AddVersion" => ());
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct AppView {
+pub(crate) struct AppListing {
     pub name: String,
     pub weight: f64,
-    pub versions: Vec<VersionView>,
+    pub versions: Vec<VersionListing>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct VersionView {
+pub(crate) struct VersionListing {
     pub platform: Option<String>,
     pub plan_class: String,
     pub command: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct BatchView {
+pub(crate) struct BatchListing {
     pub id: String,
     pub member: usize,
     pub app: String,
@@ -158,7 +158,7 @@ impl TaskState {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct TaskView {
+pub(crate) struct TaskListing {
     pub task: u64,
     pub input: String,
     pub state: TaskState,

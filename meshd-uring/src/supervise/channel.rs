@@ -1,8 +1,8 @@
 //! Messages between a coordinator and its agent on a member. Neither end ever waits for the other.
 //!
-//! Each frame is a pair, and one with no JSON is a beat. The agent sends its clock in each, the
-//! coordinator returns it, and the agent
-//! counts its grace from the latest that came back. So it always gives up before it is given up.
+//! Each frame is a pair, and one with no JSON is a beat. The agent sends its clock in each beat, and the
+//! coordinator returns it. The agent counts its grace from the latest that came back, so it always gives
+//! up before it is given up.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -257,8 +257,8 @@ mod tests {
     }
 
     #[test]
-    fn a_agent_gives_up_first_even_if_only_its_own_beats_are_lost() {
-        let grace = Duration::from_millis(40);
+    fn an_agent_gives_up_first_even_if_only_its_own_beats_are_lost() {
+        let grace = Duration::from_secs(600);
         let [mut coordinator, mut agent] = pair(grace);
         agent.beat_at = agent.born;
         assert_eq!(agent.next::<()>(), Ok(None));
@@ -269,6 +269,7 @@ mod tests {
         coordinator.flush();
         let _ = agent.await_next::<()>();
         assert!(agent.last_moment() < coordinator.deadline());
+        agent.heard_at = agent.heard_at.map(|at| at - grace - period(grace));
         let gone = agent.await_next::<()>().unwrap_err();
         assert_eq!(gone.downcast_ref(), Some(&Gone::CutOff(grace)));
     }

@@ -132,7 +132,7 @@ impl Daemon {
         Ok(arrivals.filter_map(|((), visitor)| visitor.map(UnixStream::from)))
     }
 
-    /// The socket leads to the service, if that is here.
+    /// The socket leads to the helper of that name, if that is here.
     pub fn visit(&self, name: &str) -> Result<(Presence, UnixStream)> {
         let (presence, socket) = self.hold(&Visit(name.into()))?;
         socket.set_read_timeout(None)?;

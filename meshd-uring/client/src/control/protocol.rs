@@ -1,7 +1,7 @@
 //! What a client may ask of its daemon.
 //!
 //! A connection carries one request and its reply, and then is whatever was asked for: a stream to a
-//! helper, a lease, a mailbox's doorbell, a port's end, or a service's line for its visitors.
+//! helper, a lease, a mailbox's doorbell, a port's end, or a named helper's line for its visitors.
 
 use std::io::Read;
 
@@ -92,16 +92,16 @@ impl_call!(Attach as "Attach" => (), JoinRefusal);
 pub struct Serve(pub String);
 impl_call!(Serve as "Serve" => ());
 
-/// If the service of that name is here, it takes over the other end of this connection.
+/// If the helper of that name is here, it takes over the other end of this connection.
 #[derive(Serialize, Deserialize)]
 pub struct Visit(pub String);
 impl_call!(Visit as "Visit" => Presence);
 
 #[derive(Serialize)]
-pub struct ListServices;
-impl_call!(ListServices as "Services" => Vec<String>);
+pub struct ListNames;
+impl_call!(ListNames as "Services" => Vec<String>);
 
-/// Gives a service's name up for good.
+/// Gives a name up for good.
 #[derive(Serialize, Deserialize)]
 pub struct Retire(pub String);
 impl_call!(Retire as "Retire" => ());

@@ -12,7 +12,7 @@ use crate::control::{Daemon, Presence, Uninherited, frame};
 use crate::impl_call;
 
 /// The server's name at its daemon, which starts one for whoever visits that.
-pub const SERVICE: &str = "queue";
+pub const NAME: &str = "queue";
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_APP_NAME: usize = 48;
 
@@ -56,7 +56,7 @@ pub fn check_app_name(name: &str) -> Result<()> {
 pub fn visit(daemon: &Daemon) -> Result<Uninherited> {
     let start = Instant::now();
     loop {
-        if let (Presence::Here, _, server) = daemon.hold_with_file(&Visit(SERVICE.into()))? {
+        if let (Presence::Here, _, server) = daemon.hold_with_file(&Visit(NAME.into()))? {
             server.set_read_timeout(None)?;
             return Ok(server);
         }

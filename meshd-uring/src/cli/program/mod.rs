@@ -242,7 +242,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     if let Source::Built(package) = &source
         && package.is_built_in()
     {
-        backend::plan(package, input.view(), &ports, &settings.clone().into())
+        backend::plan(package, input.borrowed(), &ports, &settings.clone().into())
             .map_err(wrong_call)?;
     }
 

@@ -9,7 +9,7 @@ use meshd_client::control::Daemons;
 
 use super::{Visit, app_name, home};
 use crate::cli::{print, status, wrong_call};
-use crate::queue::requests::{AppView, ListApps, NewVersion};
+use crate::queue::requests::{AppListing, ListApps, NewVersion};
 
 /// Bytes in a version's command.
 const MAX_COMMAND: usize = 32 << 10;
@@ -82,13 +82,13 @@ pub(super) fn main(daemons: &Daemons, command: Command) -> Result<()> {
         }
         Command::List { json } => {
             let apps = Visit::begin(daemons, member, &ListApps)?.into_iter().flat_map(Visit::items);
-            let apps = apps.collect::<Result<Vec<AppView>>>()?;
+            let apps = apps.collect::<Result<Vec<AppListing>>>()?;
             print(&if json { serde_json::to_string_pretty(&apps)? } else { table(&apps) })
         }
     }
 }
 
-fn table(apps: &[AppView]) -> String {
+fn table(apps: &[AppListing]) -> String {
     let rows = apps.iter().flat_map(|app| {
         let row = |platform: &str, class: &str, command| {
             [app.name.clone(), app.weight.to_string(), platform.into(), class.into(), command]

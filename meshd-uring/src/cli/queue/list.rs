@@ -8,13 +8,13 @@ use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::{NO_STDOUT, note, print, status};
-use crate::queue::requests::{BatchView, ListBatches, ListTasks, TaskView};
+use crate::queue::requests::{BatchListing, ListBatches, ListTasks, TaskListing};
 use crate::supervise::CALL_TIMEOUT;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
     let status = daemons.status()?;
     let members = status.members.iter().filter(|it| status.is_present(it));
-    let queues = each(members, |member| -> Result<Vec<BatchView>> {
+    let queues = each(members, |member| -> Result<Vec<BatchListing>> {
         let Some(visit) =
             Visit::begin(daemons, member.member(), &ListBatches { only_open: false })?
         else {
@@ -36,8 +36,8 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
     failure.map_or(Ok(()), Err)
 }
 
-fn table(batches: &[BatchView]) -> String {
-    let row = |it: &BatchView| {
+fn table(batches: &[BatchListing]) -> String {
+    let row = |it: &BatchListing| {
         let [priority, tasks, running, succeeded, failed] = [
             it.priority.into(),
             it.tasks.into(),
@@ -93,7 +93,7 @@ pub(super) fn tasks(daemons: &Daemons, id: BatchId, only_failed: bool, json: boo
     writeln!(to, "{}", if json { "\n]" } else { "" }).and_then(|()| to.flush()).context(NO_STDOUT)
 }
 
-fn row(task: TaskView) -> [String; 7] {
+fn row(task: TaskListing) -> [String; 7] {
     [
         task.task.to_string(),
         word(task.state),

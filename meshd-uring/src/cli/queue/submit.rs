@@ -15,7 +15,7 @@ use meshd_client::control::{Daemons, frame};
 
 use super::tasks::{self, Array};
 use super::{Visit, app_name, home, wait};
-use crate::cli::exec_flags::{self, Site};
+use crate::cli::exec_flags::{self, ExecFlags};
 use crate::cli::fleet::Target;
 use crate::cli::{note, print, wrong_call};
 use crate::exec::AttributeList;
@@ -56,7 +56,7 @@ pub(in crate::cli) struct Arguments {
     #[arg(long, value_name = "HOSTS")]
     on: Option<String>,
     #[command(flatten)]
-    site: Site,
+    exec: ExecFlags,
     /// Then wait for the batch, showing its progress
     #[arg(long)]
     wait: bool,
@@ -72,7 +72,7 @@ fn deadline(text: &str) -> Result<Duration> {
 pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     let mut recipe = arguments.recipe(target).map_err(wrong_call)?;
     let mut attributes = AttributeList::default();
-    let sync = arguments.site.describe(&mut attributes)?;
+    let sync = arguments.exec.describe(&mut attributes)?;
     for word in &arguments.command {
         attributes.add(Owner::Job, Scope::Sent, Attribute::Argument(word.as_bytes()));
     }
@@ -170,7 +170,7 @@ impl Arguments {
             tasks.count() <= MAX_TASKS.into(),
             "a batch has at most {MAX_TASKS} tasks (MAX_TASKS); submit several"
         );
-        let (gpus, gpu_memory) = self.site.gpus()?;
+        let (gpus, gpu_memory) = self.exec.gpus()?;
         Ok(Recipe {
             tasks,
             app: self.app.clone().unwrap_or(DEFAULT_APP.into()),
@@ -182,7 +182,7 @@ impl Arguments {
             on: None,
             gpus,
             gpu_memory,
-            grace: self.site.grace,
+            grace: self.exec.grace,
             snapshot: None,
             stands_alone: false,
         })

@@ -10,7 +10,7 @@ use meshd_client::control::Daemons;
 use super::{BatchId, Unreachable, Visit};
 use crate::cli::note;
 use crate::exec::{ErrorTail, Stream};
-use crate::queue::requests::{BatchView, GetOutput, ListTasks, TaskView, Wait};
+use crate::queue::requests::{BatchListing, GetOutput, ListTasks, TaskListing, Wait};
 
 /// Between two lines of progress, where there is no terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(5);
@@ -34,7 +34,7 @@ impl Progress {
         }
     }
 
-    fn show(&mut self, batch: &BatchView) {
+    fn show(&mut self, batch: &BatchListing) {
         let (ended, now) = (batch.succeeded + batch.failed, Instant::now());
         let (began, before) = *self.start.get_or_insert((now, ended));
         let mut text = format!(
@@ -62,7 +62,7 @@ impl Progress {
         }
     }
 
-    fn follow(&mut self, daemons: &Daemons) -> Result<BatchView> {
+    fn follow(&mut self, daemons: &Daemons) -> Result<BatchListing> {
         for batch in Visit::about(daemons, self.id, &Wait(self.id.number))?.items() {
             let batch = batch?;
             self.show(&batch);
@@ -117,7 +117,7 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
     )
 }
 
-fn describe(daemons: &Daemons, id: BatchId, task: &TaskView) -> Result<String> {
+fn describe(daemons: &Daemons, id: BatchId, task: &TaskListing) -> Result<String> {
     let mut visit = Visit::about(
         daemons,
         id,

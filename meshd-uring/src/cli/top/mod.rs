@@ -1,6 +1,6 @@
 //! `mesh top`.
 
-mod views;
+mod pages;
 mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,7 +18,7 @@ use crate::daemon::events::Event;
 use crate::daemon::protocol::ListEvents;
 use crate::helper::overview::{Overview, PERIOD, Watch};
 use meshd_client::control::call::Call;
-use views::View;
+use pages::View;
 
 const REDRAW: Duration = Duration::from_millis(200);
 /// Seconds of it, which is more than a terminal is wide.
@@ -104,7 +104,7 @@ fn interact(terminal: &mut ratatui::DefaultTerminal, picture: &Shared) -> Result
     let (mut view, mut scroll) = (0, 0_u16);
     loop {
         terminal.draw(|frame| {
-            edit(picture, |picture| views::draw(frame, picture, View::ALL[view], &mut scroll))
+            edit(picture, |picture| pages::draw(frame, picture, View::ALL[view], &mut scroll))
         })?;
         let Some(key) = event::poll(REDRAW)?
             .then(event::read)

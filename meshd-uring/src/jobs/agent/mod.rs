@@ -42,10 +42,10 @@ struct LocalJob<'a> {
 }
 
 /// Lent for as long as any process has the socket, unless it is shut down.
-struct Holding {
+struct Reserved {
     grant: Grant,
     interface: String,
-    lease: UnixStream,
+    grant_socket: UnixStream,
 }
 
 pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
@@ -56,7 +56,7 @@ pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
 }
 
 fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
-    let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Holding>, None);
+    let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Reserved>, None);
     loop {
         match channel.await_next()? {
             (Order::Offer, _) => {
@@ -77,8 +77,8 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
             (Order::Reserve { demand, peer }, _) => {
                 let (address, interface) = network::toward(peer.as_deref())?;
                 let port = network::free_port(address)?;
-                let (grant, lease) = daemon.hold(&Reserve(demand))?;
-                reserved = grant.map(|grant| Holding { grant, interface, lease });
+                let (grant, grant_socket) = daemon.hold(&Reserve(demand))?;
+                reserved = grant.map(|grant| Reserved { grant, interface, grant_socket });
                 let reservation = reserved.as_ref().map(|it| Reservation {
                     grant: it.grant.clone(),
                     address,
@@ -101,7 +101,7 @@ fn launch_ranks(
     daemon: &Daemon,
     channel: &mut Channel,
     stock: Stock,
-    Holding { grant, interface, lease }: Holding,
+    Reserved { grant, interface, grant_socket }: Reserved,
     launch: Launch,
     attributes: &[u8],
 ) -> Result<()> {
@@ -123,7 +123,7 @@ fn launch_ranks(
     };
     let is_tagged = job.attributes.clone().any(|it| it.attribute == Attribute::WholeLines);
     let pieces = if is_tagged { Pieces::WholeLines } else { Pieces::Prompt };
-    // Both processes hold the directories and the lease, so the survivor frees them last of all.
+    // Both processes hold the directories and the grant, so the survivor frees them last of all.
     let Some(executor) = Executor::new(channel, pieces)? else { return Ok(()) };
-    Agent::new(&job, executor, (scratch, lease))?.run()
+    Agent::new(&job, executor, (scratch, grant_socket))?.run()
 }

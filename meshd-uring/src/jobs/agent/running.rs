@@ -203,10 +203,10 @@ impl<'a> Agent<'a> {
             && self.ranks.groups.iter().any(|&it| process_tree::has_group(it));
         let may_sweep =
             !is_saving && (self.is_stopping || has_lingered || self.executor.pipes.is_empty());
-        if let Some((scratch, lease)) = self.holdings.take_if(|_| may_sweep) {
+        if let Some((scratch, grant_socket)) = self.holdings.take_if(|_| may_sweep) {
             self.executor.sweep(&[]);
             drop(scratch);
-            lease.shutdown(Shutdown::Both)?;
+            grant_socket.shutdown(Shutdown::Both)?;
         }
         if self.holdings.is_none() && self.executor.pipes.is_empty() && !self.is_done {
             self.is_done = true;

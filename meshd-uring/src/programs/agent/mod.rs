@@ -23,7 +23,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::backend::{Outcome, Placement};
 use super::protocol::{Brief, Failure, Lasting, Report, Shape, Start, write_values};
 use super::recipe::Recipe;
-use super::requests::{Phase, service_name};
+use super::requests::{Phase, registered_name};
 use super::runner::{Planned, RunnerBrief};
 use crate::process;
 use crate::supervise::retry_briefly;
@@ -73,7 +73,7 @@ struct State {
 
 pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Result<()> {
     let me = MemberId::new(daemon.status()?.id).context("no such id")?;
-    let visitors = retry_briefly(|| daemon.serve(&service_name(&brief.group)))?;
+    let visitors = retry_briefly(|| daemon.serve(&registered_name(&brief.group)))?;
     // A founder that cannot have its SMs says so before the input is sent.
     let lease = || retry_briefly(|| Ok(daemon.hold(&Lease { sms: brief.sms })?));
     let lease = brief.lasting.is_none().then(lease).transpose()?;
@@ -262,7 +262,7 @@ impl Agent {
 
     /// Ends the program on this member for good.
     fn retire(&self) {
-        let _ = self.daemon.call(&Retire(service_name(&self.brief.group)));
+        let _ = self.daemon.call(&Retire(registered_name(&self.brief.group)));
         self.tell_command(&Report::Stopped, None);
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 use meshd_client::control::call::Call;
-use meshd_client::control::protocol::ListServices;
+use meshd_client::control::protocol::ListNames;
 use meshd_client::control::{Daemon, Presence, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
@@ -125,7 +125,7 @@ pub(super) fn order_load(runner: &UnixStream, recipe: &Recipe) {
 /// It is the daemon's child, so that it outlives the agent who first needed it.
 fn reach_gpu_runner(daemon: &Daemon, me: MemberId) -> Result<UnixStream> {
     retry_briefly(|| {
-        if !daemon.call(&ListServices)?.iter().any(|name| name == GPU_RUNNER) {
+        if !daemon.call(&ListNames)?.iter().any(|name| name == GPU_RUNNER) {
             ServeGpu.call(&daemon.open(me)?)?;
         }
         let (presence, socket) = daemon.visit(GPU_RUNNER)?;

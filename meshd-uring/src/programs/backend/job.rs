@@ -8,7 +8,7 @@ use meshd_client::mailbox::Client;
 
 use super::records::{BOARD_BYTES, Job, MAX_PORTS, PortRing};
 use super::{Edition, Plan};
-use crate::programs::table::View;
+use crate::programs::table::TableRef;
 
 // C has `uint64_t` and pointers where this module has `usize`.
 const _: () = assert!(usize::BITS == 64, "resident programs need a 64-bit host");
@@ -73,7 +73,7 @@ pub(super) struct Addresses {
 impl Job {
     pub(super) fn new(
         edition: &Edition,
-        input: View<'_>,
+        input: TableRef<'_>,
         workspace: &Workspace,
         at: &Addresses,
     ) -> Self {

@@ -21,7 +21,7 @@ use meshd_client::mailbox::Client;
 use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 
-use super::table::{Table, View};
+use super::table::{Table, TableRef};
 
 pub(crate) use control::Pulse;
 #[cfg(feature = "cuda")]
@@ -113,7 +113,7 @@ pub(crate) fn is_built_in(name: &str) -> bool {
 /// Checks a program's settings and input. Every member and backend gets the same answer.
 pub(crate) fn plan(
     package: &Package,
-    input: View<'_>,
+    input: TableRef<'_>,
     ports: &[Spec],
     settings: &Settings,
 ) -> Result<Plan> {
@@ -122,7 +122,7 @@ pub(crate) fn plan(
 
 /// The plan of kernels/stopwatch.cu, which reads nothing of its input.
 pub(crate) fn plan_stopwatch(input: &Table, settings: &[(String, String)]) -> Result<Arc<Plan>> {
-    Plan::new(&program::STOPWATCH, input.view(), &[], &settings.to_vec().into()).map(Arc::new)
+    Plan::new(&program::STOPWATCH, input.borrowed(), &[], &settings.to_vec().into()).map(Arc::new)
 }
 
 /// Takes part in a group, with one edition, until the program ends or the daemon does.
@@ -136,7 +136,7 @@ pub(crate) fn run(
     attach: impl FnOnce() -> Result<Client>,
     mut progress: impl FnMut(u64),
 ) -> Result<Outcome> {
-    let residence = Residence::new(placement.clone(), input.view(), &[], Duration::ZERO)?;
+    let residence = Residence::new(placement.clone(), input.borrowed(), &[], Duration::ZERO)?;
     residence.offer(1, plan.clone())?;
     let tell = |news| match news {
         News::Pulse(pulse) => progress(pulse.steps),

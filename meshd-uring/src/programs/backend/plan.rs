@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::program::Program;
 use super::records::{PROGRAM_STATE, VOTE_BYTES};
 use super::settings::{Inquiry, Settings};
-use crate::programs::table::{MAX_VALUES, View};
+use crate::programs::table::{MAX_VALUES, TableRef};
 
 /// What an upgrade may add to a part and to the state.
 const HEADROOM: usize = 4096;
@@ -174,7 +174,7 @@ pub(crate) struct Plan {
 impl Plan {
     pub(crate) fn new(
         program: impl Into<Program>,
-        input: View<'_>,
+        input: TableRef<'_>,
         ports: &[Spec],
         settings: &Settings,
     ) -> Result<Self> {
@@ -230,7 +230,7 @@ impl Plan {
     }
 
     /// A program sizes its arrays from the values it saw, so it must not run on others.
-    pub(super) fn check_input(&self, input: View<'_>) -> Result<()> {
+    pub(super) fn check_input(&self, input: TableRef<'_>) -> Result<()> {
         ensure!(self.input == Fingerprint::of(input), "the plan was made for another input");
         Ok(())
     }
@@ -267,7 +267,7 @@ struct Fingerprint {
 }
 
 impl Fingerprint {
-    fn of(table: View<'_>) -> Self {
+    fn of(table: TableRef<'_>) -> Self {
         let mix = |hash: u64, value: &f64| hash.rotate_left(5).wrapping_add(value.to_bits());
         let shape = [table.rows, table.columns, table.values.len()];
         Self { shape, hash: table.values.iter().fold(0, mix) }

@@ -20,7 +20,7 @@ use super::control::{Control, Pulse};
 use super::job::step_under_way;
 use super::records::Ending;
 use super::{Backend, DaemonStopped, Outcome, Placement, Plan, Room, cpu, cuda};
-use crate::programs::table::{Table, View};
+use crate::programs::table::{Table, TableRef};
 
 /// The fields are in the order in which they must be dropped.
 pub(crate) struct Residence<'a> {
@@ -28,7 +28,7 @@ pub(crate) struct Residence<'a> {
     gpu_program: Option<cuda::GpuProgram>,
     control: Arc<Control>,
     placement: Placement,
-    input: View<'a>,
+    input: TableRef<'a>,
     ports: &'a [Ring],
     /// How long a step may last. After a dismissal, a GPU is given up only for one that is longer.
     step_limit: Duration,
@@ -68,7 +68,7 @@ pub(crate) enum End {
 impl<'a> Residence<'a> {
     pub(crate) fn new(
         placement: Placement,
-        input: View<'a>,
+        input: TableRef<'a>,
         ports: &'a [Ring],
         step_limit: Duration,
     ) -> Result<Self> {

@@ -160,7 +160,8 @@ impl Run {
                 *count += 1;
                 ensure!(
                     *count < FRUITLESS_AGENTS || now - *since < FRUITLESS_TIME,
-                    "it keeps ending on member {member} ({cause:#}); see that daemon's log and memory"
+                    "{} keeps ending on member {member} ({cause:#}); see its log and its memory",
+                    self.name
                 );
             }
         }

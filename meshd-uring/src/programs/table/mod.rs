@@ -26,10 +26,10 @@ pub(crate) struct Table<V = Vec<f64>> {
     pub values: V,
 }
 
-pub(crate) type View<'a> = Table<&'a [f64]>;
+pub(crate) type TableRef<'a> = Table<&'a [f64]>;
 
 impl Table {
-    pub(crate) fn view(&self) -> View<'_> {
+    pub(crate) fn borrowed(&self) -> TableRef<'_> {
         Table { rows: self.rows, columns: self.columns, values: &self.values }
     }
 

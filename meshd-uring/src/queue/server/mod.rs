@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use mesh_core::MemberId;
 use meshd_client::control::{Daemon, Stock};
 use meshd_client::queue::segment::Segment;
-use meshd_client::queue::server::SERVICE;
+use meshd_client::queue::server::NAME;
 
 use super::coordinator;
 use super::shared::{SharedState, lock};
@@ -43,7 +43,7 @@ pub(crate) fn main() -> Result<()> {
         tell(panic);
         crate::process::vanish()
     }));
-    let (stock, visitors) = (daemon.stock()?, retry_briefly(|| daemon.serve(SERVICE))?);
+    let (stock, visitors) = (daemon.stock()?, retry_briefly(|| daemon.serve(NAME))?);
     // A database that cannot be opened is tried again for each visitor, who is told the cause.
     let mut queue = Queue::open(&daemon, &stock);
     for visitor in visitors {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::queue::{State, Verdict};
 use meshd_client::control::call::{self, Call};
-use meshd_client::control::protocol::ListServices;
+use meshd_client::control::protocol::ListNames;
 use meshd_client::control::{Daemon, frame};
 use meshd_client::queue::segment::Urgency;
 use meshd_client::queue::server::{self, Admission, Greeting, Transfer};
@@ -19,7 +19,7 @@ use super::{Queue, following};
 use crate::exec::AttributeList;
 use crate::queue::log::Log;
 use crate::queue::recipe::{MAX_TASKS, Recipe, Tasks};
-use crate::queue::requests::{BatchView, Cancel, GetOutput, ListApps, ListBatches, ListTasks};
+use crate::queue::requests::{BatchListing, Cancel, GetOutput, ListApps, ListBatches, ListTasks};
 use crate::queue::requests::{NewVersion, ReachServer, Remove, Request, Retry, Submit, Wait};
 use crate::queue::shared::lock;
 use crate::queue::store;
@@ -44,8 +44,8 @@ pub(crate) fn forward(daemon: &Daemon, stream: &UnixStream, makes: bool) -> Resu
 }
 
 /// Those of this member's queue that have work left. It starts no server.
-pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchView>> {
-    if !daemon.call(&ListServices)?.iter().any(|name| name == server::SERVICE) {
+pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchListing>> {
+    if !daemon.call(&ListNames)?.iter().any(|name| name == server::NAME) {
         return Ok(Vec::new());
     }
     let server = server::visit(daemon)?;
@@ -95,8 +95,8 @@ impl Queue {
             Request::Submit(Submit(recipe)) => {
                 let submitted = self.submit(&recipe, visitor);
                 let id = submitted.inspect_err(|_| self.shared.remove_snapshot(&recipe))?;
-                let view = ledger().view(id)?;
-                Submit::reply(to, &view)?
+                let listing = ledger().listing(id)?;
+                Submit::reply(to, &listing)?
             }
             Request::AddVersion(new) => {
                 ledger().add_version(&new)?;
@@ -108,8 +108,8 @@ impl Queue {
             }
             Request::Batches(ListBatches { only_open }) => {
                 let ids = ledger().database.batches(only_open)?;
-                let views = ids.into_iter().filter_map(|id| ledger().view(id).ok());
-                reply_with_list::<ListBatches, _>(to, views)?
+                let listings = ids.into_iter().filter_map(|id| ledger().listing(id).ok());
+                reply_with_list::<ListBatches, _>(to, listings)?
             }
             Request::Wait(Wait(id)) => self.wait(id, to)?,
             Request::Tasks(request) => self.list_tasks(&request, to)?,
@@ -137,7 +137,7 @@ impl Queue {
         let batch = lock(&self.ledger).row(request.batch)?;
         for first in (0..batch.tally.tasks).step_by(PAGE as usize) {
             let indices = first..batch.tally.tasks.min(first + PAGE);
-            let page = lock(&self.ledger).task_views(&batch, indices, request.only_failed)?;
+            let page = lock(&self.ledger).task_listings(&batch, indices, request.only_failed)?;
             for task in page {
                 ListTasks::reply(&mut *to, &Some(task))?;
             }
@@ -176,14 +176,14 @@ impl Queue {
     fn wait(&self, id: u32, to: &mut Replies<'_>) -> Result<()> {
         let mut told = None;
         loop {
-            let view = lock(&self.ledger).view(id)?;
-            if told.as_ref() != Some(&view) {
-                Wait::reply(&mut *to, &Some(view.clone()))?;
+            let listing = lock(&self.ledger).listing(id)?;
+            if told.as_ref() != Some(&listing) {
+                Wait::reply(&mut *to, &Some(listing.clone()))?;
             }
-            if view.state.is_over() {
+            if listing.state.is_over() {
                 return Ok(Wait::reply(to, &None)?);
             }
-            told = Some(view);
+            told = Some(listing);
             keep_up(to)?;
             drop(self.changed.wait_timeout_while(lock(&self.ledger), PROGRESS_PERIOD, |ledger| {
                 ledger.is_open(id)

@@ -20,7 +20,7 @@ use super::control::Control;
 use super::job::{Addresses, TICK, Workspace};
 use super::records::Job;
 use super::{Backend, Device, Plan};
-use crate::programs::table::View;
+use crate::programs::table::TableRef;
 use barrier::Barrier;
 
 pub(super) fn probe() -> Result<Device> {
@@ -90,7 +90,7 @@ impl Loaded {
         &self,
         cores: &[u32],
         edition: &super::Edition,
-        (input, ports, control, client): (View<'_>, &[Ring], &Control, &Client),
+        (input, ports, control, client): (TableRef<'_>, &[Ring], &Control, &Client),
         tick: impl FnMut(),
     ) -> Result<()> {
         let (plan, threads) = (&edition.plan, u32::try_from(cores.len())?);

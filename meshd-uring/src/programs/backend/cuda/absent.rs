@@ -12,7 +12,7 @@ use meshd_client::port::Ring;
 
 use super::control::Control;
 use super::{Device, Edition, NoGpus, Placement, Plan};
-use crate::programs::table::View;
+use crate::programs::table::TableRef;
 
 const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
 
@@ -34,7 +34,7 @@ pub(super) fn list() -> Result<Vec<meshd_client::control::Gpu>, NoGpus> {
 impl GpuProgram {
     pub(super) unsafe fn new(
         _: &Placement,
-        _: View<'_>,
+        _: TableRef<'_>,
         _: &[Ring],
         _: &Arc<Control>,
     ) -> Result<Self> {
@@ -49,7 +49,7 @@ impl GpuProgram {
         &self,
         _: &Loaded,
         _: &Edition,
-        _: View<'_>,
+        _: TableRef<'_>,
         _: &Client,
         _: Duration,
         _: impl FnMut(),

@@ -24,7 +24,7 @@ use super::control::Control;
 use super::job::{Addresses, TICK, Workspace, step_under_way};
 use super::records::{Chart, ControlWords, Job};
 use super::{Edition, Placement, Plan, Program};
-use crate::programs::table::View;
+use crate::programs::table::TableRef;
 pub(crate) use gpu::check_free;
 use gpu::{Buffer, Code, Gpu, Kernel, Mapped, argument};
 pub(super) use gpu::{list, probe};
@@ -75,7 +75,7 @@ impl GpuProgram {
     /// It is dropped before `ports`.
     pub(super) unsafe fn new(
         placement: &Placement,
-        input: View<'_>,
+        input: TableRef<'_>,
         ports: &[Ring],
         control: &Arc<Control>,
     ) -> Result<Self> {
@@ -156,7 +156,7 @@ impl GpuProgram {
         &self,
         Loaded(seat): &Loaded,
         edition: &Edition,
-        input: View<'_>,
+        input: TableRef<'_>,
         client: &Client,
         step_limit: Duration,
         tick: impl FnMut(),

@@ -33,11 +33,11 @@ fn settings(text: &str) -> Settings {
 }
 
 fn plan(program: &str, input: &Table, text: &str) -> anyhow::Result<Arc<Plan>> {
-    super::plan(&Package::built_in(program), input.view(), &[], &settings(text)).map(Arc::new)
+    super::plan(&Package::built_in(program), input.borrowed(), &[], &settings(text)).map(Arc::new)
 }
 
 fn roll_call(input: &Table, text: &str) -> Arc<Plan> {
-    Plan::new(&ROLL_CALL, input.view(), &[], &settings(text)).unwrap().into()
+    Plan::new(&ROLL_CALL, input.borrowed(), &[], &settings(text)).unwrap().into()
 }
 
 fn bits(table: &Table) -> Vec<u64> {

@@ -24,7 +24,7 @@ fn one_changed_instruction_is_caught() {
     with_stand_in("sound", &[], || {
         let (nbody, bodies) = (&BUILT_IN[1], table(7, &[1.0, 2.0, 3.0, 5.0, 8.0].repeat(7)));
         let run = |program, placement| {
-            let plan = Plan::new(program, bodies.view(), &[], &settings("steps=2"))?.into();
+            let plan = Plan::new(program, bodies.borrowed(), &[], &settings("steps=2"))?.into();
             Ok(bits(&lone_daemon::run(&placement, &plan, &bodies, usize::MAX)?.0.output))
         };
         let on_gpu = |program| -> anyhow::Result<_> { run(program, on_gpu(0, &[0, 2], 1)) };
@@ -39,7 +39,8 @@ fn one_changed_instruction_is_caught() {
 /// The steps of 64 bytes, apart from those that enter and close.
 fn costs_of_steps() -> Vec<Cost> {
     let input = table(1, &[0.0]);
-    let plan = Arc::new(Plan::new(&STOPWATCH, input.view(), &[], &settings("rounds=20")).unwrap());
+    let plan =
+        Arc::new(Plan::new(&STOPWATCH, input.borrowed(), &[], &settings("rounds=20")).unwrap());
     assert_eq!((plan.needs.part_bytes, plan.needs.result_bytes), (64, 64));
     let (laps, _) = lone_daemon::run(&on_gpu(0, &[0, 1, 2], 2), &plan, &input, usize::MAX).unwrap();
     assert!(laps.output.values.iter().all(|&lap| lap >= 0.0), "a result was wrong");

@@ -6,7 +6,7 @@ use mesh_core::status::pad;
 
 use super::Ledger;
 use crate::queue::coordinator::News;
-use crate::queue::requests::{AppView, NewVersion, VersionView};
+use crate::queue::requests::{AppListing, NewVersion, VersionListing};
 
 impl Ledger {
     pub(super) fn load_apps(&mut self) -> Result<()> {
@@ -63,15 +63,15 @@ impl Ledger {
         self.load_apps()
     }
 
-    pub(in crate::queue::server) fn apps(&self) -> Result<Vec<AppView>> {
+    pub(in crate::queue::server) fn apps(&self) -> Result<Vec<AppListing>> {
         let (apps, versions) = (self.database.apps()?, self.database.versions()?);
-        let view = |it: &NewVersion| VersionView {
+        let listing = |it: &NewVersion| VersionListing {
             platform: it.platform.clone(),
             plan_class: it.plan_class.clone(),
             command: it.command.iter().map(|word| String::from_utf8_lossy(word).into()).collect(),
         };
-        let app = |(name, weight): (String, f64)| AppView {
-            versions: versions.iter().filter(|it| it.app == name).map(view).collect(),
+        let app = |(name, weight): (String, f64)| AppListing {
+            versions: versions.iter().filter(|it| it.app == name).map(listing).collect(),
             name,
             weight,
         };

@@ -2,8 +2,8 @@
 
 mod apps;
 mod filling;
+mod listings;
 mod results;
-mod views;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::{Arc, mpsc};

@@ -29,7 +29,7 @@ fn set_up(
     let rings = specs.iter().map(|spec| Ok(Ring::create(spec.shape)?.0));
     let settings = Vec::from(settings.map(|(key, value)| (key.into(), value.to_string())));
     let plan =
-        backend::plan(&Package::built_in("beamform"), input.view(), &specs, &settings.into())?;
+        backend::plan(&Package::built_in("beamform"), input.borrowed(), &specs, &settings.into())?;
     Ok((plan, rings.collect::<Result<_>>()?))
 }
 
@@ -46,7 +46,7 @@ pub(super) fn time(placement: &Placement, channels: usize) -> Result<Vec<Instant
     let settings = [("records", RECORDS), ("batch", 1)];
     let (plan, rings) = set_up(ports.each_ref().map(|port| &**port), &input, settings)?;
     let (room, residence) =
-        (plan.room(), Residence::new(placement.clone(), input.view(), &rings, Duration::ZERO)?);
+        (plan.room(), Residence::new(placement.clone(), input.borrowed(), &rings, Duration::ZERO)?);
     residence.offer(1, plan.into())?;
     let has_ended = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -70,7 +70,7 @@ pub(super) fn run(placement: &Placement) -> Result<Vec<u8>> {
     let input = Table { rows: 3, columns: 4, values: SENSORS.into() };
     let (plan, rings) = set_up(PORTS, &input, [("records", RECORDS), ("lossless", 1)])?;
     let (room, residence) =
-        (plan.room(), Residence::new(placement.clone(), input.view(), &rings, Duration::ZERO)?);
+        (plan.room(), Residence::new(placement.clone(), input.borrowed(), &rings, Duration::ZERO)?);
     residence.offer(1, plan.into())?;
     let (mut beam, mut record, mut fed) = (Vec::new(), [0; 200], 0);
     let mut pump = || {

@@ -265,13 +265,13 @@ impl Check {
 fn built_in(program: &str, input: &Table, settings: &[[&str; 2]]) -> Result<Arc<Plan>> {
     let settings: Vec<_> =
         settings.iter().map(|&[key, value]| (key.into(), value.into())).collect();
-    Ok(backend::plan(&Package::built_in(program), input.view(), &[], &settings.into())?.into())
+    Ok(backend::plan(&Package::built_in(program), input.borrowed(), &[], &settings.into())?.into())
 }
 
 fn roll_call(rounds: u32, blocks: usize) -> Result<(Arc<Plan>, Table)> {
     let input = Table { rows: 1, columns: 1, values: vec![0.0] };
     let settings = [("rounds".into(), rounds.to_string()), ("blocks".into(), blocks.to_string())];
-    Ok((Plan::new(&ROLL_CALL, input.view(), &[], &Vec::from(settings).into())?.into(), input))
+    Ok((Plan::new(&ROLL_CALL, input.borrowed(), &[], &Vec::from(settings).into())?.into(), input))
 }
 
 /// Points with full mantissas and no clusters, so that many are near a boundary.

@@ -24,7 +24,7 @@ pub(super) fn steer<T>(
     (plan, input): &(Arc<Plan>, Table),
     steer: impl FnOnce(&Running) -> Result<T>,
 ) -> Result<(T, End, Vec<Instant>)> {
-    let residence = &Residence::new(placement.clone(), input.view(), &[], TIMEOUT)?;
+    let residence = &Residence::new(placement.clone(), input.borrowed(), &[], TIMEOUT)?;
     residence.offer(1, plan.clone())?;
     let ((steered, end), arrivals) =
         lone_daemon::serve(plan.room(), (FOREVER, Duration::ZERO), |client| {

@@ -25,35 +25,35 @@ impl Retired {
     }
 }
 
-fn services(clients: &[Option<Client>]) -> impl Iterator<Item = (&String, &Socket)> {
+fn named(clients: &[Option<Client>]) -> impl Iterator<Item = (&String, &Socket)> {
     clients.iter().flatten().filter_map(|Client { socket, purpose }| match purpose {
-        Purpose::Service(name) => Some((name, socket)),
+        Purpose::Named(name) => Some((name, socket)),
         _ => None,
     })
 }
 
 impl Daemon {
-    pub(super) fn service_names(&self) -> Vec<String> {
-        services(&self.clients).map(|(name, _)| name.clone()).collect()
+    pub(super) fn names(&self) -> Vec<String> {
+        named(&self.clients).map(|(name, _)| name.clone()).collect()
     }
 
     pub(super) fn register(&mut self, socket: &Socket, name: String) -> Result<Purpose> {
-        ensure!(services(&self.clients).all(|(taken, _)| *taken != name), "{name} is running here");
+        ensure!(named(&self.clients).all(|(taken, _)| *taken != name), "{name} is running here");
         // Not through the ring, which a first visitor could overtake.
         Serve::reply_at_once(self.engine.links.ring.fd(socket), &(), None)?;
-        Ok(Purpose::Service(name))
+        Ok(Purpose::Named(name))
     }
 
     pub(super) fn introduce(&mut self, visitor: &Socket, name: &String) -> Result<Presence> {
         if self.retired.0.contains(name) {
             return Ok(Presence::Retired);
         }
-        let Some((_, service)) = services(&self.clients).find(|(other, _)| *other == name) else {
+        let Some((_, helper)) = named(&self.clients).find(|(other, _)| *other == name) else {
             return Ok(Presence::Absent);
         };
         let ring = &mut self.engine.links.ring;
         let visitor = ring.fd(visitor).try_clone_to_owned()?;
-        frame::send(ring.fd(service), &(), Some(&visitor))
+        frame::send(ring.fd(helper), &(), Some(&visitor))
             .map_err(|_| anyhow!("{name} takes no visitors; see whether its process is stopped"))?;
         Ok(Presence::Here)
     }

@@ -8,7 +8,7 @@ use mesh_core::queue::State;
 
 use super::Ledger;
 use super::filling::input_of;
-use crate::queue::requests::{BatchState, BatchView, TaskState, TaskView};
+use crate::queue::requests::{BatchListing, BatchState, TaskListing, TaskState};
 use crate::queue::shared::lock;
 use crate::queue::store::{BatchRow, TaskRow};
 
@@ -34,7 +34,7 @@ impl Ledger {
         })
     }
 
-    pub(in crate::queue::server) fn view(&self, id: u32) -> Result<BatchView> {
+    pub(in crate::queue::server) fn listing(&self, id: u32) -> Result<BatchListing> {
         let BatchRow { recipe, attributes, submitted, tally, is_cancelled, .. } = self.row(id)?;
         let open = self.open.get(&id);
         let verdicts =
@@ -66,7 +66,7 @@ impl Ledger {
             room = room.saturating_sub(word.len() + 1);
         }
         command.truncate(SHOWN);
-        Ok(BatchView {
+        Ok(BatchListing {
             id: format!("{}-{id}", self.shared.member),
             member: self.shared.member.index(),
             state: match (open, open.and_then(|_| verdicts().next())) {
@@ -90,12 +90,12 @@ impl Ledger {
         })
     }
 
-    pub(in crate::queue::server) fn task_views(
+    pub(in crate::queue::server) fn task_listings(
         &mut self,
         batch: &BatchRow,
         indices: Range<u32>,
         only_failed: bool,
-    ) -> Result<Vec<TaskView>> {
+    ) -> Result<Vec<TaskListing>> {
         let (tasks, mut input) = (&batch.recipe.tasks, Vec::new());
         let mut rows = self.database.tasks(batch.id, indices.clone())?;
         // The disk hears of an attempt's start late, and of a server's death never.
@@ -114,9 +114,9 @@ impl Ledger {
             };
         }
         let rows = rows.into_iter().filter(|row| !only_failed || row.state == TaskState::Failed);
-        let views = rows.map(|row| {
+        let listings = rows.map(|row| {
             input_of(&mut self.database, batch.id, tasks, row.index, &mut input)?;
-            Ok(TaskView {
+            Ok(TaskListing {
                 task: tasks.number(row.index),
                 input: String::from_utf8_lossy(&input[..input.len().min(SHOWN)]).into(),
                 state: if batch.is_cancelled && !row.state.is_done() {
@@ -131,6 +131,6 @@ impl Ledger {
                 cause: row.cause,
             })
         });
-        views.collect()
+        listings.collect()
     }
 }
