@@ -28,11 +28,13 @@ pub struct Spinner {
 
 impl Spinner {
     /// A wait begins.
+    #[inline]
     pub fn restart(&self, now: Instant) {
         self.yielded_at.store(now.0, Relaxed);
     }
 
     /// One pass of a wait. Returns how long it was off the core.
+    #[inline]
     pub fn pause(&self, now: Instant) -> Duration {
         let yields_left = self.yields_left.load(Relaxed);
         if yields_left == 0 && now - Instant(self.yielded_at.load(Relaxed)) < YIELD_PERIOD {

@@ -43,14 +43,17 @@ impl Client {
     }
 
     /// The whole mailbox, for a resident program, which makes its own requests.
+    #[inline]
     pub fn memory(&self) -> &Shared {
         &self.memory
     }
 
+    #[inline]
     pub fn header(&self) -> &Header {
         &self.header
     }
 
+    #[inline]
     pub fn socket(&self) -> &Uninherited {
         &self.socket
     }
@@ -65,6 +68,7 @@ impl Client {
     }
 
     /// Opens a request, whose part of `len` bytes is in its place.
+    #[inline]
     pub fn request(&self, operation: u32, len: u32) {
         let request = Request { sequence: self.requested().wrapping_add(1), operation, len };
         self.memory.write(mailbox::REQUEST_OFFSET + 4, &request.as_bytes()[4..]);
@@ -73,11 +77,13 @@ impl Client {
     }
 
     /// The sequence number of the latest request.
+    #[inline]
     pub fn requested(&self) -> u32 {
         self.memory.word(mailbox::REQUEST_OFFSET).load(Ordering::Acquire)
     }
 
     /// Whole only while no request is open.
+    #[inline]
     pub fn latest_reply(&self) -> Reply {
         let mut reply = Reply::default();
         self.memory.read(mailbox::REPLY_OFFSET, reply.as_mut_bytes());
@@ -85,6 +91,7 @@ impl Client {
     }
 
     /// Wakes the daemon if it sleeps. It follows every request.
+    #[inline]
     pub fn nudge(&self) {
         fence(Ordering::SeqCst);
         if self.memory.word(mailbox::DAEMON_ASLEEP_OFFSET).load(Ordering::Relaxed) != 0 {
@@ -95,11 +102,13 @@ impl Client {
 
     /// Waits for the reply to the latest request, and returns false if `timeout` runs out. It
     /// fails if the daemon dies first.
+    #[inline]
     pub fn await_reply(&self, timeout: Duration) -> io::Result<bool> {
         self.watch(self.requested(), timeout, || false)
     }
 
     /// Waits for the reply to request `sequence`, and returns false once `give_up` says so.
+    #[inline]
     pub fn await_reply_unless(
         &self,
         sequence: u32,
@@ -110,6 +119,7 @@ impl Client {
 
     /// Waits for the start that the latest reply named. It is false if `timeout` runs out first, or
     /// `give_up` says so, and fails if the daemon dies.
+    #[inline]
     pub fn await_start(&self, timeout: Duration, give_up: impl Fn() -> bool) -> io::Result<bool> {
         let (start, began) = (Instant(self.latest_reply().start_ns), clock::now());
         let (mut now, until) = (began, start.min(began + timeout));

@@ -50,6 +50,7 @@ impl Server {
     }
 
     /// The request that awaits a reply.
+    #[inline]
     pub fn request(&self) -> Option<Request> {
         self.memory.prefetch(offset(self.header.part_offset));
         let sequence = self.memory.word(mailbox::REQUEST_OFFSET).load(Ordering::Acquire);
@@ -60,28 +61,34 @@ impl Server {
         })
     }
 
+    #[inline]
     pub fn read_part(&self, from: usize, into: &mut [u8]) {
         self.memory.read(offset(self.header.part_offset) + from, into);
     }
 
+    #[inline]
     pub fn read_state(&self, into: &mut [u8]) {
         self.memory.read(offset(self.header.state_offset), into);
     }
 
+    #[inline]
     pub fn write_state(&self, state: &[u8]) {
         self.memory.write(offset(self.header.state_offset), state);
     }
 
+    #[inline]
     pub fn write_result(&self, at: usize, piece: &[u8]) {
         self.memory.write(offset(self.header.result_offset) + at, piece);
     }
 
     /// The length of each member's part, by member id.
+    #[inline]
     pub fn write_lengths(&self, lengths: &[u32]) {
         self.memory.write(mailbox::LENGTHS_OFFSET, lengths.as_bytes());
     }
 
     /// Answers the request numbered `reply.sequence`.
+    #[inline]
     pub fn reply(&mut self, reply: &Reply) {
         self.answered = reply.sequence;
         self.memory.write(mailbox::REPLY_OFFSET + 4, &reply.as_bytes()[4..]);
@@ -95,11 +102,13 @@ impl Server {
     }
 
     /// The start that the last reply named has come.
+    #[inline]
     pub fn mark_started(&self) {
         self.memory.word(mailbox::STARTED_OFFSET).store(self.answered, Ordering::Release);
     }
 
     /// After setting this, the daemon looks for a request once more before it sleeps.
+    #[inline]
     pub fn set_asleep(&self, asleep: bool) {
         self.memory.word(mailbox::DAEMON_ASLEEP_OFFSET).store(asleep.into(), Ordering::Relaxed);
         // Pairs with the fence in `Client::nudge`.

@@ -39,11 +39,13 @@ impl Pace {
     }
 
     /// A round moved.
+    #[inline]
     pub fn worked(&mut self, now: Instant) {
         self.worked_at = now;
         self.spinner.restart(now);
     }
 
+    #[inline]
     pub fn may_sleep(&self, now: Instant) -> bool {
         match self.poll {
             Poll::Adaptive => now - self.worked_at >= ALERT || now < self.hogged_until,
@@ -53,6 +55,7 @@ impl Pace {
     }
 
     /// Until when a turn may sleep, for what must be done at `due`.
+    #[inline]
     pub fn wake_for(&self, due: Instant) -> Instant {
         if self.poll == Poll::Sleep || due < self.hogged_until { due } else { due - WAKE_EARLY }
     }
