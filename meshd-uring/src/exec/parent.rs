@@ -51,7 +51,6 @@ fn run(
         pipes.context("its pipes did not arrive; raise the daemon's `ulimit -n`")?;
     let standard = [input.as_fd(), output.as_fd(), errors.as_fd()];
     let task = spawner.spawn(Start { invocation, standard, extra: None, core: None })?;
-    drop((output, errors));
     let code_or_signal = loop {
         match process_tree::wait(WaitOptions::empty())? {
             Some((pid, Exit::Signal(signal))) if pid == task => break Err(signal),
@@ -65,5 +64,7 @@ fn run(
             none_has_ended => break none_has_ended.is_ok(),
         }
     };
+    // Only now, so that the agent wakes once for their end and our report.
+    drop((output, errors));
     Ok(Report::Ended { code_or_signal, has_orphans })
 }

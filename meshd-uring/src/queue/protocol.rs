@@ -44,6 +44,9 @@ pub(super) struct Run {
     pub point: Vec<(String, String)>,
     pub demand: Demand,
     pub deadline: Option<Duration>,
+    /// It is sent ahead, and may wait a moment for another task's slot.
+    #[serde(default)]
+    pub is_ahead: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,20 +55,20 @@ pub(super) enum Report {
     Offer {
         stock: Box<Stock>,
         is_drained: bool,
+        /// An agent of the first release would refuse them.
+        #[serde(default)]
+        takes_runs_ahead: bool,
     },
     /// With why it cannot start the batch's tasks, if so.
-    Briefed {
-        batch: u32,
-        obstacle: Option<String>,
-    },
+    Briefed { batch: u32, obstacle: Option<String> },
     /// With the bytes.
-    Output {
-        slot: usize,
-        stream: Stream,
-    },
+    Output { slot: usize, stream: Stream },
     Ended {
         slot: usize,
         end: End,
+        /// How long it waited there for a slot.
+        #[serde(default)]
+        waited: Duration,
     },
     /// The last that it says.
     Failed(String),

@@ -4,7 +4,7 @@
 mod grants;
 mod template;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use mesh_core::job::Exit;
 use meshd_client::control::protocol::GetStock;
-use meshd_client::control::{Daemon, Grant, Stock};
+use meshd_client::control::{Daemon, Grant, Holder, Stock};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
@@ -26,6 +26,8 @@ use template::Template;
 const OFFER_PERIOD: Duration = Duration::from_millis(250);
 /// Output that may wait for the socket.
 const UNSENT: usize = 1 << 20;
+/// How long a task that was sent ahead waits for a slot, before it goes back.
+const LONGEST_WAIT: Duration = Duration::from_millis(20);
 /// As a shell has it.
 const CANNOT_START: u8 = 127;
 
@@ -35,6 +37,14 @@ struct Task {
     holding: Holding,
     deadline: Option<Instant>,
     is_overdue: bool,
+    waited: Duration,
+}
+
+/// A task that was sent ahead.
+struct Waiting {
+    run: Run,
+    input: Vec<u8>,
+    since: Instant,
 }
 
 /// A task that has exited, while what it left running may still write.
@@ -60,6 +70,7 @@ struct Agent<'a> {
     /// By batch: those that wait for the host's set-up, and those that are ready.
     unprepared: HashMap<u32, Template>,
     templates: HashMap<u32, Template>,
+    waiting: VecDeque<Waiting>,
     running: HashMap<Pid, Task>,
     lingering: Vec<Lingering>,
     /// What a set-up has left running goes with the next task to end.
@@ -86,6 +97,7 @@ fn run_tasks(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
         offer_at: Instant::now() + OFFER_PERIOD,
         unprepared: HashMap::new(),
         templates: HashMap::new(),
+        waiting: VecDeque::new(),
         running: HashMap::new(),
         lingering: Vec::new(),
         has_set_up: false,
@@ -116,6 +128,7 @@ impl Agent<'_> {
                 self.executor.pipes.read(emit(self.executor.channel))?;
                 self.report_ends(now);
             }
+            self.start_waiting(now);
             self.keep_time(now);
             // Before the coordinator hears of an end, and gives the slot to another.
             self.grants.flush();
@@ -124,8 +137,9 @@ impl Agent<'_> {
             let takes_output = self.takes_output();
             let deadlines = self.running.values().filter_map(|task| task.deadline);
             let ends = self.lingering.iter().map(|it| it.until).filter(|_| takes_output);
-            let until =
-                deadlines.chain(ends).chain(self.grants.due_at()).fold(self.offer_at, Ord::min);
+            let wait_ends = self.waiting.front().map(|it| it.since + LONGEST_WAIT);
+            let times = deadlines.chain(ends).chain(wait_ends).chain(self.grants.due_at());
+            let until = times.fold(self.offer_at, Ord::min);
             self.executor.wait(Vec::new(), Some(until), takes_output)?;
         }
     }
@@ -138,7 +152,11 @@ impl Agent<'_> {
     fn offer(&mut self, stock: Stock) {
         let is_drained = exec::drain_mark(&stock).exists();
         if (&stock, is_drained) != (&self.stock, self.is_drained) {
-            self.executor.channel.send(&Report::Offer { stock: stock.clone().into(), is_drained });
+            self.executor.channel.send(&Report::Offer {
+                stock: stock.clone().into(),
+                is_drained,
+                takes_runs_ahead: true,
+            });
             (self.stock, self.is_drained) = (stock, is_drained);
         }
     }
@@ -150,16 +168,21 @@ impl Agent<'_> {
                     self.report_briefed(batch, Err(error));
                 }
             }
-            Order::Run(run) => {
-                if let Err(end) = self.start(&run, &bytes) {
-                    self.executor.pipes.finish(|slot| slot == run.slot as u64, |_, _, _| {});
-                    self.executor.channel.send(&Report::Ended { slot: run.slot, end });
-                }
+            Order::Run(run) if run.is_ahead => {
+                self.waiting.push_back(Waiting { run, input: bytes, since: Instant::now() })
             }
+            Order::Run(run) => self.start(&run, &bytes, Duration::ZERO),
             Order::Forget { batch } => {
                 self.executor.cancel_setup(batch);
                 self.unprepared.remove(&batch);
                 self.templates.remove(&batch);
+                for waiting in std::mem::take(&mut self.waiting) {
+                    if waiting.run.batch == batch {
+                        self.report_end(waiting.run.slot, End::Refused, Duration::ZERO);
+                    } else {
+                        self.waiting.push_back(waiting);
+                    }
+                }
                 for (&pid, _) in self.running.iter().filter(|(_, task)| task.batch == batch) {
                     self.executor.kill_task(pid);
                 }
@@ -205,8 +228,35 @@ impl Agent<'_> {
         self.executor.channel.send(&Report::Briefed { batch, obstacle });
     }
 
+    fn report_end(&mut self, slot: usize, end: End, waited: Duration) {
+        self.executor.channel.send(&Report::Ended { slot, end, waited });
+    }
+
+    fn start_waiting(&mut self, now: Instant) {
+        loop {
+            let own = self.running.len() + self.lingering.len();
+            let has_room = own < self.stock.free_slots(Holder::Task) as usize;
+            let is_due = |it: &mut Waiting| has_room || now >= it.since + LONGEST_WAIT;
+            let Some(Waiting { run, input, since }) = self.waiting.pop_front_if(is_due) else {
+                return;
+            };
+            if has_room {
+                self.start(&run, &input, now - since);
+            } else {
+                self.report_end(run.slot, End::Refused, now - since);
+            }
+        }
+    }
+
+    fn start(&mut self, run: &Run, input: &[u8], waited: Duration) {
+        if let Err(end) = self.try_to_start(run, input, waited) {
+            self.executor.pipes.finish(|slot| slot == run.slot as u64, |_, _, _| {});
+            self.report_end(run.slot, end, waited);
+        }
+    }
+
     /// Fails with its end if it does not start.
-    fn start(&mut self, run: &Run, input: &[u8]) -> Result<(), End> {
+    fn try_to_start(&mut self, run: &Run, input: &[u8], waited: Duration) -> Result<(), End> {
         if exec::drain_mark(&self.stock).exists() {
             return Err(End::Refused);
         }
@@ -216,8 +266,10 @@ impl Agent<'_> {
             Ok(pid) => {
                 let deadline = run.deadline.map(|deadline| Instant::now() + deadline);
                 let Run { slot, batch, .. } = *run;
-                self.running
-                    .insert(pid, Task { slot, batch, holding, deadline, is_overdue: false });
+                self.running.insert(
+                    pid,
+                    Task { slot, batch, holding, deadline, is_overdue: false, waited },
+                );
                 Ok(())
             }
             Err(end) => {
@@ -280,10 +332,10 @@ impl Agent<'_> {
         if !over.is_empty() && (std::mem::take(&mut self.has_set_up) || !to_sweep.is_empty()) {
             self.executor.sweep(&to_sweep);
         }
-        for Lingering { task: Task { slot, holding, .. }, end, .. } in over {
+        for Lingering { task: Task { slot, holding, waited, .. }, end, .. } in over {
             self.executor.pipes.finish(|it| it == slot as u64, emit(self.executor.channel));
             self.grants.give_back(holding);
-            self.executor.channel.send(&Report::Ended { slot, end });
+            self.report_end(slot, end, waited);
         }
     }
 

@@ -21,6 +21,12 @@ use crate::queue::shared::lock;
 /// What a task of unknown size costs its app at the start, in seconds.
 const USUAL_SIZE: f64 = 1.0;
 
+/// A member whose tasks are shorter than this is sent the next ones ahead, so that its slots do not
+/// idle while it reports an end and gets another.
+const SHORT: Duration = Duration::from_millis(5);
+/// The successes that show a batch's tasks to be short.
+const EVIDENCE: u32 = 16;
+
 struct Pick {
     bid: Bid,
     agent: usize,
@@ -44,10 +50,21 @@ impl Coordinator<'_> {
         }
     }
 
-    /// One task to each in turn, the fastest first.
     pub(super) fn assign(&mut self, now: Instant) {
-        let mut members: Vec<_> =
-            self.present().iter().filter(|&member| self.has_room(member)).collect();
+        self.deal(now, false);
+        self.deal(now, true);
+    }
+
+    /// One task to each in turn, the fastest first.
+    fn deal(&mut self, now: Instant, is_ahead: bool) {
+        let is_brisk = |member: MemberId| {
+            self.members[member.index()].ended_at.is_some_and(|at| now - at < SHORT)
+        };
+        let mut members: Vec<_> = self
+            .present()
+            .iter()
+            .filter(|&member| (!is_ahead || is_brisk(member)) && self.has_room(member, is_ahead))
+            .collect();
         if members.is_empty() {
             return;
         }
@@ -55,7 +72,9 @@ impl Coordinator<'_> {
         let speed = |member: &MemberId| self.members[member.index()].history.speed;
         members.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
         while !members.is_empty() {
-            members.retain(|&member| self.serve(member, now) && self.has_room(member));
+            members.retain(|&member| {
+                self.serve(member, now, is_ahead) && self.has_room(member, is_ahead)
+            });
         }
     }
 
@@ -73,13 +92,14 @@ impl Coordinator<'_> {
             .find_map(|agent| agent.stock.as_ref())
     }
 
-    fn has_room(&self, id: MemberId) -> bool {
+    fn has_room(&self, id: MemberId, is_ahead: bool) -> bool {
+        let per_slot = if is_ahead { 2 } else { 1 };
         let member = &self.members[id.index()];
         self.stock(id).is_some_and(|stock| {
             let own = if stock.gpus.is_empty() { Processors::CPU } else { Processors::ANY };
             !member.is_drained
                 && self.shared.segment.processors().meets(own)
-                && self.running_on(id).count() < stock.free_slots(Holder::Task) as usize
+                && self.running_on(id).count() < per_slot * stock.free_slots(Holder::Task) as usize
         })
     }
 
@@ -153,10 +173,15 @@ impl Coordinator<'_> {
     }
 
     /// Says whether the member may take another.
-    fn serve(&mut self, member: MemberId, now: Instant) -> bool {
+    fn serve(&mut self, member: MemberId, now: Instant, is_ahead: bool) -> bool {
         let Some(Pick { bid, agent: index, position, need }) = self.pick(member, now) else {
             return false;
         };
+        let (count, seconds, _) = self.batches[&bid.batch].successes;
+        let is_short = count >= EVIDENCE && seconds < SHORT.as_secs_f64() * f64::from(count);
+        if is_ahead && !(is_short && need.demand.gpus == 0 && self.agents[index].takes_runs_ahead) {
+            return false;
+        }
         match self.agents[index].briefings.get(&bid.batch) {
             Some(Briefing::Ready | Briefing::Paused(_)) => {}
             Some(Briefing::Syncing | Briefing::Sent) => return false,
@@ -190,8 +215,15 @@ impl Coordinator<'_> {
         let (gpus, expected) =
             (need.demand.gpus, if bid.size == 0.0 { USUAL_SIZE } else { bid.size });
         let deadline = (deadline_ns > 0).then(|| Duration::from_nanos(deadline_ns));
-        let run =
-            Run { slot, batch, attempt, point: tasks.point(task), demand: need.demand, deadline };
+        let run = Run {
+            slot,
+            batch,
+            attempt,
+            point: tasks.point(task),
+            demand: need.demand,
+            deadline,
+            is_ahead,
+        };
         self.agents[index].channel.send_with(&Order::Run(run), &input);
         self.agents[index]
             .running

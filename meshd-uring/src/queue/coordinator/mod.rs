@@ -70,6 +70,8 @@ struct Member {
     status: Option<MemberStatus>,
     is_drained: bool,
     history: History,
+    /// When it last ran a task to its end.
+    ended_at: Option<Instant>,
     /// Why its last agent failed, and when to start another.
     trouble: Option<(String, Instant)>,
 }
@@ -92,6 +94,7 @@ struct AgentHandle {
     channel: Channel,
     /// Its last offer, which it does not repeat.
     stock: Option<Stock>,
+    takes_runs_ahead: bool,
     briefings: HashMap<u32, Briefing>,
     /// By slot.
     running: HashMap<usize, Running>,
@@ -243,7 +246,8 @@ impl<'a> Coordinator<'a> {
                 Ok(None) => return,
                 Err(gone) => break gone.to_string(),
                 Ok(Some((Report::Failed(cause), _))) => break cause,
-                Ok(Some((Report::Offer { stock, is_drained }, _))) => {
+                Ok(Some((Report::Offer { stock, is_drained, takes_runs_ahead }, _))) => {
+                    agent.takes_runs_ahead = takes_runs_ahead;
                     self.shared.answered.fetch_or(1 << agent.member.index(), Ordering::Relaxed);
                     let is_news = agent.stock.is_none() || member.is_drained != is_drained;
                     (agent.stock, member.is_drained, member.trouble) =
@@ -268,7 +272,10 @@ impl<'a> Coordinator<'a> {
                     lock(&self.shared.overflows).entry(slot).or_default().logs[stream as usize]
                         .push(&bytes);
                 }
-                Ok(Some((Report::Ended { slot, end }, _))) => self.ended(index, slot, end),
+                Ok(Some((Report::Ended { slot, end, waited }, _))) => {
+                    agent.running.entry(slot).and_modify(|running| running.began += waited);
+                    self.ended(index, slot, end)
+                }
             }
         };
         let agent = self.agents.remove(index);
@@ -297,6 +304,7 @@ impl<'a> Coordinator<'a> {
             End::Overdue => (Verdict::Overdue, 1, None),
             End::Exited { code, cause } => (Verdict::Exited, code, cause),
         };
+        self.members[member.index()].ended_at = Some(now);
         let paused = agent.briefings.values_mut().filter(|it| matches!(it, Briefing::Paused(_)));
         paused.for_each(|briefing| *briefing = Briefing::Ready);
         let another_is_sound = code != 0

@@ -110,7 +110,15 @@ impl Coordinator<'_> {
         StartAgent { grace }.send(&stream)?;
         let (channel, (stock, briefings, running)) =
             (Channel::new(stream, End::Coordinator, grace), Default::default());
-        self.agents.push(AgentHandle { member, grace, channel, stock, briefings, running });
+        self.agents.push(AgentHandle {
+            member,
+            grace,
+            channel,
+            stock,
+            takes_runs_ahead: false,
+            briefings,
+            running,
+        });
         Ok(())
     }
 

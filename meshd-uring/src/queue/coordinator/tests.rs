@@ -54,6 +54,7 @@ impl<'a> Script<'a> {
                 grace: GRACE,
                 channel: Channel::new(ours, channel::End::Coordinator, GRACE),
                 stock: None,
+                takes_runs_ahead: false,
                 briefings: HashMap::new(),
                 running: HashMap::new(),
             });
@@ -63,6 +64,7 @@ impl<'a> Script<'a> {
                 &Report::Offer {
                     stock: Stock { slots, ..Stock::default() }.into(),
                     is_drained: false,
+                    takes_runs_ahead: id == 0,
                 },
             );
         }
@@ -148,7 +150,14 @@ fn members_take_turns_up_to_their_slots_and_an_end_frees_one() {
     let mut script = Script::new(&shared, [1, 3]);
     script.submit(1, 0, 6, None);
     assert_eq!(script.assigned(), [vec![0], vec![1, 2, 3]]);
-    script.say(0, &Report::Ended { slot: 0, end: End::Exited { code: 0, cause: None } });
+    script.say(
+        0,
+        &Report::Ended {
+            slot: 0,
+            end: End::Exited { code: 0, cause: None },
+            waited: Duration::ZERO,
+        },
+    );
     assert_eq!(script.verdict(0), Verdict::Exited as u32);
     assert_eq!(script.assigned(), [vec![4], vec![]]);
 }
@@ -178,10 +187,27 @@ fn a_refused_task_is_returned_and_those_of_a_failed_agent_are_lost() {
     let mut script = Script::new(&shared, [1, 1]);
     script.submit(1, 0, 2, None);
     assert_eq!(script.assigned(), [vec![0], vec![1]]);
-    script.say(0, &Report::Ended { slot: 0, end: End::Refused });
+    script.say(0, &Report::Ended { slot: 0, end: End::Refused, waited: Duration::ZERO });
     script.say(1, &Report::Failed("out of memory".into()));
     assert_eq!(
         [0, 1].map(|slot| script.verdict(slot)),
         [Verdict::Returned as u32, Verdict::Lost as u32]
     );
+}
+
+#[test]
+fn short_tasks_are_sent_ahead_to_an_agent_that_takes_them_while_they_keep_ending() {
+    let (soon, long_ago) = (Instant::now() + GRACE, Instant::now() - GRACE);
+    for (seconds, ended_at, ahead) in
+        [(0.1, soon, vec![2]), (10.0, soon, vec![]), (0.1, long_ago, vec![])]
+    {
+        let shared = shared();
+        let mut script = Script::new(&shared, [1, 1]);
+        script.submit(1, 0, 6, None);
+        assert_eq!(script.assigned(), [vec![0], vec![1]]);
+        script.coordinator.batches.get_mut(&1).unwrap().successes =
+            (100, seconds, Default::default());
+        script.coordinator.members.iter_mut().for_each(|member| member.ended_at = Some(ended_at));
+        assert_eq!(script.assigned(), [ahead, vec![]]);
+    }
 }
