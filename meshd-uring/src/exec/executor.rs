@@ -1,7 +1,7 @@
 //! What the agents of jobs and of the queue both stand on: it takes their coordinator's orders, starts
 //! users' processes, tells of their ends, and kills them all when the coordinator falls silent.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::PipeWriter;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -39,7 +39,7 @@ pub(crate) struct Executor<'a> {
     spawner: Spawner,
     parents: Parents,
     setups: HashMap<Pid, (u32, Setup)>,
-    reports: Vec<(Pid, TaskEnd)>,
+    reports: VecDeque<(Pid, TaskEnd)>,
     may_have_exits: bool,
 }
 
@@ -54,7 +54,7 @@ impl<'a> Executor<'a> {
             pipes: Pipes::new(pieces)?,
             parents: Parents::new()?,
             setups: HashMap::new(),
-            reports: Vec::new(),
+            reports: VecDeque::new(),
             may_have_exits: false,
         }))
     }
@@ -62,7 +62,7 @@ impl<'a> Executor<'a> {
     /// Call it until it gives `None`. It fails once the coordinator is gone or we are told to end.
     pub(crate) fn next<Order: DeserializeOwned>(&mut self) -> Result<Option<Event<Order>>> {
         // These first, since an order could give an idle parent's pid to another task.
-        if let Some((pid, end)) = self.reports.pop() {
+        if let Some((pid, end)) = self.reports.pop_front() {
             return Ok(Some(Event::TaskEnded(pid, end)));
         }
         if let Some((order, bytes)) = self.channel.next()? {
@@ -76,7 +76,9 @@ impl<'a> Executor<'a> {
                 return Ok(Some(Event::SetUp(key, setup.finish(exit))));
             } else if !self.parents.contains(pid) {
                 return Ok(Some(Event::Exited(pid, exit)));
-            } else if let Some(end) = self.parents.bury(pid, exit) {
+            }
+            self.reports.extend(self.parents.bury(pid, exit).into_iter().map(|end| (pid, end)));
+            if let Some((pid, end)) = self.reports.pop_front() {
                 return Ok(Some(Event::TaskEnded(pid, end)));
             }
         }
@@ -111,7 +113,7 @@ impl<'a> Executor<'a> {
             self.may_have_exits = true;
         }
         if has_reports {
-            self.reports = self.parents.take_reports()?;
+            self.reports.extend(self.parents.take_reports()?);
         }
         Ok(())
     }
@@ -151,6 +153,21 @@ impl<'a> Executor<'a> {
         pipes: [PipeWriter; 2],
     ) -> Result<Pid> {
         self.parents.start_task(&mut self.spawner, invocation, pipes.each_ref().map(AsFd::as_fd))
+    }
+
+    /// Behind a running task, whose pid then stands for it. Says whether it could be queued.
+    pub(crate) fn queue_task(
+        &mut self,
+        task: Pid,
+        invocation: &Invocation,
+        pipes: [PipeWriter; 2],
+    ) -> bool {
+        self.parents.queue_task(task, invocation, pipes.each_ref().map(AsFd::as_fd))
+    }
+
+    /// The one behind `task` is declined, unless it has started meanwhile.
+    pub(crate) fn withdraw_next(&self, task: Pid) {
+        self.parents.withdraw_next(task);
     }
 
     pub(crate) fn kill_task(&mut self, task: Pid) {

@@ -16,17 +16,21 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use rustix::event::{Timespec, epoll};
 
-use super::parent::Report;
+use super::parent::{DECLINE, Report};
 use super::spawn::Spawner;
 use super::{Environment, Invocation, Start, process_tree};
 use crate::process;
+use crate::supervise::channel::{is_readable, is_writable};
 
 /// The reports that are read in one turn.
 const TURN: usize = 64;
 /// Any more end as we hang up on them.
 const MAX_IDLE: usize = TURN;
 
-/// How a task has ended.
+/// The longest invocation that a socket takes with nobody reading.
+const MAX_QUEUED: usize = 64 << 10;
+
+/// How a task has ended. Unless it has left orphans, the one that is queued behind it starts.
 pub(crate) enum TaskEnd {
     /// A shortage may pass once another task has ended.
     NotStarted { cause: String, is_shortage: bool },
@@ -34,12 +38,16 @@ pub(crate) enum TaskEnd {
     Exited { exit: Exit, has_orphans: bool },
     /// Its parent ended so, which has killed it.
     ParentEnded(Exit),
+    /// It runs on, and the one that was queued behind it will not start.
+    NextDeclined,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Idle,
-    Busy,
+    Busy {
+        has_next: bool,
+    },
     /// By us. Whatever it still reports, it gets no other task.
     Killed,
     /// It holds its last task's orphans.
@@ -75,7 +83,7 @@ impl Parents {
             let pid = self.idle.pop().map_or_else(|| self.start_parent(spawner), Ok)?;
             let (socket, state) = self.all.get_mut(&pid).expect("an idle parent is listed");
             let Err(error) = frame::send_block(socket, &invocation.0, pipes) else {
-                *state = State::Busy;
+                *state = State::Busy { has_next: false };
                 return Ok(pid);
             };
             // An idle one may have been killed. Any other ends as we hang up.
@@ -84,6 +92,29 @@ impl Parents {
                 return Err(error)
                     .context("cannot pass it its pipes; raise the daemon's `ulimit -n`");
             }
+        }
+    }
+
+    /// Has it start as soon as `task` ends, under the same parent. Says whether it could be queued.
+    pub(super) fn queue_task(
+        &mut self,
+        task: Pid,
+        invocation: &Invocation,
+        pipes: [BorrowedFd<'_>; 2],
+    ) -> bool {
+        let Some((socket, State::Busy { has_next: has_next @ false })) = self.all.get_mut(&task)
+        else {
+            return false;
+        };
+        *has_next = invocation.0.len() <= MAX_QUEUED
+            && is_writable(socket)
+            && frame::send_block(socket, &invocation.0, pipes).is_ok();
+        *has_next
+    }
+
+    pub(super) fn withdraw_next(&self, task: Pid) {
+        if self.contains(task) {
+            let _ = nix::sys::signal::kill(task, DECLINE);
         }
     }
 
@@ -105,7 +136,7 @@ impl Parents {
 
     /// The task dies with its parent.
     pub(super) fn kill(&mut self, pid: Pid) {
-        if let Some((_, state @ State::Busy)) = self.all.get_mut(&pid) {
+        if let Some((_, state @ State::Busy { .. })) = self.all.get_mut(&pid) {
             *state = State::Killed;
             process_tree::send(pid, SIGKILL);
         }
@@ -135,13 +166,15 @@ impl Parents {
     /// For a parent that has reported, or is ending.
     fn take_report(&mut self, pid: Pid) -> Option<TaskEnd> {
         let (socket, state) = self.all.get_mut(&pid)?;
-        let Some(report) = frame::read(&*socket).ok().filter(|_| *state == State::Busy) else {
+        let (Ok(report), State::Busy { has_next }) = (frame::read(&*socket), *state) else {
             // Its death will tell the rest.
             let _ = epoll::delete(&self.epoll, socket);
             return None;
         };
         if matches!(report, Report::Ended { has_orphans: true, .. }) {
             *state = State::Spent;
+        } else if has_next {
+            *state = State::Busy { has_next: false };
         } else if self.idle.len() >= MAX_IDLE {
             self.remove(pid);
         } else {
@@ -149,6 +182,7 @@ impl Parents {
             self.idle.push(pid);
         }
         Some(match report {
+            Report::Declined => TaskEnd::NextDeclined,
             Report::NotStarted { cause, is_shortage } => TaskEnd::NotStarted { cause, is_shortage },
             Report::Ended { code_or_signal, has_orphans } => TaskEnd::Exited {
                 exit: code_or_signal.map_or_else(Exit::Signal, Exit::Code),
@@ -157,13 +191,20 @@ impl Parents {
         })
     }
 
-    /// For a parent that has been reaped. Gives the end of its task, if it had one.
-    pub(super) fn bury(&mut self, pid: Pid, exit: Exit) -> Option<TaskEnd> {
-        match self.remove(pid)? {
-            State::Idle | State::Spent => None,
-            State::Busy => Some(TaskEnd::ParentEnded(exit)),
-            State::Killed => Some(TaskEnd::Exited { exit, has_orphans: true }),
+    /// For a parent that has been reaped: what it had reported, and the end of the task that it had.
+    pub(super) fn bury(&mut self, pid: Pid, exit: Exit) -> Vec<TaskEnd> {
+        let mut ends = Vec::new();
+        while self.all.get(&pid).is_some_and(|(socket, _)| is_readable(socket))
+            && let Some(end) = self.take_report(pid)
+        {
+            ends.push(end);
         }
+        match self.remove(pid) {
+            None | Some(State::Idle | State::Spent) => {}
+            Some(State::Busy { .. }) => ends.push(TaskEnd::ParentEnded(exit)),
+            Some(State::Killed) => ends.push(TaskEnd::Exited { exit, has_orphans: true }),
+        }
+        ends
     }
 
     /// Leaves a parent that holds orphans, and so those, to the next sweep.

@@ -129,3 +129,21 @@ fn more_tasks_than_a_daemon_has_clients_run_at_once_and_commands_still_work() {
         all.iter().all(|pid| !is_running(pid.parse().unwrap())).then_some(())
     });
 }
+
+/// Short tasks are sent ahead, where the machine is fast enough to make them short.
+#[test]
+fn among_short_tasks_a_long_one_an_orphan_or_a_killed_parent_costs_no_other_its_one_run() {
+    let fleet = Fleet::up(1, &["--slots=2"]);
+    let script = format!(
+        "echo {{}} >> runs; case {{}} in 300) {GATED};; *50) sleep 600 >&- 2>&- & ;; *75) kill -9 $PPID; sleep 600;; esac"
+    );
+    let batch = fleet.submit("--array 1-600", &script);
+    fleet.await_batch(&batch, |it| it["succeeded"] == 593 && it["failed"] == 6);
+    fleet.write("go", "");
+    fleet.await_batch(&batch, |it| it["succeeded"] == 594);
+    let mut runs: Vec<u32> =
+        fleet.await_lines("runs", 600).iter().map(|it| it.parse().unwrap()).collect();
+    runs.sort_unstable();
+    assert!(runs.into_iter().eq(1..=600));
+    assert_eq!(fleet.column(&batch, "attempts"), [1; 600]);
+}

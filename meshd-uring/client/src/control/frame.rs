@@ -100,7 +100,7 @@ pub fn send(to: impl AsFd, message: &impl Serialize, file: Option<&OwnedFd>) -> 
     if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
 }
 
-/// [`write_block`] with descriptors, for a socket that holds nothing unread.
+/// [`write_block`] with descriptors, for a socket that has room.
 pub fn send_block(mut to: &UnixStream, block: &[u8], files: [BorrowedFd<'_>; 2]) -> io::Result<()> {
     let bytes = [&len_of(block), block].concat();
     let sent = send_some(to, &bytes, &files)?;

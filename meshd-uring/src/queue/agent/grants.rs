@@ -31,6 +31,13 @@ pub(super) struct Holding {
     taken_at: Instant,
 }
 
+impl Holding {
+    /// Whether it may be passed on to another task.
+    pub(super) fn is_fresh(&self) -> bool {
+        self.taken_at.elapsed() < FRESH
+    }
+}
+
 pub(super) struct Grants<'a> {
     daemon: &'a Daemon,
     socket: Option<UnixStream>,
@@ -93,7 +100,7 @@ impl<'a> Grants<'a> {
     }
 
     pub(super) fn give_back(&mut self, holding: Holding) {
-        if holding.taken_at.elapsed() < FRESH {
+        if holding.is_fresh() {
             self.spare.push((holding, Instant::now() + SPARE));
         } else {
             self.unreleased.push(holding.grant.node_ranks[0]);

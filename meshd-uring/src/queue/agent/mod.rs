@@ -4,7 +4,7 @@
 mod grants;
 mod template;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 
 use super::protocol::{Brief, End, Order, Report, Run};
 use crate::exec::{self, AttributeList, Environment, Event, Executor};
-use crate::exec::{LINGER, Pieces, Scratch, TaskEnd};
+use crate::exec::{Invocation, LINGER, Pieces, Scratch, TaskEnd};
 use crate::supervise::channel::{self, Channel};
 use grants::{Grants, Holding};
 use template::Template;
@@ -38,18 +38,36 @@ struct Task {
     deadline: Option<Instant>,
     is_overdue: bool,
     waited: Duration,
+    next: Option<Next>,
 }
 
-/// A task that was sent ahead.
-struct Waiting {
-    run: Run,
-    input: Vec<u8>,
+impl Task {
+    fn new(slot: usize, batch: u32, holding: Holding) -> Self {
+        Self {
+            slot,
+            batch,
+            holding,
+            deadline: None,
+            is_overdue: false,
+            waited: Duration::ZERO,
+            next: None,
+        }
+    }
+}
+
+/// A task that was sent ahead, and waits behind a running one for its grant and its parent.
+struct Next {
+    slot: usize,
     since: Instant,
+    withdraw_at: Instant,
 }
 
 /// A task that has exited, while what it left running may still write.
 struct Lingering {
-    task: Task,
+    slot: usize,
+    /// Unless the next task has it.
+    holding: Option<Holding>,
+    waited: Duration,
     end: End,
     /// Its pid, while anything that it has left may be running.
     to_sweep: Option<Pid>,
@@ -70,7 +88,6 @@ struct Agent<'a> {
     /// By batch: those that wait for the host's set-up, and those that are ready.
     unprepared: HashMap<u32, Template>,
     templates: HashMap<u32, Template>,
-    waiting: VecDeque<Waiting>,
     running: HashMap<Pid, Task>,
     lingering: Vec<Lingering>,
     /// What a set-up has left running goes with the next task to end.
@@ -97,7 +114,6 @@ fn run_tasks(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
         offer_at: Instant::now() + OFFER_PERIOD,
         unprepared: HashMap::new(),
         templates: HashMap::new(),
-        waiting: VecDeque::new(),
         running: HashMap::new(),
         lingering: Vec::new(),
         has_set_up: false,
@@ -128,7 +144,6 @@ impl Agent<'_> {
                 self.executor.pipes.read(emit(self.executor.channel))?;
                 self.report_ends(now);
             }
-            self.start_waiting(now);
             self.keep_time(now);
             // Before the coordinator hears of an end, and gives the slot to another.
             self.grants.flush();
@@ -137,7 +152,8 @@ impl Agent<'_> {
             let takes_output = self.takes_output();
             let deadlines = self.running.values().filter_map(|task| task.deadline);
             let ends = self.lingering.iter().map(|it| it.until).filter(|_| takes_output);
-            let wait_ends = self.waiting.front().map(|it| it.since + LONGEST_WAIT);
+            let wait_ends =
+                self.running.values().filter_map(|it| Some(it.next.as_ref()?.withdraw_at));
             let times = deadlines.chain(ends).chain(wait_ends).chain(self.grants.due_at());
             let until = times.fold(self.offer_at, Ord::min);
             self.executor.wait(Vec::new(), Some(until), takes_output)?;
@@ -168,21 +184,15 @@ impl Agent<'_> {
                     self.report_briefed(batch, Err(error));
                 }
             }
-            Order::Run(run) if run.is_ahead => {
-                self.waiting.push_back(Waiting { run, input: bytes, since: Instant::now() })
+            Order::Run(run) => {
+                if let Err(end) = self.start(&run, &bytes) {
+                    self.report_unstarted(run.slot, end);
+                }
             }
-            Order::Run(run) => self.start(&run, &bytes, Duration::ZERO),
             Order::Forget { batch } => {
                 self.executor.cancel_setup(batch);
                 self.unprepared.remove(&batch);
                 self.templates.remove(&batch);
-                for waiting in std::mem::take(&mut self.waiting) {
-                    if waiting.run.batch == batch {
-                        self.report_end(waiting.run.slot, End::Refused, Duration::ZERO);
-                    } else {
-                        self.waiting.push_back(waiting);
-                    }
-                }
                 for (&pid, _) in self.running.iter().filter(|(_, task)| task.batch == batch) {
                     self.executor.kill_task(pid);
                 }
@@ -228,48 +238,27 @@ impl Agent<'_> {
         self.executor.channel.send(&Report::Briefed { batch, obstacle });
     }
 
-    fn report_end(&mut self, slot: usize, end: End, waited: Duration) {
-        self.executor.channel.send(&Report::Ended { slot, end, waited });
-    }
-
-    fn start_waiting(&mut self, now: Instant) {
-        loop {
-            let own = self.running.len() + self.lingering.len();
-            let has_room = own < self.stock.free_slots(Holder::Task) as usize;
-            let is_due = |it: &mut Waiting| has_room || now >= it.since + LONGEST_WAIT;
-            let Some(Waiting { run, input, since }) = self.waiting.pop_front_if(is_due) else {
-                return;
-            };
-            if has_room {
-                self.start(&run, &input, now - since);
-            } else {
-                self.report_end(run.slot, End::Refused, now - since);
-            }
-        }
-    }
-
-    fn start(&mut self, run: &Run, input: &[u8], waited: Duration) {
-        if let Err(end) = self.try_to_start(run, input, waited) {
-            self.executor.pipes.finish(|slot| slot == run.slot as u64, |_, _, _| {});
-            self.report_end(run.slot, end, waited);
-        }
+    fn report_unstarted(&mut self, slot: usize, end: End) {
+        self.executor.pipes.finish(|it| it == slot as u64, |_, _, _| {});
+        self.executor.channel.send(&Report::Ended { slot, end, waited: Duration::ZERO });
     }
 
     /// Fails with its end if it does not start.
-    fn try_to_start(&mut self, run: &Run, input: &[u8], waited: Duration) -> Result<(), End> {
+    fn start(&mut self, run: &Run, input: &[u8]) -> Result<(), End> {
         if exec::drain_mark(&self.stock).exists() {
             return Err(End::Refused);
         }
-        let own = self.running.len() + self.lingering.len();
+        let holders = self.lingering.iter().filter(|it| it.holding.is_some());
+        let own = self.running.len() + holders.count();
+        if run.is_ahead && own >= self.stock.free_slots(Holder::Task) as usize {
+            return self.queue(run, input).ok_or(End::Refused);
+        }
         let holding = self.grants.take(&self.stock, run.demand.clone(), own).ok_or(End::Refused)?;
         match self.spawn(run, input, &holding.grant, own) {
             Ok(pid) => {
                 let deadline = run.deadline.map(|deadline| Instant::now() + deadline);
-                let Run { slot, batch, .. } = *run;
-                self.running.insert(
-                    pid,
-                    Task { slot, batch, holding, deadline, is_overdue: false, waited },
-                );
+                self.running
+                    .insert(pid, Task { deadline, ..Task::new(run.slot, run.batch, holding) });
                 Ok(())
             }
             Err(end) => {
@@ -279,26 +268,47 @@ impl Agent<'_> {
         }
     }
 
+    fn invocation(&self, run: &Run, input: &[u8], grant: &Grant) -> Result<Invocation> {
+        let template = self.templates.get(&run.batch).context("the member was not briefed")?;
+        let mut environment = template.environment.clone();
+        environment.place(&self.daemon.dir, &self.stock, grant);
+        template.invocation(run, input, environment)
+    }
+
     fn spawn(&mut self, run: &Run, input: &[u8], grant: &Grant, own: usize) -> Result<Pid, End> {
-        let template = self.templates.get(&run.batch).context("the member was not briefed");
-        let invocation = template.and_then(|template| {
-            let mut environment = template.environment.clone();
-            environment.place(&self.daemon.dir, &self.stock, grant);
-            template.invocation(run, input, environment)
-        });
-        let invocation = invocation.map_err(not_started)?;
+        let invocation = self.invocation(run, input, grant).map_err(not_started)?;
         let pipes = self.executor.pipes.open(run.slot as u64, false);
         let started = pipes.and_then(|pipes| self.executor.start_task(&invocation, pipes));
         // There will be descriptors and processes again when another task ends.
         started.map_err(|error| if own > 0 { End::Refused } else { not_started(error) })
     }
 
+    /// Behind a task of its own batch, since killing that kills both.
+    fn queue(&mut self, run: &Run, input: &[u8]) -> Option<()> {
+        let has_room =
+            |task: &Task| task.batch == run.batch && task.next.is_none() && task.holding.is_fresh();
+        let (&pid, task) = self.running.iter().find(|(_, task)| has_room(task))?;
+        let invocation = self.invocation(run, input, &task.holding.grant).ok()?;
+        let pipes = self.executor.pipes.open(run.slot as u64, false).ok()?;
+        self.executor.queue_task(pid, &invocation, pipes).then_some(())?;
+        let since = Instant::now();
+        self.running.get_mut(&pid)?.next =
+            Some(Next { slot: run.slot, since, withdraw_at: since + LONGEST_WAIT });
+        Some(())
+    }
+
     fn bury(&mut self, pid: Pid, end: TaskEnd) {
-        let Some(task) = self.running.remove(&pid) else { return };
+        let now = Instant::now();
         let was_killed = !matches!(end, TaskEnd::Exited { exit: Exit::Code(_), .. });
-        let until = Instant::now() + if was_killed { Duration::ZERO } else { LINGER };
+        let until = now + if was_killed { Duration::ZERO } else { LINGER };
         let (end, has_orphans) = match end {
-            TaskEnd::NotStarted { is_shortage: true, .. } if !self.running.is_empty() => {
+            TaskEnd::NextDeclined => {
+                if let Some(next) = self.running.get_mut(&pid).and_then(|task| task.next.take()) {
+                    self.report_unstarted(next.slot, End::Refused);
+                }
+                return;
+            }
+            TaskEnd::NotStarted { is_shortage: true, .. } if self.running.len() > 1 => {
                 (End::Refused, false)
             }
             TaskEnd::NotStarted { cause, .. } => (not_started(cause), false),
@@ -313,29 +323,42 @@ impl Agent<'_> {
                 (End::Exited { code: exit.code().max(1), cause }, true)
             }
         };
+        let Some(task) = self.running.remove(&pid) else { return };
+        let Task { slot, batch, holding, waited, .. } = task;
+        let holding = match task.next {
+            Some(next) if !has_orphans => {
+                self.running.insert(
+                    pid,
+                    Task { waited: now - next.since, ..Task::new(next.slot, batch, holding) },
+                );
+                None
+            }
+            Some(next) => {
+                self.report_unstarted(next.slot, End::Refused);
+                Some(holding)
+            }
+            None => Some(holding),
+        };
         let end = if task.is_overdue { End::Overdue } else { end };
-        self.lingering.push(Lingering {
-            task,
-            end,
-            to_sweep: has_orphans.then_some(pid),
-            was_killed,
-            until,
-        });
+        let to_sweep = has_orphans.then_some(pid);
+        self.lingering.push(Lingering { slot, holding, waited, end, to_sweep, was_killed, until });
     }
 
     /// Of the tasks that can write no more, or have had their time.
     fn report_ends(&mut self, now: Instant) {
         let pipes = &self.executor.pipes;
-        let is_over = |it: &mut Lingering| now >= it.until || !pipes.has(it.task.slot as u64);
+        let is_over = |it: &mut Lingering| now >= it.until || !pipes.has(it.slot as u64);
         let over: Vec<_> = self.lingering.extract_if(.., is_over).collect();
         let to_sweep: Vec<_> = over.iter().filter_map(|it| it.to_sweep).collect();
         if !over.is_empty() && (std::mem::take(&mut self.has_set_up) || !to_sweep.is_empty()) {
             self.executor.sweep(&to_sweep);
         }
-        for Lingering { task: Task { slot, holding, waited, .. }, end, .. } in over {
+        for Lingering { slot, holding, waited, end, .. } in over {
             self.executor.pipes.finish(|it| it == slot as u64, emit(self.executor.channel));
-            self.grants.give_back(holding);
-            self.report_end(slot, end, waited);
+            if let Some(holding) = holding {
+                self.grants.give_back(holding);
+            }
+            self.executor.channel.send(&Report::Ended { slot, end, waited });
         }
     }
 
@@ -344,6 +367,10 @@ impl Agent<'_> {
             if task.deadline.take_if(|at| now >= *at).is_some() {
                 task.is_overdue = true;
                 self.executor.kill_task(pid);
+            }
+            if let Some(next) = task.next.as_mut().filter(|next| now >= next.withdraw_at) {
+                next.withdraw_at = now + LONGEST_WAIT;
+                self.executor.withdraw_next(pid);
             }
         }
         self.grants.expire(now);

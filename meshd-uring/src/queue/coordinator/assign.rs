@@ -179,7 +179,10 @@ impl Coordinator<'_> {
         };
         let (count, seconds, _) = self.batches[&bid.batch].successes;
         let is_short = count >= EVIDENCE && seconds < SHORT.as_secs_f64() * f64::from(count);
-        if is_ahead && !(is_short && need.demand.gpus == 0 && self.agents[index].takes_runs_ahead) {
+        // The kill at one task's deadline could hit the next.
+        let is_plain =
+            need.demand.gpus == 0 && self.batches[&bid.batch].batch.recipe.deadline.is_none();
+        if is_ahead && !(is_short && is_plain && self.agents[index].takes_runs_ahead) {
             return false;
         }
         match self.agents[index].briefings.get(&bid.batch) {
