@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::Arc;
 
 use mesh_core::job::{Attribute, Edit};
 use meshd_client::control::{Grant, Stock};
@@ -60,10 +61,20 @@ pub(crate) fn portable() -> impl Iterator<Item = (OsString, OsString)> {
     })
 }
 
+type Variables = BTreeMap<Vec<u8>, Vec<u8>>;
+
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Environment(BTreeMap<Vec<u8>, Vec<u8>>);
+pub(crate) struct Environment {
+    /// What it started with. Each rank and task has a clone, and all of those share this.
+    base: Arc<Variables>,
+    changes: Variables,
+}
 
 impl Environment {
+    fn new(base: Variables) -> Self {
+        Self { base: base.into(), changes: Variables::new() }
+    }
+
     /// This member's own variables, and the inherited ones among `attributes`.
     pub(crate) fn inherit<'a>(attributes: impl Iterator<Item = Attribute<'a>>) -> Self {
         let own = std::env::vars_os().filter(|(name, _)| is_among(name, OF_THE_MEMBER));
@@ -71,13 +82,15 @@ impl Environment {
             Attribute::Variable(Edit::Inherit, name, value) => Some((name.into(), value.into())),
             _ => None,
         });
-        Self(
+        Self::new(
             own.map(|(name, value)| (name.into_vec(), value.into_vec())).chain(inherited).collect(),
         )
     }
 
     pub(super) fn of_this_process() -> Self {
-        Self(std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect())
+        Self::new(
+            std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
+        )
     }
 
     /// From what `env -0` prints.
@@ -86,11 +99,15 @@ impl Environment {
             let equals = entry.iter().position(|&byte| byte == b'=')?;
             Some((entry[..equals].into(), entry[equals + 1..].into()))
         };
-        Self(listing.split(|&byte| byte == 0).filter_map(split).collect())
+        Self::new(listing.split(|&byte| byte == 0).filter_map(split).collect())
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&[u8]> {
-        self.0.get(name.as_bytes()).map(Vec::as_slice)
+        self.get_bytes(name.as_bytes())
+    }
+
+    fn get_bytes(&self, name: &[u8]) -> Option<&[u8]> {
+        self.changes.get(name).or_else(|| self.base.get(name)).map(Vec::as_slice)
     }
 
     pub(crate) fn set(&mut self, name: &str, value: impl ToString) {
@@ -98,7 +115,7 @@ impl Environment {
     }
 
     pub(crate) fn set_bytes(&mut self, name: &str, value: &[u8]) {
-        self.0.insert(name.into(), value.into());
+        self.changes.insert(name.into(), value.into());
     }
 
     pub(crate) fn set_path(&mut self, name: &str, path: impl AsRef<std::ffi::OsStr>) {
@@ -107,7 +124,9 @@ impl Environment {
 
     /// Unless the user has set it.
     pub(crate) fn suggest(&mut self, name: &str, value: impl ToString) {
-        self.0.entry(name.into()).or_insert_with(|| value.to_string().into());
+        if self.get(name).is_none() {
+            self.set(name, value);
+        }
     }
 
     /// What every rank and task is told of its member.
@@ -128,13 +147,14 @@ impl Environment {
             if let Attribute::Variable(edit, name, value) = attribute
                 && edit != Edit::Inherit
             {
-                let old = self.0.entry(name.into()).or_default();
-                *old = edit.apply(old, value).concat();
+                let new = edit.apply(self.get_bytes(name).unwrap_or_default(), value).concat();
+                self.changes.insert(name.into(), new);
             }
         }
     }
 
     pub(super) fn variables(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.0.iter().map(|(name, value)| (&name[..], &value[..]))
+        let unchanged = self.base.iter().filter(|(name, _)| !self.changes.contains_key(*name));
+        unchanged.chain(&self.changes).map(|(name, value)| (&name[..], &value[..]))
     }
 }

@@ -4,14 +4,15 @@ use std::ffi::CString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use mesh_core::job::Attribute;
+use mesh_core::job::{Attribute, Edit, Entry};
 
 use crate::exec::{self, AttributeList, Environment, Invocation};
 use crate::queue::protocol::{Brief, Run};
 
 pub(super) struct Template {
     brief: Brief,
-    attributes: AttributeList,
+    /// The user's `-x` flags.
+    edits: AttributeList,
     pub directory: PathBuf,
     /// Without what the user's `-x` has the last word on.
     pub environment: Environment,
@@ -27,7 +28,13 @@ impl Template {
         }));
         let (directory, environment) =
             (exec::directory(brief.root.as_deref(), all())?, Environment::inherit(all()));
-        Ok(Self { brief, attributes, directory, environment, program: None })
+        let mut edits = AttributeList::default();
+        for Entry { owner, scope, attribute } in attributes.entries() {
+            if matches!(attribute, Attribute::Variable(edit, ..) if edit != Edit::Inherit) {
+                edits.add(owner, scope, attribute);
+            }
+        }
+        Ok(Self { brief, edits, directory, environment, program: None })
     }
 
     /// Once the host's set-up has had its say.
@@ -46,7 +53,7 @@ impl Template {
     }
 
     fn edit(&self, environment: &mut Environment) {
-        environment.edit(self.attributes.entries().map(|entry| entry.attribute));
+        environment.edit(self.edits.entries().map(|entry| entry.attribute));
     }
 
     pub(super) fn invocation(
