@@ -137,7 +137,8 @@ fn the_gpu_check_passes_a_sound_device_and_compiles_beside_running_programs() {
         let report = String::from_utf8(report).unwrap();
         assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), 11, "{report}");
         assert!(report.contains("8 programs ran at once"), "{report}");
-        assert!(mesh_stand_in::events(&trace(), "compile").contains(&"7".into()));
+        let running_at_each = mesh_stand_in::events(&trace(), "compile");
+        assert!(running_at_each.contains(&"7".into()), "{running_at_each:?}");
     });
 }
 
