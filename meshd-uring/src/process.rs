@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use meshd_client::control::Daemon;
+use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, Pid};
@@ -103,6 +104,27 @@ pub(crate) fn ignores(signal: nix::sys::signal::Signal) -> bool {
 pub(crate) fn vanish() -> ! {
     let _ = process::kill_process(process::getpid(), Signal::KILL);
     std::process::abort()
+}
+
+/// For a process that does little but wake and start another. From Linux 6.12 on, a short time slice
+/// lets it run at once on a busy core. Its children get the usual slice.
+#[expect(unsafe_code)]
+pub(crate) fn ask_for_short_slices() {
+    const SIZE: usize = size_of::<libc::sched_attr>();
+    // SAFETY: zeros are valid attributes, and each call touches only `SIZE` bytes of them.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let is_known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0;
+        // The reset would also take a raised priority from the children.
+        if is_known
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+            && attributes.sched_nice >= 0
+        {
+            attributes.sched_runtime = 100_000;
+            attributes.sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
 }
 
 /// Confines the calling thread, and those that it starts, to `cores`.

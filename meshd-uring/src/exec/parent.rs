@@ -49,6 +49,7 @@ struct Parent {
 
 pub(crate) fn main() -> Result<()> {
     nix::sys::prctl::set_child_subreaper(true)?;
+    crate::process::ask_for_short_slices();
     let mut parent = Parent {
         agent: io::stdin().as_fd().try_clone_to_owned()?.into(),
         spawner: Spawner::new()?,
