@@ -237,16 +237,24 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     check_ports(&ports).map_err(wrong_call)?;
     let source = Source::find(&program)?;
     let name = self::name(&name.unwrap_or_else(|| source.name())).map_err(wrong_call)?;
-    let input = input.as_deref().map_or(Ok(Table::default()), Table::read)?;
-    // A user's own plan runs on the members only, where a crash can be reported.
-    if let Source::Built(package) = &source
-        && package.is_built_in()
-    {
-        backend::plan(package, input.borrowed(), &ports, &settings.clone().into())
-            .map_err(wrong_call)?;
-    }
-
-    let fleet = target.reach(false)?;
+    let read_input = || -> Result<Table> {
+        let input = input.as_deref().map_or(Ok(Table::default()), Table::read)?;
+        // A user's own plan runs on the members only, where a crash can be reported.
+        if let Source::Built(package) = &source
+            && package.is_built_in()
+        {
+            backend::plan(package, input.borrowed(), &ports, &settings.clone().into())
+                .map_err(wrong_call)?;
+        }
+        Ok(input)
+    };
+    // A private fleet starts meanwhile, from this thread, since its daemons end with that.
+    let (input, fleet) = std::thread::scope(|scope| {
+        let reading = scope.spawn(read_input);
+        let fleet = target.reach(false);
+        (reading.join().expect("nobody panics"), fleet)
+    });
+    let (input, fleet) = (input?, fleet?);
     let status = fleet.daemons.working_status()?;
     if goal == Goal::Start {
         Programs::survey(&fleet.daemons)?.check_free(&name)?;
