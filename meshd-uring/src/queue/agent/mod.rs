@@ -2,6 +2,7 @@
 //! once it is cut off.
 
 mod grants;
+mod tasks;
 mod template;
 
 use std::collections::HashMap;
@@ -9,71 +10,21 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use mesh_core::job::Exit;
+use anyhow::Result;
 use meshd_client::control::protocol::GetStock;
-use meshd_client::control::{Daemon, Grant, Holder, Stock};
-use nix::sys::signal::Signal;
+use meshd_client::control::{Daemon, Stock};
 use nix::unistd::Pid;
 
-use super::protocol::{Brief, End, Order, Report, Run};
-use crate::exec::{self, AttributeList, Environment, Event, Executor};
-use crate::exec::{Invocation, LINGER, Pieces, Scratch, TaskEnd};
+use super::protocol::{Brief, Order, Report};
+use crate::exec::{self, AttributeList, Environment, Event, Executor, Pieces, Scratch};
 use crate::supervise::channel::{self, Channel};
-use grants::{Grants, Holding};
+use grants::Grants;
+use tasks::{LONGEST_WAIT, Lingering, Task};
 use template::Template;
 
 const OFFER_PERIOD: Duration = Duration::from_millis(250);
 /// Output that may wait for the socket.
 const UNSENT: usize = 1 << 20;
-/// How long a task that was sent ahead waits for a slot, before it goes back.
-const LONGEST_WAIT: Duration = Duration::from_millis(20);
-/// As a shell has it.
-const CANNOT_START: u8 = 127;
-
-struct Task {
-    slot: usize,
-    batch: u32,
-    holding: Holding,
-    deadline: Option<Instant>,
-    is_overdue: bool,
-    waited: Duration,
-    next: Option<Next>,
-}
-
-impl Task {
-    fn new(slot: usize, batch: u32, holding: Holding) -> Self {
-        Self {
-            slot,
-            batch,
-            holding,
-            deadline: None,
-            is_overdue: false,
-            waited: Duration::ZERO,
-            next: None,
-        }
-    }
-}
-
-/// A task that was sent ahead, and waits behind a running one for its grant and its parent.
-struct Next {
-    slot: usize,
-    since: Instant,
-    withdraw_at: Instant,
-}
-
-/// A task that has exited, while what it left running may still write.
-struct Lingering {
-    slot: usize,
-    /// Unless the next task has it.
-    holding: Option<Holding>,
-    waited: Duration,
-    end: End,
-    /// Its pid, while anything that it has left may be running.
-    to_sweep: Option<Pid>,
-    was_killed: bool,
-    until: Instant,
-}
 
 struct Agent<'a> {
     daemon: &'a Daemon,
@@ -238,130 +189,6 @@ impl Agent<'_> {
         self.executor.channel.send(&Report::Briefed { batch, obstacle });
     }
 
-    fn report_unstarted(&mut self, slot: usize, end: End) {
-        self.executor.pipes.finish(|it| it == slot as u64, |_, _, _| {});
-        self.executor.channel.send(&Report::Ended { slot, end, waited: Duration::ZERO });
-    }
-
-    /// Fails with its end if it does not start.
-    fn start(&mut self, run: &Run, input: &[u8]) -> Result<(), End> {
-        if exec::drain_mark(&self.stock).exists() {
-            return Err(End::Refused);
-        }
-        let holders = self.lingering.iter().filter(|it| it.holding.is_some());
-        let own = self.running.len() + holders.count();
-        if run.is_ahead && own >= self.stock.free_slots(Holder::Task) as usize {
-            return self.queue(run, input).ok_or(End::Refused);
-        }
-        let holding = self.grants.take(&self.stock, run.demand.clone(), own).ok_or(End::Refused)?;
-        match self.spawn(run, input, &holding.grant, own) {
-            Ok(pid) => {
-                let deadline = run.deadline.map(|deadline| Instant::now() + deadline);
-                self.running
-                    .insert(pid, Task { deadline, ..Task::new(run.slot, run.batch, holding) });
-                Ok(())
-            }
-            Err(end) => {
-                self.grants.give_back(holding);
-                Err(end)
-            }
-        }
-    }
-
-    fn invocation(&self, run: &Run, input: &[u8], grant: &Grant) -> Result<Invocation> {
-        let template = self.templates.get(&run.batch).context("the member was not briefed")?;
-        let mut environment = template.environment.clone();
-        environment.place(&self.daemon.dir, &self.stock, grant);
-        template.invocation(run, input, environment)
-    }
-
-    fn spawn(&mut self, run: &Run, input: &[u8], grant: &Grant, own: usize) -> Result<Pid, End> {
-        let invocation = self.invocation(run, input, grant).map_err(not_started)?;
-        let pipes = self.executor.pipes.open(run.slot as u64, false);
-        let started = pipes.and_then(|pipes| self.executor.start_task(&invocation, pipes));
-        // There will be descriptors and processes again when another task ends.
-        started.map_err(|error| if own > 0 { End::Refused } else { not_started(error) })
-    }
-
-    /// Behind a task of its own batch, since killing that kills both.
-    fn queue(&mut self, run: &Run, input: &[u8]) -> Option<()> {
-        let has_room =
-            |task: &Task| task.batch == run.batch && task.next.is_none() && task.holding.is_fresh();
-        let (&pid, task) = self.running.iter().find(|(_, task)| has_room(task))?;
-        let invocation = self.invocation(run, input, &task.holding.grant).ok()?;
-        let pipes = self.executor.pipes.open(run.slot as u64, false).ok()?;
-        self.executor.queue_task(pid, &invocation, pipes).then_some(())?;
-        let since = Instant::now();
-        self.running.get_mut(&pid)?.next =
-            Some(Next { slot: run.slot, since, withdraw_at: since + LONGEST_WAIT });
-        Some(())
-    }
-
-    fn bury(&mut self, pid: Pid, end: TaskEnd) {
-        let now = Instant::now();
-        let was_killed = !matches!(end, TaskEnd::Exited { exit: Exit::Code(_), .. });
-        let until = now + if was_killed { Duration::ZERO } else { LINGER };
-        let (end, has_orphans) = match end {
-            TaskEnd::NextDeclined => {
-                if let Some(next) = self.running.get_mut(&pid).and_then(|task| task.next.take()) {
-                    self.report_unstarted(next.slot, End::Refused);
-                }
-                return;
-            }
-            TaskEnd::NotStarted { is_shortage: true, .. } if self.running.len() > 1 => {
-                (End::Refused, false)
-            }
-            TaskEnd::NotStarted { cause, .. } => (not_started(cause), false),
-            TaskEnd::Exited { exit, has_orphans } => {
-                let cause = signal_of(exit).map(|signal| format!("it died of {signal}"));
-                (End::Exited { code: exit.code(), cause }, has_orphans)
-            }
-            TaskEnd::ParentEnded(exit) => {
-                let how =
-                    signal_of(exit).map_or("ended".into(), |it| format!("was killed by {it}"));
-                let cause = Some(format!("its parent process {how}"));
-                (End::Exited { code: exit.code().max(1), cause }, true)
-            }
-        };
-        let Some(task) = self.running.remove(&pid) else { return };
-        let Task { slot, batch, holding, waited, .. } = task;
-        let holding = match task.next {
-            Some(next) if !has_orphans => {
-                self.running.insert(
-                    pid,
-                    Task { waited: now - next.since, ..Task::new(next.slot, batch, holding) },
-                );
-                None
-            }
-            Some(next) => {
-                self.report_unstarted(next.slot, End::Refused);
-                Some(holding)
-            }
-            None => Some(holding),
-        };
-        let end = if task.is_overdue { End::Overdue } else { end };
-        let to_sweep = has_orphans.then_some(pid);
-        self.lingering.push(Lingering { slot, holding, waited, end, to_sweep, was_killed, until });
-    }
-
-    /// Of the tasks that can write no more, or have had their time.
-    fn report_ends(&mut self, now: Instant) {
-        let pipes = &self.executor.pipes;
-        let is_over = |it: &mut Lingering| now >= it.until || !pipes.has(it.slot as u64);
-        let over: Vec<_> = self.lingering.extract_if(.., is_over).collect();
-        let to_sweep: Vec<_> = over.iter().filter_map(|it| it.to_sweep).collect();
-        if !over.is_empty() && (std::mem::take(&mut self.has_set_up) || !to_sweep.is_empty()) {
-            self.executor.sweep(&to_sweep);
-        }
-        for Lingering { slot, holding, waited, end, .. } in over {
-            self.executor.pipes.finish(|it| it == slot as u64, emit(self.executor.channel));
-            if let Some(holding) = holding {
-                self.grants.give_back(holding);
-            }
-            self.executor.channel.send(&Report::Ended { slot, end, waited });
-        }
-    }
-
     fn keep_time(&mut self, now: Instant) {
         for (&pid, task) in &mut self.running {
             if task.deadline.take_if(|at| now >= *at).is_some() {
@@ -382,17 +209,6 @@ impl Agent<'_> {
                 self.offer(stock);
             }
         }
-    }
-}
-
-fn not_started(cause: impl std::fmt::Display) -> End {
-    End::Exited { code: CANNOT_START, cause: Some(format!("{cause:#}")) }
-}
-
-fn signal_of(exit: Exit) -> Option<Signal> {
-    match exit {
-        Exit::Signal(number) => Signal::try_from(i32::from(number)).ok(),
-        _ => None,
     }
 }
 
