@@ -43,10 +43,12 @@ void trace(const char *format, ...) {
     char line[256];
     va_list values;
     va_start(values, format);
-    vsnprintf(line, sizeof line, format, values);
+    vsnprintf(line, sizeof line - 1, format, values);
     va_end(values);
+    // Not by dprintf, whose buffer another thread's fflush(NULL) would write too.
+    ssize_t len = (ssize_t)strlen(strcat(line, "\n"));
     int file = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
-    if (file < 0 || dprintf(file, "%s\n", line) < 0) abort();
+    if (file < 0 || write(file, line, (size_t)len) != len) abort();
     close(file);
 }
 

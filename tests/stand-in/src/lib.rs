@@ -25,7 +25,7 @@ pub const TRACE: &str = "STAND_IN_TRACE";
 /// - `launch NAME BLOCKS`
 /// - `release OFFSET READS BARRIERS`: see [`releases`].
 pub fn events(trace: &Path, event: &str) -> Vec<String> {
-    let text = fs::read_to_string(trace).unwrap_or_default();
+    let text = if trace.exists() { fs::read_to_string(trace).unwrap() } else { String::new() };
     let lines = text.lines().filter_map(|line| line.strip_prefix(event)?.strip_prefix(' '));
     lines.map(String::from).collect()
 }
