@@ -7,7 +7,7 @@ use meshd_client::control::Daemons;
 
 use super::local::{self, PrivateFleet};
 
-/// Which fleet the user means. A private one starts only once the command's arguments are checked.
+/// Which fleet the user means. A private one starts only once the command reaches for it.
 pub(super) struct Target {
     pub dir: PathBuf,
     pub local: Option<usize>,

@@ -21,8 +21,8 @@ use crate::queue::shared::lock;
 /// What a task of unknown size costs its app at the start, in seconds.
 const USUAL_SIZE: f64 = 1.0;
 
-/// A member whose tasks are shorter than this is sent the next ones ahead, so that its slots do not
-/// idle while it reports an end and gets another.
+/// Tasks of a batch whose mean is under this are sent ahead to a member that has just ended one, so
+/// that its slots do not idle while it reports an end and gets another.
 const SHORT: Duration = Duration::from_millis(5);
 /// The successes that show a batch's tasks to be short.
 const EVIDENCE: u32 = 16;
@@ -58,7 +58,9 @@ impl Coordinator<'_> {
     /// One task to each in turn, the fastest first.
     fn deal(&mut self, now: Instant, is_ahead: bool) {
         let is_brisk = |member: MemberId| {
-            self.members[member.index()].ended_at.is_some_and(|at| now - at < SHORT)
+            let member = &self.members[member.index()];
+            member.ended_at.is_some_and(|at| now - at < SHORT)
+                && member.not_ahead_until.is_none_or(|at| now >= at)
         };
         let mut members: Vec<_> = self
             .present()
@@ -230,7 +232,7 @@ impl Coordinator<'_> {
         self.agents[index].channel.send_with(&Order::Run(run), &input);
         self.agents[index]
             .running
-            .insert(slot, Running { batch, app, gpus, began: Instant::now(), expected });
+            .insert(slot, Running { batch, app, gpus, began: Instant::now(), is_ahead, expected });
         true
     }
 

@@ -72,6 +72,8 @@ struct Member {
     history: History,
     /// When it last ran a task to its end.
     ended_at: Option<Instant>,
+    /// Until then it is sent no task ahead, since one came back.
+    not_ahead_until: Option<Instant>,
     /// Why its last agent failed, and when to start another.
     trouble: Option<(String, Instant)>,
 }
@@ -105,6 +107,7 @@ struct Running {
     app: u16,
     gpus: u32,
     began: Instant,
+    is_ahead: bool,
     /// What it has cost its app until it has run longer, in seconds.
     expected: f64,
 }
@@ -295,6 +298,11 @@ impl<'a> Coordinator<'a> {
         let (agent, now) = (&mut self.agents[index], Instant::now());
         let (member, Some(running)) = (agent.member, agent.running.remove(&slot)) else { return };
         let (verdict, code, cause) = match end {
+            // The batch may still have a slot that comes free.
+            End::Refused if running.is_ahead => {
+                self.members[member.index()].not_ahead_until = Some(now + PAUSE);
+                return self.finish(slot, &running, Verdict::Returned, 0, None);
+            }
             End::Refused => {
                 if let Some(briefing @ Briefing::Ready) = agent.briefings.get_mut(&running.batch) {
                     *briefing = Briefing::Paused(now + PAUSE);
