@@ -40,8 +40,8 @@ pub(super) fn check(Builds { released, .. }: &Builds) -> Result<()> {
     // The release's own libraries stand in for dependencies that the present build has dropped.
     let mut libraries = find_libraries(builds::cargo, &[])?;
     libraries.retain(|name, _| !name.starts_with("mesh"));
-    // The model check brings the simulator's dependencies.
-    libraries.extend(find_libraries(shell::cargo, &["--bin=model"])?);
+    // The model check brings the simulator's dependencies, and no program needs the endpoint.
+    libraries.extend(find_libraries(shell::cargo, &["--bin=model", "--lib"])?);
     let mut compiler = Compiler { libraries, place: tempfile::tempdir()? };
     let mut errors = compiler.check_all(&released.source, &USERS);
 
