@@ -13,6 +13,8 @@ pub struct Capabilities(u64);
 impl Capabilities {
     /// What the first release has.
     pub const NONE: Self = Self(0);
+    /// When its daemon ends, its agents tell their coordinators that their processes are dead.
+    pub const LAST_WORD: Self = Self(1);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

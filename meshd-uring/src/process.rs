@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use meshd_client::control::Daemon;
 use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{self, SigSet};
 use nix::unistd::{ForkResult, Pid};
 use rustix::process::{self, Signal};
 
@@ -20,6 +20,37 @@ pub(crate) const QUEUE_SERVER: &str = "mesh-feeder";
 pub(crate) const METRICS: &str = "mesh-metrics";
 pub(crate) const TASK_PARENT: &str = "mesh-task";
 pub(crate) const PROBE: &str = "mesh-probe";
+
+/// Why a helper has to end. A signal tells it, and the number goes into an agent's last message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Stop {
+    #[error("the fleet was stopped by `mesh down`")]
+    Fleet = 1,
+    #[error("its daemon was stopped")]
+    Daemon = 2,
+    #[error("its daemon was killed, or has crashed")]
+    DaemonKilled = 3,
+    #[error("mesh's own process for that work was killed")]
+    Killed = 4,
+}
+
+impl Stop {
+    pub(crate) const ALL: [Self; 4] = [Self::Fleet, Self::Daemon, Self::DaemonKilled, Self::Killed];
+
+    pub(crate) fn from_number(number: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&stop| stop as u8 == number)
+    }
+
+    /// Each ends a process that does not catch it.
+    pub(crate) fn signal(self) -> signal::Signal {
+        match self {
+            Self::Fleet => signal::SIGUSR1,
+            Self::Daemon => signal::SIGUSR2,
+            Self::DaemonKilled => signal::SIGPWR,
+            Self::Killed => signal::SIGTERM,
+        }
+    }
+}
 
 /// A field of `/proc/PID/stat`, by its number in proc(5), from 3 up.
 pub(crate) fn stat_field(pid: impl Display, number: usize) -> Option<u64> {
@@ -92,7 +123,7 @@ pub(crate) fn become_helper() -> Result<Daemon> {
 }
 
 /// Whether we were started with `signal` ignored, as by `nohup`.
-pub(crate) fn ignores(signal: nix::sys::signal::Signal) -> bool {
+pub(crate) fn ignores(signal: signal::Signal) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status
         .lines()

@@ -13,6 +13,8 @@ use crate::predecessor;
 
 pub const STATUS: &str = "status";
 pub const CONTROL: &str = "control";
+/// The members on which the queue has agents.
+pub const QUEUE_AGENTS: &str = "queue-agents";
 
 /// `MESH_DIR`, unless it is empty.
 pub fn from_environment() -> Option<PathBuf> {

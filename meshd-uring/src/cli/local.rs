@@ -170,7 +170,7 @@ fn tidy(dir: &Path) {
     }
     for daemon in lasting(dir) {
         if fs::remove_file(daemon.dir.join(LOG)).is_ok() {
-            for name in [run_dir::STATUS, run_dir::CONTROL] {
+            for name in [run_dir::STATUS, run_dir::CONTROL, run_dir::QUEUE_AGENTS] {
                 let _ = fs::remove_file(daemon.dir.join(name));
             }
             Folder::remove_all_in(&daemon.dir);

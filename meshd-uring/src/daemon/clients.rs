@@ -55,7 +55,7 @@ impl Daemon {
     pub(super) fn accept_streams(&mut self) {
         while let Some(stream) = self.engine.links.streams.accept() {
             let started = UnixStream::pair().map_err(Into::into).and_then(|(ours, theirs)| {
-                self.add_client(ours.into(), Purpose::Relay(Relay::new(stream)))?;
+                self.add_client(ours.into(), Purpose::Relay(Relay::new(stream, None)))?;
                 self.helpers.start_for_peer(theirs);
                 anyhow::Ok(())
             });

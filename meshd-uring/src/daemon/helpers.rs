@@ -13,11 +13,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::Open;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
-use crate::process;
+use crate::process::{self, Stop};
 
 /// How long a kept helper that has ended stays down, unless somebody asks for it.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
+/// How long helpers have to end their work once the daemon stops.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 enum Order {
     /// The stream is its standard input. A local client waits on it for the reply to its `Open`.
@@ -30,7 +34,7 @@ enum Order {
         input: Option<OwnedFd>,
     },
     Reap,
-    Stop,
+    Stop(Stop),
 }
 
 /// The loop's end. None of its calls waits.
@@ -74,6 +78,11 @@ impl Helpers {
         self.send(Order::Reap);
     }
 
+    /// Returns once all have ended.
+    pub(super) fn stop(self, cause: Stop) {
+        self.send(Order::Stop(cause));
+    }
+
     /// The failures that no client was told of.
     pub(super) fn problems(&self) -> impl Iterator<Item = String> {
         self.problems.try_iter()
@@ -81,9 +90,8 @@ impl Helpers {
 }
 
 impl Drop for Helpers {
-    /// Returns once all have ended.
     fn drop(&mut self) {
-        let _ = self.orders.send(Order::Stop);
+        let _ = self.orders.send(Order::Stop(Stop::Daemon));
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -122,7 +130,8 @@ impl Starter {
                 }
                 Ok(Order::Reap) => self.reap(),
                 Err(RecvTimeoutError::Timeout) => {}
-                Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+                Ok(Order::Stop(cause)) => return self.stop(cause),
+                Err(RecvTimeoutError::Disconnected) => return,
             }
             if restart_at.take_if(|at| Instant::now() >= *at).is_some() {
                 self.start_kept();
@@ -130,6 +139,20 @@ impl Starter {
             if self.kept.iter().any(|kept| kept.pid.is_none()) {
                 restart_at.get_or_insert(Instant::now() + RESTART_PAUSE);
             }
+        }
+    }
+
+    /// Those that outstay it are killed as this is dropped.
+    fn stop(mut self, cause: Stop) {
+        for child in &self.children {
+            for signal in [cause.signal(), Signal::SIGCONT] {
+                let _ = kill(Pid::from_raw(child.id().cast_signed()), signal);
+            }
+        }
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while !self.children.is_empty() && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(200));
+            self.reap();
         }
     }
 

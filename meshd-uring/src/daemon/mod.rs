@@ -7,6 +7,7 @@ mod clients;
 mod control_socket;
 pub(crate) mod events;
 mod helpers;
+mod last_words;
 mod names;
 mod ports;
 pub(crate) mod protocol;
@@ -31,12 +32,13 @@ use meshd_node::{Config, Roster};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use crate::process;
+use crate::process::{self, Stop};
 use allocator::Allocator;
 use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
 use helpers::Helpers;
+use last_words::LastWords;
 use names::Retired;
 
 /// Guests in the ring. Clients have the numbers below these.
@@ -68,6 +70,7 @@ pub(crate) struct Daemon {
     signals: (SignalFd, Socket),
     clients: Vec<Option<Client>>,
     retired: Retired,
+    last_words: LastWords,
     helpers: Helpers,
     upkeep_at: Instant,
     stopping: bool,
@@ -114,6 +117,7 @@ impl Daemon {
             signals: (signals, watched),
             clients: Vec::new(),
             retired: Retired::default(),
+            last_words: LastWords::default(),
             helpers: Helpers::new(std::path::absolute(dir)?, resources.cores)?,
             upkeep_at: Instant::default(),
             stopping: false,
@@ -134,6 +138,7 @@ impl Daemon {
         manager.tell("READY=1");
         while !self.stopping && !self.engine.halted {
             self.accept_streams();
+            self.take_last_words();
             self.serve_clients();
             let wake_at = self.engine.pace.wake_for(self.due_at());
             let sleepy = self.engine.pace.may_sleep(self.engine.now) && wake_at > self.engine.now;
@@ -162,6 +167,11 @@ impl Daemon {
                 manager.tell("WATCHDOG=1");
             }
         }
+        // The engine goes last, since `mesh down` takes its sockets' end for the end of all.
+        let Self { control, mut engine, helpers, .. } = self;
+        drop(control);
+        engine.say_goodbye();
+        helpers.stop(if engine.halted || engine.halt_fleet { Stop::Fleet } else { Stop::Daemon });
     }
 
     fn attached(&self) -> impl Iterator<Item = &Attached> {

@@ -2,7 +2,7 @@
 
 use mesh_core::MemberId;
 use meshd_client::control::protocol::{Attach, Claim, Lease, Open, OpenPort, Reserve, Retire};
-use meshd_client::control::protocol::{Release, Serve, Visit};
+use meshd_client::control::protocol::{GetLastWord, Release, Serve, Visit};
 use meshd_client::impl_call;
 use meshd_node::timeline::Label;
 use serde::{Deserialize, Serialize};
@@ -41,6 +41,7 @@ pub(crate) enum Request {
     Visit(Visit),
     Services,
     Retire(Retire),
+    LastWord(GetLastWord),
 }
 
 impl Request {
@@ -52,6 +53,7 @@ impl Request {
             Self::Subscribe | Self::Port(_) | Self::Attach(_) | Self::Serve(_) => true,
             Self::Status | Self::Events | Self::ResetTails | Self::Recorder(_) => false,
             Self::Down | Self::Stock | Self::Visit(_) | Self::Services | Self::Retire(_) => false,
+            Self::LastWord(_) => false,
         }
     }
 }

@@ -1,18 +1,20 @@
 //! Copies between a local socket and a stream to another member, at the pace of the slower end.
 
+use meshd_client::control::protocol::Token;
 use meshd_node::links::Links;
 use meshd_node::ring::Socket;
 use meshd_node::streams::StreamId;
 
 pub(super) struct Relay {
-    stream: StreamId,
+    pub stream: StreamId,
+    pub token: Option<Token>,
     /// The local end has closed, though its last bytes may still be in the inbox.
     pub hung_up: bool,
 }
 
 impl Relay {
-    pub(super) fn new(stream: StreamId) -> Self {
-        Self { stream, hung_up: false }
+    pub(super) fn new(stream: StreamId, token: Option<Token>) -> Self {
+        Self { stream, token, hung_up: false }
     }
 
     /// Moves what can move. Says whether the socket has more to do.

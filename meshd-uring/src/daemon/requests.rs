@@ -3,11 +3,11 @@
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use mesh_core::{JoinError, MemberId};
+use mesh_core::{Capabilities, JoinError, MemberId};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
+use meshd_client::control::protocol::{GetLastWord, Release, Serve, Visit};
 use meshd_client::control::protocol::{Lease, ListNames, Open, Reserve, ResetTails, Retire};
-use meshd_client::control::protocol::{Release, Serve, Visit};
 use meshd_client::control::{Attachment, Presence, Status, Stock, frame};
 use meshd_client::queue::server;
 use meshd_node::ring::Socket;
@@ -133,6 +133,9 @@ impl Daemon {
                 }
                 Ok(self.conclude::<Visit>(socket, &presence))
             }
+            Request::LastWord(GetLastWord(token)) => {
+                Ok(self.conclude::<GetLastWord>(socket, &self.last_words.cause(&token)))
+            }
             Request::Services => Ok(self.conclude::<ListNames>(socket, &self.names())),
             Request::Retire(Retire(name)) => {
                 self.retired.add(name);
@@ -179,7 +182,8 @@ impl Daemon {
         Purpose::Answered
     }
 
-    fn open(&mut self, socket: &Socket, Open { member, is_patient }: Open) -> Result<Purpose> {
+    fn open(&mut self, socket: &Socket, request: Open) -> Result<Purpose> {
+        let Open { member, is_patient, token } = request;
         let links = &mut self.engine.links;
         if member == links.core.config().id.index() {
             self.helpers.start_for_client(links.ring.fd(socket).try_clone_to_owned()?.into());
@@ -192,8 +196,10 @@ impl Daemon {
                 "{MAX_STREAMS} streams to member {member} are open (MAX_STREAMS); run less at once"
             )
         })?;
+        let token = token.filter(|_| links.core.capabilities(peer).covers(Capabilities::LAST_WORD));
+        links.streams.with(stream, |stream| stream.awaits_last_word = token.is_some());
         self.reply::<Open>(socket, &());
-        Ok(Purpose::Relay(Relay::new(stream)))
+        Ok(Purpose::Relay(Relay::new(stream, token)))
     }
 
     fn attach(&mut self, socket: &Socket, attachment: &Attachment) -> Result<Purpose> {

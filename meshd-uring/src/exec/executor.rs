@@ -19,6 +19,8 @@ use super::process_tree::{self, ProcessTree};
 use super::setup::Setup;
 use super::spawn::Spawner;
 use super::{Environment, Invocation, Pieces, Pipes, Start};
+use crate::process::Stop;
+use crate::supervise::agent::Signals;
 use crate::supervise::channel::{self, Channel, readable};
 
 pub(crate) enum Event<Order> {
@@ -34,6 +36,7 @@ pub(crate) enum Event<Order> {
 /// Dropping it ends every process that it started, and all of theirs.
 pub(crate) struct Executor<'a> {
     tree: ProcessTree,
+    signals: &'a Signals,
     pub channel: &'a mut Channel,
     pub pipes: Pipes,
     spawner: Spawner,
@@ -44,11 +47,22 @@ pub(crate) struct Executor<'a> {
 }
 
 impl<'a> Executor<'a> {
-    /// Forks. The outer process gets `None`, once the inner and all its descendants have ended.
-    pub(crate) fn new(channel: &'a mut Channel, pieces: Pieces) -> Result<Option<Self>> {
-        let Some(tree) = ProcessTree::new()? else { return Ok(None) };
+    /// Forks. The outer process gets `None` or why it was stopped, once the inner and all its
+    /// descendants have ended.
+    pub(crate) fn new(
+        channel: &'a mut Channel,
+        signals: &'a Signals,
+        pieces: Pieces,
+    ) -> Result<Option<Self>> {
+        let forked = ProcessTree::new(signals).inspect_err(|error| {
+            if error.is::<Stop>() {
+                channel.disown();
+            }
+        });
+        let Some(tree) = forked? else { return Ok(None) };
         Ok(Some(Self {
             tree,
+            signals,
             channel,
             spawner: Spawner::new()?,
             pipes: Pipes::new(pieces)?,
@@ -95,7 +109,7 @@ impl<'a> Executor<'a> {
     ) -> Result<()> {
         self.channel.flush();
         let mut files =
-            vec![self.channel.interest(), readable(&self.tree.signals), readable(&self.parents)];
+            vec![self.channel.interest(), readable(self.signals), readable(&self.parents)];
         files.extend(others);
         files.extend(takes_output.then(|| readable(&self.pipes)));
         let output_due_at = self.pipes.due_at().filter(|_| takes_output);
@@ -108,7 +122,7 @@ impl<'a> Executor<'a> {
             self.channel.receive();
         }
         if has_signals {
-            self.tree.take_signals()?;
+            self.signals.take()?;
             self.parents.continue_stopped();
             self.may_have_exits = true;
         }

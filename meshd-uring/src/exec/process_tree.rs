@@ -12,53 +12,50 @@ use anyhow::{Result, ensure};
 use mesh_core::job::Exit;
 use nix::libc;
 use nix::sys::prctl;
-use nix::sys::signal::{self, SigEvent, SigHandler, SigSet, SigevNotify, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::{self, SigEvent, SigHandler, SigevNotify, Signal};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
-use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::time::ClockId;
 use nix::unistd::{self, Pid};
 use rustix::process::WaitOptions;
 
-use crate::process;
+use crate::process::{self, Stop};
+use crate::supervise::agent::Signals;
+use crate::supervise::channel::{self, readable};
 
-/// Those that ask a process to end.
-const ENDINGS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
 /// In the flags of `/proc/PID/stat`.
 const PF_EXITING: u64 = 4;
 
 /// The nearer of the two. Dropping it ends every descendant.
 pub(super) struct ProcessTree {
-    pub signals: SignalFd,
     /// It sends us SIGKILL, and when.
     kill_timer: (Timer, Option<Instant>),
 }
 
 impl ProcessTree {
-    /// Forks. The outer process gets `None`, once the inner and all its descendants have ended.
-    pub(super) fn new() -> Result<Option<Self>> {
+    /// Forks. The outer process gets `None` or why it was stopped, once the inner and all its
+    /// descendants have ended.
+    pub(super) fn new(signals: &Signals) -> Result<Option<Self>> {
         // Nothing that is sent to the daemon's terminal or group may reach both at once.
         unistd::setsid()?;
         prctl::set_child_subreaper(true)?;
-        let guard = unistd::getpid();
-        if let Some(child) = process::fork()? {
-            let _ = waitpid(child, None);
-            sweep(|_| false);
-            return Ok(None);
+        // Under `nohup` or `&` some are ignored, and users' processes would inherit that.
+        for ignored in
+            Signal::iterator().filter(|it| ![Signal::SIGPIPE, Signal::SIGXFSZ].contains(it))
+        {
+            // SAFETY: no handler is installed.
+            let _ = unsafe { signal::signal(ignored, SigHandler::SigDfl) };
         }
-        let caught = SigSet::from_iter(ENDINGS) | Signal::SIGCHLD;
-        caught.thread_block()?;
-        for ending in ENDINGS {
-            // SAFETY: no handler is installed. Under `nohup` or `&`, ranks would ignore these.
-            unsafe { signal::signal(ending, SigHandler::SigDfl) }?;
+        let outer = unistd::getpid();
+        if let Some(child) = process::fork()? {
+            return guard(child, signals).map(|()| None);
         }
         prctl::set_child_subreaper(true)?;
-        prctl::set_pdeathsig(Signal::SIGTERM)?;
-        ensure!(unistd::getppid() == guard, "its daemon has ended");
-        let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
+        prctl::set_pdeathsig(Stop::Killed.signal())?;
+        ensure!(unistd::getppid() == outer, Stop::Killed);
         let kill = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGKILL, si_value: 0 });
         let kill_timer = (Timer::new(ClockId::CLOCK_MONOTONIC, kill)?, None);
-        Ok(Some(Self { signals: SignalFd::with_flags(&caught, flags)?, kill_timer }))
+        Ok(Some(Self { kill_timer }))
     }
 
     /// Has the kernel end this process then, and so the tree, even if it is stopped or blocked.
@@ -76,17 +73,6 @@ impl ProcessTree {
         Ok(())
     }
 
-    /// Takes the signals that have come. It fails on one that asks us to end.
-    pub(super) fn take_signals(&self) -> Result<()> {
-        while let Some(signal) = self.signals.read_signal()? {
-            ensure!(
-                signal.ssi_signo == Signal::SIGCHLD as u32,
-                "its daemon or its agent was stopped"
-            );
-        }
-        Ok(())
-    }
-
     /// The next child that has ended, which may be an adopted one.
     pub(super) fn reap(&self) -> Option<(Pid, Exit)> {
         wait(WaitOptions::NOHANG).ok()?
@@ -97,6 +83,27 @@ impl Drop for ProcessTree {
     fn drop(&mut self) {
         sweep(|_| false);
     }
+}
+
+/// The outer process's life. It passes each stop on to the inner.
+fn guard(child: Pid, signals: &Signals) -> Result<()> {
+    let mut stop = None;
+    let status = loop {
+        let _ = channel::wait(&mut [readable(signals)], None);
+        if let Err(cause) = signals.take() {
+            stop.get_or_insert(cause);
+            for signal in [cause.signal(), Signal::SIGCONT] {
+                let _ = signal::kill(child, signal);
+            }
+        }
+        match waitpid(child, Some(WaitPidFlag::WNOHANG)) {
+            Ok(WaitStatus::StillAlive) => {}
+            status => break status,
+        }
+    };
+    sweep(|_| false);
+    let was_killed = !matches!(status, Ok(WaitStatus::Exited(..)));
+    stop.or(was_killed.then_some(Stop::Killed)).map_or(Ok(()), |stop| Err(stop.into()))
 }
 
 /// Reaps any one child. It fails if there is none.

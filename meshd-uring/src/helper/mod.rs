@@ -62,7 +62,7 @@ fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
         Request::Survey => ListPrograms::reply(stream, &programs::requests::list(daemon)?)?,
         Request::Trace(ListRecordings(prefix)) => trace::send(daemon, &prefix, stream)?,
         Request::Bench(benchmark) => bench::run(daemon, stream, &benchmark)?,
-        Request::JobAgent(start) => jobs::agent::serve(daemon, stream.try_clone()?, start.grace),
+        Request::JobAgent(start) => jobs::agent::serve(daemon, stream.try_clone()?, &start.0),
         Request::Sync(UpdateCopy(name)) => {
             sync::receive(&sync::place(daemon.stock()?.state_dir.as_ref(), &name), stream)?
         }
@@ -70,7 +70,7 @@ fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
         Request::Watch => overview::keep_sending(daemon, stream)?,
         Request::Dial(Dial(address)) => Dial::reply(stream, &dial::dial(&address)?)?,
         Request::Queue(ReachServer { makes }) => queue::server::forward(daemon, stream, makes)?,
-        Request::QueueAgent(start) => queue::agent::serve(daemon, stream.try_clone()?, start.grace),
+        Request::QueueAgent(start) => queue::agent::serve(daemon, stream.try_clone()?, &start.0),
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Namespace;
 use crate::exec::Stream;
+use crate::supervise::agent::Terms;
 
 /// The output that an agent may have sent and the coordinator not yet written.
 pub(super) const OUTPUT_WINDOW: usize = 1 << 20;
@@ -24,9 +25,7 @@ pub(super) fn output_cost(bytes: &[u8]) -> usize {
 
 /// Makes a helper an agent. In place of a reply, the stream becomes a channel.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct StartAgent {
-    pub grace: Duration,
-}
+pub(crate) struct StartAgent(pub Terms);
 impl_call!(StartAgent as "Shepherd" => ());
 
 #[derive(Serialize, Deserialize)]

@@ -8,12 +8,11 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use crate::exec::Stream;
+use crate::supervise::agent::Terms;
 
 /// Makes a helper an agent. In place of a reply, the stream becomes a channel.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct StartAgent {
-    pub grace: Duration,
-}
+pub(crate) struct StartAgent(pub Terms);
 impl_call!(StartAgent as "Foreman" => ());
 
 #[derive(Serialize, Deserialize)]

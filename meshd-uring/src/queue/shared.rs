@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard};
 
 use mesh_core::MemberId;
@@ -34,8 +34,6 @@ pub(super) struct SharedState {
     pub overflows: Mutex<HashMap<usize, Overflow>>,
     /// By batch, why no member takes its tasks.
     pub whys: Mutex<HashMap<u32, String>>,
-    /// The bits of the members whose agents have answered.
-    pub answered: AtomicU64,
     pub coordinator: Post<News>,
     /// The coordinator has 0.
     pub last_ticket: AtomicU32,

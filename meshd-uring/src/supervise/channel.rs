@@ -23,7 +23,7 @@ const READ: std::ops::Range<usize> = 4 << 10..256 << 10;
 /// Why a channel is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Gone {
-    #[error("its daemon or its agent has died")]
+    #[error("the connection to it has ended, and it did not say why")]
     Closed,
     #[error("it was silent for {}, the --grace", humantime::format_duration(*.0))]
     Silent(Duration),
@@ -154,6 +154,11 @@ impl Channel {
         Some(self.heard_at? + self.grace + periods * period(self.grace))
     }
 
+    /// By then the agent has ended its processes, whatever has become of the channel.
+    pub(crate) fn given_up_at(&self) -> Instant {
+        self.deadline().unwrap_or_else(|| Instant::now() + self.grace)
+    }
+
     /// When an agent that has not noticed its deadline must be gone all the same.
     pub(crate) fn last_moment(&self) -> Option<Instant> {
         Some(self.deadline()? + period(self.grace) / 2)
@@ -178,7 +183,7 @@ impl Channel {
         self.heard_at = (!is_excused).then(Instant::now);
     }
 
-    /// For an agent with nothing else to do.
+    #[cfg(test)]
     pub(crate) fn await_next<T: DeserializeOwned>(&mut self) -> anyhow::Result<(T, Vec<u8>)> {
         loop {
             if let Some(message) = self.next()? {
@@ -191,8 +196,11 @@ impl Channel {
     }
 
     /// An agent's last message, behind all the others, unless the coordinator is gone first.
-    pub(crate) fn conclude(&mut self, message: &impl Serialize) {
-        self.send(message);
+    pub(crate) fn conclude(&mut self, message: &impl Serialize, bytes: &[u8]) {
+        if self.is_closed {
+            return;
+        }
+        self.send_with(message, bytes);
         self.flush();
         while self.unsent() > 0 && wait(&mut [self.interest()], self.due_at()).is_ok() {
             self.receive();
@@ -201,6 +209,11 @@ impl Channel {
             }
             self.flush();
         }
+    }
+
+    /// For a process that has left the channel to its child, who may end in the middle of a frame.
+    pub(crate) fn disown(&mut self) {
+        self.is_closed = true;
     }
 
     fn skip_all(&mut self) -> Result<(), Gone> {
@@ -248,7 +261,7 @@ mod tests {
         let [mut coordinator, mut agent] = pair(Duration::from_secs(600));
         let bytes: Vec<u8> = (0..=250).cycle().take(3 << 20).collect();
         agent.send_with(&"large", &bytes);
-        let agent = std::thread::spawn(move || agent.conclude(&"last"));
+        let agent = std::thread::spawn(move || agent.conclude(&"last", &[]));
         assert_eq!(coordinator.await_next().unwrap(), ("large".to_owned(), bytes));
         assert_eq!(coordinator.await_next().unwrap(), ("last".to_owned(), vec![]));
         agent.join().unwrap();

@@ -1,7 +1,9 @@
 //! What lies between a coordinator and its agents: calls, beats, the grace period and views.
 
+pub(crate) mod agent;
 pub(crate) mod channel;
 pub(crate) mod inbox;
+pub(crate) mod line;
 pub(crate) mod views;
 
 use std::time::{Duration, Instant};

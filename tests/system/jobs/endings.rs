@@ -31,18 +31,16 @@ fn a_killed_rank_agent_or_daemon_leaves_nothing_once_the_job_has_ended() {
     type Victim = fn(&mut Fleet) -> u64;
     let victims: [(Victim, _, _); 4] = [
         (|fleet| fleet.pid_in("rank2"), 137, "rank 2 on"),
-        (|fleet| fleet.pid_in("agent1"), 1, "ranks 2-3"),
-        (guard, 1, "ranks 2-3"),
-        (|fleet| fleet.process(1).pid(), 1, "ranks 2-3"),
+        (|fleet| fleet.pid_in("agent1"), 1, "ranks 2-3: mesh's own process"),
+        (guard, 1, "ranks 2-3: mesh's own process"),
+        (|fleet| fleet.process(1).pid(), 1, "ranks 2-3: its daemon was killed"),
     ];
-    for (index, (victim, code, cause)) in victims.into_iter().enumerate() {
+    for (victim, code, cause) in victims {
         let mut fleet = fleet(2);
         let mut job = fleet.linger(4, "");
         signal(victim(&mut fleet), Signal::KILL);
         job.wait().refusal(code, &[cause, "member 1"]);
-        // A dead daemon's member cannot say when it is clear.
-        assert!(index == 3 || fleet.is_clear());
-        eventually("a clear fleet", || fleet.is_clear().then_some(()));
+        assert!(fleet.is_clear());
     }
 }
 
@@ -183,4 +181,45 @@ fn with_keep_going_the_others_outlive_a_rank_and_a_member() {
     assert_eq!((ended.code, super::sorted(&ended.stdout).concat()), (Some(4), "023".into()));
     let ranks = fleet.json("jobs sh")["ranks"].clone();
     assert_eq!([0, 1, 5].map(|rank| ranks[rank]["state"].clone()), ["exited", "failed", "lost"]);
+}
+
+#[test]
+fn a_stopped_daemon_or_fleet_is_named_and_no_healthy_member_is_blamed() {
+    for (victim, which, cause) in [
+        (0, Signal::TERM, "member 0, where the job was started, was stopped"),
+        (0, Signal::KILL, "member 0, where the job was started, was killed"),
+        (1, Signal::TERM, "its daemon was stopped"),
+    ] {
+        let mut fleet = fleet(2);
+        let mut job = fleet.linger(2, "--hosts 1");
+        fleet.signal(victim, which);
+        job.wait().refusal(1, &[cause]);
+        eventually("a clear fleet", || fleet.is_clear().then_some(()));
+    }
+    for from in 0..2 {
+        let fleet = fleet(2);
+        let mut job = fleet.linger(4, "--restarts 3");
+        run(fleet.mesh(from).arg("down")).success();
+        let ended = job.wait();
+        assert!(!ended.stderr.contains("lost"), "{ended:?}");
+        ended.refusal(1, &["`mesh down`"]);
+    }
+}
+
+#[test]
+fn a_member_that_vanishes_without_a_word_has_its_grace_before_a_restart() {
+    let mut fleet = fleet(3);
+    let script = "echo $PPID > agent$MESH_MEMBER; echo $MESH_RESTART >> attempts; exec sleep 600";
+    let _job = Process::start(&mut fleet.script("--per-node 1 --restarts 1 --grace 1h", script));
+    fleet.await_lines("attempts", 3);
+    let agent = [fleet.pid_in("agent2"), children(fleet.process(2).pid())[0]];
+    for which in [Signal::STOP, Signal::KILL] {
+        agent.iter().for_each(|&pid| signal(pid, which));
+        fleet.signal(2, which);
+    }
+    fleet.await_states(0, &["up", "up", "absent"]);
+    assert_eq!(fleet.json("jobs sh")["restarts"], 0);
+    // Its next agent is word that the ranks there are dead.
+    fleet.start(2, &["--slots=2"]);
+    assert_eq!(fleet.await_lines("attempts", 5)[3..5], ["1", "1"]);
 }

@@ -147,3 +147,20 @@ fn among_short_tasks_a_long_one_an_orphan_or_a_killed_parent_costs_no_other_its_
     assert!(runs.into_iter().eq(1..=600));
     assert_eq!(fleet.column(&batch, "attempts"), [1; 600]);
 }
+
+#[test]
+fn a_new_server_starts_no_task_that_an_absent_member_may_still_run() {
+    let mut fleet = Fleet::up(3, &["--slots=1", "--dead-time=1s"]);
+    let script =
+        "[ $MESH_ATTEMPT = 1 ] && { echo $$ > first; exec sleep 600; }; ! kill -0 $(cat first)";
+    let batch =
+        fleet.submit("--on 1,2 --grace 1h", &format!("echo $MESH_MEMBER > where; {script}"));
+    fleet.pid_in("first");
+    let member = fleet.pid_in("where").try_into().unwrap();
+    fleet.signal(member, Signal::STOP);
+    fleet.await_status(0, "its absence", |it| it["members"][member]["state"] == "absent");
+    signal(fleet.server(), Signal::KILL);
+    fleet.await_batch(&batch, |it| it["why"].as_str().is_some_and(|why| why.contains("--grace")));
+    fleet.signal(member, Signal::CONT);
+    fleet.queue(&format!("wait {batch}"));
+}

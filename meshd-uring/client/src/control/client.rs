@@ -105,18 +105,18 @@ impl Daemon {
 
     /// A stream to a new helper on `member`.
     pub fn open(&self, member: MemberId) -> Result<UnixStream> {
-        self.open_stream(member, false)
+        self.open_with(&Open { member: member.index(), is_patient: false, token: None })
     }
 
-    /// The same for ends that keep time themselves: no silence ends it.
-    pub fn open_patiently(&self, member: MemberId) -> Result<UnixStream> {
-        self.open_stream(member, true)
-    }
-
-    fn open_stream(&self, member: MemberId, is_patient: bool) -> Result<UnixStream> {
-        let ((), socket) = self.hold(&Open { member: member.index(), is_patient })?;
+    pub fn open_with(&self, request: &Open) -> Result<UnixStream> {
+        let ((), socket) = self.hold(request)?;
         socket.set_read_timeout(None)?;
         Ok(socket)
+    }
+
+    /// Whether it was stopped on purpose. A killed daemon leaves its socket.
+    pub fn was_stopped(&self) -> bool {
+        !self.dir.join(CONTROL).exists()
     }
 
     pub fn attach(&self, attachment: Attachment) -> Result<mailbox::Client> {

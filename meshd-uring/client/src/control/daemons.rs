@@ -38,9 +38,9 @@ impl Daemons {
         !self.is_private || self.nearest(member).is_alive()
     }
 
-    /// Whether all were stopped on purpose. A killed daemon leaves its socket.
+    /// Whether all were stopped on purpose.
     pub fn were_stopped(&self) -> bool {
-        !self.all.iter().any(|daemon| daemon.dir.join(meshd_base::run_dir::CONTROL).exists())
+        self.all.iter().all(Daemon::was_stopped)
     }
 
     /// The first answer, or else the first failure.
@@ -98,11 +98,12 @@ impl Daemons {
         self.nearest(member).open(member)
     }
 
-    pub fn open_patiently(&self, member: MemberId) -> Result<UnixStream> {
-        self.nearest(member).open_patiently(member)
+    /// Whether a stream to `member` passes through another member's daemon. `own` answered last.
+    pub fn relays_to(&self, member: MemberId, own: MemberId) -> bool {
+        member != own && (self.all.len() == 1 || member.index() >= self.all.len())
     }
 
-    fn nearest(&self, member: MemberId) -> &Daemon {
+    pub fn nearest(&self, member: MemberId) -> &Daemon {
         self.all.get(member.index()).unwrap_or(&self.all[0])
     }
 }

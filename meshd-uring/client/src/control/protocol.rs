@@ -51,8 +51,18 @@ pub struct Open {
     /// No silence ends the stream, since its ends keep time themselves.
     #[serde(default)]
     pub is_patient: bool,
+    /// A last word with this token ends the stream. A refused connection then does not.
+    #[serde(default)]
+    pub token: Option<Token>,
 }
 impl_call!(Open as "Open" => ());
+
+pub type Token = [u8; 16];
+
+/// The cause that an agent's last word gave, if one with this token has come.
+#[derive(Serialize, Deserialize)]
+pub struct GetLastWord(pub Token);
+impl_call!(GetLastWord as "LastWord" => Option<u8>);
 
 #[derive(Serialize)]
 pub struct GetStock;

@@ -12,12 +12,14 @@ use rustix::net::{self, SocketFlags};
 
 use super::handshake::Handshake;
 use super::link::Link;
-use super::{Links, Tag, sockets};
+use super::{LastWord, Links, Tag, sockets};
 use crate::ring::{Done, Socket};
 use crate::secure::{Lane, Rejection};
 
 /// So that a flood of callers delays no heartbeat.
 const ACCEPTS_PER_TURN: usize = 16;
+/// An embedded node takes none.
+const MAX_LAST_WORDS: usize = 256;
 /// This much of any turn counts, so that an opening ends even on a member that is never idle.
 const LONGEST_TURN: Duration = Duration::from_millis(10);
 
@@ -163,6 +165,11 @@ impl Links {
     fn receive_handshake(&mut self, now: Instant, id: ConnectionId) -> Result<(), End> {
         let connection = &mut self.connections[id.0];
         let Connection::Handshake { socket, handshake, from } = connection else { return Ok(()) };
+        if let Some(word) = LastWord::parse(self.ring.inbox(socket)).filter(|_| from.is_some()) {
+            self.last_words.truncate(MAX_LAST_WORDS - 1);
+            self.last_words.push(word);
+            return Err(End::Broken);
+        }
         let agreed = handshake.receive(&mut self.ring, socket, &self.credentials);
         let agreed = agreed.map_err(|why| {
             if let Some(peer) = self.connector.peer(id) {

@@ -3,6 +3,7 @@
 mod addresses;
 mod connect;
 mod handshake;
+mod last_word;
 mod link;
 mod problems;
 mod sockets;
@@ -26,6 +27,7 @@ use crate::streams::Streams;
 use addresses::Addresses;
 use connect::Connection;
 use handshake::Credentials;
+pub use last_word::LastWord;
 use link::{Fault, Link};
 use problems::Problems;
 pub use sockets::bind;
@@ -72,6 +74,8 @@ pub struct Links {
     pub core: Box<Core>,
     pub streams: Streams,
     pub problems: Problems,
+    /// Those that have come since the daemon last took them.
+    pub last_words: Vec<LastWord>,
     credentials: Credentials,
     listener: Option<Socket>,
     peers: Vec<Peer>,
@@ -104,6 +108,7 @@ impl Links {
             core,
             streams: Streams::new(roster_size),
             problems: Problems::default(),
+            last_words: Vec::new(),
             credentials: Credentials { key, plain_rounds: plain },
             peers: roster.members().iter().map(peer).collect(),
             connector,

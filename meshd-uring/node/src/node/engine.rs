@@ -33,6 +33,7 @@ pub struct Engine {
     /// Whether our goodbye asks the fleet to stop.
     pub halt_fleet: bool,
     restore_at: Instant,
+    has_left: bool,
 }
 
 impl Engine {
@@ -54,6 +55,7 @@ impl Engine {
             halted: false,
             halt_fleet: false,
             restore_at: now,
+            has_left: false,
         })
     }
 
@@ -127,15 +129,21 @@ impl Engine {
         }
     }
 
+    /// No turn may follow.
+    pub fn say_goodbye(&mut self) {
+        if !std::mem::replace(&mut self.has_left, true) {
+            self.links.say_goodbye(self.halt_fleet);
+        }
+    }
+
     fn after_poll(&mut self, now: Instant) {
         let links = &mut self.links;
         while let Some(event) = links.core.poll_event() {
             self.journal.record(now, &links.core, event);
             match event {
                 Event::Halt(_) => self.halted = true,
-                Event::Lost { member, cause: Loss::Goodbye | Loss::Refused, .. } => {
-                    links.streams.abandon(member);
-                }
+                Event::Lost { member, cause: Loss::Goodbye, .. } => links.streams.abandon(member),
+                Event::Lost { member, cause: Loss::Refused, .. } => links.streams.doubt(member),
                 _ => {}
             }
         }
@@ -157,7 +165,7 @@ impl Drop for Engine {
     fn drop(&mut self) {
         // After a panic the core's state is in doubt, and the closed port says enough.
         if !std::thread::panicking() {
-            self.links.say_goodbye(self.halt_fleet);
+            self.say_goodbye();
         }
     }
 }

@@ -116,6 +116,19 @@ impl Streams {
         self.peers[peer.index()].streams.clear();
     }
 
+    /// `peer` refuses connections, which a firewall may do for a member that lives.
+    pub fn doubt(&mut self, peer: MemberId) {
+        self.peers[peer.index()].streams.retain(|_, stream| stream.awaits_last_word);
+    }
+
+    /// Ends one stream, with no word to its other end.
+    pub fn end(&mut self, id: StreamId) {
+        let peer = &mut self.peers[id.peer.index()];
+        if peer.incarnation == id.incarnation {
+            peer.streams.remove(&id.name);
+        }
+    }
+
     pub fn expire(&mut self, now: Instant) {
         for peer in &mut self.peers {
             if peer.unlinked_at.is_some_and(|at| now - at >= GRACE) {

@@ -20,6 +20,8 @@ pub struct Stream {
     closed: bool,
     /// While it is open, it waits for a link however long that takes.
     pub(super) is_patient: bool,
+    /// It outlasts a refused connection too, since its other end would say that it has gone.
+    pub awaits_last_word: bool,
 }
 
 impl Stream {
@@ -34,6 +36,7 @@ impl Stream {
             news: true,
             closed: false,
             is_patient,
+            awaits_last_word: false,
         }
     }
 

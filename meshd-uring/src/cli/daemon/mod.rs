@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
-use mesh_core::Profile;
 use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, pad};
+use mesh_core::{Capabilities, Profile};
 use meshd_base::hosts::{DEFAULT_PORT, Host, Role};
 use meshd_base::{predecessor, run_dir};
 use meshd_client::control::Gpu;
@@ -43,6 +43,7 @@ pub(super) fn main() -> Result<()> {
 fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let config = config(flags)?;
     let mut member = config.for_core().map_err(wrong_call)?;
+    member.capabilities = Capabilities::LAST_WORD;
     let host = config.roster.host(member.id);
 
     let cpu = backend::probe(Backend::Cpu, 0)?;

@@ -11,7 +11,6 @@ mod variables;
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mesh_core::job::{Attribute, Attributes, NodeId};
@@ -21,7 +20,8 @@ use meshd_client::control::{Daemon, Grant, Holder, Stock};
 use super::Namespace;
 use super::protocol::{Launch, Offer, Order, Report, Reservation};
 use crate::exec::{self, Executor, Pieces, Scratch};
-use crate::supervise::channel::{Channel, End};
+use crate::supervise::agent::{self, Signals, Terms};
+use crate::supervise::channel::Channel;
 pub(crate) use pmix::version as pmix_version;
 pub(super) use pmix::{ERR_NOT_FOUND, ERR_TIMEOUT};
 use running::Agent;
@@ -48,17 +48,16 @@ struct Reserved {
     grant_socket: UnixStream,
 }
 
-pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
-    let mut channel = Channel::new(stream, End::Agent, grace);
-    if let Err(error) = negotiate(daemon, &mut channel) {
-        channel.conclude(&Report::Failed(format!("{error:#}")));
-    }
+pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, terms: &Terms) {
+    agent::serve(daemon, stream, terms, Report::Failed, |channel, signals| {
+        negotiate(daemon, channel, signals)
+    });
 }
 
-fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
+fn negotiate(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Result<()> {
     let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Reserved>, None);
     loop {
-        match channel.await_next()? {
+        match agent::await_order(channel, signals)? {
             (Order::Offer, _) => {
                 reserved = None;
                 stock = daemon.stock()?;
@@ -90,7 +89,15 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
             (Order::Launch(launch), attributes) => {
                 drop(claim);
                 let reserved = reserved.context("nothing is reserved")?;
-                return launch_ranks(daemon, channel, stock, reserved, *launch, &attributes);
+                return launch_ranks(
+                    daemon,
+                    channel,
+                    signals,
+                    stock,
+                    reserved,
+                    *launch,
+                    &attributes,
+                );
             }
             _ => bail!("it was told to go on before the launch"),
         }
@@ -100,6 +107,7 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
 fn launch_ranks(
     daemon: &Daemon,
     channel: &mut Channel,
+    signals: &Signals,
     stock: Stock,
     Reserved { grant, interface, grant_socket }: Reserved,
     launch: Launch,
@@ -124,6 +132,6 @@ fn launch_ranks(
     let is_tagged = job.attributes.clone().any(|it| it.attribute == Attribute::WholeLines);
     let pieces = if is_tagged { Pieces::WholeLines } else { Pieces::Prompt };
     // Both processes hold the directories and the grant, so the survivor frees them last of all.
-    let Some(executor) = Executor::new(channel, pieces)? else { return Ok(()) };
+    let Some(executor) = Executor::new(channel, signals, pieces)? else { return Ok(()) };
     Agent::new(&job, executor, (scratch, grant_socket))?.run()
 }

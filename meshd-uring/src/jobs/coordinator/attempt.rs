@@ -7,7 +7,6 @@ use mesh_core::MemberSet;
 use mesh_core::job::{Attribute, Exit, JobState, NodeId, NodeState, Rank, RankState};
 use nix::sys::signal::Signal;
 
-use super::agent_handle::Loss;
 use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::exchange::{Exchange, Expired};
@@ -17,6 +16,7 @@ use crate::exec::Stream;
 use crate::jobs::agent::{ERR_NOT_FOUND, ERR_TIMEOUT};
 use crate::jobs::list_ranks;
 use crate::jobs::protocol::{Asker, Launch, Order, Report};
+use crate::supervise::line::Loss;
 
 /// How long the killing waits for every node to have frozen its ranks.
 const FREEZE: Duration = Duration::from_millis(30);
@@ -136,8 +136,7 @@ impl Attempt<'_> {
                 Err(loss) => self.lose(node, &loss),
             }
         }
-        let is_quiet =
-            self.coordinator.agents[node].channel.as_ref().is_some_and(|it| it.is_quiet());
+        let is_quiet = self.coordinator.agents[node].channel().is_some_and(|it| it.is_quiet());
         let state = &mut self.deployment().nodes[node];
         if *state != NodeState::Reserved {
             state.advance(if is_quiet { NodeState::Silent } else { NodeState::Running });
@@ -247,15 +246,19 @@ impl Attempt<'_> {
         if !self.write_off(node) {
             return;
         }
-        let label = self.coordinator.agents[node].label.clone();
+        let agent = &mut self.coordinator.agents[node];
+        let label = agent.label.clone();
+        self.coordinator
+            .doubts
+            .extend(agent.doubt.take().map(|doubt| (agent.status.clone(), doubt)));
         let ranks =
             self.deployment().namespace.on(NodeId(node.to_le_bytes()[0])).map(|it| it.name.rank);
-        let lost = format!("lost {label} with {}: {loss}", list_ranks(ranks));
+        let lost = format!("{label} with {}", list_ranks(ranks));
         self.fail(match loss {
             Loss::Failed(cause) if was_starting => {
                 Ending::new(Kind::Unstartable, 1, format!("on {label}, {cause}"))
             }
-            _ => Ending::new(Kind::LostNode, 1, lost),
+            _ => Ending::of_loss(loss, &lost, self.coordinator.summary.member),
         });
         self.note_if_running();
     }

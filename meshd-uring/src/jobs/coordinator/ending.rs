@@ -3,6 +3,9 @@
 use mesh_core::job::{Exit, JobState};
 use nix::sys::signal::Signal;
 
+use crate::process::Stop;
+use crate::supervise::line::Loss;
+
 /// As `timeout` has it.
 pub(super) const TIMED_OUT: u8 = 124;
 
@@ -10,6 +13,8 @@ pub(super) const TIMED_OUT: u8 = 124;
 /// kind that comes earliest here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
+    /// The fleet was stopped, or the daemon that the job was started from.
+    Halted,
     /// The same would happen again.
     Unstartable,
     LostNode,
@@ -58,6 +63,19 @@ impl Ending {
         Self { kind, code, cause: format!("rank {rank} on {host} {what}"), rank: Some(rank) }
     }
 
+    /// `lost` names what went with the agent, and `own` the member that the job was started from.
+    pub(super) fn of_loss(loss: &Loss, lost: &str, own: usize) -> Self {
+        match *loss {
+            Loss::Stopped(Stop::Fleet) => Self::new(Kind::Halted, 1, loss),
+            Loss::OwnDaemon { was_stopped } => Self::new(
+                if was_stopped { Kind::Halted } else { Kind::LostNode },
+                1,
+                format!("the daemon of member {own}, where the job was started, {loss}"),
+            ),
+            _ => Self::new(Kind::LostNode, 1, format!("lost {lost}: {loss}")),
+        }
+    }
+
     pub(super) fn by_signal(signal: Signal) -> Self {
         let by = if signal == Signal::SIGTERM { "`mesh kill` or SIGTERM" } else { signal.as_str() };
         let code = Exit::Signal((signal as i32).to_le_bytes()[0]).code();
@@ -65,7 +83,7 @@ impl Ending {
     }
 
     pub(super) fn may_pass(&self) -> bool {
-        !matches!(self.kind, Kind::Unstartable | Kind::Overdue | Kind::Interrupted)
+        !matches!(self.kind, Kind::Halted | Kind::Unstartable | Kind::Overdue | Kind::Interrupted)
     }
 
     pub(super) fn state(&self) -> JobState {

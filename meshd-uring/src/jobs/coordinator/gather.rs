@@ -8,13 +8,15 @@ use mesh_core::job::JobState;
 use meshd_base::hosts::Host;
 use meshd_client::control::{Holder, MemberStatus, Status};
 
-use super::agent_handle::{AgentHandle, Loss};
+use super::agent_handle::AgentHandle;
 use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::fit::{Candidate, Fit};
 use super::{Coordinator, News};
 use crate::files::sync::Listing;
-use crate::jobs::protocol::{Order, Report};
+use crate::jobs::protocol::{Order, Report, StartAgent};
+use crate::supervise::channel::Gone;
+use crate::supervise::line::{Line, Loss};
 use crate::supervise::views::Views;
 
 /// Between two looks at the members. A job that has just ended is gone by the first.
@@ -39,6 +41,7 @@ impl Coordinator {
             };
             let claims = matches!(fit, Fit::Later { after: Holder::Task, .. });
             let why = match fit {
+                _ if let Some(why) = self.doubt() => why,
                 Fit::Now(shares) | Fit::Later { shares, .. } if self.folder.is_none() => {
                     return self.deploy(&shares);
                 }
@@ -108,6 +111,29 @@ impl Coordinator {
         Ok(chosen)
     }
 
+    fn start_agent(
+        &self,
+        status: &Status,
+        member: &MemberStatus,
+        listed: Option<Host>,
+    ) -> Result<AgentHandle> {
+        let (ends, work) = ([&status.members[status.id], member], format!("job {}", self.spec.id));
+        let line = Line::open(&self.daemons, ends, &work, self.spec.grace(), StartAgent)?;
+        Ok(AgentHandle::new(line, member, listed))
+    }
+
+    /// Why no attempt may start yet, if the last may still have ranks. All agents have answered.
+    fn doubt(&mut self) -> Option<String> {
+        let has_answered =
+            |member: &MemberStatus| self.agents.iter().any(|it| it.status.id == member.id);
+        self.doubts.retain(|(member, doubt)| !has_answered(member) && !doubt.is_over());
+        let (member, _) = self.doubts.first()?;
+        Some(format!(
+            "waiting for the --grace to pass, since {} may still run its ranks",
+            member.label()
+        ))
+    }
+
     /// Has every member that is up say what it has.
     fn collect_offers(&mut self, status: &Status) -> Result<Fit, Ending> {
         let (present, mut before) = (status.present(), std::mem::take(&mut self.agents));
@@ -115,13 +141,10 @@ impl Coordinator {
         let needs_all = !may_shrink && self.spec.requirements.min_nodes.is_none();
         for (member, listed) in self.chosen(status)? {
             let kept = before
-                .extract_if(.., |it| it.member == member.member() && it.channel.is_some())
+                .extract_if(.., |it| it.member == member.member() && it.line.is_some())
                 .next();
             if present.contains(member.member()) {
-                match kept.map_or_else(
-                    || AgentHandle::start(&self.daemons, member, listed, self.spec.grace()),
-                    Ok,
-                ) {
+                match kept.map_or_else(|| self.start_agent(status, member, listed), Ok) {
                     Ok(agent) => self.agents.push(agent),
                     Err(error) => problems.push(format!("{}: {error:#}", member.label())),
                 }
@@ -140,7 +163,7 @@ impl Coordinator {
             self.save()?;
         }
         problems.extend(self.await_answers(self.agents.iter().map(|it| it.member).collect())?);
-        self.agents.retain(|agent| agent.channel.is_some());
+        self.agents.retain(|agent| agent.line.is_some());
         if let Some(problem) = problems.pop().filter(|_| needs_all || self.agents.is_empty()) {
             return Ok(Fit::Never(problem));
         }
@@ -185,10 +208,7 @@ impl Coordinator {
         while !awaited.is_empty() {
             for (member, loss) in self.listen(Some(look_at))? {
                 awaited.take(member);
-                if let Some(
-                    loss @ (Loss::Failed(_) | Loss::Gone(crate::supervise::channel::Gone::Garbled)),
-                ) = loss
-                {
+                if let Some(loss @ (Loss::Failed(_) | Loss::Gone(Gone::Garbled))) = loss {
                     let agent = self.agents.iter().find(|it| it.member == member);
                     problems.extend(agent.map(|it| format!("{}: {loss}", it.label)));
                 }
@@ -199,7 +219,7 @@ impl Coordinator {
                 self.agents
                     .iter_mut()
                     .filter(|it| absent.contains(it.member))
-                    .for_each(|it| it.channel = None);
+                    .for_each(|it| it.line = None);
                 (awaited, look_at) = (awaited - absent, Instant::now() + PAUSES.end);
             }
         }
@@ -232,7 +252,7 @@ impl Coordinator {
             return Err(anyhow!(problem).into());
         }
         let reserved =
-            self.agents.iter().filter(|it| it.channel.is_some() && it.reservation.is_some());
+            self.agents.iter().filter(|it| it.line.is_some() && it.reservation.is_some());
         let is_whole = reserved.count() == members.len();
         if !is_whole {
             self.agents.clear();
@@ -280,18 +300,19 @@ impl Coordinator {
                 post.send(News::Synced { member, copy });
             });
         });
-        let fail = |cause| Err(Ending::new(Kind::LostNode, 1, cause));
         while !members.iter().all(|member| self.copies.contains_key(member)) {
             if let Some((member, Some(loss))) =
                 self.listen(None)?.into_iter().find(|it| it.1.is_some())
             {
-                return fail(format!("lost member {member} during --sync: {loss}"));
+                let lost = format!("member {member} during --sync");
+                return Err(Ending::of_loss(&loss, &lost, self.summary.member));
             }
         }
         let failure = self
             .agents
             .iter()
             .find_map(|it| Some((&it.label, self.copies[&it.member].as_ref().err()?)));
-        failure.map_or(Ok(()), |(label, error)| fail(format!("--sync to {label}: {error:#}")))
+        let Some((label, error)) = failure else { return Ok(()) };
+        Err(Ending::new(Kind::LostNode, 1, format!("--sync to {label}: {error:#}")))
     }
 }

@@ -25,7 +25,7 @@ use anyhow::Result;
 use mesh_core::MemberId;
 use mesh_core::job::{Attribute, Exit, JobState, Owner};
 use meshd_base::user_text::timestamp;
-use meshd_client::control::Daemons;
+use meshd_client::control::{Daemons, MemberStatus};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
@@ -34,6 +34,7 @@ use super::protocol::Order;
 use super::record::{Record, SUSPENDED, Summary};
 use crate::supervise::channel::{self, readable};
 use crate::supervise::inbox::Inbox;
+use crate::supervise::line::Doubt;
 use crate::supervise::views::Views;
 use agent_handle::AgentHandle;
 use console::Console;
@@ -80,6 +81,8 @@ pub(crate) struct Coordinator {
     /// By node, once there is a `deployment`.
     agents: Vec<AgentHandle>,
     deployment: Option<Deployment>,
+    /// The members on which the last attempt's ranks may still run.
+    doubts: Vec<(MemberStatus, Doubt)>,
     /// Where `--sync` has put its directory.
     copies: BTreeMap<MemberId, Result<OsString>>,
     deadline: Option<Instant>,
@@ -115,6 +118,7 @@ impl Coordinator {
             state: JobState::default(),
             agents: Vec::new(),
             deployment: None,
+            doubts: Vec::new(),
             views: None,
             copies: BTreeMap::new(),
             interruption: None,
@@ -206,13 +210,16 @@ impl Coordinator {
     }
 
     fn flush(&mut self) {
-        self.agents.iter_mut().flat_map(|it| &mut it.channel).for_each(|channel| channel.flush());
+        self.agents
+            .iter_mut()
+            .flat_map(AgentHandle::channel_mut)
+            .for_each(|channel| channel.flush());
     }
 
     /// Sends what is due, waits for anything to happen, and deals with what needs no agent's word.
     fn wait(&mut self, until: Option<Instant>, input: Option<BorrowedFd<'_>>) -> Result<()> {
         self.flush();
-        let channels = || self.agents.iter().flat_map(|it| &it.channel);
+        let channels = || self.agents.iter().flat_map(AgentHandle::channel);
         let mut files: Vec<_> = channels().map(|channel| channel.interest()).collect();
         files.extend([readable(&self.signals), readable(&self.inbox)]);
         files.extend(
@@ -226,7 +233,7 @@ impl Coordinator {
 
         let mut ready =
             files.iter().map(|file| !file.revents().is_empty()).collect::<Vec<_>>().into_iter();
-        for channel in self.agents.iter_mut().flat_map(|it| &mut it.channel) {
+        for channel in self.agents.iter_mut().flat_map(AgentHandle::channel_mut) {
             if ready.next() == Some(true) {
                 channel.receive();
             }
@@ -287,7 +294,7 @@ impl Coordinator {
         self.tell_all(&Order::Suspend(false));
         self.agents
             .iter_mut()
-            .flat_map(|it| &mut it.channel)
+            .flat_map(AgentHandle::channel_mut)
             .for_each(|channel| channel.excuse(false));
         Ok(())
     }

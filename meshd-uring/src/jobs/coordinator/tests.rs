@@ -52,7 +52,7 @@ fn attempt(keeps_going: bool, scripts: [Vec<Report>; 2]) -> (Option<Ending>, [Or
         let id = coordinator.agents.len();
         let status = MemberStatus { id, address: format!("host{id}"), ..MemberStatus::default() };
         coordinator.agents.push(AgentHandle::new(
-            Channel::new(ours, End::Coordinator, GRACE),
+            Channel::new(ours, End::Coordinator, GRACE).into(),
             &status,
             None,
         ));

@@ -17,7 +17,8 @@ use nix::unistd::Pid;
 
 use super::protocol::{Brief, Order, Report};
 use crate::exec::{self, AttributeList, Environment, Event, Executor, Pieces, Scratch};
-use crate::supervise::channel::{self, Channel};
+use crate::supervise::agent::{self, Signals, Terms};
+use crate::supervise::channel::Channel;
 use grants::Grants;
 use tasks::{LONGEST_WAIT, Lingering, Task};
 use template::Template;
@@ -45,16 +46,15 @@ struct Agent<'a> {
     has_set_up: bool,
 }
 
-pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, grace: Duration) {
-    let mut channel = Channel::new(stream, channel::End::Agent, grace);
-    if let Err(error) = run_tasks(daemon, &mut channel) {
-        channel.conclude(&Report::Failed(format!("{error:#}")));
-    }
+pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, terms: &Terms) {
+    agent::serve(daemon, stream, terms, Report::Failed, |channel, signals| {
+        run_tasks(daemon, channel, signals)
+    });
 }
 
-fn run_tasks(daemon: &Daemon, channel: &mut Channel) -> Result<()> {
+fn run_tasks(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Result<()> {
     let scratch = Scratch::new("tasks")?;
-    let Some(executor) = Executor::new(channel, Pieces::Prompt)? else { return Ok(()) };
+    let Some(executor) = Executor::new(channel, signals, Pieces::Prompt)? else { return Ok(()) };
     let mut agent = Agent {
         daemon,
         executor,

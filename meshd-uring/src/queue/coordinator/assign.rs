@@ -147,7 +147,9 @@ impl Coordinator<'_> {
                 Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
             );
             let has_gpus = stock.free_gpus(Holder::Task, need.demand.least_gpu) >= need.demand.gpus;
-            if is_barred || !has_gpus || self.is_on_probation(open, member, now) {
+            let is_in_doubt = !self.predecessors_of(open, now).is_empty()
+                || self.dying.values().any(|&it| it == batch.id);
+            if is_barred || is_in_doubt || !has_gpus || self.is_on_probation(open, member, now) {
                 return None;
             }
             let position =
@@ -229,7 +231,7 @@ impl Coordinator<'_> {
             deadline,
             is_ahead,
         };
-        self.agents[index].channel.send_with(&Order::Run(run), &input);
+        self.agents[index].line.channel.send_with(&Order::Run(run), &input);
         self.agents[index]
             .running
             .insert(slot, Running { batch, app, gpus, began: Instant::now(), is_ahead, expected });
@@ -288,7 +290,7 @@ impl Coordinator<'_> {
             return;
         };
         let brief = Brief { name: format!("{}-{id}", self.shared.member), command, root };
-        agent.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
+        agent.line.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
         agent.briefings.insert(id, Briefing::Sent);
     }
 }

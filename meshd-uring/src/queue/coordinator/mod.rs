@@ -2,6 +2,7 @@
 
 mod assign;
 mod choice;
+mod doubts;
 mod history;
 mod review;
 #[cfg(test)]
@@ -10,7 +11,6 @@ mod tests;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -25,7 +25,9 @@ use super::recipe::Batch;
 use super::shared::{SharedState, lock};
 use crate::supervise::channel::{self, Channel, readable};
 use crate::supervise::inbox::Inbox;
+use crate::supervise::line::{Line, Loss};
 use crate::supervise::views::Views;
+use doubts::{LostAgent, Predecessors};
 use history::History;
 
 /// How often the members are looked at while there is work.
@@ -93,7 +95,7 @@ enum Briefing {
 struct AgentHandle {
     member: MemberId,
     grace: Duration,
-    channel: Channel,
+    line: Line,
     /// Its last offer, which it does not repeat.
     stock: Option<Stock>,
     takes_runs_ahead: bool,
@@ -103,6 +105,7 @@ struct AgentHandle {
 }
 
 struct Running {
+    /// 0 once it is cancelled, so that its end says nothing of the member.
     batch: u32,
     app: u16,
     gpus: u32,
@@ -121,6 +124,10 @@ struct Coordinator<'a> {
     seen: Option<u32>,
     members: [Member; MAX_MEMBERS],
     agents: Vec<AgentHandle>,
+    lost: Vec<LostAgent>,
+    /// By slot, the batch of each cancelled task that has yet to end. A retry waits for those.
+    dying: HashMap<usize, u32>,
+    predecessors: Predecessors,
     /// By app with work left: the seconds that its ended tasks have had, over its weight.
     usage: HashMap<u16, f64>,
     review_at: Option<Instant>,
@@ -137,7 +144,7 @@ pub(super) fn run(shared: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> 
         }
         for index in (0..ready.len()).rev() {
             if ready[index] {
-                this.agents[index].channel.receive();
+                this.agents[index].line.channel.receive();
             }
             this.hear(index);
         }
@@ -147,8 +154,8 @@ pub(super) fn run(shared: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> 
         }
         this.assign(now);
 
-        this.agents.iter_mut().for_each(|agent| agent.channel.flush());
-        let channels = || this.agents.iter().map(|agent| &agent.channel);
+        this.agents.iter_mut().for_each(|agent| agent.line.channel.flush());
+        let channels = || this.agents.iter().map(|agent| &agent.line.channel);
         let mut files: Vec<_> =
             channels().map(Channel::interest).chain([readable(inbox)]).collect();
         channel::wait(
@@ -177,6 +184,9 @@ impl<'a> Coordinator<'a> {
             seen: None,
             members: std::array::from_fn(|_| Member::default()),
             agents: Vec::new(),
+            lost: Vec::new(),
+            dying: HashMap::new(),
+            predecessors: Predecessors::read(&shared.daemon),
             usage: HashMap::new(),
             review_at: None,
             views: None,
@@ -210,13 +220,16 @@ impl<'a> Coordinator<'a> {
                     self.agents.iter_mut().filter(|agent| agent.briefings.contains_key(&batch))
                 {
                     agent.briefings.remove(&batch);
-                    agent.channel.send(&Order::Forget { batch });
-                    // Their ends say nothing of the member.
-                    agent
-                        .running
-                        .values_mut()
-                        .filter(|it| it.batch == batch)
-                        .for_each(|it| it.batch = 0);
+                    agent.line.channel.send(&Order::Forget { batch });
+                }
+                let lost = self.lost.iter_mut().flat_map(|it| &mut it.running);
+                for (&slot, running) in
+                    self.agents.iter_mut().flat_map(|it| &mut it.running).chain(lost)
+                {
+                    if running.batch == batch {
+                        running.batch = 0;
+                        self.dying.insert(slot, batch);
+                    }
                 }
                 self.batches.remove(&batch);
                 self.usage.retain(|app, _| self.batches.values().any(|it| it.batch.app == *app));
@@ -242,16 +255,18 @@ impl<'a> Coordinator<'a> {
     }
 
     fn hear(&mut self, index: usize) {
-        let cause = loop {
+        let end = loop {
             let agent = &mut self.agents[index];
             let member = &mut self.members[agent.member.index()];
-            match agent.channel.next() {
+            match agent.line.channel.next() {
                 Ok(None) => return,
-                Err(gone) => break gone.to_string(),
-                Ok(Some((Report::Failed(cause), _))) => break cause,
+                Err(gone) => break Err(gone),
+                Ok(Some((Report::Failed(cause), bytes))) => {
+                    break Ok(Loss::reported(cause, &bytes));
+                }
                 Ok(Some((Report::Offer { stock, is_drained, takes_runs_ahead }, _))) => {
                     agent.takes_runs_ahead = takes_runs_ahead;
-                    self.shared.answered.fetch_or(1 << agent.member.index(), Ordering::Relaxed);
+
                     let is_news = agent.stock.is_none() || member.is_drained != is_drained;
                     (agent.stock, member.is_drained, member.trouble) =
                         (Some(*stock), is_drained, None);
@@ -281,15 +296,17 @@ impl<'a> Coordinator<'a> {
                 }
             }
         };
-        let agent = self.agents.remove(index);
-        let member = &mut self.members[agent.member.index()];
-        let lost = format!("lost member {}: {cause}", agent.member);
-        member.trouble = Some((cause, Instant::now() + 2 * REVIEW_PERIOD));
-        if !agent.running.is_empty() {
-            member.history.fail(Instant::now(), false);
-        }
-        for (slot, running) in agent.running {
-            self.finish(slot, &running, Verdict::Lost, 0, Some(lost.clone()));
+        let AgentHandle { member, grace, line, running, .. } = self.agents.remove(index);
+        let (loss, doubt) = end.map_or_else(|gone| line.explain(gone), |loss| (loss, None));
+        let cause = match loss {
+            Loss::OwnDaemon { .. } => format!("the daemon of the queue's member {loss}"),
+            _ => format!("lost member {member}: {loss}"),
+        };
+        let state = &mut self.members[member.index()];
+        state.trouble = Some((loss.to_string(), Instant::now() + 2 * REVIEW_PERIOD));
+        if !running.is_empty() {
+            state.history.fail(Instant::now(), false);
+            self.lost.push(LostAgent { member, grace, cause, doubt, running });
         }
         self.review_soon();
     }
@@ -339,6 +356,7 @@ impl<'a> Coordinator<'a> {
         code: u8,
         cause: Option<String>,
     ) {
+        self.dying.remove(&slot);
         let took = running.began.elapsed();
         let weight = self.weight(running.app);
         self.usage.entry(running.app).and_modify(|usage| *usage += took.as_secs_f64() / weight);

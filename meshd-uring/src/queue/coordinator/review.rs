@@ -7,8 +7,7 @@ use anyhow::Result;
 use mesh_core::queue::{State, Verdict};
 use mesh_core::{MemberId, MemberSet};
 use meshd_base::clock;
-use meshd_client::control::Holder;
-use meshd_client::control::call::Call;
+use meshd_client::control::{Holder, Status};
 use meshd_client::queue::segment::Urgency;
 
 use super::choice::{self, Need, Obstacle};
@@ -16,7 +15,7 @@ use super::{AgentHandle, Briefing, Coordinator, News, OpenBatch, REVIEW_PERIOD};
 use crate::queue::protocol::StartAgent;
 use crate::queue::recipe::Batch;
 use crate::queue::shared::lock;
-use crate::supervise::channel::{Channel, End};
+use crate::supervise::line::Line;
 use crate::supervise::views::Views;
 
 /// The coordinator, in a slot's state.
@@ -41,6 +40,7 @@ enum Standing<'a> {
 impl Coordinator<'_> {
     pub(super) fn review(&mut self, now: Instant) {
         self.shared.segment.refresh(&mut self.catalog);
+        self.settle_doubts();
         let wanted = self.batches.values().filter(|it| self.is_runnable(&it.batch));
         let graces: BTreeSet<_> = wanted.map(|it| it.batch.recipe.grace).collect();
         self.agents.retain(|agent| graces.contains(&agent.grace) || !agent.running.is_empty());
@@ -48,11 +48,12 @@ impl Coordinator<'_> {
             self.members.iter_mut().for_each(|member| member.trouble = None);
             lock(&self.shared.whys).clear();
             self.views = None;
-            self.review_at = (!self.agents.is_empty()).then(|| now + REVIEW_PERIOD);
-            return;
+            let has_work = !self.agents.is_empty() || !self.lost.is_empty();
+            self.review_at = has_work.then(|| now + REVIEW_PERIOD);
+            return self.note_agents(now);
         }
         self.review_at = Some(now + REVIEW_PERIOD);
-        self.follow_view();
+        let Some(status) = self.follow_view() else { return };
         for (member, &grace) in
             self.present().iter().flat_map(|member| graces.iter().map(move |it| (member, it)))
         {
@@ -60,12 +61,14 @@ impl Coordinator<'_> {
                 self.members[member.index()].trouble.as_ref().is_none_or(|(_, at)| now >= *at);
             if may_try
                 && self.agent(member, grace).is_none()
-                && let Err(error) = self.start_agent(member, grace)
+                && let Err(error) = self.start_agent(&status, member, grace)
             {
                 self.members[member.index()].trouble =
                     Some((format!("{error:#}"), now + 10 * REVIEW_PERIOD));
             }
         }
+        self.clear_predecessors(&status);
+        self.note_agents(now);
         self.look_at_slots();
         let ids: Vec<_> = self
             .batches
@@ -78,18 +81,18 @@ impl Coordinator<'_> {
         *lock(&self.shared.whys) = whys;
     }
 
-    fn follow_view(&mut self) {
+    fn follow_view(&mut self) -> Option<Status> {
         if self.views.is_none() {
             let shared = self.shared.clone();
             let wake = move || shared.coordinator.send(News::View);
             self.views = Views::subscribe(&self.shared.daemon.clone().into(), wake).ok();
         }
-        let Some(Ok(status)) = self.views.as_ref().map(Views::latest) else { return };
+        let status = self.views.as_ref()?.latest().ok()?;
         let present = status.present();
-        for it in status.members {
-            let id = it.id;
-            self.members[id].status = Some(it).filter(|it| present.contains(it.member()));
+        for it in &status.members {
+            self.members[it.id].status = present.contains(it.member()).then(|| it.clone());
         }
+        Some(status)
     }
 
     /// Otherwise it is for workers alone.
@@ -105,15 +108,15 @@ impl Coordinator<'_> {
         self.agents.iter().position(|agent| agent.member == member && agent.grace == grace)
     }
 
-    fn start_agent(&mut self, member: MemberId, grace: Duration) -> Result<()> {
-        let stream = self.shared.daemon.open_patiently(member)?;
-        StartAgent { grace }.send(&stream)?;
-        let (channel, (stock, briefings, running)) =
-            (Channel::new(stream, End::Coordinator, grace), Default::default());
+    fn start_agent(&mut self, status: &Status, member: MemberId, grace: Duration) -> Result<()> {
+        let ends = [status.id, member.index()].map(|id| &status.members[id]);
+        let (daemons, work) = (self.shared.daemon.clone().into(), format!("tasks with {grace:?}"));
+        let line = Line::open(&daemons, ends, &work, grace, StartAgent)?;
+        let (stock, briefings, running) = Default::default();
         self.agents.push(AgentHandle {
             member,
             grace,
-            channel,
+            line,
             stock,
             takes_runs_ahead: false,
             briefings,
@@ -194,8 +197,14 @@ impl Coordinator<'_> {
             });
         }
         open.offers.iter().for_each(|offer| segment.set_infeasible(offer.slot, infeasible));
+        let in_doubt = self.predecessors_of(open, now) - self.present();
         let open = self.batches.get_mut(&id)?;
         open.candidates = candidates;
+        if let Some(member) = in_doubt.lowest() {
+            return Some(format!(
+                "member {member} is absent, and has its --grace to end the tasks that it had"
+            ));
+        }
         if let Some((member, cause)) = hopeless.filter(|_| !may_pass && !open.is_startable) {
             for offer in open
                 .offers

@@ -29,7 +29,7 @@ fn shared() -> Arc<SharedState> {
         segment_file,
         overflows: Default::default(),
         whys: Default::default(),
-        answered: 0.into(),
+
         coordinator: Inbox::new().unwrap().post(),
         last_ticket: 0.into(),
     })
@@ -52,7 +52,7 @@ impl<'a> Script<'a> {
             script.coordinator.agents.push(AgentHandle {
                 member: MemberId::new(id).unwrap(),
                 grace: GRACE,
-                channel: Channel::new(ours, channel::End::Coordinator, GRACE),
+                line: Channel::new(ours, channel::End::Coordinator, GRACE).into(),
                 stock: None,
                 takes_runs_ahead: false,
                 briefings: HashMap::new(),
@@ -112,7 +112,7 @@ impl<'a> Script<'a> {
     fn say(&mut self, member: usize, report: &Report) {
         self.agents[member].send(report);
         self.agents[member].flush();
-        self.coordinator.agents[member].channel.receive();
+        self.coordinator.agents[member].line.channel.receive();
         self.coordinator.hear(member);
     }
 
@@ -122,7 +122,7 @@ impl<'a> Script<'a> {
         while !std::mem::replace(&mut is_settled, true) {
             self.coordinator.assign(Instant::now());
             for (member, slots) in slots.iter_mut().enumerate() {
-                self.coordinator.agents[member].channel.flush();
+                self.coordinator.agents[member].line.channel.flush();
                 self.agents[member].receive();
                 while let Some((order, _)) = self.agents[member].next().unwrap() {
                     is_settled = false;
@@ -189,6 +189,7 @@ fn a_refused_task_is_returned_and_those_of_a_failed_agent_are_lost() {
     assert_eq!(script.assigned(), [vec![0], vec![1]]);
     script.say(0, &Report::Ended { slot: 0, end: End::Refused, waited: Duration::ZERO });
     script.say(1, &Report::Failed("out of memory".into()));
+    script.coordinator.settle_doubts();
     assert_eq!(
         [0, 1].map(|slot| script.verdict(slot)),
         [Verdict::Returned as u32, Verdict::Lost as u32]
@@ -210,4 +211,34 @@ fn short_tasks_are_sent_ahead_to_an_agent_that_takes_them_while_they_keep_ending
         script.coordinator.members.iter_mut().for_each(|member| member.ended_at = Some(ended_at));
         assert_eq!(script.assigned(), [ahead, vec![]]);
     }
+}
+
+#[test]
+fn a_task_that_comes_back_from_ahead_leaves_its_batch_the_next_free_slot() {
+    let shared = shared();
+    let mut script = Script::new(&shared, [1, 0]);
+    script.submit(1, 5, 4, None);
+    script.submit(2, 0, 1, None);
+    assert_eq!(script.assigned(), [vec![0], vec![]]);
+    script.coordinator.batches.get_mut(&1).unwrap().successes = (100, 0.1, Default::default());
+    script.coordinator.members[0].ended_at = Some(Instant::now() + GRACE);
+    assert_eq!(script.assigned(), [vec![1], vec![]]);
+    script.say(0, &Report::Ended { slot: 1, end: End::Refused, waited: Duration::ZERO });
+    script.coordinator.members[0].ended_at = None;
+    script.coordinator.agents[0].stock.as_mut().unwrap().slots = 2;
+    assert_eq!(script.assigned(), [vec![2], vec![]]);
+}
+
+#[test]
+fn a_batch_that_is_retried_after_a_cancel_waits_for_the_end_of_its_killed_tasks() {
+    let shared = shared();
+    let mut script = Script::new(&shared, [1, 1]);
+    script.submit(1, 0, 1, None);
+    assert_eq!(script.assigned(), [vec![0], vec![]]);
+    script.coordinator.take_news(News::Over(1));
+    script.submit(1, 0, 1, None);
+    assert_eq!(script.assigned(), [Vec::<usize>::new(), vec![]]);
+    let end = End::Exited { code: 137, cause: None };
+    script.say(0, &Report::Ended { slot: 0, end, waited: Duration::ZERO });
+    assert_eq!(script.assigned(), [vec![1], vec![]]);
 }

@@ -8,7 +8,7 @@ mod ledger;
 mod visits;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -65,7 +65,7 @@ impl Queue {
             segment_file,
             overflows: Mutex::default(),
             whys: Mutex::default(),
-            answered: AtomicU64::new(0),
+
             coordinator: inbox.post(),
             last_ticket: AtomicU32::new(0),
         });

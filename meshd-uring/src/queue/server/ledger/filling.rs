@@ -2,15 +2,13 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use mesh_core::queue::{INLINE, MAX_SLOTS, Processors, State, Work};
-use mesh_core::{MemberId, MemberSet};
 use meshd_base::clock;
 
-use super::{Held, Ledger, Open, RETRY_PERIOD};
+use super::{Held, Ledger, Open};
 use crate::queue::coordinator::News;
 use crate::queue::recipe::{Batch, Tasks};
 use crate::queue::requests::TaskState;
@@ -25,8 +23,6 @@ const LONG_INPUTS: usize = 64;
 /// The rows that are read at once, and in a turn for one batch.
 const WINDOW: u32 = 256;
 const WINDOWS: usize = 256;
-/// What a member may take beyond its grace to end a task.
-const MARGIN: Duration = Duration::from_secs(2);
 
 pub(in crate::queue::server) fn input_of(
     database: &mut Database,
@@ -80,10 +76,8 @@ impl Open {
             for row in database.tasks(self.batch.id, self.cursor..end)? {
                 match row.state {
                     _ if !self.skipped.is_empty() && self.skipped.remove(&row.index) => {}
-                    TaskState::Pending => self.ready.push_back(row),
-                    TaskState::Running => self
-                        .quarantined
-                        .push((row, Instant::now() + self.batch.recipe.grace + MARGIN)),
+                    // The coordinator knows whether an earlier server's agent may still have it.
+                    TaskState::Pending | TaskState::Running => self.ready.push_back(row),
                     _ => {}
                 }
             }
@@ -96,7 +90,6 @@ impl Open {
 impl Ledger {
     /// Says when there will be more to fill even if nothing is taken.
     pub(super) fn fill(&mut self) -> Result<Option<Duration>> {
-        self.end_quarantines();
         let shared = self.shared.clone();
         // By batch: its present tasks, and those of them with long inputs.
         let mut present = HashMap::<u32, (usize, usize)>::new();
@@ -121,8 +114,6 @@ impl Ledger {
             let wanted = quota.min(fair_share).saturating_sub(there);
             if !open.read_ahead(&self.database, wanted)? {
                 due_in = Some(Duration::ZERO);
-            } else if !open.quarantined.is_empty() {
-                due_in.get_or_insert(RETRY_PERIOD / 8);
             }
             for _ in 0..wanted {
                 slot += self.held[slot..].iter().take_while(|held| held.is_some()).count();
@@ -191,24 +182,5 @@ impl Ledger {
         });
         self.shared.segment.announce(Processors(processors.fold(0, |all, one| all | one)));
         self.shared.coordinator.send(News::Filled);
-    }
-
-    /// A member whose agent answers this server has seen the last one's streams end. Any other has
-    /// its grace.
-    fn end_quarantines(&mut self) {
-        let answered = MemberSet::from_bits(self.shared.answered.load(Ordering::Relaxed));
-        let (present, now) = (answered.with(self.shared.member), Instant::now());
-        let is_over = |(row, until): &mut (TaskRow, Instant)| {
-            now >= *until
-                || row
-                    .member
-                    .and_then(|it| MemberId::new(it as usize))
-                    .is_none_or(|it| present.contains(it))
-        };
-        for open in self.open.values_mut() {
-            open.quarantined
-                .extract_if(.., is_over)
-                .for_each(|(row, _)| open.ready.push_front(row));
-        }
     }
 }

@@ -51,13 +51,10 @@ impl Ledger {
             let is_here = self.catalog.tables().members_for(id).contains(self.shared.member);
             let elsewhere = (is_for_workers && !is_here)
                 .then(|| "workers are on the queue's member, which --on leaves out".into());
-            let quarantined = (running == 0 && !open.quarantined.is_empty())
-                .then(|| "an absent member has its grace to end its tasks".into());
             self.trouble
                 .clone()
                 .or(elsewhere)
                 .or(unserved)
-                .or(quarantined)
                 .or_else(|| lock(&self.shared.whys).get(&id).cloned().filter(|_| running == 0))
         });
         let (mut command, mut room) = (attributes.command(Owner::Job), SHOWN);

@@ -1,0 +1,140 @@
+//! The life of any agent: it waits until its predecessor has gone, and says why it ends.
+
+use std::net::{TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use meshd_base::hosts::{self, DEFAULT_PORT};
+use meshd_client::control::Daemon;
+use meshd_client::control::protocol::Token;
+use meshd_node::links::LastWord;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
+
+use super::channel::{self, Channel, End, readable};
+use crate::process::Stop;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// What a coordinator starts an agent with.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Terms {
+    pub grace: Duration,
+    /// A member has one agent of this name at a time. So once the next one speaks, the processes of
+    /// the last are dead.
+    #[serde(default)]
+    pub name: Option<String>,
+    /// Where its stream passes through daemons: a secret, and the addresses of the coordinator's.
+    #[serde(default)]
+    pub last_word: Option<(Token, Vec<String>)>,
+}
+
+/// Those that end an agent, and SIGCHLD.
+pub(crate) struct Signals(SignalFd);
+
+impl Signals {
+    fn catch() -> Result<Self> {
+        let others = [Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGCHLD];
+        let caught = SigSet::from_iter(Stop::ALL.map(Stop::signal).into_iter().chain(others));
+        caught.thread_block()?;
+        let signals =
+            SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        nix::sys::prctl::set_pdeathsig(Stop::DaemonKilled.signal())?;
+        Ok(Self(signals))
+    }
+
+    /// Takes those that have come. It fails on one that asks us to end.
+    pub(crate) fn take(&self) -> Result<(), Stop> {
+        while let Ok(Some(caught)) = self.0.read_signal() {
+            if caught.ssi_signo != Signal::SIGCHLD as u32 {
+                let is_it = |stop: &Stop| stop.signal() as u32 == caught.ssi_signo;
+                return Err(Stop::ALL.into_iter().find(is_it).unwrap_or(Stop::Killed));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// `work` returns only once all its processes are dead. Its error goes to the coordinator as
+/// `failed`, with the number of any [`Stop`].
+pub(crate) fn serve<Report: Serialize>(
+    daemon: &Daemon,
+    stream: UnixStream,
+    terms: &Terms,
+    failed: fn(String) -> Report,
+    work: impl FnOnce(&mut Channel, &Signals) -> Result<()>,
+) {
+    let held = take_name(daemon, terms).and_then(|name| Ok((name, Signals::catch()?)));
+    let mut channel = Channel::new(stream, End::Agent, terms.grace);
+    let (_name, signals) = match held {
+        Ok(held) => held,
+        Err(error) => return channel.conclude(&failed(format!("{error:#}")), &[]),
+    };
+    let Err(error) = work(&mut channel, &signals) else { return };
+    // The daemon's end also fails whatever was asked of it.
+    let Some(stop) = error.downcast_ref().copied().or(signals.take().err()) else {
+        return channel.conclude(&failed(format!("{error:#}")), &[]);
+    };
+    if let Some((token, addresses)) = &terms.last_word {
+        send_last_word(LastWord::new(*token, stop as u8), addresses);
+    }
+    channel.conclude(&failed(stop.to_string()), &[stop as u8]);
+}
+
+/// For an agent that has no processes yet.
+pub(crate) fn await_order<Order: DeserializeOwned>(
+    channel: &mut Channel,
+    signals: &Signals,
+) -> Result<(Order, Vec<u8>)> {
+    loop {
+        if let Some(order) = channel.next()? {
+            return Ok(order);
+        }
+        channel.flush();
+        channel::wait(&mut [channel.interest(), readable(signals)], channel.due_at())?;
+        signals.take()?;
+        channel.receive();
+    }
+}
+
+/// The name is an abstract socket's, which no removal of a file frees, and no death leaves taken.
+fn take_name(daemon: &Daemon, terms: &Terms) -> Result<Option<UnixDatagram>> {
+    let Some(name) = &terms.name else { return Ok(None) };
+    let whose = [daemon.dir.as_os_str().as_encoded_bytes(), name.as_bytes()].join(&0);
+    let address =
+        SocketAddr::from_abstract_name(ring::digest::digest(&ring::digest::SHA256, &whose))?;
+    let start = Instant::now();
+    loop {
+        match UnixDatagram::bind_addr(&address) {
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
+            bound => return bound.map(Some).context("cannot open a socket"),
+        }
+        if start.elapsed() >= terms.grace {
+            bail!("the processes of an earlier attempt do not end; see what they wait for");
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// If it does not arrive, the coordinator waits for the grace period.
+fn send_last_word(word: LastWord, addresses: &[String]) {
+    let hosts = addresses.iter().flat_map(|address| hosts::parse_list(address)).flatten();
+    let resolve =
+        |host: hosts::Host| (host.name, host.port.unwrap_or(DEFAULT_PORT)).to_socket_addrs();
+    let connect = |address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).ok();
+    if let Some(mut daemon) = hosts.flat_map(resolve).flatten().find_map(connect) {
+        let _ = std::io::Write::write_all(&mut daemon, word.as_bytes());
+    }
+}
