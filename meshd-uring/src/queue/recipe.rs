@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use mesh_core::{MemberId, MemberSet};
+use meshd_base::hosts;
 use serde::{Deserialize, Serialize};
 
 use crate::exec::AttributeList;
@@ -24,6 +26,9 @@ pub(crate) struct Recipe {
     pub is_reliable: bool,
     /// The bits of the members that may take it.
     pub on: Option<u64>,
+    /// Those members' entries in the roster, in order, which outlast a change of their ids.
+    #[serde(default)]
+    pub on_hosts: Vec<String>,
     pub gpus: Option<u32>,
     pub gpu_memory: u64,
     pub grace: Duration,
@@ -60,6 +65,31 @@ pub(super) struct Batch {
     pub has_command: bool,
     /// An earlier server had it, and a member that can start it may be yet to return.
     pub is_resumed: bool,
+}
+
+impl Recipe {
+    pub(super) fn name_hosts(&mut self, roster: &[String]) {
+        let members = MemberSet::from_bits(self.on.unwrap_or(0)).iter();
+        self.on_hosts = members.filter_map(|member| roster.get(member.index()).cloned()).collect();
+    }
+
+    /// Gives `on` the ids that its hosts have now.
+    pub(super) fn find_hosts(&mut self, roster: &[String]) {
+        let Some(ids) = self.on.filter(|_| !self.on_hosts.is_empty()) else { return };
+        let name = |entry: &str| hosts::parse_list(entry).ok().map(|mut it| it.remove(0).name);
+        let find = |(id, host): (MemberId, &String)| {
+            let namesakes: Vec<_> =
+                (0..roster.len()).filter(|&at| name(&roster[at]) == name(host)).collect();
+            // A fleet on one machine gets other ports at each start.
+            let moved = match namesakes[..] {
+                [only] => Some(only),
+                _ => namesakes.contains(&id.index()).then_some(id.index()),
+            };
+            MemberId::new(roster.iter().position(|entry| entry == host).or(moved)?)
+        };
+        let found = MemberSet::from_bits(ids).iter().zip(&self.on_hosts).filter_map(find);
+        self.on = Some(found.collect::<MemberSet>().bits());
+    }
 }
 
 impl Tasks {

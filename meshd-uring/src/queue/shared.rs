@@ -28,6 +28,8 @@ pub(super) struct Overflow {
 pub(super) struct SharedState {
     pub daemon: Daemon,
     pub member: MemberId,
+    /// Each member's address.
+    pub roster: Vec<String>,
     pub state_dir: PathBuf,
     pub segment: Segment,
     pub segment_file: OwnedFd,

@@ -159,3 +159,18 @@ fn a_batch_waits_for_the_one_member_that_can_start_it_to_come_back() {
     start_able(&mut fleet);
     fleet.queue(&format!("wait {batch}"));
 }
+
+#[test]
+fn a_batch_stays_on_its_host_when_the_roster_is_reordered() {
+    let mut fleet = fleet(3);
+    run(&mut fleet.call("drain 1")).success();
+    let batch = fleet.submit("--on 1", "echo $MESH_MEMBER");
+    run(&mut fleet.call("down")).success();
+    (0..3).for_each(|id| _ = fleet.process(id).wait());
+    fleet.ports.swap(1, 2);
+    (0..3).for_each(|id| fleet.start(id, &[]));
+    fleet.await_states(0, &["up"; 3]);
+    run(&mut fleet.call("drain 1 --undo")).success();
+    fleet.queue(&format!("wait {batch}"));
+    assert_eq!(fleet.queue(&format!("output {batch}")), "2\n");
+}

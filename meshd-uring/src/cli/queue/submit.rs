@@ -180,6 +180,7 @@ impl Arguments {
             retries: self.retries,
             is_reliable: self.reliable,
             on: None,
+            on_hosts: Vec::new(),
             gpus,
             gpu_memory,
             grace: self.exec.grace,

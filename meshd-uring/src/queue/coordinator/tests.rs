@@ -24,6 +24,7 @@ fn shared() -> Arc<SharedState> {
     Arc::new(SharedState {
         daemon: Daemon { dir: "/nonexistent".into() },
         member: MemberId::new(0).unwrap(),
+        roster: Vec::new(),
         state_dir: "/nonexistent".into(),
         segment,
         segment_file,
@@ -82,6 +83,7 @@ impl<'a> Script<'a> {
             retries: None,
             is_reliable: false,
             on: None,
+            on_hosts: Vec::new(),
             gpus: None,
             gpu_memory: 0,
             grace: GRACE,

@@ -60,6 +60,7 @@ impl Queue {
         let shared = Arc::new(SharedState {
             daemon: daemon.clone(),
             member: MemberId::new(stock.member).context("no such member")?,
+            roster: daemon.status()?.members.into_iter().map(|it| it.address).collect(),
             state_dir: Path::new(&stock.state_dir).into(),
             segment,
             segment_file,

@@ -242,6 +242,12 @@ impl Database {
         })
     }
 
+    pub(super) fn set_recipe(&mut self, batch: u32, recipe: &Recipe) -> Result<()> {
+        let (change, recipe) =
+            ("UPDATE batches SET recipe = ? WHERE id = ?", serde_json::to_string(recipe)?);
+        self.write(|sql| sql.execute(change, params![recipe, batch]).map(drop))
+    }
+
     /// Each line ends with a newline. Returns the index after the last.
     pub(super) fn add_lines(
         &mut self,

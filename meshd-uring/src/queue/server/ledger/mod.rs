@@ -141,11 +141,9 @@ impl Ledger {
         let has_versions =
             tables.app(&recipe.app).is_some_and(|app| tables.versions_of(app).next().is_some());
         let stands_alone = !has_versions && !attributes.command(Owner::Job).is_empty();
-        let id = self.database.add_batch(
-            &Recipe { stands_alone, ..recipe.clone() },
-            attributes,
-            tasks,
-        )?;
+        let mut recipe = Recipe { stands_alone, ..recipe.clone() };
+        recipe.name_hosts(&self.shared.roster);
+        let id = self.database.add_batch(&recipe, attributes, tasks)?;
         tasks.map_or(Ok(id), |_| self.take_up(id, false).map(|()| id))
     }
 
@@ -156,7 +154,13 @@ impl Ledger {
     }
 
     fn take_up(&mut self, id: u32, is_resumed: bool) -> Result<()> {
-        let BatchRow { recipe, attributes, tally, .. } = self.row(id)?;
+        let BatchRow { mut recipe, attributes, tally, .. } = self.row(id)?;
+        // The first release stored only ids.
+        if recipe.on.is_some() && recipe.on_hosts.is_empty() {
+            recipe.name_hosts(&self.shared.roster);
+            let _ = self.database.set_recipe(id, &recipe);
+        }
+        recipe.find_hosts(&self.shared.roster);
         let app = self.catalog.tables().app(&recipe.app).context("a batch's app is missing")?;
         let has_command = !attributes.command(Owner::Job).is_empty();
         let batch = Arc::new(Batch { id, app, recipe, attributes, has_command, is_resumed });
