@@ -14,6 +14,7 @@ pub mod run_dir;
 pub mod slab;
 pub mod spinner;
 pub mod status;
+pub mod threads;
 pub mod user_text;
 
 pub use error::Error;

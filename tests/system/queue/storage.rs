@@ -45,3 +45,19 @@ fn a_submission_that_finds_no_room_is_refused_and_a_smaller_one_is_taken() {
     fleet.submit("--wait", "true");
     assert_eq!(fleet.json("queue list").as_array().unwrap().len(), 1);
 }
+
+#[test]
+fn after_a_stop_the_database_alone_has_the_whole_queue() {
+    let mut fleet = fleet(1);
+    let done = fleet.submit("--wait --array 1-20", "echo {}");
+    let open = fleet.submit("", "echo >> started; exec sleep 600");
+    fleet.await_lines("started", 1);
+    run(&mut fleet.call("down")).success();
+    for beside in ["queue.db-wal", "queue.db-shm"] {
+        fs::remove_file(fleet.state_dir(0).join(beside)).unwrap();
+    }
+    fleet.start(0, &[]);
+    fleet.await_lines("started", 2);
+    assert_eq!(fleet.column(&done, "state"), ["succeeded"; 20]);
+    assert_eq!(fleet.column(&open, "state"), ["running"]);
+}

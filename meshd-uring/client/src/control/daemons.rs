@@ -107,14 +107,3 @@ impl Daemons {
         self.all.get(member.index()).unwrap_or(&self.all[0])
     }
 }
-
-/// Calls `ask` for all at once, and returns the answers in their order.
-pub fn each<I: Send, T: Send>(
-    items: impl Iterator<Item = I>,
-    ask: impl Fn(I) -> T + Sync,
-) -> Vec<T> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = items.map(|item| scope.spawn(|| ask(item))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("nobody panics")).collect()
-    })
-}

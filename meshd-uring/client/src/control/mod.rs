@@ -12,8 +12,9 @@ mod stock;
 
 pub use attachment::{Attachment, Timing};
 pub use client::{Daemon, has_hung_up};
-pub use daemons::{Daemons, NO_RUNNERS, each};
+pub use daemons::{Daemons, NO_RUNNERS};
 pub use fork::Uninherited;
+pub use meshd_base::threads::each;
 pub use protocol::Presence;
 pub use status::{GroupStatus, IoInUse, MemberStatus, PortStatus, Status, TailStatus};
 pub use stock::{Backend, Demand, Gpu, Grant, Holder, LeastGpu, Placement, Stock};

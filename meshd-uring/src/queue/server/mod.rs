@@ -10,17 +10,19 @@ mod visits;
 use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Condvar, Mutex};
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
+use meshd_base::threads::{self, Standby};
 use meshd_client::control::{Daemon, Stock};
 use meshd_client::queue::segment::Segment;
 use meshd_client::queue::server::NAME;
+use nix::sys::signal::SigSet;
 
 use super::coordinator;
 use super::shared::{SharedState, lock};
+use crate::process::{self, Stop};
 use crate::supervise::inbox::Inbox;
 use crate::supervise::retry_briefly;
 use ledger::Ledger;
@@ -36,12 +38,16 @@ struct Queue {
     changed: Condvar,
 }
 
+fn stops() -> SigSet {
+    SigSet::from_iter([Stop::Fleet, Stop::Daemon, Stop::Killed].map(Stop::signal))
+}
+
 pub(crate) fn main() -> Result<()> {
-    let daemon = crate::process::become_helper()?;
+    let daemon = process::become_helper()?;
     let tell = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         tell(panic);
-        crate::process::vanish()
+        process::vanish()
     }));
     let (stock, visitors) = (daemon.stock()?, retry_briefly(|| daemon.serve(NAME))?);
     // A database that cannot be opened is tried again for each visitor, who is told the cause.
@@ -49,7 +55,11 @@ pub(crate) fn main() -> Result<()> {
     for visitor in visitors {
         queue = queue.or_else(|_| Queue::open(&daemon, &stock));
         let queue = queue.as_ref().map(Arc::clone).map_err(|error| format!("{error:#}"));
-        let _ = thread::Builder::new().spawn(move || visits::receive(queue, visitor));
+        let visitor = Arc::new(visitor);
+        let (served, cause) = (visitor.clone(), queue.as_ref().err().cloned());
+        if let Err(error) = threads::spawn(move || visits::receive(queue, &served)) {
+            visits::receive(Err(cause.unwrap_or(format!("{error:#}"))), &visitor);
+        }
     }
     Ok(())
 }
@@ -71,11 +81,29 @@ impl Queue {
             last_ticket: AtomicU32::new(0),
         });
         let ledger = Mutex::new(Ledger::open(shared.clone())?);
+        stops().thread_block()?;
+        // All or none, since they would hold the database.
+        let threads = [Standby::new()?, Standby::new()?, Standby::new()?];
         let queue = Arc::new(Self { shared: shared.clone(), ledger, changed: Condvar::new() });
-        thread::spawn(move || coordinator::run(&shared, &inbox).expect("the coordinator goes on"));
-        let kept = queue.clone();
-        thread::spawn(move || kept.keep_ledger());
+        let (kept, closed) = (queue.clone(), queue.clone());
+        let works: [Box<dyn FnOnce() + Send>; 3] = [
+            Box::new(move || coordinator::run(&shared, &inbox).expect("the coordinator goes on")),
+            Box::new(move || kept.keep_ledger()),
+            Box::new(move || closed.close_on_signal()),
+        ];
+        for (thread, work) in threads.into_iter().zip(works) {
+            thread.run(work);
+        }
         Ok(queue)
+    }
+
+    /// Leaves the whole queue in its one file.
+    fn close_on_signal(&self) -> ! {
+        let _ = stops().wait();
+        let mut ledger = lock(&self.ledger);
+        let _ = ledger.catch_up();
+        ledger.database.settle();
+        process::vanish()
     }
 
     fn keep_ledger(&self) -> ! {

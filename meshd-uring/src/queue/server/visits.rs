@@ -71,14 +71,15 @@ fn reply_with_list<C: Call<Reply = Option<T>>, T>(
     items.into_iter().map(Some).chain([None]).try_for_each(|item| C::reply(&mut *to, &item))
 }
 
-pub(super) fn receive(queue: Result<Arc<Queue>, String>, visitor: UnixStream) {
-    let Ok((greeting, passed)) = frame::receive(&visitor) else { return };
-    let visitor = passed.map_or(visitor, UnixStream::from);
-    let mut replies = BufWriter::new(&visitor);
+pub(super) fn receive(queue: Result<Arc<Queue>, String>, visitor: &UnixStream) {
+    let Ok((greeting, passed)) = frame::receive(visitor) else { return };
+    let passed = passed.map(UnixStream::from);
+    let visitor = passed.as_ref().unwrap_or(visitor);
+    let mut replies = BufWriter::new(visitor);
     let served = queue.map_err(anyhow::Error::msg).and_then(|queue| match greeting {
-        Greeting::Forwarded => queue.serve(&visitor, &mut replies),
-        Greeting::Look => queue.admit(&visitor, 0),
-        Greeting::Work(app) => queue.serve_worker(&visitor, app),
+        Greeting::Forwarded => queue.serve(visitor, &mut replies),
+        Greeting::Look => queue.admit(visitor, 0),
+        Greeting::Work(app) => queue.serve_worker(visitor, app),
     });
     if let Err(error) = served {
         let _ = call::refuse(replies, error);

@@ -192,7 +192,7 @@ impl Ledger {
     }
 
     /// So that what is on disk is all that has happened.
-    fn catch_up(&mut self) -> Result<()> {
+    pub(super) fn catch_up(&mut self) -> Result<()> {
         self.collect();
         self.shared.segment.ring(Urgency::News);
         self.record()
