@@ -13,6 +13,8 @@ use crate::predecessor;
 
 pub const STATUS: &str = "status";
 pub const CONTROL: &str = "control";
+/// In the state directory: what `--sync` has copied.
+pub const COPIES: &str = "sync";
 /// The members on which the queue has agents.
 pub const QUEUE_AGENTS: &str = "queue-agents";
 

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use meshd_client::control::Daemons;
+use meshd_client::control::{Daemon, Daemons};
 
+use super::daemon::usual_state_dir;
 use super::local::{self, PrivateFleet};
 
 /// Which fleet the user means. A private one starts only once the command reaches for it.
@@ -28,5 +29,14 @@ impl Target {
             None => (None, local::lasting(&self.dir)),
         };
         Ok(Fleet { daemons: Daemons::new(all, private.is_some()), _private: private })
+    }
+}
+
+impl Fleet {
+    /// Where mesh keeps its own files on this machine.
+    pub(super) fn own_directories(&self) -> Result<Vec<PathBuf>> {
+        let of_daemon =
+            |daemon: &Daemon| Ok([daemon.dir.clone(), daemon.stock()?.state_dir.into()]);
+        Ok(self.daemons.ask(of_daemon)?.into_iter().chain([usual_state_dir()]).collect())
     }
 }

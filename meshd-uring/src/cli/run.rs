@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{IsTerminal, Read};
+use std::io::IsTerminal;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -136,9 +136,12 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
             "--local ends its fleet with the command; for --detach use `mesh up --local N`",
         ));
     }
-    let spec = arguments.spec()?;
+    let mut spec = arguments.spec()?;
     let fleet = target.reach(false)?;
     let daemons = fleet.daemons.clone();
+    if spec.sync.is_some() {
+        spec.unsynced = fleet.own_directories()?;
+    }
     if let Some(hosts) = &spec.requirements.hosts {
         let status: Status = daemons.working_status()?;
         hosts.iter().try_for_each(|host| status.named(host).map(drop)).map_err(wrong_call)?;
@@ -175,7 +178,7 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
         return end_with(Coordinator::new(spec, daemons, Some(folder), starter)?.run()?);
     }
     drop(starter);
-    started.read_to_end(&mut Vec::new())?;
+    std::io::copy(&mut started, &mut std::io::stderr())?;
     let record = folder
         .read()
         .with_context(|| format!("the job did not start; see {:?}", folder.log(Stream::Err)))?;
@@ -243,6 +246,7 @@ impl Arguments {
             attributes,
             requirements,
             sync,
+            unsynced: Vec::new(),
             kill_after: self.kill_after,
             init_timeout: self.init_timeout,
         })

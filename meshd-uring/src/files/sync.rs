@@ -1,4 +1,4 @@
-//! Copying a directory to a member: only what changed, and nothing that `.gitignore` names.
+//! Copying a directory to a member: only what has changed.
 //!
 //! The copy lives in the member's state directory, so no file of the user's is ever replaced.
 
@@ -7,10 +7,9 @@ use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use meshd_client::control::call::Call;
@@ -19,10 +18,12 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::beneath::Beneath;
+use super::listing::{Kind, Listing, open_file};
 
-/// Files, links and directories in one copy.
-const MAX_SYNC_FILES: usize = 1_000_000;
-const FILES: &str = "files";
+/// In a copy's place: the copy, and what was last sent.
+pub(super) const FILES: &str = "files";
+pub(super) const LIST: &str = "list";
+pub(super) const LOCK: &str = "lock";
 
 /// Brings the copy of this name up to date. The entries follow it, and after the reply comes a bit
 /// for each, set for the files that are wanted.
@@ -37,72 +38,10 @@ impl_call!(Contents => OsString);
 
 /// Where a member keeps the copy of that name.
 pub(crate) fn place(state_dir: &Path, name: &str) -> PathBuf {
-    state_dir.join("sync").join(name)
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Kind {
-    Directory,
-    Link(OsString),
-    File { len: u64, modified: SystemTime, mode: u32 },
-}
-
-impl Kind {
-    /// `None` for a socket, a device or a pipe.
-    fn of(path: &Path) -> io::Result<Option<Self>> {
-        let it = fs::symlink_metadata(path)?;
-        Ok(match it.file_type() {
-            kind if kind.is_dir() => Some(Self::Directory),
-            kind if kind.is_symlink() => Some(Self::Link(fs::read_link(path)?.into())),
-            kind if kind.is_file() => Some(Self::File {
-                len: it.len(),
-                modified: it.modified()?,
-                mode: it.mode() & 0o777,
-            }),
-            _ => None,
-        })
-    }
-}
-
-/// A directory as it was at one moment. Parents come before what they hold.
-pub(crate) struct Listing {
-    root: PathBuf,
-    entries: Vec<(OsString, Kind)>,
+    state_dir.join(meshd_base::run_dir::COPIES).join(name)
 }
 
 impl Listing {
-    /// What `.gitignore` files leave of `root`, in a repository or not.
-    pub(crate) fn of(root: &Path) -> Result<Self> {
-        let mut walk = ignore::WalkBuilder::new(root);
-        let in_repository = root.ancestors().any(|place| place.join(".git").exists());
-        walk.hidden(false).ignore(false).git_global(false).require_git(in_repository);
-        walk.parents(in_repository).filter_entry(|entry| entry.file_name() != ".git");
-        Self::walk(root, &walk)
-    }
-
-    fn walk(root: &Path, walk: &ignore::WalkBuilder) -> Result<Self> {
-        let mut entries = Vec::new();
-        for entry in walk.build().skip(1) {
-            let path = entry.context("cannot list what to copy; put it in .gitignore")?.into_path();
-            entries.extend(
-                Kind::of(&path)?
-                    .zip(path.strip_prefix(root).ok())
-                    .map(|(kind, path)| (path.into(), kind)),
-            );
-            ensure!(
-                entries.len() <= MAX_SYNC_FILES,
-                "{root:?} has over {MAX_SYNC_FILES} files (MAX_SYNC_FILES); put some in .gitignore"
-            );
-        }
-        Ok(Self { root: root.into(), entries })
-    }
-
-    /// All of a copy that [`receive`] made there.
-    pub(crate) fn of_copy(place: &Path) -> Result<Self> {
-        let root = place.join(FILES);
-        Self::walk(&root, ignore::WalkBuilder::new(&root).standard_filters(false))
-    }
-
     /// The same for every run from this directory of this machine.
     pub(crate) fn copy_name(&self) -> String {
         let source =
@@ -123,8 +62,7 @@ impl Listing {
             for (index, (path, kind)) in self.entries.iter().enumerate() {
                 if let (Kind::File { len, .. }, 1) = (kind, wanted[index / 8] >> (index % 8) & 1) {
                     let path = self.root.join(path);
-                    let file =
-                        File::open(&path).with_context(|| format!("cannot read {path:?}"))?;
+                    let file = open_file(&path).with_context(|| format!("cannot read {path:?}"))?;
                     let copied = io::copy(&mut file.take(*len), &mut to)?;
                     ensure!(copied == *len, "{path:?} changed while it was copied; run it again");
                 }
@@ -144,6 +82,12 @@ impl Listing {
     }
 }
 
+fn last_sent(place: &Path) -> Vec<(OsString, Kind)> {
+    open_file(&place.join(LIST))
+        .and_then(|list| read_entries(BufReader::new(list)))
+        .unwrap_or_default()
+}
+
 /// Entries, and then none.
 fn read_entries(mut from: impl Read) -> io::Result<Vec<(OsString, Kind)>> {
     std::iter::from_fn(|| frame::read(&mut from).transpose()).collect()
@@ -160,9 +104,9 @@ fn write_entries(mut to: impl Write, entries: &[(OsString, Kind)]) -> io::Result
 pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<()> {
     let mut from = BufReader::new(stream);
     let entries = read_entries(&mut from)?;
-    let (copy, list, part) = (place.join(FILES), place.join("list"), place.join("part"));
+    let (copy, list, part) = (place.join(FILES), place.join(LIST), place.join("part"));
     meshd_base::run_dir::make_private(place)?;
-    let lock = File::create(place.join("lock"))?;
+    let lock = File::options().create(true).append(true).read(true).open(place.join(LOCK))?;
     lock.lock()?;
     if copy.is_symlink() {
         fs::remove_file(&copy)?;
@@ -170,8 +114,7 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<()> {
     meshd_base::run_dir::make_private(&copy)?;
     let mut inside = Beneath::open(&copy).with_context(|| format!("cannot open {copy:?}"))?;
 
-    let before =
-        File::open(&list).and_then(|list| read_entries(BufReader::new(list))).unwrap_or_default();
+    let before = last_sent(place);
     let paths: HashSet<_> = entries.iter().map(|(path, _)| path).collect();
     for (gone, _) in before.iter().rev().filter(|(path, _)| !paths.contains(path)) {
         if let Ok(gone) = inside.reach(gone.as_ref()) {
@@ -184,7 +127,12 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<()> {
     for (index, (name, kind)) in entries.iter().enumerate() {
         let cannot_make = || format!("cannot make {:?}", copy.join(name));
         let path = inside.reach(name.as_ref()).with_context(cannot_make)?;
-        let there = Kind::of(&path).ok().flatten();
+        let there = Kind::of(&path);
+        // A pipe, a socket or a device.
+        if matches!(there, Ok(None)) {
+            fs::remove_file(&path).with_context(cannot_make)?;
+        }
+        let there = there.ok().flatten();
         let is_diverted = matches!((&there, kind), (Some(Kind::Link(_)), Kind::Directory));
         let is_kept = before.get(name) == Some(kind) && !is_diverted;
         if there.as_ref().is_some_and(|there| is_kept || there == kind) {
@@ -223,6 +171,7 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<()> {
         };
         write().with_context(|| format!("cannot write {:?}", copy.join(name)))?;
     }
+    let _ = fs::remove_file(&part);
     write_entries(BufWriter::new(File::create(&part)?), &entries)?;
     fs::rename(part, list)?;
     Ok(Contents::reply(stream, &copy.into())?)

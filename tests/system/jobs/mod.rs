@@ -7,6 +7,7 @@ mod placement;
 mod pmi;
 mod streams;
 mod surroundings;
+mod syncing;
 
 use std::fs;
 use std::path::PathBuf;

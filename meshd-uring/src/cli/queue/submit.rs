@@ -19,7 +19,7 @@ use crate::cli::exec_flags::{self, ExecFlags};
 use crate::cli::fleet::Target;
 use crate::cli::{note, print, wrong_call};
 use crate::exec::AttributeList;
-use crate::files::sync::Listing;
+use crate::files::listing::Listing;
 use crate::queue::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
 use crate::queue::requests::Submit;
 
@@ -91,7 +91,9 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         .transpose()?;
     if let Some(root) = sync {
         let name = crate::cli::group_name("source");
-        Listing::of(&root)?.send(&name, &daemons.open(member)?).context("--sync fails")?;
+        let mut listing = Listing::of(&root, &fleet.own_directories()?)?;
+        listing.warnings().iter().for_each(|line| note(line));
+        listing.send(&name, &daemons.open(member)?).context("--sync fails")?;
         recipe.snapshot = Some(name);
     }
     let mut visit = Visit::making(daemons, member, &Submit(recipe.into()))?;

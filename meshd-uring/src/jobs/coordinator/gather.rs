@@ -13,7 +13,7 @@ use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::fit::{Candidate, Fit};
 use super::{Coordinator, News};
-use crate::files::sync::Listing;
+use crate::files::listing::Listing;
 use crate::jobs::protocol::{Order, Report, StartAgent};
 use crate::supervise::channel::Gone;
 use crate::supervise::line::{Line, Loss};
@@ -292,14 +292,18 @@ impl Coordinator {
         let lacking: Vec<_> =
             members.iter().copied().filter(|it| !self.copies.contains_key(it)).collect();
         let (daemons, post) = (self.daemons.clone(), self.inbox.post());
-        std::thread::spawn(move || {
-            let listing = Listing::of(&root);
+        let (unsynced, is_first) = (self.spec.unsynced.clone(), self.summary.restarts == 0);
+        meshd_base::threads::spawn(move || {
+            let mut listing = Listing::of(&root, &unsynced);
+            for line in listing.iter_mut().filter(|_| is_first).flat_map(Listing::warnings) {
+                post.send(News::Warning(line));
+            }
             meshd_client::control::each(lacking.into_iter(), |member| {
                 let listing = listing.as_ref().map_err(|error| anyhow!("{error:#}"));
                 let copy = listing.and_then(|it| it.send(&it.copy_name(), &daemons.open(member)?));
                 post.send(News::Synced { member, copy });
             });
-        });
+        })?;
         while !members.iter().all(|member| self.copies.contains_key(member)) {
             if let Some((member, Some(loss))) =
                 self.listen(None)?.into_iter().find(|it| it.1.is_some())

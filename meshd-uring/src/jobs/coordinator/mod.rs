@@ -16,7 +16,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use mesh_core::MemberId;
 use mesh_core::job::{Attribute, Exit, JobState, Owner};
-use meshd_base::user_text::timestamp;
+use meshd_base::user_text::{printable, timestamp};
 use meshd_client::control::{Daemons, MemberStatus};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -51,6 +51,7 @@ const LAST_WAIT: Duration = Duration::from_secs(1);
 enum News {
     /// The view has changed.
     View,
+    Warning(String),
     /// With the node to which it is due.
     Written {
         credit: Option<(usize, usize)>,
@@ -189,6 +190,14 @@ impl Coordinator {
         error_tail.iter().flatten().for_each(|line| self.console.note(&format!("  | {line}")));
     }
 
+    /// A `mesh run --detach` that still waits prints it too.
+    fn warn(&mut self, line: &str) {
+        self.console.note(line);
+        if let Some(starter) = &mut self.starter {
+            let _ = writeln!(starter, "{}", printable(line));
+        }
+    }
+
     fn advance(&mut self, next: JobState) {
         self.state.advance(next);
         if next == JobState::Running {
@@ -302,6 +311,7 @@ impl Coordinator {
     fn take_news(&mut self, news: News) {
         match news {
             News::View => {}
+            News::Warning(line) => self.warn(&line),
             News::Written { credit, outcome } => {
                 self.console.unwritten -= 1;
                 let Some((node, cost)) = credit else { return };

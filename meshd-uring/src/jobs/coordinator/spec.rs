@@ -13,6 +13,8 @@ pub(crate) struct Spec {
     pub attributes: AttributeList,
     pub requirements: Requirements,
     pub sync: Option<PathBuf>,
+    /// mesh's own directories, which that leaves out.
+    pub unsynced: Vec<PathBuf>,
     pub kill_after: Duration,
     pub init_timeout: Duration,
 }

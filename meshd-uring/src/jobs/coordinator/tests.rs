@@ -42,6 +42,7 @@ fn attempt(keeps_going: bool, scripts: [Vec<Report>; 2]) -> (Option<Ending>, [Or
         attributes,
         requirements: Requirements::default(),
         sync: None,
+        unsynced: Vec::new(),
         kill_after: GRACE,
         init_timeout: GRACE,
     };

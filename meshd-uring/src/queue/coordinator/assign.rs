@@ -13,7 +13,8 @@ use meshd_client::queue::segment::Urgency;
 use super::choice::{Bid, Need};
 use super::review::holder;
 use super::{Briefing, Coordinator, News, OpenBatch, Running, SECOND_CHANCE};
-use crate::files::sync::{self, Listing};
+use crate::files::listing::Listing;
+use crate::files::sync;
 use crate::queue::protocol::{Brief, Order, Run};
 use crate::queue::recipe::Tasks;
 use crate::queue::shared::lock;
@@ -244,7 +245,7 @@ impl Coordinator<'_> {
         };
         self.agents[index].briefings.insert(batch, Briefing::Syncing);
         let (shared, member) = (self.shared.clone(), self.agents[index].member);
-        std::thread::spawn(move || {
+        let started = meshd_base::threads::spawn(move || {
             let listing = Listing::of_copy(&sync::place(&shared.state_dir, &snapshot));
             let name = format!(
                 "batch-{}-{batch}-{}",
@@ -255,6 +256,9 @@ impl Coordinator<'_> {
                 listing.and_then(|listing| listing.send(&name, &shared.daemon.open(member)?));
             shared.coordinator.send(News::Synced { member, batch, copy });
         });
+        if let Err(error) = started {
+            self.synced(member, batch, Err(error));
+        }
     }
 
     pub(super) fn synced(&mut self, member: MemberId, batch: u32, copy: Result<OsString>) {
