@@ -31,6 +31,12 @@ pub(super) const LOCK: &str = "lock";
 pub(crate) struct UpdateCopy(pub String);
 impl_call!(UpdateCopy as "Sync" => ());
 
+/// Removes from the copy of this name all that is still as it was sent. The reply is where the rest
+/// stays, if programs wrote anything there.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RemoveCopy(pub String);
+impl_call!(RemoveCopy as "Unsync" => Option<OsString>);
+
 /// The wanted files, raw. The reply says where the copy is.
 #[derive(Serialize)]
 struct Contents;
@@ -175,6 +181,20 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<()> {
     write_entries(BufWriter::new(File::create(&part)?), &entries)?;
     fs::rename(part, list)?;
     Ok(Contents::reply(stream, &copy.into())?)
+}
+
+/// The helper's side of [`RemoveCopy`].
+pub(crate) fn remove(place: &Path) -> Option<OsString> {
+    let copy = place.join(FILES);
+    let mut inside = Beneath::open(&copy).ok()?;
+    for (name, kind) in last_sent(place).into_iter().rev() {
+        if let Ok(path) = inside.reach(name.as_ref())
+            && Kind::of(&path).is_ok_and(|there| there == Some(kind))
+        {
+            let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir(&path));
+        }
+    }
+    fs::remove_dir(&copy).and_then(|()| fs::remove_dir_all(place)).is_err().then(|| copy.into())
 }
 
 #[test]

@@ -61,6 +61,7 @@ impl_call!(Cancel as "Cancel" => u32);
 pub(crate) struct Retry(pub u32);
 impl_call!(Retry as "Retry" => u32);
 
+/// The reply is followed by a list of lines that say what stays, except from the first release.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Remove(pub u32);
 impl_call!(Remove as "Remove" => ());

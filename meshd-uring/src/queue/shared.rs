@@ -6,13 +6,16 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard};
 
+use anyhow::Result;
 use mesh_core::MemberId;
-use meshd_client::control::Daemon;
+use meshd_client::control::call::Call;
+use meshd_client::control::{Daemon, MemberStatus, each};
 use meshd_client::queue::segment::Segment;
 
 use super::coordinator::News;
 use super::log::Log;
 use super::recipe::Recipe;
+use crate::files::sync::{self, RemoveCopy};
 use crate::supervise::inbox::Post;
 
 /// What belongs to a slot and does not fit it.
@@ -42,9 +45,33 @@ pub(super) struct SharedState {
 }
 
 impl SharedState {
+    /// What the members call their copies of a batch's snapshot.
+    pub(super) fn copy_name(&self, batch: u32, snapshot: &str) -> String {
+        format!("batch-{}-{batch}-{}", self.member, snapshot.rsplit('-').next().unwrap_or_default())
+    }
+
+    /// Returns a line for each member on which something stays.
+    pub(super) fn remove_copies(&self, batch: u32, recipe: &Recipe) -> Result<Vec<String>> {
+        let Some(snapshot) = &recipe.snapshot else { return Ok(Vec::new()) };
+        let (request, status) =
+            (RemoveCopy(self.copy_name(batch, snapshot)), self.daemon.status()?);
+        let remove = |member: &MemberStatus| {
+            let ask = || -> Result<_> { Ok(request.call(&self.daemon.open(member.member())?)?) };
+            Some(match ask().transpose()? {
+                Ok(place) => {
+                    format!("what its tasks wrote stays on {}, in {place:?}", member.label())
+                }
+                Err(error) => {
+                    format!("any copy of its files stays on {}: {error:#}", member.label())
+                }
+            })
+        };
+        Ok(each(status.members.iter(), remove).into_iter().flatten().collect())
+    }
+
     pub(super) fn remove_snapshot(&self, recipe: &Recipe) {
         if let Some(name) = &recipe.snapshot {
-            let _ = std::fs::remove_dir_all(crate::files::sync::place(&self.state_dir, name));
+            let _ = std::fs::remove_dir_all(sync::place(&self.state_dir, name));
         }
     }
 }

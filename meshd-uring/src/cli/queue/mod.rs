@@ -15,7 +15,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 use meshd_base::user_text::plural;
-use meshd_client::control::Daemons;
+use meshd_client::control::{Daemons, frame};
 
 use super::fleet::Target;
 use super::{NO_STDOUT, note};
@@ -148,7 +148,14 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
             note(&format!("batch {batch}: {} to run again", plural(count, "task")));
             if wait { wait::main(daemons, batch) } else { Ok(()) }
         }
-        Command::Remove { batch } => Visit::about(daemons, batch, &Remove(batch.number))?.reply(),
+        Command::Remove { batch } => {
+            let mut visit = Visit::about(daemons, batch, &Remove(batch.number))?;
+            visit.reply()?;
+            for line in frame::read::<Vec<String>>(visit.stream).unwrap_or_default() {
+                note(&format!("batch {batch}: {line}"));
+            }
+            Ok(())
+        }
         Command::Slots { json } => slots::main(daemons, json),
         Command::App(command) => apps::main(daemons, command),
     }

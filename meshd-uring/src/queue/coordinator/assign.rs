@@ -247,11 +247,7 @@ impl Coordinator<'_> {
         let (shared, member) = (self.shared.clone(), self.agents[index].member);
         let started = meshd_base::threads::spawn(move || {
             let listing = Listing::of_copy(&sync::place(&shared.state_dir, &snapshot));
-            let name = format!(
-                "batch-{}-{batch}-{}",
-                shared.member,
-                snapshot.rsplit('-').next().unwrap_or_default()
-            );
+            let name = shared.copy_name(batch, &snapshot);
             let copy =
                 listing.and_then(|listing| listing.send(&name, &shared.daemon.open(member)?));
             shared.coordinator.send(News::Synced { member, batch, copy });

@@ -127,8 +127,10 @@ impl Queue {
                 Retry::reply(to, &count)?
             }
             Request::Remove(Remove(id)) => {
-                ledger().remove(id)?;
-                Remove::reply(to, &())?
+                let recipe = ledger().remove(id)?;
+                let left = self.shared.remove_copies(id, &recipe)?;
+                Remove::reply(&mut *to, &())?;
+                frame::write(to, &left)?
             }
         }
         Ok(())

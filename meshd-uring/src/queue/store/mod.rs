@@ -139,7 +139,8 @@ impl Database {
             version <= SCHEMA_VERSION,
             "a later release of mesh wrote {path:?} (schema {version}); run that"
         );
-        this.with(|sql| sql.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL"))?;
+        let modes = "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+        this.with(|sql| sql.execute_batch(modes))?;
         if tables == 0 {
             let mark = format!(
                 "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}"
@@ -189,6 +190,18 @@ impl Database {
     /// Moves the log into the file, so that an idle queue is that file alone.
     pub(super) fn settle(&self) {
         let _ = self.with(|sql| sql.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
+    }
+
+    /// Gives the room of what was removed back to the disk.
+    pub(super) fn shrink(&self) {
+        let _ = self.with(|sql| {
+            // A file from the first release has to be written anew once, before it can do without.
+            match sql.query_row("PRAGMA auto_vacuum", [], |row| row.get(0))? {
+                0 => sql.execute_batch("VACUUM"),
+                _ => sql.prepare("PRAGMA incremental_vacuum")?.query_map([], |_| Ok(()))?.collect(),
+            }
+        });
+        self.settle();
     }
 
     /// Each with its weight, the oldest first.

@@ -252,12 +252,13 @@ impl Ledger {
         Ok(again)
     }
 
-    pub(super) fn remove(&mut self, id: u32) -> Result<()> {
+    pub(super) fn remove(&mut self, id: u32) -> Result<Recipe> {
         ensure!(!self.open.contains_key(&id), "the batch has work left; cancel it first");
         let recipe = self.row(id)?.recipe;
         self.database.with_spare_room(|database| database.remove(id))?;
         self.shared.remove_snapshot(&recipe);
-        Ok(())
+        self.database.shrink();
+        Ok(recipe)
     }
 
     /// It ends as the batch does. A batch that is over has none.
