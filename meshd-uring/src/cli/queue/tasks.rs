@@ -44,9 +44,45 @@ pub(super) fn axis(text: &str) -> Result<(String, Vec<String>)> {
         !name.is_empty() && name.chars().all(is_plain),
         "a name has letters, digits, _ - and ."
     );
-    let values: Vec<_> = values.split(',').map(|value| value.trim().to_owned()).collect();
-    ensure!(values.iter().all(|value| !value.is_empty()), "a value is empty; leave no comma over");
-    Ok((name.into(), values))
+    let (mut rest, mut all) = (Some(values), Vec::new());
+    while let Some(text) = rest {
+        let value;
+        (value, rest) = first_value(text.trim_start());
+        all.push(value.context("a value is empty; leave no comma over, or write \"\"")?);
+    }
+    Ok((name.into(), all))
+}
+
+/// With what follows its comma. A comma in quotes or brackets, or after a backslash, is part of it.
+fn first_value(text: &str) -> (Option<String>, Option<&str>) {
+    if let Some(quote) = text.chars().next().filter(|first| ['"', '\''].contains(first))
+        && let Some((value, rest)) = text[1..].split_once(quote)
+        && let rest = rest.trim_start()
+        && (rest.is_empty() || rest.starts_with(','))
+    {
+        return (Some(value.into()), rest.strip_prefix(','));
+    }
+    let (bytes, mut end) = (text.as_bytes(), 0);
+    while end < bytes.len() && bytes[end] != b',' {
+        end += match bytes[end..] {
+            [b'\\', b',', ..] => 2,
+            _ => bracketed(&bytes[end..]).unwrap_or(1),
+        };
+    }
+    let value = text[..end].trim_end().replace("\\,", ",");
+    (Some(value).filter(|value| !value.is_empty()), text.get(end + 1..))
+}
+
+/// The length of what is in brackets at the start of `text`. One that is never closed is plain text.
+fn bracketed(text: &[u8]) -> Option<usize> {
+    let mut depth = 0;
+    for (at, byte) in text.iter().enumerate() {
+        depth += i32::from(b"[({".contains(byte)) - i32::from(b"])}".contains(byte));
+        if depth <= 0 {
+            return Some(at + 1);
+        }
+    }
+    None
 }
 
 /// Gives `take` the lines that are not blank, in blocks, each line ended by a newline. Returns how many.
@@ -131,6 +167,21 @@ mod tests {
         assert!(
             lines(&[b'x'; MAX_TASK_LINE + 1]).unwrap_err().to_string().contains("MAX_TASK_LINE")
         );
+    }
+
+    #[test]
+    fn a_grid_splits_at_no_comma_in_brackets_or_quotes_or_after_a_backslash() {
+        for (text, values) in [
+            ("v= 1, é ", &["1", "é"][..]),
+            ("v=[32,16],[64,8]", &["[32,16]", "[64,8]"]),
+            (r#"v={"a":[1,2]},f(x,y)"#, &[r#"{"a":[1,2]}"#, "f(x,y)"]),
+            (r#"v="a, b",'c,d' ,"""#, &["a, b", "c,d", ""]),
+            (r"v=a\,b,c\d", &["a,b", r"c\d"]),
+            ("v=it's,:(,'tis", &["it's", ":(", "'tis"]),
+        ] {
+            assert_eq!(axis(text).unwrap().1, values);
+        }
+        assert!(axis("v=1,").is_err() && axis("v=").is_err());
     }
 
     #[test]
