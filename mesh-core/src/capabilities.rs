@@ -15,6 +15,8 @@ impl Capabilities {
     pub const NONE: Self = Self(0);
     /// When its daemon ends, its agents tell their coordinators that their processes are dead.
     pub const LAST_WORD: Self = Self(1);
+    /// In its tasks' arguments, `{{}}` stands for `{}`.
+    pub const BRACE_ESCAPE: Self = Self(2);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use mesh_core::job::{Attribute, Edit, Owner, Scope};
 use meshd_base::run_dir;
+use meshd_client::control::{Daemon, Daemons};
 
 use super::wrong_call;
 use crate::exec::{AttributeList, environment};
@@ -101,6 +102,35 @@ impl ExecFlags {
             (gpus, Some(memory)) => Ok((gpus.or(Some(1)), memory.0)),
             (gpus, None) => Ok((gpus, 0)),
         }
+    }
+
+    /// The values that are passed on as they are, each with its flag.
+    pub(super) fn verbatim(&self) -> Vec<(&'static str, &[u8])> {
+        let values = self.variables.iter().filter_map(|it| Some(("-x", it.value.as_deref()?)));
+        values.chain(self.cwd.iter().map(|path| ("--cwd", path.as_os_str().as_bytes()))).collect()
+    }
+
+    /// Whether the caller has `name`, and has not passed it on with `-x`. A rank or a task has many such
+    /// from mesh itself.
+    pub(super) fn drops(&self, name: &str) -> bool {
+        let is_nested = std::env::var_os("MESH_MEMBER").is_some();
+        std::env::var_os(name).is_some()
+            && !is_nested
+            && self.variables.iter().all(|it| it.name != name.as_bytes())
+    }
+
+    /// A warning if the caller has chosen GPUs that the member has not.
+    pub(super) fn unused_gpu_choice(&self, daemons: &Daemons) -> Option<String> {
+        const NAME: &str = "CUDA_VISIBLE_DEVICES";
+        let chosen = std::env::var(NAME).ok().filter(|_| self.drops(NAME))?;
+        let stock = daemons.ask(Daemon::stock).ok()?;
+        let gets_none = stock.gpus.is_empty() || self.gpus == Some(0);
+        let is_so = stock.visible_devices.as_ref() == Some(&chosen)
+            || gets_none && ["", "-1"].contains(&&*chosen);
+        (!is_so).then(|| format!(
+            "{NAME}={chosen} is not passed on, since each member lends its own GPUs; give --gpus N, \
+             or --gpus 0 -x {NAME} to take those"
+        ))
     }
 
     /// Returns the directory to copy.

@@ -17,6 +17,7 @@ mod shares;
 mod status;
 mod top;
 mod trace;
+mod unused;
 mod up;
 
 use std::io::{self, Write};
@@ -101,6 +102,12 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
 }
 
 const NO_STDOUT: &str = "cannot write to standard output, so send it elsewhere";
+
+fn warn(lines: impl IntoIterator<Item = String>) {
+    for line in lines {
+        note(&format!("mesh: {line}"));
+    }
+}
 
 /// A result, on standard output.
 fn print(text: &str) -> Result<()> {

@@ -17,7 +17,7 @@ use meshd_client::control::{Daemons, Status};
 
 use super::exec_flags::{self, Assignment, ExecFlags};
 use super::fleet::Target;
-use super::{complaint, end_with, jobs, print, wrong_call};
+use super::{complaint, end_with, jobs, print, unused, warn, wrong_call};
 use crate::exec::{AttributeList, Stream};
 use crate::jobs::coordinator::{Coordinator, Requirements, Spec};
 use crate::jobs::folder::Folder;
@@ -146,6 +146,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         let status: Status = daemons.working_status()?;
         hosts.iter().try_for_each(|host| status.named(host).map(drop)).map_err(wrong_call)?;
     }
+    warn(arguments.warnings().into_iter().chain(arguments.exec.unused_gpu_choice(&daemons)));
     if arguments.dry_run {
         let record = Coordinator::new(spec, daemons, None, None)?.rehearse()?;
         return print(&if arguments.json {
@@ -250,6 +251,23 @@ impl Arguments {
             kill_after: self.kill_after,
             init_timeout: self.init_timeout,
         })
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let mut lines = unused::of_job(&self.command, &self.exec.verbatim());
+        let replaced = ["MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"]
+            .into_iter()
+            .filter(|it| self.exec.drops(it));
+        lines.extend(
+            replaced.map(|name| format!("mesh sets {name} itself; give -x {name} to keep yours")),
+        );
+        if self.keep_going && self.restarts > 0 {
+            lines.push("with --keep-going and --restarts, a failed rank makes the whole job run again once the others have finished".into());
+        }
+        if self.detach && self.stdin != Rank(0) && self.stdin != Rank::INVALID {
+            lines.push("--stdin has no effect, since a detached job has no input".into());
+        }
+        lines
     }
 
     fn sizes(&self, first: &[OsString], further: &[Further]) -> Result<Option<Vec<u32>>> {

@@ -158,6 +158,7 @@ impl Daemon {
             fast: self.roster.host(id).fast.clone(),
             sources: self.engine.links.sources(),
             state_dir: self.state_dir.clone().into(),
+            visible_devices: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
             ..self.allocator.stock()
         }
     }

@@ -48,6 +48,7 @@ fn member(now: Instant, core: &Core, roster: &Roster, id: MemberId) -> MemberSta
         backend: (core.incarnation(id).0 != 0).then(|| backend.into()),
         address: host.to_string(),
         fast: host.fast.clone(),
+        capabilities: core.capabilities(id).bits(),
     }
 }
 

@@ -67,6 +67,18 @@ pub(super) struct Batch {
     pub is_resumed: bool,
 }
 
+/// The pieces of an argument between its `{{}}`s, each of which stands for `{}`.
+pub(crate) fn around_escapes(word: &[u8]) -> impl Iterator<Item = &[u8]> {
+    const ESCAPE: &[u8] = b"{{}}";
+    let mut rest = Some(word);
+    std::iter::from_fn(move || {
+        let text = rest?;
+        let at = text.windows(ESCAPE.len()).position(|it| it == ESCAPE);
+        rest = at.map(|at| &text[at + ESCAPE.len()..]);
+        Some(&text[..at.unwrap_or(text.len())])
+    })
+}
+
 impl Recipe {
     pub(super) fn name_hosts(&mut self, roster: &[String]) {
         let members = MemberSet::from_bits(self.on.unwrap_or(0)).iter();

@@ -136,3 +136,23 @@ fn a_restart_and_a_later_run_find_the_checkpoint_that_a_rank_wrote_over_a_copied
     assert_eq!(fleet.lines("-n 1 --sync . --restarts 1", script), ["0", "1"]);
     assert_eq!(fleet.lines("-n 1 --sync .", script), ["2"]);
 }
+
+#[test]
+fn a_variable_or_flag_that_will_not_do_what_it_seems_to_gets_a_line() {
+    let fleet = fleet(1);
+    for (variable, flags, warning) in [
+        ("CUDA_VISIBLE_DEVICES", "", "--gpus 0 -x CUDA_VISIBLE_DEVICES"),
+        ("CUDA_VISIBLE_DEVICES", "--gpus 0 -x CUDA_VISIBLE_DEVICES", ""),
+        ("MASTER_PORT", "", "-x MASTER_PORT"),
+        ("OTHER", "--keep-going --restarts 1", "whole job run again"),
+        ("OTHER", "-x NODE={node_rank}", "`env NAME={node_rank}`"),
+    ] {
+        let ended = run(fleet.script(flags, "true").env(variable, "2,3"));
+        let lines = usize::from(!warning.is_empty());
+        assert!(
+            ended.stderr.lines().count() == lines && ended.stderr.contains(warning),
+            "{ended:?}"
+        );
+        ended.success();
+    }
+}

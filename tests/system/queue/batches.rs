@@ -189,3 +189,24 @@ fn what_cannot_work_is_refused_and_leaves_no_batch() {
     run(mesh().args("--local 1 queue submit -- true".split(' '))).refusal(2, &["--wait"]);
     run(mesh().args("--local 2 queue submit --wait --array 1-9 -- true".split(' '))).success();
 }
+
+#[test]
+fn a_placeholder_with_no_effect_gets_a_line_and_double_braces_pass_one_on() {
+    let fleet = fleet(1);
+    let ended = run(&mut fleet.call("queue submit --grid seed=1 -x SEED={seed} -- echo {sead}"));
+    assert!(ended.code == Some(0) && ended.stderr.lines().count() == 3, "{ended:?}");
+    let batch = fleet.submit("--wait --array 7", "echo {{}} {}");
+    assert_eq!(fleet.queue(&format!("output {batch}")), "{} 7\n");
+}
+
+#[test]
+fn a_listing_of_nothing_is_empty() {
+    let fleet = fleet(1);
+    for listing in ["jobs", "queue list", "queue app list", "program list", "port list"] {
+        assert_eq!(fleet.json(listing), serde_json::json!([]), "{listing}");
+    }
+    let batch = fleet.submit("--wait --array 1-3000", "true");
+    assert_eq!(fleet.json(&format!("queue list {batch} --failed")), serde_json::json!([]));
+    assert_eq!(fleet.queue(&format!("list {batch} --failed")).lines().count(), 1);
+    assert_eq!(fleet.queue(&format!("output {batch}")), "");
+}

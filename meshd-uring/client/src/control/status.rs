@@ -62,6 +62,9 @@ pub struct MemberStatus {
     pub backend: Option<String>,
     pub address: String,
     pub fast: Option<String>,
+    /// As bits.
+    #[serde(default)]
+    pub capabilities: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -40,6 +40,9 @@ pub struct Stock {
     /// Our address on the link to each peer.
     pub sources: Vec<(usize, IpAddr)>,
     pub state_dir: OsString,
+    /// The daemon's `CUDA_VISIBLE_DEVICES`.
+    #[serde(default)]
+    pub visible_devices: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

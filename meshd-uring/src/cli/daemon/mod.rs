@@ -43,7 +43,7 @@ pub(super) fn main() -> Result<()> {
 fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let config = config(flags)?;
     let mut member = config.for_core().map_err(wrong_call)?;
-    member.capabilities = Capabilities::LAST_WORD;
+    member.capabilities = Capabilities::LAST_WORD | Capabilities::BRACE_ESCAPE;
     let host = config.roster.host(member.id);
 
     let cpu = backend::probe(Backend::Cpu, 0)?;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mesh_core::MemberSet;
 use mesh_core::job::{Attribute, Owner, Scope};
+use mesh_core::{Capabilities, MemberSet};
 use meshd_base::hosts;
 use meshd_client::control::{Daemons, frame};
 
@@ -17,10 +17,12 @@ use super::tasks::{self, Array};
 use super::{Visit, app_name, home, wait};
 use crate::cli::exec_flags::{self, ExecFlags};
 use crate::cli::fleet::Target;
-use crate::cli::{note, print, wrong_call};
+use crate::cli::{note, print, unused, warn, wrong_call};
 use crate::exec::AttributeList;
 use crate::files::listing::Listing;
-use crate::queue::recipe::{DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks};
+use crate::queue::recipe::{
+    DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks, around_escapes,
+};
 use crate::queue::requests::Submit;
 
 #[derive(clap::Args)]
@@ -89,6 +91,10 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         .as_deref()
         .map(|list| members(daemons, list).map_err(wrong_call))
         .transpose()?;
+    check_escapes(daemons, &arguments.command)?;
+    let is_many = arguments.array.is_some() || !matches!(recipe.tasks, Tasks::Array(_));
+    let (tasks, flags) = (is_many.then_some(&recipe.tasks), arguments.exec.verbatim());
+    let warnings = unused::of_batch(tasks, &arguments.command, &flags, arguments.app.is_some());
     if let Some(root) = sync {
         let name = crate::cli::group_name("source");
         let mut listing = Listing::of(&root, &fleet.own_directories()?)?;
@@ -112,6 +118,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     // A server that has hung up has said why.
     sent.or_else(|error| if is_heard { Err(error) } else { Ok(()) })?;
     let batch = visit.reply()?;
+    warn(warnings.into_iter().chain(arguments.exec.unused_gpu_choice(daemons)));
     print(&batch.id)?;
     if arguments.wait {
         return wait::main(daemons, batch.id.parse()?);
@@ -125,6 +132,20 @@ fn open(path: &Path) -> Result<Box<dyn Read>> {
         return Ok(Box::new(io::stdin()));
     }
     Ok(Box::new(File::open(path).with_context(|| format!("cannot read {path:?}"))?))
+}
+
+fn check_escapes(daemons: &Daemons, command: &[OsString]) -> Result<()> {
+    if command.iter().any(|word| around_escapes(word.as_bytes()).count() > 1) {
+        let status = daemons.status()?;
+        for member in status.members.iter().filter(|it| status.present().contains(it.member())) {
+            ensure!(
+                Capabilities::from_bits(member.capabilities).covers(Capabilities::BRACE_ESCAPE),
+                "{} does not know {{{{}}}}; upgrade it",
+                member.label()
+            );
+        }
+    }
+    Ok(())
 }
 
 fn members(daemons: &Daemons, list: &str) -> Result<u64> {

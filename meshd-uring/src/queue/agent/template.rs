@@ -8,6 +8,7 @@ use mesh_core::job::{Attribute, Edit, Entry};
 
 use crate::exec::{self, AttributeList, Environment, Invocation};
 use crate::queue::protocol::{Brief, Run};
+use crate::queue::recipe::around_escapes;
 
 pub(super) struct Template {
     brief: Brief,
@@ -76,8 +77,11 @@ impl Template {
                 .find(|(known, _)| known.as_bytes() == name)
                 .map(|(_, value)| value.as_bytes()),
         };
-        let arguments: Vec<_> =
-            self.brief.command.iter().map(|word| exec::fill_in(word, value)).collect();
+        let fill_in = |word: &Vec<u8>| {
+            let pieces: Vec<_> = around_escapes(word).map(|it| exec::fill_in(it, value)).collect();
+            pieces.join(&b"{}"[..])
+        };
+        let arguments: Vec<_> = self.brief.command.iter().map(fill_in).collect();
         let program = self
             .program
             .clone()
