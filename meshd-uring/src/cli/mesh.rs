@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use meshd_base::{hosts, run_dir};
 use meshd_client::control::Daemon;
 use meshd_client::control::protocol::ResetTails;
@@ -11,7 +11,7 @@ use meshd_node::Key;
 
 use super::fleet::Target;
 use super::{bench, doctor, events, jobs, local, port, print, program, queue, run, status, top};
-use super::{trace, up, wrong_arguments, wrong_call};
+use super::{spellings, trace, up, wrong_arguments, wrong_call};
 use crate::daemon::protocol::ListEvents;
 
 /// Make a rack of Linux machines act as one
@@ -131,7 +131,10 @@ enum Bench {
 }
 
 pub(super) fn main() -> Result<()> {
-    let Arguments { dir, local, command } = Arguments::try_parse().map_err(wrong_arguments)?;
+    let Arguments { dir, local, command } = Arguments::try_parse().map_err(|error| {
+        let spelling = spellings::check(&Arguments::command(), std::env::args_os().skip(1));
+        spelling.map_or_else(|| wrong_arguments(error), wrong_call)
+    })?;
     let named = dir.or_else(run_dir::from_environment);
     let dir = named.clone().unwrap_or_else(run_dir::usual_path);
     let target = Target { dir, local: local.map(usize::from) };

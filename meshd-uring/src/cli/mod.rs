@@ -14,6 +14,7 @@ mod program;
 mod queue;
 mod run;
 mod shares;
+mod spellings;
 mod status;
 mod top;
 mod trace;

@@ -109,3 +109,24 @@ fn what_cannot_work_is_refused_in_one_line() {
     }
     run(mesh().args(["--local", "1", "run", "--detach", "true"])).refusal(2, &["mesh up"]);
 }
+
+#[test]
+fn another_launchers_flag_fails_and_names_ours() {
+    let fleet = fleet(1);
+    for (words, ours) in [
+        ("run -hostfile hosts true", "--hostfile FILE"),
+        ("run --tag -n 2 -H a,b true", "--hosts LIST"),
+        ("run -x A=1 -np 2 true", "-n RANKS"),
+        ("run -ppn 2 true", "--per-node"),
+        ("run --nproc_per_node=2 train.py", "--per-node"),
+        ("run -genv A 1 true", "-x NAME=VALUE"),
+        ("run -m train", "python -m"),
+        ("run -oversubscribe true", "--oversubscribe"),
+        ("up -hostfile hosts", "--hostfile"),
+        ("queue submit -hold true", "no flag -hold"),
+    ] {
+        run(&mut fleet.call(words)).refusal(2, &[ours]);
+    }
+    assert_eq!(run(&mut fleet.call("run -n1 echo -hostfile -np")).success(), "-hostfile -np\n");
+    assert!(run(&mut fleet.call("run -h")).success().contains("--per-node"));
+}
