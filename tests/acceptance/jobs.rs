@@ -9,9 +9,12 @@ use mesh_rack::{Network, Rack};
 use crate::expect::{expect_failure, expect_lines};
 use crate::harness::{Setup, isolated, source};
 
-/// With two slots each.
+/// With two slots each, and as on most hosts a `docker0` that has one address on both.
 pub fn two_members(setup: &Setup) -> Result<Rack> {
-    Rack::up(&setup.programs, 2, Some(Network::new(2)?), "--slots=2")
+    let network = Network::new(2)?;
+    let bridge = "ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0";
+    (0..2).try_for_each(|id| shell::run(Network::inside(id, "sh").args(["-ec", bridge])))?;
+    Rack::up(&setup.programs, 2, Some(network), "--slots=2")
 }
 
 /// `mesh run` at member 0, in the rack's directory.

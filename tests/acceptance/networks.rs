@@ -54,7 +54,7 @@ fn the_fast_network_is_used_only_where_all_members_reach_it() -> Result<()> {
         (0..3).try_for_each(|id| rack.start(id))?;
         rack.await_view(rack.everyone())?;
         for (members, count, expected) in
-            [("1,0", 2, "fast0 fast0 10.78.0.2"), ("0,1,2", 3, "eth0 eth0 10.77.0.1")]
+            [("1,0", 2, "fast0 =fast0 10.78.0.2"), ("0,1,2", 3, "eth0 =eth0 10.77.0.1")]
         {
             let mut job = launch(&rack, &format!("--per-node 1 --hosts {members} sh -c"));
             job.arg("echo $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME $MASTER_ADDR");

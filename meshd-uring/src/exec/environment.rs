@@ -135,6 +135,11 @@ impl Environment {
         self.set("MESH_MEMBER", stock.member);
         // Into a pipe, Python would hold its output back, and lose it if killed.
         self.suggest("PYTHONUNBUFFERED", 1);
+        // `torch.compile` would keep its cache in `TMPDIR`, which goes with the work.
+        if self.get("TORCHINDUCTOR_CACHE_DIR").is_none() {
+            let cache = std::path::Path::new(&stock.state_dir).join("torchinductor");
+            self.set_path("TORCHINDUCTOR_CACHE_DIR", cache);
+        }
         if !stock.gpus.is_empty() {
             let ids: Vec<_> = grant.gpus.iter().map(|gpu| gpu.id.as_str()).collect();
             self.set("CUDA_VISIBLE_DEVICES", ids.join(","));

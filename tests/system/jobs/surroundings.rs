@@ -156,3 +156,13 @@ fn a_variable_or_flag_that_will_not_do_what_it_seems_to_gets_a_line() {
         ended.success();
     }
 }
+
+#[test]
+fn libraries_get_the_jobs_interface_and_a_cache_that_outlasts_it() {
+    let fleet = fleet(2);
+    let script = "echo $NCCL_SOCKET_IFNAME $OMPI_MCA_btl_tcp_if_include. $TORCHINDUCTOR_CACHE_DIR";
+    for (flags, interface) in [("", "lo"), ("-x OMPI_MCA_btl_tcp_if_exclude=eth9", "")] {
+        let line = |id| format!("=lo {interface}. {}/torchinductor", fleet.state_dir(id).display());
+        assert_eq!(fleet.lines(&format!("--per-node 1 {flags}"), script), [0, 1].map(line));
+    }
+}

@@ -1,6 +1,6 @@
 //! What a rank is told: by mesh, and as `torchrun` and the two `mpirun`s would tell it.
 
-use mesh_core::job::{Attribute, Process};
+use mesh_core::job::{Attribute, Entry, Process};
 
 use super::LocalJob;
 use crate::exec::{EXTRA_FD, Environment};
@@ -56,11 +56,17 @@ impl LocalJob<'_> {
         to.set_path("OMPI_MCA_btl_sm_backing_directory", &self.shared_memory);
 
         to.suggest("GLOO_SOCKET_IFNAME", &self.interface);
-        to.suggest("NCCL_SOCKET_IFNAME", &self.interface);
+        // Without the sign, NCCL would take eth10 for eth1 too.
+        to.suggest("NCCL_SOCKET_IFNAME", format!("={}", self.interface));
+        // MPICH 5 aborts if it finds the variables of both protocols and is not told which to speak.
+        to.suggest("MPIR_CVAR_PMI_VERSION", 1);
         to.suggest("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
-        // Open MPI takes loopback between two nodes only if told to, and version 5 told twice.
+        // It would try a `docker0` that has one address on every host. It refuses to be told both.
+        if job.nodes().len() > 1 && !self.is_set_by_user(to, "OMPI_MCA_btl_tcp_if_exclude") {
+            to.suggest("OMPI_MCA_btl_tcp_if_include", &self.interface);
+        }
+        // Open MPI 5 takes loopback between two nodes only with this.
         if self.interface == "lo" && job.nodes().len() > 1 {
-            to.suggest("OMPI_MCA_btl_tcp_if_include", "lo");
             to.suggest("OMPI_MCA_reachable", "weighted");
         }
         if self.local_size() > 1 {
@@ -69,6 +75,11 @@ impl LocalJob<'_> {
         if self.local_size() as usize > self.stock.cores {
             to.suggest("OMPI_MCA_mpi_yield_when_idle", 1);
         }
+    }
+
+    fn is_set_by_user(&self, inherited: &Environment, name: &str) -> bool {
+        let sets_it = |entry: Entry<'_>| matches!(entry.attribute, Attribute::Variable(_, it, _) if it == name.as_bytes());
+        inherited.get(name).is_some() || self.attributes.clone().any(sets_it)
     }
 
     pub(super) fn describe_rank(&self, process: Process, to: &mut Environment) {
