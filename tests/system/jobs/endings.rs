@@ -223,3 +223,18 @@ fn a_member_that_vanishes_without_a_word_has_its_grace_before_a_restart() {
     fleet.start(2, &["--slots=2"]);
     assert_eq!(fleet.await_lines("attempts", 5)[3..5], ["1", "1"]);
 }
+
+#[test]
+fn a_job_that_keeps_failing_at_once_waits_longer_before_each_restart() {
+    let ended = run(&mut fleet(1).script("-n 1 --restarts 3", "exit 1"));
+    let pauses = ["(1 of 3):", "(2 of 3) in 250ms:", "(3 of 3) in 500ms:"];
+    assert!(pauses.iter().all(|it| ended.stderr.contains(it)), "{ended:?}");
+}
+
+#[test]
+fn a_timeout_that_passes_while_there_is_no_quorum_leaves_the_cause() {
+    let mut fleet = Fleet::new(3);
+    fleet.start(1, &[]);
+    fleet.await_status(1, "a daemon", |_| true);
+    run(fleet.mesh(1).args(["run", "--timeout=1s", "true"])).refusal(1, &["no quorum"]);
+}

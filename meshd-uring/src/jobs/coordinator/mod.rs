@@ -47,6 +47,11 @@ const PASSED_ON: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
 /// How long an interrupted coordinator waits for a silent member, or for a reader of its output.
 const LAST_WAIT: Duration = Duration::from_secs(1);
 
+/// Before the second restart in a row and later ones, doubling.
+const PAUSES: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(30);
+/// After an attempt this long, the next restart is at once again.
+const SOUND_RUN: Duration = Duration::from_secs(60);
+
 /// From the coordinator's other threads.
 enum News {
     /// The view has changed.
@@ -141,8 +146,11 @@ impl Coordinator {
 
     /// Returns how `mesh run` should end.
     pub(crate) fn run(mut self) -> Result<Exit> {
+        let mut pause = Duration::ZERO;
+        let mut next_pause = Duration::ZERO;
         let ending = loop {
-            let gathered = self.gather();
+            let gathered = self.rest(pause).and_then(|()| self.gather());
+            let began = Instant::now();
             self.views = None;
             let ending = match gathered {
                 Ok(()) => self.attempt()?,
@@ -155,9 +163,22 @@ impl Coordinator {
             };
             self.summary.restarts += 1;
             let (id, count, most) = (self.spec.id, self.summary.restarts, self.spec.restarts());
-            self.tell(failure, &format!("restarting job {id} ({count} of {most})"));
+            // A lost member is no sign that the next attempt will fail too.
+            if failure.kind == Kind::LostNode || began.elapsed() >= SOUND_RUN {
+                next_pause = Duration::ZERO;
+            }
+            pause = next_pause;
+            next_pause = (2 * pause).clamp(PAUSES.start, PAUSES.end);
+            let when = if pause.is_zero() {
+                String::new()
+            } else {
+                format!(" in {}", humantime::format_duration(pause))
+            };
+            self.tell(failure, &format!("restarting job {id} ({count} of {most}){when}"));
             self.advance(JobState::Waiting);
         };
+        // It would cut short the writing of the cause.
+        self.deadline = None;
         let code = ending.as_ref().map_or(0, |ending| ending.code);
         // A script goes on after a command that merely exits on Ctrl-C.
         let by_ctrl_c = Ending::by_signal(Signal::SIGINT);
@@ -178,6 +199,14 @@ impl Coordinator {
             give_up_at = self.interruption.take().map(|_| Instant::now()).or(give_up_at);
         }
         Ok(if is_ctrl_c { Exit::Signal(code & 127) } else { Exit::Code(code) })
+    }
+
+    fn rest(&mut self, pause: Duration) -> Result<(), Ending> {
+        let until = Instant::now() + pause;
+        while Instant::now() < until && self.interruption.is_none() {
+            self.wait(Some(until), None)?;
+        }
+        self.interruption.take().map_or(Ok(()), |(ending, _)| Err(ending))
     }
 
     fn tell(&mut self, ending: &Ending, what: &str) {
