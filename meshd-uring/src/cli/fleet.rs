@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use meshd_client::control::{Daemon, Daemons};
+use meshd_client::control::{Daemon, Daemons, Status};
 
 use super::daemon::usual_state_dir;
 use super::local::{self, PrivateFleet};
@@ -38,5 +38,17 @@ impl Fleet {
         let of_daemon =
             |daemon: &Daemon| Ok([daemon.dir.clone(), daemon.stock()?.state_dir.into()]);
         Ok(self.daemons.ask(of_daemon)?.into_iter().chain([usual_state_dir()]).collect())
+    }
+}
+
+/// A listing of `what` is short of these.
+pub(super) fn note_absent(status: &Status, what: &str) {
+    let absent: Vec<_> =
+        status.members.iter().filter(|it| !status.is_present(it)).map(|it| it.label()).collect();
+    if !absent.is_empty() {
+        super::note(&format!(
+            "mesh: any {what} of absent members are left out: {}",
+            absent.join(", ")
+        ));
     }
 }

@@ -9,7 +9,7 @@ use meshd_base::user_text::{excerpt, printable};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::{Daemons, each};
 
-use super::fleet::Target;
+use super::fleet::{Target, note_absent};
 use super::{NO_STDOUT, note, print, status, wrong_call};
 use crate::exec::Stream;
 use crate::jobs::record::{RankRecord, Record, Summary};
@@ -89,6 +89,7 @@ pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()>
 
 fn list(daemons: &Daemons, json: bool) -> Result<()> {
     let (jobs, drained) = survey(daemons)?;
+    note_absent(&daemons.status()?, "jobs");
     let jobs: Vec<_> = jobs.into_iter().map(|(_, job)| job).collect();
     if json {
         return print(&serde_json::to_string_pretty(&jobs)?);

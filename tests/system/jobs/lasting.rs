@@ -48,3 +48,17 @@ fn old_records_go_and_names_stay_text() {
     assert!(table.lines().count() == 51 && !table.contains('\x1b'), "{table}");
     run(&mut fleet.call("logs true")).refusal(1, &["--detach"]);
 }
+
+#[test]
+fn a_listing_names_the_members_that_it_could_not_ask() {
+    let mut fleet = fleet(2);
+    fleet.signal(1, rustix::process::Signal::TERM);
+    fleet.await_states(0, &["up", "absent"]);
+    for listing in ["jobs", "queue list"] {
+        let ended = run(&mut fleet.call(listing));
+        assert!(
+            ended.stderr.contains("left out") && ended.stderr.contains("member 1"),
+            "{ended:?}"
+        );
+    }
+}

@@ -7,12 +7,14 @@ use meshd_base::user_text::printable;
 use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
+use crate::cli::fleet::note_absent;
 use crate::cli::{NO_STDOUT, note, print, status};
 use crate::queue::requests::{BatchListing, ListBatches, ListTasks, TaskListing};
 use crate::supervise::CALL_TIMEOUT;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
     let status = daemons.status()?;
+    note_absent(&status, "batches");
     let members = status.members.iter().filter(|it| status.is_present(it));
     let queues = each(members, |member| -> Result<Vec<BatchListing>> {
         let Some(visit) =
