@@ -43,15 +43,19 @@ struct Options {
 
 impl Options {
     fn set(&mut self, word: &str) -> Result<()> {
-        let Some((key, value)) = word.split_once('=') else {
+        // A number alone is the count.
+        let bare_count = word.bytes().all(|byte| byte.is_ascii_digit()).then_some(("slots", word));
+        let Some((key, value)) = word.split_once('=').or(bare_count) else {
             bail!(
                 "{} is not key=value; write one host a line, and quote a value with spaces",
                 excerpt(word)
             );
         };
         let count = || {
-            let count = value.parse().ok().filter(|count| *count > 0);
-            count.with_context(|| format!("{} is not a count; use 1 or more", excerpt(word)))
+            value
+                .parse()
+                .ok()
+                .with_context(|| format!("{} is not a count; use 0 or more", excerpt(word)))
         };
         let repeated = match key.to_ascii_lowercase().as_str() {
             "slots" => self.slots.replace(count()?).is_some(),

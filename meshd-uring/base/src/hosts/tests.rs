@@ -95,6 +95,7 @@ fn slots_are_read_as_mpi_users_mean_them() {
         [None, Some(4), Some(8), Some(2)]
     );
     assert_eq!(slots("a\nb\nA\na:7701 slots=3\nb:2\na:7702"), [Some(5), Some(3), None]);
+    assert_eq!(slots("a slots=0\nb 4\nc\t2 max_slots=8"), [Some(0), Some(4), Some(2)]);
     assert_eq!(shown(&file::parse("a:1023\nb:1024").unwrap()), "a b:1024");
 }
 
@@ -111,7 +112,7 @@ fn a_bad_line_is_named() {
         ("b c", "\"c\" is not key=value"),
         ("b setup=source env", "\"env\" is not key=value"),
         ("b setup='source env", "a ' is left open"),
-        ("b slots=0", "\"slots=0\" is not a count"),
+        ("b slots=-1", "\"slots=-1\" is not a count"),
         ("b slots=1 slots=2", "slots= is given twice"),
         ("b slots=4 max_slots=2", "slots=4 is over max_slots=2"),
         ("b:22 slots=4", "\"b:22\" means 22 slots"),

@@ -48,7 +48,7 @@ impl Requirements {
     fn room(&self, candidate: &Candidate<'_>, gone: Holder) -> Option<u32> {
         let (stock, slots) = (&candidate.offer.stock, candidate.slots());
         let gpu_room = self.gpu_room(candidate.offer, gone);
-        if candidate.offer.is_drained || stock.slots == 0 || gpu_room == 0 {
+        if candidate.offer.is_drained || stock.slots.min(slots) == 0 || gpu_room == 0 {
             return None;
         }
         let free = stock.free_slots(gone);
@@ -166,7 +166,7 @@ impl Requirements {
                     "{label} has {} GPUs of up to {largest}, too little for --gpus or --gpu-mem",
                     gpus.len()
                 ),
-                room if self.per_node.is_some() && it.offer.stock.slots > 0 => {
+                room if self.per_node.is_some() && it.offer.stock.slots.min(it.slots()) > 0 => {
                     format!(
                         "{label} has room for {}, under --per-node without --oversubscribe",
                         room.min(it.slots())
