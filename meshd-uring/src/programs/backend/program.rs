@@ -139,10 +139,12 @@ impl Program {
         let unloadable = |error: libloading::Error| {
             anyhow!(error).context(format!("cannot load {name}; build it again"))
         };
+        // A debugger opens this path too, and `self` would be the debugger.
+        let pid = std::fs::read_link("/proc/self")?;
+        let path = format!("/proc/{}/fd/{}", pid.display(), file.as_raw_fd());
         // SAFETY: the fleet runs its user's code, and mesh.h gives this symbol this type.
         let (cpu, library) = unsafe {
-            let library =
-                Library::new(format!("/proc/self/fd/{}", file.as_raw_fd())).map_err(unloadable)?;
+            let library = Library::new(path).map_err(unloadable)?;
             (**library.get::<*const CpuCode>("mesh_program").map_err(unloadable)?, library)
         };
         Ok(Self { name: name.clone(), cpu, ptx, cubins, _library: Some((library, file)) })
