@@ -169,7 +169,7 @@ impl<Kind> From<io::Error> for CallError<Kind> {
 pub fn items<C: Call<Reply = Option<T>>, T>(
     mut from: impl Read,
 ) -> impl Iterator<Item = CallResult<C, T>> {
-    std::iter::from_fn(move || C::read_reply(&mut from).transpose())
+    std::iter::from_fn(move || C::read_reply(&mut from).transpose()).fuse()
 }
 
 /// Refuses any request, with no kind.

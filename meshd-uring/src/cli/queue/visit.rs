@@ -65,7 +65,7 @@ impl<C: Call<Kind = Infallible>> Visit<C> {
     where
         C: Call<Reply = Option<T>>,
     {
-        std::iter::from_fn(move || self.reply().transpose())
+        std::iter::from_fn(move || self.reply().transpose()).fuse()
     }
 
     fn explain(&self, error: CallError) -> anyhow::Error {
