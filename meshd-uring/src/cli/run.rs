@@ -146,7 +146,8 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         let status: Status = daemons.working_status()?;
         hosts.iter().try_for_each(|host| status.named(host).map(drop)).map_err(wrong_call)?;
     }
-    warn(arguments.warnings().into_iter().chain(arguments.exec.unused_gpu_choice(&daemons)));
+    warn(arguments.warnings());
+    spec.warning = arguments.exec.unused_gpu_choice(&daemons);
     if arguments.dry_run {
         let record = Coordinator::new(spec, daemons, None, None)?.rehearse()?;
         return print(&if arguments.json {
@@ -248,6 +249,7 @@ impl Arguments {
             requirements,
             sync,
             unsynced: Vec::new(),
+            warning: None,
             kill_after: self.kill_after,
             init_timeout: self.init_timeout,
         })

@@ -279,6 +279,9 @@ impl Coordinator {
         } else if self.summary.restarts == 0 {
             self.deadline = self.spec.timeout().map(|timeout| Instant::now() + timeout);
         }
+        if let Some(warning) = self.spec.warning.take() {
+            self.warn(&format!("mesh: {warning}"));
+        }
         self.sync()?;
         self.advance(JobState::Launching);
         Ok(())

@@ -15,6 +15,8 @@ pub(crate) struct Spec {
     pub sync: Option<PathBuf>,
     /// mesh's own directories, which that leaves out.
     pub unsynced: Vec<PathBuf>,
+    /// It is printed once the job has its members, so that a refusal stays one line.
+    pub warning: Option<String>,
     pub kill_after: Duration,
     pub init_timeout: Duration,
 }

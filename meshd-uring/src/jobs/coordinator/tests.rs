@@ -43,6 +43,7 @@ fn attempt(keeps_going: bool, scripts: [Vec<Report>; 2]) -> (Option<Ending>, [Or
         requirements: Requirements::default(),
         sync: None,
         unsynced: Vec::new(),
+        warning: None,
         kill_after: GRACE,
         init_timeout: GRACE,
     };
