@@ -84,3 +84,18 @@ fn down_stops_every_member() {
     run(fleet.mesh(1).arg("down")).success();
     (0..3).for_each(|id| drop(fleet.process(id).wait().success()));
 }
+
+#[test]
+fn a_status_block_that_is_cut_short_or_written_over_is_put_back() {
+    let fleet = Fleet::up(1, &[]);
+    let path = fleet.dir(0).join("status");
+    let len = std::fs::metadata(&path).unwrap().len();
+    for contents in [vec![], b"oops\n".to_vec(), vec![0xff; 1 << 20]] {
+        std::fs::write(&path, contents).unwrap();
+        eventually("the block", || {
+            let bytes = std::fs::read(&path).unwrap();
+            (bytes.len() as u64 == len && bytes.starts_with(b"MESHSTAT")).then_some(())
+        });
+        fleet.await_states(0, &["up"]);
+    }
+}

@@ -70,7 +70,8 @@ impl RunDir {
         let mut magic = [0; 8];
         let mut read =
             || File::open(self.entry(name)).and_then(|mut file| file.read_exact(&mut magic));
-        metadata.file_type().is_socket() || metadata.is_file() && read().is_ok() && magic == MAGIC
+        metadata.file_type().is_socket()
+            || metadata.is_file() && (metadata.len() == 0 || read().is_ok() && magic == MAGIC)
     }
 
     /// Makes the directory again if someone removed it. It never waits.

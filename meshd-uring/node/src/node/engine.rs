@@ -83,9 +83,11 @@ impl Engine {
         Some(notice)
     }
 
-    pub fn update_status(&self) {
-        if let Some(status) = &self.status {
-            status.update(self.now, &self.links.core, &self.timelines);
+    pub fn update_status(&mut self) {
+        if let Some(status) = &mut self.status
+            && let Err(error) = status.update(self.now, &self.links.core, &self.timelines)
+        {
+            self.links.problems.report(self.now, None, format!("cannot write the status: {error}"));
         }
     }
 
@@ -150,8 +152,8 @@ impl Engine {
         self.journal.review(now, &links.core);
         links.streams.expire(now);
         links.maintain(now);
-        let Some(status) = &mut self.status else { return };
-        status.update(now, &links.core, &self.timelines);
+        self.update_status();
+        let (Some(status), links) = (&mut self.status, &mut self.links) else { return };
         if now >= self.restore_at {
             self.restore_at = now + RESTORE_PERIOD;
             if let Err(error) = status.restore(now, &links.core, &self.timelines) {

@@ -1,9 +1,11 @@
 //! Writes the status block. `mesh_core::status` has its layout.
+//!
+//! Readers map the file. We do not, since whoever truncated it would then kill us with SIGBUS.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::mem::offset_of;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{Ordering, fence};
 
@@ -11,7 +13,6 @@ use anyhow::{Context, Result};
 use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
 use mesh_core::status::{self, GroupRecord, Header, MemberRecord, Table, TailRecord};
 use mesh_core::{Instant, MemberSet};
-use meshd_base::memory::Shared;
 use meshd_base::run_dir::{RunDir, STATUS};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -22,9 +23,13 @@ const DRAFT: &str = "status.new";
 
 pub struct StatusFile {
     pub dir: RunDir,
-    memory: Shared,
+    file: File,
     identity: Metadata,
     pid: u32,
+    /// What the file holds, up to the last record that was ever in use.
+    image: Vec<u8>,
+    /// Every record's counter.
+    sequence: u32,
 }
 
 impl StatusFile {
@@ -36,10 +41,11 @@ impl StatusFile {
     ) -> Result<Self> {
         let dir = RunDir::claim(path)?;
         let cannot = || format!("cannot write a status block in {path:?}; choose another --dir");
-        let (memory, identity) = draft(&dir, core).with_context(cannot)?;
-        let file = Self { dir, memory, identity, pid: std::process::id() };
-        file.announce(now, core, timelines).with_context(cannot)?;
-        Ok(file)
+        let (file, identity) = draft(&dir, core).with_context(cannot)?;
+        let image = vec![0; status::TAILS_OFFSET];
+        let mut this = Self { dir, file, identity, pid: std::process::id(), image, sequence: 0 };
+        this.announce(now, core, timelines).with_context(cannot)?;
+        Ok(this)
     }
 
     /// Puts the file back if someone removed it.
@@ -51,64 +57,83 @@ impl StatusFile {
     ) -> Result<()> {
         self.dir.restore()?;
         if !self.dir.holds(STATUS, &self.identity) {
-            self.ready(false);
-            (self.memory, self.identity) = draft(&self.dir, core)?;
+            self.retire();
+            (self.file, self.identity) = draft(&self.dir, core)?;
             self.announce(now, core, timelines)?;
         }
         Ok(())
     }
 
     /// A rename leaves whole the block that readers of a dead member have mapped.
-    fn announce(&self, now: Instant, core: &Core, timelines: &Timelines) -> Result<()> {
-        self.update(now, core, timelines);
-        self.ready(true);
+    fn announce(&mut self, now: Instant, core: &Core, timelines: &Timelines) -> Result<()> {
+        self.update(now, core, timelines)?;
         Ok(fs::rename(self.dir.entry(DRAFT), self.dir.entry(STATUS))?)
     }
 
-    fn ready(&self, ready: bool) {
-        self.memory.word(offset_of!(Header, ready)).store(ready.into(), Ordering::Release);
+    fn retire(&self) {
+        let _ = self.file.write_all_at(0u32.as_bytes(), offset_of!(Header, ready) as u64);
     }
 
-    pub(super) fn update(&self, now: Instant, core: &Core, timelines: &Timelines) {
+    /// It also mends a file that was cut short or written over.
+    pub(super) fn update(
+        &mut self,
+        now: Instant,
+        core: &Core,
+        timelines: &Timelines,
+    ) -> io::Result<()> {
+        if self.file.metadata()?.len() != self.identity.len() {
+            self.file.set_len(self.identity.len())?;
+        }
+        // The bytes of one write land in any order, so the counters change in writes of their own.
+        self.sequence |= 1;
+        self.write()?;
+        self.fill(now, core, timelines);
+        self.write()?;
+        self.sequence = self.sequence.wrapping_add(1);
+        self.write()
+    }
+
+    fn fill(&mut self, now: Instant, core: &Core, timelines: &Timelines) {
         for member in MemberSet::first(core.config().roster_size).iter() {
             let offset = status::MEMBERS_OFFSET + member.index() * size_of::<MemberRecord>();
-            let record = core.member_record(now, member);
-            self.put(offset, record.as_bytes(), offset_of!(MemberRecord, sequence));
+            self.put(offset, core.member_record(now, member).as_bytes());
         }
         for (index, group) in core.groups().enumerate() {
             let offset = status::GROUPS_OFFSET + index * size_of::<GroupRecord>();
-            let record = core.group_record(now, group);
-            self.put(offset, record.as_bytes(), offset_of!(GroupRecord, sequence));
+            self.put(offset, core.group_record(now, group).as_bytes());
         }
         for (index, record) in timelines.tails().enumerate() {
-            let offset = status::TAILS_OFFSET + index * size_of::<TailRecord>();
-            self.put(offset, record.as_bytes(), offset_of!(TailRecord, sequence));
+            self.put(status::TAILS_OFFSET + index * size_of::<TailRecord>(), record.as_bytes());
         }
-        let mut header = header(now, core, timelines);
-        header.pid = self.pid;
-        header.ready = self.memory.word(offset_of!(Header, ready)).load(Ordering::Relaxed);
-        self.put(0, header.as_bytes(), offset_of!(Header, sequence));
+        self.put(0, Header { pid: self.pid, ready: 1, ..header(now, core, timelines) }.as_bytes());
     }
 
-    /// Writes a record around its sequence counter, which is odd meanwhile.
-    fn put(&self, offset: usize, record: &[u8], sequence_at: usize) {
-        let sequence = self.memory.word(offset + sequence_at);
-        let before = sequence.load(Ordering::Relaxed);
-        sequence.store(before.wrapping_add(1), Ordering::Relaxed);
-        fence(Ordering::Release);
-        // Word by word, so that even a reader who ignores the counter sees whole numbers.
-        for (at, word) in (0..).step_by(4).zip(record.as_chunks().0) {
-            if at != sequence_at {
-                self.memory.word(offset + at).store(u32::from_le_bytes(*word), Ordering::Relaxed);
-            }
+    fn put(&mut self, offset: usize, bytes: &[u8]) {
+        let end = offset + bytes.len();
+        self.image.resize(self.image.len().max(end), 0);
+        self.image[offset..end].copy_from_slice(bytes);
+    }
+
+    fn write(&mut self) -> io::Result<()> {
+        let members = (status::MEMBERS_OFFSET + offset_of!(MemberRecord, sequence)
+            ..status::GROUPS_OFFSET)
+            .step_by(size_of::<MemberRecord>());
+        let groups = (status::GROUPS_OFFSET + offset_of!(GroupRecord, sequence)
+            ..status::TAILS_OFFSET)
+            .step_by(size_of::<GroupRecord>());
+        let tails = (status::TAILS_OFFSET + offset_of!(TailRecord, sequence)..self.image.len())
+            .step_by(size_of::<TailRecord>());
+        for counter in members.chain(groups).chain(tails).chain([offset_of!(Header, sequence)]) {
+            self.put(counter, &self.sequence.to_le_bytes());
         }
-        sequence.store(before.wrapping_add(2), Ordering::Release);
+        fence(Ordering::Release);
+        self.file.write_all_at(&self.image, 0)
     }
 }
 
 impl Drop for StatusFile {
     fn drop(&mut self) {
-        self.ready(false);
+        self.retire();
         let _ = fs::remove_file(self.dir.entry(STATUS));
     }
 }
@@ -121,13 +146,14 @@ fn block_size(core: &Core) -> usize {
     status::TAILS_OFFSET + tail_capacity(core) * size_of::<TailRecord>()
 }
 
-fn draft(dir: &RunDir, core: &Core) -> Result<(Shared, Metadata)> {
+fn draft(dir: &RunDir, core: &Core) -> Result<(File, Metadata)> {
     let _ = fs::remove_file(dir.entry(DRAFT));
     let mut file = File::create_new(dir.entry(DRAFT))?;
     file.set_permissions(Permissions::from_mode(0o644))?;
-    // Written, not just sized: a full file system would otherwise show as SIGBUS.
+    // Written, not just sized: a file system that fills later still has room for it.
     file.write_all(&vec![0; block_size(core)])?;
-    Ok((Shared::map(&file, block_size(core))?, file.metadata()?))
+    let identity = file.metadata()?;
+    Ok((file, identity))
 }
 
 fn header(now: Instant, core: &Core, timelines: &Timelines) -> Header {
