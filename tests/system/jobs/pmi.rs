@@ -42,8 +42,11 @@ fn ranks_that_never_arrive_or_leave_early_are_named() {
 
 #[test]
 fn a_missing_libpmix_is_named_only_when_it_is_needed() {
-    let script = r#"exec 9<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI4##*:}; sleep 600"#;
+    let port = "/dev/tcp/127.0.0.1/${PMIX_SERVER_URI4##*:}";
     let fleet = fleet(1);
-    speak(&fleet, "-x MESH_PMIX=none.so", "true").success();
-    speak(&fleet, "-n 1 -x MESH_PMIX=none.so", script).refusal(1, &["none.so", "install libpmix"]);
+    // One hangs up, one stays silent, and one talks until it is hung up on.
+    let strangers = format!(": <>{port}; exec 8<>{port}; yes 'GET /' >{port} 2>/dev/null; true");
+    speak(&fleet, "-x MESH_PMIX=none.so", &strangers).success();
+    let script = format!("exec 9<>{port}; echo $PMIX_NAMESPACE >&9; sleep 600");
+    speak(&fleet, "-n 1 -x MESH_PMIX=none.so", &script).refusal(1, &["none.so", "install libpmix"]);
 }

@@ -1,7 +1,7 @@
 //! PMIx, which Open MPI speaks, served by the real `libpmix`.
 //!
 //! Loading and starting that takes several times as long as a whole launch. So ranks are pointed at
-//! a port of our own, the library is loaded once one of them dials it, and their bytes are relayed.
+//! a port of our own, the library is loaded once one of them greets it, and their bytes are relayed.
 
 mod description;
 mod library;
@@ -25,6 +25,7 @@ use crate::supervise::channel::{self, Channel, readable};
 use crate::supervise::inbox::Inbox;
 use library::Server;
 pub(crate) use library::{ERR_NOT_FOUND, ERR_TIMEOUT};
+use relay::Relay;
 use upcalls::{Reply, Upcall};
 
 const LIBRARY: &str = "libpmix.so.2";
@@ -105,11 +106,16 @@ impl<'a> Pmix<'a> {
 
     pub(super) fn serve(&mut self, channel: &mut Channel) -> Result<()> {
         if let Some(listener) = self.listener.take_if(|listener| channel::is_readable(listener)) {
-            let description = description::of(self.job);
             crate::process::set_variables(&library::SETTINGS)?;
-            let (library, post) = (self.library.clone(), self.inbox.post());
-            std::thread::Builder::new()
-                .spawn(move || relay::run(&listener, &library, &description, post))?;
+            let relay = Relay {
+                listener,
+                library: self.library.clone(),
+                description: description::of(self.job),
+                space_name: self.job.space_name(),
+                ranks: self.job.local_size() as usize,
+            };
+            let post = self.inbox.post();
+            meshd_base::threads::spawn(move || relay.run(post))?;
         }
         if self.listener.is_some() {
             return Ok(());
