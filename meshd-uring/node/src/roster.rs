@@ -101,12 +101,8 @@ impl Roster {
             let addresses = (host.name.as_str(), 0).to_socket_addrs();
             addresses.is_ok_and(|mut all| all.any(|address| UdpSocket::bind(address).is_ok()))
         };
-        std::thread::scope(|scope| {
-            let lookups: Vec<_> =
-                self.hosts.iter().map(|host| scope.spawn(move || is_local(host))).collect();
-            let found = lookups.into_iter().map(|lookup| lookup.join().unwrap_or(false));
-            self.members().iter().zip(found).filter_map(|(id, found)| found.then_some(id)).collect()
-        })
+        let found = meshd_base::threads::each(self.hosts.iter(), is_local);
+        self.members().iter().zip(found).filter_map(|(id, found)| found.then_some(id)).collect()
     }
 }
 

@@ -139,7 +139,7 @@ fn time(daemons: &Daemons, benchmark: &Benchmark) -> Result<(Timings, Option<Dur
         start.send(&stream).map_err(|error| explain(member, error))?;
         let sender = sender.clone();
         // One's failure leaves the others waiting, so all are listened to at once.
-        std::thread::spawn(move || sender.send((member, Start::read_reply(&stream))));
+        meshd_base::threads::spawn(move || sender.send((member, Start::read_reply(&stream))))?;
     }
     drop(sender);
     let mut kept = None;

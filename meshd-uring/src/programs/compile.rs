@@ -156,12 +156,9 @@ impl Source {
         let mut targets = targets(flags, platforms).into_iter().enumerate();
         let mut builds =
             Vec::from_iter(compile(targets.next().context("there is nothing to build for")?)?);
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = targets.map(|target| scope.spawn(|| compile(target))).collect();
-            threads.into_iter().try_for_each(|thread| {
-                thread.join().expect("nobody panics").map(|build| builds.extend(build))
-            })
-        })?;
+        for build in meshd_base::threads::each(targets, compile) {
+            builds.extend(build?);
+        }
         let bytes: usize = builds.iter().map(|(_, bytes)| bytes.len()).sum();
         ensure!(
             bytes <= MAX_PACKAGE,

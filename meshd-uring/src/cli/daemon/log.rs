@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
 
 /// Lines past this many unwritten ones are dropped.
@@ -36,14 +36,17 @@ pub(super) fn start() -> Result<Log> {
     let (queue, items) = mpsc::sync_channel(BACKLOG);
     // The thread inherits this mask, which leaves every signal to the loop.
     let mask = SigSet::all().thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)?;
-    std::thread::Builder::new().name("log".into()).spawn(move || {
-        for item in items {
-            match item {
-                Item::Line(line) => drop(io::stderr().write_all(&line)),
-                Item::Flush(done) => drop(done.send(())),
+    std::thread::Builder::new()
+        .name("log".into())
+        .spawn(move || {
+            for item in items {
+                match item {
+                    Item::Line(line) => drop(io::stderr().write_all(&line)),
+                    Item::Flush(done) => drop(done.send(())),
+                }
             }
-        }
-    })?;
+        })
+        .context("cannot start a thread; raise `ulimit -u`")?;
     mask.thread_set_mask()?;
     tracing_subscriber::fmt().with_target(false).with_writer(Arc::new(Queue(queue.clone()))).init();
     Ok(Log(queue))

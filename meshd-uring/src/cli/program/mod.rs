@@ -249,12 +249,11 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
         Ok(input)
     };
     // A private fleet starts meanwhile, from this thread, since its daemons end with that.
-    let (input, fleet) = std::thread::scope(|scope| {
-        let reading = scope.spawn(read_input);
+    let (input, fleet) = std::thread::scope(|scope| -> Result<_> {
+        let reading = meshd_base::threads::spawn_in(scope, read_input)?;
         let fleet = target.reach(false);
-        (reading.join().expect("nobody panics"), fleet)
-    });
-    let (input, fleet) = (input?, fleet?);
+        Ok((reading.join().expect("nobody panics")?, fleet?))
+    })?;
     let status = fleet.daemons.working_status()?;
     if goal == Goal::Start {
         Programs::survey(&fleet.daemons)?.check_free(&name)?;

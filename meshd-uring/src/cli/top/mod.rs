@@ -49,21 +49,26 @@ pub(super) fn main(target: &Target) -> Result<()> {
         (fleet.daemons.status()?, Default::default());
     let members: Vec<_> = status.members.iter().map(|member| member.member()).collect();
     let picture = Arc::new(Mutex::new(Picture { status, events, trouble, overviews, history }));
-    repeat(&fleet.daemons, &picture, look);
+    repeat(&fleet.daemons, &picture, look)?;
     for member in members {
-        repeat(&fleet.daemons, &picture, move |daemons, picture| watch(daemons, picture, member));
+        repeat(&fleet.daemons, &picture, move |daemons, picture| watch(daemons, picture, member))?;
     }
     ratatui::run(|terminal| interact(terminal, &picture))
 }
 
-fn repeat(daemons: &Daemons, picture: &Shared, work: impl Fn(&Daemons, &Shared) + Send + 'static) {
+fn repeat(
+    daemons: &Daemons,
+    picture: &Shared,
+    work: impl Fn(&Daemons, &Shared) + Send + 'static,
+) -> Result<()> {
     let (daemons, picture) = (daemons.clone(), picture.clone());
-    std::thread::spawn(move || {
+    meshd_base::threads::spawn(move || {
         loop {
             work(&daemons, &picture);
             std::thread::sleep(PERIOD);
         }
-    });
+    })
+    .map(drop)
 }
 
 fn look(daemons: &Daemons, picture: &Shared) {

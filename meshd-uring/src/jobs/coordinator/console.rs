@@ -3,7 +3,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, mpsc};
 
 use mesh_core::job::Rank;
 use meshd_base::user_text::printable;
@@ -22,32 +22,24 @@ struct Piece {
     bytes: Vec<u8>,
 }
 
+struct Writer {
+    tags: bool,
+    lines: [LineWriter; 2],
+    post: Post<News>,
+}
+
 pub(super) struct Console {
-    pieces: mpsc::Sender<Piece>,
-    /// The thread's work, until there is something to write.
-    writer: Option<Box<dyn FnOnce() + Send>>,
+    writer: Arc<Mutex<Writer>>,
+    /// To the thread, once there has been something to write.
+    pieces: Option<mpsc::Sender<Piece>>,
     /// Pieces for which no [`News::Written`] has come.
     pub unwritten: usize,
 }
 
 impl Console {
     pub(super) fn new(tags: bool, post: Post<News>) -> Self {
-        let (pieces, queue) = mpsc::channel::<Piece>();
-        let writer = Box::new(move || {
-            let mut writers = [LineWriter::default(), LineWriter::default()];
-            for Piece { author, stream, bytes } in queue {
-                let to = if stream == Stream::Out {
-                    rustix::stdio::stdout()
-                } else {
-                    rustix::stdio::stderr()
-                };
-                let rank = author.map(|(_, rank)| rank.0.into());
-                let outcome = writers[stream as usize].write(rank, tags, &bytes, Patient(to));
-                let credit = author.map(|(node, _)| (node, output_cost(&bytes)));
-                post.send(News::Written { credit, outcome });
-            }
-        });
-        Self { pieces, writer: Some(writer), unwritten: 0 }
+        let writer = Arc::new(Mutex::new(Writer { tags, lines: Default::default(), post }));
+        Self { writer, pieces: None, unwritten: 0 }
     }
 
     pub(super) fn output(&mut self, node: usize, rank: Rank, stream: Stream, bytes: Vec<u8>) {
@@ -61,9 +53,30 @@ impl Console {
     }
 
     fn put(&mut self, piece: Piece) {
-        self.writer.take().map(std::thread::spawn);
-        self.unwritten += usize::from(self.pieces.send(piece).is_ok());
+        if self.pieces.is_none() {
+            let ((pieces, queue), writer) = (mpsc::channel(), self.writer.clone());
+            let work = move || queue.iter().for_each(|piece| write(&writer, piece));
+            self.pieces = meshd_base::threads::spawn(work).is_ok().then_some(pieces);
+        }
+        self.unwritten += 1;
+        match &self.pieces {
+            Some(pieces) => pieces.send(piece).expect("the thread outlives us"),
+            // At the limit on processes, which the ranks may have used up.
+            None => write(&self.writer, piece),
+        }
     }
+}
+
+fn write(writer: &Mutex<Writer>, Piece { author, stream, bytes }: Piece) {
+    let Writer { tags, lines, post } = &mut *writer.lock().expect("nobody panics");
+    let to = match stream {
+        Stream::Out => rustix::stdio::stdout(),
+        Stream::Err => rustix::stdio::stderr(),
+    };
+    let rank = author.map(|(_, rank)| rank.0.into());
+    let outcome = lines[stream as usize].write(rank, *tags, &bytes, Patient(to));
+    let credit = author.map(|(node, _)| (node, output_cost(&bytes)));
+    post.send(News::Written { credit, outcome });
 }
 
 /// Another process may have made the terminal that we share non-blocking.

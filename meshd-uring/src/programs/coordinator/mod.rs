@@ -174,10 +174,13 @@ impl<O: Observer> Coordinator<'_, O> {
     fn start_agent(&self, member: MemberId) {
         let (daemons, launch) = (self.daemons.clone(), self.launch.clone());
         let sender = self.sender.clone();
-        std::thread::spawn(move || {
+        let started = meshd_base::threads::spawn(move || {
             let last = listen(&daemons, member, &launch, &sender);
             let _ = sender.send(News::Agent(member, last.unwrap_or_else(Event::Lost)));
         });
+        if let Err(error) = started {
+            let _ = self.sender.send(News::Agent(member, Event::Failed(error.into())));
+        }
     }
 
     /// The output can overtake the news of a crash, since the others go on at once.

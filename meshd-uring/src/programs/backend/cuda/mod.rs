@@ -220,7 +220,8 @@ impl GpuProgram {
                 }
                 // It waits for every step on the GPU, and this thread must stay free to give up on one.
                 if relaunch.is_none() && self.residents.is_due_for_relaunch() {
-                    relaunch = Some(scope.spawn(|| self.residents.relaunch()));
+                    relaunch =
+                        Some(meshd_base::threads::spawn_in(scope, || self.residents.relaunch())?);
                 }
                 // Again and again, since another program's launch may have lowered the flag.
                 if self.control.is_dismissed() || client.check_daemon().is_err() {
