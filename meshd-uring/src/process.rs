@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::fmt::Display;
+use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -129,6 +130,41 @@ pub(crate) fn ignores(signal: signal::Signal) -> bool {
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     mask.is_some_and(|mask| mask >> (signal as i32 - 1) & 1 == 1)
+}
+
+/// What our caller left open beyond the standard three, such as the lock of `flock`. All that we
+/// open ourselves closes on `exec`.
+#[expect(unsafe_code)]
+fn inherited_descriptors() -> Vec<RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    // SAFETY: it only reads the flags, and fails for a number that is not open.
+    numbers.filter(|&fd| fd > 2 && unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0).collect()
+}
+
+/// So that no process that we start gets them.
+#[expect(unsafe_code)]
+pub(crate) fn withhold_inherited_descriptors() {
+    for fd in inherited_descriptors() {
+        // SAFETY: it stays open here.
+        unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+}
+
+/// For a fork that outlives its command.
+#[expect(unsafe_code)]
+pub(crate) fn close_inherited_descriptors() {
+    for fd in inherited_descriptors() {
+        // SAFETY: nothing in this process owns it.
+        unsafe { libc::close(fd) };
+    }
+}
+
+/// A write past `ulimit -f` then fails with an error, where it would kill us without a word.
+#[expect(unsafe_code)]
+pub(crate) fn survive_file_size_limit() {
+    // SAFETY: no handler is installed.
+    let _ = unsafe { signal::signal(signal::SIGXFSZ, signal::SigHandler::SigIgn) };
 }
 
 /// Ends the process without the exit handlers, in which CUDA would wait for a resident kernel.

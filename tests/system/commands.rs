@@ -74,3 +74,16 @@ fn a_spinning_daemon_serves_rounds_too() {
     let kmeans = run(fleet.mesh(0).args(["program", "run", "kmeans", "--input", DIGITS]));
     assert_eq!(kmeans.success().lines().count(), 8);
 }
+
+#[test]
+fn nothing_that_outlives_a_command_keeps_its_callers_lock() {
+    let root = tempfile::tempdir().unwrap();
+    let (dir, lock) = (root.path().join("fleet"), root.path().join("lock"));
+    let _fleet = Lasting(&dir);
+    for words in ["up --local 2", "run --detach sleep 600"] {
+        let mut locked = std::process::Command::new("flock");
+        locked.arg(&lock).arg(mesh().get_program()).arg("--dir").arg(&dir).args(words.split(' '));
+        run(locked.env("CUDA_VISIBLE_DEVICES", "")).success();
+        fs::File::open(&lock).unwrap().try_lock().expect(words);
+    }
+}

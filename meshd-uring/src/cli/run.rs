@@ -173,6 +173,7 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
         (log(Stream::Out)?, log(Stream::Err)?, std::io::pipe()?);
     if process::fork()?.is_none() {
         rustix::process::setsid()?;
+        process::close_inherited_descriptors();
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;

@@ -90,6 +90,7 @@ impl Spawner {
             // SAFETY: no handler is installed, and the strings and lists end as C wants them to.
             unsafe {
                 signal::signal(Signal::SIGPIPE, SigHandler::SigDfl)?;
+                signal::signal(Signal::SIGXFSZ, SigHandler::SigDfl)?;
                 Errno::result(libc::chdir(directory.as_ptr()))?;
                 libc::execve(program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
             }

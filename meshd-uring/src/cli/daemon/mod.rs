@@ -29,6 +29,7 @@ pub(super) use flags::{BackendChoice, Flags, IoChoice, PollChoice, QuorumChoice}
 pub(super) use flags::{dead_time, socket_address};
 
 pub(super) fn main() -> Result<()> {
+    process::withhold_inherited_descriptors();
     let flags = toml_file::parse_with_file()?;
     let dir = flags.dir.clone().unwrap_or_else(run_dir::default_path);
     let Some(parent) = flags.private else { return serve(&flags, &dir) };

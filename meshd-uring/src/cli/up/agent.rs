@@ -76,6 +76,7 @@ struct Agent {
 }
 
 pub(in crate::cli) fn main() -> Result<()> {
+    process::withhold_inherited_descriptors();
     let order: Order =
         serde_json::from_reader(io::stdin().lock()).context("only `mesh up` starts this")?;
     let (stays, mut child) = (order.stays, None);

@@ -51,6 +51,7 @@ pub(super) fn main(
     local: Option<usize>,
     arguments: &Arguments,
 ) -> Result<()> {
+    crate::process::withhold_inherited_descriptors();
     let place = dir.clone().unwrap_or_else(run_dir::usual_path);
     if let Some(count) = local {
         if arguments.hosts.are_named() || arguments.rolling {
