@@ -31,6 +31,21 @@ fn command(program: &str) -> Command {
     command
 }
 
+/// `command`, started by a shell that has first run `line`.
+pub fn after(line: &str, command: &Command) -> Command {
+    let mut shell = Command::new("bash");
+    shell.args(["-c", &format!("{line} && exec \"$@\""), "bash"]).stdin(Stdio::null());
+    shell.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => shell.env(name, value),
+            None => shell.env_remove(name),
+        };
+    }
+    shell.current_dir(command.get_current_dir().unwrap_or(Path::new(".")));
+    shell
+}
+
 /// Polls until `condition` gives something.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {

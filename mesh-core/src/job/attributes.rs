@@ -82,6 +82,10 @@ pub enum Attribute<'a> {
     WholeLines,
     /// Its standard output is a terminal.
     Terminal,
+    /// Its mask for the modes of new files.
+    Umask(u32),
+    /// One of Linux's resources, by its number, and the soft limit on it.
+    Limit(u8, u64),
 }
 
 const EDITS: [Edit; 4] = [Edit::Inherit, Edit::Set, Edit::Prepend, Edit::Append];
@@ -104,6 +108,11 @@ impl<'a> Attribute<'a> {
             9 => Self::KeepGoing,
             10 => Self::WholeLines,
             11 => Self::Terminal,
+            12 => Self::Umask(number()?),
+            13 => {
+                let (&resource, limit) = value.split_first().ok_or(Malformed)?;
+                Self::Limit(resource, u64::from_le_bytes(limit.try_into().map_err(|_| Malformed)?))
+            }
             _ => {
                 let edit = key.checked_sub(VARIABLE).and_then(|at| EDITS.get(usize::from(at)));
                 let Some(&edit) = edit else { return Ok(None) };
@@ -127,6 +136,8 @@ impl<'a> Attribute<'a> {
             Self::KeepGoing => take(9, &[]),
             Self::WholeLines => take(10, &[]),
             Self::Terminal => take(11, &[]),
+            Self::Umask(mask) => take(12, &[&mask.to_le_bytes()]),
+            Self::Limit(resource, limit) => take(13, &[&[resource], &limit.to_le_bytes()]),
             Self::Variable(edit, name, value) => take(VARIABLE + edit as u8, &[name, b"=", value]),
         }
     }

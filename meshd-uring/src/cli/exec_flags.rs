@@ -13,7 +13,7 @@ use meshd_base::run_dir;
 use meshd_client::control::{Daemon, Daemons};
 
 use super::wrong_call;
-use crate::exec::{AttributeList, environment};
+use crate::exec::{AttributeList, environment, limits};
 
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
 
@@ -138,6 +138,9 @@ impl ExecFlags {
         for (name, value) in environment::portable() {
             let inherited = Attribute::Variable(Edit::Inherit, name.as_bytes(), value.as_bytes());
             to.add(Owner::Job, Scope::Sent, inherited);
+        }
+        for limit in limits::attributes() {
+            to.add(Owner::Job, Scope::Sent, limit);
         }
         assign(&self.variables, Owner::Job, to)?;
         let root = self.sync.as_deref().map(|path| {

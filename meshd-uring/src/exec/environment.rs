@@ -1,4 +1,4 @@
-//! The environment of a rank or a task.
+//! The environment of a rank or a task: its variables, and its limits.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use mesh_core::job::{Attribute, Edit};
 use meshd_client::control::{Grant, Stock};
+
+use super::limits::Limits;
 
 /// These come from the daemon where the process runs. A `*` stands for any ending.
 const OF_THE_MEMBER: &[&str] = &[
@@ -68,23 +70,29 @@ pub(crate) struct Environment {
     /// What it started with. Each rank and task has a clone, and all of those share this.
     base: Arc<Variables>,
     changes: Variables,
+    pub(super) limits: Limits,
 }
 
 impl Environment {
     fn new(base: Variables) -> Self {
-        Self { base: base.into(), changes: Variables::new() }
+        Self { base: base.into(), ..Self::default() }
     }
 
-    /// This member's own variables, and the inherited ones among `attributes`.
+    /// This member's own variables, and what `attributes` have of the caller's.
     pub(crate) fn inherit<'a>(attributes: impl Iterator<Item = Attribute<'a>>) -> Self {
         let own = std::env::vars_os().filter(|(name, _)| is_among(name, OF_THE_MEMBER));
-        let inherited = attributes.filter_map(|attribute| match attribute {
-            Attribute::Variable(Edit::Inherit, name, value) => Some((name.into(), value.into())),
-            _ => None,
-        });
-        Self::new(
-            own.map(|(name, value)| (name.into_vec(), value.into_vec())).chain(inherited).collect(),
-        )
+        let mut base: Variables =
+            own.map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+        let mut limits = Limits::default();
+        for attribute in attributes {
+            match attribute {
+                Attribute::Variable(Edit::Inherit, name, value) => {
+                    _ = base.insert(name.into(), value.into())
+                }
+                other => limits.note(other),
+            }
+        }
+        Self { limits, ..Self::new(base) }
     }
 
     pub(super) fn of_this_process() -> Self {

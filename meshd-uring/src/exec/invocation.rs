@@ -1,4 +1,4 @@
-//! A program with its directory, arguments and environment, laid out as `execve` wants them.
+//! A program with its directory, limits, arguments and variables, laid out as `execve` wants them.
 
 use std::ffi::CStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,13 +8,16 @@ use anyhow::{Context, Result, ensure};
 use meshd_client::control::frame::MAX_BLOCK;
 
 use super::Environment;
+use super::limits::Limits;
 
-/// The program, the directory, the number of arguments, those, and the variables, each ended by NUL.
+/// The program, the directory, the limits, the number of arguments, those, and the variables, each
+/// ended by NUL.
 pub(crate) struct Invocation(pub(super) Vec<u8>);
 
 pub(super) struct Parts<'a> {
     pub program: &'a CStr,
     pub directory: &'a CStr,
+    pub limits: Limits,
     pub arguments: Vec<&'a CStr>,
     pub variables: Vec<&'a CStr>,
 }
@@ -28,6 +31,7 @@ impl Invocation {
     ) -> Result<Self> {
         let mut this = Self(program.to_bytes_with_nul().into());
         this.push(&[directory.as_os_str().as_bytes()])?;
+        this.push(&[&serde_json::to_vec(&environment.limits)?])?;
         this.push(&[arguments.len().to_string().as_bytes()])?;
         for argument in arguments {
             this.push(&[argument.as_ref()])?;
@@ -59,9 +63,11 @@ impl Invocation {
             Some(word)
         });
         let mut next = || words.next().context("an invocation is cut short");
-        let (program, directory, count) = (next()?, next()?, next()?.to_str()?.parse()?);
+        let (program, directory) = (next()?, next()?);
+        let limits = serde_json::from_slice(next()?.to_bytes())?;
+        let count = next()?.to_str()?.parse()?;
         let arguments = words.by_ref().take(count).collect();
-        Ok(Parts { program, directory, arguments, variables: words.collect() })
+        Ok(Parts { program, directory, limits, arguments, variables: words.collect() })
     }
 }
 
@@ -69,7 +75,7 @@ impl Invocation {
 fn empty_words_keep_their_places_and_a_nul_is_refused() {
     let (environment, root) = (Environment::parse(b"A=\0B=x=y\0"), Path::new("/"));
     let invocation = Invocation::new(c"/bin/p", &["p", "", "A=1"], &environment, root).unwrap();
-    let Parts { program, directory, arguments, variables } = invocation.parts().unwrap();
+    let Parts { program, directory, arguments, variables, .. } = invocation.parts().unwrap();
     assert_eq!((program, directory), (c"/bin/p", c"/"));
     assert_eq!((arguments, variables), (vec![c"p", c"", c"A=1"], vec![c"A=", c"B=x=y"]));
     assert!(Invocation::new(c"/bin/p", &["a\0b"], &environment, root).is_err());

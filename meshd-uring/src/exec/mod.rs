@@ -5,6 +5,7 @@ mod display;
 pub(crate) mod environment;
 mod executor;
 mod invocation;
+pub(crate) mod limits;
 pub(crate) mod parent;
 mod parents;
 mod pipes;

@@ -10,6 +10,7 @@ use mesh_core::job::Exit;
 use nix::unistd::Pid;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::limits::Limits;
 use super::spawn::Spawner;
 use super::{Environment, Invocation, Start, find_program};
 
@@ -20,6 +21,7 @@ pub(super) struct Setup {
     pub pid: Pid,
     log: File,
     listing: File,
+    limits: Limits,
 }
 
 impl Setup {
@@ -39,7 +41,7 @@ impl Setup {
             extra: None,
             core: None,
         })?;
-        Ok(Self { pid, log, listing })
+        Ok(Self { pid, log, listing, limits: environment.limits.clone() })
     }
 
     pub(super) fn finish(self, exit: Exit) -> Result<Environment> {
@@ -54,6 +56,8 @@ impl Setup {
             exit.code(),
             String::from_utf8_lossy(&log).lines().last().unwrap_or_default()
         );
-        Ok(Environment::parse(&listing))
+        let mut environment = Environment::parse(&listing);
+        environment.limits = self.limits;
+        Ok(environment)
     }
 }

@@ -18,6 +18,7 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{self, Pid};
 
 use super::invocation::{Invocation, Parts};
+use super::limits::Allowance;
 
 /// Above the numbers that shell scripts take for themselves.
 pub(crate) const EXTRA_FD: i32 = 47;
@@ -48,25 +49,27 @@ impl SpawnError {
 
 pub(super) struct Spawner {
     stack: Vec<u8>,
-    /// The limits on open files that we came with, and that children get.
-    open_files: (libc::rlim_t, libc::rlim_t),
+    /// What we came with.
+    allowance: Allowance,
 }
 
 impl Spawner {
     /// It takes as many descriptors for this process as it may have.
     pub(super) fn new() -> Result<Self> {
-        let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1)?;
-        Ok(Self { stack: vec![0; STACK], open_files })
+        let allowance = Allowance::of_this_process();
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        Ok(Self { stack: vec![0; STACK], allowance })
     }
 
     /// The child leads a process group, and is killed if the calling thread ends.
     pub(super) fn spawn(&mut self, start: Start<'_>) -> Result<Pid> {
-        let Parts { program, directory, arguments, variables } = start.invocation.parts()?;
+        let Parts { program, directory, limits, arguments, variables } =
+            start.invocation.parts()?;
         let [arguments, environment] = [arguments, variables].map(|words| {
             words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect::<Vec<_>>()
         });
-        let (parent, open_files) = (unistd::getpid(), self.open_files);
+        let (parent, allowance) = (unistd::getpid(), &self.allowance);
 
         let become_it = || -> nix::Result<Infallible> {
             unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
@@ -85,7 +88,7 @@ impl Spawner {
                 }
             }
             start.core.map_or(Ok(()), |core| crate::process::pin(&[core]))?;
-            setrlimit(Resource::RLIMIT_NOFILE, open_files.0, open_files.1)?;
+            limits.apply(allowance)?;
             SigSet::empty().thread_set_mask()?;
             // SAFETY: no handler is installed, and the strings and lists end as C wants them to.
             unsafe {

@@ -16,7 +16,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::fleet::Fleet;
-use crate::process::{Process, eventually, is_running, run};
+use crate::process::{Process, after, eventually, is_running, run};
 
 /// A rank that says who it is in a file, leaves a grandchild in a session of its own, and waits.
 const LINGER: &str = r#"setsid sh -c 'sleep 600 & echo $! >> pids; wait' &
@@ -30,10 +30,7 @@ pub fn fleet(size: usize) -> Fleet {
 /// One member, whose daemon has that `ulimit`.
 pub fn under_limit(limit: &str, flags: &[&str]) -> Fleet {
     let mut fleet = Fleet::new(1);
-    let (daemon, mut shell) = (fleet.daemon(0, flags), Command::new("sh"));
-    shell.args(["-c", &format!("trap '' XFSZ; ulimit {limit}; exec \"$@\""), "sh"]);
-    shell.arg(daemon.get_program()).args(daemon.get_args());
-    fleet.start_as(0, shell.env("CUDA_VISIBLE_DEVICES", ""));
+    fleet.start_as(0, &mut after(&format!("ulimit {limit}"), &fleet.daemon(0, flags)));
     fleet.await_states(0, &["up"]);
     fleet
 }

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::process::Stdio;
 
 use super::fleet;
-use crate::process::{Process, eventually, run};
+use crate::process::{Process, after, eventually, run};
 
 fn noise(len: usize) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(7);
@@ -76,7 +76,8 @@ fn a_prompt_shows_before_its_line_ends() {
 #[test]
 fn more_ranks_start_than_the_soft_limit_has_descriptors_for() {
     let fleet = super::under_limit("-Sn 100", &[]);
-    assert_eq!(fleet.lines("-n 200 --oversubscribe --stdin all", "cat; ulimit -n"), ["100"; 200]);
+    let job = fleet.script("-n 200 --oversubscribe --stdin all", "cat; ulimit -n");
+    assert_eq!(run(&mut after("ulimit -Sn 100", &job)).success(), "100\n".repeat(200));
 }
 
 #[test]

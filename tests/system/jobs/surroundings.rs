@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use super::{fleet, sorted};
-use crate::process::run;
+use crate::process::{after, run};
 
 #[test]
 fn ranks_get_the_callers_variables_less_its_machines() {
@@ -165,4 +165,21 @@ fn libraries_get_the_jobs_interface_and_a_cache_that_outlasts_it() {
         let line = |id| format!("=lo {interface}. {}/torchinductor", fleet.state_dir(id).display());
         assert_eq!(fleet.lines(&format!("--per-node 1 {flags}"), script), [0, 1].map(line));
     }
+}
+
+#[test]
+fn ranks_and_tasks_get_the_callers_umask_and_limits_as_far_as_the_member_allows() {
+    let fleet = super::under_limit("-n 500 -Ss 4096", &[]);
+    fs::write(fleet.work().join("hosts"), "0 setup=true").unwrap();
+    let caller = "umask 027 && ulimit -Ss 6000 -Sn 900 -St 777 -Sl 0";
+    let script = "echo $(umask) $(ulimit -s) $(ulimit -n) $(ulimit -t); [ $(ulimit -l) != 0 ]";
+    let call = |words: &str| {
+        run(&mut after(caller, fleet.call(words).args(["bash", "-c", script]))).success()
+    };
+    call("queue submit --wait --");
+    let task = run(&mut fleet.call("queue output 0-1")).success();
+    assert_eq!(
+        [call("run -n 1"), call("run -n 1 --hostfile hosts"), task],
+        ["0027 6000 500 777\n"; 3]
+    );
 }
