@@ -48,20 +48,23 @@ pub(crate) struct Pipes {
     sources: Vec<Option<Source>>,
     pieces: Pieces,
     buffer: Vec<u8>,
+    /// Rows and columns.
+    terminal_size: (u16, u16),
 }
 
 impl Pipes {
     pub(crate) fn new(pieces: Pieces) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Self { epoll, sources: Vec::new(), pieces, buffer: Vec::new() })
+        Ok(Self { epoll, sources: Vec::new(), pieces, buffer: Vec::new(), terminal_size: (0, 0) })
     }
 
     /// A process's standard output and error. C's library holds back output that is not to a
     /// terminal, and a killed process loses it.
     pub(crate) fn open(&mut self, owner: u64, is_terminal: bool) -> Result<[PipeWriter; 2]> {
         let mut open = |stream| -> Result<_> {
-            let terminal =
-                (is_terminal && stream == Stream::Out).then(terminal).and_then(Result::ok);
+            let terminal = (is_terminal && stream == Stream::Out)
+                .then(|| terminal(self.terminal_size).ok())
+                .flatten();
             let (pipe, writer) = terminal
                 .map_or_else(std::io::pipe, Ok)
                 .context("raise the daemon's hard `ulimit -n`, for a pipe")?;
@@ -73,6 +76,15 @@ impl Pipes {
             Ok(writer)
         };
         Ok([open(Stream::Out)?, open(Stream::Err)?])
+    }
+
+    /// Of the terminals that are open, and of later ones.
+    pub(crate) fn resize(&mut self, size: (u16, u16)) {
+        self.terminal_size = size;
+        for source in self.sources.iter().flatten() {
+            // A pipe refuses.
+            let _ = set_size(&source.pipe, size);
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -139,15 +151,20 @@ impl Pipes {
 }
 
 /// One that changes no byte. A machine has only so many.
-fn terminal() -> rustix::io::Result<(PipeReader, PipeWriter)> {
+fn terminal(size: (u16, u16)) -> rustix::io::Result<(PipeReader, PipeWriter)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = pty::openpt(flags)?;
     pty::unlockpt(&ours)?;
+    set_size(&ours, size)?;
     let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
     let mut modes = termios::tcgetattr(&theirs)?;
     modes.make_raw();
     termios::tcsetattr(&theirs, termios::OptionalActions::Now, &modes)?;
     Ok((ours.into(), theirs.into()))
+}
+
+fn set_size(terminal: impl AsFd, (ws_row, ws_col): (u16, u16)) -> rustix::io::Result<()> {
+    termios::tcsetwinsize(terminal, termios::Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })
 }
 
 impl AsFd for Pipes {

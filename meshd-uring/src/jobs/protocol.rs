@@ -56,6 +56,8 @@ pub(super) enum Order {
     },
     /// Whether the job is suspended.
     Suspend(bool),
+    /// The rows and columns that the terminal now has. Only for an agent whose offer `resizes`.
+    Resize(u16, u16),
     /// With the data that a fence or a fetch asked for.
     Answer {
         token: u64,
@@ -138,6 +140,8 @@ pub(super) struct Offer {
     pub is_drained: bool,
     /// The members that it is linked to over its fast network, as bits.
     pub fast_peers: u64,
+    #[serde(default)]
+    pub resizes: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -161,6 +165,9 @@ pub(super) struct Launch {
     pub setup: Option<String>,
     /// The copy that `--sync` made, where relative directories start.
     pub root: Option<OsString>,
+    /// The rows and columns of the caller's terminal.
+    #[serde(default)]
+    pub terminal_size: (u16, u16),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

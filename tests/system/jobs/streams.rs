@@ -93,3 +93,23 @@ fn under_a_terminal_ranks_have_one_too_which_changes_no_byte() {
     // Ours adds the one carriage return.
     assert_eq!(shown, b"terminal\r\n");
 }
+
+#[test]
+fn a_ranks_terminal_has_the_size_of_ours_and_follows_it() {
+    use rustix::pty::{self, OpenptFlags};
+    use rustix::termios::{Winsize, tcsetwinsize};
+    let (fleet, flags) = (fleet(2), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+    let ours = pty::openpt(flags).and_then(|it| pty::unlockpt(&it).map(|()| it)).unwrap();
+    let resize = |ws_row, ws_col| {
+        tcsetwinsize(&ours, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    };
+    resize(43, 132);
+    let script = "tell() { stty size <&1 >>sizes; }; trap 'tell; exit' WINCH; tell; while :; do sleep 0.01; done";
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
+    let mut job = fleet.script("--hosts 1 -n 1", script).stdout(theirs).spawn().unwrap();
+    fleet.await_lines("sizes", 1);
+    resize(20, 60);
+    crate::process::signal(job.id().into(), rustix::process::Signal::WINCH);
+    assert!(eventually("its end", || job.try_wait().unwrap()).success());
+    assert_eq!(fleet.await_lines("sizes", 2), ["43 132", "20 60"]);
+}

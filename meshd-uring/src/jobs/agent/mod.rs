@@ -65,6 +65,7 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Resul
                 let offer = Offer {
                     fast_peers: network::fast_peers(&stock),
                     is_drained,
+                    resizes: true,
                     stock: stock.clone(),
                 };
                 channel.send(&Report::Offer(offer.into()));

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use mesh_core::job::Exit;
-use nix::libc::{SIGCONT, SIGKILL, SIGSTOP};
+use nix::libc::{SIGCONT, SIGKILL, SIGSTOP, SIGWINCH};
 use nix::unistd::Pid;
 
 use super::LocalJob;
@@ -64,6 +64,7 @@ impl<'a> Agent<'a> {
 
     /// It stays after the ranks, because ranks elsewhere may still fetch their data.
     pub(super) fn run(mut self) -> Result<()> {
+        self.executor.pipes.resize(self.job.launch.terminal_size);
         self.set_up()?;
         loop {
             while let Some(event) = self.executor.next()? {
@@ -133,6 +134,10 @@ impl<'a> Agent<'a> {
             Order::Suspend(is_suspended) => {
                 self.ranks.signal(if is_suspended { SIGSTOP } else { SIGCONT });
                 self.executor.channel.excuse(is_suspended);
+            }
+            Order::Resize(rows, columns) => {
+                self.executor.pipes.resize((rows, columns));
+                self.ranks.signal(SIGWINCH);
             }
             Order::Answer { token: pmi1::TOKEN, .. } => self.pmi1.release(&bytes),
             Order::Answer { token, status } => self.pmix.answer(token, status, bytes),

@@ -11,7 +11,7 @@ use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::exchange::{Exchange, Expired};
 use super::input::Input;
-use super::{Coordinator, LAST_WAIT};
+use super::{Coordinator, LAST_WAIT, console};
 use crate::exec::Stream;
 use crate::jobs::agent::{ERR_NOT_FOUND, ERR_TIMEOUT};
 use crate::jobs::list_ranks;
@@ -49,6 +49,7 @@ impl Coordinator {
             let setup = agent.listed.as_ref().and_then(|host| host.setup.clone());
             let launch = Launch {
                 setup,
+                terminal_size: console::terminal_size(),
                 root: self.copies.get(&agent.member).and_then(|it| it.as_ref().ok()).cloned(),
                 ..deployment.launch.clone()
             };

@@ -67,6 +67,11 @@ impl Console {
     }
 }
 
+/// The rows and columns of standard output, or zeros if it is no terminal.
+pub(super) fn terminal_size() -> (u16, u16) {
+    rustix::termios::tcgetwinsize(io::stdout()).map_or((0, 0), |size| (size.ws_row, size.ws_col))
+}
+
 fn write(writer: &Mutex<Writer>, Piece { author, stream, bytes }: Piece) {
     let Writer { tags, lines, post } = &mut *writer.lock().expect("nobody panics");
     let to = match stream {

@@ -64,6 +64,7 @@ impl Deployment {
             }),
             setup: None,
             root: None,
+            terminal_size: (0, 0),
         };
         let (namespace, reader) = (launch.namespace()?, spec.reader());
         ensure!(

@@ -105,7 +105,9 @@ impl Coordinator {
         folder: Option<Folder>,
         starter: Option<File>,
     ) -> Result<Self> {
-        let caught = SigSet::from_iter(ENDINGS.into_iter().chain(PASSED_ON)) | Signal::SIGTSTP;
+        let caught = SigSet::from_iter(ENDINGS.into_iter().chain(PASSED_ON))
+            | Signal::SIGTSTP
+            | Signal::SIGWINCH;
         caught.thread_block()?;
         let inbox = Inbox::new()?;
         let summary = Summary {
@@ -311,6 +313,7 @@ impl Coordinator {
                     self.interrupt(Ending::by_signal(signal), signal)
                 }
                 Signal::SIGTSTP => self.suspend()?,
+                Signal::SIGWINCH => self.resize(),
                 signal if self.state == JobState::Running => {
                     self.tell_all(&Order::Signal(signal as i32))
                 }
@@ -318,6 +321,15 @@ impl Coordinator {
             }
         }
         Ok(())
+    }
+
+    fn resize(&mut self) {
+        let (rows, columns) = console::terminal_size();
+        if self.state != JobState::Waiting && self.spec.attributes.has(Attribute::Terminal) {
+            for agent in self.agents.iter_mut().filter(|agent| agent.offer.resizes) {
+                agent.send(&Order::Resize(rows, columns), &[]);
+            }
+        }
     }
 
     /// Returns once we are continued.
