@@ -16,10 +16,13 @@ use meshd_client::control::protocol::Open;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::exec::Scratch;
 use crate::process::{self, Stop};
 
 /// How long a kept helper that has ended stays down, unless somebody asks for it.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
+/// By then the second process of an agent that was killed has gone too, if it was killed with it.
+const SWEEP_DELAY: Duration = Duration::from_millis(500);
 /// How long helpers have to end their work once the daemon stops.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -115,6 +118,7 @@ impl Starter {
     fn run(mut self, orders: &Receiver<Order>) {
         // Otherwise it would share the one core that the loop may be pinned to.
         let _ = process::pin(&self.cores);
+        sweep_after(Duration::ZERO);
         let mut restart_at = None;
         loop {
             let left = restart_at
@@ -191,11 +195,27 @@ impl Starter {
     }
 
     fn reap(&mut self) {
-        self.children.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
+        let mut was_killed = false;
+        self.children.retain_mut(|child| {
+            let end = child.try_wait();
+            was_killed |= matches!(end, Ok(Some(status)) if status.code().is_none());
+            matches!(end, Ok(None))
+        });
+        if was_killed {
+            sweep_after(SWEEP_DELAY);
+        }
         for kept in &mut self.kept {
             kept.pid.take_if(|pid| self.children.iter().all(|child| child.id() != *pid));
         }
     }
+}
+
+/// On a thread of its own, since a large tree takes long to remove.
+fn sweep_after(delay: Duration) {
+    let _ = meshd_base::threads::spawn(move || {
+        thread::sleep(delay);
+        Scratch::remove_abandoned();
+    });
 }
 
 impl Drop for Starter {

@@ -238,3 +238,16 @@ fn a_timeout_that_passes_while_there_is_no_quorum_leaves_the_cause() {
     fleet.await_status(1, "a daemon", |_| true);
     run(fleet.mesh(1).args(["run", "--timeout=1s", "true"])).refusal(1, &["no quorum"]);
 }
+
+#[test]
+fn a_temporary_directory_goes_even_if_its_agent_is_killed_outright() {
+    let fleet = fleet(1);
+    let script = "echo $TMPDIR > place; echo $PPID > agent; exec sleep 600";
+    let _job = Process::start(&mut fleet.script("-n 1", script));
+    let (inner, place) = (fleet.pid_in("agent"), fleet.await_lines("place", 1).remove(0));
+    // Its two processes are a group.
+    let inner = rustix::process::Pid::from_raw(inner.try_into().unwrap());
+    let group = rustix::process::getpgid(inner).unwrap();
+    rustix::process::kill_process_group(group, Signal::KILL).unwrap();
+    eventually("its removal", || (!std::fs::exists(&place).unwrap()).then_some(()));
+}
