@@ -139,7 +139,7 @@ pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
         job.id
     );
     let helper = fleet.daemons.open(member)?;
-    Logs { job: job.id, follows }.send(&helper)?;
+    Logs { job: job.id.clone(), follows }.send(&helper)?;
     for piece in call::items::<Logs, _>(&helper) {
         let (stream, len) = piece?;
         let mut bytes = vec![0; len];
@@ -152,6 +152,8 @@ pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
             Stream::Err => io::stderr().write_all(&bytes)?,
         }
     }
+    let job = if follows { Show(job.id).call(&fleet.daemons.open(member)?)?.summary } else { job };
+    super::warn(job.missing_output);
     Ok(())
 }
 

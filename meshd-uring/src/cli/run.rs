@@ -165,12 +165,8 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
 
 /// Returns once the job runs, waits or has ended.
 fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
-    let log = |stream| {
-        File::create(folder.log(stream))
-            .with_context(|| format!("cannot make {:?}", folder.log(stream)))
-    };
-    let (output, errors, (mut started, starter)) =
-        (log(Stream::Out)?, log(Stream::Err)?, std::io::pipe()?);
+    let [output, errors] = folder.open_logs()?;
+    let (mut started, starter) = std::io::pipe()?;
     if process::fork()?.is_none() {
         rustix::process::setsid()?;
         process::close_inherited_descriptors();

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -13,6 +14,7 @@ use anyhow::{Context, Result};
 use mesh_core::job::JobId;
 use meshd_base::run_dir;
 use meshd_client::control::{Daemon, Stock};
+use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::record::{LOST, Record, SUSPENDED, Summary};
@@ -24,6 +26,9 @@ const ATTACHED: &str = "recent-jobs";
 const DETACHED: &str = "jobs";
 const RECORD: &str = "record.json";
 const SOCKET: &str = "door";
+const DRAFT: &str = "draft";
+/// For what a record gains by the end, beyond doubling.
+const SPARE_ROOM: usize = 16 << 10;
 /// Records of ended jobs that were not detached. They are in memory.
 const KEPT: usize = 50;
 /// A coordinator answers at once, unless it is suspended.
@@ -45,7 +50,7 @@ impl Folder {
 
     /// Removes the oldest of its kind.
     pub(super) fn prune(&self) {
-        let place = self.0.parent().filter(|place| place.ends_with(ATTACHED));
+        let place = self.0.parent().filter(|_| self.is_attached());
         let old = place.into_iter().flat_map(Self::all_in).rev().skip(KEPT);
         old.filter(|old| old.connect().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
     }
@@ -83,10 +88,41 @@ impl Folder {
     }
 
     pub(super) fn write(&self, record: &Record) -> Result<()> {
-        let draft = self.0.join("draft");
-        let written = fs::write(&draft, serde_json::to_vec(record)?);
-        let written = written.and_then(|()| fs::rename(draft, self.0.join(RECORD)));
-        written.with_context(|| format!("make room for the job's record in {:?}", self.0))
+        let (json, draft) = (serde_json::to_vec(record)?, self.0.join(DRAFT));
+        let write = || {
+            // Not truncated first, since its room may be all that is left.
+            let file = File::options().write(true).create(true).truncate(false).open(&draft)?;
+            file.write_all_at(&json, 0)?;
+            file.set_len(json.len() as u64)?;
+            fs::rename(&draft, self.0.join(RECORD))
+        };
+        write().with_context(|| format!("make room for the job's record in {:?}", self.0))
+    }
+
+    /// For the last record, in case the disk fills before the job ends.
+    pub(super) fn reserve_room(&self, record: &Record) {
+        let len = serde_json::to_vec(record).map_or(0, |json| json.len());
+        let _ = fs::write(self.0.join(DRAFT), vec![b' '; 2 * len + SPARE_ROOM]);
+    }
+
+    /// Makes it again if someone has removed it, and says so. The daemon's own directory comes first.
+    pub(super) fn restore(&self) -> bool {
+        let is_ready =
+            self.0.ancestors().nth(2).is_some_and(|top| top.exists() || !self.is_attached());
+        !self.0.join(SOCKET).exists() && is_ready && run_dir::make_private(&self.0).is_ok()
+    }
+
+    fn is_attached(&self) -> bool {
+        self.0.parent().is_some_and(|place| place.ends_with(ATTACHED))
+    }
+
+    /// A detached job's standard output and error.
+    pub(crate) fn open_logs(&self) -> Result<[File; 2]> {
+        let open = |stream| {
+            let log = File::options().append(true).create(true).open(self.log(stream));
+            log.with_context(|| format!("cannot make {:?}", self.log(stream)))
+        };
+        Ok([open(Stream::Out)?, open(Stream::Err)?])
     }
 
     pub(crate) fn read(&self) -> Result<Record> {
@@ -109,8 +145,11 @@ impl Folder {
         if summary.ended.is_none() && is_alive {
             summary.state = SUSPENDED.into();
         } else if summary.ended.is_none() {
-            (summary.state, summary.cause) =
-                (LOST.into(), Some("its `mesh run` was killed".into()));
+            let cause = match summary.detached {
+                true => "its coordinator was killed, or its member's machine restarted",
+                false => "its `mesh run` was killed",
+            };
+            (summary.state, summary.cause) = (LOST.into(), Some(cause.into()));
         }
         Ok(record)
     }
@@ -118,12 +157,14 @@ impl Folder {
     pub(super) fn kill(&self) -> Result<()> {
         let Ok(visit) = self.connect() else { return Ok(()) };
         let coordinator = rustix::net::sockopt::socket_peercred(&visit)?.pid;
-        if let Ok(coordinator) = pidfd_open(coordinator, PidfdFlags::empty()) {
-            for signal in [Signal::TERM, Signal::CONT] {
-                let _ = pidfd_send_signal(&coordinator, signal);
-            }
-            channel::wait(&mut [readable(&coordinator)], None)?;
+        let coordinator = match pidfd_open(coordinator, PidfdFlags::empty()) {
+            Err(Errno::SRCH) => return Ok(()),
+            opened => opened.context("cannot reach the job's process; see `mesh doctor` there")?,
+        };
+        for signal in [Signal::TERM, Signal::CONT] {
+            let _ = pidfd_send_signal(&coordinator, signal);
         }
+        channel::wait(&mut [readable(&coordinator)], None)?;
         Ok(())
     }
 }

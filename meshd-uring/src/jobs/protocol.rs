@@ -19,8 +19,8 @@ use crate::supervise::agent::Terms;
 pub(super) const OUTPUT_WINDOW: usize = 1 << 20;
 
 /// What a piece of output takes of that, so that many small ones are bounded too.
-pub(super) fn output_cost(bytes: &[u8]) -> usize {
-    bytes.len() + 64
+pub(super) fn output_cost(len: usize) -> usize {
+    len + 64
 }
 
 /// Makes a helper an agent. In place of a reply, the stream becomes a channel.

@@ -22,6 +22,9 @@ pub(crate) struct Summary {
     pub restarts: u32,
     pub size: u32,
     pub hostlist: Vec<String>,
+    /// How much of a detached job's output could not be kept, and why.
+    #[serde(default)]
+    pub missing_output: Option<String>,
 }
 
 /// The states of a job whose coordinator is stopped, and of one whose coordinator died.

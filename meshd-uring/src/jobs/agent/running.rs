@@ -177,7 +177,7 @@ impl<'a> Agent<'a> {
             return Ok(());
         }
         let mut emit = |rank: u64, stream: Stream, bytes: &[u8]| {
-            self.unwritten += output_cost(bytes);
+            self.unwritten += output_cost(bytes.len());
             let rank = rank.try_into().expect("it was a rank");
             self.executor.channel.send_with(&Report::Output { rank, stream }, bytes);
         };

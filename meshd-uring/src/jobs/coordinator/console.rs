@@ -12,7 +12,6 @@ use rustix::io::Errno;
 
 use super::News;
 use crate::exec::{LineWriter, Stream};
-use crate::jobs::protocol::output_cost;
 use crate::supervise::inbox::Post;
 
 struct Piece {
@@ -80,8 +79,8 @@ fn write(writer: &Mutex<Writer>, Piece { author, stream, bytes }: Piece) {
     };
     let rank = author.map(|(_, rank)| rank.0.into());
     let outcome = lines[stream as usize].write(rank, *tags, &bytes, Patient(to));
-    let credit = author.map(|(node, _)| (node, output_cost(&bytes)));
-    post.send(News::Written { credit, outcome });
+    let output = author.map(|(node, _)| (node, stream, bytes.len()));
+    post.send(News::Written { output, outcome });
 }
 
 /// Another process may have made the terminal that we share non-blocking.

@@ -282,6 +282,7 @@ impl Coordinator {
         if let Some(warning) = self.spec.warning.take() {
             self.warn(&format!("mesh: {warning}"));
         }
+        self.reserve_room();
         self.sync()?;
         self.advance(JobState::Launching);
         Ok(())

@@ -9,6 +9,7 @@ mod exchange;
 mod fit;
 mod gather;
 mod input;
+mod records;
 mod spec;
 #[cfg(test)]
 mod tests;
@@ -30,8 +31,9 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::folder::Folder;
-use super::protocol::Order;
+use super::protocol::{Order, output_cost};
 use super::record::{Record, SUSPENDED, Summary};
+use crate::exec::Stream;
 use crate::supervise::channel::{self, readable};
 use crate::supervise::inbox::Inbox;
 use crate::supervise::line::Doubt;
@@ -40,6 +42,7 @@ use agent_handle::AgentHandle;
 use console::Console;
 use deployment::Deployment;
 use ending::{Ending, Kind, TIMED_OUT};
+use records::{Gaps, UPKEEP_PERIOD};
 pub(crate) use spec::{Requirements, Spec};
 
 const ENDINGS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
@@ -57,9 +60,9 @@ enum News {
     /// The view has changed.
     View,
     Warning(String),
-    /// With the node to which it is due.
+    /// A rank's output has its node, its stream and its length.
     Written {
-        credit: Option<(usize, usize)>,
+        output: Option<(usize, Stream, usize)>,
         outcome: io::Result<()>,
     },
     Synced {
@@ -82,6 +85,8 @@ pub(crate) struct Coordinator {
     /// Once the job has had to wait for its members, and until it has them.
     views: Option<Views>,
     console: Console,
+    gaps: Gaps,
+    upkeep_at: Instant,
     summary: Summary,
     state: JobState,
     /// By node, once there is a `deployment`.
@@ -123,6 +128,8 @@ impl Coordinator {
             signals: SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             console: Console::new(spec.attributes.has(Attribute::WholeLines), inbox.post()),
             deadline: spec.timeout().map(|timeout| Instant::now() + timeout),
+            gaps: Gaps::default(),
+            upkeep_at: Instant::now() + UPKEEP_PERIOD,
             state: JobState::default(),
             agents: Vec::new(),
             deployment: None,
@@ -236,15 +243,6 @@ impl Coordinator {
         }
     }
 
-    fn record(&self) -> Record {
-        let summary = Summary { state: self.state.name().into(), ..self.summary.clone() };
-        Deployment::record(self.deployment.as_ref(), summary, &self.spec.attributes)
-    }
-
-    fn save(&self) -> Result<()> {
-        self.folder.iter().try_for_each(|(folder, _)| folder.write(&self.record()))
-    }
-
     fn tell_all(&mut self, order: &Order) {
         self.agents.iter_mut().for_each(|agent| agent.send(order, &[]));
     }
@@ -268,8 +266,8 @@ impl Coordinator {
                 .map(|(_, socket)| readable(socket))
                 .chain(input.iter().map(readable)),
         );
-        let until = channels().filter_map(|it| it.due_at()).chain(until).chain(self.deadline).min();
-        channel::wait(&mut files, until)?;
+        let until = channels().filter_map(|it| it.due_at()).chain(until).chain(self.deadline);
+        channel::wait(&mut files, Some(until.fold(self.upkeep_at, Ord::min)))?;
 
         let mut ready =
             files.iter().map(|file| !file.revents().is_empty()).collect::<Vec<_>>().into_iter();
@@ -287,6 +285,9 @@ impl Coordinator {
         }
         if is_ready() {
             self.show_visitor();
+        }
+        if Instant::now() >= self.upkeep_at {
+            let _ = self.keep_up();
         }
         if self.deadline.take_if(|at| Instant::now() >= *at).is_some() {
             let timeout = humantime::format_duration(self.spec.timeout().unwrap_or_default());
@@ -353,11 +354,15 @@ impl Coordinator {
         match news {
             News::View => {}
             News::Warning(line) => self.warn(&line),
-            News::Written { credit, outcome } => {
+            News::Written { output, outcome } => {
                 self.console.unwritten -= 1;
-                let Some((node, cost)) = credit else { return };
-                self.agents.get_mut(node).into_iter().for_each(|it| it.credit(cost));
-                if let Some(error) = outcome.err().filter(|_| !self.is_interrupted) {
+                let Some((node, stream, len)) = output else { return };
+                if let Some(agent) = self.agents.get_mut(node) {
+                    agent.credit(output_cost(len));
+                }
+                if self.summary.detached {
+                    self.note_logged(stream, len, outcome);
+                } else if let Some(error) = outcome.err().filter(|_| !self.is_interrupted) {
                     // As in `mesh run ... | head`: the reader has what it wanted.
                     let cause = match error.kind() {
                         io::ErrorKind::BrokenPipe => String::new(),
@@ -367,14 +372,6 @@ impl Coordinator {
                 }
             }
             News::Synced { member, copy } => _ = self.copies.insert(member, copy),
-        }
-    }
-
-    fn show_visitor(&self) {
-        if let Some(Ok((visitor, _))) = self.folder.as_ref().map(|(_, socket)| socket.accept()) {
-            let record = self.record();
-            let show = move || serde_json::to_writer(io::BufWriter::new(visitor), &record);
-            let _ = std::thread::Builder::new().spawn(show);
         }
     }
 }
