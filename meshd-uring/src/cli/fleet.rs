@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use meshd_base::run_dir;
 use meshd_client::control::{Daemon, Daemons, Status};
 
 use super::daemon::usual_state_dir;
@@ -20,6 +21,13 @@ pub(super) struct Fleet {
 }
 
 impl Target {
+    /// The member of this fleet on which we are a rank or a task, or were started by one.
+    pub(super) fn caller(&self) -> Option<usize> {
+        let is_its_fleet =
+            self.local.is_none() && run_dir::from_environment()?.starts_with(&self.dir);
+        std::env::var("MESH_MEMBER").ok().filter(|_| is_its_fleet)?.parse().ok()
+    }
+
     /// `plain_rounds` is for a private fleet's daemons.
     pub(super) fn reach(&self, plain_rounds: bool) -> Result<Fleet> {
         let (private, all) = match self.local {

@@ -137,6 +137,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         ));
     }
     let mut spec = arguments.spec()?;
+    spec.requirements.caller = target.caller().filter(|_| !arguments.detach);
     let fleet = target.reach(false)?;
     let daemons = fleet.daemons.clone();
     if spec.sync.is_some() {
@@ -238,6 +239,7 @@ impl Arguments {
             gpus,
             gpu_memory,
             min_nodes: self.min_nodes.map(usize::from),
+            caller: None,
         };
         let id = JobId(u32::from_le_bytes(meshd_base::random::bytes()) % JobId::WILDCARD.0);
         Ok(Spec {

@@ -130,3 +130,23 @@ fn another_launchers_flag_fails_and_names_ours() {
     assert_eq!(run(&mut fleet.call("run -n1 echo -hostfile -np")).success(), "-hostfile -np\n");
     assert!(run(&mut fleet.call("run -h")).success().contains("--per-node"));
 }
+
+#[test]
+fn a_job_that_a_task_or_a_rank_starts_takes_its_slot_or_says_why_it_cannot_wait() {
+    let fleet = fleet(2);
+    let nest = |outer: &str, inner: &str| {
+        let meet =
+            "meet() { echo >> here; until [ $(wc -l < here) -ge $1 ]; do sleep 0.01; done; }";
+        let script = format!("{meet}; meet 4; \"$0\" run {inner} echo inner && meet 8");
+        let _ = std::fs::remove_file(fleet.work().join("here"));
+        run(fleet.call(outer).args(["sh", "-c", &script]).arg(crate::process::mesh().get_program()))
+    };
+    nest("queue submit --wait --array 1-4 --", "-n 1").success();
+    assert_eq!(run(&mut fleet.call("queue output 0-1")).success(), "inner\n".repeat(4));
+    assert_eq!(nest("run", "").success(), "inner\n".repeat(4));
+    let ended = nest("run", "-n 3");
+    assert!(
+        ended.code == Some(1) && ended.stderr.contains("a rank or task started it"),
+        "{ended:?}"
+    );
+}

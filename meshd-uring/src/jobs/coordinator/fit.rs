@@ -33,6 +33,10 @@ impl Requirements {
         LeastGpu { memory: self.gpu_memory, cc: 0 }
     }
 
+    fn has_caller_on(&self, offer: &Offer) -> bool {
+        self.caller == Some(offer.stock.member)
+    }
+
     /// The ranks that a member's GPUs allow, once all holders up to `gone` are.
     fn gpu_room(&self, offer: &Offer, gone: Holder) -> u32 {
         let free = offer.stock.free_gpus(gone, self.least_gpu());
@@ -51,7 +55,8 @@ impl Requirements {
         if candidate.offer.is_drained || stock.slots.min(slots) == 0 || gpu_room == 0 {
             return None;
         }
-        let free = stock.free_slots(gone);
+        let lent = u32::from(self.has_caller_on(candidate.offer));
+        let free = stock.free_slots(gone).saturating_add(lent).min(stock.slots);
         let room = if free == stock.slots { slots } else { slots.min(free) }.min(gpu_room);
         let Some(each) = self.per_node else {
             let gpus = stock.free_gpus(gone, self.least_gpu());
@@ -61,6 +66,10 @@ impl Requirements {
         };
         let needed = each.min(self.sizes.as_ref().map_or(each, |sizes| sizes.iter().sum()));
         (self.oversubscribes || needed <= room).then_some(each)
+    }
+
+    fn rooms(&self, candidates: &[Candidate<'_>], gone: Holder) -> Vec<u32> {
+        candidates.iter().filter_map(|it| self.room(it, gone)).collect()
     }
 
     fn shares(&self, candidates: &[Candidate<'_>], ranks: u32, gone: Holder) -> Option<Vec<u32>> {
@@ -77,7 +86,7 @@ impl Requirements {
 
     /// With `may_shrink`, a job of one program takes fewer ranks if the members have no more room.
     pub(super) fn fit(&self, candidates: &[Candidate<'_>], may_shrink: bool) -> Fit {
-        let rooms: Vec<_> = candidates.iter().filter_map(|it| self.room(it, Holder::Job)).collect();
+        let rooms = self.rooms(candidates, Holder::Job);
         let least = self.min_nodes.unwrap_or(1);
         if rooms.is_empty() {
             return Fit::Never(format!(
@@ -91,7 +100,12 @@ impl Requirements {
             ));
         }
         let most = total(&rooms);
-        let mut ranks = self.sizes.as_ref().map_or(most, |sizes| sizes.iter().sum());
+        let usual = match self.caller {
+            // Other callers may wait for theirs too, and then all slots are never free.
+            Some(_) => total(&self.rooms(candidates, Holder::Nobody)).max(1),
+            None => most,
+        };
+        let mut ranks = self.sizes.as_ref().map_or(usual, |sizes| sizes.iter().sum());
         let is_single = self.sizes.as_ref().is_none_or(|sizes| sizes.len() == 1);
         if may_shrink && is_single && self.shares(candidates, ranks, Holder::Job).is_none() {
             ranks = most;
@@ -113,7 +127,7 @@ impl Requirements {
         Demand {
             holder: Holder::Job,
             processes,
-            oversubscribes: self.oversubscribes,
+            oversubscribes: self.oversubscribes || self.has_caller_on(offer),
             gpus: processes.saturating_mul(self.gpus.unwrap_or(1)).min(most),
             least_gpu: self.least_gpu(),
             binds: self.binds,
@@ -122,8 +136,7 @@ impl Requirements {
     }
 
     fn shortage(&self, candidates: &[Candidate<'_>], ranks: u32, after: Holder) -> String {
-        let rooms: Vec<_> =
-            candidates.iter().filter_map(|it| self.room(it, Holder::Nobody)).collect();
+        let rooms = self.rooms(candidates, Holder::Nobody);
         let lacks_gpus = candidates.iter().any(|it| {
             self.gpu_room(it.offer, Holder::Nobody) < self.gpu_room(it.offer, Holder::Job)
         });

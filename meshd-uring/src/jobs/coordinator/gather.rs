@@ -24,6 +24,8 @@ const PAUSES: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::fr
 /// After a long wait a pause is a tenth of that, up to this, and the job holds no connection
 /// in it. So any number of jobs can wait.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// How long a job waits for room while its caller holds some. Those who hold the rest may be waiting too.
+const NESTED_WAIT: Duration = Duration::from_secs(5);
 
 impl Coordinator {
     /// Leaves an agent with a reservation for each node, and the deployment.
@@ -32,6 +34,7 @@ impl Coordinator {
         let is_first = self.summary.restarts == 0;
         let mut status =
             if is_first { self.daemons.working_status() } else { self.daemons.status() };
+        let is_nested = self.spec.requirements.caller.is_some() && self.spec.timeout().is_none();
         self.summary.member = status.as_ref().map_or(self.summary.member, |status| status.id);
         loop {
             let fit = match status {
@@ -47,6 +50,12 @@ impl Coordinator {
                 }
                 Fit::Now(shares) if self.reserve(&shares)? => return self.deploy(&shares),
                 Fit::Now(_) => "waiting for slots that another job has just taken".into(),
+                Fit::Later { why, .. } if is_nested && began.elapsed() >= NESTED_WAIT => {
+                    return Err(anyhow!(
+        "a rank or task started it, which keeps its own slot and GPUs meanwhile, so it may wait for ever ({why}); \
+         ask for less, or give --oversubscribe and --gpus 0, or --timeout to wait"
+    ).into());
+                }
                 Fit::Later { shares, why, .. } => {
                     for (agent, share) in self.agents.iter_mut().zip(shares) {
                         agent.send(&Order::Claim(claims && share > 0), &[]);

@@ -35,6 +35,8 @@ pub(crate) struct Requirements {
     pub gpus: Option<u32>,
     pub gpu_memory: u64,
     pub min_nodes: Option<usize>,
+    /// The member of the rank or task that waits for this job, which may use its slot.
+    pub caller: Option<usize>,
 }
 
 /// The value of the first attribute of a kind.
