@@ -130,6 +130,15 @@ impl Environment {
         self.set_bytes(name, path.as_ref().as_bytes());
     }
 
+    pub(crate) fn remove(&mut self, names: &[&str]) {
+        for name in names {
+            self.changes.remove(name.as_bytes());
+            if self.base.contains_key(name.as_bytes()) {
+                Arc::make_mut(&mut self.base).remove(name.as_bytes());
+            }
+        }
+    }
+
     /// Unless the user has set it.
     pub(crate) fn suggest(&mut self, name: &str, value: impl ToString) {
         if self.get(name).is_none() {

@@ -169,7 +169,7 @@ fn libraries_get_the_jobs_interface_and_a_cache_that_outlasts_it() {
 
 #[test]
 fn ranks_and_tasks_get_the_callers_umask_and_limits_as_far_as_the_member_allows() {
-    let fleet = super::under_limit("-n 500 -Ss 4096", &[]);
+    let fleet = super::under_limit("-n 500 && ulimit -Ss 4096", &[]);
     fs::write(fleet.work().join("hosts"), "0 setup=true").unwrap();
     let caller = "umask 027 && ulimit -Ss 6000 -Sn 900 -St 777 -Sl 0";
     let script = "echo $(umask) $(ulimit -s) $(ulimit -n) $(ulimit -t); [ $(ulimit -l) != 0 ]";
@@ -182,4 +182,16 @@ fn ranks_and_tasks_get_the_callers_umask_and_limits_as_far_as_the_member_allows(
         [call("run -n 1"), call("run -n 1 --hostfile hosts"), task],
         ["0027 6000 500 777\n"; 3]
     );
+}
+
+#[test]
+fn a_launcher_of_pytorchs_is_told_no_mpi_rank() {
+    let fleet = fleet(1);
+    let script = fleet.work().join("torchrun");
+    fs::write(&script, "#!/bin/sh\necho $RANK,$OMPI_COMM_WORLD_LOCAL_RANK,$PMI_SIZE").unwrap();
+    fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
+    symlink(&script, fleet.work().join("train")).unwrap();
+    assert_eq!(run(&mut fleet.call("run -n 1 torchrun")).success(), "0,,\n");
+    assert_eq!(fleet.lines("-n 1", "cd .;./torchrun a.py"), ["0,,"]);
+    assert_eq!(fleet.lines("-n 1", "./train --strategy deepspeed"), ["0,0,1"]);
 }

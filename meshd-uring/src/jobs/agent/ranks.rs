@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use mesh_core::job::{Attribute, Process};
@@ -13,6 +13,7 @@ use nix::unistd::Pid;
 use super::LocalJob;
 use super::input::Input;
 use super::pmi1::Pmi1;
+use super::variables::{MPI_RANK_VARIABLES, starts_a_launcher};
 use crate::exec::{self, Environment, Executor, Invocation, Start, process_tree};
 
 pub(super) struct Living {
@@ -26,6 +27,7 @@ struct Program {
     file: CString,
     arguments: Vec<Vec<u8>>,
     directory: PathBuf,
+    is_launcher: bool,
 }
 
 pub(super) struct Ranks<'a> {
@@ -68,17 +70,25 @@ impl<'a> Ranks<'a> {
             });
             let (arguments, directory) = (words.collect::<Vec<_>>(), job.directory(process)?);
             let name = arguments.first().context("the job has no command")?;
-            let file =
-                exec::find_program(name, &self.environment_of(process, &directory), &directory)?;
-            self.programs.insert(process.app.index, Program { file, arguments, directory });
+            let file = exec::find_program(
+                name,
+                &self.environment_of(process, &directory, false),
+                &directory,
+            )?;
+            let is_launcher = starts_a_launcher(&arguments);
+            self.programs
+                .insert(process.app.index, Program { file, arguments, directory, is_launcher });
         }
         Ok(())
     }
 
-    fn environment_of(&self, process: Process, directory: &std::path::Path) -> Environment {
+    fn environment_of(&self, process: Process, directory: &Path, is_launcher: bool) -> Environment {
         let mut environment = self.environment.clone();
         environment.set_path("PWD", directory);
         self.job.describe_rank(process, &mut environment);
+        if is_launcher {
+            environment.remove(&MPI_RANK_VARIABLES);
+        }
         environment.edit(self.job.attributes.clone().of(process));
         environment
     }
@@ -104,8 +114,8 @@ impl<'a> Ranks<'a> {
             File::open("/dev/null").map(OwnedFd::from)
         };
         let stdin = stdin.context("raise the daemon's hard `ulimit -n`, for a rank's input")?;
-        let Program { file, arguments, directory } = program;
-        let environment = self.environment_of(process, directory);
+        let Program { file, arguments, directory, is_launcher } = program;
+        let environment = self.environment_of(process, directory, *is_launcher);
         let pid = executor.spawn(Start {
             invocation: &Invocation::new(file, arguments, &environment, directory)?,
             standard: [stdin.as_fd(), output.as_fd(), errors.as_fd()],

@@ -5,6 +5,34 @@ use mesh_core::job::{Attribute, Entry, Process};
 use super::LocalJob;
 use crate::exec::{EXTRA_FD, Environment};
 
+/// They start processes of their own, with ranks of their own. The last is also a usual argument.
+const LAUNCHERS: [&str; 4] =
+    ["torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed"];
+
+/// Those processes would inherit these, which DeepSpeed and Accelerate believe over their launcher's.
+pub(super) const MPI_RANK_VARIABLES: [&str; 9] = [
+    "MPI_LOCALNRANKS",
+    "MPI_LOCALRANKID",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "OMPI_COMM_WORLD_NODE_RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK",
+    "PMI_SIZE",
+];
+
+/// Also within the argument of `sh -c`.
+pub(super) fn starts_a_launcher(arguments: &[Vec<u8>]) -> bool {
+    let line = String::from_utf8_lossy(&arguments.join(&b' ')).into_owned();
+    let words = line.split(|it: char| it.is_whitespace() || ";&|(".contains(it));
+    let names: Vec<_> = words.filter_map(|word| word.rsplit('/').next()).collect();
+    let [anywhere @ .., first] = LAUNCHERS;
+    names.first() == Some(&first)
+        || names.iter().any(|name| anywhere.contains(name))
+        || names.windows(2).any(|pair| pair == ["accelerate", "launch"])
+}
+
 impl LocalJob<'_> {
     pub(super) fn local_size(&self) -> u32 {
         self.namespace.nodes()[self.node.index()].tasks
