@@ -164,3 +164,13 @@ fn a_new_server_starts_no_task_that_an_absent_member_may_still_run() {
     fleet.signal(member, Signal::CONT);
     fleet.queue(&format!("wait {batch}"));
 }
+
+#[test]
+fn a_task_that_keeps_failing_is_retried_ever_more_slowly() {
+    let fleet = crate::jobs::fleet(1);
+    let mut batch = fleet.call("queue submit --wait --retries 7 -- sh -c");
+    let began = std::time::Instant::now();
+    assert_eq!(run(batch.arg("echo >> attempts; false")).code, Some(1));
+    assert!(began.elapsed().as_millis() >= 100 + 200 + 400 + 800);
+    assert_eq!(fleet.await_lines("attempts", 8).len(), 8);
+}

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::queue::{INLINE, MAX_SLOTS, Processors, State, Work};
@@ -66,6 +66,14 @@ fn work(batch: &Batch, row: &TaskRow, input: &[u8], added_ns: u64) -> Result<Wor
 }
 
 impl Open {
+    /// Readies those that have had their pause, and says when the next has.
+    fn wake(&mut self, now: Instant) -> Option<Duration> {
+        while let Some(first) = self.resting.first_entry().filter(|first| first.key().0 <= now) {
+            self.ready.push_front(first.remove());
+        }
+        self.resting.first_key_value().map(|((at, _), _)| *at - now)
+    }
+
     /// Says whether it read as many as it was asked to, or all that there are.
     fn read_ahead(&mut self, database: &Database, wanted: usize) -> Result<bool> {
         for _ in 0..WINDOWS {
@@ -112,6 +120,7 @@ impl Ledger {
                 if self.workers.contains(&batch.recipe.app) { FOR_WORKERS } else { FOR_PROCESSES };
             let (there, mut long) = present.get(&batch.id).copied().unwrap_or_default();
             let wanted = quota.min(fair_share).saturating_sub(there);
+            due_in = due_in.into_iter().chain(open.wake(Instant::now())).min();
             if !open.read_ahead(&self.database, wanted)? {
                 due_in = Some(Duration::ZERO);
             }

@@ -32,6 +32,8 @@ struct Open {
     skipped: HashSet<u32>,
     /// The next for the slots.
     ready: VecDeque<TaskRow>,
+    /// Those that keep failing, by when they are ready again and by their index.
+    resting: BTreeMap<(Instant, u32), TaskRow>,
     /// Each is told the index of every task whose attempt is recorded.
     followers: Vec<mpsc::Sender<u32>>,
 }
@@ -164,9 +166,11 @@ impl Ledger {
         let app = self.catalog.tables().app(&recipe.app).context("a batch's app is missing")?;
         let has_command = !attributes.command(Owner::Job).is_empty();
         let batch = Arc::new(Batch { id, app, recipe, attributes, has_command, is_resumed });
-        let (cursor, skipped, ready, followers) = Default::default();
-        self.open
-            .insert(id, Open { batch: batch.clone(), tally, cursor, skipped, ready, followers });
+        let (cursor, skipped, ready, resting, followers) = Default::default();
+        self.open.insert(
+            id,
+            Open { batch: batch.clone(), tally, cursor, skipped, ready, resting, followers },
+        );
         if batch.recipe.on.is_some() {
             self.publish();
         }
@@ -245,7 +249,7 @@ impl Ledger {
             return self.take_up(id, false).map(|()| again);
         };
         let held = self.held.iter().flatten().filter(|held| held.batch == id && !held.is_void);
-        let rows = held.map(|held| &held.row).chain(&open.ready);
+        let rows = held.map(|held| &held.row).chain(&open.ready).chain(open.resting.values());
         (open.skipped, open.cursor, open.tally.failed) =
             (rows.map(|row| row.index).collect(), 0, 0);
         self.shared.segment.ring(Urgency::Idle);

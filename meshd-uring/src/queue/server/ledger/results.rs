@@ -23,6 +23,18 @@ const OVERDUE_CODE: u8 = 124;
 /// A shorter attempt is recorded only at its end.
 const WORTH_NOTING: Duration = Duration::from_millis(10);
 
+/// The retries that come at once. Then a pause doubles, so that a passing fault does not use up all.
+const PROMPT_RETRIES: u32 = 3;
+const PAUSES: std::ops::Range<Duration> = Duration::from_millis(100)..Duration::from_secs(5);
+
+/// Before the next attempt. The time that the last one took counts toward it.
+fn pause(row: &TaskRow, verdict: Verdict) -> Option<Duration> {
+    let doublings =
+        row.failures.checked_sub(PROMPT_RETRIES + 1).filter(|_| verdict == Verdict::Exited)?;
+    let pause = PAUSES.start.saturating_mul(2u32.saturating_pow(doublings)).min(PAUSES.end);
+    pause.checked_sub(Duration::from_micros(row.duration_us?.unsigned_abs()))
+}
+
 /// What becomes of a task after an attempt.
 fn judge(
     recipe: &Recipe,
@@ -133,8 +145,12 @@ impl Ledger {
         } else {
             judge(&open.batch.recipe, &mut row, verdict, progress, cause);
         }
-        if !row.state.is_done() {
-            open.ready.push_front(row.clone());
+        match pause(&row, verdict) {
+            _ if row.state.is_done() => {}
+            Some(pause) => {
+                _ = open.resting.insert((Instant::now() + pause, row.index), row.clone())
+            }
+            None => open.ready.push_front(row.clone()),
         }
         if verdict != Verdict::Returned || *is_noted {
             logs.iter_mut().for_each(|log| log.trim());
