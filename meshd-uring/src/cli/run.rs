@@ -146,6 +146,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     if let Some(hosts) = &spec.requirements.hosts {
         let status: Status = daemons.working_status()?;
         hosts.iter().try_for_each(|host| status.named(host).map(drop)).map_err(wrong_call)?;
+        warn(unused::of_hosts(hosts, &status));
     }
     warn(arguments.warnings());
     spec.warning = arguments.exec.unused_gpu_choice(&daemons);

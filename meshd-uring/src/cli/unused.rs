@@ -3,6 +3,9 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
+use meshd_base::hosts::Host;
+use meshd_client::control::Status;
+
 use crate::queue::recipe::{Tasks, around_escapes};
 
 /// What a job's arguments may hold.
@@ -103,6 +106,22 @@ pub(super) fn of_batch(
         }
     }
     lines
+}
+
+/// What a job's own host list says of things that only the fleet's roster decides.
+pub(super) fn of_hosts(hosts: &[Host], status: &Status) -> Vec<String> {
+    let has_other_network = |host: &&Host| {
+        let members = status.named(host).unwrap_or_default();
+        host.fast.is_some() && members.iter().any(|member| member.fast != host.fast)
+    };
+    let network = hosts.iter().find(has_other_network).map(|host| {
+        format!("the fast= or ifhn= of {host} has no effect on a job; give it in the hostfile of `mesh up`")
+    });
+    let me = std::env::var("USER").ok();
+    let user = hosts.iter().find(|host| host.user.is_some() && host.user != me).map(|host| {
+        format!("the user of {host} has no effect on a job, whose ranks run as their daemon's user")
+    });
+    network.into_iter().chain(user).collect()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! One `host[:number]`, after ranges are expanded.
+//! One `[user@]host[:number]`, after ranges are expanded.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -17,7 +17,18 @@ pub(super) enum Suffix {
     Port(u16),
 }
 
-pub(super) fn parse(text: &str) -> Result<(String, Suffix)> {
+pub(super) struct Address {
+    pub user: Option<String>,
+    pub name: String,
+    pub suffix: Suffix,
+}
+
+pub(super) fn parse(text: &str) -> Result<Address> {
+    // A user of a Windows domain has an `@` of its own.
+    let (user, text) = match text.rsplit_once('@') {
+        Some((name, rest)) => (Some(user(name)?), rest),
+        None => (None, text),
+    };
     let (name, number) = split(text)?;
     let suffix = match number.map(str::parse::<u16>) {
         None => Suffix::None,
@@ -25,7 +36,20 @@ pub(super) fn parse(text: &str) -> Result<(String, Suffix)> {
         Some(Ok(port @ FIRST_PORT..)) => Suffix::Port(port),
         Some(_) => bail!("{} has no valid port; use {FIRST_PORT} to 65535", excerpt(text)),
     };
-    Ok((name.to_owned(), suffix))
+    Ok(Address { user, name: name.to_owned(), suffix })
+}
+
+/// It ends up on ssh's command line.
+pub(super) fn user(name: &str) -> Result<String> {
+    ensure!(
+        name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_' | '@')),
+        "{} is not a plain user name; set it in ~/.ssh/config",
+        excerpt(name)
+    );
+    Ok(name.to_owned())
 }
 
 fn split(text: &str) -> Result<(&str, Option<&str>)> {
@@ -51,7 +75,6 @@ pub fn is_member_id(name: &str) -> bool {
 /// Names end up on ssh's command line and in terminals, so only plain ones pass.
 fn check_name(name: &str, text: &str) -> Result<()> {
     let shown = || excerpt(text);
-    ensure!(!name.contains('@'), "{} names a user; set that in ~/.ssh/config", shown());
     ensure!(!name.contains(':'), "{} is not host:port or [IPv6]:port; write one of them", shown());
     ensure!(
         name.len() <= MAX_NAME_BYTES

@@ -69,12 +69,13 @@ fn merge(host: &mut Host, repeat: Host) -> Result<()> {
     let conflict = |key| format!("{name} has another {key}= on an earlier line; keep one");
     ensure!(fill(&mut host.fast, repeat.fast, None), conflict("fast"));
     ensure!(fill(&mut host.setup, repeat.setup, None), conflict("setup"));
+    ensure!(fill(&mut host.user, repeat.user, None), conflict("user"));
     ensure!(fill(&mut host.role, repeat.role, Role::Member), conflict("role"));
     Ok(())
 }
 
 /// Takes `new` if `old` is unset. False if both are set and differ.
-fn fill<T: PartialEq>(old: &mut T, new: T, unset: T) -> bool {
+pub(super) fn fill<T: PartialEq>(old: &mut T, new: T, unset: T) -> bool {
     if *old == unset {
         *old = new;
         return true;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::address::{self, Suffix};
+use super::address::{self, Address, Suffix};
 use super::{Host, Role, parse_list, ranges};
 use crate::user_text::excerpt;
 
@@ -11,6 +11,12 @@ pub(super) fn parse(line: &str) -> Result<Vec<Host>> {
     let words = words(line)?;
     let Some((list, words)) = words.split_first() else { return Ok(Vec::new()) };
     let mut options = Options::default();
+    // MPICH also joins options to the host with colons.
+    let mut list = list.as_str();
+    while let Some((start, option)) = list.rsplit_once(':').filter(|(_, it)| it.contains('=')) {
+        options.set(option)?;
+        list = start;
+    }
     for word in words {
         options.set(word)?;
     }
@@ -39,6 +45,7 @@ struct Options {
     fast: Option<String>,
     role: Option<Role>,
     setup: Option<String>,
+    user: Option<String>,
 }
 
 impl Options {
@@ -60,17 +67,26 @@ impl Options {
         let repeated = match key.to_ascii_lowercase().as_str() {
             "slots" => self.slots.replace(count()?).is_some(),
             "max_slots" | "max-slots" => self.max_slots.replace(count()?).is_some(),
-            "fast" => self.fast.replace(value.to_owned()).is_some(),
+            "fast" | "ifhn" => self.fast.replace(value.to_owned()).is_some(),
             "role" => self.role.replace(role(value)?).is_some(),
             "setup" => self.setup.replace(command(value)?).is_some(),
-            _ => bail!("unknown key {}; use slots, max_slots, fast, role or setup", excerpt(key)),
+            "user" | "username" => self.user.replace(address::user(value)?).is_some(),
+            _ => bail!(
+                "unknown key {}; use slots, max_slots, fast, role, setup or user",
+                excerpt(key)
+            ),
         };
         ensure!(!repeated, "{key}= is given twice; keep one");
         Ok(())
     }
 
     fn host(&self, text: &str) -> Result<Host> {
-        let (name, suffix) = address::parse(text)?;
+        let Address { mut user, name, suffix } = address::parse(text)?;
+        ensure!(
+            super::file::fill(&mut user, self.user.clone(), None),
+            "{} has another user than user=; keep one",
+            excerpt(text)
+        );
         // Open MPI takes the ceiling for the count when no count is given.
         let stated = self.slots.or(self.max_slots);
         let (port, slots) = match suffix {
@@ -85,7 +101,7 @@ impl Options {
             ),
         };
         let role = self.role.unwrap_or_default();
-        Ok(Host { name, port, slots, fast: None, role, setup: self.setup.clone() })
+        Ok(Host { name, port, slots, fast: None, role, setup: self.setup.clone(), user })
     }
 }
 

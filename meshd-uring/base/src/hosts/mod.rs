@@ -11,8 +11,8 @@ use std::net::Ipv4Addr;
 use anyhow::{Result, bail, ensure};
 
 use crate::user_text::excerpt;
-use address::Suffix;
 pub use address::is_member_id;
+use address::{Address, Suffix};
 
 pub use file::{parse as parse_file, read_file};
 
@@ -33,6 +33,8 @@ pub struct Host {
     pub fast: Option<String>,
     pub role: Role,
     pub setup: Option<String>,
+    /// Who `mesh up` logs in as. The members are not told.
+    pub user: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,7 +46,7 @@ pub enum Role {
 }
 
 impl Host {
-    /// As a hostfile has it.
+    /// As a hostfile has it, but for the user.
     pub fn line(&self) -> String {
         let quoted = |text: &String| text.replace('\\', "\\\\").replace('"', "\\\"");
         let options = [
@@ -70,7 +72,7 @@ impl fmt::Display for Host {
 /// Expands `host[:port],...` into at least one host. Order and repeats are kept, as Slurm does.
 pub fn parse_list(list: &str) -> Result<Vec<Host>> {
     let hosts = ranges::expand(list)?.map(|text| {
-        let (name, suffix) = address::parse(&text)?;
+        let Address { user, name, suffix } = address::parse(&text)?;
         let port = match suffix {
             Suffix::None => None,
             Suffix::Port(port) => Some(port),
@@ -80,7 +82,7 @@ pub fn parse_list(list: &str) -> Result<Vec<Host>> {
                 address::FIRST_PORT
             ),
         };
-        Ok(Host { name, port, ..Host::default() })
+        Ok(Host { user, name, port, ..Host::default() })
     });
     let hosts = hosts.collect::<Result<Vec<_>>>()?;
     ensure!(!hosts.is_empty(), EMPTY);

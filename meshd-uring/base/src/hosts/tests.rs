@@ -47,7 +47,8 @@ fn a_bad_list_names_its_cause() {
         ("-oProxy", "not a host name"),
         ("a\x1b[1]", "not a host name"),
         (":7701", "not a host name"),
-        ("me@a", "names a user"),
+        ("-oX=y@a", "user name"),
+        ("me@", "not a host name"),
         ("a:4", "slots=4"),
         ("a:", "no valid port"),
         ("a:0", "no valid port"),
@@ -153,4 +154,18 @@ fn a_hosts_line_reads_back_as_that_host() {
     for host in parse_file(text).unwrap() {
         assert_eq!(parse_file(&host.line()).unwrap(), [host]);
     }
+}
+
+#[test]
+fn users_and_mpichs_interfaces_are_read_in_each_spelling() {
+    let plain = parse_file("a slots=4 fast=a-ib user=me").unwrap();
+    assert_eq!((plain[0].user.as_deref(), plain[0].fast.as_deref()), (Some("me"), Some("a-ib")));
+    for line in ["me@a:4:ifhn=a-ib", "a:4:ifhn=a-ib:user=me", "a:4 ifhn=a-ib username=me"] {
+        assert_eq!(parse_file(line).unwrap(), plain, "{line}");
+    }
+    let listed = parse_list("me@corp@n[1-2],me@[fd00::1]:7702").unwrap();
+    assert_eq!((listed[1].user.as_deref(), listed[1].name.as_str()), (Some("me@corp"), "n2"));
+    assert_eq!(listed[2].to_string(), "[fd00::1]:7702");
+    assert_refused(parse_file("me@a\nyou@a"), "another user");
+    assert_refused(parse_file("me@a user=you"), "another user");
 }

@@ -8,6 +8,7 @@ use mesh_core::MemberId;
 use meshd_base::hosts;
 use meshd_client::control::each;
 use meshd_node::Roster;
+use nix::unistd::{Uid, User};
 use serde::de::DeserializeOwned;
 
 use super::agent::{Order, Step};
@@ -74,15 +75,19 @@ impl Hosts {
                 "to every other host, {name} is itself; give this machine by a name that they reach"
             )));
         }
-        let login = |id| {
-            if here.contains(id) {
+        let login = |id| match &roster.host(id).user {
+            user if here.contains(id) && user.as_ref().is_none_or(|user| is_me(user)) => {
                 Shell::Here
-            } else {
-                Shell::Ssh(self.ssh.clone(), name(id).clone())
             }
+            Some(user) => Shell::Ssh(self.ssh.clone(), format!("{user}@{}", name(id))),
+            None => Shell::Ssh(self.ssh.clone(), name(id).clone()),
         };
         Ok(roster.members().iter().map(login).collect())
     }
+}
+
+fn is_me(name: &str) -> bool {
+    matches!(User::from_name(name), Ok(Some(user)) if user.uid == Uid::effective())
 }
 
 pub(super) struct Rack<'a> {
