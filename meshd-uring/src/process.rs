@@ -3,8 +3,12 @@
 use std::ffi::CString;
 use std::fmt::Display;
 use std::os::fd::RawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use meshd_client::control::Daemon;
@@ -130,6 +134,25 @@ pub(crate) fn ignores(signal: signal::Signal) -> bool {
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     mask.is_some_and(|mask| mask >> (signal as i32 - 1) & 1 == 1)
+}
+
+/// Waits until no other process has `name` for that daemon's directory, and takes it. `None` after
+/// `timeout`. It is an abstract socket's, which no removal of a file frees, and no death leaves taken.
+pub(crate) fn take_name(dir: &Path, name: &str, timeout: Duration) -> Result<Option<UnixDatagram>> {
+    let whose = [dir.as_os_str().as_encoded_bytes(), name.as_bytes()].join(&0);
+    let address =
+        SocketAddr::from_abstract_name(ring::digest::digest(&ring::digest::SHA256, &whose))?;
+    let start = Instant::now();
+    loop {
+        match UnixDatagram::bind_addr(&address) {
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
+            bound => return bound.map(Some).context("cannot open a socket"),
+        }
+        if start.elapsed() >= timeout {
+            return Ok(None);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// What our caller left open beyond the standard three, such as the lock of `flock`. All that we

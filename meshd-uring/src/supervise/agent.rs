@@ -2,11 +2,10 @@
 
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
-use std::time::{Duration, Instant};
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use meshd_base::hosts::{self, DEFAULT_PORT};
 use meshd_client::control::Daemon;
 use meshd_client::control::protocol::Token;
@@ -18,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use super::channel::{self, Channel, End, readable};
-use crate::process::Stop;
+use crate::process::{self, Stop};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -109,23 +108,12 @@ pub(crate) fn await_order<Order: DeserializeOwned>(
     }
 }
 
-/// The name is an abstract socket's, which no removal of a file frees, and no death leaves taken.
 fn take_name(daemon: &Daemon, terms: &Terms) -> Result<Option<UnixDatagram>> {
     let Some(name) = &terms.name else { return Ok(None) };
-    let whose = [daemon.dir.as_os_str().as_encoded_bytes(), name.as_bytes()].join(&0);
-    let address =
-        SocketAddr::from_abstract_name(ring::digest::digest(&ring::digest::SHA256, &whose))?;
-    let start = Instant::now();
-    loop {
-        match UnixDatagram::bind_addr(&address) {
-            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
-            bound => return bound.map(Some).context("cannot open a socket"),
-        }
-        if start.elapsed() >= terms.grace {
-            bail!("the processes of an earlier attempt do not end; see what they wait for");
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    let taken = process::take_name(&daemon.dir, name, terms.grace)?;
+    taken
+        .context("the processes of an earlier attempt do not end; see what they wait for")
+        .map(Some)
 }
 
 /// If it does not arrive, the coordinator waits for the grace period.
