@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::fleet::Fleet;
-use crate::process::{Ended, eventually, is_running, mesh, run};
+use crate::process::{Ended, Process, eventually, is_running, mesh, run, signal};
 use crate::programs::DIGITS;
 
 /// Stops a lasting fleet even if its test fails.
@@ -86,4 +86,26 @@ fn nothing_that_outlives_a_command_keeps_its_callers_lock() {
         run(locked.env("CUDA_VISIBLE_DEVICES", "")).success();
         fs::File::open(&lock).unwrap().try_lock().expect(words);
     }
+}
+
+#[test]
+fn several_ups_at_once_make_one_fleet_and_another_repairs_it() {
+    let root = tempfile::tempdir().unwrap();
+    let fleet = Lasting(root.path());
+    let up = ["up", "--local=3", "--quorum=any"];
+    for mut each in [(); 3].map(|()| Process::start(mesh().arg("--dir").arg(fleet.0).args(up))) {
+        assert!(each.wait().success().contains("3 of 3 up"));
+    }
+    let pid = |member: &str| {
+        let json = run(mesh().arg("--dir").arg(fleet.0.join(member)).args(["status", "--json"]));
+        serde_json::from_str::<Value>(&json.success()).unwrap()["pid"].as_u64().unwrap()
+    };
+    let survivor = pid("member-1");
+    for victim in [pid(""), pid("member-2")] {
+        signal(victim, rustix::process::Signal::KILL);
+        eventually("its end", || (!is_running(victim)).then_some(()));
+    }
+    fleet.mesh(&["up", "--local=3", "--slots=9"]).refusal(1, &["--local 3 --quorum=any"]);
+    assert!(fleet.mesh(&up[..2]).success().contains("3 of 3 up"));
+    assert_eq!(pid("member-1"), survivor);
 }

@@ -13,6 +13,7 @@ mod port;
 mod program;
 mod queue;
 mod run;
+mod settings;
 mod shares;
 mod spellings;
 mod status;

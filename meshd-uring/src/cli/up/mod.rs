@@ -19,7 +19,8 @@ use meshd_client::control::{Status, each};
 use meshd_node::{Key, Roster};
 
 use super::daemon::usual_state_dir;
-use super::local::{self, Settings};
+use super::local;
+use super::settings::Settings;
 use super::{note, status, wrong_call};
 pub(super) use agent::main as agent_main;
 use agent::{Running, Step};

@@ -1,0 +1,162 @@
+//! Starting the daemons of a local fleet.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use meshd_base::hosts::Host;
+use meshd_client::control::{Daemon, Status};
+use meshd_node::links;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::cli::daemon::BackendChoice;
+use crate::cli::settings::Settings;
+use crate::cli::{note, shares};
+use crate::process;
+use crate::programs::backend::{self, Backend};
+use crate::programs::probe::{Question, Survey};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How a new fleet's daemons are to start.
+pub(super) struct Layout {
+    /// By member, without the key and the directory.
+    pub arguments: Vec<Vec<OsString>>,
+    /// Bound and not listening, these keep the ports for the daemons.
+    _reserved: Vec<OwnedFd>,
+}
+
+impl Layout {
+    pub(super) fn new(daemons: &[Daemon], settings: &Settings) -> Result<Self> {
+        let loopback = Host { name: "127.0.0.1".into(), ..Host::default() };
+        let reserved = daemons.iter().map(|_| links::bind(&loopback, 0));
+        let reserved =
+            reserved.collect::<Result<Vec<_>, _>>().context("cannot listen on 127.0.0.1")?;
+        let address =
+            |socket| Ok(SocketAddr::try_from(rustix::net::getsockname(socket)?)?.to_string());
+        let roster = reserved.iter().map(address).collect::<Result<Vec<_>>>()?.join(",");
+        let must_be_free = matches!(settings.backend, BackendChoice::Auto);
+        let survey = Survey::take(Question { only: None, must_be_free }, Duration::ZERO)?;
+        let gpus: Vec<_> =
+            survey.gpus().unwrap_or_default().iter().map(|gpu| gpu.ordinal).collect();
+        let (backend, cores) = (settings.backend.into(), backend::probe(Backend::Cpu, 0)?.sms);
+        let usable = survey.usable(backend)?;
+        if backend == Some(Backend::Cuda) && daemons.len() > usable.len() {
+            note(
+                "mesh: members that share a GPU take turns on it, so a round lasts milliseconds; leave out --backend to put the rest on the CPU",
+            );
+        }
+        let shares = shares::divide(backend, &usable, &cores, daemons.len());
+
+        let mut arguments = Vec::new();
+        for (id, (daemon, share)) in daemons.iter().zip(shares).enumerate() {
+            let backend =
+                if share.gpu.is_some() { BackendChoice::Cuda } else { BackendChoice::Cpu };
+            // They cannot all have its port.
+            let metrics = settings.metrics.clone().filter(|_| id == 0);
+            let own_gpus = if gpus.is_empty() {
+                "none".into()
+            } else {
+                shares::run_of(&gpus, id, daemons.len())
+            };
+            let own = [
+                "--members",
+                &roster,
+                "--id",
+                &id.to_string(),
+                "--sms",
+                &share.sms,
+                "--gpus",
+                &own_gpus,
+            ];
+            let mut words: Vec<OsString> = own.map(OsString::from).into();
+            words.extend(share.gpu.map(|gpu| format!("--device={gpu}").into()));
+            words.extend(
+                Settings { backend, metrics, ..settings.clone() }
+                    .flags()
+                    .into_iter()
+                    .map(OsString::from),
+            );
+            let state_dir = match &settings.state_dir {
+                Some(place) => place.join(format!("member-{id}")),
+                None => daemon.dir.join("state"),
+            };
+            words.extend(["--state-dir".into(), state_dir.into()]);
+            arguments.push(words);
+        }
+        Ok(Self { arguments, _reserved: reserved })
+    }
+}
+
+/// The daemons that we started, each with its id and its log. They end when this is dropped.
+pub(super) struct Members(Vec<(usize, Child, File)>);
+
+impl Members {
+    /// Starts those that do not run, and returns once all are in one view. `prepare` gives a daemon
+    /// its key, and returns its log.
+    pub(super) fn start(
+        daemons: &[Daemon],
+        arguments: &[Vec<OsString>],
+        prepare: impl Fn(&Daemon, &mut Command) -> Result<File>,
+    ) -> Result<Self> {
+        let mut members = Self(Vec::new());
+        for (id, daemon) in daemons.iter().enumerate().filter(|(_, daemon)| !daemon.is_alive()) {
+            let mut command = process::command(process::DAEMON);
+            command.args(&arguments[id]).arg("--dir").arg(&daemon.dir);
+            let log = prepare(daemon, &mut command)?;
+            // In a group of its own, a daemon gets no signal from our terminal.
+            command.stdout(Stdio::null()).stderr(log.try_clone()?).process_group(0);
+            members.0.push((id, command.spawn().context("cannot start a daemon")?, log));
+        }
+        members.await_view(daemons)?;
+        Ok(members)
+    }
+
+    pub(super) fn leave_running(mut self) {
+        self.0.clear();
+    }
+
+    fn await_view(&mut self, daemons: &[Daemon]) -> Result<()> {
+        let start = Instant::now();
+        let sees_all = |status: Status| status.quorum && status.runners().len() == daemons.len();
+        while !daemons.iter().all(|daemon| daemon.status().is_ok_and(sees_all)) {
+            for (id, child, log) in &mut self.0 {
+                if let Some(exit) = child.try_wait()? {
+                    let mut text = String::new();
+                    log.rewind().and_then(|()| log.read_to_string(&mut text))?;
+                    let last = text.lines().last().map_or(exit.to_string(), String::from);
+                    bail!(
+                        "member {id} did not start: {}",
+                        last.trim_start_matches("meshd-uring: ")
+                    );
+                }
+            }
+            ensure!(
+                start.elapsed() < TIMEOUT,
+                "the members did not link in {TIMEOUT:?}; check that none is paused, and that loopback is up and unfiltered"
+            );
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Members {
+    fn drop(&mut self) {
+        self.0.retain_mut(|(_, child, _)| matches!(child.try_wait(), Ok(None)));
+        for (_, child, _) in &self.0 {
+            for signal in [Signal::TERM, Signal::CONT] {
+                let _ = kill_process(Pid::from_child(child), signal);
+            }
+        }
+        for (_, child, _) in &mut self.0 {
+            let _ = child.wait();
+        }
+    }
+}
