@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::block::{ABSENT, Block, SUSPECT, UP};
 use crate::fleet::Fleet;
-use crate::process::{eventually, run};
+use crate::process::{Process, eventually, run};
 
 /// The dead time is an hour, so only the closed port can have told the others.
 #[test]
@@ -98,4 +98,26 @@ fn a_status_block_that_is_cut_short_or_written_over_is_put_back() {
         });
         fleet.await_states(0, &["up"]);
     }
+}
+
+#[test]
+fn down_asks_on_a_terminal_and_elsewhere_says_what_it_ends() {
+    use rustix::pty::{self, OpenptFlags};
+    let mut fleet = crate::jobs::fleet(2);
+    let _job = Process::start(&mut fleet.script("--name train -n 1", "echo > up; exec sleep 600"));
+    fleet.await_lines("up", 1);
+    fleet.program(1, &["start", crate::own_code::COUNTER, "--sms=1", "--period=10ms"]).success();
+
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags).and_then(|it| pty::unlockpt(&it).map(|()| it)).unwrap();
+    let theirs = || pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
+    let mut asking = fleet.mesh(1).arg("down").stdin(theirs()).stderr(theirs()).spawn().unwrap();
+    rustix::io::write(&ours, b"n\n").unwrap();
+    assert_eq!(eventually("its end", || asking.try_wait().unwrap()).code(), Some(1));
+    assert_eq!(fleet.json("jobs train")["state"], "running");
+
+    let told = run(fleet.mesh(1).arg("down"));
+    assert!(["job train", "program counter"].iter().all(|it| told.stderr.contains(it)), "{told:?}");
+    told.success();
+    fleet.process(0).wait().success();
 }

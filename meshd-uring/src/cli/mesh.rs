@@ -41,7 +41,13 @@ enum Command {
     #[command(hide = true)]
     UpAgent,
     /// Stop every member of the fleet: from one of them, or with a roster over ssh
-    Down(up::Hosts),
+    Down {
+        #[command(flatten)]
+        hosts: up::Hosts,
+        /// Do not ask before ending any work
+        #[arg(short, long)]
+        yes: bool,
+    },
     /// Print the hosts of a list or a hostfile, one a line
     Hosts {
         /// Such as gpu[01-04],login:7702
@@ -144,11 +150,14 @@ pub(super) fn main() -> Result<()> {
         Command::UpAgent => up::agent_main(),
         Command::Top => top::main(&target),
         Command::Doctor { key, json } => doctor::main(&target, key, json),
-        Command::Down(_) if local.is_some() => {
+        Command::Down { .. } if local.is_some() => {
             Err(wrong_call("leave out --local: just `mesh down`"))
         }
-        Command::Down(hosts) if hosts.are_named() => up::down(named, &hosts),
-        Command::Down(_) => local::down(&target.dir),
+        Command::Down { hosts, yes } if hosts.are_named() => up::down(named, &hosts, yes),
+        Command::Down { yes, .. } => {
+            up::confirm_stop(&up::Losses::of_fleet(&target.reach(false)?.daemons), yes)?;
+            local::down(&target.dir)
+        }
         Command::Hosts { list, hostfile } => {
             let hosts = match hostfile {
                 Some(path) => hosts::read_file(&path)?,

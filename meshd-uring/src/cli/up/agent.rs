@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
 use meshd_base::hosts::{self, Host};
 use meshd_base::run_dir;
-use meshd_client::control::call::Call;
 use meshd_client::control::{Daemon, MemberStatus, Status, each};
 use meshd_node::{Key, Roster};
 use rustix::process::{Pid, Signal, kill_process};
@@ -21,7 +20,7 @@ use super::losses::Losses;
 use super::plan::{HOSTFILE, KEY, Plan, Record, Terms};
 use super::shell::MARK;
 use crate::cli::daemon::{own_state_name, rehearse, usual_state_dir};
-use crate::helper::overview::{Overview, Watch};
+use crate::helper::overview::Overview;
 use crate::process;
 use crate::supervise::CALL_TIMEOUT;
 
@@ -46,6 +45,10 @@ pub(super) enum Step {
     SurveyOthers {
         known: Vec<String>,
     },
+    /// Answered with the [`Losses`] of the whole fleet, as far as its members answer.
+    Survey,
+    /// Answered with whether a daemon runs here.
+    Find,
     Start {
         build: String,
     },
@@ -128,6 +131,8 @@ impl Agent {
         Ok(match &self.order.step {
             Step::Inspect => serde_json::to_value(self.inspect()?)?,
             Step::SurveyOthers { known } => serde_json::to_value(self.survey_others(known)?)?,
+            Step::Survey => serde_json::to_value(Losses::of_fleet(&self.daemon.clone().into()))?,
+            Step::Find => self.daemon.is_alive().into(),
             Step::Start { build } => self.start(build.clone())?.into(),
             Step::Stop => self
                 .stop(|status| {
@@ -168,13 +173,8 @@ impl Agent {
         let status = self.daemon.status()?;
         let is_other = |it: &&MemberStatus| it.id != status.id && !known.contains(&it.address);
         let others = status.members.iter().filter(|it| status.is_present(it)).filter(is_other);
-        let survey = |member: &MemberStatus| -> Result<Losses> {
-            let overview = Watch.call_within(CALL_TIMEOUT, &self.daemon.open(member.member())?)?;
-            Ok(Losses::new(&status, member, overview))
-        };
-        let named =
-            |it| survey(it).with_context(|| format!("cannot ask {} what it runs", it.label()));
-        each(others, named).into_iter().collect()
+        let daemons = self.daemon.clone().into();
+        each(others, |it| Losses::ask(&daemons, &status, it, CALL_TIMEOUT)).into_iter().collect()
     }
 
     /// It goes by the host and not by its id, so that a queue stays with its host.

@@ -24,7 +24,8 @@ use super::settings::Settings;
 use super::{note, status, wrong_call};
 pub(super) use agent::main as agent_main;
 use agent::{Running, Step};
-use losses::{Losses, confirm};
+use losses::confirm;
+pub(super) use losses::{Losses, confirm_stop};
 use plan::{Plan, Record};
 pub(super) use rack::Hosts;
 use rack::{Member, Rack, successes};
@@ -76,10 +77,15 @@ pub(super) fn main(
 }
 
 /// It needs neither the key nor a member to be run on.
-pub(super) fn down(dir: Option<PathBuf>, hosts: &Hosts) -> Result<()> {
+pub(super) fn down(dir: Option<PathBuf>, hosts: &Hosts, yes: bool) -> Result<()> {
     let rack = hosts.rack()?.context("name the hosts")?;
-    let told = rack.reach::<()>(&bare_plan(&rack.roster, dir.as_deref())?, &Step::StopFleet);
-    let missed = rack.roster.members() - told.iter().map(|it| it.0.id).collect();
+    let plan = bare_plan(&rack.roster, dir.as_deref())?;
+    let found = rack.reach::<bool>(&plan, &Step::Find);
+    if let Some((member, _)) = found.iter().find(|(_, runs)| *runs) {
+        confirm_stop(&member.take::<Vec<Losses>>(&plan, Step::Survey)?, yes)?;
+    }
+    let stop = |(member, _): &(Member, _)| member.take(&plan, Step::StopFleet).map(|()| member.id);
+    let missed = rack.roster.members() - successes(each(found.iter(), stop)).into_iter().collect();
     ensure!(
         missed.is_empty(),
         "{} may still run; mend what is said above, and run this again",
