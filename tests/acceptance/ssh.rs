@@ -61,7 +61,7 @@ impl Hosts {
     fn on(&self, id: usize, line: &str) -> Command {
         let mut command = limited(120, "ssh");
         command.args(self.ssh.split(' ').skip(1)).arg(Network::address(id));
-        command.arg(line.replace("MESH", "~/.local/state/mesh/bin/mesh"));
+        command.arg(line.replace("MESH ", "~/.local/state/mesh/bin/mesh "));
         command
     }
 
@@ -154,5 +154,37 @@ fn down_with_a_hostfile_stops_the_fleet_from_outside() -> Result<()> {
         down.args(["down", "--ssh", &hosts.ssh, "--hostfile", &hosts.site.path("hosts")]);
         expect(down.env_remove("MESH_DIR"), 0, &[])?;
         expect(&mut hosts.on(1, "MESH status"), 1, &["no daemon"]).map(drop)
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn up_passes_a_busy_jump_host_and_a_remote_command_and_says_what_to_type() -> Result<()> {
+    isolated(|setup| {
+        let mut hosts = Hosts::new(setup, 4)?;
+        let (key, settings) = (hosts.site.path("ssh-key"), hosts.site.path("ssh_config"));
+        // It takes two logins at a time.
+        let strict = format!(
+            "-D -e -f/dev/null -p2222 -h{key} -oAuthorizedKeysFile={key}.pub -oStrictModes=no \
+             -oPidFile=none -oMaxStartups=2"
+        );
+        hosts.servers.push(hosts.site.host(0, "/usr/sbin/sshd", &strict)?);
+        let entries = format!(
+            "IdentityFile {key}\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel error\n\
+             Host jump\nHostName 10.77.0.1\nPort 2222\nUser root\n\
+             Host 10.*\nProxyJump jump\nUser nobody\nRequestTTY yes\nRemoteCommand tmux attach\n"
+        );
+        fs::write(&settings, entries)?;
+        let mut jump = limited(30, "ssh");
+        jump.args(["-F", &settings, "jump", "true"]);
+        eventually("the jump host", || Ok((outcome(&mut jump)?.0 == Some(0)).then_some(())))?;
+        fs::write(hosts.site.path("hosts"), "root@10.77.0.[1-4] slots=1\n")?;
+
+        let mut up = hosts.up("--dir /dev/shm/chosen");
+        let said = expect(up.env("MESH_SSH", format!("ssh -F{settings}")), 0, &["4 of 4 up"])?;
+        let typed = said.split_once("type:\n").context("it does not say what to type")?.1;
+        let (login, rest) = typed.split_once('\n').context("it says too little")?;
+        ensure!(login.ends_with(" root@10.77.0.1"), "{said}");
+        expect(&mut hosts.on(0, rest), 0, &["host0", "host3"]).map(drop)
     })
 }

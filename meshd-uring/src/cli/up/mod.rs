@@ -156,7 +156,9 @@ impl Rise<'_> {
             let members = plural(u32::try_from(outdated)?, "member");
             note(&format!("mesh: another build runs on {members}; add --rolling to replace it"));
         }
-        self.conclude(&status, expected)
+        status::print(&status, false)?;
+        self.say_what_to_type(first);
+        self.check_whole(&status, expected)
     }
 
     fn start(&self, member: &Member) -> Result<()> {
@@ -225,14 +227,28 @@ impl Rise<'_> {
         Ok(status)
     }
 
-    fn conclude(&self, status: &Status, started: MemberSet) -> Result<()> {
-        status::print(status, false)?;
+    fn say_what_to_type(&self, member: &Member) {
+        let mut lines = Vec::new();
         if !self.rack.has_this_machine() {
-            note(&format!(
-                "mesh: use the fleet from any of its members, where mesh is ~/{}/mesh",
-                binaries::PLACE
+            lines.extend(member.login());
+            lines.push(format!("export PATH=\"$HOME/{}:$PATH\"", binaries::PLACE));
+        }
+        let is_known = self.rack.has_this_machine()
+            && self.plan.dir.clone().map(PathBuf::from) == run_dir::from_environment();
+        if let Some(dir) = self.plan.dir.as_ref().filter(|_| !is_known) {
+            lines.push(format!(
+                "export MESH_DIR='{}'",
+                dir.to_string_lossy().replace('\'', r"'\''")
             ));
         }
+        if !lines.is_empty() {
+            note("mesh: the other commands run on a member. To use the fleet, type:");
+            lines.iter().for_each(|line| note(&format!("  {line}")));
+            note("  mesh run hostname");
+        }
+    }
+
+    fn check_whole(&self, status: &Status, started: MemberSet) -> Result<()> {
         let unlinked =
             status.members.iter().filter(|it| !status.is_present(it)).map(|it| it.member());
         let unlinked = started & unlinked.collect();

@@ -108,7 +108,11 @@ pub(super) struct Member {
 
 impl Rack<'_> {
     pub(super) fn has_this_machine(&self) -> bool {
-        self.shells.contains(&Shell::Here)
+        self.shells.iter().any(|shell| match shell {
+            Shell::Here => true,
+            Shell::Slurm(node) => std::env::var("SLURMD_NODENAME").is_ok_and(|own| own == *node),
+            Shell::Ssh(..) => false,
+        })
     }
 
     /// Has every host that can be reached take `step`.
@@ -128,6 +132,17 @@ impl Rack<'_> {
 }
 
 impl Member {
+    /// What a user types to get a shell there.
+    pub(super) fn login(&self) -> Option<String> {
+        match &self.shell {
+            Shell::Here => None,
+            Shell::Ssh(ssh, host) => Some(format!("{ssh} {host}")),
+            Shell::Slurm(node) => {
+                Some(format!("srun --overlap --nodes=1 --ntasks=1 --nodelist {node} --pty bash"))
+            }
+        }
+    }
+
     pub(super) fn take<T: DeserializeOwned>(&self, plan: &Plan, step: Step) -> Result<T> {
         let stays = matches!((&self.shell, &step), (Shell::Slurm(_), Step::Start { .. }));
         let order = Order { plan: plan.clone(), id: self.id.index(), step, stays };
