@@ -1,5 +1,7 @@
 //! `mesh doctor`: checks of this machine and its links. Each finding has its remedy.
 
+mod logind;
+
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -10,7 +12,8 @@ use meshd_client::control::call::Call;
 use meshd_client::control::{Daemons, MemberStatus, Status, each};
 use meshd_node::ring::Ring;
 use meshd_node::{Io, Key};
-use rustix::process::{Resource, getrlimit};
+use nix::unistd::{Uid, User};
+use rustix::process::{PidfdFlags, Resource, getpid, getrlimit, pidfd_open};
 use serde::Serialize;
 
 use super::daemon::usual_state_dir;
@@ -22,7 +25,6 @@ use crate::programs::backend::NoGpus;
 use crate::programs::probe::{Question, Survey};
 use crate::supervise::CALL_TIMEOUT;
 
-const LEAST_KERNEL: (u32, u32) = (5, 15);
 /// A rank takes three or four of its agent's.
 const ENOUGH_FILES: u64 = 4096;
 const ENOUGH_PROCESSES: u64 = 1024;
@@ -61,14 +63,11 @@ impl Findings {
 
 pub(super) fn main(target: &Target, key: Option<PathBuf>, json: bool) -> Result<()> {
     let mut findings = Findings::default();
-    findings.add(
-        "kernel",
-        Grade::Failure,
-        kernel(&rustix::system::uname().release().to_string_lossy()),
-    );
+    findings.add("kernel", Grade::Failure, kernel());
     findings.add("io_uring", Grade::Warning, io_uring());
     findings.add("open files", Grade::Warning, limit(Resource::Nofile, ENOUGH_FILES, "-Hn"));
     findings.add("processes", Grade::Warning, limit(Resource::Nproc, ENOUGH_PROCESSES, "-Hu"));
+    findings.add("logout", Grade::Warning, logout());
     if let Some(path) = key.or(Some(usual_state_dir().join("key")).filter(|usual| usual.exists())) {
         findings.add(
             "key",
@@ -108,12 +107,19 @@ pub(super) fn main(target: &Target, key: Option<PathBuf>, json: bool) -> Result<
     Ok(())
 }
 
-fn kernel(release: &str) -> Result<String> {
-    let mut numbers =
-        release.split(|letter: char| !letter.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
-    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
-    anyhow::ensure!(version >= LEAST_KERNEL, "Linux {release} is too old; use 5.15 or later");
+/// Distributions add features to old releases, so its number says little.
+fn kernel() -> Result<String> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    pidfd_open(getpid(), PidfdFlags::empty()).map_err(|errno| {
+        anyhow::anyhow!("Linux {release} gives no pidfd: {errno}; use 5.3 or later, and allow pidfd_open in any seccomp profile")
+    })?;
     Ok(format!("Linux {release}"))
+}
+
+fn logout() -> Result<String> {
+    let uid = Uid::effective();
+    let user = User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
+    logind::check(Path::new("/"), uid.as_raw(), &user)
 }
 
 fn io_uring() -> Result<String> {
@@ -222,10 +228,4 @@ fn links(findings: &mut Findings, daemons: &Daemons, status: &Status) {
         (format!("member {}", peer.id), check)
     });
     checks.into_iter().for_each(|(name, check)| findings.add(&name, Grade::Failure, check));
-}
-
-#[test]
-fn a_kernel_is_judged_by_its_numbers() {
-    let releases = ["5.15.0-1-generic", "6.1.0", "10.0", "5.4.0-150", "4.19.128-microsoft"];
-    assert_eq!(releases.map(|release| kernel(release).is_ok()), [true, true, true, false, false]);
 }
