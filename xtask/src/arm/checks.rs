@@ -21,6 +21,7 @@ pub(super) fn run(guest: &mut Machine) -> Result<()> {
         ("the README's first command", |guest| main_job(guest, "mesh --local 3")),
         ("the same job on epoll", main_job_on_epoll),
         ("daemons choose io_uring", |guest| start_fleet(guest, "auto", "io-uring")),
+        ("idle daemons show no iowait", no_iowait),
         ("rounds of each kind", rounds),
         ("a job", job),
         ("a batch", batch),
@@ -76,6 +77,20 @@ fn start_fleet(guest: &mut Machine, choice: &str, io: &str) -> Result<()> {
         let has_ring = files.contains("[io_uring]");
         ensure!(has_ring == (io == "io-uring"), "on {io}, member {member} has open:\n{files}");
     }
+    Ok(())
+}
+
+/// The guest has no disk, so nothing else can wait for one.
+fn no_iowait(guest: &mut Machine) -> Result<()> {
+    let lines = guest.run("head -1 /proc/stat; sleep 1; head -1 /proc/stat")?;
+    let ticks = |column| -> Option<u64> {
+        let mut counts =
+            lines.lines().map(|it| it.split_whitespace().nth(column)?.parse::<u64>().ok());
+        let before = counts.next()??;
+        Some(counts.next()??.saturating_sub(before))
+    };
+    let (idle, iowait) = ticks(4).zip(ticks(5)).context("/proc/stat is of another form")?;
+    ensure!(iowait * 10 < idle, "{iowait} ticks were iowait, and {idle} idle");
     Ok(())
 }
 

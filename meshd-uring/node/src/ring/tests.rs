@@ -139,3 +139,21 @@ fn a_closed_socket_is_silent_while_a_copy_lives_on(io: Io) {
     assert_sleeps(&mut ring);
     copy.read_exact(&mut [0]).unwrap();
 }
+
+#[test]
+fn without_the_flag_against_iowait_it_sleeps_and_wakes_for_input() {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(Io::Auto);
+    if let Backend::Uring(uring) = &mut ring.backend {
+        uring.has_no_iowait = false;
+    }
+    ring.receive(&socket);
+    let (start, mut waits) = (std::time::Instant::now(), 0);
+    while let Some(left) = Duration::from_millis(20).checked_sub(start.elapsed()) {
+        ring.enter(left);
+        waits += 1;
+    }
+    assert!(waits < 10);
+    peer.write_all(b"x").unwrap();
+    ring.enter(Duration::from_secs(3600));
+    assert_eq!(ring.next(), Some(((), Done::Received)));
+}

@@ -8,6 +8,7 @@ use std::time::Duration;
 use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use nix::libc;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use super::request::{Completion, Operation, Request};
@@ -17,8 +18,12 @@ use super::setup;
 const CANCEL: u64 = u64::MAX;
 const BORROWED: u64 = u64::MAX - 1;
 
+/// Twice the timer slack that `poll` has by default, and a little more.
+const SHORT_WAIT: Duration = Duration::from_micros(120);
+
 pub(super) struct Uring {
     uring: IoUring,
+    pub has_no_iowait: bool,
     /// Receives go to the kernel behind the sends. By then a round's answer is often there, which
     /// saves a wait and the peer a wake-up.
     receives: Vec<squeue::Entry>,
@@ -28,8 +33,10 @@ pub(super) struct Uring {
 
 impl Uring {
     pub(super) fn new() -> anyhow::Result<Self> {
+        let uring = setup::open()?;
         Ok(Self {
-            uring: setup::open()?,
+            has_no_iowait: uring.params().is_feature_no_iowait(),
+            uring,
             receives: Vec::with_capacity(setup::COMPLETIONS as usize),
             backlog: VecDeque::with_capacity(setup::COMPLETIONS as usize),
         })
@@ -89,7 +96,27 @@ impl Uring {
     #[inline]
     pub(super) fn enter(&mut self, patience: Duration) {
         self.push_receives();
-        self.enter_kernel(if self.backlog.is_empty() { patience } else { Duration::ZERO });
+        if !self.backlog.is_empty() {
+            self.enter_kernel(Duration::ZERO);
+        } else if self.has_no_iowait || patience < SHORT_WAIT {
+            self.enter_kernel(patience);
+        } else {
+            self.poll(patience);
+        }
+    }
+
+    /// Before Linux 6.15, a wait in io_uring itself shows as a core that waits for its disk.
+    #[cold]
+    fn poll(&mut self, patience: Duration) {
+        self.enter_kernel(Duration::ZERO);
+        if self.uring.completion().is_empty() {
+            // `poll` may oversleep, so it ends early, and the caller's next wait is a short one.
+            let timeout = (patience - patience / 512 - SHORT_WAIT / 2).try_into().ok();
+            // SAFETY: the ring keeps its descriptor open.
+            let ring = unsafe { BorrowedFd::borrow_raw(self.uring.as_raw_fd()) };
+            let _ = poll(&mut [PollFd::new(&ring, PollFlags::IN)], timeout.as_ref());
+            self.enter_kernel(Duration::ZERO);
+        }
     }
 
     fn enter_kernel(&mut self, patience: Duration) {
@@ -100,9 +127,8 @@ impl Uring {
         let submitter = self.uring.submitter();
         let entered = if !patience.is_zero() {
             let timeout = Timespec::from(patience);
-            // Otherwise an idle member shows as a core that waits for its disk.
             let mut flags = EnterFlags::empty();
-            flags.set(EnterFlags::NO_IOWAIT, self.uring.params().is_feature_no_iowait());
+            flags.set(EnterFlags::NO_IOWAIT, self.has_no_iowait);
             submitter.submit_with_args_and_flags(1, &SubmitArgs::new().timespec(&timeout), flags)
         } else if idle {
             return;
