@@ -92,6 +92,12 @@ impl<const MEMBERS: usize> Links<MEMBERS> {
         self.heard.contains(member) && now >= self.suspect_at(member)
     }
 
+    /// Whether a heartbeat that was due from it has not come.
+    pub(crate) fn is_overdue(&self, now: Instant, member: MemberId) -> bool {
+        self.heard.contains(member)
+            && now - self.peer(member).last_heard > self.beat_period() * 5 / 4
+    }
+
     fn suspect_at(&self, member: MemberId) -> Instant {
         self.peer(member).last_heard + self.config.dead_time / 3
     }

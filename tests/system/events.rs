@@ -66,3 +66,16 @@ fn a_stall_names_the_member_and_the_round_that_it_owes() {
         .then_some(())
     });
 }
+
+#[test]
+fn a_daemon_that_is_paused_for_far_less_than_the_dead_time_is_blamed_itself() {
+    let mut fleet = Fleet::up(3, &["--dead-time=1h"]);
+    let endless = ["bench", "rounds", "--mode=attached", "--period=2ms", "--rounds=1000000"];
+    let _rounds = Process::start(fleet.mesh(0).args(endless));
+    fleet.await_rounds(0, 3);
+    fleet.signal(2, Signal::STOP);
+    await_event(&fleet, ("stall", 2, "silent"), true);
+    fleet.signal(2, Signal::CONT);
+    await_event(&fleet, ("stall", 2, "silent"), false);
+    assert!(run(fleet.mesh(0).arg("events")).success().contains("its daemon is silent"));
+}

@@ -24,6 +24,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         }
     }
 
+    /// Whether `member` has missed a heartbeat, which is sooner than it becomes suspect.
+    #[doc(hidden)]
+    pub fn has_missed_a_beat(&self, now: Instant, member: MemberId) -> bool {
+        self.links.is_overdue(now, member)
+    }
+
     /// The record of a member of the roster, with a sequence counter of zero.
     pub fn member_record(&self, now: Instant, member: MemberId) -> MemberRecord {
         let (peer, figures) = (self.links.peer(member), &self.groups.figures);

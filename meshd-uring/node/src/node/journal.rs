@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use mesh_core::limits::{MAX_GROUP_NAME, MAX_MEMBERS};
-use mesh_core::status::{MemberState, unpad};
+use mesh_core::status::unpad;
 use mesh_core::{Event, GroupId, Instant, Loss, MemberId, MemberSet, Round};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -50,7 +50,7 @@ impl Cause {
             Self::Returned => "it is back in reach",
             Self::Goodbye => "it said goodbye",
             Self::Refused => "its port is closed",
-            Self::Silent => "it is silent",
+            Self::Silent => "its daemon is silent",
             Self::Unreachable => "another member cannot reach it",
             Self::Late => "its participant is late",
             Self::NotJoined => "its participant has not joined",
@@ -260,7 +260,7 @@ impl Journal {
     pub(super) fn review(&mut self, now: Instant, core: &Core) {
         self.end_stalls(now, |stall| core.groups().all(|group| group != stall.group));
         for entry in self.ongoing(Kind::Stall).filter(|entry| entry.cause == Cause::Late) {
-            if core.member_state(now, entry.member) == MemberState::Suspect {
+            if core.has_missed_a_beat(now, entry.member) {
                 entry.cause = Cause::Silent;
             }
         }
