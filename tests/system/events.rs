@@ -61,10 +61,28 @@ fn a_stall_names_the_member_and_the_round_that_it_owes() {
     signal(worker, Signal::CONT);
     eventually("its end", || {
         let over = await_event(&fleet, ("stall", 2, "late"), false);
-        (over["round"] == stall["round"]
-            && over["duration_us"].as_u64() >= group["waited_us"].as_u64())
+        // On a busy machine a later stall may have taken its place.
+        let longest = over["longest_us"].as_u64().or(over["duration_us"].as_u64());
+        (over["round"].as_u64() >= stall["round"].as_u64()
+            && longest >= group["waited_us"].as_u64())
         .then_some(())
     });
+
+    for _ in 0..3 {
+        fleet.await_rounds(0, 3);
+        signal(worker, Signal::STOP);
+        await_event(&fleet, ("stall", 2, "late"), true);
+        signal(worker, Signal::CONT);
+    }
+    eventually("the count", || {
+        let over = await_event(&fleet, ("stall", 2, "late"), false);
+        (over["count"].as_u64() >= Some(4)).then_some(())
+    });
+    let table = run(fleet.mesh(0).arg("events")).success();
+    let of_it = |line: &&str| {
+        line.contains(" 2       stalled") && line.contains("late") && !line.contains("so far")
+    };
+    assert_eq!(table.lines().filter(of_it).count(), 1, "{table}");
 }
 
 #[test]

@@ -20,6 +20,9 @@ pub(super) fn show(events: &[Event], json: bool) -> Result<()> {
 
 pub(super) fn row(event: &Event) -> [String; 6] {
     let what = match (event.kind, event.group.as_ref().zip(event.round)) {
+        (Kind::Stall, Some((group, round))) if let Some(count) = event.count => {
+            format!("stalled {group} {count} times, last in round {round}")
+        }
         (Kind::Stall, Some((group, round))) => format!("stalled {group} in round {round}"),
         (Kind::Stall, None) => "stalled".into(),
         (Kind::Joined, _) => "joined".into(),
@@ -28,6 +31,9 @@ pub(super) fn row(event: &Event) -> [String; 6] {
         (Kind::NoQuorum, _) => "cost the quorum".into(),
     };
     let duration = match (Duration::from_micros(event.duration_us), event.ongoing) {
+        (duration, _) if let Some(longest) = event.longest_us.map(Duration::from_micros) => {
+            format!("{duration:.1?}, at most {longest:.1?}")
+        }
         (duration, true) => format!("{duration:.1?} so far"),
         (Duration::ZERO, false) => String::new(),
         (duration, false) => format!("{duration:.1?}"),

@@ -1,6 +1,6 @@
 //! What `mesh events --json` prints.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use mesh_core::Instant;
 use mesh_core::status::unpad;
@@ -22,11 +22,19 @@ pub(crate) struct Event {
     pub view: u64,
     pub group: Option<String>,
     pub round: Option<u64>,
+    /// For a stall that stands for earlier ones too: how many in all, and the longest of them.
+    #[serde(default)]
+    pub count: Option<u64>,
+    #[serde(default)]
+    pub longest_us: Option<u64>,
 }
 
 impl Event {
     pub(crate) fn new(now: Instant, entry: &Entry) -> Self {
         let time = (SystemTime::now() - (now - entry.at)).max(SystemTime::UNIX_EPOCH);
+        let (duration, repeats) =
+            (entry.ended.unwrap_or(now) - entry.began, entry.stall.filter(|stall| stall.count > 1));
+        let micros = |time: Duration| u64::try_from(time.as_micros()).unwrap_or(u64::MAX);
         Self {
             time: humantime::format_rfc3339_millis(time).to_string(),
             monotonic_ns: entry.at.0,
@@ -34,11 +42,13 @@ impl Event {
             kind: entry.kind,
             member: entry.member.index(),
             cause: entry.cause,
-            duration_us: entry.ended.unwrap_or(now).0.saturating_sub(entry.began.0) / 1000,
+            duration_us: micros(duration),
             ongoing: entry.ended.is_none(),
             view: entry.view,
             group: entry.stall.map(|stall| unpad(&stall.name).into()),
             round: entry.stall.map(|stall| stall.round.0),
+            count: repeats.map(|stall| stall.count),
+            longest_us: repeats.map(|stall| micros(stall.longest.max(duration))),
         }
     }
 }

@@ -80,6 +80,9 @@ pub struct Stall {
     group: GroupId,
     pub name: [u8; MAX_GROUP_NAME],
     pub round: Round,
+    /// How many like it this one stands for, itself included, and the longest of the earlier ones.
+    pub count: u64,
+    pub longest: Duration,
 }
 
 /// What we last knew of a member.
@@ -238,21 +241,39 @@ impl Journal {
             let cause = self.pasts[member.index()].lost.map_or(usual, |(cause, _)| cause);
             let entry = self.push(now, Kind::Stall, member, cause);
             (entry.began, entry.ended) = (now - Duration::from_nanos(record.waited_ns), None);
-            entry.stall = Some(Stall { group, name: record.name, round });
+            entry.stall =
+                Some(Stall { group, name: record.name, round, count: 1, longest: Duration::ZERO });
         }
     }
 
     fn end_stalls(&mut self, now: Instant, is_over: impl Fn(&Stall) -> bool) {
-        for entry in self.ongoing(Kind::Stall) {
-            let Some(stall) = entry.stall.filter(&is_over) else { continue };
-            entry.ended = Some(now);
-            let (waited, member, name) = (now - entry.began, entry.member, unpad(&stall.name));
-            if waited >= STALL_WORTH_LOGGING {
-                info!(
-                    "group {name:?} waited {waited:.1?} for member {member}: {}",
-                    entry.cause.describe()
-                );
-            }
+        let ends =
+            |entry: &Entry| entry.ended.is_none() && entry.stall.is_some_and(|it| is_over(&it));
+        while let Some(index) = self.entries.iter().position(ends) {
+            self.end_stall(now, index);
+        }
+    }
+
+    /// It takes the place of an earlier one like it, so that slow steps do not bury the losses.
+    fn end_stall(&mut self, now: Instant, index: usize) {
+        let likeness = |it: &Entry| (it.stall.map(|it| it.name), it.member, it.cause, it.view);
+        let entry = self.entries[index];
+        let Some(mut stall) = entry.stall else { return };
+        let is_alike = |it: &Entry| it.ended.is_some() && likeness(it) == likeness(&entry);
+        let earlier = self.entries.iter().position(is_alike);
+        if let Some(Entry { stall: Some(before), began, ended: Some(ended), .. }) =
+            earlier.map(|at| self.entries[at])
+        {
+            (stall.count, stall.longest) = (before.count + 1, before.longest.max(ended - began));
+        }
+        self.entries[index] = Entry { ended: Some(now), stall: Some(stall), ..entry };
+        if let Some(earlier) = earlier {
+            self.entries.remove(earlier);
+        }
+        let (waited, name) = (now - entry.began, unpad(&stall.name));
+        if waited >= STALL_WORTH_LOGGING.max(2 * stall.longest) {
+            let (member, cause) = (entry.member, entry.cause.describe());
+            info!("group {name:?} waited {waited:.1?} for member {member}: {cause}");
         }
     }
 
