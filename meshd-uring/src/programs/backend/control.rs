@@ -73,6 +73,11 @@ impl Control {
         self.ballots_wanted.store(number, Release);
     }
 
+    /// Only while no loop runs.
+    pub(super) fn forget_ballots(&self) {
+        self.ballots_held.store(self.ballots_wanted.load(Acquire), Release);
+    }
+
     pub(super) fn want_output(&self, number: u32) {
         self.outputs_wanted.store(number, Release);
     }

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -25,6 +25,8 @@ use crate::programs::table::{Table, TableRef};
 /// The fields are in the order in which they must be dropped.
 pub(crate) struct Residence<'a> {
     offered: Mutex<Option<Edition>>,
+    /// To the last edition that was offered.
+    has_switched: AtomicBool,
     gpu_program: Option<cuda::GpuProgram>,
     control: Arc<Control>,
     placement: Placement,
@@ -88,6 +90,7 @@ impl<'a> Residence<'a> {
         };
         Ok(Self {
             offered: Mutex::default(),
+            has_switched: false.into(),
             gpu_program,
             control,
             placement,
@@ -118,6 +121,7 @@ impl<'a> Residence<'a> {
             plan,
             output,
         });
+        self.has_switched.store(false, Ordering::Relaxed);
         self.control.set_offer(id);
         Ok(())
     }
@@ -127,9 +131,13 @@ impl<'a> Residence<'a> {
         self.control.set_offer(0);
     }
 
-    /// [`Pulse::ballot`] takes on `number` once the ballot has been held.
+    /// [`Pulse::ballot`] takes on `number` once the ballot has been held. None is held if another
+    /// member's has put the offer in force already, since each costs two rounds.
     pub(crate) fn want_ballot(&self, number: u32) {
-        self.control.want_ballot(number);
+        let _until_it_is_set = self.offered.lock().expect("nobody panics");
+        if !self.has_switched.load(Ordering::Relaxed) {
+            self.control.want_ballot(number);
+        }
     }
 
     pub(crate) fn want_output(&self, number: u32) {
@@ -206,7 +214,9 @@ impl<'a> Residence<'a> {
                 return self.end(&edition, client);
             }
             let wanted = self.control.pulse(None).edition;
+            self.has_switched.store(true, Ordering::Relaxed);
             let Some(next) = self.take_offered(|id| id == wanted) else { return Ok(End::Stale) };
+            self.control.forget_ballots();
             edition = next;
         }
     }
