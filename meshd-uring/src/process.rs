@@ -10,12 +10,13 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use meshd_client::control::Daemon;
 use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::{ForkResult, Pid};
+use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::process::{self, Signal};
 
 pub(crate) const DAEMON: &str = "meshd-uring";
@@ -215,6 +216,24 @@ pub(crate) fn ask_for_short_slices() {
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
     }
+}
+
+/// For the calling thread alone. Helpers must not inherit it: they compute without pause.
+#[expect(unsafe_code)]
+pub(crate) fn set_priority(priority: u8) -> Result<()> {
+    let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
+    let parameters = libc::sched_param { sched_priority: priority.into() };
+    // SAFETY: the call only reads the parameters, which outlive it.
+    let result = unsafe { libc::sched_setscheduler(0, policy, &parameters) };
+    let error = std::io::Error::last_os_error();
+    ensure!(result == 0, "cannot take real-time priority {priority}: {error}; raise `ulimit -r`");
+    Ok(())
+}
+
+/// Keeps every page out of swap once it has been touched.
+pub(crate) fn lock_memory() -> Result<()> {
+    mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT)
+        .map_err(|error| anyhow!("cannot lock memory: {error}; set `ulimit -l unlimited`"))
 }
 
 /// Confines the calling thread, and those that it starts, to `cores`.

@@ -186,7 +186,13 @@ mod tests {
             has_watchdog: false,
         };
         let sms = vec![0, 1, 2, 3];
-        let placement = Placement { backend: Backend::Cuda, device: 1, sms, blocks_per_sm: 1 };
+        let placement = Placement {
+            backend: Backend::Cuda,
+            device: 1,
+            sms,
+            blocks_per_sm: 1,
+            tuning: Default::default(),
+        };
         Allocator::new(4, [(0, 80), (1, 24), (2, 24)].map(gpu).into(), &[4, 5], placement)
     }
 

@@ -61,8 +61,13 @@ fn steady_rounds_allocate_nothing() {
     let (started, has_started) = mpsc::channel();
     let daemon = std::thread::spawn(move || {
         COUNTED.set(true);
-        let placement =
-            Placement { backend: Backend::Cpu, device: 0, sms: vec![], blocks_per_sm: 1 };
+        let placement = Placement {
+            backend: Backend::Cpu,
+            device: 0,
+            sms: vec![],
+            blocks_per_sm: 1,
+            tuning: Default::default(),
+        };
         let (slots, gpus, state_dir, has_queue, cores, metrics) = Default::default();
         let resources = Resources { placement, slots, gpus, state_dir, has_queue, cores, metrics };
         let dir = served.dir.as_ref().unwrap();

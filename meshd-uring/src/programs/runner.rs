@@ -209,6 +209,14 @@ impl<'a> Runner<'a> {
         attachment: Attachment,
         may_found: bool,
     ) -> Result<()> {
+        let Placement { backend, tuning, .. } = self.brief.placement;
+        if tuning.locks_memory {
+            process::lock_memory()?;
+        }
+        // It is this thread that wakes the daemon for a GPU.
+        if let (Backend::Cuda, Some(priority)) = (backend, tuning.priority) {
+            process::set_priority(priority)?;
+        }
         let (daemon, group) = (Daemon { dir: self.brief.dir.clone() }, attachment.group.clone());
         let (client, mut finished_elsewhere) = (daemon.attach(attachment)?, None);
         let tell_output = |number, Outcome { output, steps }| {

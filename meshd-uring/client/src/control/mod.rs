@@ -17,4 +17,4 @@ pub use fork::Uninherited;
 pub use meshd_base::threads::each;
 pub use protocol::Presence;
 pub use status::{GroupStatus, IoInUse, MemberStatus, PortStatus, Status, TailStatus};
-pub use stock::{Backend, Demand, Gpu, Grant, Holder, LeastGpu, Placement, Stock};
+pub use stock::{Backend, Demand, Gpu, Grant, Holder, LeastGpu, Placement, Stock, Tuning};

@@ -93,6 +93,15 @@ pub struct Placement {
     pub sms: Vec<u32>,
     /// 0 for as many as fit. The CPU backend runs one thread on each core, whatever this is.
     pub blocks_per_sm: u32,
+    #[serde(default)]
+    pub tuning: Tuning,
+}
+
+/// What a program gets of its daemon's real-time settings.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tuning {
+    pub priority: Option<u8>,
+    pub locks_memory: bool,
 }
 
 impl Stock {

@@ -53,7 +53,13 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let gpus = gpus(flags, survey.gpus().unwrap_or_default().into())?;
     let sms = if host.role == Role::Witness { Vec::new() } else { sms(flags, &device)? };
     let blocks_per_sm = flags.blocks_per_sm.unwrap_or((device.backend == Backend::Cpu).into());
-    let placement = Placement { backend: device.backend, device: flags.device, sms, blocks_per_sm };
+    let placement = Placement {
+        backend: device.backend,
+        device: flags.device,
+        sms,
+        blocks_per_sm,
+        tuning: realtime::for_programs(flags),
+    };
     describe(&mut member.profile, &device, &placement)?;
     let units = if gpus.is_empty() { cores.len() } else { gpus.len() };
     let slots = flags.slots.or(host.slots).unwrap_or(u32::try_from(units)?);

@@ -186,7 +186,7 @@ impl<'a> Residence<'a> {
             match (&edition.loaded, &self.gpu_program) {
                 (Loaded::Cpu(loaded), _) => {
                     loaded.reside(
-                        &self.placement.sms,
+                        &self.placement,
                         &edition,
                         (self.input, self.ports, &self.control, client),
                         &mut tick,

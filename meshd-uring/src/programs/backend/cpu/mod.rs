@@ -19,7 +19,7 @@ use nix::unistd::Pid;
 use super::control::Control;
 use super::job::{Addresses, TICK, Workspace};
 use super::records::Job;
-use super::{Backend, Device, Plan};
+use super::{Backend, Device, Placement, Plan};
 use crate::programs::table::TableRef;
 use barrier::Barrier;
 
@@ -88,12 +88,12 @@ impl Loaded {
     /// Runs the loop until it ends, and meanwhile calls `tick`.
     pub(super) fn reside(
         &self,
-        cores: &[u32],
+        placement: &Placement,
         edition: &super::Edition,
         (input, ports, control, client): (TableRef<'_>, &[Ring], &Control, &Client),
         tick: impl FnMut(),
     ) -> Result<()> {
-        let (plan, threads) = (&edition.plan, u32::try_from(cores.len())?);
+        let (plan, threads) = (&edition.plan, u32::try_from(placement.sms.len())?);
         let run = plan.program.cpu.run.context("a CUDA-only program needs a GPU")?;
         let addresses = Addresses {
             input: input.values.as_ptr().expose_provenance(),
@@ -109,13 +109,13 @@ impl Loaded {
         let job = CpuJob { team: &team, sync, await_reply, await_start, job };
         // SAFETY: the input and the mailbox match the plan, every buffer has the size that the plan
         // asked for and outlives the threads, and each thread has an index of its own.
-        on_every_core(cores, control, |thread| unsafe { run(&job, thread, threads) }, tick)
+        on_every_core(placement, control, |thread| unsafe { run(&job, thread, threads) }, tick)
     }
 }
 
 /// Runs `work` on every core or on none, since it waits for all. Meanwhile calls `tick`.
 fn on_every_core(
-    cores: &[u32],
+    placement: &Placement,
     control: &Control,
     work: impl Fn(u32) + Sync,
     mut tick: impl FnMut(),
@@ -124,10 +124,10 @@ fn on_every_core(
     thread::scope(|scope| {
         // Each thread reports once whether it is pinned, and hangs up when it ends.
         let (report, reports) = mpsc::channel();
-        let started = (0..).zip(cores).try_for_each(|(index, &core)| {
+        let started = (0..).zip(&placement.sms).try_for_each(|(index, &core)| {
             let report = report.clone();
             let thread = move || {
-                let _ = report.send(pin(core));
+                let _ = report.send(settle(core, placement.tuning.priority));
                 if *all_pinned.wait() {
                     work(index);
                 }
@@ -160,7 +160,8 @@ impl Drop for ParkOnPanic<'_> {
     }
 }
 
-fn pin(core: u32) -> Result<()> {
+fn settle(core: u32, priority: Option<u8>) -> Result<()> {
     crate::process::pin(&[core])
-        .with_context(|| format!("cannot run on core {core}: leave it out of --sms"))
+        .with_context(|| format!("cannot run on core {core}: leave it out of --sms"))?;
+    priority.map_or(Ok(()), crate::process::set_priority)
 }

@@ -21,7 +21,13 @@ const ABSENT: u32 = 9;
 const SM_IDS: [f64; 3] = [2.0, 5.0, 9.0];
 
 pub(super) fn on_gpu(device: u32, sms: &[u32], blocks_per_sm: u32) -> Placement {
-    Placement { backend: Backend::Cuda, device, sms: sms.into(), blocks_per_sm }
+    Placement {
+        backend: Backend::Cuda,
+        device,
+        sms: sms.into(),
+        blocks_per_sm,
+        tuning: Default::default(),
+    }
 }
 
 /// Each member has a device of its own, and member 3 none: a fleet may mix backends.

@@ -48,7 +48,13 @@ fn bits(table: &Table) -> Vec<u64> {
 fn on_cpu(member: usize) -> Placement {
     let mut sms = probe(Backend::Cpu, 0).unwrap().sms;
     sms.truncate(if member.is_multiple_of(2) { 3 } else { 1 });
-    Placement { backend: Backend::Cpu, device: 0, sms, blocks_per_sm: 1 }
+    Placement {
+        backend: Backend::Cpu,
+        device: 0,
+        sms,
+        blocks_per_sm: 1,
+        tuning: Default::default(),
+    }
 }
 
 #[track_caller]

@@ -71,7 +71,13 @@ struct Check {
 
 impl Check {
     fn on(&self, sms: &[u32], blocks_per_sm: u32) -> Placement {
-        Placement { backend: Backend::Cuda, device: self.ordinal, sms: sms.into(), blocks_per_sm }
+        Placement {
+            backend: Backend::Cuda,
+            device: self.ordinal,
+            sms: sms.into(),
+            blocks_per_sm,
+            tuning: Default::default(),
+        }
     }
 
     fn describe(&self) -> Result<String> {
