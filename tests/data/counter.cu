@@ -9,7 +9,7 @@
 #endif
 
 typedef struct {
-    int64_t mark, steps, crash_on, hang_on, late_on, late_step, late_us;
+    int64_t mark, steps, crash_on, hang_on, late_on, late_step, late_us, fault, fault_step, chatty;
 } counter_plan;
 
 typedef struct {
@@ -17,6 +17,8 @@ typedef struct {
 } counter;
 
 #if MESH_CPU
+#include <assert.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -32,6 +34,9 @@ static void mesh_plan(mesh_planner *planner) {
     plan->late_on = planner->setting(planner, "late_on", "a member", -1, -1, 63);
     plan->late_step = planner->setting(planner, "late_step", "when it is late", 0, 0, INT64_MAX);
     plan->late_us = planner->setting(planner, "late_us", "by how much", 0, 0, 1000000);
+    plan->fault = planner->setting(planner, "fault", "of a kind, on all", 0, 0, 4);
+    plan->fault_step = planner->setting(planner, "fault_step", "from when on", 0, 0, INT64_MAX);
+    plan->chatty = planner->setting(planner, "chatty", "steps that it prints", 0, 0, INT64_MAX);
     planner->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
     planner->part_bytes = planner->result_bytes = 3 * sizeof(int64_t);
     planner->state_bytes = sizeof(counter) + planner->setting(planner, "ballast", "bytes", 0, 0, 1 << 30);
@@ -50,6 +55,13 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
     while (plan->hang_on == m->member) {}
 #if MESH_CPU
     if (plan->late_on == m->member && plan->late_step == (int64_t)m->steps) usleep(plan->late_us);
+    if (m->thread == 0 && (int64_t)m->steps < plan->chatty) printf("step %d\n", (int)m->steps);
+    if (m->thread == 0 && (int64_t)m->steps >= plan->fault_step) {
+        if (plan->fault == 1) *(volatile int *)(uint64_t)m->thread = 0;
+        assert(plan->fault != 2);
+        if (plan->fault == 3) exit(9);
+        if (plan->fault == 4) __builtin_trap();
+    }
 #endif
     if (m->thread == 0) {
         int64_t *terms = (int64_t *)part;

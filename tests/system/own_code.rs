@@ -122,3 +122,40 @@ fn nbody_gives_the_same_bits_on_any_number_of_members_and_keeps_its_momentum() {
         (momentum(&alone) - momentum(&input)).abs() < 1e-9 && numbers(&alone) != numbers(&input)
     );
 }
+
+#[test]
+fn what_a_step_prints_is_shown_with_its_member() {
+    let mut counter = mesh();
+    let ended = run(counter.args([
+        "--local=2",
+        "program",
+        "run",
+        COUNTER,
+        "--set=steps=500",
+        "--set=chatty=500",
+    ]));
+    for member in 0..2 {
+        let tag = format!("[{member}] step ");
+        let mut steps: Vec<u32> =
+            ended.stderr.lines().filter_map(|it| it.strip_prefix(&tag)?.parse().ok()).collect();
+        // A step may be repeated.
+        steps.dedup();
+        assert!(steps.into_iter().eq(0..500), "{ended:?}");
+    }
+    assert_eq!(numbers(&ended.success())[0], 500.0);
+
+    let fleet = Fleet::up(2, &[]);
+    fleet
+        .program(
+            0,
+            &["start", COUNTER, "--sms=1", "--set=chatty=20", "--set=steps=20", "--period=10ms"],
+        )
+        .success();
+    for logs in [&["logs", "-f", "counter"][..], &["logs", "counter"]] {
+        let text = fleet.program(1, logs).success();
+        assert!(
+            ["[0] step 0\n", "[0] step 19\n", "[1] step 19\n"].iter().all(|it| text.contains(it)),
+            "{text}"
+        );
+    }
+}

@@ -8,6 +8,7 @@ pub(crate) mod agent;
 pub(crate) mod backend;
 pub(crate) mod compile;
 pub(crate) mod coordinator;
+mod printing;
 pub(crate) mod probe;
 pub(crate) mod protocol;
 pub(crate) mod recipe;

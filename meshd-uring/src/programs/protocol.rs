@@ -28,6 +28,9 @@ pub(crate) struct Brief {
     pub step_limit: Duration,
     /// Set for one that joins a lasting program. Any other ends with its stream, until released.
     pub lasting: Option<Lasting>,
+    /// The command takes [`Report::Printed`].
+    #[serde(default)]
+    pub shows_log: bool,
 }
 impl_call!(Brief as "Program" => Report);
 
@@ -66,6 +69,8 @@ pub(crate) enum Report {
         /// A line for each port here that lost records.
         losses: Vec<String>,
     },
+    /// Whole lines.
+    Printed(String),
     Released,
     Stopped,
     Failed(Failure),

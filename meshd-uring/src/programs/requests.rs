@@ -50,6 +50,13 @@ impl_call!(LoadChange as "Change" => ());
 pub(super) struct HoldBallot;
 impl_call!(HoldBallot => u32);
 
+/// Each reply is whole lines of what the program has printed.
+#[derive(Serialize, Deserialize)]
+pub(super) struct GetLog {
+    pub follows: bool,
+}
+impl_call!(GetLog as "Log" => Option<String>);
+
 /// The stream ends as the agent does.
 #[derive(Serialize)]
 pub(super) struct Stop;
@@ -73,6 +80,7 @@ pub(super) enum Request {
     Stop,
     Recipe,
     Rejoin(Rejoin),
+    Log(GetLog),
     /// The real visitor's socket comes with it.
     #[serde(rename = "Ushered")]
     Forwarded,

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
 use super::backend::{Residence, Room, Settings, Spoiled};
+use super::printing::{self, Tee};
 use super::protocol::{Failure, Shape, write_values};
 use super::requests::final_output;
 use super::table::{Table, TableRef};
@@ -32,7 +33,8 @@ pub(super) const GPU_RUNNER: &str = "the GPU's runner";
 pub(super) struct ServeGpu;
 impl_call!(ServeGpu as "GpuRunner" => ());
 
-/// The first message, which comes with a file of the input's values. Then one brings each port's.
+/// The first message, which comes with a file of the input's values. Then one brings each port's,
+/// and one the pipe to the log.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RunnerBrief {
     pub dir: PathBuf,
@@ -87,29 +89,32 @@ pub(super) struct Planned {
 /// The `main` of an agent's own runner.
 pub(crate) fn main() -> Result<()> {
     process::end_with_parent(rustix::process::Signal::KILL)?;
-    serve(&std::io::stdin().as_fd().try_clone_to_owned()?.into())
+    printing::unbuffer();
+    serve(&std::io::stdin().as_fd().try_clone_to_owned()?.into(), None)
 }
 
 /// Stays for as long as the daemon does, but holds the GPU only while a program is on it.
 pub(crate) fn serve_gpu(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
     backend::prepare_for_cuda()?;
-    // What programs print goes to the daemon's log.
-    rustix::stdio::dup2_stdout(std::io::stderr())?;
+    printing::unbuffer();
+    let tee = Tee::start()?;
     let visitors = daemon.serve(GPU_RUNNER)?;
     ServeGpu::reply(stream, &())?;
     for agent in visitors {
-        thread::Builder::new().spawn(move || serve(&agent))?;
+        let tee = tee.clone();
+        meshd_base::threads::spawn(move || serve(&agent, Some(&tee)))?;
     }
     process::vanish()
 }
 
 struct Runner<'a> {
     agent: Mutex<&'a UnixStream>,
+    tee: Option<&'a Tee>,
     brief: RunnerBrief,
     input: TableRef<'a>,
 }
 
-fn serve(agent: &UnixStream) -> Result<()> {
+fn serve(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
     let (brief, file): (RunnerBrief, _) = frame::receive(agent)?;
     let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
     let (Shape { rows, columns }, count) = (brief.input, brief.input.values()?);
@@ -123,7 +128,10 @@ fn serve(agent: &UnixStream) -> Result<()> {
         Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)
     };
     let ports = brief.ports.iter().map(receive_port).collect::<Result<Vec<_>>>()?;
-    let runner = Runner { agent: agent.into(), brief, input: Table { rows, columns, values } };
+    let log =
+        frame::receive::<()>(agent)?.1.context("the log did not arrive; raise `ulimit -n`")?;
+    let _branch = tee.map(|tee| tee.add(log));
+    let runner = Runner { agent: agent.into(), tee, brief, input: Table { rows, columns, values } };
 
     let residence = (!runner.brief.is_trial).then(|| {
         Residence::new(
@@ -257,6 +265,7 @@ impl<'a> Runner<'a> {
         let is_spoiled = error.is::<Spoiled>();
         let told = self.tell(&RunnerReport::Failed(error.into()), None);
         if is_spoiled {
+            self.tee.iter().for_each(|tee| tee.pass_on());
             process::vanish();
         }
         told

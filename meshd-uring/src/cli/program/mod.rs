@@ -48,6 +48,13 @@ pub(super) enum Command {
         #[command(flatten)]
         output: Destination,
     },
+    /// Print what a program has printed on each member
+    Logs {
+        name: String,
+        /// Go on until the program ends
+        #[arg(short, long)]
+        follow: bool,
+    },
     /// Change settings of a running program, on all members in the same round
     Set {
         name: String,
@@ -198,6 +205,13 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
             note(&format!("{name}: the output after {} steps", outcome.steps));
             output.write(&outcome.output)
         }
+        Command::Logs { name, follow } => {
+            Programs::survey(&lasting()?)?.find(&name)?.read_logs(follow, |member, lines| {
+                io::stdout()
+                    .write_all(progress::tagged(member, lines).as_bytes())
+                    .context(super::NO_STDOUT)
+            })
+        }
         Command::Set { name, settings } => {
             coordinator::change::make(&lasting()?, &name, &Change::Set(settings), None)
         }
@@ -268,6 +282,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
         timing: Timing { period, deadline, drops: on_late == OnLate::Drop },
         step_limit,
         lasting: None,
+        shows_log: true,
     };
     let mut progress = Progress::new(&brief.name);
     let launch = coordinator::Launch { brief, recipe, input };

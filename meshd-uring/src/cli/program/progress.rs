@@ -1,6 +1,7 @@
 //! A run's progress on standard error: a live line on a terminal, and a line a second elsewhere.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -15,6 +16,11 @@ use crate::programs::coordinator::Observer;
 /// Says so of a step that has taken long enough to be worth a mention.
 pub(super) fn stuck_for(busy: Duration) -> Option<String> {
     (busy.as_secs() >= 2).then(|| format!("in one step for {} s", busy.as_secs()))
+}
+
+/// What a program has printed, with its member before each line.
+pub(super) fn tagged(member: MemberId, lines: &str) -> String {
+    lines.split_inclusive('\n').map(|line| format!("[{member}] {line}")).collect()
 }
 
 pub(super) struct Progress {
@@ -35,6 +41,10 @@ impl Progress {
 impl Observer for Progress {
     fn say(&self, news: &str) {
         self.line.suspend(|| note(&format!("{}: {news}", self.program)));
+    }
+
+    fn relay(&self, member: MemberId, lines: &str) {
+        self.line.suspend(|| _ = io::stderr().write_all(tagged(member, lines).as_bytes()));
     }
 
     fn show(

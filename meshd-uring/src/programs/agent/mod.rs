@@ -1,5 +1,6 @@
 //! A program's agent: what its threads share, and its life from the brief to the end.
 
+mod log;
 mod ports;
 mod recruit;
 mod runner_handle;
@@ -27,6 +28,7 @@ use super::requests::{Phase, registered_name};
 use super::runner::{Planned, RunnerBrief};
 use crate::process;
 use crate::supervise::retry_briefly;
+use log::Log;
 use meshd_base::user_text::note;
 use meshd_client::control::call::Call;
 use ports::HeldPort;
@@ -46,7 +48,8 @@ struct Agent {
     state: Mutex<State>,
     news: Condvar,
     /// The command that the program ends with, if there still is one.
-    command: Mutex<Option<UnixStream>>,
+    command: Arc<Mutex<Option<UnixStream>>>,
+    log: Arc<Log>,
 }
 
 struct State {
@@ -97,6 +100,16 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         lasting: brief.lasting.clone(),
         is_started: false,
     };
+    let command =
+        Arc::new(Mutex::new(brief.lasting.is_none().then(|| stream.try_clone()).transpose()?));
+    let reader = brief.shows_log.then(|| command.clone());
+    let log = Log::new(move |lines| {
+        if let Some(reader) = &reader
+            && let Some(command) = &*reader.lock().expect("nobody panics")
+        {
+            let _ = Brief::reply(command, &Report::Printed(lines.into()));
+        }
+    });
     let agent = Arc::new(Agent {
         daemon: daemon.clone(),
         me,
@@ -104,7 +117,8 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         ports,
         state: state.into(),
         news: Condvar::new(),
-        command: brief.lasting.is_none().then(|| stream.try_clone()).transpose()?.into(),
+        command,
+        log,
         brief,
     });
     agent.spawn(move |agent| {
@@ -168,7 +182,7 @@ impl Agent {
         let Brief { input, step_limit, .. } = self.brief;
         let brief = RunnerBrief { dir, input, ports, placement, is_trial, step_limit };
         let files = self.ports.iter().map(|port| &port.file);
-        RunnerHandle::start(&brief, self.me, &self.input, files)
+        RunnerHandle::start(&brief, self.me, &self.input, files, &self.log)
     }
 
     /// Reports that the program is loaded, and then listens to the command for good.

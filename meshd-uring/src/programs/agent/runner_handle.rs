@@ -3,7 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Stdio};
+use std::process::Child;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +15,7 @@ use meshd_client::control::{Daemon, Presence, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
+use super::log::Log;
 use crate::process;
 use crate::programs::backend::Backend;
 use crate::programs::protocol::Failure;
@@ -23,6 +25,8 @@ use crate::supervise::retry_briefly;
 
 /// The longest that [`RunnerHandle::hear`] waits.
 const TICK: Duration = Duration::from_millis(100);
+/// For the last lines of a runner that has ended. A process that it started may hold its pipe.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a plan, and the driver's compiling of PTX.
 pub(super) const LOAD_LIMIT: Duration = Duration::from_secs(120);
 
@@ -30,6 +34,7 @@ pub(super) const LOAD_LIMIT: Duration = Duration::from_secs(120);
 pub(super) struct RunnerHandle {
     pub socket: UnixStream,
     child: Option<Child>,
+    drained: mpsc::Receiver<()>,
 }
 
 impl RunnerHandle {
@@ -38,20 +43,26 @@ impl RunnerHandle {
         me: MemberId,
         input: &OwnedFd,
         ports: impl Iterator<Item = &'a OwnedFd>,
+        log: &Arc<Log>,
     ) -> Result<Self> {
-        let runner = if brief.placement.backend == Backend::Cuda && !brief.is_trial {
-            Self { socket: reach_gpu_runner(&Daemon { dir: brief.dir.clone() }, me)?, child: None }
+        let (pipe, drained) = log.open()?;
+        let (socket, child) = if brief.placement.backend == Backend::Cuda && !brief.is_trial {
+            (reach_gpu_runner(&Daemon { dir: brief.dir.clone() }, me)?, None)
         } else {
             let (socket, theirs) = UnixStream::pair()?;
             let mut command = process::command(process::RUNNER);
-            // What a program prints goes to the daemon's log.
-            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::from(std::io::stderr()));
-            let child = command.spawn().context("cannot start a runner; raise `ulimit -u`")?;
-            Self { socket, child: Some(child) }
+            command
+                .stdin(OwnedFd::from(theirs))
+                .stdout(pipe.try_clone()?)
+                .stderr(pipe.try_clone()?);
+            (socket, Some(command.spawn().context("cannot start a runner; raise `ulimit -u`")?))
         };
+        let runner = Self { socket, child, drained };
         // If it has gone already, hearing it says so.
         let _ = frame::send(&runner.socket, brief, Some(input));
-        ports.for_each(|port| drop(frame::send(&runner.socket, &(), Some(port))));
+        let send = |file: &OwnedFd| _ = frame::send(&runner.socket, &(), Some(file));
+        ports.for_each(send);
+        send(&pipe.into());
         Ok(runner)
     }
 
@@ -108,6 +119,7 @@ impl Drop for RunnerHandle {
             let _ = child.kill();
             let _ = child.wait();
         }
+        let _ = self.drained.recv_timeout(DRAIN_TIMEOUT);
     }
 }
 

@@ -15,12 +15,15 @@ use crate::process;
 use crate::programs::backend::Outcome;
 use crate::programs::protocol::{Shape, write_values};
 use crate::programs::recipe::{Change, Recipe};
+use crate::programs::requests::{GetLog, Request, Stop, Summary};
 use crate::programs::requests::{GetOutput, GetSummary, HoldBallot, LoadChange, Phase, Rejoin};
-use crate::programs::requests::{Request, Stop, Summary};
 use crate::programs::runner::Order;
+use crate::supervise::channel::is_readable;
 
 /// For the round that makes an output stable.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How soon a follower of the log learns that the program has ended.
+const FOLLOW_PERIOD: Duration = Duration::from_millis(200);
 
 impl Agent {
     pub(super) fn receive(&self, visitor: &UnixStream) {
@@ -62,7 +65,25 @@ impl Agent {
                 Ok(recipe.write(visitor)?)
             }
             Request::Rejoin(Rejoin(edition)) => self.rejoin(visitor, edition),
+            Request::Log(GetLog { follows }) => self.send_log(visitor, follows),
             Request::Forwarded => bail!("a visitor's socket did not arrive; raise `ulimit -n`"),
+        }
+    }
+
+    fn send_log(&self, visitor: &UnixStream, follows: bool) -> Result<()> {
+        let mut next = 0;
+        loop {
+            let is_over =
+                matches!(self.state().phase, Phase::Done | Phase::Failed(_) | Phase::Lost(_));
+            let goes_on = follows && !is_over && !is_readable(visitor);
+            for lines in
+                self.log.read(&mut next, if goes_on { FOLLOW_PERIOD } else { Duration::ZERO })
+            {
+                GetLog::reply(visitor, &Some(lines.to_string()))?;
+            }
+            if !goes_on {
+                return Ok(GetLog::reply(visitor, &None)?);
+            }
         }
     }
 

@@ -45,6 +45,8 @@ pub(crate) struct Launch {
 /// Shows a run to the user.
 pub(crate) trait Observer {
     fn say(&self, line: &str);
+    /// Whole lines that the program has printed.
+    fn relay(&self, member: MemberId, lines: &str);
     /// It has no steps while the program is loading. `busy` is how long each has been in its step.
     fn show(
         &mut self,
@@ -61,6 +63,8 @@ enum News {
     /// With the stream on which it takes its start.
     Ready(MemberId, UnixStream),
     Done(MemberId, Finish),
+    /// Its thread waits until the sender is dropped, so a slow reader holds the program up.
+    Printed(MemberId, String, Sender<()>),
 }
 
 struct Finish {
@@ -115,6 +119,10 @@ pub(crate) fn run(
             News::Ready(member, stream) => {
                 this.streams.insert(member, stream);
                 this.run.handle(now, member, Event::Ready)
+            }
+            News::Printed(member, lines, _unshown) => {
+                this.observer.relay(member, &lines);
+                Ok(())
             }
             News::Done(member, _) if goal == Goal::Start => {
                 this.run.handle(now, member, Event::Done)
@@ -185,12 +193,13 @@ impl<O: Observer> Coordinator<'_, O> {
 
     /// The output can overtake the news of a crash, since the others go on at once.
     fn finish(&self, first: MemberId, finish: Finish, inbox: &Receiver<News>) -> Table {
-        // The end of this command would cut short a member that has yet to fill its ports.
-        let has_ports = !self.launch.brief.ports.is_empty();
-        let heard = if has_ports { MemberSet::EMPTY.with(first) } else { finish.finishers };
+        // The end of this command would cut short a member that has yet to fill its ports, or to print.
+        let needs_all =
+            !self.launch.brief.ports.is_empty() || !self.launch.recipe.package().is_built_in();
+        let heard = if needs_all { MemberSet::EMPTY.with(first) } else { finish.finishers };
         let mut unheard = self.run.running_in_view() - heard;
         self.tell_losses(first, &finish);
-        let deadline = Instant::now() + LAST_REPORT_TIMEOUT;
+        let mut deadline = Instant::now() + LAST_REPORT_TIMEOUT;
         while !unheard.is_empty()
             && let Ok(news) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
@@ -203,6 +212,11 @@ impl<O: Observer> Coordinator<'_, O> {
                 News::Done(member, finish) => {
                     self.tell_losses(member, &finish);
                     member
+                }
+                News::Printed(member, lines, _unshown) => {
+                    self.observer.relay(member, &lines);
+                    deadline = Instant::now() + LAST_REPORT_TIMEOUT;
+                    continue;
                 }
                 _ => continue,
             };
@@ -240,6 +254,12 @@ fn listen(
                 let _ = to.send(News::Agent(member, Event::Leased(sms)));
                 launch.recipe.write(&stream)?;
                 write_values(&stream, &launch.input)?;
+                continue;
+            }
+            Report::Printed(lines) => {
+                let (unshown, shown) = mpsc::channel();
+                let _ = to.send(News::Printed(member, lines, unshown));
+                let _ = shown.recv();
                 continue;
             }
             Report::Ready => News::Ready(member, stream.try_clone()?),

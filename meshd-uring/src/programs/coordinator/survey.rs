@@ -6,11 +6,13 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
 use meshd_base::user_text::{excerpt, note};
-use meshd_client::control::call::Call;
+use meshd_client::control::call::{self, Call, CallError, Cause};
 use meshd_client::control::{Daemons, Presence, each};
 
 use crate::programs::backend::Outcome;
-use crate::programs::requests::{ListPrograms, Phase, Stop, Summary, TIMEOUT, fetch_output, visit};
+use crate::programs::requests::{
+    GetLog, ListPrograms, Phase, Stop, Summary, TIMEOUT, fetch_output, visit,
+};
 
 pub(crate) struct Programs {
     /// In the order of their ids, which start with their names.
@@ -98,6 +100,39 @@ impl Program {
             fetch_output(&self.reach(*member)?)
         };
         fetch().with_context(|| format!("{} has no output on member {member}", lead.name))
+    }
+
+    /// Gives `show` whole lines: one member's after another's, or to follow them as they come.
+    pub(crate) fn read_logs(
+        &self,
+        follows: bool,
+        show: impl Fn(MemberId, &str) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let read = |&(member, _): &(MemberId, _)| -> Result<()> {
+            let agent = self.reach(member)?;
+            GetLog { follows }.send(&agent)?;
+            for lines in call::items::<GetLog, _>(&agent) {
+                match lines {
+                    Ok(lines) => show(member, &lines)?,
+                    Err(CallError { cause: Cause::Refused(_), .. }) => {
+                        note(&format!(
+                            "member {member} runs an earlier release; see its daemon's log"
+                        ));
+                        break;
+                    }
+                    Err(_) => {
+                        note(&format!("the program has gone from member {member}"));
+                        break;
+                    }
+                }
+            }
+            Ok(())
+        };
+        if follows {
+            each(self.agents.iter(), read).into_iter().collect()
+        } else {
+            self.agents.iter().try_for_each(read)
+        }
     }
 
     /// A member that is out of reach ends it once it hears from the others.
