@@ -159,3 +159,18 @@ fn what_a_step_prints_is_shown_with_its_member() {
         );
     }
 }
+
+#[test]
+fn each_kind_of_crash_has_its_own_cause_and_its_step() {
+    let fleet = Fleet::up(1, &[]);
+    let built = fleet.root.path().join("counter.mesh").display().to_string();
+    fleet.program(0, &["build", COUNTER, "-o", &built]).success();
+    let causes =
+        ["SIGSEGV", "Assertion `plan->fault != 2' failed", "exit status: 9", "__builtin_trap"];
+    for (fault, cause) in (1..).zip(causes) {
+        let ended = fleet
+            .program(0, &["run", &built, &format!("--set=fault={fault}"), "--set=fault_step=137"]);
+        assert_eq!(ended.stderr.contains("indices"), fault == 1, "{ended:?}");
+        ended.late_refusal(1, &[cause, "at step 137"]);
+    }
+}

@@ -67,6 +67,8 @@ pub(super) enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum RunnerReport {
+    /// The file for [`Pulse::read`] comes with it.
+    Began,
     Loaded(u64, Result<Planned, Failure>),
     Pulse(Pulse),
     /// The values follow. With no number, the program has finished.
@@ -143,6 +145,9 @@ fn serve(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
     });
     match residence.transpose() {
         Ok(residence) => thread::scope(|scope| {
+            if let Some(residence) = &residence {
+                frame::send(agent, &RunnerReport::Began, Some(residence.pulse_file()))?;
+            }
             let obeyed = runner.obey(agent, residence.as_ref(), scope);
             residence.iter().for_each(Residence::dismiss);
             obeyed

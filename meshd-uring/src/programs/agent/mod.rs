@@ -1,5 +1,6 @@
 //! A program's agent: what its threads share, and its life from the brief to the end.
 
+mod crash;
 mod log;
 mod ports;
 mod recruit;

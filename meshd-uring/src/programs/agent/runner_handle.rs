@@ -2,7 +2,6 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -13,11 +12,11 @@ use meshd_client::control::call::Call;
 use meshd_client::control::protocol::ListNames;
 use meshd_client::control::{Daemon, Presence, frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::Signal;
 
+use super::crash;
 use super::log::Log;
 use crate::process;
-use crate::programs::backend::Backend;
+use crate::programs::backend::{Backend, Pulse};
 use crate::programs::protocol::Failure;
 use crate::programs::recipe::Recipe;
 use crate::programs::runner::{GPU_RUNNER, Order, Planned, RunnerBrief, RunnerReport, ServeGpu};
@@ -27,6 +26,8 @@ use crate::supervise::retry_briefly;
 const TICK: Duration = Duration::from_millis(100);
 /// For the last lines of a runner that has ended. A process that it started may hold its pipe.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// Of a runner's last line, in its cause.
+const MAX_QUOTE: usize = 300;
 /// For a plan, and the driver's compiling of PTX.
 pub(super) const LOAD_LIMIT: Duration = Duration::from_secs(120);
 
@@ -35,6 +36,9 @@ pub(super) struct RunnerHandle {
     pub socket: UnixStream,
     child: Option<Child>,
     drained: mpsc::Receiver<()>,
+    /// With the number of this runner's first piece.
+    log: (Arc<Log>, usize),
+    pulse_file: Option<OwnedFd>,
 }
 
 impl RunnerHandle {
@@ -45,7 +49,7 @@ impl RunnerHandle {
         ports: impl Iterator<Item = &'a OwnedFd>,
         log: &Arc<Log>,
     ) -> Result<Self> {
-        let (pipe, drained) = log.open()?;
+        let (first_piece, (pipe, drained)) = (log.end(), log.open()?);
         let (socket, child) = if brief.placement.backend == Backend::Cuda && !brief.is_trial {
             (reach_gpu_runner(&Daemon { dir: brief.dir.clone() }, me)?, None)
         } else {
@@ -57,7 +61,8 @@ impl RunnerHandle {
                 .stderr(pipe.try_clone()?);
             (socket, Some(command.spawn().context("cannot start a runner; raise `ulimit -u`")?))
         };
-        let runner = Self { socket, child, drained };
+        let runner =
+            Self { socket, child, drained, log: (log.clone(), first_piece), pulse_file: None };
         // If it has gone already, hearing it says so.
         let _ = frame::send(&runner.socket, brief, Some(input));
         let send = |file: &OwnedFd| _ = frame::send(&runner.socket, &(), Some(file));
@@ -70,14 +75,19 @@ impl RunnerHandle {
     /// machine does not count as time.
     pub(super) fn hear(&mut self) -> Result<(Option<RunnerReport>, Duration), Failure> {
         let (start, tick) = (Instant::now(), Timespec::try_from(TICK).expect("it is short"));
-        let word = match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&tick)) {
-            Ok(1) => Some(frame::read(&self.socket).map_err(|_| self.cause_of_end())?),
-            _ => None,
+        let (word, file) = match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&tick))
+        {
+            Ok(1) => frame::receive(&self.socket)
+                .map(|(word, file)| (Some(word), file))
+                .map_err(|_| self.cause_of_end())?,
+            _ => (None, None),
         };
         match word {
-            Some(RunnerReport::Failed(failure)) => Err(failure),
-            word => Ok((word, start.elapsed().min(2 * TICK))),
+            Some(RunnerReport::Failed(failure)) => return Err(failure),
+            Some(RunnerReport::Began) => self.pulse_file = file,
+            _ => {}
         }
+        Ok((word, start.elapsed().min(2 * TICK)))
     }
 
     /// For a runner that has not entered, and so has nothing else to say.
@@ -101,14 +111,12 @@ impl RunnerHandle {
                 "the GPU's runner ended, as it does when any program on it faults".into(),
             );
         };
-        match status.signal().and_then(Signal::from_named_raw) {
-            Some(Signal::KILL | Signal::TERM) => {
-                Failure::Lost("its process was killed; see whether memory ran out".into())
-            }
-            _ => Failure::Fatal(format!(
-                "it crashed with {status}; check its indices against the sizes in its mesh_plan"
-            )),
-        }
+        let _ = self.drained.recv_timeout(DRAIN_TIMEOUT);
+        let (log, first_piece) = &mut self.log;
+        let last_piece = log.read(first_piece, Duration::ZERO).pop().unwrap_or_default();
+        let last_line = last_piece.lines().last().unwrap_or_default();
+        let pulse = self.pulse_file.take().and_then(Pulse::read);
+        crash::explain(status, pulse, &last_line[..last_line.floor_char_boundary(MAX_QUOTE)])
     }
 }
 

@@ -165,7 +165,7 @@ impl Agent {
                     )
                     .into());
                 }
-                Some(RunnerReport::Failed(_)) | None => {}
+                Some(RunnerReport::Began | RunnerReport::Failed(_)) | None => {}
             }
             let (steps, busy) = self.update(|state| (state.meter.pulse.steps, state.meter.busy));
             self.tell_command(&Report::Progress { steps, busy }, None);

@@ -3,18 +3,21 @@
 #![allow(unsafe_code)]
 
 use std::ops::Deref;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, fence};
 
 use anyhow::{Context, Result};
-use meshd_base::memory::Pages;
+use meshd_base::memory::Shared;
 use serde::{Deserialize, Serialize};
 
 use super::records::{ControlWords, ENDINGS, Ending};
 
 pub(super) struct Control {
     /// The [`ControlWords`], on a page of their own, which a GPU can map.
-    pub page: Pages,
+    pub page: Shared,
+    /// Through which an agent sees where its runner was when it died.
+    pub file: OwnedFd,
     /// A parked loop is not to be launched again.
     dismissed: AtomicBool,
 }
@@ -33,10 +36,19 @@ pub(crate) struct Pulse {
     pub busy_after: Option<u32>,
 }
 
+impl Pulse {
+    /// From the file of a [`Control`], whether or not its runner lives.
+    pub(crate) fn read(file: OwnedFd) -> Option<Self> {
+        let page = Shared::map(&file, size_of::<ControlWords>()).ok()?;
+        Some(Control { page, file, dismissed: false.into() }.pulse(None))
+    }
+}
+
 impl Control {
     pub(super) fn new() -> Result<Self> {
-        let page = Pages::new(size_of::<ControlWords>()).context("cannot map a page")?;
-        Ok(Self { page, dismissed: false.into() })
+        let (page, file) = Shared::create("mesh-control", size_of::<ControlWords>())
+            .context("cannot map a page; raise `ulimit -n`")?;
+        Ok(Self { page, file, dismissed: false.into() })
     }
 
     /// A parked loop leaves at its next mailbox wait.

@@ -137,7 +137,13 @@ impl Program {
         let mut file = File::from(memfd_create("mesh-program", MemfdFlags::CLOEXEC)?);
         file.write_all(bytes)?;
         let unloadable = |error: libloading::Error| {
-            anyhow!(error).context(format!("cannot load {name}; build it again"))
+            let cause = format!("{:#}", anyhow!(error));
+            let remedy = if cause.contains("GLIBC_") {
+                "build it on a machine whose C library is no newer than this member's"
+            } else {
+                "build it again"
+            };
+            anyhow!("cannot load {name}: {cause}; {remedy}")
         };
         // A debugger opens this path too, and `self` would be the debugger.
         let pid = std::fs::read_link("/proc/self")?;

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -124,6 +125,11 @@ impl<'a> Residence<'a> {
         self.has_switched.store(false, Ordering::Relaxed);
         self.control.set_offer(id);
         Ok(())
+    }
+
+    /// For [`Pulse::read`].
+    pub(crate) fn pulse_file(&self) -> &OwnedFd {
+        &self.control.file
     }
 
     /// The edition stays loaded, since a vote for it may be on its way.
