@@ -189,3 +189,36 @@ fn a_started_program_that_ends_keeps_its_output_until_it_is_stopped() {
     fleet.program(0, &["stop", "counter"]).success();
     fleet.program(0, &["output", "counter"]).refusal(1, &["no program is called"]);
 }
+
+#[test]
+fn a_change_that_crashes_everywhere_fails_and_the_version_before_goes_on() {
+    let fleet = Fleet::with_counter(3);
+    let mut steps = fleet.await_mark(0, 1000.0);
+    for (change, cause) in [
+        (&["upgrade", "counter", COUNTER, "-DVERSION=2", "--set=fault=1"][..], "SIGSEGV"),
+        (&["set", "counter", "fault=2", "add=1"], "assert"),
+    ] {
+        fleet.program(1, change).refusal(1, &["every member", "version 1 goes on", cause]);
+        assert_eq!(fleet.await_program(0, &["running"; 3])["version"], 1);
+        let before = std::mem::replace(&mut steps, fleet.await_mark(2, 1000.0));
+        assert!(steps > before);
+    }
+    let upgraded = fleet.program(0, &["upgrade", "counter", COUNTER, "-DVERSION=3"]);
+    assert!(upgraded.stderr.contains("version 3 is running"), "{upgraded:?}");
+    fleet.await_mark(1, 3000.0);
+}
+
+#[test]
+fn a_rollback_revives_a_program_that_failed_after_its_change() {
+    let fleet = Fleet::up(2, &[]);
+    fleet.program(0, &["start", COUNTER, "--sms=1", "--period=20ms"]).success();
+    let steps = fleet.await_mark(0, 1000.0);
+    // If the machine is so slow that this comes at once, the command goes back by itself.
+    let fault_step = format!("fault_step={}", steps + 100.0);
+    if fleet.program(0, &["set", "counter", "add=1", "fault=1", &fault_step]).code == Some(0) {
+        fleet.await_program(0, &["failed"; 2]);
+        fleet.program(1, &["rollback", "counter"]).success();
+    }
+    fleet.await_program(0, &["running"; 2]);
+    assert!(fleet.await_mark(1, 1000.0) > steps);
+}

@@ -104,6 +104,11 @@ impl Recipe {
         Ok(next)
     }
 
+    /// This one again, in place of the `failed` one that followed it.
+    pub(super) fn reinstated(self, failed: &Self) -> Self {
+        Self { latest_number: failed.latest_number, ..self }
+    }
+
     pub(crate) fn write(&self, mut to: impl Write) -> std::io::Result<()> {
         frame::write(&mut to, self)?;
         self.packages.iter().try_for_each(|package| package.write(&mut to))

@@ -45,10 +45,17 @@ pub(super) struct LoadChange {
 }
 impl_call!(LoadChange as "Change" => ());
 
-/// After [`LoadChange`]. The reply is the version that is then in force.
+/// After [`LoadChange`]. The reply is the version that is then in force, once it has run for a
+/// moment.
 #[derive(Serialize)]
 pub(super) struct HoldBallot;
 impl_call!(HoldBallot => u32);
+
+/// To an agent whose program has failed: go on from before the last change. The reply is the version
+/// and its steps.
+#[derive(Serialize)]
+pub(super) struct FallBack;
+impl_call!(FallBack as "FallBack" => (u32, u64));
 
 /// Each reply is whole lines of what the program has printed.
 #[derive(Serialize, Deserialize)]
@@ -81,6 +88,7 @@ pub(super) enum Request {
     Recipe,
     Rejoin(Rejoin),
     Log(GetLog),
+    FallBack,
     /// The real visitor's socket comes with it.
     #[serde(rename = "Ushered")]
     Forwarded,

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -56,7 +56,7 @@ pub(super) enum Order {
         room: Option<Room>,
     },
     Withdraw,
-    /// Runs the edition on offer.
+    /// Runs the edition on offer. A saved state may come with it.
     Enter {
         attachment: Attachment,
         may_found: bool,
@@ -77,6 +77,8 @@ pub(super) enum RunnerReport {
         steps: u64,
         shape: Shape,
     },
+    /// The last state of this edition comes with it.
+    Saved(u64),
     Stale,
     Orphaned,
     Failed(Failure),
@@ -164,7 +166,7 @@ impl<'a> Runner<'a> {
         residence: Option<&'scope Residence<'a>>,
         scope: &'scope thread::Scope<'scope, '_>,
     ) -> Result<()> {
-        while let Ok(order) = frame::read(orders) {
+        while let Ok((order, file)) = frame::receive(orders) {
             match (order, residence) {
                 (Order::Load { edition, settings, room }, _) => {
                     match self.load(residence, edition, &Package::read(orders)?, &settings, room) {
@@ -181,7 +183,8 @@ impl<'a> Runner<'a> {
                 (Order::Output(number), Some(residence)) => residence.want_output(number),
                 (Order::Enter { attachment, may_found }, Some(residence)) => {
                     thread::Builder::new().spawn_scoped(scope, move || {
-                        self.run(residence, attachment, may_found).or_else(|error| self.fail(error))
+                        self.run(residence, attachment, may_found, file)
+                            .or_else(|error| self.fail(error))
                     })?;
                 }
             }
@@ -221,6 +224,7 @@ impl<'a> Runner<'a> {
         residence: &Residence<'_>,
         attachment: Attachment,
         may_found: bool,
+        saved: Option<OwnedFd>,
     ) -> Result<()> {
         let Placement { backend, tuning, .. } = self.brief.placement;
         if tuning.locks_memory {
@@ -232,6 +236,9 @@ impl<'a> Runner<'a> {
         }
         let (daemon, group) = (Daemon { dir: self.brief.dir.clone() }, attachment.group.clone());
         let (client, mut finished_elsewhere) = (daemon.attach(attachment)?, None);
+        if let Some(saved) = saved {
+            backend::saved::restore(&client, saved)?;
+        }
         let tell_output = |number, Outcome { output, steps }| {
             self.tell(
                 &RunnerReport::Output { number, steps, shape: Shape::of(&output) },
@@ -242,6 +249,10 @@ impl<'a> Runner<'a> {
         let end = residence.run(&client, may_found, |news| match news {
             News::Pulse(pulse) => drop(self.tell(&RunnerReport::Pulse(pulse), None)),
             News::Output(number, outcome) => drop(tell_output(Some(number), outcome)),
+            News::Saved(edition, state) => {
+                let agent = self.agent.lock().expect("nobody panics");
+                let _ = frame::send(*agent, &RunnerReport::Saved(edition), Some(&state));
+            }
             // The group may be empty because it has finished, and our steps would then differ.
             News::Resuming => {
                 finished_elsewhere = final_output(&daemon, &group);

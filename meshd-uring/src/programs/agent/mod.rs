@@ -1,6 +1,7 @@
 //! A program's agent: what its threads share, and its life from the brief to the end.
 
 mod crash;
+mod fallback;
 mod log;
 mod ports;
 mod recruit;
@@ -29,6 +30,7 @@ use super::requests::{Phase, registered_name};
 use super::runner::{Planned, RunnerBrief};
 use crate::process;
 use crate::supervise::retry_briefly;
+use fallback::Fallback;
 use log::Log;
 use meshd_base::user_text::note;
 use meshd_client::control::call::Call;
@@ -60,6 +62,9 @@ struct State {
     pub staged: Option<Recipe>,
     pub loaded: Option<(u64, Result<Planned, Failure>)>,
     pub is_changing: bool,
+    pub fallback: Option<Fallback>,
+    /// The state that the next runner is to resume from.
+    pub saved: Option<OwnedFd>,
     pub placement: Option<Placement>,
     /// While the program runs: where its orders go, one writer at a time.
     pub runner: Option<Arc<Mutex<UnixStream>>>,
@@ -92,6 +97,8 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         staged: None,
         loaded: None,
         is_changing: false,
+        fallback: None,
+        saved: None,
         placement: None,
         runner: None,
         state_len: 0,

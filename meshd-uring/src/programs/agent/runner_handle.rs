@@ -39,6 +39,8 @@ pub(super) struct RunnerHandle {
     /// With the number of this runner's first piece.
     log: (Arc<Log>, usize),
     pulse_file: Option<OwnedFd>,
+    /// What came with the last [`RunnerReport::Saved`].
+    pub saved: Option<OwnedFd>,
 }
 
 impl RunnerHandle {
@@ -61,8 +63,14 @@ impl RunnerHandle {
                 .stderr(pipe.try_clone()?);
             (socket, Some(command.spawn().context("cannot start a runner; raise `ulimit -u`")?))
         };
-        let runner =
-            Self { socket, child, drained, log: (log.clone(), first_piece), pulse_file: None };
+        let runner = Self {
+            socket,
+            child,
+            drained,
+            log: (log.clone(), first_piece),
+            pulse_file: None,
+            saved: None,
+        };
         // If it has gone already, hearing it says so.
         let _ = frame::send(&runner.socket, brief, Some(input));
         let send = |file: &OwnedFd| _ = frame::send(&runner.socket, &(), Some(file));
@@ -85,6 +93,7 @@ impl RunnerHandle {
         match word {
             Some(RunnerReport::Failed(failure)) => return Err(failure),
             Some(RunnerReport::Began) => self.pulse_file = file,
+            Some(RunnerReport::Saved(_)) => self.saved = file,
             _ => {}
         }
         Ok((word, start.elapsed().min(2 * TICK)))

@@ -15,7 +15,7 @@ use crate::process;
 use crate::programs::backend::Outcome;
 use crate::programs::protocol::{Shape, write_values};
 use crate::programs::recipe::{Change, Recipe};
-use crate::programs::requests::{GetLog, Request, Stop, Summary};
+use crate::programs::requests::{FallBack, GetLog, Request, Stop, Summary};
 use crate::programs::requests::{GetOutput, GetSummary, HoldBallot, LoadChange, Phase, Rejoin};
 use crate::programs::runner::Order;
 use crate::supervise::channel::is_readable;
@@ -66,6 +66,7 @@ impl Agent {
             }
             Request::Rejoin(Rejoin(edition)) => self.rejoin(visitor, edition),
             Request::Log(GetLog { follows }) => self.send_log(visitor, follows),
+            Request::FallBack => Ok(FallBack::reply(visitor, &self.fall_back()?)?),
             Request::Forwarded => bail!("a visitor's socket did not arrive; raise `ulimit -n`"),
         }
     }
@@ -151,7 +152,7 @@ impl Agent {
     }
 
     /// A wish takes up to four rounds, and each of them a period.
-    fn round_timeout(&self) -> Duration {
+    pub(super) fn round_timeout(&self) -> Duration {
         OUTPUT_TIMEOUT + 4 * self.brief.timing.period.unwrap_or_default()
     }
 
@@ -207,7 +208,7 @@ impl Agent {
             _ => (state.phase != Phase::Running).then_some(Err(None)),
         };
         match self.wait_for(self.brief.step_limit.max(self.round_timeout()), outcome) {
-            Some(Ok(version)) => Ok(version),
+            Some(Ok(version)) => self.await_proof().map(|()| version),
             Some(Err(Some(voters))) => bail!(
                 "one of members {voters} joined or gave up meanwhile, so none switched; try again"
             ),

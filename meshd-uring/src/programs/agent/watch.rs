@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mesh_core::MemberSet;
-use meshd_client::control::Attachment;
 use meshd_client::control::call::Call;
+use meshd_client::control::{Attachment, frame};
 
 use super::Agent;
-use super::runner_handle::{RunnerHandle, order};
+use super::fallback::Fallback;
+use super::runner_handle::RunnerHandle;
 use crate::programs::backend::{Backend, Outcome, Placement, Pulse, Room};
 use crate::programs::protocol::{Failure, Report, Start};
 use crate::programs::recipe::Recipe;
@@ -132,7 +133,10 @@ impl Agent {
             state_len,
             timing: self.brief.timing,
         };
-        order(&runner.socket, &Order::Enter { attachment, may_found: start.is_some() });
+        let (enter, saved) =
+            (Order::Enter { attachment, may_found: start.is_some() }, self.state().saved.take());
+        // If it has gone, hearing it says so.
+        let _ = frame::send(&runner.socket, &enter, saved.as_ref());
         let orders = Arc::new(Mutex::new(runner.socket.try_clone()?));
         self.update(|state| {
             (state.recipe, state.runner, state.state_len) =
@@ -155,6 +159,13 @@ impl Agent {
                     let outcome = Outcome { output: shape.read_table(&runner.socket)?, steps };
                     let Some(number) = number else { return Ok(Some(outcome)) };
                     self.update(|state| state.output = Some((number, outcome.into())));
+                }
+                Some(RunnerReport::Saved(edition)) => {
+                    if let Some(fallback) =
+                        self.state().fallback.as_mut().filter(|it| it.recipe.edition == edition)
+                    {
+                        fallback.state = runner.saved.take();
+                    }
                 }
                 Some(RunnerReport::Orphaned) => return Ok(None),
                 Some(RunnerReport::Stale) => {
@@ -182,10 +193,14 @@ impl Agent {
         self.update(|state| {
             state.meter.record(pulse);
             if let Some(recipe) = state.staged.take_if(|staged| staged.edition == pulse.edition) {
-                state.recipe = recipe;
+                let replaced = std::mem::replace(&mut state.recipe, recipe);
+                state.fallback = Some(Fallback::new(replaced, pulse));
                 if let Some((_, Ok(planned))) = &state.loaded {
                     state.state_len = planned.room.state_len;
                 }
+            }
+            if let Some(fallback) = &mut state.fallback {
+                fallback.take_pulse(pulse);
             }
             if pulse.edition == state.recipe.edition {
                 state.phase = Phase::Running;

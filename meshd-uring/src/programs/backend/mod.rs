@@ -11,6 +11,7 @@ mod program;
 #[rustfmt::skip]
 mod records;
 mod residence;
+pub(crate) mod saved;
 mod settings;
 
 use std::sync::Arc;
@@ -140,7 +141,7 @@ pub(crate) fn run(
     residence.offer(1, plan.clone())?;
     let tell = |news| match news {
         News::Pulse(pulse) => progress(pulse.steps),
-        News::Output(..) | News::Resuming => {}
+        News::Output(..) | News::Resuming | News::Saved(..) => {}
     };
     match residence.run(&attach()?, true, tell)? {
         End::Finished(outcome) => Ok(outcome),

@@ -20,7 +20,7 @@ use meshd_client::port::Ring;
 use super::control::{Control, Pulse};
 use super::job::step_under_way;
 use super::records::Ending;
-use super::{Backend, DaemonStopped, Outcome, Placement, Plan, Room, cpu, cuda};
+use super::{Backend, DaemonStopped, Outcome, Placement, Plan, Room, cpu, cuda, saved};
 use crate::programs::table::{Table, TableRef};
 
 /// The fields are in the order in which they must be dropped.
@@ -55,6 +55,8 @@ pub(crate) enum News {
     Pulse(Pulse),
     /// What [`Residence::want_output`] asked for under that number.
     Output(u32, Outcome),
+    /// It is about to go over from this edition, whose last state this is.
+    Saved(u64, OwnedFd),
     /// After an eviction it is about to go on from its own state, unless it is dismissed now.
     Resuming,
 }
@@ -223,6 +225,10 @@ impl<'a> Residence<'a> {
             self.has_switched.store(true, Ordering::Relaxed);
             let Some(next) = self.take_offered(|id| id == wanted) else { return Ok(End::Stale) };
             self.control.forget_ballots();
+            // Without the memory for a copy, the change still goes ahead.
+            if let Ok(Some(state)) = saved::save(client, edition.id) {
+                tell(News::Saved(edition.id, state));
+            }
             edition = next;
         }
     }

@@ -1,0 +1,57 @@
+//! A copy of the state as it was at a change, to go on from if the new edition fails everywhere.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use meshd_client::mailbox::{Client, offset};
+use rustix::fs::{MemfdFlags, memfd_create};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::records::PROGRAM_STATE;
+
+const PIECE: usize = 256 << 10;
+
+/// `mesh_progress` in kernels/runtime/job.h, which every built program has.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Progress {
+    edition: u64,
+    state_bytes: u64,
+    sharers: u64,
+    steps: u64,
+    done: u64,
+    ballot: u64,
+    discord: u64,
+}
+
+/// While no loop runs. `None` if the mailbox no longer has a state of `edition`.
+pub(super) fn save(client: &Client, edition: u64) -> io::Result<Option<OwnedFd>> {
+    let (memory, start) = (client.memory(), offset(client.header().state_offset));
+    let progress: Progress = memory.load(start);
+    if progress.edition != edition {
+        return Ok(None);
+    }
+    let len = (PROGRAM_STATE + offset(progress.state_bytes)).min(offset(client.header().state_len));
+    let mut file = File::from(memfd_create("mesh-saved-state", MemfdFlags::CLOEXEC)?);
+    let mut piece = vec![0; len.min(PIECE)];
+    for at in (0..len).step_by(PIECE) {
+        let piece = &mut piece[..PIECE.min(len - at)];
+        memory.read(start + at, piece);
+        file.write_all(piece)?;
+    }
+    // It was made for the ballot, which is over.
+    file.write_all_at(Progress { ballot: 0, ..progress }.as_bytes(), 0)?;
+    Ok(Some(file.into()))
+}
+
+/// Into a new mailbox. The loop then resumes from it, unless the group has a state of its own.
+pub(crate) fn restore(client: &Client, saved: OwnedFd) -> io::Result<()> {
+    let (file, mut piece, mut at) = (File::from(saved), vec![0; PIECE], 0);
+    while let len @ 1.. = file.read_at(&mut piece, at as u64)? {
+        client.memory().write(offset(client.header().state_offset) + at, &piece[..len]);
+        at += len;
+    }
+    Ok(())
+}
