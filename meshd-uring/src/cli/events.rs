@@ -3,10 +3,23 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use meshd_client::control::Daemons;
 use meshd_node::node::journal::Kind;
 
 use super::{print, status};
 use crate::daemon::events::Event;
+use crate::daemon::protocol::{ListEvents, ListFailures};
+
+/// The oldest first.
+pub(super) fn fetch(daemons: &Daemons) -> Result<Vec<Event>> {
+    let mut events = daemons.call(&ListEvents)?;
+    // A daemon of the first release refuses, and has none.
+    for failure in daemons.call(&ListFailures).unwrap_or_default() {
+        let at = events.partition_point(|event| event.monotonic_ns <= failure.monotonic_ns);
+        events.insert(at, failure);
+    }
+    Ok(events)
+}
 
 pub(super) fn show(events: &[Event], json: bool) -> Result<()> {
     if json {
@@ -25,6 +38,7 @@ pub(super) fn row(event: &Event) -> [String; 6] {
         }
         (Kind::Stall, Some((group, round))) => format!("stalled {group} in round {round}"),
         (Kind::Stall, None) => "stalled".into(),
+        (Kind::Failed, _) => format!("failed {}", event.group.as_deref().unwrap_or_default()),
         (Kind::Joined, _) => "joined".into(),
         (Kind::Left, _) => "left".into(),
         (Kind::Evicted, _) => "was evicted".into(),
@@ -39,5 +53,6 @@ pub(super) fn row(event: &Event) -> [String; 6] {
         (duration, false) => format!("{duration:.1?}"),
     };
     let (view, member) = (event.view.to_string(), event.member.to_string());
-    [event.time.clone(), view, member, what, event.cause.describe().into(), duration]
+    let cause = event.detail.as_deref().unwrap_or(event.cause.describe());
+    [event.time.clone(), view, member, what, cause.into(), duration]
 }

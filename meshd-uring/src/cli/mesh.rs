@@ -12,7 +12,6 @@ use meshd_node::Key;
 use super::fleet::Target;
 use super::{bench, doctor, events, jobs, local, port, print, program, queue, run, status, top};
 use super::{spellings, trace, up, wrong_arguments, wrong_call};
-use crate::daemon::protocol::ListEvents;
 
 /// Make a rack of Linux machines act as one
 #[derive(Parser)]
@@ -79,7 +78,7 @@ enum Command {
     },
     /// Write the latest rounds of all members as a timeline for Perfetto
     Trace(trace::Arguments),
-    /// List the latest view changes and stalls, each with its member, cause and duration
+    /// List the latest view changes, stalls and failures of programs, each with its member, cause and duration
     Events {
         /// Print JSON
         #[arg(long)]
@@ -173,7 +172,7 @@ pub(super) fn main() -> Result<()> {
         Command::Trace(arguments) => trace::run(&target, arguments),
         Command::Port(command) => port::main(&target, command),
         Command::Events { json } => {
-            events::show(&target.reach(false)?.daemons.call(&ListEvents)?, json)
+            events::show(&events::fetch(&target.reach(false)?.daemons)?, json)
         }
         Command::Run(arguments) => run::main(&target, &arguments),
         Command::Jobs { job, json } => jobs::show(&target, job.as_deref(), json),

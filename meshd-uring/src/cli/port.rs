@@ -117,6 +117,10 @@ fn read(name: &str, mut port: Port, stamps: bool, count: Option<u64>) -> Result<
     output.flush().context(NO_STDOUT)?;
     losses.tell(&port);
     ensure!(
+        left == 0 || !port.has_failed(),
+        "{name} has closed because its program failed; see `mesh events`"
+    );
+    ensure!(
         count.is_none() || left == 0,
         "{name} closed {left} records short of --count; see how its program ended"
     );

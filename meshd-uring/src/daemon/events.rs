@@ -1,11 +1,17 @@
 //! What `mesh events --json` prints.
 
+use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
 
 use mesh_core::Instant;
 use mesh_core::status::unpad;
+use meshd_client::control::protocol::NoteFailure;
+use meshd_node::links::Core;
 use meshd_node::node::journal::{Cause, Entry, Kind};
 use serde::{Deserialize, Serialize};
+
+const KEPT_FAILURES: usize = 32;
+const MAX_DETAIL: usize = 512;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Event {
@@ -27,6 +33,9 @@ pub(crate) struct Event {
     pub count: Option<u64>,
     #[serde(default)]
     pub longest_us: Option<u64>,
+    /// Why a program failed.
+    #[serde(default)]
+    pub detail: Option<String>,
 }
 
 impl Event {
@@ -49,6 +58,41 @@ impl Event {
             round: entry.stall.map(|stall| stall.round.0),
             count: repeats.map(|stall| stall.count),
             longest_us: repeats.map(|stall| micros(stall.longest.max(duration))),
+            detail: None,
         }
+    }
+}
+
+/// The latest failures of programs on this member.
+#[derive(Default)]
+pub(super) struct Failures(VecDeque<(Entry, NoteFailure)>);
+
+impl Failures {
+    pub(super) fn add(&mut self, now: Instant, core: &Core, mut failure: NoteFailure) {
+        failure.cause.truncate(failure.cause.floor_char_boundary(MAX_DETAIL));
+        let entry = Entry {
+            at: now,
+            kind: Kind::Failed,
+            member: core.config().id,
+            cause: Cause::Program,
+            view: core.view().map_or(0, |(view, _)| view.number),
+            began: now,
+            noticed: None,
+            ended: Some(now),
+            stall: None,
+        };
+        if self.0.len() == KEPT_FAILURES {
+            self.0.pop_front();
+        }
+        self.0.push_back((entry, failure));
+    }
+
+    pub(super) fn events(&self, now: Instant) -> Vec<Event> {
+        let event = |(entry, NoteFailure { group, cause }): &(Entry, NoteFailure)| Event {
+            group: Some(group.clone()),
+            detail: Some(cause.clone()),
+            ..Event::new(now, entry)
+        };
+        self.0.iter().map(event).collect()
     }
 }

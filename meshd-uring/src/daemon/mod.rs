@@ -37,6 +37,7 @@ use allocator::Allocator;
 use attached::Attached;
 use clients::{Client, Purpose};
 use control_socket::ControlSocket;
+use events::Failures;
 use helpers::Helpers;
 use last_words::LastWords;
 use names::Retired;
@@ -71,6 +72,7 @@ pub(crate) struct Daemon {
     clients: Vec<Option<Client>>,
     retired: Retired,
     last_words: LastWords,
+    failures: Failures,
     helpers: Helpers,
     upkeep_at: Instant,
     stopping: bool,
@@ -118,6 +120,7 @@ impl Daemon {
             clients: Vec::new(),
             retired: Retired::default(),
             last_words: LastWords::default(),
+            failures: Failures::default(),
             helpers: Helpers::new(std::path::absolute(dir)?, resources.cores)?,
             upkeep_at: Instant::default(),
             stopping: false,

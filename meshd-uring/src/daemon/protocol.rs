@@ -2,7 +2,7 @@
 
 use mesh_core::MemberId;
 use meshd_client::control::protocol::{Attach, Claim, Lease, Open, OpenPort, Reserve, Retire};
-use meshd_client::control::protocol::{GetLastWord, Release, Serve, Visit};
+use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, Visit};
 use meshd_client::impl_call;
 use meshd_node::timeline::Label;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,11 @@ use super::events::Event;
 #[derive(Serialize)]
 pub(crate) struct ListEvents;
 impl_call!(ListEvents as "Events" => Vec<Event>);
+
+/// The events of programs. They come apart, since the first release's `mesh` knows no such kind.
+#[derive(Serialize)]
+pub(crate) struct ListFailures;
+impl_call!(ListFailures as "Failures" => Vec<Event>);
 
 /// The flight recorder with the next higher number. Its descriptor comes with the reply.
 #[derive(Serialize, Deserialize)]
@@ -42,6 +47,8 @@ pub(crate) enum Request {
     Services,
     Retire(Retire),
     LastWord(GetLastWord),
+    NoteFailure(NoteFailure),
+    Failures,
 }
 
 impl Request {
@@ -53,7 +60,7 @@ impl Request {
             Self::Subscribe | Self::Port(_) | Self::Attach(_) | Self::Serve(_) => true,
             Self::Status | Self::Events | Self::ResetTails | Self::Recorder(_) => false,
             Self::Down | Self::Stock | Self::Visit(_) | Self::Services | Self::Retire(_) => false,
-            Self::LastWord(_) => false,
+            Self::LastWord(_) | Self::NoteFailure(_) | Self::Failures => false,
         }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::{Capabilities, JoinError, MemberId};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
-use meshd_client::control::protocol::{GetLastWord, Release, Serve, Visit};
+use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, Visit};
 use meshd_client::control::protocol::{Lease, ListNames, Open, Reserve, ResetTails, Retire};
 use meshd_client::control::{Attachment, Presence, Status, Stock, frame};
 use meshd_client::queue::server;
@@ -16,7 +16,7 @@ use meshd_node::streams::MAX_STREAMS;
 use super::attached::Attached;
 use super::clients::{Client, MAX_CLIENTS, Purpose};
 use super::events::Event;
-use super::protocol::{ListEvents, NextRecorder, Request};
+use super::protocol::{ListEvents, ListFailures, NextRecorder, Request};
 use super::relay::Relay;
 use super::subscribers::MAX_SUBSCRIBERS;
 use super::{Daemon, status};
@@ -91,6 +91,13 @@ impl Daemon {
                 let entries = self.engine.journal.entries.iter();
                 let events = entries.map(|entry| Event::new(self.engine.now, entry)).collect();
                 Ok(self.conclude::<ListEvents>(socket, &events))
+            }
+            Request::NoteFailure(failure) => {
+                self.failures.add(self.engine.now, &self.engine.links.core, failure);
+                Ok(self.conclude::<NoteFailure>(socket, &()))
+            }
+            Request::Failures => {
+                Ok(self.conclude::<ListFailures>(socket, &self.failures.events(self.engine.now)))
             }
             Request::Down => {
                 tracing::info!("stopping the fleet");

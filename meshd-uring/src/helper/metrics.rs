@@ -131,10 +131,16 @@ fn work(page: &mut Page, overview: &Overview) {
     page.single("ranks", "The ranks that it runs", overview.ranks);
     page.single("tasks", "The tasks that it runs", overview.tasks);
     page.single("drained", "1 if it takes no new ones", u8::from(overview.is_drained));
-    let programs = overview.programs.iter().map(|it| {
-        (vec![("program", it.name.clone()), ("group", it.group.clone())], u8::from(it.takes_part))
-    });
-    page.family("program_running", "1 if the program is in its rounds here", programs);
+    let programs = || {
+        overview
+            .programs
+            .iter()
+            .map(|it| (vec![("program", it.name.clone()), ("group", it.group.clone())], it))
+    };
+    let running = programs().map(|(labels, it)| (labels, u8::from(it.takes_part)));
+    page.family("program_running", "1 if the program is in its rounds here", running);
+    let failed = programs().map(|(labels, it)| (labels, u8::from(it.failure.is_some())));
+    page.family("program_failed", "1 if it has failed here", failed);
     let jobs = overview.jobs.iter().map(|it| {
         (
             vec![("id", it.id.clone()), ("name", it.name.clone()), ("state", it.state.clone())],

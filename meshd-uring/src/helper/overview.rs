@@ -48,6 +48,9 @@ pub(crate) struct Program {
     pub is_done: bool,
     pub round: u64,
     pub rate: f64,
+    /// Why it has failed here.
+    #[serde(default)]
+    pub failure: Option<String>,
 }
 
 pub(super) fn keep_sending(daemon: &Daemon, to: &UnixStream) -> Result<()> {
@@ -67,6 +70,10 @@ impl Overview {
             group: it.group,
             round: it.round,
             rate: it.rate,
+            failure: match it.phase {
+                Phase::Failed(cause) | Phase::Lost(cause) => Some(cause),
+                _ => None,
+            },
         };
         Ok(Self {
             waits_us: status.members.iter().map(|member| member.wait_us).collect(),

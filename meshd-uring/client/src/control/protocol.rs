@@ -178,3 +178,11 @@ impl RefusalKind for JoinRefusal {
         })
     }
 }
+
+/// For the events: a program has failed on this member.
+#[derive(Serialize, Deserialize)]
+pub struct NoteFailure {
+    pub group: String,
+    pub cause: String,
+}
+impl_call!(NoteFailure as "NoteFailure" => ());

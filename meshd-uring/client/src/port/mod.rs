@@ -81,6 +81,12 @@ pub struct Port {
 }
 
 impl Port {
+    /// Whether it is closed because its program has failed.
+    #[doc(hidden)]
+    pub fn has_failed(&self) -> bool {
+        self.ring.has_failed()
+    }
+
     /// Makes a port through the daemon in `dir`, and takes one end. Dropping that closes the port.
     pub fn create(
         dir: impl AsRef<Path>,

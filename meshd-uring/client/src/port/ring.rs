@@ -12,6 +12,9 @@ use zerocopy::IntoBytes;
 
 use super::{Counts, Record, Shape};
 
+/// In place of the 1 of a port that has closed.
+const FAILED: u32 = 2;
+
 pub struct Ring {
     memory: Shared,
     /// Our own copy: the other end can overwrite the shared one.
@@ -56,7 +59,16 @@ impl Ring {
     }
 
     pub fn close(&self) {
-        self.memory.word(port::CLOSED_OFFSET).store(1, Release);
+        self.memory.word(port::CLOSED_OFFSET).fetch_max(1, Release);
+    }
+
+    /// It is closed for as long as its program has failed.
+    pub fn set_failed(&self, has_failed: bool) {
+        self.memory.word(port::CLOSED_OFFSET).store(if has_failed { FAILED } else { 0 }, Release);
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.memory.word(port::CLOSED_OFFSET).load(Acquire) == FAILED
     }
 
     pub(super) fn is_closed(&self) -> bool {

@@ -24,6 +24,8 @@ pub enum Kind {
     Stall,
     Evicted,
     NoQuorum,
+    /// Of a program, which only a daemon has.
+    Failed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +42,7 @@ pub enum Cause {
     Late,
     NotJoined,
     Outvoted,
+    Program,
 }
 
 impl Cause {
@@ -54,6 +57,7 @@ impl Cause {
             Self::Unreachable => "another member cannot reach it",
             Self::Late => "its participant is late",
             Self::NotJoined => "its participant has not joined",
+            Self::Program => "the program failed",
             Self::Outvoted => "the fleet went on without it",
         }
     }

@@ -15,7 +15,6 @@ use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 
 use super::fleet::Target;
 use crate::daemon::events::Event;
-use crate::daemon::protocol::ListEvents;
 use crate::helper::overview::{Overview, PERIOD, Watch};
 use meshd_client::control::call::Call;
 use pages::View;
@@ -72,7 +71,7 @@ fn repeat(
 }
 
 fn look(daemons: &Daemons, picture: &Shared) {
-    let news = daemons.status().and_then(|status| Ok((status, daemons.call(&ListEvents)?)));
+    let news = daemons.status().and_then(|status| Ok((status, super::events::fetch(daemons)?)));
     edit(picture, |picture| {
         picture.trouble = news
             .map(|news| (picture.status, picture.events) = news)

@@ -201,13 +201,17 @@ fn work(picture: &Picture) -> Vec<Line<'static>> {
         .flat_map(|it| &it.programs)
         .for_each(|it| programs.entry(&it.group).or_default().push(it));
     let programs = programs.values().map(|all| {
-        let (lead, count) = (all[0], all.iter().map(|it| u32::from(it.takes_part)).sum());
-        let state = if lead.is_done {
-            "done".into()
-        } else {
-            format!("on {}, {:.0} rounds/s", plural(count, "member"), lead.rate)
+        let lead = all.iter().find(|it| it.takes_part || it.is_done).unwrap_or(&all[0]);
+        let count = all.iter().map(|it| u32::from(it.takes_part)).sum();
+        let failures: Vec<_> = all.iter().filter_map(|it| it.failure.as_ref()).collect();
+        let running = format!("on {}, {:.0} rounds/s", plural(count, "member"), lead.rate);
+        let state = match failures.first() {
+            _ if lead.is_done => format!("done, round {}", lead.round),
+            Some(cause) if count == 0 => format!("failed: {cause}"),
+            Some(_) => format!("{running}, failed on {}", failures.len()),
+            None => format!("{running}, round {}", lead.round),
         };
-        line("program", &lead.name, format!("{state}, round {}", lead.round))
+        line("program", &lead.name, state)
     });
     let jobs = overviews().flat_map(|it| &it.jobs).map(|job| {
         let state = job.cause.clone().unwrap_or_else(|| {

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
-use meshd_client::control::protocol::{Lease, Retire};
+use meshd_client::control::protocol::{Lease, NoteFailure, Retire};
 use meshd_client::control::{Daemon, frame};
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -40,6 +40,8 @@ use watch::{Meter, RunEnd};
 
 /// How often a member that joins a lasting program asks again for SMs that are taken.
 const LEASE_RETRY: Duration = Duration::from_millis(500);
+/// How long ports stay open after a change has failed, for the old edition to come back.
+const FALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Agent {
     pub daemon: Daemon,
@@ -237,12 +239,14 @@ impl Agent {
                 // The command starts the run again.
                 RunEnd::Orphaned(_) if self.state().lasting.is_none() => return Ok(()),
                 RunEnd::Orphaned(cause) => {
-                    Phase::Lost(format!("no copy of its state is left{cause}"))
+                    let cause = format!("no copy of its state is left{cause}");
+                    self.announce_failure(&Failure::Lost(cause.clone()));
+                    Phase::Lost(cause)
                 }
                 // The loss of a member is no failure of the program: the others go on.
                 RunEnd::Failed(_) if self.daemon.status().is_err() => return Ok(()),
                 RunEnd::Failed(failure) => {
-                    note(&format!("program {}: {failure}", self.brief.name));
+                    self.announce_failure(&failure);
                     self.tell_command(&Report::Failed(failure.clone()), None);
                     if matches!(failure, Failure::Unfit) {
                         Phase::Unfit
@@ -255,14 +259,33 @@ impl Agent {
             if self.update(|state| state.lasting.is_none() && !state.is_started) {
                 return Ok(());
             }
-            // Members that do have a state may yet return, and ask us to join them.
-            while self
-                .wait_for(Duration::from_secs(3600), |state| {
-                    (state.phase == Phase::Starting).then_some(())
-                })
-                .is_none()
-            {}
+            self.await_another_start();
         }
+    }
+
+    fn announce_failure(&self, failure: &Failure) {
+        note(&format!("program {}: {failure}", self.brief.name));
+        if !matches!(failure, Failure::Unfit) {
+            let (group, cause) = (self.brief.group.clone(), failure.to_string());
+            let _ = self.daemon.call(&NoteFailure { group, cause });
+        }
+        // Unless the command of a change is about to bring the old edition back.
+        if self.state().fallback.as_ref().is_none_or(Fallback::is_proved) {
+            self.ports.iter().for_each(|port| port.set_failed(true));
+        }
+    }
+
+    /// Members that do have a state may yet return, and ask us to join them.
+    fn await_another_start(&self) {
+        let starts = |state: &mut State| (state.phase == Phase::Starting).then_some(());
+        let mut patience = FALLBACK_TIMEOUT;
+        while self.wait_for(patience, starts).is_none() {
+            if self.state().phase != Phase::Done {
+                self.ports.iter().for_each(|port| port.set_failed(true));
+            }
+            patience = Duration::from_secs(3600);
+        }
+        self.ports.iter().for_each(|port| port.set_failed(false));
     }
 
     fn await_lease(&self) -> (Placement, UnixStream) {

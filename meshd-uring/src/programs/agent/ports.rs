@@ -23,6 +23,10 @@ impl HeldPort {
         Ok(Self { name: name.clone(), ring: Ring::map(&file)?, file, _hold })
     }
 
+    pub(super) fn set_failed(&self, has_failed: bool) {
+        self.ring.set_failed(has_failed);
+    }
+
     /// Tells the other end that the program has finished. Says what was lost, if anything was.
     pub(super) fn close(&self) -> Option<String> {
         self.ring.close();
