@@ -9,7 +9,9 @@ use anyhow::{Context, Result};
 use mesh_core::lateness::{self, Lateness};
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
-use mesh_core::{GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, RoundError};
+use mesh_core::{
+    GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round, RoundError,
+};
 use meshd_base::clock;
 use meshd_client::control::Attachment;
 use meshd_client::mailbox::Server;
@@ -40,6 +42,8 @@ pub(super) struct Attached {
     /// The start that the last reply named, until it has come.
     start: Option<Instant>,
     lateness: Lateness<Backlog>,
+    /// Until it is back: the round whose deadline it missed, and since when it owed that.
+    absence: Option<(Round, Instant)>,
 }
 
 impl lateness::Backlog for Backlog {
@@ -63,7 +67,18 @@ impl Attached {
         let group = engine.join(&spec)?;
         let lateness =
             Lateness::new(&mut engine.links.core, group, spec.deadline, Backlog::default());
-        Ok((Self { group, mailbox, open: None, inside: false, start: None, lateness }, file))
+        Ok((
+            Self {
+                group,
+                mailbox,
+                open: None,
+                inside: false,
+                start: None,
+                lateness,
+                absence: None,
+            },
+            file,
+        ))
     }
 
     /// Says whether [`serve`](Self::serve) has work to do at once.
@@ -90,7 +105,12 @@ impl Attached {
         }
         self.keep_missed(engine);
         let answered = self.answer(engine);
-        let action = self.lateness.handle_timeout(&mut engine.links.core, engine.now);
+        let (core, now) = (&mut engine.links.core, engine.now);
+        if self.absence.is_none() && self.lateness.poll_at(core).is_some_and(|at| at <= now) {
+            let round = Round(core.group_record(now, self.group).round + 1);
+            self.absence = core.owed_since(self.group).map(|since| (round, since));
+        }
+        let action = self.lateness.handle_timeout(core, now);
         match action {
             Some(OnLate::Skip) => self.keep_missed(engine),
             Some(_) => engine.timelines.note_drop(self.group, engine.links.core.config().id),
@@ -102,6 +122,10 @@ impl Attached {
     fn answer(&mut self, engine: &mut Engine) -> bool {
         let fresh = || Some((self.mailbox.request()?, Stage::Publishing));
         let Some((request, before)) = self.open.or_else(fresh) else { return false };
+        if let Some((round, since)) = self.absence.take() {
+            let me = engine.links.core.config().id;
+            engine.timelines.note_return(self.group, me, round, engine.now - since);
+        }
         let is_current = self.lateness.backlog.is_empty();
         let next = if let Some(missed) = self.lateness.backlog.pop() {
             Break(self.replay(&engine.links.core, &request, missed))

@@ -124,6 +124,18 @@ fn fleet(page: &mut Page, status: &Status) {
     );
     let waited = groups().map(|(labels, it)| (labels, it.waited_us as f64 / 1e6));
     page.family("group_waiting_seconds", "How long its round in flight has waited", waited);
+    let tails = || {
+        let live = status.tails.iter().filter(|it| !it.ended);
+        live.map(|it| (vec![("group", it.group.clone()), ("member", it.member.to_string())], it))
+    };
+    let missed = tails().map(|(labels, it)| (labels, it.missed));
+    page.family(
+        "deadlines_missed_total",
+        "The deadlines that the member has missed in the group",
+        missed,
+    );
+    let worst = tails().map(|(labels, it)| (labels, it.worst_us / 1e6));
+    page.family("worst_wait_seconds", "The latest that it has been", worst);
 }
 
 fn work(page: &mut Page, overview: &Overview) {

@@ -4,8 +4,8 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::Result;
-use meshd_client::control::Daemon;
 use meshd_client::control::call::Call;
+use meshd_client::control::{Daemon, TailStatus};
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,9 @@ pub(crate) struct Overview {
     /// Those that were launched here and have not ended, and likewise those of its queue.
     pub jobs: Vec<Summary>,
     pub batches: Vec<BatchListing>,
+    /// Each group in which this member has missed deadlines, and how many.
+    #[serde(default)]
+    pub missed: Vec<(String, u64)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,7 +65,9 @@ pub(super) fn keep_sending(daemon: &Daemon, to: &UnixStream) -> Result<()> {
 
 impl Overview {
     pub(crate) fn take(daemon: &Daemon) -> Result<Self> {
-        let (status, stock) = (daemon.status()?, daemon.stock()?);
+        let (status, stock) = (daemon.status_with_tails()?, daemon.stock()?);
+        let is_late =
+            |it: &&TailStatus| it.member as usize == status.id && it.missed > 0 && !it.ended;
         let program = |it: requests::Summary| Program {
             takes_part: it.phase == Phase::Running && it.round > 0,
             is_done: it.phase == Phase::Done,
@@ -81,6 +86,12 @@ impl Overview {
             programs: requests::list(daemon)?.into_iter().map(program).collect(),
             jobs: folder::living(daemon, &stock),
             batches: server::open_batches(daemon).unwrap_or_default(),
+            missed: status
+                .tails
+                .iter()
+                .filter(is_late)
+                .map(|it| (it.group.clone(), it.missed))
+                .collect(),
             slots: stock.slots,
             ranks: stock.ranks,
             tasks: stock.tasks,

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use mesh_core::limits::{MAX_GROUP_NAME, MAX_GROUPS};
 use mesh_core::status::TailRecord;
-use mesh_core::{Completion, GroupId, Instant, MemberId, MemberSet, Notice};
+use mesh_core::{Completion, GroupId, Instant, MemberId, MemberSet, Notice, Round};
 
 use crate::links::Core;
 use recorder::Recorder;
@@ -33,6 +33,8 @@ pub struct Timelines {
 pub struct Timeline {
     /// By member id.
     tails: Vec<TailRecord>,
+    /// By member id, while it is being skipped: the first such round, and since when it owed that.
+    absences: Vec<Option<(Round, Instant)>>,
     pub recorder: Recorder,
     /// The first round after an entry times how we started up, and is left out.
     is_warm: bool,
@@ -49,6 +51,7 @@ impl Timelines {
         let group: [u8; MAX_GROUP_NAME] = mesh_core::status::pad(name);
         Ok(Timeline {
             tails: roster.iter().map(|member| tail::blank(group, member.into())).collect(),
+            absences: vec![None; roster.len()],
             recorder: Recorder::new(self.made, name, roster.len())?,
             is_warm: false,
         })
@@ -74,13 +77,23 @@ impl Timelines {
             Notice::Completed(completion) if timeline.is_warm => {
                 timeline.record(now, core, group, completion);
             }
-            _ => timeline.is_warm = matches!(notice, Notice::Completed(_)),
+            _ => {
+                timeline.is_warm = matches!(notice, Notice::Completed(_));
+                timeline.absences.fill(None);
+            }
         }
     }
 
     /// Only its own member learns why a participant that is dropped has gone.
     pub fn note_drop(&mut self, group: GroupId, me: MemberId) {
         self.live[group.index()].iter_mut().for_each(|it| it.tails[me.index()].missed += 1);
+    }
+
+    /// Only its own member sees the very moment at which a late participant is back.
+    pub fn note_return(&mut self, group: GroupId, me: MemberId, round: Round, after: Duration) {
+        if let Some(timeline) = &mut self.live[group.index()] {
+            tail::record_absence(&mut timeline.tails[me.index()], round, after);
+        }
     }
 
     pub(crate) fn note_stall(&mut self, span: Duration, now: Instant) {
@@ -92,6 +105,7 @@ impl Timelines {
     /// Starts the tails and the worst stall afresh.
     pub fn reset(&mut self) {
         self.worst_stall = Default::default();
+        self.live.iter_mut().flatten().for_each(|timeline| timeline.absences.fill(None));
         self.ended.clear();
         for tail in self.live.iter_mut().flatten().flat_map(|timeline| &mut timeline.tails) {
             *tail = tail::blank(tail.group, tail.member);
@@ -121,6 +135,12 @@ impl Timeline {
             let tail = &mut self.tails[arrival.member.index()];
             if tail::record(tail, completion.round, (start, first), &arrival) {
                 worsened.insert(arrival.member);
+            }
+            let absence = &mut self.absences[arrival.member.index()];
+            *absence =
+                arrival.skipped.then(|| absence.unwrap_or((completion.round, first.max(start))));
+            if let Some((round, since)) = *absence {
+                tail::record_absence(tail, round, arrival.at - since);
             }
         }
         worsened.iter().for_each(|member| self.recorder.pin(row, member));

@@ -33,6 +33,14 @@ pub(super) fn record(
     is_worst
 }
 
+/// A member that missed the deadline of `round` was still not back after `span`.
+pub(super) fn record_absence(tail: &mut TailRecord, round: Round, span: Duration) {
+    let span = u64::try_from(span.as_nanos()).unwrap_or(u64::MAX);
+    if span > tail.worst_ns {
+        (tail.worst_ns, tail.worst_round, tail.worst_computing_ns) = (span, round.0, span);
+    }
+}
+
 fn bucket(wait_ns: u64) -> usize {
     (wait_ns / 1000).checked_ilog2().map_or(0, |log| log as usize + 1).min(WAIT_BUCKETS - 1)
 }

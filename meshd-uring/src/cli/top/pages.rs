@@ -230,7 +230,12 @@ fn work(picture: &Picture) -> Vec<Line<'static>> {
         );
         line("batch", &format!("{} {}", it.id, it.app), it.why.clone().unwrap_or(counts))
     });
-    let lines: Vec<_> = programs.chain(jobs).chain(batches).collect();
+    let late = picture.overviews.iter().flat_map(|(id, overview)| {
+        overview.missed.iter().map(move |(group, count)| {
+            line("late", group, format!("deadlines missed by member {id}: {count}"))
+        })
+    });
+    let lines: Vec<_> = programs.chain(late).chain(jobs).chain(batches).collect();
     if lines.is_empty() { vec!["no program, job or batch".dim().into()] } else { lines }
 }
 
