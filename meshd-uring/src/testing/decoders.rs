@@ -139,7 +139,8 @@ pub fn control(bytes: &[u8]) {
 
 pub fn table(bytes: &[u8]) {
     for input in [bytes, &[b"\x93NUMPY\x01\x00", bytes].concat()] {
-        if let Ok(Table { rows, columns, values }) = table::decode(input, input.len() as u64) {
+        if let Ok(Table { rows, columns, values }) = table::decode(input, input.len() as u64, None)
+        {
             assert!(rows * columns == values.len() && values.iter().all(|value| value.is_finite()));
         }
     }

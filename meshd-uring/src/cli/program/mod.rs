@@ -20,7 +20,7 @@ use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
 use crate::programs::protocol::{Brief, Failure, Shape};
 use crate::programs::recipe::{Change, Recipe};
-use crate::programs::table::{self, Table};
+use crate::programs::table::{self, Columns, Table};
 
 /// It leaves room in a group's name for what makes that unique.
 const MAX_NAME: usize = 48;
@@ -104,6 +104,9 @@ pub(super) struct Launch {
     /// A numeric table: CSV or .npy
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
+    /// Read only these of its columns, by number from 1 or by name, such as 1-4,7
+    #[arg(long, value_name = "LIST", requires = "input")]
+    columns: Option<Columns>,
     /// What the other commands call it [default: the file's name, less its ending]
     #[arg(long, value_parser = name)]
     name: Option<String>,
@@ -240,6 +243,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     let Launch {
         code: Code { program, settings, flags },
         input,
+        columns,
         name,
         sms,
         step_limit,
@@ -252,7 +256,9 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     let source = Source::find(&program)?;
     let name = self::name(&name.unwrap_or_else(|| source.name())).map_err(wrong_call)?;
     let read_input = || -> Result<Table> {
-        let input = input.as_deref().map_or(Ok(Table::default()), Table::read)?;
+        let input = input
+            .as_deref()
+            .map_or(Ok(Table::default()), |path| Table::read(path, columns.as_ref()))?;
         // A user's own plan runs on the members only, where a crash can be reported.
         if let Source::Built(package) = &source
             && package.is_built_in()

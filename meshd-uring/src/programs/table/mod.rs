@@ -1,5 +1,6 @@
 //! Numeric tables: the input and output of resident programs.
 
+mod columns;
 mod npy;
 mod output;
 mod text;
@@ -10,6 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+pub(crate) use columns::Columns;
 use output::Destination;
 
 /// The most values in a table: 8 GiB in memory.
@@ -34,8 +36,8 @@ impl Table {
     }
 
     /// Reads `.npy` or delimited text. The table has at least one value.
-    pub(crate) fn read(path: &Path) -> Result<Table> {
-        read_file(path).with_context(|| format!("cannot read the table {path:?}"))
+    pub(crate) fn read(path: &Path, columns: Option<&Columns>) -> Result<Table> {
+        read_file(path, columns).with_context(|| format!("cannot read the table {path:?}"))
     }
 
     /// Writes `.npy` if the name ends so, otherwise CSV. A failure leaves an existing file intact.
@@ -74,25 +76,25 @@ pub(crate) fn check_output(path: &Path) -> Result<()> {
     Destination::of(path).map(drop).with_context(|| format!("cannot write {path:?}"))
 }
 
-fn read_file(path: &Path) -> Result<Table> {
+fn read_file(path: &Path, columns: Option<&Columns>) -> Result<Table> {
     let file = File::open(path).map_err(|error| anyhow!("{error}; check the path"))?;
-    decode(&file, file.metadata()?.len())
+    decode(&file, file.metadata()?.len(), columns)
 }
 
 /// `size` is the file's, or 0 where that is not known.
-pub(crate) fn decode(mut file: impl Read, size: u64) -> Result<Table> {
+pub(crate) fn decode(mut file: impl Read, size: u64, columns: Option<&Columns>) -> Result<Table> {
     // A pipe has no telling name and cannot rewind, so the first bytes decide and are kept.
     let mut bytes = Vec::new();
     (&mut file).take(npy::PREFIX_BYTES).read_to_end(&mut bytes)?;
     if bytes.starts_with(npy::MAGIC) {
-        return npy::read(&bytes, BufReader::new(file));
+        return npy::read(&bytes, BufReader::new(file), columns);
     }
 
     let too_large = || format!("it is over {} GiB of text; save it as .npy", MAX_TEXT_BYTES >> 30);
     ensure!(size <= MAX_TEXT_BYTES, too_large());
     (&mut file).take(MAX_TEXT_BYTES).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, too_large());
-    text::parse(&encoding_rs::UTF_8.decode(&bytes).0)
+    text::parse(&encoding_rs::UTF_8.decode(&bytes).0, columns)
 }
 
 #[cfg(test)]

@@ -33,13 +33,13 @@ proptest! {
         for name in ["table.csv", "table.npy"] {
             let path = directory.path().join(name);
             table.write(&path).unwrap();
-            prop_assert_eq!(&Table::read(&path).unwrap(), &table);
+            prop_assert_eq!(&Table::read(&path, None).unwrap(), &table);
         }
     }
 
     #[test]
     fn any_text_gives_a_whole_table_or_one_line(text in "[012,;\t \n\r\"#.ex-]{0,24}") {
-        match text::parse(&text) {
+        match text::parse(&text, None) {
             Ok(table) => prop_assert_eq!(table.values.len(), (table.rows * table.columns).max(1)),
             Err(error) => prop_assert!(!error.to_string().contains(char::is_control)),
         }
@@ -49,7 +49,7 @@ proptest! {
 #[test]
 fn the_digits_read() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data/digits.csv");
-    let table = Table::read(&path).unwrap();
+    let table = Table::read(&path, None).unwrap();
     assert_eq!((table.rows, table.columns), (1797, 64));
     assert_eq!(table.values[..5], [0.0, 0.0, 5.0, 13.0, 9.0]);
 }
@@ -62,7 +62,7 @@ fn a_byte_order_mark_picks_the_encoding() {
     let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
     for bytes in [text.into_bytes(), little, big] {
         fs::write(&file, bytes).unwrap();
-        assert_eq!(Table::read(file.path()).unwrap(), sample());
+        assert_eq!(Table::read(file.path(), None).unwrap(), sample());
     }
 }
 
@@ -70,7 +70,7 @@ fn a_byte_order_mark_picks_the_encoding() {
 fn oversized_text_is_refused_unread() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(MAX_TEXT_BYTES + 1).unwrap();
-    let message = format!("{:#}", Table::read(file.path()).unwrap_err());
+    let message = format!("{:#}", Table::read(file.path(), None).unwrap_err());
     assert!(message.contains("over 4 GiB") && message.contains(file.path().to_str().unwrap()));
 }
 
@@ -118,4 +118,44 @@ fn a_hopeless_output_is_refused_early() {
     assert!(check(".").unwrap_err().contains("is a directory"));
     assert_eq!(check("out.csv"), Ok(()));
     assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+}
+
+#[test]
+fn columns_are_chosen_by_number_or_name_and_a_shifted_row_is_refused() {
+    let read = |text: &str, columns: &str| {
+        let table = text::parse(text, Some(&columns.parse()?))?;
+        anyhow::Ok((table.columns, table.values))
+    };
+    let iris =
+        "Some irises\n,length,width,kind\n0,5.1,3.5,Iris setosa\n1,7.0,3.2,\n2,6,3,\"a, b\"\n";
+    for columns in ["2-3", "length, width", "2,width"] {
+        assert_eq!(
+            read(iris, columns).unwrap(),
+            (2, vec![5.1, 3.5, 7.0, 3.2, 6.0, 3.0]),
+            "{columns}"
+        );
+    }
+    assert_eq!(read(iris, "3,1").unwrap().1, [3.5, 0.0, 3.2, 1.0, 3.0, 2.0]);
+    assert_eq!(read("a;1,5;2\nb;3;4\n", "2-").unwrap(), (2, vec![1.5, 2.0, 3.0, 4.0]));
+    for (text, columns, cause) in [
+        (iris, "3-4", "line 3, column 4"),
+        (iris, "5", "it has 4 columns"),
+        (iris, "depth", "no column is called"),
+        (iris, "0", "from 1"),
+        ("a,1,2\nb,c,3,4\nd,5,6\n", "2-3", "line 2 has 4 cells"),
+        ("b,c,3,4\na,1,2\nd,5,6\n", "2-3", "line 1"),
+        ("0,1,2\na,1,2\n", "2-3", "column numbers or data"),
+    ] {
+        let message = read(text, columns).expect_err(text).to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("t.npy");
+    Table { rows: 2, columns: 3, values: vec![1.0, f64::NAN, 3.0, 4.0, 5.0, 6.0] }
+        .write(&path)
+        .unwrap();
+    assert_eq!(
+        Table::read(&path, Some(&"3,1".parse().unwrap())).unwrap().values,
+        [3.0, 1.0, 6.0, 4.0]
+    );
 }

@@ -19,7 +19,8 @@ use super::{Backend, Package, Placement, Plan, Settings, probe};
 use crate::programs::table::Table;
 
 fn data(name: &str) -> Table {
-    Table::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data").join(name)).unwrap()
+    Table::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data").join(name), None)
+        .unwrap()
 }
 
 fn table(columns: usize, values: &[f64]) -> Table {

@@ -7,7 +7,7 @@ use half::f16;
 use meshd_base::user_text::excerpt;
 use npyz::{DType, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 
-use super::{MAX_VALUES, Table};
+use super::{Columns, MAX_VALUES, Table};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 /// The magic, the version and the longest form of the header's length.
@@ -17,7 +17,7 @@ const MAX_HEADER_BYTES: u32 = 1 << 16;
 const DAMAGED: &str = "its .npy header is damaged; save it again with numpy.save";
 
 /// Reads the array whose first [`PREFIX_BYTES`] are `prefix`.
-pub(super) fn read(prefix: &[u8], rest: impl Read) -> Result<Table> {
+pub(super) fn read(prefix: &[u8], rest: impl Read, chosen: Option<&Columns>) -> Result<Table> {
     // npyz allocates whatever length a header claims, and after version 1 that can be 4 GiB.
     if let [_, _, _, _, _, _, 2..=255, _, a, b, c, d] = *prefix {
         ensure!(u32::from_le_bytes([a, b, c, d]) <= MAX_HEADER_BYTES, DAMAGED);
@@ -26,14 +26,24 @@ pub(super) fn read(prefix: &[u8], rest: impl Read) -> Result<Table> {
     let header = NpyHeader::from_reader(&mut input).ok().context(DAMAGED)?;
     let (rows, columns) = dimensions(header.shape())?;
     let order = header.order();
+    let places = chosen.map(|chosen| chosen.find(columns, &[])).transpose()?;
 
     let mut values = read_values(NpyFile::with_header(header, &mut input))?;
     ensure!(input.read(&mut [0])? == 0, "more data follows the array; save one array a file");
     if order == Order::Fortran {
         values = (0..values.len()).map(|i| values[i % columns * rows + i / columns]).collect();
     }
+    if let Some(places) = &places {
+        ensure!(
+            rows.saturating_mul(places.len()) <= MAX_VALUES,
+            "--columns makes it too large; give each once"
+        );
+        values = values.chunks(columns).flat_map(|row| places.iter().map(|&at| row[at])).collect();
+    }
+    let columns = places.as_ref().map_or(columns, Vec::len);
     if let Some(index) = values.iter().position(|value| !value.is_finite()) {
-        let (row, column, value) = (index / columns + 1, index % columns + 1, values[index]);
+        let place = places.map_or(index % columns, |places| places[index % columns]);
+        let (row, column, value) = (index / columns + 1, place + 1, values[index]);
         bail!("row {row}, column {column} (counted from 1) is {value}; replace it or drop the row");
     }
     Ok(Table { rows, columns, values })

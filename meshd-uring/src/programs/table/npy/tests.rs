@@ -8,7 +8,7 @@ fn npy(element: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
 
 fn parse(bytes: &[u8]) -> Result<Table> {
     let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES.try_into().unwrap()));
-    read(prefix, rest)
+    read(prefix, rest, None)
 }
 
 #[track_caller]

@@ -6,7 +6,7 @@ use super::number::{not_a_number, resembles_value, value};
 use super::row::Row;
 use crate::programs::table::Table;
 
-const MAX_HEADINGS: usize = 100;
+pub(super) const MAX_HEADINGS: usize = 100;
 /// From this many columns on, a row 0,1,2... is too long to be chance.
 const TELLING_COLUMNS: usize = 3;
 /// Among integers it takes more.
@@ -93,6 +93,7 @@ impl Headings {
         let mut corners = self.0.iter().filter(|row| row.width == width).map(|row| row.cell(0));
         let unnamed = |text| matches!(text, "" | "Unnamed: 0");
         width > 1
+            && !self.0.iter().any(Row::is_selected)
             && corners.next().is_some_and(|corner| unnamed(corner.text))
             && corners.all(|corner| unnamed(corner.text))
     }
@@ -151,6 +152,6 @@ fn count_values(row: &Row) -> usize {
     row.cells().filter(|cell| resembles_value(cell.text)).count()
 }
 
-fn counts_from_zero(row: &Row, skip: usize) -> bool {
+pub(super) fn counts_from_zero(row: &Row, skip: usize) -> bool {
     row.cells().skip(skip).enumerate().all(|(number, cell)| cell.text == number.to_string())
 }

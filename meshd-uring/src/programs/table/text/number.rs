@@ -32,7 +32,9 @@ pub(super) fn resembles_value(text: &str) -> bool {
 }
 
 pub(super) fn not_a_number(cell: Cell) -> Error {
-    anyhow!("{cell} is not a finite number; write one like -1234.5, or remove the row or column")
+    anyhow!(
+        "{cell} is not a finite number; write one like -1234.5, or leave its column out with --columns"
+    )
 }
 
 /// How the numbers read so far were written.

@@ -3,12 +3,12 @@ use super::*;
 #[track_caller]
 fn reads(text: &str, columns: usize, values: &[f64]) {
     let expected = Table { rows: values.len() / columns, columns, values: values.to_vec() };
-    assert_eq!(parse(text).map_err(|error| error.to_string()), Ok(expected), "{text:?}");
+    assert_eq!(parse(text, None).map_err(|error| error.to_string()), Ok(expected), "{text:?}");
 }
 
 #[track_caller]
 fn refuses(text: &str, cause: &str) {
-    let message = parse(text).expect_err(text).to_string();
+    let message = parse(text, None).expect_err(text).to_string();
     assert!(message.contains(cause) && !message.contains('\n'), "{text:?}: {message}");
 }
 
