@@ -52,7 +52,11 @@ impl<'a> Pattern<'a> {
     fn parse(item: &'a str) -> Result<Pattern<'a>> {
         // The brackets around an IPv6 address are text.
         let mut literal = match item.split_once(']') {
-            Some((address, _)) if address.starts_with('[') && address.contains(':') => {
+            Some((address, _))
+                if address.split_once('[').is_some_and(|(user, inside)| {
+                    (user.is_empty() || user.ends_with('@')) && inside.contains(':')
+                }) =>
+            {
                 address.len()
             }
             _ => 0,
