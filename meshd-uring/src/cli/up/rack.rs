@@ -110,7 +110,9 @@ impl Rack<'_> {
     pub(super) fn has_this_machine(&self) -> bool {
         self.shells.iter().any(|shell| match shell {
             Shell::Here => true,
-            Shell::Slurm(node) => std::env::var("SLURMD_NODENAME").is_ok_and(|own| own == *node),
+            Shell::Slurm(node) => {
+                std::env::var("SLURMD_NODENAME").is_ok_and(|own| own == node.name)
+            }
             Shell::Ssh(..) => false,
         })
     }
@@ -137,9 +139,10 @@ impl Member {
         match &self.shell {
             Shell::Here => None,
             Shell::Ssh(ssh, host) => Some(format!("{ssh} {host}")),
-            Shell::Slurm(node) => {
-                Some(format!("srun --overlap --nodes=1 --ntasks=1 --nodelist {node} --pty bash"))
-            }
+            Shell::Slurm(node) => Some(format!(
+                "srun --overlap --nodes=1 --ntasks=1 --nodelist {} --pty bash",
+                node.name
+            )),
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::slurm::Node;
 use crate::supervise::channel::{self, readable};
 
 /// Starts the line that is the answer. Login scripts may print others.
@@ -35,30 +36,30 @@ pub(super) enum Shell {
     Here,
     /// The command, and the host.
     Ssh(String, String),
-    /// The node.
-    Slurm(String),
+    Slurm(Node),
 }
 
 impl Shell {
     /// `script` has no single quote, backslash or newline, so any login shell passes it on unchanged.
     fn command(&self, script: &str) -> Command {
         debug_assert!(!script.contains(['\'', '\\', '\n', '!']));
-        let mut words: Vec<String> = match self {
-            Self::Here => vec![],
-            Self::Ssh(ssh, host) => [ssh, SSH_OPTIONS, host]
-                .iter()
-                .flat_map(|it| it.split_whitespace())
-                .map(String::from)
-                .collect(),
-            Self::Slurm(node) => {
-                let step = "srun --quiet --overlap --whole --nodes=1 --ntasks=1 --cpu-bind=none --mpi=none --job-name=mesh --nodelist";
-                step.split(' ').chain([&**node]).map(String::from).collect()
+        let mut command;
+        match self {
+            Self::Here => {
+                command = Command::new("sh");
+                command.args(["-c", script]);
             }
-        };
-        let quote = if matches!(self, Self::Ssh(..)) { "'" } else { "" };
-        words.extend(["sh".into(), "-c".into(), format!("{quote}{script}{quote}")]);
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
+            Self::Ssh(ssh, host) => {
+                let mut words = ssh.split_whitespace();
+                command = Command::new(words.next().unwrap_or_default());
+                command.args(words.chain(SSH_OPTIONS.split(' ')));
+                command.args([host, "sh", "-c", &format!("'{script}'")]);
+            }
+            Self::Slurm(node) => {
+                command = node.step();
+                command.args(["sh", "-c", script]);
+            }
+        }
         command
     }
 
