@@ -16,6 +16,8 @@ pub struct Setup {
     pub python: PathBuf,
     /// An interpreter that has PyTorch.
     pub torch: PathBuf,
+    /// Holds an environment with mpi4py for each MPI's own wheel.
+    pub mpi_wheels: PathBuf,
     pub seed: u64,
     pub is_long: bool,
 }
@@ -30,6 +32,7 @@ impl Setup {
             programs: variable("MESH_TEST_PROGRAMS")?.into(),
             python: variable("MESH_TEST_PYTHON")?.into(),
             torch: variable("MESH_TEST_TORCH")?.into(),
+            mpi_wheels: variable("MESH_TEST_MPI_WHEELS")?.into(),
             seed: variable("MESH_TEST_SEED")?.parse()?,
             is_long: env::var_os("MESH_TEST_LONG").is_some(),
         })

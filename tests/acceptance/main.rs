@@ -13,3 +13,4 @@ mod site;
 mod slurm;
 mod ssh;
 mod watching;
+mod wheels;

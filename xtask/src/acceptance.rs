@@ -37,7 +37,7 @@ impl Acceptance {
         };
         let list = shell::read(tests().arg("--list"))?;
         ensure!(list.contains(": test"), "no test has {:?} in its name", self.filter);
-        python::install()?;
+        let wheels = python::install_mpi_wheels()?;
         python::install_torch()?;
 
         let mut tests = tests();
@@ -48,7 +48,7 @@ impl Acceptance {
         }
         tests.env("MESH_TEST_PROGRAMS", programs).env("MESH_TEST_SEED", self.seed.to_string());
         tests.env("MESH_TEST_PYTHON", python::program("python"));
-        tests.env("MESH_TEST_TORCH", python::with_torch());
+        tests.env("MESH_TEST_TORCH", python::with_torch()).env("MESH_TEST_MPI_WHEELS", wheels);
         shell::run(&mut tests).context("a test failed; docs/acceptance.md lists what they need")
     }
 }

@@ -50,3 +50,14 @@ fn a_missing_libpmix_is_named_only_when_it_is_needed() {
     let script = format!("exec 9<>{port}; echo $PMIX_NAMESPACE >&9; sleep 600");
     speak(&fleet, "-n 1 -x MESH_PMIX=none.so", &script).refusal(1, &["none.so", "install libpmix"]);
 }
+
+#[test]
+fn a_spawn_of_several_programs_is_refused_once() {
+    let script = r#"begin
+for n in 1 2; do printf 'mcmd=spawn\nnprocs=1\ntotspawns=2\nspawnssofar=%s\nendcmd\n' $n >&$PMI_FD; done
+read -r said <&$PMI_FD; echo $said; ask cmd=finalize; echo $said"#;
+    assert_eq!(
+        speak(&fleet(1), "-n 1", script).success(),
+        "cmd=spawn_result rc=-1\ncmd=finalize_ack\n"
+    );
+}

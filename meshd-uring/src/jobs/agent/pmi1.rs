@@ -21,12 +21,25 @@ pub(super) const TOKEN: u64 = 0;
 /// MPICH reads lines of 1,024 bytes.
 const MAX_VALUE: usize = 900;
 const MAX_LINE: usize = 64 << 10;
+/// The releases from then on ask for it.
+const KEY_OF_MPICH_4_2: &str = "PMI_mpi_memory_alloc_kinds";
 
 struct Connection {
     socket: UnixStream,
     process: Process,
     inbox: Vec<u8>,
-    is_spawning: bool,
+    spawn: Option<Spawn>,
+    /// MPICH 4.2 and later say `finalize` only from an exit handler, which `_exit` passes by.
+    finalizes_late: bool,
+    /// Its last request was a barrier for which no rank had put anything, as in `MPI_Finalize`.
+    has_passed_bare_barrier: bool,
+}
+
+/// A request to spawn has a block of lines for each program, and one answer after the last.
+#[derive(Default)]
+struct Spawn {
+    programs: Option<String>,
+    so_far: Option<String>,
 }
 
 pub(super) struct Pmi1<'a> {
@@ -59,7 +72,9 @@ impl<'a> Pmi1<'a> {
             socket,
             process,
             inbox: vec![],
-            is_spawning: false,
+            spawn: None,
+            finalizes_late: false,
+            has_passed_bare_barrier: false,
         }));
         Ok(theirs)
     }
@@ -77,6 +92,9 @@ impl<'a> Pmi1<'a> {
             Ok((len @ 1.., _)) => connection.inbox.extend(&bytes[..len]),
             Err(Errno::AGAIN | Errno::INTR) => {}
             _ => {
+                if connection.finalizes_late && connection.has_passed_bare_barrier {
+                    channel.send(&Report::Finalized(rank.0));
+                }
                 epoll::delete(&self.epoll, &connection.socket)?;
                 self.connections[local_rank] = None;
                 return Ok(());
@@ -106,12 +124,19 @@ impl<'a> Pmi1<'a> {
         let Some(connection) = &mut self.connections[local_rank] else { return Ok(None) };
         let (process, job) = (connection.process, &self.job.namespace);
         let rank = process.name.rank.0;
-        // A request to spawn has many lines.
-        if connection.is_spawning || line.starts_with("mcmd=spawn") {
-            connection.is_spawning = line != "endcmd";
-            return Ok((!connection.is_spawning).then(|| "cmd=spawn_result rc=-1".into()));
+        connection.has_passed_bare_barrier = false;
+        if connection.spawn.is_some() || line.starts_with("mcmd=spawn") {
+            let spawn = connection.spawn.get_or_insert_default();
+            match line.split_once('=') {
+                Some(("totspawns", count)) => spawn.programs = Some(count.into()),
+                Some(("spawnssofar", count)) => spawn.so_far = Some(count.into()),
+                _ => {}
+            }
+            let last = connection.spawn.take_if(|it| line == "endcmd" && it.so_far == it.programs);
+            return Ok(last.map(|_| "cmd=spawn_result rc=-1".into()));
         }
         let field = |name| field(line, name).unwrap_or_default();
+        connection.finalizes_late |= field("key") == KEY_OF_MPICH_4_2;
         Ok(Some(match field("cmd") {
             "init" => {
                 channel.send(&Report::Connected(rank));
@@ -162,7 +187,10 @@ impl<'a> Pmi1<'a> {
         let pairs = news.lines().filter_map(|line| line.split_once(' '));
         self.values.extend(pairs.map(|(key, value)| (key.into(), value.into())));
         self.in_barrier = 0;
-        self.connections.iter().flatten().for_each(|to| to.say("cmd=barrier_out"));
+        for connection in self.connections.iter_mut().flatten() {
+            connection.has_passed_bare_barrier = news.is_empty();
+            connection.say("cmd=barrier_out");
+        }
     }
 }
 

@@ -259,6 +259,7 @@ impl Attempt<'_> {
             Loss::Failed(cause) if was_starting => {
                 Ending::new(Kind::Unstartable, 1, format!("on {label}, {cause}"))
             }
+            Loss::Failed(cause) => Ending::new(Kind::Struck, 1, format!("on {label}, {cause}")),
             _ => Ending::of_loss(loss, &lost, self.coordinator.summary.member),
         });
         self.note_if_running();

@@ -18,7 +18,7 @@ pub(super) enum Kind {
     /// The same would happen again.
     Unstartable,
     LostNode,
-    /// A signal that no broken connection brings.
+    /// A signal that no broken connection brings, or what an agent could not do.
     Struck,
     Exited,
     /// An MPI library aborts when it loses a peer.

@@ -17,6 +17,7 @@ use crate::jobs::protocol::Asker;
 pub(super) const SUCCESS: c_int = 0;
 pub(crate) const ERR_TIMEOUT: c_int = -24;
 pub(crate) const ERR_NOT_FOUND: c_int = -46;
+pub(super) const ERR_NOT_SUPPORTED: c_int = -47;
 /// It is done already, and no callback follows.
 pub(super) const OPERATION_SUCCEEDED: c_int = -157;
 /// Ranks from here up have special meanings, such as the wildcard.
@@ -75,9 +76,12 @@ fn padded<const LEN: usize>(text: &str) -> [u8; LEN] {
 }
 
 impl Info {
+    pub(super) fn key(&self) -> &[u8] {
+        self.key.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+
     pub(super) fn int(&self, key: &str) -> Option<c_int> {
-        let is_it = self.key.starts_with(key.as_bytes()) && self.key[key.len()] == 0;
-        if !is_it || !matches!(self.value.kind, INT | UINT32) {
+        if self.key() != key.as_bytes() || !matches!(self.value.kind, INT | UINT32) {
             return None;
         }
         // SAFETY: the kind says which field is there, and either is four bytes.

@@ -6,7 +6,9 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::library::{Info, OPERATION_SUCCEEDED, Proc, RANK_VALID, SUCCESS, Server};
+use super::library::{
+    ERR_NOT_SUPPORTED, Info, OPERATION_SUCCEEDED, Proc, RANK_VALID, SUCCESS, Server,
+};
 use crate::jobs::protocol::Asker;
 use crate::supervise::inbox::Post;
 
@@ -70,11 +72,12 @@ pub(super) struct Module {
         Opaque,
     ) -> c_int,
     fetch: unsafe extern "C" fn(&Proc, *const Info, usize, OnData, Opaque) -> c_int,
-    others: [usize; 59],
+    publish: unsafe extern "C" fn(&Proc, *const Info, usize, Opaque, Opaque) -> c_int,
+    others: [usize; 58],
 }
 
 pub(super) static MODULE: Module =
-    Module { connected, finalized, abort, fence, fetch, others: [0; _] };
+    Module { connected, finalized, abort, fence, fetch, publish, others: [0; _] };
 
 /// # Safety
 /// `items` is null, or points to `len` of them.
@@ -148,6 +151,27 @@ unsafe extern "C" fn fetch(
     let timeout = timeout(unsafe { list(infos, info_count) });
     post(Upcall::Fetch { rank: proc.rank, timeout, reply: Reply(on_data, token) });
     SUCCESS
+}
+
+/// Open MPI tells only one rank of each side that a connection was refused, and the rest would wait.
+unsafe extern "C" fn publish(
+    proc: &Proc,
+    infos: *const Info,
+    info_count: usize,
+    _: Opaque,
+    _: Opaque,
+) -> c_int {
+    let is_to_connect =
+        |info: &Info| info.key().ends_with(b":accept") || info.key().ends_with(b":connect");
+    // SAFETY: as above.
+    if unsafe { list(infos, info_count) }.iter().any(is_to_connect) {
+        post(Upcall::Failed(format!(
+            "rank {} called MPI_Comm_accept or MPI_Comm_connect, which mesh does not serve for Open MPI; \
+             use MPI_Intercomm_create, or MPICH",
+            proc.rank
+        )));
+    }
+    ERR_NOT_SUPPORTED
 }
 
 /// # Safety
