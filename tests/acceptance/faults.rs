@@ -1,13 +1,15 @@
-//! Random faults on five daemons in their own namespaces, with every stable round compared.
+//! Random faults on five daemons in their own namespaces, with every stable round compared, and
+//! with a job and a batch of which no two attempts may overlap.
 
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use mesh_rack::{Ledgers, Network, Process, Rack};
+use mesh_rack::{Ledgers, Network, Process, Rack, eventually};
 use rustix::process::Signal;
 
+use crate::attempts::Attempts;
 use crate::harness::{Setup, isolated};
 
 const MEMBERS: usize = 5;
@@ -24,10 +26,12 @@ enum Fault {
     Blackout,
     /// Its connections are reset, and new ones refused.
     Reset,
+    /// Likewise, by ICMP.
+    Unreachable,
     Loss,
 }
 
-const FAULTS: [Fault; 12] = [
+const FAULTS: [Fault; 13] = [
     Fault::Daemon(Signal::KILL),
     Fault::Daemon(Signal::KILL),
     Fault::Daemon(Signal::TERM),
@@ -39,6 +43,7 @@ const FAULTS: [Fault; 12] = [
     Fault::OneWay,
     Fault::Blackout,
     Fault::Reset,
+    Fault::Unreachable,
     Fault::Loss,
 ];
 
@@ -82,10 +87,31 @@ fn packet_loss_and_busy_cores_evict_nobody() -> Result<()> {
     })
 }
 
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn work_on_a_member_that_refuses_connections_ends_before_it_starts_elsewhere() -> Result<()> {
+    isolated(|setup| {
+        let rack = Rack::up(&setup.programs, 3, Some(Network::new(3)?), "--slots=3")?;
+        let (network, attempts) =
+            (rack.network.as_ref().context("no network")?, Attempts::start(&rack)?);
+        for (id, refusal) in [(1, "tcp reset"), (2, "icmp type port-unreachable")] {
+            let (jobs, tasks) = attempts.check(&rack)?;
+            network.add_rule(id, &format!("ip protocol tcp reject with {refusal}"))?;
+            eventually("other attempts", || {
+                Ok(Some(attempts.check(&rack)?).filter(|now| now.0 > jobs && now.1 > tasks))
+            })?;
+            network.heal()?;
+            rack.await_view(rack.everyone())?;
+        }
+        attempts.check(&rack).map(drop)
+    })
+}
+
 fn random_faults(setup: &Setup, flags: &str, mut rng: Rng) -> Result<()> {
-    let flags = format!("--dead-time={DEAD_TIME_MS}ms {flags}");
+    let flags = format!("--dead-time={DEAD_TIME_MS}ms --slots=3 {flags}");
     let mut rack = Rack::up(&setup.programs, MEMBERS, Some(Network::new(MEMBERS)?), &flags)?;
     let mut ledgers = Ledgers::start(&rack, "500us", 300_000)?;
+    let mut attempts = Attempts::start(&rack)?;
     let faults = if setup.is_long { 100 } else { 15 };
     let mut left = faults;
     while left > 0 {
@@ -93,11 +119,15 @@ fn random_faults(setup: &Setup, flags: &str, mut rng: Rng) -> Result<()> {
             .map(|_| (FAULTS[rng.usize(..FAULTS.len())], rng.usize(..MEMBERS)))
             .collect();
         strike(&mut rack, &mut ledgers, &burst, &mut rng)
+            .and_then(|()| attempts.carry_on(&rack))
             .with_context(|| format!("under {burst:?}\n{}", rack.logs()))?;
         left -= burst.len();
     }
     let (rounds, epochs) = ledgers.tally();
-    eprintln!("{faults} faults: {rounds} stable rounds in {epochs} epochs");
+    let (jobs, tasks) = attempts.check(&rack)?;
+    eprintln!(
+        "{faults} faults: {rounds} stable rounds in {epochs} epochs, {jobs} restarts of jobs and {tasks} of tasks"
+    );
     Ok(())
 }
 
@@ -130,6 +160,9 @@ fn strike(
             }
             Fault::Blackout => split(&|member| member)?,
             Fault::Reset => network.add_rule(id, "ip protocol tcp reject with tcp reset")?,
+            Fault::Unreachable => {
+                network.add_rule(id, "ip protocol tcp reject with icmp type port-unreachable")?
+            }
             Fault::Loss => network.add_rule(id, "numgen random mod 100 < 20 drop")?,
         }
         // Often the next comes while this one is still being repaired.

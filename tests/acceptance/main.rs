@@ -3,6 +3,7 @@
 //! These tests need root and those programs, so `cargo test` ignores them and
 //! `cargo xtask acceptance` runs them. docs/acceptance.md lists what they cover and need.
 
+mod attempts;
 mod expect;
 mod faults;
 mod harness;
