@@ -9,6 +9,7 @@ mod faults;
 mod harness;
 mod jobs;
 mod kills;
+mod limits;
 mod networks;
 mod site;
 mod slurm;

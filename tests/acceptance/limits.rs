@@ -1,0 +1,169 @@
+//! Every command under tight limits: it works, or fails with a line. It never panics or hangs.
+//!
+//! Root is not held to all limits, so these run as a user who has no other process.
+
+use std::fs;
+use std::os::unix::fs::chown;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use mesh_rack::shell::{self, limited};
+
+use crate::harness::{Setup, isolated, source};
+
+const USER: u32 = 54_321;
+/// On a file system of its own, with the user's home and temporary files.
+const PLACE: &str = "/mnt/work";
+const DISK_KIB: usize = 8192;
+
+/// The fleet in `fleet` has two members, a job, a batch and a program.
+const COMMANDS: [&str; 29] = [
+    "keygen key-$RANDOM",
+    "hosts 'n[1-9]'",
+    "status",
+    "doctor",
+    "events",
+    "trace -o trace.json",
+    "run -n 2 echo hello",
+    "run --sync files -n 2 ls",
+    "run --detach -n 1 echo hello",
+    "jobs",
+    "logs old",
+    "kill old",
+    "drain 1 --undo",
+    "queue submit --array 1-3 -- true",
+    "queue list",
+    "queue wait 0-1",
+    "queue output 0-1",
+    "program list",
+    "program output counter -o output.csv",
+    "program set counter add=1",
+    "program logs counter",
+    "program build /mnt/counter.cu",
+    "port list",
+    "bench rounds --rounds 5 --mode attached",
+    "--local 2 program run kmeans --input /mnt/digits.csv --set iterations=2 -o centroids.csv",
+    "--local 2 run echo hello",
+    "--local 1 queue submit --wait --array 1-3 -- echo {}",
+    "--local 2 bench rounds --rounds 5",
+    "--dir other up --local 2",
+];
+
+/// `mesh` with those words, after the shell has run `line`.
+fn mesh(line: &str, words: &str) -> Command {
+    let mut command = limited(40, "setpriv");
+    command.args([format!("--reuid={USER}"), format!("--regid={USER}"), "--clear-groups".into()]);
+    command.args(["bash", "-c", &format!("{line}; exec /mnt/mesh {words}")]).current_dir(PLACE);
+    command.env_clear().env("PATH", "/usr/bin:/bin").env("CUDA_VISIBLE_DEVICES", "");
+    command.env("HOME", PLACE).env("TMPDIR", PLACE).env("MESH_DIR", "/dev/shm/fleet");
+    command
+}
+
+fn prepare(setup: &Setup) -> Result<()> {
+    shell::run(limited(10, "mount").args("-t tmpfs none /mnt".split(' ')))?;
+    fs::copy(setup.programs.join("mesh"), "/mnt/mesh")?;
+    for name in ["counter.cu", "digits.csv"] {
+        fs::copy(source(&format!("tests/data/{name}")), format!("/mnt/{name}"))?;
+    }
+    fs::create_dir(PLACE)?;
+    shell::run(limited(10, "mount").args([
+        "-t",
+        "tmpfs",
+        &format!("-osize={DISK_KIB}k"),
+        "none",
+        PLACE,
+    ]))?;
+    chown(PLACE, Some(USER), Some(USER))?;
+    for words in [
+        "up --local 2 --slots 4 --dead-time 60s --state-dir state",
+        "run --detach --name old -n 1 echo hello",
+        "queue submit --wait --array 1-3 -- echo {}",
+        "program start /mnt/counter.cu --sms 1 --period 20ms",
+    ] {
+        shell::read(&mut mesh("mkdir -p files; echo text > files/a", words))?;
+    }
+    Ok(())
+}
+
+/// Runs each command `turns` times, after the line that `tighten` gives for it.
+fn check(
+    setup: &Setup,
+    turns: usize,
+    mut tighten: impl FnMut(&mut Rng, &str) -> Result<String>,
+) -> Result<()> {
+    prepare(setup)?;
+    let (mut rng, mut faults, mut refusals) = (Rng::with_seed(setup.seed), Vec::new(), 0);
+    let turns = if setup.is_long { 10 * turns } else { turns };
+    for words in COMMANDS.iter().flat_map(|words| std::iter::repeat_n(words, turns)) {
+        let line = tighten(&mut rng, words)?;
+        let output = mesh(&line, words).output()?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        let has_its_line = said
+            .lines()
+            .last()
+            .is_some_and(|it| it.starts_with("mesh: ") || it.starts_with("  | "));
+        let is_sound = match output.status.code() {
+            _ if said.contains("panicked") => false,
+            Some(0) => true,
+            Some(1) => has_its_line,
+            // A rank's own code, where the limit was passed on to it.
+            Some(_) => said.contains("ended: rank"),
+            None => false,
+        };
+        refusals += u32::from(!output.status.success());
+        if !is_sound {
+            faults.push(format!("{line}; mesh {words}: {}\n{said}", output.status));
+        } else if setup.is_long && !output.status.success() {
+            eprintln!("{line}; mesh {words}: {}", said.lines().last().unwrap_or_default());
+        }
+        if words.ends_with("up --local 2") {
+            mesh(":", "--dir other down").output()?;
+        }
+    }
+    ensure!(faults.is_empty(), faults.join("\n"));
+    ensure!(refusals > 0, "no limit was tight enough to matter");
+    shell::read(&mut mesh("rm -f ballast", "run -n 2 true")).map(drop)
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn with_few_descriptors_each_command_works_or_says_why_not() -> Result<()> {
+    isolated(|setup| {
+        check(setup, 4, |rng, words| {
+            Ok(format!("ulimit -n {}", rng.u32(4..if words.contains("--local") { 40 } else { 12 })))
+        })
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn with_few_processes_each_command_works_or_says_why_not() -> Result<()> {
+    isolated(|setup| {
+        check(setup, 4, |rng, words| {
+            let threads =
+                shell::read(limited(10, "ps").args(["-Lo", "pid=", "-u", &USER.to_string()]))?;
+            let more = rng.usize(1..if words.contains("--local") { 24 } else { 4 });
+            Ok(format!("ulimit -u {}", threads.lines().count() + more))
+        })
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn with_small_files_each_command_works_or_says_why_not() -> Result<()> {
+    isolated(|setup| {
+        check(setup, 3, |rng, _| Ok(format!("ulimit -f {}", (1 << rng.u32(0..18)) - 1)))
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn on_a_full_disk_each_command_works_or_says_why_not() -> Result<()> {
+    isolated(|setup| {
+        check(setup, 3, |rng, _| {
+            let left = 4 * rng.u32(0..4).pow(2);
+            Ok(format!("cat /dev/zero >> ballast 2>/dev/null; truncate --size=-{left}K ballast"))
+        })
+    })
+}
