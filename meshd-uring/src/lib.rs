@@ -106,7 +106,7 @@ pub use meshd_node::{Config, Group, Io, Key, Node, Outcome, Poll, Roster};
 
 #[cfg(feature = "commands")]
 #[doc(hidden)]
-pub use cli::{commands, daemon_main, mesh_main};
+pub use cli::{Allocator, commands, daemon_main, mesh_main};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use programs::backend::{gpu_check, gpu_check_main};

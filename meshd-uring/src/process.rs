@@ -78,7 +78,8 @@ fn ensure_one_thread() -> Result<()> {
 pub(crate) fn fork() -> Result<Option<Pid>> {
     ensure_one_thread()?;
     // SAFETY: with one thread, the child finds no lock held.
-    Ok(match unsafe { nix::unistd::fork() }? {
+    let forked = unsafe { nix::unistd::fork() }.map_err(std::io::Error::from);
+    Ok(match forked.context("cannot start a process; raise `ulimit -u`")? {
         ForkResult::Parent { child } => Some(child),
         ForkResult::Child => None,
     })

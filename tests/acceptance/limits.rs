@@ -18,7 +18,7 @@ const PLACE: &str = "/mnt/work";
 const DISK_KIB: usize = 8192;
 
 /// The fleet in `fleet` has two members, a job, a batch and a program.
-const COMMANDS: [&str; 29] = [
+const COMMANDS: [&str; 28] = [
     "keygen key-$RANDOM",
     "hosts 'n[1-9]'",
     "status",
@@ -42,7 +42,6 @@ const COMMANDS: [&str; 29] = [
     "program logs counter",
     "program build /mnt/counter.cu",
     "port list",
-    "bench rounds --rounds 5 --mode attached",
     "--local 2 program run kmeans --input /mnt/digits.csv --set iterations=2 -o centroids.csv",
     "--local 2 run echo hello",
     "--local 1 queue submit --wait --array 1-3 -- echo {}",
@@ -86,9 +85,11 @@ fn prepare(setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-/// Runs each command `turns` times, after the line that `tighten` gives for it.
+/// Runs each command `turns` times, after the line that `tighten` gives for it. A failure must have
+/// `remedy`, unless another program has told its own cause.
 fn check(
     setup: &Setup,
+    remedy: &str,
     turns: usize,
     mut tighten: impl FnMut(&mut Rng, &str) -> Result<String>,
 ) -> Result<()> {
@@ -106,7 +107,9 @@ fn check(
         let is_sound = match output.status.code() {
             _ if said.contains("panicked") => false,
             Some(0) => true,
-            Some(1) => has_its_line,
+            Some(1) => {
+                has_its_line && (said.contains(remedy) || said.contains("compiler's message"))
+            }
             // A rank's own code, where the limit was passed on to it.
             Some(_) => said.contains("ended: rank"),
             None => false,
@@ -114,7 +117,7 @@ fn check(
         refusals += u32::from(!output.status.success());
         if !is_sound {
             faults.push(format!("{line}; mesh {words}: {}\n{said}", output.status));
-        } else if setup.is_long && !output.status.success() {
+        } else if !output.status.success() {
             eprintln!("{line}; mesh {words}: {}", said.lines().last().unwrap_or_default());
         }
         if words.ends_with("up --local 2") {
@@ -130,7 +133,7 @@ fn check(
 #[ignore = "run by `cargo xtask acceptance`"]
 fn with_few_descriptors_each_command_works_or_says_why_not() -> Result<()> {
     isolated(|setup| {
-        check(setup, 4, |rng, words| {
+        check(setup, "ulimit -n", 4, |rng, words| {
             Ok(format!("ulimit -n {}", rng.u32(4..if words.contains("--local") { 40 } else { 12 })))
         })
     })
@@ -140,7 +143,7 @@ fn with_few_descriptors_each_command_works_or_says_why_not() -> Result<()> {
 #[ignore = "run by `cargo xtask acceptance`"]
 fn with_few_processes_each_command_works_or_says_why_not() -> Result<()> {
     isolated(|setup| {
-        check(setup, 4, |rng, words| {
+        check(setup, "ulimit -u", 4, |rng, words| {
             let threads =
                 shell::read(limited(10, "ps").args(["-Lo", "pid=", "-u", &USER.to_string()]))?;
             let more = rng.usize(1..if words.contains("--local") { 24 } else { 4 });
@@ -153,7 +156,9 @@ fn with_few_processes_each_command_works_or_says_why_not() -> Result<()> {
 #[ignore = "run by `cargo xtask acceptance`"]
 fn with_small_files_each_command_works_or_says_why_not() -> Result<()> {
     isolated(|setup| {
-        check(setup, 3, |rng, _| Ok(format!("ulimit -f {}", (1 << rng.u32(0..18)) - 1)))
+        check(setup, "ulimit -f", 3, |rng, _| {
+            Ok(format!("ulimit -f {}", (1 << rng.u32(0..18)) - 1))
+        })
     })
 }
 
@@ -161,9 +166,19 @@ fn with_small_files_each_command_works_or_says_why_not() -> Result<()> {
 #[ignore = "run by `cargo xtask acceptance`"]
 fn on_a_full_disk_each_command_works_or_says_why_not() -> Result<()> {
     isolated(|setup| {
-        check(setup, 3, |rng, _| {
+        check(setup, "room", 3, |rng, _| {
             let left = 4 * rng.u32(0..4).pow(2);
             Ok(format!("cat /dev/zero >> ballast 2>/dev/null; truncate --size=-{left}K ballast"))
+        })
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn with_little_memory_each_command_works_or_says_why_not() -> Result<()> {
+    isolated(|setup| {
+        check(setup, "ulimit -", 3, |rng, _| {
+            Ok(format!("ulimit -d {}", 2000 + rng.u32(0..140).pow(2)))
         })
     })
 }

@@ -10,6 +10,7 @@ pub mod hosts;
 pub mod memory;
 pub mod predecessor;
 pub mod random;
+pub mod remedy;
 pub mod run_dir;
 pub mod slab;
 pub mod spinner;

@@ -4,20 +4,27 @@ use std::sync::mpsc;
 use std::thread::{Builder, JoinHandle, Scope, ScopedJoinHandle};
 
 use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit};
 
-const NO_THREAD: &str = "cannot start a thread; raise `ulimit -u`";
+/// The kernel gives one error for too many threads and for no room for a stack.
+pub fn shortage() -> &'static str {
+    match [Resource::As, Resource::Data].map(|it| getrlimit(it).current) {
+        [None, None] => "cannot start a thread; raise `ulimit -u`",
+        _ => "cannot start a thread; raise `ulimit -v` and `ulimit -d`, or else `ulimit -u`",
+    }
+}
 
 pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    Builder::new().spawn(work).ok().context(NO_THREAD)
+    Builder::new().spawn(work).ok().with_context(shortage)
 }
 
 pub fn spawn_in<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> Result<ScopedJoinHandle<'scope, T>> {
-    Builder::new().spawn_scoped(scope, work).ok().context(NO_THREAD)
+    Builder::new().spawn_scoped(scope, work).ok().with_context(shortage)
 }
 
 /// A thread that waits for its work, and ends if it is dropped with none.

@@ -8,6 +8,7 @@ mod exec_flags;
 mod fleet;
 mod jobs;
 mod local;
+mod memory;
 mod mesh;
 mod port;
 mod program;
@@ -31,12 +32,15 @@ use clap::CommandFactory;
 use clap::error::ErrorKind;
 use mesh_core::job::Exit;
 use mesh_core::limits::MAX_PERIOD;
+use meshd_base::remedy;
 use meshd_base::user_text::note;
 use nix::sys::signal::{SigSet, Signal, raise};
 
 use crate::programs::probe;
 use crate::queue::server;
 use crate::{helper, process};
+
+pub use memory::Allocator;
 
 /// The `main` of `mesh`.
 pub fn mesh_main() -> ExitCode {
@@ -100,7 +104,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     {
         return ExitCode::FAILURE;
     }
-    note(&format!("{}: {error:#}", part.unwrap_or(usual_name)));
+    note(&remedy::corrected(&format!("{}: {error:#}", part.unwrap_or(usual_name))));
     if error.is::<WrongCall>() { ExitCode::from(2) } else { ExitCode::FAILURE }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -168,21 +168,30 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
 /// Returns once the job runs, waits or has ended.
 fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
     let [output, errors] = folder.open_logs()?;
-    let (mut started, starter) = std::io::pipe()?;
+    let (mut started, mut starter) = std::io::pipe()?;
     if process::fork()?.is_none() {
         rustix::process::setsid()?;
         process::close_inherited_descriptors();
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;
-        let starter = Some(OwnedFd::from(starter).into());
-        return end_with(Coordinator::new(spec, daemons, Some(folder), starter)?.run()?);
+        let coordinator = Coordinator::new(
+            spec,
+            daemons,
+            Some(folder),
+            Some(OwnedFd::from(starter.try_clone()?).into()),
+        );
+        // The log may be on the very disk that is full.
+        let coordinator =
+            coordinator.inspect_err(|error| _ = writeln!(starter, "mesh: {error:#}"))?;
+        drop(starter);
+        return end_with(coordinator.run()?);
     }
     drop(starter);
     std::io::copy(&mut started, &mut std::io::stderr())?;
-    let record = folder
-        .read()
-        .with_context(|| format!("the job did not start; see {:?}", folder.log(Stream::Err)))?;
+    let record = folder.read().ok().with_context(|| {
+        format!("the job did not start; see above, or {:?}", folder.log(Stream::Err))
+    })?;
     let (summary, never_ran) = (record.summary, record.ranks.iter().any(|rank| rank.pid.is_none()));
     match summary.cause {
         Some(cause)

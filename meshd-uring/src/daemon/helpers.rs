@@ -55,7 +55,7 @@ impl Helpers {
             Starter { dir, cores, children: Vec::new(), kept: Vec::new(), problems: outbox };
         let thread =
             thread::Builder::new().name("helpers".into()).spawn(move || starter.run(&inbox));
-        let thread = thread.context("cannot start a thread; raise `ulimit -u`")?;
+        let thread = thread.with_context(meshd_base::threads::shortage)?;
         Ok(Self { orders, problems, thread: Some(thread) })
     }
 

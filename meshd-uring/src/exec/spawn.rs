@@ -121,7 +121,9 @@ fn remedy(errno: Errno) -> &'static str {
         Errno::ENOENT => "check its #! line, for a carriage return too, and the working directory",
         Errno::ENOEXEC => "give a script a #! line, or build the program for this processor",
         Errno::EAGAIN => "raise the daemon's `ulimit -u`",
-        Errno::E2BIG => "pass long arguments in a file",
+        Errno::EBADF | Errno::EMFILE => "raise the daemon's hard `ulimit -n`",
+        Errno::ENOMEM => "free some memory, or raise `ulimit -v`",
+        Errno::E2BIG => "pass long arguments and variables in a file, or raise `ulimit -s`",
         _ => "try it on that machine",
     }
 }

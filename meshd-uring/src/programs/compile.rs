@@ -235,6 +235,9 @@ fn missing(target: &Target, command: &Command, error: &std::io::Error) -> anyhow
         Target::Host { arch, .. } => (arch.as_str(), compiler_name(target).0),
         Target::Ptx(_) | Target::Cubin(_) => ("CUDA", compiler_name(target).0),
     };
+    if error.kind() == ErrorKind::WouldBlock {
+        return anyhow!("cannot start the compiler: {error}; raise `ulimit -u`");
+    }
     let cause =
         if error.kind() == ErrorKind::NotFound { "not found".into() } else { error.to_string() };
     anyhow!(

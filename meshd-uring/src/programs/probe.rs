@@ -96,7 +96,7 @@ fn log(line: &str) {
 fn ask_helper(question: Question) -> Result<Found> {
     let mut helper = process::command(process::PROBE);
     let helper = helper.arg(serde_json::to_string(&question)?).stderr(Stdio::inherit());
-    let output = helper.output().context("cannot start a helper process")?;
+    let output = helper.output().context("cannot start a process; raise `ulimit -u`")?;
     frame::read(&output.stdout[..]).with_context(|| {
         format!(
             "looking for a GPU crashed ({}); check the driver, or use --backend cpu --gpus none",

@@ -31,7 +31,7 @@ impl Views {
         let state = Arc::new(Mutex::new(State { status, stream, is_dropped: false }));
         let (this, daemons) = (Self(state.clone()), daemons.clone());
         let thread = thread::Builder::new().spawn(move || follow(&daemons, &state, wake));
-        thread.map(|_| this).context("cannot start a thread; raise `ulimit -u`")
+        thread.map(|_| this).with_context(meshd_base::threads::shortage)
     }
 
     /// The status as of the last change, or why no daemon answers.

@@ -50,15 +50,18 @@ impl Key {
     pub fn write(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         let file = File::options().write(true).create_new(true).mode(0o600).open(path);
-        file.and_then(|mut file| self.write_to(&mut file).and_then(|()| file.sync_all())).map_err(
-            |error| {
-                let remedy = match error.kind() {
-                    ErrorKind::AlreadyExists => "remove it first if no fleet uses it",
-                    _ => "choose another path",
-                };
-                Error::Setup(format!("cannot write the key {path:?}: {error}; {remedy}"))
-            },
-        )
+        let fill = |mut file: File| {
+            let written = self.write_to(&mut file).and_then(|()| file.sync_all());
+            // Or the next try would find it in its way.
+            written.inspect_err(|_| _ = std::fs::remove_file(path))
+        };
+        file.and_then(fill).map_err(|error| {
+            let remedy = match error.kind() {
+                ErrorKind::AlreadyExists => "remove it first if no fleet uses it",
+                _ => "choose another path",
+            };
+            Error::Setup(format!("cannot write the key {path:?}: {error}; {remedy}"))
+        })
     }
 
     #[doc(hidden)]

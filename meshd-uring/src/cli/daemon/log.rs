@@ -46,7 +46,7 @@ pub(super) fn start() -> Result<Log> {
                 }
             }
         })
-        .context("cannot start a thread; raise `ulimit -u`")?;
+        .with_context(meshd_base::threads::shortage)?;
     mask.thread_set_mask()?;
     tracing_subscriber::fmt().with_target(false).with_writer(Arc::new(Queue(queue.clone()))).init();
     Ok(Log(queue))

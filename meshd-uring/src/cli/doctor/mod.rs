@@ -52,8 +52,10 @@ struct Findings(Vec<Finding>);
 impl Findings {
     /// An error's text is its cause, and after the last `; ` its remedy.
     fn add(&mut self, check: &str, grade: Grade, outcome: Result<String>) {
-        let (grade, text) =
-            outcome.map_or_else(|error| (grade, format!("{error:#}")), |found| (Grade::Ok, found));
+        let (grade, text) = outcome.map_or_else(
+            |error| (grade, meshd_base::remedy::corrected(&format!("{error:#}"))),
+            |found| (Grade::Ok, found),
+        );
         let halves = text.rsplit_once("; ").filter(|_| grade != Grade::Ok);
         let (found, remedy) = halves
             .map_or((text.clone(), None), |(found, remedy)| (found.into(), Some(remedy.into())));

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use meshd_base::hosts::Host;
 use meshd_client::control::{Daemon, Status};
 use meshd_node::links;
@@ -112,7 +112,11 @@ impl Members {
             let log = prepare(daemon, &mut command)?;
             // In a group of its own, a daemon gets no signal from our terminal.
             command.stdout(Stdio::null()).stderr(log.try_clone()?).process_group(0);
-            members.0.push((id, command.spawn().context("cannot start a daemon")?, log));
+            members.0.push((
+                id,
+                command.spawn().context("cannot start a daemon; raise `ulimit -u`")?,
+                log,
+            ));
         }
         members.await_view(daemons)?;
         Ok(members)
@@ -130,17 +134,30 @@ impl Members {
                 if let Some(exit) = child.try_wait()? {
                     let mut text = String::new();
                     log.rewind().and_then(|()| log.read_to_string(&mut text))?;
-                    let last = text.lines().last().map_or(exit.to_string(), String::from);
+                    let silence = || {
+                        format!(
+                            "it ended with {exit} and left no log; see `ulimit -f`, and the room in its directory"
+                        )
+                    };
+                    let last = text.lines().last().map_or_else(silence, String::from);
                     bail!(
                         "member {id} did not start: {}",
                         last.trim_start_matches("meshd-uring: ")
                     );
                 }
             }
-            ensure!(
-                start.elapsed() < TIMEOUT,
-                "the members did not link in {TIMEOUT:?}; check that none is paused, and that loopback is up and unfiltered"
-            );
+            if start.elapsed() >= TIMEOUT {
+                let problem = |daemon: &Daemon| {
+                    daemon
+                        .status()
+                        .map_or_else(|error| Some(format!("{error:#}")), |mut it| it.problems.pop())
+                };
+                let cause = daemons.iter().find_map(problem);
+                bail!(
+                    "the members did not link in {TIMEOUT:?}: {}",
+                    cause.unwrap_or("see that loopback is up and unfiltered".into())
+                );
+            }
             std::thread::sleep(Duration::from_millis(2));
         }
         Ok(())

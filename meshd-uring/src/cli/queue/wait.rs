@@ -15,6 +15,7 @@ use crate::queue::requests::{BatchListing, GetOutput, ListTasks, TaskListing, Wa
 /// Between two lines of progress, where there is no terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(5);
 const RETRY_PERIOD: Duration = Duration::from_millis(200);
+const LONGEST_TROUBLE: Duration = Duration::from_secs(15);
 const FAILURES_SHOWN: usize = 10;
 
 struct Progress {
@@ -23,6 +24,8 @@ struct Progress {
     /// When we first looked, and how many had ended by then.
     start: Option<(Instant, u32)>,
     logged_at: Instant,
+    /// When the queue last answered.
+    looked_at: Option<Instant>,
     said: String,
 }
 
@@ -36,6 +39,7 @@ impl Progress {
 
     fn show(&mut self, batch: &BatchListing) {
         let (ended, now) = (batch.succeeded + batch.failed, Instant::now());
+        self.looked_at = Some(now);
         let (began, before) = *self.start.get_or_insert((now, ended));
         let mut text = format!(
             "{ended} of {}, {} running, {} failed",
@@ -84,16 +88,30 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
     let members = daemons.status()?.members.len();
     anyhow::ensure!(id.member.index() < members, "there is no batch {id}; see `mesh queue list`");
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template("{bar:20} {msg}")?);
-    let mut progress =
-        Progress { id, bar, start: None, logged_at: Instant::now(), said: String::new() };
+    let mut progress = Progress {
+        id,
+        bar,
+        start: None,
+        logged_at: Instant::now(),
+        looked_at: None,
+        said: String::new(),
+    };
+    let mut failing_since = None;
     let batch = loop {
-        match progress.follow(daemons) {
-            Err(error) if error.is::<Unreachable>() && daemons.may_return(id.member) => {
-                progress.say(format!("it goes on when the queue of member {} is back", id.member));
-                std::thread::sleep(RETRY_PERIOD);
-            }
+        let looked_at = progress.looked_at;
+        let error = match progress.follow(daemons) {
+            Err(error) if error.is::<Unreachable>() && daemons.may_return(id.member) => error,
             batch => break batch?,
+        };
+        // An absent member may take any time to return. One that is up has some other trouble.
+        let is_up = daemons.status().is_ok_and(|it| it.members[id.member.index()].state == "up");
+        let is_stuck = is_up && looked_at == progress.looked_at;
+        failing_since = is_stuck.then(|| failing_since.unwrap_or_else(Instant::now));
+        if failing_since.is_some_and(|since| since.elapsed() >= LONGEST_TROUBLE) {
+            return Err(error);
         }
+        progress.say(format!("it goes on when the queue of member {} is back", id.member));
+        std::thread::sleep(RETRY_PERIOD);
     };
     drop(progress);
     if batch.succeeded == batch.tasks {

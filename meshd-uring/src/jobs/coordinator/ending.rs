@@ -1,6 +1,7 @@
 //! Why a job ended, out of all that went wrong with it.
 
 use mesh_core::job::{Exit, JobState};
+use meshd_base::remedy;
 use nix::sys::signal::Signal;
 
 use crate::process::Stop;
@@ -39,7 +40,7 @@ pub(super) struct Ending {
 
 impl Ending {
     pub(super) fn new(kind: Kind, code: u8, cause: impl ToString) -> Self {
-        Self { kind, code, cause: cause.to_string(), rank: None }
+        Self { kind, code, cause: remedy::corrected(&cause.to_string()), rank: None }
     }
 
     pub(super) fn of_rank(rank: usize, host: &str, exit: Exit) -> Self {

@@ -201,7 +201,10 @@ impl Coordinator {
             self.tell(&ending, &format!("job {} ended", self.spec.id));
         }
         // The fleet's directory may have gone with the fleet.
-        let _ = self.save();
+        if let (Err(error), Some(starter)) = (self.save(), &mut self.starter) {
+            let cause = self.summary.cause.clone().unwrap_or(format!("{error:#}"));
+            let _ = writeln!(starter, "mesh: {}", printable(&cause));
+        }
         let mut give_up_at = self.is_interrupted.then(|| Instant::now() + LAST_WAIT);
         while self.console.unwritten > 0 && give_up_at.is_none_or(|at| Instant::now() < at) {
             self.wait(give_up_at, None)?;

@@ -135,7 +135,7 @@ fn on_every_core(
             thread::Builder::new()
                 .name(format!("core {core}"))
                 .spawn_scoped(scope, thread)
-                .context("cannot start a thread for each core: raise `ulimit -u`")?;
+                .with_context(meshd_base::threads::shortage)?;
             reports.recv()?
         });
         drop(report);
