@@ -191,7 +191,7 @@ fn a_launcher_of_pytorchs_is_told_no_mpi_rank() {
     fs::write(&script, "#!/bin/sh\necho $RANK,$OMPI_COMM_WORLD_LOCAL_RANK,$PMI_SIZE").unwrap();
     fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
     symlink(&script, fleet.work().join("train")).unwrap();
-    assert_eq!(run(&mut fleet.call("run -n 1 torchrun")).success(), "0,,\n");
-    assert_eq!(fleet.lines("-n 1", "cd .;./torchrun a.py"), ["0,,"]);
-    assert_eq!(fleet.lines("-n 1", "./train --strategy deepspeed"), ["0,0,1"]);
+    assert_eq!(run(&mut fleet.call("run -n 1 torchrun")).success(), "0,,1\n");
+    assert_eq!(fleet.lines("-n 1", "cd .;A=b exec './torchrun' a.py"), ["0,,1"]);
+    assert_eq!(fleet.lines("-n 1", "./train --out runs/torchrun"), ["0,0,1"]);
 }

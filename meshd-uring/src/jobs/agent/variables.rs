@@ -5,32 +5,32 @@ use mesh_core::job::{Attribute, Entry, Process};
 use super::LocalJob;
 use crate::exec::{EXTRA_FD, Environment};
 
-/// They start processes of their own, with ranks of their own. The last is also a usual argument.
-const LAUNCHERS: [&str; 4] =
-    ["torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed"];
+/// They start processes of their own, with ranks of their own.
+const LAUNCHERS: [&str; 5] =
+    ["accelerate", "deepspeed", "torch.distributed.launch", "torch.distributed.run", "torchrun"];
+/// They start the program that follows them.
+const WRAPPERS: [&str; 9] = ["bash", "env", "exec", "nice", "nohup", "run", "sh", "time", "uv"];
 
-/// Those processes would inherit these, which DeepSpeed and Accelerate believe over their launcher's.
-pub(super) const MPI_RANK_VARIABLES: [&str; 9] = [
-    "MPI_LOCALNRANKS",
-    "MPI_LOCALRANKID",
+/// Those processes would inherit these, which DeepSpeed believes over its launcher's. No MPI library
+/// needs them.
+pub(super) const MPI_RANK_VARIABLES: [&str; 5] = [
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "OMPI_COMM_WORLD_NODE_RANK",
     "OMPI_COMM_WORLD_RANK",
     "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK",
-    "PMI_SIZE",
 ];
 
-/// Also within the argument of `sh -c`.
+/// Also as one of the commands of `sh -c`.
 pub(super) fn starts_a_launcher(arguments: &[Vec<u8>]) -> bool {
     let line = String::from_utf8_lossy(&arguments.join(&b' ')).into_owned();
-    let words = line.split(|it: char| it.is_whitespace() || ";&|(".contains(it));
-    let names: Vec<_> = words.filter_map(|word| word.rsplit('/').next()).collect();
-    let [anywhere @ .., first] = LAUNCHERS;
-    names.first() == Some(&first)
-        || names.iter().any(|name| anywhere.contains(name))
-        || names.windows(2).any(|pair| pair == ["accelerate", "launch"])
+    line.split([';', '&', '|', '(', '\n']).any(|command| {
+        let words =
+            command.split_whitespace().filter(|it| !it.starts_with('-') && !it.contains('='));
+        let mut names = words.filter_map(|word| word.trim_matches(['"', '\'']).rsplit('/').next());
+        let program = names.find(|name| !WRAPPERS.contains(name) && !name.starts_with("python"));
+        program.is_some_and(|name| LAUNCHERS.contains(&name))
+    })
 }
 
 impl LocalJob<'_> {
