@@ -13,9 +13,13 @@ pub(super) fn parse(line: &str) -> Result<Vec<Host>> {
     let mut options = Options::default();
     // MPICH also joins options to the host with colons.
     let mut list = list.as_str();
-    while let Some((start, option)) = list.rsplit_once(':').filter(|(_, it)| it.contains('=')) {
-        options.set(option)?;
-        list = start;
+    let starts_option =
+        |rest: &str| rest.split_once('=').is_some_and(|(key, _)| !key.contains(':'));
+    while let Some((at, _)) =
+        list.rmatch_indices(':').find(|(at, _)| starts_option(&list[at + 1..]))
+    {
+        options.set(&list[at + 1..])?;
+        list = &list[..at];
     }
     for word in words {
         options.set(word)?;

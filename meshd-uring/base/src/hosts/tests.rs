@@ -167,5 +167,7 @@ fn users_and_mpichs_interfaces_are_read_in_each_spelling() {
     assert_eq!((listed[1].user.as_deref(), listed[1].name.as_str()), (Some("me@corp"), "n2"));
     assert_eq!(listed[2].to_string(), "[fd00::1]:7702");
     assert_refused(parse_file("me@a\nyou@a"), "another user");
+    assert_eq!(parse_file("a:ifhn=fd00::1").unwrap()[0].fast.as_deref(), Some("fd00::1"));
+    assert_refused(parse_file("a:4:binding=user:0,1"), "unknown key \"binding\"");
     assert_refused(parse_file("me@a user=you"), "another user");
 }
