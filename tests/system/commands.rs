@@ -109,3 +109,25 @@ fn several_ups_at_once_make_one_fleet_and_another_repairs_it() {
     assert!(fleet.mesh(&up[..2]).success().contains("3 of 3 up"));
     assert_eq!(pid("member-1"), survivor);
 }
+
+#[test]
+fn a_local_fleet_whose_files_were_removed_can_still_be_stopped() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = root.path().join("fleet");
+    let fleet = Lasting(&dir);
+    fleet.mesh(&["up", "--local=2"]).success();
+    eventually("the removal", || fs::remove_dir_all(&dir).ok());
+    let [first, second] = ["", "member-1"].map(|member| {
+        eventually("its socket", || {
+            let json =
+                run(mesh().arg("--dir").arg(dir.join(member)).args(["status", "--json"])).stdout;
+            let status: Value = serde_json::from_str(&json).ok()?;
+            status["pid"].as_u64().filter(|_| status["id"] == member.len().min(1))
+        })
+    });
+    signal(first, rustix::process::Signal::KILL);
+    eventually("its end", || (!is_running(first)).then_some(()));
+    fleet.mesh(&["up", "--local=2"]).refusal(1, &["is running", "mesh down"]);
+    fleet.mesh(&["down"]).success();
+    eventually("its end", || (!is_running(second)).then_some(()));
+}

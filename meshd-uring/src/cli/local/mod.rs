@@ -39,14 +39,28 @@ struct Record {
     arguments: Vec<Vec<OsString>>,
 }
 
+impl Record {
+    fn read(dir: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(dir.join(RECORD)).ok()?).ok()
+    }
+}
+
 fn member(dir: &Path, id: usize) -> Daemon {
     Daemon { dir: dir.join(format!("member-{id}")) }
 }
 
 /// The daemon in `dir`, and then those that `up` started beside it.
 pub(super) fn lasting(dir: &Path) -> Vec<Daemon> {
-    let others = (1..MAX_MEMBERS).map(|id| member(dir, id));
-    let others = others.take_while(|daemon| daemon.dir.join(LOG).exists());
+    let id =
+        |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("member-")?.parse().ok();
+    // A daemon makes its directory again if that is removed, but not its log.
+    let is_ours = |id: &usize| {
+        *id < MAX_MEMBERS
+            && (member(dir, *id).dir.join(LOG).exists() || member(dir, *id).is_alive())
+    };
+    let last =
+        fs::read_dir(dir).into_iter().flatten().flatten().filter_map(id).filter(is_ours).max();
+    let others = (1..=last.unwrap_or(0)).map(|id| member(dir, id));
     [Daemon { dir: dir.into() }].into_iter().chain(others).collect()
 }
 
@@ -101,10 +115,9 @@ fn start(dir: &Path, daemons: &[Daemon], settings: &Settings, flags: Vec<String>
 /// Starts the members that are down, as they were started before.
 fn repair(dir: &Path, daemons: &[Daemon], flags: &[String]) -> Result<()> {
     const REMEDY: &str = "stop it with `mesh down`, or use another --dir";
-    let record =
-        fs::read(dir.join(RECORD)).ok().and_then(|json| serde_json::from_slice(&json).ok());
+
     let Record { flags: before, arguments } =
-        record.with_context(|| format!("a fleet is running in {dir:?}; {REMEDY}"))?;
+        Record::read(dir).with_context(|| format!("a fleet is running in {dir:?}; {REMEDY}"))?;
     ensure!(
         arguments.len() == daemons.len() && (flags.is_empty() || flags == before),
         "a fleet is running in {dir:?} with {}; give the same to repair it, {REMEDY}",
@@ -145,11 +158,17 @@ pub(super) fn down(dir: &Path) -> Result<()> {
             ));
         }
     }
-    stopped.into_iter().find(Result::is_err).filter(|_| !ours).unwrap_or(Ok(()))
+    let is_down =
+        ours || stopped.iter().any(Result::is_ok) && !daemons.iter().any(Daemon::is_alive);
+    stopped.into_iter().find(Result::is_err).filter(|_| !is_down).unwrap_or(Ok(()))
 }
 
 /// Removes what `up` and its daemons made, and nothing else. No daemon may be running.
 fn tidy(dir: &Path) {
+    // The first release's `mesh down` leaves it.
+    if Record::read(dir).is_some() {
+        let _ = fs::remove_file(dir.join(RECORD));
+    }
     if dir.join(LOG).exists() {
         for name in [KEY, RECORD] {
             let _ = fs::remove_file(dir.join(name));
