@@ -48,6 +48,9 @@ const OF_THE_LOGIN: &[&str] = &[
 /// Settings that look like those.
 const OF_THE_USER: &[&str] = &["PMIX_MCA_*"];
 
+/// Lists the defaults that a rank or a task was given, so that work which it starts gets its own.
+const SUGGESTED: &str = "MESH_SUGGESTED";
+
 fn is_among(name: &OsString, patterns: &[&str]) -> bool {
     patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
         Some(start) => name.as_bytes().starts_with(start.as_bytes()),
@@ -57,9 +60,14 @@ fn is_among(name: &OsString, patterns: &[&str]) -> bool {
 
 /// This process's variables, less those that belong to its machine.
 pub(crate) fn portable() -> impl Iterator<Item = (OsString, OsString)> {
-    std::env::vars_os().filter(|(name, _)| {
-        is_among(name, OF_THE_USER)
-            || !is_among(name, OF_THE_MEMBER) && !is_among(name, OF_THE_LOGIN)
+    let suggested = std::env::var_os(SUGGESTED).unwrap_or_default().into_vec();
+    std::env::vars_os().filter(move |(name, value)| {
+        let line = [name.as_bytes(), b"=", value.as_bytes()].concat();
+        let is_ours =
+            name == SUGGESTED || suggested.split(|&byte| byte == b' ').any(|it| it == line);
+        !is_ours
+            && (is_among(name, OF_THE_USER)
+                || !is_among(name, OF_THE_MEMBER) && !is_among(name, OF_THE_LOGIN))
     })
 }
 
@@ -142,6 +150,9 @@ impl Environment {
     /// Unless the user has set it.
     pub(crate) fn suggest(&mut self, name: &str, value: impl ToString) {
         if self.get(name).is_none() {
+            let (value, earlier) = (value.to_string(), self.get(SUGGESTED).unwrap_or_default());
+            let listed = [earlier, format!(" {name}={value}").as_bytes()].concat();
+            self.set_bytes(SUGGESTED, listed.trim_ascii_start());
             self.set(name, value);
         }
     }
@@ -153,9 +164,8 @@ impl Environment {
         // Into a pipe, Python would hold its output back, and lose it if killed.
         self.suggest("PYTHONUNBUFFERED", 1);
         // `torch.compile` would keep its cache in `TMPDIR`, which goes with the work.
-        if self.get("TORCHINDUCTOR_CACHE_DIR").is_none() {
-            let cache = std::path::Path::new(&stock.state_dir).join("torchinductor");
-            self.set_path("TORCHINDUCTOR_CACHE_DIR", cache);
+        if let Some(state_dir) = stock.state_dir.to_str() {
+            self.suggest("TORCHINDUCTOR_CACHE_DIR", format!("{state_dir}/torchinductor"));
         }
         if !stock.gpus.is_empty() {
             let ids: Vec<_> = grant.gpus.iter().map(|gpu| gpu.id.as_str()).collect();

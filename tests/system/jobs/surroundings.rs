@@ -195,3 +195,12 @@ fn a_launcher_of_pytorchs_is_told_no_mpi_rank() {
     assert_eq!(fleet.lines("-n 1", "cd .;A=b exec './torchrun' a.py"), ["0,,1"]);
     assert_eq!(fleet.lines("-n 1", "./train --out runs/torchrun"), ["0,0,1"]);
 }
+
+#[test]
+fn a_nested_job_gets_defaults_of_its_own_and_keeps_what_its_caller_chose() {
+    let fleet = fleet(1);
+    let inner = "[ $RANK = 1 ] || PYTHONUNBUFFERED=7 $0 run -n 1 sh -c 'echo $OMP_NUM_THREADS,$PYTHONUNBUFFERED'";
+    let mut job = fleet.script("-n 2", inner);
+    job.arg(crate::process::mesh().get_program()).env_remove("OMP_NUM_THREADS");
+    assert_eq!(run(&mut job).success(), ",7\n");
+}
