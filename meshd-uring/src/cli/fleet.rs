@@ -8,6 +8,7 @@ use meshd_client::control::{Daemon, Daemons, Status};
 
 use super::daemon::usual_state_dir;
 use super::local::{self, PrivateFleet};
+use crate::jobs::coordinator::Caller;
 
 /// Which fleet the user means. A private one starts only once the command reaches for it.
 pub(super) struct Target {
@@ -21,11 +22,11 @@ pub(super) struct Fleet {
 }
 
 impl Target {
-    /// The member of this fleet on which we are a rank or a task, or were started by one.
-    pub(super) fn caller(&self) -> Option<usize> {
+    /// The rank or task of this fleet that has started us.
+    pub(super) fn caller(&self) -> Option<Caller> {
         let is_its_fleet =
             self.local.is_none() && run_dir::from_environment()?.starts_with(&self.dir);
-        std::env::var("MESH_MEMBER").ok().filter(|_| is_its_fleet)?.parse().ok()
+        Caller::from_environment().filter(|_| is_its_fleet)
     }
 
     /// `plain_rounds` is for a private fleet's daemons.

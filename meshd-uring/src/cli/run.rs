@@ -137,7 +137,8 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         ));
     }
     let mut spec = arguments.spec()?;
-    spec.requirements.caller = target.caller().filter(|_| !arguments.detach);
+    spec.caller = target.caller().filter(|_| !arguments.detach);
+    spec.requirements.is_nested = spec.caller.is_some();
     let fleet = target.reach(false)?;
     let daemons = fleet.daemons.clone();
     if spec.sync.is_some() {
@@ -149,6 +150,12 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         warn(unused::of_hosts(hosts, &status));
     }
     warn(arguments.warnings());
+    if spec.caller.is_some() && arguments.ranks.is_none() {
+        warn([
+            "a job that a rank or a task starts takes only the slots that are free now; give -n"
+                .into(),
+        ]);
+    }
     spec.warning = arguments.exec.unused_gpu_choice(&daemons);
     if arguments.dry_run {
         let record = Coordinator::new(spec, daemons, None, None)?.rehearse()?;
@@ -249,13 +256,15 @@ impl Arguments {
             gpus,
             gpu_memory,
             min_nodes: self.min_nodes.map(usize::from),
-            caller: None,
+            is_nested: false,
+            loan: None,
         };
         let id = JobId(u32::from_le_bytes(meshd_base::random::bytes()) % JobId::WILDCARD.0);
         Ok(Spec {
             id,
             attributes,
             requirements,
+            caller: None,
             sync,
             unsynced: Vec::new(),
             warning: None,

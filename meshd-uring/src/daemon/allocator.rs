@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
+use meshd_client::control::protocol::Wait;
 use meshd_client::control::{Backend, Demand, Gpu, Grant, Holder, Placement, Stock};
 
 /// A client's number.
@@ -21,6 +22,7 @@ pub(super) struct Allocator {
     total_sms: usize,
     grants: BTreeMap<Client, Vec<(Holder, Grant)>>,
     claims: BTreeMap<Client, Holder>,
+    waits: BTreeMap<Client, Wait>,
     leases: BTreeMap<Client, Vec<u32>>,
 }
 
@@ -36,6 +38,7 @@ impl Allocator {
             unleased: for_programs,
             grants: BTreeMap::new(),
             claims: BTreeMap::new(),
+            waits: BTreeMap::new(),
             leases: BTreeMap::new(),
         }
     }
@@ -59,6 +62,7 @@ impl Allocator {
             tasks: self.tasks,
             gpus: self.gpus.iter().map(with_programs).collect(),
             cores: self.cores.len(),
+            waits: self.waits.values().cloned().collect(),
             ..Stock::default()
         }
     }
@@ -66,6 +70,10 @@ impl Allocator {
     /// Tasks give way to it from now on.
     pub(super) fn claim(&mut self, client: Client, holder: Holder) {
         self.claims.insert(client, holder);
+    }
+
+    pub(super) fn note_wait(&mut self, client: Client, wait: Wait) {
+        self.waits.insert(client, wait);
     }
 
     /// For ranks or a task: all of it, or nothing.
@@ -143,6 +151,7 @@ impl Allocator {
 
     pub(super) fn release_all(&mut self, client: Client) {
         self.claims.remove(&client);
+        self.waits.remove(&client);
         if let Some(sms) = self.leases.remove(&client) {
             self.unleased.sms.extend(sms);
             self.unleased.sms.sort_unstable();

@@ -2,7 +2,7 @@
 
 use mesh_core::MemberId;
 use meshd_client::control::protocol::{Attach, Claim, Lease, Open, OpenPort, Reserve, Retire};
-use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, Visit};
+use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, Visit, Wait};
 use meshd_client::impl_call;
 use meshd_node::timeline::Label;
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,7 @@ pub(crate) enum Request {
     Reserve(Reserve),
     Release(Release),
     Claim(Claim),
+    Wait(Wait),
     Lease(Lease),
     Attach(Attach),
     Serve(Serve),
@@ -57,6 +58,7 @@ impl Request {
         match self {
             Self::Open(Open { member, .. }) => *member != me.index(),
             Self::Reserve(_) | Self::Release(_) | Self::Claim(_) | Self::Lease(_) => true,
+            Self::Wait(_) => true,
             Self::Subscribe | Self::Port(_) | Self::Attach(_) | Self::Serve(_) => true,
             Self::Status | Self::Events | Self::ResetTails | Self::Recorder(_) => false,
             Self::Down | Self::Stock | Self::Visit(_) | Self::Services | Self::Retire(_) => false,

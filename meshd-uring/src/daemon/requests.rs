@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::{Capabilities, JoinError, MemberId};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::protocol::{Attach, Claim, Down, GetStatus, GetStock, JoinRefusal};
-use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, Visit};
+use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, Visit, Wait};
 use meshd_client::control::protocol::{Lease, ListNames, Open, Reserve, ResetTails, Retire};
 use meshd_client::control::{Attachment, Presence, Status, Stock, frame};
 use meshd_client::queue::server;
@@ -124,6 +124,11 @@ impl Daemon {
             Request::Claim(Claim(holder)) => {
                 self.allocator.claim(number, holder);
                 self.reply::<Claim>(socket, &());
+                Ok(Purpose::Holding)
+            }
+            Request::Wait(wait) => {
+                self.allocator.note_wait(number, wait);
+                self.reply::<Wait>(socket, &());
                 Ok(Purpose::Holding)
             }
             Request::Lease(Lease { sms }) => {

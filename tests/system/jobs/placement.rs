@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::fleet;
+use crate::fleet::Fleet;
 use crate::process::{Process, eventually, mesh, run};
 
 const WHERE: &str = "echo $MESH_RANK/$MESH_SIZE $MESH_MEMBER.$MESH_LOCAL_RANK";
@@ -149,4 +150,13 @@ fn a_job_that_a_task_or_a_rank_starts_takes_its_slot_or_says_why_it_cannot_wait(
         ended.code == Some(1) && ended.stderr.contains("a rank or task started it"),
         "{ended:?}"
     );
+}
+
+#[test]
+fn a_callers_slot_is_lent_once_and_its_other_jobs_wait_their_turn() {
+    let fleet = Fleet::up(1, &["--slots=1"]);
+    let inner = "mkdir only || exit; sleep 1.5; rmdir only; echo inner";
+    let mut job =
+        fleet.script("", &format!("for i in 1 2 3; do $0 run -n 1 sh -c '{inner}' & done; wait"));
+    assert_eq!(run(job.arg(crate::process::mesh().get_program())).success(), "inner\n".repeat(3));
 }

@@ -186,3 +186,12 @@ pub struct NoteFailure {
     pub cause: String,
 }
 impl_call!(NoteFailure as "NoteFailure" => ());
+
+/// For as long as the connection is open, a task or a job waits for a job that it has started here.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    pub work: String,
+    /// What it holds meanwhile, in the whole fleet.
+    pub slots: u32,
+}
+impl_call!(Wait as "Wait" => ());

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::protocol::Wait;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     /// What stands for it in `CUDA_VISIBLE_DEVICES`.
@@ -43,6 +45,8 @@ pub struct Stock {
     /// The daemon's `CUDA_VISIBLE_DEVICES`.
     #[serde(default)]
     pub visible_devices: Option<String>,
+    #[serde(default)]
+    pub waits: Vec<Wait>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -33,8 +33,8 @@ impl Requirements {
         LeastGpu { memory: self.gpu_memory, cc: 0 }
     }
 
-    fn has_caller_on(&self, offer: &Offer) -> bool {
-        self.caller == Some(offer.stock.member)
+    fn has_loan_on(&self, offer: &Offer) -> bool {
+        self.loan == Some(offer.stock.member)
     }
 
     /// The ranks that a member's GPUs allow, once all holders up to `gone` are.
@@ -55,7 +55,7 @@ impl Requirements {
         if candidate.offer.is_drained || stock.slots.min(slots) == 0 || gpu_room == 0 {
             return None;
         }
-        let lent = u32::from(self.has_caller_on(candidate.offer));
+        let lent = u32::from(self.has_loan_on(candidate.offer));
         let free = stock.free_slots(gone).saturating_add(lent).min(stock.slots);
         let room = if free == stock.slots { slots } else { slots.min(free) }.min(gpu_room);
         let Some(each) = self.per_node else {
@@ -100,10 +100,10 @@ impl Requirements {
             ));
         }
         let most = total(&rooms);
-        let usual = match self.caller {
-            // Other callers may wait for theirs too, and then all slots are never free.
-            Some(_) => total(&self.rooms(candidates, Holder::Nobody)).max(1),
-            None => most,
+        let usual = if self.is_nested {
+            total(&self.rooms(candidates, Holder::Nobody)).max(1)
+        } else {
+            most
         };
         let mut ranks = self.sizes.as_ref().map_or(usual, |sizes| sizes.iter().sum());
         let is_single = self.sizes.as_ref().is_none_or(|sizes| sizes.len() == 1);
@@ -127,7 +127,7 @@ impl Requirements {
         Demand {
             holder: Holder::Job,
             processes,
-            oversubscribes: self.oversubscribes || self.has_caller_on(offer),
+            oversubscribes: self.oversubscribes || self.has_loan_on(offer),
             gpus: processes.saturating_mul(self.gpus.unwrap_or(1)).min(most),
             least_gpu: self.least_gpu(),
             binds: self.binds,

@@ -12,7 +12,7 @@ use super::agent_handle::AgentHandle;
 use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::fit::{Candidate, Fit};
-use super::{Coordinator, News};
+use super::{Caller, Coordinator, News};
 use crate::files::listing::Listing;
 use crate::jobs::protocol::{Order, Report, StartAgent};
 use crate::supervise::channel::Gone;
@@ -24,8 +24,8 @@ const PAUSES: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::fr
 /// After a long wait a pause is a tenth of that, up to this, and the job holds no connection
 /// in it. So any number of jobs can wait.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// How long a job waits for room while its caller holds some. Those who hold the rest may be waiting too.
-const NESTED_WAIT: Duration = Duration::from_secs(5);
+/// A task that was sent ahead, or a job that is ending, is counted late. So a deadlock must last this long.
+const DEADLOCK_TIME: Duration = Duration::from_secs(2);
 
 impl Coordinator {
     /// Leaves an agent with a reservation for each node, and the deployment.
@@ -34,15 +34,18 @@ impl Coordinator {
         let is_first = self.summary.restarts == 0;
         let mut status =
             if is_first { self.daemons.working_status() } else { self.daemons.status() };
-        let is_nested = self.spec.requirements.caller.is_some() && self.spec.timeout().is_none();
+        let mut deadlock_since = None;
         self.summary.member = status.as_ref().map_or(self.summary.member, |status| status.id);
         loop {
+            self.spec.requirements.loan = self.spec.caller.as_mut().and_then(Caller::lend);
             let fit = match status {
                 Ok(status) => self.collect_offers(&status)?,
                 Err(error) if is_first || self.daemons.were_stopped() => return Err(error.into()),
                 Err(error) => Fit::Never(format!("{error:#}")),
             };
             let claims = matches!(fit, Fit::Later { after: Holder::Task, .. });
+            let is_in_deadlock = matches!(fit, Fit::Later { .. }) && self.is_in_deadlock();
+            deadlock_since = is_in_deadlock.then(|| deadlock_since.unwrap_or_else(Instant::now));
             let why = match fit {
                 _ if let Some(why) = self.doubt() => why,
                 Fit::Now(shares) | Fit::Later { shares, .. } if self.folder.is_none() => {
@@ -50,10 +53,12 @@ impl Coordinator {
                 }
                 Fit::Now(shares) if self.reserve(&shares)? => return self.deploy(&shares),
                 Fit::Now(_) => "waiting for slots that another job has just taken".into(),
-                Fit::Later { why, .. } if is_nested && began.elapsed() >= NESTED_WAIT => {
+                Fit::Later { .. }
+                    if deadlock_since.is_some_and(|it| it.elapsed() >= DEADLOCK_TIME) =>
+                {
                     return Err(anyhow!(
-        "a rank or task started it, which keeps its own slot and GPUs meanwhile, so it may wait for ever ({why}); \
-         ask for less, or give --oversubscribe and --gpus 0, or --timeout to wait"
+        "a rank or task started it, and the slots and GPUs that it lacks are held by those that wait for such jobs; \
+         ask for fewer, or give --oversubscribe and --gpus 0"
     ).into());
                 }
                 Fit::Later { shares, why, .. } => {
@@ -92,6 +97,11 @@ impl Coordinator {
             pause = (2 * pause).min(PAUSES.end);
             status = if is_long_wait { self.daemons.status() } else { self.latest_view() };
         }
+    }
+
+    fn is_in_deadlock(&mut self) -> bool {
+        let stocks = self.agents.iter().map(|agent| &agent.offer.stock);
+        self.spec.caller.as_mut().is_some_and(|caller| caller.is_in_deadlock(stocks))
     }
 
     /// Most jobs start at once, so only one that comes here subscribes.
@@ -282,6 +292,7 @@ impl Coordinator {
             &self.agents,
             &shares,
         )?);
+        self.spec.caller.iter_mut().for_each(Caller::stop_waiting);
         self.summary.cause = None;
         if self.folder.is_none() {
             return Ok(());

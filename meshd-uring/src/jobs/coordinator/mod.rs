@@ -2,6 +2,7 @@
 
 mod agent_handle;
 mod attempt;
+mod caller;
 mod console;
 mod deployment;
 mod ending;
@@ -39,6 +40,7 @@ use crate::supervise::inbox::Inbox;
 use crate::supervise::line::Doubt;
 use crate::supervise::views::Views;
 use agent_handle::AgentHandle;
+pub(crate) use caller::Caller;
 use console::Console;
 use deployment::Deployment;
 use ending::{Ending, Kind, TIMED_OUT};

@@ -6,12 +6,14 @@ use std::time::Duration;
 use mesh_core::job::{Attribute, JobId, MapBy, Owner, Rank};
 use meshd_base::hosts::Host;
 
+use super::Caller;
 use crate::exec::AttributeList;
 
 pub(crate) struct Spec {
     pub id: JobId,
     pub attributes: AttributeList,
     pub requirements: Requirements,
+    pub caller: Option<Caller>,
     pub sync: Option<PathBuf>,
     /// mesh's own directories, which that leaves out.
     pub unsynced: Vec<PathBuf>,
@@ -35,8 +37,10 @@ pub(crate) struct Requirements {
     pub gpus: Option<u32>,
     pub gpu_memory: u64,
     pub min_nodes: Option<usize>,
-    /// The member of the rank or task that waits for this job, which may use its slot.
-    pub caller: Option<usize>,
+    /// A rank or a task has started it, so some slot is never free.
+    pub is_nested: bool,
+    /// The member on which it may use that one's slot.
+    pub loan: Option<usize>,
 }
 
 /// The value of the first attribute of a kind.

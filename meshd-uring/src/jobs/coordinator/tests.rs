@@ -41,6 +41,7 @@ fn attempt(keeps_going: bool, scripts: [Vec<Report>; 2]) -> (Option<Ending>, [Or
         id: JobId(1),
         attributes,
         requirements: Requirements::default(),
+        caller: None,
         sync: None,
         unsynced: Vec::new(),
         warning: None,
