@@ -137,6 +137,7 @@ fn columns_are_chosen_by_number_or_name_and_a_shifted_row_is_refused() {
     }
     assert_eq!(read(iris, "3,1").unwrap().1, [3.5, 0.0, 3.2, 1.0, 3.0, 2.0]);
     assert_eq!(read("a;1,5;2\nb;3;4\n", "2-").unwrap(), (2, vec![1.5, 2.0, 3.0, 4.0]));
+    assert_eq!(read("a,b,c\n1,2,3,\n4,5,6,\n", "c").unwrap(), (1, vec![3.0, 6.0]));
     for (text, columns, cause) in [
         (iris, "3-4", "line 3, column 4"),
         (iris, "5", "it has 4 columns"),
@@ -144,6 +145,12 @@ fn columns_are_chosen_by_number_or_name_and_a_shifted_row_is_refused() {
         (iris, "0", "from 1"),
         ("a,1,2\nb,c,3,4\nd,5,6\n", "2-3", "line 2 has 4 cells"),
         ("b,c,3,4\na,1,2\nd,5,6\n", "2-3", "line 1"),
+        ("id,2023,2024\n1,1,2\n2,3,4\n", "2-", "start a header or title with #"),
+        ("0,1,2,label\n5,5,5,a\n7,7,7,b\n", "1-3", "column numbers or data"),
+        ("a,b,c\n1,low,3\n4,high,6\n7,8,9\n", "b", "line 2, column 2"),
+        ("a,b\np,\nq,5\n", "b", "line 2, column 2"),
+        ("a,b,c\n5,6,1.2\n7,8,3\n", "1.2", "no column is called"),
+        ("a,b\nr,1,2\ns,3,4\n", "b", "names 2 columns but the rows have 3"),
         ("0,1,2\na,1,2\n", "2-3", "column numbers or data"),
     ] {
         let message = read(text, columns).expect_err(text).to_string();

@@ -93,7 +93,6 @@ impl Headings {
         let mut corners = self.0.iter().filter(|row| row.width == width).map(|row| row.cell(0));
         let unnamed = |text| matches!(text, "" | "Unnamed: 0");
         width > 1
-            && !self.0.iter().any(Row::is_selected)
             && corners.next().is_some_and(|corner| unnamed(corner.text))
             && corners.all(|corner| unnamed(corner.text))
     }
@@ -152,6 +151,6 @@ fn count_values(row: &Row) -> usize {
     row.cells().filter(|cell| resembles_value(cell.text)).count()
 }
 
-pub(super) fn counts_from_zero(row: &Row, skip: usize) -> bool {
+fn counts_from_zero(row: &Row, skip: usize) -> bool {
     row.cells().skip(skip).enumerate().all(|(number, cell)| cell.text == number.to_string())
 }

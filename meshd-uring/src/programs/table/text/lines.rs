@@ -1,7 +1,5 @@
 //! Sets comments and blank lines aside, finds the delimiter, and cuts the rest into rows.
 
-use std::rc::Rc;
-
 use anyhow::{Result, ensure};
 use meshd_base::user_text::numbered_lines;
 
@@ -17,8 +15,6 @@ pub(super) struct Lines {
     text: String,
     /// Where each of them is in the file.
     numbers: Vec<usize>,
-    /// The places of the cells that count, in the rows that have so many.
-    pub selection: Option<(Rc<[usize]>, usize)>,
 }
 
 impl Lines {
@@ -36,7 +32,7 @@ impl Lines {
             text.push('\n');
             numbers.push(number);
         }
-        Lines { delimiter, text, numbers, selection: None }
+        Lines { delimiter, text, numbers }
     }
 
     pub(super) fn rows(&self) -> Rows<'_> {
@@ -68,9 +64,6 @@ impl Rows<'_> {
             ensure!(!swallowed, "line {}: a quote is left open; close or remove it", row.line);
             row.measure();
             if row.width > 0 {
-                if let Some((places, cells)) = &self.lines.selection {
-                    row.select(places, *cells);
-                }
                 return Ok(true);
             }
         }

@@ -16,10 +16,9 @@ use row::Row;
 
 pub(super) fn parse(text: &str, columns: Option<&Columns>) -> Result<Table> {
     ensure!(!text.contains('\0'), "it is neither text nor .npy; save it as CSV or with numpy.save");
-    let mut lines = Lines::of(text);
+    let lines = Lines::of(text);
     if let Some(columns) = columns {
-        let (places, cells) = selection::find(&lines, columns)?;
-        lines.selection = Some((places.into(), cells));
+        return selection::parse(&lines, columns);
     }
     let mut rows = lines.rows();
     let mut row = Row::default();
@@ -37,11 +36,6 @@ pub(super) fn parse(text: &str, columns: Option<&Columns>) -> Result<Table> {
     let heading = headings.judge(&row, lines.delimiter)?;
 
     let first = row.clone();
-    ensure!(
-        first.is_selected() == columns.is_some(),
-        "line {} has other columns than the rows below; start a title with #",
-        first.line
-    );
     let labels = usize::from(heading == Heading::WithRowLabels);
     let mut table = Table { columns: first.width - labels, ..<Table>::default() };
     let mut notation = Notation::default();
@@ -65,7 +59,6 @@ pub(super) fn parse(text: &str, columns: Option<&Columns>) -> Result<Table> {
     notation.check_commas(lines.delimiter)?;
 
     if let Heading::Title { line } = heading
-        && columns.is_none()
         && lines.delimiter == b','
         && table.columns == 2
         && notation.fractions == 0
@@ -77,7 +70,7 @@ pub(super) fn parse(text: &str, columns: Option<&Columns>) -> Result<Table> {
             first.line
         );
     }
-    if matches!(heading, Heading::None | Heading::Title { .. }) && columns.is_none() {
+    if matches!(heading, Heading::None | Heading::Title { .. }) {
         heading::drop_column_numbers(&mut table, &first, notation.fractions)?;
     }
     Ok(table)

@@ -1,7 +1,6 @@
 //! A row of cells that know where they came from.
 
 use std::fmt;
-use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use meshd_base::user_text::excerpt;
@@ -12,8 +11,6 @@ pub(super) struct Row {
     pub line: usize,
     /// The cells up to the last one in use: spreadsheets pad rows with delimiters.
     pub width: usize,
-    /// If only some cells count: their places in the record.
-    places: Option<Rc<[usize]>>,
 }
 
 #[derive(Clone, Copy)]
@@ -35,7 +32,6 @@ impl Row {
     }
 
     pub(super) fn cell(&self, index: usize) -> Cell<'_> {
-        let index = self.places.as_ref().map_or(index, |places| places[index]);
         Cell {
             text: bare(self.record.get(index).unwrap_or_default()),
             line: self.line,
@@ -43,25 +39,7 @@ impl Row {
         }
     }
 
-    /// After [`measure`](Self::measure). A row of another length than `cells` stays as it is.
-    pub(super) fn select(&mut self, places: &Rc<[usize]>, cells: usize) {
-        self.places = (self.record.len() == cells).then(|| places.clone());
-        self.width = self.places.as_ref().map_or(self.width, |places| places.len());
-    }
-
-    pub(super) fn is_selected(&self) -> bool {
-        self.places.is_some()
-    }
-
     pub(super) fn check_width(&self, first: &Row) -> Result<()> {
-        ensure!(
-            self.is_selected() == first.is_selected(),
-            "line {} has {} cells but line {} has {}; give every row the same columns, and quote a cell that holds the delimiter",
-            self.line,
-            self.record.len(),
-            first.line,
-            first.record.len()
-        );
         ensure!(
             self.width == first.width,
             "line {}, column {}: the row is {} wide but line {} is {} wide; \
