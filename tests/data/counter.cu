@@ -9,7 +9,7 @@
 #endif
 
 typedef struct {
-    int64_t mark, steps, crash_on, hang_on, late_on, late_step, late_us, fault, fault_step, chatty;
+    int64_t mark, steps, crash_on, hang_on, hang_step, late_on, late_step, late_us, fault, fault_step, chatty;
 } counter_plan;
 
 typedef struct {
@@ -31,6 +31,7 @@ static void mesh_plan(mesh_planner *planner) {
     plan->steps = planner->setting(planner, "steps", "or 0 for no end", 0, 0, INT64_MAX);
     plan->crash_on = planner->setting(planner, "crash_on", "a member", -1, -1, 63);
     plan->hang_on = planner->setting(planner, "hang_on", "a member", -1, -1, 63);
+    plan->hang_step = planner->setting(planner, "hang_step", "from when on", 0, 0, INT64_MAX);
     plan->late_on = planner->setting(planner, "late_on", "a member", -1, -1, 63);
     plan->late_step = planner->setting(planner, "late_step", "when it is late", 0, 0, INT64_MAX);
     plan->late_us = planner->setting(planner, "late_us", "by how much", 0, 0, 1000000);
@@ -52,7 +53,7 @@ MESH_FN void mesh_share(mesh_context *m) {}
 MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part) {
     const volatile counter_plan *plan = (const counter_plan *)m->constants;
     if (plan->crash_on == m->member) *(volatile int *)(uint64_t)m->thread = 0;
-    while (plan->hang_on == m->member) {}
+    while (plan->hang_on == m->member && (int64_t)m->steps >= plan->hang_step) {}
 #if MESH_CPU
     if (plan->late_on == m->member && plan->late_step == (int64_t)m->steps) usleep(plan->late_us);
     if (m->thread == 0 && (int64_t)m->steps < plan->chatty) printf("step %d\n", (int)m->steps);

@@ -222,3 +222,16 @@ fn a_rollback_revives_a_program_that_failed_after_its_change() {
     fleet.await_program(0, &["running"; 2]);
     assert!(fleet.await_mark(1, 1000.0) > steps);
 }
+
+#[test]
+fn a_failure_that_comes_before_a_change_is_not_blamed_on_it_and_undoes_nothing() {
+    let fleet = Fleet::up(1, &[]);
+    fleet.program(0, &["start", COUNTER, "--sms=1", "--period=20ms", "--step-limit=4s"]).success();
+    let hang_step = format!("hang_step={}", fleet.await_mark(0, 1000.0) + 150.0);
+    // If the machine is so slow that it hangs at once, there is nothing to see.
+    if fleet.program(0, &["set", "counter", "add=1", "hang_on=0", &hang_step]).code == Some(0) {
+        fleet.await_list(0, "the hang", |list| list[0]["members"][0]["problem"].is_string());
+        assert_eq!(fleet.program(0, &["set", "counter", "add=2"]).code, Some(1));
+        assert_eq!(fleet.await_program(0, &["failed"])["settings"]["add"], "1");
+    }
+}

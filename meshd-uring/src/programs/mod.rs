@@ -28,6 +28,7 @@ fn the_messages_are_as_released() {
             ("report of an agent", golden::message::<protocol::Report>),
             ("question to an agent", golden::message::<requests::Request>),
             ("summary", golden::message::<requests::Summary>),
+            ("what has resumed", golden::message::<requests::Resumed>),
             ("output", golden::message::<(u64, protocol::Shape)>),
             ("first message to a runner", golden::message::<runner::RunnerBrief>),
             ("order to a runner", golden::message::<runner::Order>),

@@ -51,11 +51,19 @@ impl_call!(LoadChange as "Change" => ());
 pub(super) struct HoldBallot;
 impl_call!(HoldBallot => u32);
 
-/// To an agent whose program has failed: go on from before the last change. The reply is the version
-/// and its steps.
-#[derive(Serialize)]
-pub(super) struct FallBack;
-impl_call!(FallBack as "FallBack" => (u32, u64));
+/// To an agent whose program has failed: go on from before the last change. With an edition, only if
+/// that change brought it. The reply is `None` if no such state is kept there.
+#[derive(Serialize, Deserialize)]
+pub(super) struct FallBack(pub Option<u64>);
+impl_call!(FallBack as "FallBack" => Option<Resumed>);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Resumed {
+    pub version: u32,
+    pub steps: u64,
+    /// Why it has yet to run, or has failed too.
+    pub trouble: Option<String>,
+}
 
 /// Each reply is whole lines of what the program has printed.
 #[derive(Serialize, Deserialize)]
@@ -88,7 +96,7 @@ pub(super) enum Request {
     Recipe,
     Rejoin(Rejoin),
     Log(GetLog),
-    FallBack,
+    FallBack(FallBack),
     /// The real visitor's socket comes with it.
     #[serde(rename = "Ushered")]
     Forwarded,

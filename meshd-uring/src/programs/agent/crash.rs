@@ -34,6 +34,11 @@ pub(super) fn explain(status: ExitStatus, pulse: Option<Pulse>, last_line: &str)
         Some(Signal::ILL | Signal::TRAP) => crashed(
             "look for __builtin_trap, or for undefined behaviour that the compiler made into one",
         ),
+        Some(Signal::ABORT) if last_line.contains("stack overflow") => {
+            format!(
+                "it overflowed its stack {when}; look for endless recursion, and keep large arrays in scratch"
+            )
+        }
         Some(Signal::ABORT) if last_line.contains("Assertion") => {
             let assertion = last_line.strip_prefix(crate::process::RUNNER).unwrap_or(last_line);
             format!("an assert failed {when}: {}", assertion.trim_start_matches([':', ' ']))

@@ -3,13 +3,13 @@
 
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use super::runner_handle::LOAD_LIMIT;
 use super::{Agent, State};
 use crate::programs::backend::Pulse;
 use crate::programs::recipe::Recipe;
-use crate::programs::requests::Phase;
+use crate::programs::requests::{Phase, Resumed};
 
 /// Pulses after a first step. They come about 50 ms apart.
 const PROOF: u32 = 3;
@@ -53,27 +53,28 @@ impl Agent {
         }
     }
 
-    /// Goes on from before the last change. Returns the version, and the steps by then.
-    pub(super) fn fall_back(&self) -> Result<(u32, u64)> {
-        let fallen = self.update(|state| {
-            let has_failed = matches!(state.phase, Phase::Failed(_) | Phase::Lost(_));
+    /// Goes on from before the last change, which must have brought `wanted` if that is given.
+    pub(super) fn fall_back(&self, wanted: Option<u64>) -> Option<Resumed> {
+        let (version, steps) = self.update(|state| {
             let edition = state.recipe.edition;
-            let fallback = state
-                .fallback
-                .take_if(|it| has_failed && it.to == edition && it.state.is_some())?;
+            let may = matches!(state.phase, Phase::Failed(_) | Phase::Lost(_))
+                && wanted.is_none_or(|it| it == edition);
+            let fallback =
+                state.fallback.take_if(|it| may && it.to == edition && it.state.is_some())?;
             state.recipe = fallback.recipe.reinstated(&state.recipe);
             (state.saved, state.phase) = (fallback.state, Phase::Starting);
             Some((state.recipe.version().number, fallback.steps))
-        });
-        let fallen = fallen.context("no state from before a change is kept")?;
-        let outcome = |state: &mut State| match &state.phase {
-            Phase::Starting | Phase::Waiting(_) => None,
-            Phase::Failed(cause) | Phase::Lost(cause) => Some(Some(cause.clone())),
+        })?;
+        let trouble = |state: &mut State| match &state.phase {
+            Phase::Starting => None,
+            Phase::Waiting(cause) => Some(Some(format!("it starts once it has its SMs: {cause}"))),
+            Phase::Failed(cause) | Phase::Lost(cause) => {
+                Some(Some(format!("it has failed too: {cause}")))
+            }
             _ => Some(None),
         };
-        match self.wait_for(LOAD_LIMIT, outcome).context("it has yet to start again")? {
-            Some(cause) => bail!("the version before has failed too: {cause}"),
-            None => Ok(fallen),
-        }
+        let trouble =
+            self.wait_for(LOAD_LIMIT, trouble).unwrap_or(Some("it is still loading".into()));
+        Some(Resumed { version, steps, trouble })
     }
 }

@@ -66,7 +66,9 @@ impl Agent {
             }
             Request::Rejoin(Rejoin(edition)) => self.rejoin(visitor, edition),
             Request::Log(GetLog { follows }) => self.send_log(visitor, follows),
-            Request::FallBack => Ok(FallBack::reply(visitor, &self.fall_back()?)?),
+            Request::FallBack(FallBack(edition)) => {
+                Ok(FallBack::reply(visitor, &self.fall_back(edition))?)
+            }
             Request::Forwarded => bail!("a visitor's socket did not arrive; raise `ulimit -n`"),
         }
     }

@@ -183,7 +183,7 @@ impl Agent {
             let limit = self.brief.step_limit;
             anyhow::ensure!(
                 busy < limit,
-                "a step did not end in {}; look for an endless loop, or raise --step-limit",
+                "a step did not end in {}, at step {steps}; look for an endless loop, or raise --step-limit",
                 humantime::format_duration(limit)
             );
         }

@@ -2,8 +2,9 @@
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
 use meshd_base::user_text::note;
 use meshd_client::control::call::Call;
@@ -13,10 +14,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::survey::{Program, Programs};
 use crate::programs::backend::Package;
 use crate::programs::recipe::{Change, Recipe};
-use crate::programs::requests::{FallBack, HoldBallot, LoadChange, Phase, Summary};
+use crate::programs::requests::{FallBack, HoldBallot, LoadChange, Phase, Resumed, Summary};
 
 /// A member that takes longer than this to load is worth a mention.
 const SLOW: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+
+/// For the other members, after one has resumed. The program runs meanwhile.
+const RETURN_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) fn make(
     daemons: &Daemons,
@@ -29,9 +33,14 @@ pub(crate) fn make(
     match (&program.lead().phase, change) {
         (Phase::Running, _) => {}
         (Phase::Failed(_) | Phase::Lost(_), Change::Rollback) => {
-            note(&format!("{name}: {}", fall_back(&program)?));
+            let resumed = fall_back(daemons, &program, None).with_context(|| {
+        format!("{name} has failed, and no state from before a change is kept; stop it, and start it anew")
+    })?;
+            ensure!(resumed.trouble.is_none(), "{name}: {}", describe(&resumed));
+            note(&format!("{name}: {}", describe(&resumed)));
             return Ok(());
         }
+        (Phase::Failed(cause) | Phase::Lost(cause), _) => bail!(has_failed(name, cause)),
         _ => bail!("{name} is not running; see `mesh program list`"),
     }
     let request = LoadChange {
@@ -65,17 +74,25 @@ pub(crate) fn make(
     let outcomes = each(agents.iter(), |(member, agent)| {
         HoldBallot.call(agent).map_err(|error| format!("on member {member}, {error}"))
     });
-    // One member's switch is that of all who are in the group.
-    let Some(&version) = outcomes.iter().flatten().next() else {
-        let cause = outcomes.into_iter().find_map(Result::err).unwrap_or_default();
+    let failures: Vec<_> = outcomes.iter().filter_map(|it| it.as_ref().err()).collect();
+    if let Some(first) = failures.first() {
+        // An agent of the first release replies before it has tried the new edition.
         let program = Programs::survey(daemons)?.find(&program.lead().group)?;
-        if matches!(program.lead().phase, Phase::Running | Phase::Done) {
-            bail!("cannot change {name}: {cause}");
+        if let Phase::Failed(cause) | Phase::Lost(cause) = &program.lead().phase {
+            let Some(resumed) = fall_back(daemons, &program, Some(request.to)) else {
+                bail!(has_failed(name, cause));
+            };
+            bail!(
+                "the change made {name} fail on every member, so {}: {first}",
+                describe(&resumed)
+            );
         }
-        let sequel = fall_back(&program).unwrap_or_else(|error| format!("{error:#}"));
-        bail!("the change made {name} fail on every member, so {sequel}: {cause}");
+    }
+    // One member's switch is that of all who are in the group.
+    let Some(version) = outcomes.iter().flatten().next() else {
+        bail!("cannot change {name}: {}", failures[0]);
     };
-    for failure in outcomes.into_iter().filter_map(Result::err) {
+    for failure in failures {
         note(&format!("{name}: {failure}"));
     }
     note(&match change {
@@ -85,20 +102,33 @@ pub(crate) fn make(
     Ok(())
 }
 
-/// One member resumes, and then brings the others in. Returns what has become of the program.
-fn fall_back(program: &Program) -> Result<String> {
-    let mut failure = anyhow!("no member has it");
-    for &(member, _) in &program.agents {
-        match program.reach(member).and_then(|agent| Ok(FallBack.call(&agent)?)) {
-            Ok((version, steps)) => {
-                return Ok(format!(
-                    "version {version} goes on as it was before the change, from step {steps}"
-                ));
-            }
-            Err(error) => failure = error,
-        }
+fn has_failed(name: &str, cause: &str) -> String {
+    format!(
+        "{name} has failed on every member ({cause}); `mesh program rollback` goes back to before its last change"
+    )
+}
+
+/// One member resumes, and brings the others in. `None` if none has the state for it.
+fn fall_back(daemons: &Daemons, program: &Program, edition: Option<u64>) -> Option<Resumed> {
+    let ask =
+        |&(member, _): &(MemberId, _)| FallBack(edition).call(&program.reach(member).ok()?).ok()?;
+    let resumed = program.agents.iter().find_map(ask)?;
+    let is_whole = || {
+        let found = Programs::survey(daemons).and_then(|it| it.find(&program.lead().group));
+        let is_out =
+            |phase: &Phase| matches!(phase, Phase::Starting | Phase::Failed(_) | Phase::Lost(_));
+        !found.is_ok_and(|it| it.agents.iter().any(|(_, summary)| is_out(&summary.phase)))
+    };
+    let began = Instant::now();
+    while resumed.trouble.is_none() && began.elapsed() < RETURN_TIMEOUT && !is_whole() {
+        std::thread::sleep(Duration::from_millis(100));
     }
-    bail!("it cannot go back ({failure:#}); stop it, and start it anew")
+    Some(resumed)
+}
+
+fn describe(Resumed { version, steps, trouble }: &Resumed) -> String {
+    let but = trouble.as_ref().map(|trouble| format!(", but {trouble}")).unwrap_or_default();
+    format!("version {version} goes on as it was before the change, from step {steps}{but}")
 }
 
 /// Returns once the agent is free for another change.
