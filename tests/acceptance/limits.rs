@@ -117,7 +117,7 @@ fn check(
         refusals += u32::from(!output.status.success());
         if !is_sound {
             faults.push(format!("{line}; mesh {words}: {}\n{said}", output.status));
-        } else if !output.status.success() {
+        } else if setup.is_long && !output.status.success() {
             eprintln!("{line}; mesh {words}: {}", said.lines().last().unwrap_or_default());
         }
         if words.ends_with("up --local 2") {
@@ -134,7 +134,7 @@ fn check(
 fn with_few_descriptors_each_command_works_or_says_why_not() -> Result<()> {
     isolated(|setup| {
         check(setup, "ulimit -n", 4, |rng, words| {
-            Ok(format!("ulimit -n {}", rng.u32(4..if words.contains("--local") { 40 } else { 12 })))
+            Ok(format!("ulimit -n {}", rng.u32(4..if words.contains("--local") { 64 } else { 12 })))
         })
     })
 }
@@ -180,5 +180,13 @@ fn with_little_memory_each_command_works_or_says_why_not() -> Result<()> {
         check(setup, "ulimit -", 3, |rng, _| {
             Ok(format!("ulimit -d {}", 2000 + rng.u32(0..140).pow(2)))
         })
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn with_a_small_stack_each_command_works_or_says_why_not() -> Result<()> {
+    isolated(|setup| {
+        check(setup, "ulimit -s", 2, |rng, _| Ok(format!("ulimit -s {}", 64 << rng.u32(0..7))))
     })
 }

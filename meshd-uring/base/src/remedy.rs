@@ -15,6 +15,10 @@ const LIMITS: [(Errno, &str, &str); 6] = [
     (Errno::NOMEM, "ulimit", "free some memory, or raise `ulimit -v` and `ulimit -d`"),
 ];
 
+pub fn tells_of_a_limit(line: &str) -> bool {
+    LIMITS.iter().any(|(errno, ..)| line.contains(&std::io::Error::from(*errno).to_string()))
+}
+
 /// `line` is causes joined by `: `, of which one may end in `; ` and a remedy.
 pub fn corrected(line: &str) -> String {
     let found = LIMITS.iter().find_map(|(errno, sign, remedy)| {

@@ -23,9 +23,9 @@ pub fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// One line on standard error.
+/// One line on standard error, with [the true remedy](crate::remedy) if it tells of a limit.
 pub fn note(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", printable(line));
+    let _ = writeln!(std::io::stderr(), "{}", printable(&crate::remedy::corrected(line)));
 }
 
 /// Ascending numbers, as the kernel writes lists of cores: `0-7,12`.

@@ -4,6 +4,25 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
+use anyhow::{Result, ensure};
+use rustix::process::{Resource, getrlimit};
+
+/// As `ENOMEM` reads everywhere else.
+const OUT_OF_MEMORY: &str =
+    "mesh: Cannot allocate memory (os error 12); free some, or raise `ulimit -v` and `ulimit -d`\n";
+
+/// An overflow of the stack would abort too.
+pub(super) fn check_stack(least_kib: u64) -> Result<()> {
+    // Code that is not optimised has far larger frames.
+    let least_kib = least_kib * if cfg!(debug_assertions) { 4 } else { 1 };
+    let kib = getrlimit(Resource::Stack).current.map_or(u64::MAX, |bytes| bytes >> 10);
+    ensure!(
+        kib >= least_kib,
+        "a stack of {kib} KiB is too small; raise `ulimit -s` to {least_kib}"
+    );
+    Ok(())
+}
+
 /// The system's allocator, for the two commands.
 #[doc(hidden)]
 pub struct Allocator;
@@ -11,8 +30,7 @@ pub struct Allocator;
 #[inline]
 fn or_exit(memory: *mut u8) -> *mut u8 {
     if memory.is_null() {
-        let line = b"mesh: out of memory; free some, or raise `ulimit -v` and `ulimit -d`\n";
-        let _ = rustix::io::write(rustix::stdio::stderr(), line);
+        let _ = rustix::io::write(rustix::stdio::stderr(), OUT_OF_MEMORY.as_bytes());
         // SAFETY: it runs no handler, which could need memory.
         unsafe { nix::libc::_exit(1) }
     }

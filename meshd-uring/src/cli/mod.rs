@@ -32,7 +32,6 @@ use clap::CommandFactory;
 use clap::error::ErrorKind;
 use mesh_core::job::Exit;
 use mesh_core::limits::MAX_PERIOD;
-use meshd_base::remedy;
 use meshd_base::user_text::note;
 use nix::sys::signal::{SigSet, Signal, raise};
 
@@ -88,7 +87,9 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::PROBE) => probe::main,
         _ => usual,
     };
-    let Err(error) = main() else { return ExitCode::SUCCESS };
+    let is_daemon = part.unwrap_or(usual_name) == process::DAEMON;
+    let checked = memory::check_stack(if is_daemon { 1024 } else { 256 });
+    let Err(error) = checked.and_then(|()| main()) else { return ExitCode::SUCCESS };
     if let Some(&Ended(exit)) = error.downcast_ref() {
         if let Exit::Signal(number) = exit
             && let Ok(signal) = Signal::try_from(i32::from(number))
@@ -104,7 +105,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     {
         return ExitCode::FAILURE;
     }
-    note(&remedy::corrected(&format!("{}: {error:#}", part.unwrap_or(usual_name))));
+    note(&format!("{}: {error:#}", part.unwrap_or(usual_name)));
     if error.is::<WrongCall>() { ExitCode::from(2) } else { ExitCode::FAILURE }
 }
 

@@ -18,7 +18,7 @@ use meshd_base::{predecessor, run_dir};
 use meshd_client::control::Gpu;
 use meshd_node::ring::Ring;
 use meshd_node::{Config, Key, Roster};
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Resource, Signal, getrlimit};
 
 use super::{local, wrong_call};
 use crate::daemon::{Daemon, Resources};
@@ -46,6 +46,7 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let mut member = config.for_core().map_err(wrong_call)?;
     member.capabilities = Capabilities::LAST_WORD | Capabilities::BRACE_ESCAPE;
     let host = config.roster.host(member.id);
+    check_descriptors(member.roster_size)?;
 
     let cpu = backend::probe(Backend::Cpu, 0)?;
     let (cores, survey) = (cpu.sms.clone(), survey(flags)?);
@@ -78,6 +79,17 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let daemon = Daemon::start(&config, member, dir, resources)?;
     tracing::info!("member {} of {} at {host}, in {dir:?}", member.id, member.roster_size);
     daemon.run();
+    Ok(())
+}
+
+/// With fewer it would start, and then be unable even to tell a command what it lacks.
+fn check_descriptors(members: usize) -> Result<()> {
+    let (least, limit) =
+        (30 + 2 * members as u64, getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX));
+    ensure!(
+        limit >= least,
+        "it may open {limit} files, and needs {least} at least; raise `ulimit -n`"
+    );
     Ok(())
 }
 

@@ -2,15 +2,16 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{Read, Seek};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use meshd_base::hosts::Host;
+use meshd_base::remedy;
 use meshd_client::control::{Daemon, Status};
 use meshd_node::links;
 use rustix::process::{Pid, Signal, kill_process};
@@ -95,7 +96,7 @@ impl Layout {
 }
 
 /// The daemons that we started, each with its id and its log. They end when this is dropped.
-pub(super) struct Members(Vec<(usize, Child, File)>);
+pub(super) struct Members(Vec<(usize, Child, Log)>);
 
 impl Members {
     /// Starts those that do not run, and returns once all are in one view. `prepare` gives a daemon
@@ -112,6 +113,7 @@ impl Members {
             let log = prepare(daemon, &mut command)?;
             // In a group of its own, a daemon gets no signal from our terminal.
             command.stdout(Stdio::null()).stderr(log.try_clone()?).process_group(0);
+            let log = Log { start: log.metadata()?.len(), file: log };
             members.0.push((
                 id,
                 command.spawn().context("cannot start a daemon; raise `ulimit -u`")?,
@@ -126,14 +128,32 @@ impl Members {
         self.0.clear();
     }
 
+    /// Returns once all have ended, and so have written their logs.
+    pub(super) fn stop(&mut self) {
+        for (_, child, _) in &mut self.0 {
+            if let Ok(None) = child.try_wait() {
+                for signal in [Signal::TERM, Signal::CONT] {
+                    let _ = kill_process(Pid::from_child(child), signal);
+                }
+            }
+        }
+        for (_, child, _) in &mut self.0 {
+            let _ = child.wait();
+        }
+    }
+
+    /// A command sees only that its connection has closed.
+    pub(super) fn limit_met(&self) -> Option<String> {
+        self.0.iter().find_map(|(id, _, log)| Some(format!("on member {id}, {}", log.limit_met()?)))
+    }
+
     fn await_view(&mut self, daemons: &[Daemon]) -> Result<()> {
         let start = Instant::now();
         let sees_all = |status: Status| status.quorum && status.runners().len() == daemons.len();
         while !daemons.iter().all(|daemon| daemon.status().is_ok_and(sees_all)) {
             for (id, child, log) in &mut self.0 {
                 if let Some(exit) = child.try_wait()? {
-                    let mut text = String::new();
-                    log.rewind().and_then(|()| log.read_to_string(&mut text))?;
+                    let text = log.end();
                     let silence = || {
                         format!(
                             "it ended with {exit} and left no log; see `ulimit -f`, and the room in its directory"
@@ -145,6 +165,10 @@ impl Members {
                         last.trim_start_matches("meshd-uring: ")
                     );
                 }
+            }
+            // One that ends of it says so above.
+            if let Some(limit) = self.limit_met().filter(|_| start.elapsed().as_secs() >= 1) {
+                bail!(limit);
             }
             if start.elapsed() >= TIMEOUT {
                 let problem = |daemon: &Daemon| {
@@ -164,16 +188,35 @@ impl Members {
     }
 }
 
+struct Log {
+    file: File,
+    /// What comes before is an earlier daemon's.
+    start: u64,
+}
+
+impl Log {
+    fn end(&self) -> String {
+        let mut bytes = [0; 4096];
+        let len = self.file.metadata().map_or(0, |it| it.len());
+        let start = self.start.max(len.saturating_sub(bytes.len() as u64));
+        let read = self.file.read_at(&mut bytes, start);
+        String::from_utf8_lossy(&bytes[..read.unwrap_or(0)]).into()
+    }
+
+    fn limit_met(&self) -> Option<String> {
+        let text = self.end();
+        let line = text.lines().find(|line| remedy::tells_of_a_limit(line))?;
+        Some(
+            line.split_once(" WARN ")
+                .or(line.split_once("mesh: "))
+                .map_or(line, |(_, rest)| rest)
+                .into(),
+        )
+    }
+}
+
 impl Drop for Members {
     fn drop(&mut self) {
-        self.0.retain_mut(|(_, child, _)| matches!(child.try_wait(), Ok(None)));
-        for (_, child, _) in &self.0 {
-            for signal in [Signal::TERM, Signal::CONT] {
-                let _ = kill_process(Pid::from_child(child), signal);
-            }
-        }
-        for (_, child, _) in &mut self.0 {
-            let _ = child.wait();
-        }
+        self.stop();
     }
 }

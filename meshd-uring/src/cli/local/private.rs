@@ -47,7 +47,11 @@ impl PrivateFleet {
 
 impl Drop for PrivateFleet {
     fn drop(&mut self) {
-        self.members = None;
+        if let Some(mut members) = self.members.take() {
+            members.stop();
+            // Their logs go with them.
+            crate::cli::warn(members.limit_met());
+        }
         let _ = fs::remove_dir_all(&self.dir);
     }
 }

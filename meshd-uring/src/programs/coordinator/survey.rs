@@ -62,7 +62,10 @@ impl Programs {
             bail!("several programs are called {name}; name one by its id: {}", ids.join(", "));
         }
         found.pop().with_context(|| {
-            format!("no program is called {}; see `mesh program list`", excerpt(name))
+            format!(
+                "no program is called {} on the members in reach; see `mesh program list`",
+                excerpt(name)
+            )
         })
     }
 
