@@ -78,7 +78,10 @@ impl Daemon {
             return Err(refusal);
         }
         let links = &mut self.engine.links;
-        let socket = links.ring.add(socket, Tag::Guest(number))?;
+        let socket = links.ring.add(socket, Tag::Guest(number)).inspect_err(|error| {
+            let problem = meshd_base::remedy::corrected(&format!("cannot take a client: {error}"));
+            links.problems.report(self.engine.now, None, problem);
+        })?;
         links.ring.receive(&socket);
         self.clients[number] = Some(Client { socket, purpose });
         Ok(())
