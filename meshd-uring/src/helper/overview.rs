@@ -17,7 +17,7 @@ use crate::queue::requests::BatchListing;
 use crate::queue::server;
 
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
-/// Of jobs, and of batches. A message has to hold them.
+/// Of jobs, of batches, and of the bytes of a job's name. A message has to hold them.
 const MOST: usize = 64;
 
 /// A reply comes every [`PERIOD`].
@@ -102,7 +102,10 @@ impl Overview {
     fn abridge(mut self) -> Self {
         self.jobs.truncate(MOST);
         self.batches.truncate(MOST);
-        self.jobs.iter_mut().for_each(|job| job.command.clear());
+        for job in &mut self.jobs {
+            job.command.clear();
+            job.name.truncate(job.name.floor_char_boundary(MOST));
+        }
         self.batches.iter_mut().for_each(|batch| batch.command.clear());
         self
     }

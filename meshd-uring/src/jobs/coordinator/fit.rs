@@ -1,6 +1,7 @@
 //! Where a job fits among the members' offers, now or later. No I/O.
 
 use bytesize::ByteSize;
+use mesh_core::limits::MAX_RANKS;
 use meshd_client::control::{Demand, Holder, LeastGpu};
 
 use super::Requirements;
@@ -109,6 +110,11 @@ impl Requirements {
         let is_single = self.sizes.as_ref().is_none_or(|sizes| sizes.len() == 1);
         if may_shrink && is_single && self.shares(candidates, ranks, Holder::Job).is_none() {
             ranks = most;
+        }
+        if ranks as usize > MAX_RANKS {
+            return Fit::Never(format!(
+                "its members have {ranks} slots, and a job at most {MAX_RANKS} ranks (MAX_RANKS); give -n"
+            ));
         }
         let horizons = [Holder::Nobody, Holder::Task, Holder::Job].into_iter();
         match horizons.filter_map(|gone| Some((gone, self.shares(candidates, ranks, gone)?))).next()
@@ -245,6 +251,14 @@ mod tests {
         assert!(why(fit(&ranks(9), &offers, false)).contains("--oversubscribe"));
         let crowd = Requirements { oversubscribes: true, ..ranks(9) };
         assert_eq!(fit(&crowd, &offers, false), Fit::Now(vec![3, 6]));
+    }
+
+    #[test]
+    fn a_rank_for_each_slot_is_within_the_limit_too() {
+        assert!(
+            why(fit(&Requirements::default(), &[offer(u32::MAX, 0, &[])], false))
+                .contains("MAX_RANKS")
+        );
     }
 
     #[test]

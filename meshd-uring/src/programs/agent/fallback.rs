@@ -47,7 +47,7 @@ impl Agent {
             Phase::Done => Some(None),
             _ => state.fallback.as_ref().is_none_or(Fallback::is_proved).then_some(None),
         };
-        match self.wait_for(self.brief.step_limit + self.round_timeout(), verdict) {
+        match self.wait_for(self.brief.step_limit.saturating_add(self.round_timeout()), verdict) {
             Some(Some(cause)) => bail!(cause),
             _ => Ok(()),
         }
