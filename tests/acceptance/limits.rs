@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use mesh_rack::shell::{self, limited};
 
+use crate::expect::expect;
 use crate::harness::{Setup, isolated, source};
 
 const USER: u32 = 54_321;
@@ -188,5 +189,18 @@ fn with_little_memory_each_command_works_or_says_why_not() -> Result<()> {
 fn with_a_small_stack_each_command_works_or_says_why_not() -> Result<()> {
     isolated(|setup| {
         check(setup, "ulimit -s", 2, |rng, _| Ok(format!("ulimit -s {}", 64 << rng.u32(0..7))))
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn a_detached_job_outlasts_a_full_disk_and_its_log_says_what_is_missing() -> Result<()> {
+    isolated(|setup| {
+        prepare(setup)?;
+        let job = "run --detach --name chatty -n 1 sh -c 'yes | head -c 20000000; exit 3'";
+        shell::read(&mut mesh(":", job))?;
+        let missing = ["of the job's output is missing: No space left"];
+        expect(&mut mesh("exec >/dev/null", "logs -f chatty"), 0, &missing)?;
+        expect(&mut mesh(":", "jobs chatty"), 0, &["failed", "exited with 3"]).map(drop)
     })
 }

@@ -11,6 +11,7 @@ mod jobs;
 mod kills;
 mod limits;
 mod networks;
+mod runners;
 mod site;
 mod slurm;
 mod ssh;

@@ -38,6 +38,9 @@ static void mesh_plan(mesh_planner *planner) {
     plan->fault = planner->setting(planner, "fault", "of a kind, on all", 0, 0, 4);
     plan->fault_step = planner->setting(planner, "fault_step", "from when on", 0, 0, INT64_MAX);
     plan->chatty = planner->setting(planner, "chatty", "steps that it prints", 0, 0, INT64_MAX);
+#ifdef WITH_PORT
+    planner->port(planner, "silence", MESH_OUT);
+#endif
     planner->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
     planner->part_bytes = planner->result_bytes = 3 * sizeof(int64_t);
     planner->state_bytes = sizeof(counter) + planner->setting(planner, "ballast", "bytes", 0, 0, 1 << 30);

@@ -235,3 +235,20 @@ fn a_failure_that_comes_before_a_change_is_not_blamed_on_it_and_undoes_nothing()
         assert_eq!(fleet.await_program(0, &["failed"])["settings"]["add"], "1");
     }
 }
+
+#[test]
+fn a_change_costs_two_rounds() {
+    let fleet = Fleet::up(3, &[]);
+    fleet.program(0, &["start", COUNTER, "--sms=1", "--period=1ms"]).success();
+    for add in 1..=10 {
+        fleet.program(add % 3, &["set", "counter", &format!("add={add}")]).success();
+    }
+    // With its last step behind it, the program ends after one more, and its counts stand still.
+    fleet.program(0, &["set", "counter", "steps=1"]).success();
+    let changed = fleet.await_program(0, &["done"; 3]);
+    fleet.program(0, &["start", COUNTER, "--name=unchanged", "--sms=1", "--set=steps=5"]).success();
+    let list = fleet.await_list(0, "its end", |list| list[1]["state"] == "done");
+    let idle =
+        |program: &Value| program["round"].as_u64().unwrap() - program["steps"].as_u64().unwrap();
+    assert_eq!(idle(&changed) - idle(&list[1]), 2 * 11);
+}

@@ -11,6 +11,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::fleet::{Fleet, Port, roster};
+use crate::own_code::COUNTER;
 use crate::process::{PATIENCE, children, eventually, run, signal};
 
 fn finding(all: &str, check: &str) -> String {
@@ -44,23 +45,66 @@ fn the_doctor_finds_a_sound_fleet_sound_and_each_fault_with_its_remedy() {
     }
 }
 
+fn metrics(port: &Port) -> Option<String> {
+    let mut scraper = TcpStream::connect(port.address).unwrap();
+    scraper.set_read_timeout(Some(PATIENCE)).unwrap();
+    scraper.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let mut page = String::new();
+    scraper.read_to_string(&mut page).ok()?;
+    Some(page).filter(|page| page.contains("\nmesh_quorum 1\n"))
+}
+
+/// Two members, of which the first serves metrics.
+fn with_metrics() -> (Fleet, Port) {
+    let (mut fleet, port) = (Fleet::new(2), Port::reserve());
+    fleet.start(0, &[&format!("--metrics={}", port.address)]);
+    fleet.start(1, &[]);
+    (0..2).for_each(|id| drop(fleet.await_states(id, &["up"; 2])));
+    (fleet, port)
+}
+
+/// The value of the first sample that starts so and has `label`.
+fn sample(port: &Port, name: &str, label: &str) -> Option<f64> {
+    let page = metrics(port)?;
+    let line = page.lines().find(|line| line.starts_with(name) && line.contains(label))?;
+    line.rsplit(' ').next()?.parse().ok()
+}
+
+#[test]
+fn a_failed_program_shows_in_the_events_and_the_metrics_and_closes_its_port() {
+    let (fleet, port) = with_metrics();
+    let start =
+        ["start", COUNTER, "-DWITH_PORT", "--port=out:silence:8", "--sms=1", "--period=10ms"];
+    fleet.program(0, &[&start[..], &["--set=fault=2", "--set=fault_step=200"]].concat()).success();
+    run(&mut fleet.call("port read silence")).late_refusal(1, &["its program failed"]);
+    let events = run(&mut fleet.call("events")).success();
+    assert!(events.contains("failed counter-") && events.contains("at step 200"), "{events}");
+    eventually("the metric", || {
+        sample(&port, "mesh_program_failed", "counter").filter(|&it| it == 1.0)
+    });
+}
+
+#[test]
+fn a_member_that_misses_a_deadline_is_shown_as_late_as_it_was() {
+    let (fleet, port) = with_metrics();
+    let late = ["--set=late_on=1", "--set=late_step=50", "--set=late_us=900000"];
+    let start = ["start", COUNTER, "--sms=1", "--period=5ms", "--deadline=100ms"];
+    fleet.program(0, &[&start[..], &late].concat()).success();
+    let is_long = |status: &Value| {
+        let tails = status["tails"].as_array().unwrap();
+        tails.iter().any(|tail| tail["member"] == 1 && tail["worst_us"].as_f64() > Some(600_000.0))
+    };
+    (0..2).for_each(|id| drop(fleet.await_status(id, "the whole wait", is_long)));
+    assert!(sample(&port, "mesh_deadlines_missed_total", "member=\"1\"") > Some(0.0));
+}
+
 #[test]
 fn metrics_keep_names_as_text_and_outlive_their_helper() {
     let (mut fleet, port) = (Fleet::new(1), Port::reserve());
     fleet.start(0, &[&format!("--metrics={}", port.address)]);
     fleet.await_states(0, &["up"]);
     run(fleet.call("run --detach -n 1 --name").args(["a\"} 1\nb\\", "sleep", "600"])).success();
-    let scrape = || {
-        let mut scraper = TcpStream::connect(port.address).unwrap();
-        scraper.set_read_timeout(Some(PATIENCE)).unwrap();
-        scraper.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
-        let mut page = String::new();
-        scraper
-            .read_to_string(&mut page)
-            .map(|_| page)
-            .ok()
-            .filter(|page| page.contains("\nmesh_quorum 1\n"))
-    };
+    let scrape = || metrics(&port);
     let page = scrape().unwrap();
     assert!(
         page.contains(r#"name="a\"} 1\nb\\",state="running"} 1"#)
@@ -127,7 +171,7 @@ fn up_starts_repairs_and_rolls_the_members_that_are_this_machine() {
             .contains("3 of 3 up")
     );
 
-    fleet.program(0, &["start", crate::own_code::COUNTER, "--sms=1", "--period=5ms"]).success();
+    fleet.program(0, &["start", COUNTER, "--sms=1", "--period=5ms"]).success();
     let (second, steps) = (pid(), fleet.await_mark(0, 1000.0));
     let epoch = fleet.json("status")["groups"][0]["epoch"].clone();
     let refused = up("--slots 1");
