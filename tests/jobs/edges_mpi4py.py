@@ -8,7 +8,7 @@ import mpi4py
 
 act = sys.argv[1]
 mpi4py.rc.initialize = act != "session"
-from mpi4py import MPI  # noqa: E402
+from mpi4py import MPI
 
 
 def session():
