@@ -118,7 +118,13 @@ struct Runner<'a> {
     input: TableRef<'a>,
 }
 
+/// An error goes to the agent, which would take a bare exit for the program's own doing.
 fn serve(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
+    follow_brief(agent, tee)
+        .or_else(|error| Ok(frame::write(agent, &RunnerReport::Failed(error.into()))?))
+}
+
+fn follow_brief(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
     let (brief, file): (RunnerBrief, _) = frame::receive(agent)?;
     let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
     let (Shape { rows, columns }, count) = (brief.input, brief.input.values()?);
@@ -182,7 +188,7 @@ impl<'a> Runner<'a> {
                 (Order::Ballot(number), Some(residence)) => residence.want_ballot(number),
                 (Order::Output(number), Some(residence)) => residence.want_output(number),
                 (Order::Enter { attachment, may_found }, Some(residence)) => {
-                    thread::Builder::new().spawn_scoped(scope, move || {
+                    meshd_base::threads::spawn_in(scope, move || {
                         self.run(residence, attachment, may_found, file)
                             .or_else(|error| self.fail(error))
                     })?;

@@ -147,7 +147,7 @@ pub(super) fn run(daemon: &Daemon, stream: &UnixStream, benchmark: &Benchmark) -
 /// After it, the end of the stream ends the process.
 fn await_start(stream: &UnixStream) -> Result<Start> {
     let (start, mut stream) = (frame::read(stream)?, stream.try_clone()?);
-    std::thread::Builder::new().spawn(move || {
+    meshd_base::threads::spawn(move || {
         let _ = stream.read(&mut [0]);
         process::vanish();
     })?;
