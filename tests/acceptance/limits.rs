@@ -3,17 +3,22 @@
 //! Root is not held to all limits, so these run as a user who has no other process.
 
 use std::fs;
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::process::Command;
+use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
 use mesh_rack::shell::{self, limited};
 
 use crate::expect::expect;
 use crate::harness::{Setup, isolated, source};
 
-const USER: u32 = 54_321;
+/// The kernel counts a user's processes in all namespaces, so each test has a user of its own.
+static USER: LazyLock<u32> = LazyLock::new(|| {
+    let namespace = fs::metadata("/proc/self/ns/pid").expect("the test has a PID namespace");
+    50_000 + (namespace.ino() % 10_000) as u32
+});
 /// On a file system of its own, with the user's home and temporary files.
 const PLACE: &str = "/mnt/work";
 const DISK_KIB: usize = 8192;
@@ -53,7 +58,7 @@ const COMMANDS: [&str; 28] = [
 /// `mesh` with those words, after the shell has run `line`.
 fn mesh(line: &str, words: &str) -> Command {
     let mut command = limited(40, "setpriv");
-    command.args([format!("--reuid={USER}"), format!("--regid={USER}"), "--clear-groups".into()]);
+    command.args(["--reuid", &USER.to_string(), "--regid", &USER.to_string(), "--clear-groups"]);
     command.args(["bash", "-c", &format!("{line}; exec /mnt/mesh {words}")]).current_dir(PLACE);
     command.env_clear().env("PATH", "/usr/bin:/bin").env("CUDA_VISIBLE_DEVICES", "");
     command.env("HOME", PLACE).env("TMPDIR", PLACE).env("MESH_DIR", "/dev/shm/fleet");
@@ -74,7 +79,7 @@ fn prepare(setup: &Setup) -> Result<()> {
         "none",
         PLACE,
     ]))?;
-    chown(PLACE, Some(USER), Some(USER))?;
+    chown(PLACE, Some(*USER), Some(*USER))?;
     for words in [
         "up --local 2 --slots 4 --dead-time 60s --state-dir state",
         "run --detach --name old -n 1 echo hello",
@@ -145,11 +150,32 @@ fn with_few_descriptors_each_command_works_or_says_why_not() -> Result<()> {
 fn with_few_processes_each_command_works_or_says_why_not() -> Result<()> {
     isolated(|setup| {
         check(setup, "ulimit -u", 4, |rng, words| {
-            let threads =
-                shell::read(limited(10, "ps").args(["-Lo", "pid=", "-u", &USER.to_string()]))?;
-            let more = rng.usize(1..if words.contains("--local") { 24 } else { 4 });
-            Ok(format!("ulimit -u {}", threads.lines().count() + more))
+            allow_threads(rng.usize(1..if words.contains("--local") { 24 } else { 4 }))
         })
+    })
+}
+
+fn allow_threads(more: usize) -> Result<String> {
+    let threads = shell::read(limited(10, "ps").args(["-Lo", "pid=", "-u", &USER.to_string()]))?;
+    Ok(format!("ulimit -u {}", threads.lines().count() + more))
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn whichever_thread_a_program_lacks_it_is_not_blamed() -> Result<()> {
+    isolated(|setup| {
+        prepare(setup)?;
+        let words = "--local 1 program run kmeans --input /mnt/digits.csv --set iterations=2";
+        for more in 1..100 {
+            let output = mesh(&allow_threads(more)?, words).output()?;
+            if output.status.success() {
+                ensure!(more > 1, "no limit was tight enough to matter");
+                return Ok(());
+            }
+            let said = String::from_utf8_lossy(&output.stderr);
+            ensure!(said.contains("ulimit -u") && !said.contains("mesh_apply"), "{more}: {said}");
+        }
+        bail!("it never ran")
     })
 }
 
