@@ -4,7 +4,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(1);
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Tries again for a moment while `attempt` fails with `held`.
 pub fn outwait<T>(

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use mesh_core::MemberId;
-use meshd_base::Error;
 use meshd_base::run_dir::{self, CONTROL};
+use meshd_base::{Error, predecessor};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::net::{recv, sockopt};
@@ -90,6 +90,23 @@ impl Daemon {
     /// Whether a process holds the directory, even a paused one.
     pub fn is_alive(&self) -> bool {
         run_dir::is_locked(&self.dir)
+    }
+
+    /// As `is_alive`, but false of a daemon that is just ending, which holds its directory a moment
+    /// longer than it answers.
+    pub fn stays_alive(&self) -> bool {
+        let look = || {
+            if !self.is_alive() {
+                return Ok(false);
+            }
+            match self.call_within(predecessor::PATIENCE, &GetStatus) {
+                Err(CallError { cause: Cause::Absent | Cause::Closed, .. }) => {
+                    Err(ErrorKind::WouldBlock.into())
+                }
+                _ => Ok(true),
+            }
+        };
+        predecessor::outwait(ErrorKind::WouldBlock, look).unwrap_or(true)
     }
 
     /// Returns once this daemon has ended.
@@ -199,4 +216,21 @@ impl Daemon {
 fn no_socket<Kind>(error: std::io::Error) -> CallError<Kind> {
     let remedy = if error.raw_os_error().is_some() { "; raise `ulimit -n`" } else { "" };
     CallError { cause: Cause::Other, text: format!("cannot open a socket: {error}{remedy}") }
+}
+
+#[test]
+fn a_daemon_that_holds_its_directory_longer_than_its_socket_does_not_stay_alive() {
+    let dir = tempfile::tempdir().unwrap();
+    let daemon = Daemon { dir: dir.path().into() };
+    let lock = run_dir::RunDir::claim(&daemon.dir).unwrap();
+    assert!(daemon.stays_alive(), "it may be about to listen");
+
+    let listener = std::os::unix::net::UnixListener::bind(lock.entry(CONTROL)).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            drop(listener.accept());
+            drop((listener, lock));
+        });
+        assert!(daemon.is_alive() && !daemon.stays_alive());
+    });
 }

@@ -107,7 +107,7 @@ impl Members {
         prepare: impl Fn(&Daemon, &mut Command) -> Result<File>,
     ) -> Result<Self> {
         let mut members = Self(Vec::new());
-        for (id, daemon) in daemons.iter().enumerate().filter(|(_, daemon)| !daemon.is_alive()) {
+        for (id, daemon) in daemons.iter().enumerate().filter(|(_, daemon)| !daemon.stays_alive()) {
             let mut command = process::command(process::DAEMON);
             command.args(&arguments[id]).arg("--dir").arg(&daemon.dir);
             let log = prepare(daemon, &mut command)?;

@@ -81,7 +81,7 @@ pub(super) fn up(dir: &Path, count: usize, settings: &Settings) -> Result<Status
     let chosen = settings.state_dir.as_deref().map(std::path::absolute).transpose()?;
     let mut flags = settings.flags();
     flags.extend(chosen.iter().map(|place| format!("--state-dir={}", place.display())));
-    if lasting(dir).iter().any(Daemon::is_alive) {
+    if lasting(dir).iter().any(Daemon::stays_alive) {
         repair(dir, &daemons, &flags)?;
     } else {
         tidy(dir);
@@ -159,7 +159,7 @@ pub(super) fn down(dir: &Path) -> Result<()> {
         }
     }
     let is_down =
-        ours || stopped.iter().any(Result::is_ok) && !daemons.iter().any(Daemon::is_alive);
+        ours || stopped.iter().any(Result::is_ok) && !daemons.iter().any(Daemon::stays_alive);
     stopped.into_iter().find(Result::is_err).filter(|_| !is_down).unwrap_or(Ok(()))
 }
 

@@ -132,7 +132,7 @@ impl Agent {
             Step::Inspect => serde_json::to_value(self.inspect()?)?,
             Step::SurveyOthers { known } => serde_json::to_value(self.survey_others(known)?)?,
             Step::Survey => serde_json::to_value(Losses::of_fleet(&self.daemon.clone().into()))?,
-            Step::Find => self.daemon.is_alive().into(),
+            Step::Find => self.daemon.stays_alive().into(),
             Step::Start { build } => self.start(build.clone())?.into(),
             Step::Stop => self
                 .stop(|status| {
@@ -151,7 +151,7 @@ impl Agent {
 
     fn inspect(&self) -> Result<Option<Running>> {
         let flags = &self.order.plan.flags;
-        if !self.daemon.is_alive() {
+        if !self.daemon.stays_alive() {
             return rehearse(flags, false).map(|()| None);
         }
         let (status, record) = (self.daemon.status()?, Record::read(&self.daemon.dir));
