@@ -1,6 +1,6 @@
 //! Starting threads, where `std` would panic at the limit on processes.
 
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::thread::{Builder, JoinHandle, Scope, ScopedJoinHandle};
 
 use anyhow::{Context, Result};
@@ -14,9 +14,12 @@ pub fn shortage() -> &'static str {
     }
 }
 
+// The work is boxed, since each type of it would otherwise be given its own 3 KB of `std`.
+
 pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
+    let work: Box<dyn FnOnce() -> T + Send> = Box::new(work);
     Builder::new().spawn(work).ok().with_context(shortage)
 }
 
@@ -24,6 +27,7 @@ pub fn spawn_in<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> Result<ScopedJoinHandle<'scope, T>> {
+    let work: Box<dyn FnOnce() -> T + Send + 'scope> = Box::new(work);
     Builder::new().spawn_scoped(scope, work).ok().with_context(shortage)
 }
 
@@ -48,17 +52,19 @@ pub fn each<I: Send, T: Send>(
     items: impl Iterator<Item = I>,
     ask: impl Fn(I) -> T + Sync,
 ) -> Vec<T> {
-    let items: Vec<_> = items.map(|item| std::sync::Mutex::new(Some(item))).collect();
-    let answer = |at: usize| {
-        ask(items[at].lock().ok().and_then(|mut it| it.take()).expect("each is asked once"))
-    };
+    let cells: Vec<_> = items.map(|item| Mutex::new((Some(item), None))).collect();
+    each_index(cells.len(), &|at| {
+        let (item, answer) = &mut *cells[at].lock().expect("each is asked once");
+        *answer = item.take().map(&ask);
+    });
+    cells.into_iter().filter_map(|cell| cell.into_inner().ok()?.1).collect()
+}
+
+fn each_index(count: usize, work: &(dyn Fn(usize) + Sync)) {
     std::thread::scope(|scope| {
-        let answer = &answer;
-        let threads: Vec<_> =
-            (0..items.len()).map(|at| spawn_in(scope, move || answer(at))).collect();
-        let join = |(at, thread): (usize, Result<ScopedJoinHandle<'_, T>>)| {
-            thread.map_or_else(|_| answer(at), |thread| thread.join().expect("nobody panics"))
-        };
-        threads.into_iter().enumerate().map(join).collect()
-    })
+        let lacks_thread = |&at: &usize| spawn_in(scope, move || work(at)).is_err();
+        for at in (0..count).filter(lacks_thread).collect::<Vec<_>>() {
+            work(at);
+        }
+    });
 }

@@ -28,7 +28,7 @@ pub(crate) fn main() -> Result<()> {
         };
         let response = Response::from_string(text).with_status_code(code).with_header(kind.clone());
         // A scraper that does not read holds up no other.
-        let _ = std::thread::Builder::new().spawn(move || request.respond(response));
+        let _ = meshd_base::threads::spawn(move || request.respond(response));
     }
     Ok(())
 }

@@ -30,8 +30,7 @@ impl Views {
         let (status, stream) = subscribe(daemons);
         let state = Arc::new(Mutex::new(State { status, stream, is_dropped: false }));
         let (this, daemons) = (Self(state.clone()), daemons.clone());
-        let thread = thread::Builder::new().spawn(move || follow(&daemons, &state, wake));
-        thread.map(|_| this).with_context(meshd_base::threads::shortage)
+        meshd_base::threads::spawn(move || follow(&daemons, &state, wake)).map(|_| this)
     }
 
     /// The status as of the last change, or why no daemon answers.

@@ -175,8 +175,7 @@ impl Agent {
 
     fn spawn(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) + Send + 'static) -> Result<()> {
         let agent = self.clone();
-        let started = thread::Builder::new().spawn(move || work(&agent));
-        started.map(drop).with_context(meshd_base::threads::shortage)
+        meshd_base::threads::spawn(move || work(&agent)).map(drop)
     }
 
     /// If the command has gone, the thread that listens to it ends the process.

@@ -64,7 +64,7 @@ impl Agent {
                     }
                 };
                 let agent = self.clone();
-                if let Ok(thread) = thread::Builder::new().spawn(move || agent.invite(member)) {
+                if let Ok(thread) = meshd_base::threads::spawn(move || agent.invite(member)) {
                     invitations
                         .insert(member, Invitation { thread, made_at: Instant::now(), pause });
                 }
