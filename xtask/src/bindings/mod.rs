@@ -61,7 +61,11 @@ pub(crate) fn maturin(source: &Path, profile: Profile, wheels: &Path) -> Command
     let mut maturin = limited(1800, python::program("maturin"));
     // Its cargo must see what ours does, or each would build some crates again after the other.
     shell::forget_our_package(&mut maturin).current_dir(source.join("meshd-uring/python"));
-    maturin.args(["build", "--locked", profile.flag(), "--out"]).arg(wheels);
+    let profile = match profile {
+        Profile::Dev => profile.flag(),
+        Profile::Release => "--profile=wheel",
+    };
+    maturin.args(["build", "--locked", profile, "--out"]).arg(wheels);
     maturin
 }
 
