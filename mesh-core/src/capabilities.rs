@@ -17,6 +17,8 @@ impl Capabilities {
     pub const LAST_WORD: Self = Self(1);
     /// In its tasks' arguments, `{{}}` stands for `{}`.
     pub const BRACE_ESCAPE: Self = Self(2);
+    /// After JOIN, its links can use AEGIS-128L.
+    pub const AEGIS: Self = Self(4);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

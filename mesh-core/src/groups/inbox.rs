@@ -93,7 +93,7 @@ impl<const MEMBERS: usize> Inbox<MEMBERS> {
         self.begun(member, round).filter(|slot| slot.is_whole())
     }
 
-    fn held(&self, member: MemberId, part: &Part) -> Option<&Slot> {
+    pub(super) fn held(&self, member: MemberId, part: &Part) -> Option<&Slot> {
         let slot = self.0[member.index()].slots[parity(part.round)].as_ref();
         slot.filter(|slot| (slot.head.from, slot.head.round) == (part.from, part.round))
     }

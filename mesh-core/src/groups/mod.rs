@@ -340,6 +340,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         fits.then_some(()).ok_or(Malformed)
     }
 
+    pub(crate) fn has_some_of(&self, from: MemberId, piece: &Piece) -> bool {
+        self.holding(piece.part.to).is_some_and(|id| self.get(id).has_some_of(from, piece))
+    }
+
     /// Has `read` put the start of a piece in its place, and returns how much that was.
     pub(crate) fn handle_piece(
         &mut self,

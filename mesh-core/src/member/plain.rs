@@ -1,9 +1,12 @@
-//! Links on which a round's bytes trail their frame, outside any record. A host can then move them
-//! between the socket and the group's memory with no copy.
+//! Links on which a round's bytes trail their frame, outside its record. A host then knows their place
+//! in the group's memory before it reads or opens them, which saves a copy.
 
 use super::Core;
 use crate::wire::{Frame, Piece};
 use crate::{Instant, Malformed, MemberId, Transmit};
+
+/// Fits the least room for a frame.
+const SHORT_PIECE: usize = 512;
 
 /// The bytes that follow a frame on its link, before the next frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +36,20 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         Some(self.next_frame(now, to, room, true)?.encode_trailing())
     }
 
+    /// As [`poll_transmit_plain`](Self::poll_transmit_plain), but short pieces stay in their frames.
+    /// That suits a link on which each trailer has a cost.
+    pub fn poll_transmit_long_trailing(
+        &mut self,
+        now: Instant,
+        to: MemberId,
+        room: usize,
+    ) -> Option<Transmit<'_>> {
+        Some(match self.next_frame(now, to, room, true)? {
+            long @ Frame::Part(_, _, bytes) if bytes.len() > SHORT_PIECE => long.encode_trailing(),
+            frame => frame.encode(),
+        })
+    }
+
     /// As [`handle_frame`](Self::handle_frame), for a link whose frames may have trailers.
     pub fn handle_frame_plain(
         &mut self,
@@ -48,6 +65,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             }
             frame => self.handle(now, from, frame).map(|()| None),
         }
+    }
+
+    /// Whether the trailer's place has bytes that came before, as after a broken link. Those are in use,
+    /// so nothing unverified may be written over them.
+    pub fn is_repeat(&self, trailer: &Trailer) -> bool {
+        self.groups.has_some_of(trailer.from, &trailer.piece)
     }
 
     /// Takes the next of a trailer's bytes. `read` gets their place, or `None` if they are to be

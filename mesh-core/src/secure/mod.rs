@@ -8,4 +8,5 @@ mod records;
 
 pub use handshake::{Agreement, Initiator, Lane, Message, Noise, Rejection, Terms, answer};
 pub use handshake::{MAX_MESSAGE, PROLOGUE};
-pub use records::{Aead, Forged, RECORD_OVERHEAD, RECORDS_PER_KEY, Session, TAG_LEN, nonce};
+pub use records::{Aead, Forged, RECORD_OVERHEAD, RECORDS_PER_KEY, Session, TAG_LEN};
+pub use records::{first_record, nonce};

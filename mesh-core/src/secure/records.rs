@@ -35,6 +35,23 @@ pub fn nonce(count: u64) -> [u8; 12] {
     bytes
 }
 
+type Sealed<'a> = ([u8; TAG_LEN], &'a mut [u8]);
+
+/// The tag and the sealed frame at the front of `input`, once all of it is there.
+#[inline]
+pub fn first_record(input: &mut [u8]) -> Result<Option<Sealed<'_>>, Forged> {
+    let Some((&mut [a, b, c, d, tag @ ..], rest)) =
+        input.split_first_chunk_mut::<RECORD_OVERHEAD>()
+    else {
+        return Ok(None);
+    };
+    let len = u32::from_le_bytes([a, b, c, d]) as usize;
+    if len > MAX_FRAME {
+        return Err(Forged);
+    }
+    Ok(rest.get_mut(..len).map(|frame| (tag, frame)))
+}
+
 /// One direction of a session.
 struct Cipher<A> {
     aead: A,
@@ -68,6 +85,11 @@ impl<A: Aead> Session<A> {
         Self { outgoing: cipher(outgoing), incoming: cipher(incoming) }
     }
 
+    /// What seals, and what opens.
+    pub fn aeads(&self) -> [&A; 2] {
+        [&self.outgoing.aead, &self.incoming.aead]
+    }
+
     /// Writes the record of a frame to the front of `out`, and returns its length.
     pub fn seal(&mut self, head: &[u8], payload: &[u8], out: &mut [u8]) -> usize {
         let len = head.len() + payload.len();
@@ -83,16 +105,7 @@ impl<A: Aead> Session<A> {
     /// The frame in the first record of `input`, once all of it is there. The record is
     /// [`RECORD_OVERHEAD`] longer.
     pub fn open<'a>(&mut self, input: &'a mut [u8]) -> Result<Option<&'a [u8]>, Forged> {
-        let Some((&mut [a, b, c, d, tag @ ..], rest)) =
-            input.split_first_chunk_mut::<RECORD_OVERHEAD>()
-        else {
-            return Ok(None);
-        };
-        let len = u32::from_le_bytes([a, b, c, d]) as usize;
-        if len > MAX_FRAME {
-            return Err(Forged);
-        }
-        let Some(frame) = rest.get_mut(..len) else { return Ok(None) };
+        let Some((tag, frame)) = first_record(input)? else { return Ok(None) };
         let nonce = self.incoming.advance();
         self.incoming.aead.open(nonce, frame, tag)?;
         Ok(Some(frame))

@@ -19,7 +19,7 @@ pub(super) fn describe(now: Instant, links: &Links, roster: &Roster, slots: u32)
         io: if links.ring.is_epoll() { IoInUse::Epoll } else { IoInUse::IoUring },
         io_uring_refusal: links.ring.refusal().map(String::from),
         slots,
-        members: roster.members().iter().map(|id| member(now, core, roster, id)).collect(),
+        members: roster.members().iter().map(|id| member(now, links, roster, id)).collect(),
         groups: core.groups().map(|id| group(now, core, id)).collect(),
         ports: Vec::new(),
         tails: Vec::new(),
@@ -28,7 +28,8 @@ pub(super) fn describe(now: Instant, links: &Links, roster: &Roster, slots: u32)
     }
 }
 
-fn member(now: Instant, core: &Core, roster: &Roster, id: MemberId) -> MemberStatus {
+fn member(now: Instant, links: &Links, roster: &Roster, id: MemberId) -> MemberStatus {
+    let core = &links.core;
     let (record, host) = (core.member_record(now, id), roster.host(id));
     let backend = if record.backend & 0xff == BACKEND_CUDA { "cuda" } else { "cpu" };
     MemberStatus {
@@ -49,6 +50,7 @@ fn member(now: Instant, core: &Core, roster: &Roster, id: MemberId) -> MemberSta
         address: host.to_string(),
         fast: host.fast.clone(),
         capabilities: core.capabilities(id).bits(),
+        cipher: links.cipher(id).map(String::from),
     }
 }
 

@@ -101,6 +101,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         Some(base + part.offset..base + end)
     }
 
+    pub(crate) fn has_some_of(&self, from: MemberId, Piece { stage, part, .. }: &Piece) -> bool {
+        let reached = match stage {
+            Stage::Part => self.inbox.held(from, part).map_or(0, |slot| slot.head.offset),
+            Stage::Reduced => part.start + self.scatter.reduced(part.round, from),
+        };
+        reached > part.offset
+    }
+
     /// The first `len` bytes of a wanted piece are in place. Says whether the round can advance.
     pub(crate) fn placed(
         &mut self,

@@ -65,6 +65,9 @@ pub struct MemberStatus {
     /// As bits.
     #[serde(default)]
     pub capabilities: u64,
+    /// Of our links to it, if there are any.
+    #[serde(default)]
+    pub cipher: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

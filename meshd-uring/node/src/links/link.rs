@@ -5,12 +5,14 @@ use mesh_core::connect::ConnectionId;
 
 use super::Ring;
 use crate::ring::Socket;
-use crate::secure::{Forged, RECORD_OVERHEAD, Session, Terms};
+use crate::secure::{Forged, RECORD_OVERHEAD, Session, Terms, aegis};
 
 pub(super) struct Link {
     pub id: ConnectionId,
     pub socket: Socket,
+    /// For the JOINs, and for all that follows unless there is `aegis`.
     session: Session,
+    pub aegis: Option<aegis::Session>,
     /// What the handshake agreed on.
     pub terms: Terms,
 }
@@ -26,7 +28,16 @@ pub(super) enum Fault {
 
 impl Link {
     pub(super) fn new(id: ConnectionId, socket: Socket, session: Session, terms: Terms) -> Self {
-        Self { id, socket, session, terms }
+        Self { id, socket, session, aegis: None, terms }
+    }
+
+    /// Both ends do this once they have sent their JOIN and read the other's.
+    pub(super) fn change_to_aegis(&mut self) {
+        self.aegis = Some(aegis::Session::after(&self.session));
+    }
+
+    pub(super) fn cipher(&self) -> &'static str {
+        if self.aegis.is_some() { aegis::NAME } else { "aes-256-gcm" }
     }
 
     /// The longest frame that fits, with its trailer.
@@ -36,7 +47,11 @@ impl Link {
 
     /// Adds a frame to what the next [`flush`](Self::flush) sends.
     pub(super) fn put(&mut self, ring: &mut Ring, head: &[u8], payload: &[u8]) {
-        let len = self.session.seal(head, payload, ring.outbox(&self.socket));
+        let out = ring.outbox(&self.socket);
+        let len = match &mut self.aegis {
+            Some(aegis) => aegis.seal(head, payload, out),
+            None => self.session.seal(head, payload, out),
+        };
         ring.stage(&self.socket, len);
     }
 
@@ -50,7 +65,11 @@ impl Link {
         ring: &mut Ring,
         take: impl FnOnce(&[u8]) -> Result<T, Malformed>,
     ) -> Result<Option<T>, Fault> {
-        let opened = self.session.open(ring.inbox(&self.socket));
+        let input = ring.inbox(&self.socket);
+        let opened = match &mut self.aegis {
+            Some(aegis) => aegis.open(input),
+            None => self.session.open(input),
+        };
         let Some(frame) = opened.map_err(|Forged| Fault::Forged)? else { return Ok(None) };
         let (len, taken) = (frame.len(), take(frame));
         ring.consume(&self.socket, RECORD_OVERHEAD + len);

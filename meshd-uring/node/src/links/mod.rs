@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::Result;
 use mesh_core::connect::{ConnectionId, End, full_capacity};
 use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
-use mesh_core::{Instant, Join, MemberId};
+use mesh_core::{Capabilities, Instant, Join, MemberId};
 use meshd_base::memory::Pages;
 
 use crate::Roster;
@@ -122,6 +122,11 @@ impl Links {
         self.credentials.plain_rounds
     }
 
+    /// Of the round link, if there is one.
+    pub fn cipher(&self, peer: MemberId) -> Option<&'static str> {
+        self.peers[peer.index()].link(Lane::Round).map(Link::cipher)
+    }
+
     /// Our address on the round link to each peer.
     pub fn sources(&mut self) -> Vec<(usize, IpAddr)> {
         let source = |(index, peer): (usize, &Peer)| {
@@ -175,8 +180,13 @@ impl Links {
     }
 
     /// Puts a connection that the connector has made a link to use.
-    fn install(&mut self, now: Instant, link: Box<Link>, join: &Join) {
+    fn install(&mut self, now: Instant, mut link: Box<Link>, join: &Join) {
         let (peer, lane) = (join.config.id, link.terms.lane);
+        let both_have =
+            |it| [self.core.config(), &join.config].iter().all(|end| end.capabilities.covers(it));
+        if both_have(Capabilities::AEGIS) {
+            link.change_to_aegis();
+        }
         self.ring.retag(&link.socket, Tag::Link(peer, lane));
         match lane {
             Lane::Round => {

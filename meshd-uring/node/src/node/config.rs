@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use mesh_core::Quorum;
 use mesh_core::status::{BACKEND_CPU, pad};
+use mesh_core::{Capabilities, Quorum};
 use meshd_base::hosts;
 
 use super::Poll;
+use crate::secure::aegis;
 use crate::{Io, Key, Roster};
 
 /// A member's place in its fleet. The default is a fleet of one.
@@ -72,6 +73,9 @@ impl Config {
         config.profile.backend = BACKEND_CPU;
         config.profile.arch = pad(std::env::consts::ARCH);
         config.profile.host = pad(&hosts::hostname());
+        if aegis::is_fast_here() {
+            config.capabilities = Capabilities::AEGIS;
+        }
         Ok(config)
     }
 }

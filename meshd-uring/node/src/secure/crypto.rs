@@ -1,7 +1,8 @@
-//! The daemon's cryptography: `snow` for the handshake, and `ring` for the records.
+//! The daemon's cryptography: `snow` for the handshake, and `ring` for AES-GCM.
 
 use mesh_core::secure::{self, Forged, PROLOGUE, TAG_LEN};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 use snow::{Builder, HandshakeState};
 
 use super::Key;
@@ -41,11 +42,21 @@ impl secure::Noise for Noise {
     }
 }
 
-pub struct Aead(LessSafeKey);
+pub struct Aead(LessSafeKey, Prk);
+
+impl Aead {
+    /// A key for another cipher in the same direction.
+    pub(super) fn derive_key(&self, cipher: &str) -> [u8; 32] {
+        let (mut key, info) = ([0; 32], [cipher.as_bytes()]);
+        let filled = self.1.expand(&info, HKDF_SHA256).and_then(|output| output.fill(&mut key));
+        filled.map(|()| key).expect("the length is SHA-256's")
+    }
+}
 
 impl secure::Aead for Aead {
     fn new(key: &[u8; 32]) -> Self {
-        Self(LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).expect("the length is right")))
+        let unbound = UnboundKey::new(&AES_256_GCM, key).expect("the length is right");
+        Self(LessSafeKey::new(unbound), Salt::new(HKDF_SHA256, PROLOGUE).extract(key))
     }
 
     fn seal(&self, nonce: [u8; 12], text: &mut [u8]) -> [u8; TAG_LEN] {

@@ -70,6 +70,19 @@ fn a_changed_repeated_or_reflected_record_does_not_open() {
 }
 
 #[test]
+fn aegis_has_a_key_for_each_direction_of_each_connection() {
+    let [(mut dialler, mut listener), (_, mut stranger)] =
+        [sessions(), sessions()].map(|(dialler, listener)| {
+            (aegis::Session::after(&dialler), aegis::Session::after(&listener))
+        });
+    let mut record = [0; RECORD_OVERHEAD + 4];
+    dialler.seal(b"he", b"ad", &mut record);
+    assert_eq!(dialler.open(&mut record.clone()), Err(Forged));
+    assert_eq!(stranger.open(&mut record.clone()), Err(Forged));
+    assert_eq!(listener.open(&mut record), Ok(Some(&b"head"[..])));
+}
+
+#[test]
 fn a_replayed_hello_leads_to_other_keys() {
     let key = Key::generate();
     let (mut initiator, hello) = hello(&key, false);

@@ -5,6 +5,7 @@
 
 mod plain;
 mod sealed;
+mod sealed_trailers;
 
 use mesh_core::{Instant, MemberId};
 
@@ -12,6 +13,7 @@ use super::link::{Fault, Link};
 use super::{Core, Ring};
 use plain::Plain;
 use sealed::Sealed;
+use sealed_trailers::SealedTrailers;
 
 /// What a transport works on during one call.
 pub(super) struct Context<'a> {
@@ -34,5 +36,9 @@ pub(super) trait Transport {
 
 /// The transport of a new round link. Both ends must come to the same.
 pub(super) fn choose(link: &Link) -> Box<dyn Transport> {
-    if link.terms.plain_rounds { Box::new(Plain::default()) } else { Box::new(Sealed) }
+    match (link.terms.plain_rounds, &link.aegis) {
+        (true, _) => Box::new(Plain::default()),
+        (false, Some(_)) => Box::new(SealedTrailers::default()),
+        (false, None) => Box::new(Sealed),
+    }
 }

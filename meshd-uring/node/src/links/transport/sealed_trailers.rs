@@ -1,0 +1,77 @@
+//! A round's bytes trail their frame's record, under a tag of their own. They are sealed from the group's
+//! memory, and opened into it, so the cipher is their only copy.
+
+use mesh_core::Trailer;
+
+use super::{Context, Fault, Transport};
+use crate::ring::BATCH;
+use crate::secure::{Forged, RECORD_OVERHEAD, TAG_LEN};
+
+/// The room for a frame and its trailer. Half an inbox holds that.
+const PIECE: usize = (64 << 10) + 64;
+const HAS_AEGIS: &str = "it was chosen for that";
+
+#[derive(Default)]
+pub(super) struct SealedTrailers {
+    /// The one that is arriving.
+    trailer: Option<Trailer>,
+}
+
+impl Transport for SealedTrailers {
+    fn transmit(&mut self, Context { link, ring, core, peer, now }: Context<'_>) -> bool {
+        let mut room = link.room(ring).saturating_sub(TAG_LEN).min(BATCH);
+        while let Some(frame) = core.poll_transmit_long_trailing(now, peer, room.min(PIECE)) {
+            let (head, payload) = (frame.head(), frame.payload());
+            if frame.payload_trails() {
+                link.put(ring, head, &[]);
+                let aegis = link.aegis.as_mut().expect(HAS_AEGIS);
+                let len = aegis.seal_trailer(payload, ring.outbox(&link.socket));
+                ring.stage(&link.socket, len);
+            } else {
+                link.put(ring, head, payload);
+            }
+            room = room.saturating_sub(RECORD_OVERHEAD + head.len() + payload.len() + TAG_LEN);
+        }
+        link.flush(ring);
+        ring.is_flushed(&link.socket)
+    }
+
+    fn receive(&mut self, mut context: Context<'_>) -> Result<(), Fault> {
+        while self.finish_trailer(&mut context)? {
+            let Context { link, ring, core, peer, now } = &mut context;
+            match link.next_frame(ring, |frame| core.handle_frame_plain(*now, *peer, frame))? {
+                Some(Some(long)) if long.remaining() > PIECE => return Err(Fault::Malformed),
+                Some(trailer) => self.trailer = trailer,
+                None => break,
+            }
+        }
+        context.ring.receive(&context.link.socket);
+        Ok(())
+    }
+}
+
+impl SealedTrailers {
+    /// Says whether a frame comes next.
+    fn finish_trailer(&mut self, context: &mut Context<'_>) -> Result<bool, Fault> {
+        let Context { link, ring, core, now, .. } = context;
+        let Some(trailer) = &mut self.trailer else { return Ok(true) };
+        let (len, aegis) = (trailer.remaining(), link.aegis.as_mut().expect(HAS_AEGIS));
+        let Some(sealed) = ring.inbox(&link.socket).get_mut(..len + TAG_LEN) else {
+            return Ok(false);
+        };
+        let (is_repeat, mut opened) = (core.is_repeat(trailer), Err(Forged));
+        core.handle_trailer(*now, trailer, |place| {
+            opened = match place {
+                Some(place) if is_repeat => {
+                    aegis.open_trailer(sealed, None).map(|()| place.copy_from_slice(&sealed[..len]))
+                }
+                place => aegis.open_trailer(sealed, place),
+            };
+            if opened.is_ok() { len } else { 0 }
+        });
+        opened.map_err(|Forged| Fault::Forged)?;
+        ring.consume(&link.socket, len + TAG_LEN);
+        self.trailer = None;
+        Ok(true)
+    }
+}
