@@ -19,6 +19,8 @@ impl Capabilities {
     pub const BRACE_ESCAPE: Self = Self(2);
     /// After JOIN, its links can use AEGIS-128L.
     pub const AEGIS: Self = Self(4);
+    /// It moves its rounds through shared memory, to peers on its own host.
+    pub const SHARED_MEMORY: Self = Self(8);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

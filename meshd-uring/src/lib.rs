@@ -102,7 +102,7 @@ pub use mesh_core::{
     OnLate, Operation, PublishError, Quorum, Reduction, Round, RoundError, ViewId,
 };
 pub use meshd_base::{Error, default_dir};
-pub use meshd_node::{Config, Group, Io, Key, Node, Outcome, Poll, Roster};
+pub use meshd_node::{Config, Group, Io, Key, Node, Outcome, Poll, Roster, Transport};
 
 #[cfg(feature = "commands")]
 #[doc(hidden)]

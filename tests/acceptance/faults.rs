@@ -50,14 +50,29 @@ const FAULTS: [Fault; 13] = [
 #[test]
 #[ignore = "run by `cargo xtask acceptance`"]
 fn no_stable_round_differs_or_is_lost_on_encrypted_links() -> Result<()> {
-    isolated(|setup| random_faults(setup, "", Rng::with_seed(setup.seed)))
+    isolated(|setup| {
+        random_faults(setup, Some(Network::new(MEMBERS)?), "", Rng::with_seed(setup.seed))
+    })
 }
 
 #[test]
 #[ignore = "run by `cargo xtask acceptance`"]
 fn no_stable_round_differs_or_is_lost_on_plain_links() -> Result<()> {
     // Other faults than on the encrypted links.
-    isolated(|setup| random_faults(setup, "--plain-rounds", Rng::with_seed(!setup.seed)))
+    isolated(|setup| {
+        random_faults(
+            setup,
+            Some(Network::new(MEMBERS)?),
+            "--plain-rounds",
+            Rng::with_seed(!setup.seed),
+        )
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn no_stable_round_differs_or_is_lost_in_shared_memory() -> Result<()> {
+    isolated(|setup| random_faults(setup, None, "", Rng::with_seed(setup.seed)))
 }
 
 #[test]
@@ -107,16 +122,19 @@ fn work_on_a_member_that_refuses_connections_ends_before_it_starts_elsewhere() -
     })
 }
 
-fn random_faults(setup: &Setup, flags: &str, mut rng: Rng) -> Result<()> {
+/// With no network the members are on one host, and only their processes have faults.
+fn random_faults(setup: &Setup, network: Option<Network>, flags: &str, mut rng: Rng) -> Result<()> {
     let flags = format!("--dead-time={DEAD_TIME_MS}ms --slots=3 {flags}");
-    let mut rack = Rack::up(&setup.programs, MEMBERS, Some(Network::new(MEMBERS)?), &flags)?;
+    let of_processes = |it: &&Fault| matches!(it, Fault::Daemon(_) | Fault::Participant(_));
+    let kinds: Vec<_> = FAULTS.iter().filter(|it| network.is_some() || of_processes(it)).collect();
+    let mut rack = Rack::up(&setup.programs, MEMBERS, network, &flags)?;
     let mut ledgers = Ledgers::start(&rack, "500us", 300_000)?;
     let mut attempts = Attempts::start(&rack)?;
     let faults = if setup.is_long { 100 } else { 15 };
     let mut left = faults;
     while left > 0 {
         let burst: Vec<_> = (0..rng.usize(1..=left.min(3)))
-            .map(|_| (FAULTS[rng.usize(..FAULTS.len())], rng.usize(..MEMBERS)))
+            .map(|_| (*kinds[rng.usize(..kinds.len())], rng.usize(..MEMBERS)))
             .collect();
         strike(&mut rack, &mut ledgers, &burst, &mut rng)
             .and_then(|()| attempts.carry_on(&rack))
@@ -139,10 +157,10 @@ fn strike(
     rng: &mut Rng,
 ) -> Result<()> {
     for &(fault, id) in burst {
-        let network = rack.network.as_ref().context("no network")?;
+        let network = || rack.network.as_ref().context("no network");
         let split = |side: &dyn Fn(usize) -> usize| {
             (0..MEMBERS).try_for_each(|to| {
-                network.block((0..MEMBERS).filter(|&from| side(from) != side(to)), to)
+                network()?.block((0..MEMBERS).filter(|&from| side(from) != side(to)), to)
             })
         };
         match fault {
@@ -156,20 +174,20 @@ fn strike(
                 split(&|member| sides >> member & 1)?;
             }
             Fault::OneWay => {
-                network.block([(id + rng.usize(1..MEMBERS)) % MEMBERS].into_iter(), id)?
+                network()?.block([(id + rng.usize(1..MEMBERS)) % MEMBERS].into_iter(), id)?
             }
             Fault::Blackout => split(&|member| member)?,
-            Fault::Reset => network.add_rule(id, "ip protocol tcp reject with tcp reset")?,
+            Fault::Reset => network()?.add_rule(id, "ip protocol tcp reject with tcp reset")?,
             Fault::Unreachable => {
-                network.add_rule(id, "ip protocol tcp reject with icmp type port-unreachable")?
+                network()?.add_rule(id, "ip protocol tcp reject with icmp type port-unreachable")?
             }
-            Fault::Loss => network.add_rule(id, "numgen random mod 100 < 20 drop")?,
+            Fault::Loss => network()?.add_rule(id, "numgen random mod 100 < 20 drop")?,
         }
         // Often the next comes while this one is still being repaired.
         let longest = if rng.bool() { 5 } else { 3 * DEAD_TIME_MS };
         std::thread::sleep(Duration::from_millis(rng.u64(..longest)));
     }
-    rack.network.as_ref().context("no network")?.heal()?;
+    rack.network.as_ref().map_or(Ok(()), Network::heal)?;
     for &(fault, id) in burst {
         match fault {
             Fault::Daemon(Signal::STOP) => rack.daemon(id)?.signal(Signal::CONT)?,

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use meshd_uring::{Config, ElementType, Error, GroupSpec, Key, MemberId, MemberSet, Node};
-use meshd_uring::{Operation, PublishError, Reduction, RoundError};
+use meshd_uring::{Operation, PublishError, Reduction, RoundError, Transport};
 
 use crate::block::Block;
-use crate::fleet::{Port, roster};
+use crate::fleet::{Port, is_tcp_only, roster};
 use crate::process::PATIENCE;
 
 const SUM: Operation = Operation::AllReduce(Reduction::Sum, ElementType::I64);
@@ -26,6 +26,7 @@ fn on_members(count: usize, body: impl Fn(&mut Node, &Config) + Sync) {
         let dir = tempfile::tempdir().unwrap();
         let mut config = Config::new(roster(&ports).parse().unwrap(), id, key.clone());
         (config.dead_time, config.dir) = (PATIENCE, Some(dir.path().into()));
+        config.transport = if is_tcp_only() { Transport::Tcp } else { Transport::Auto };
         let mut node = Node::start(&config).unwrap();
         node.set_timeout(Some(PATIENCE));
         let outcome =

@@ -32,6 +32,11 @@ pub fn roster(ports: &[Port]) -> String {
     ports.iter().map(|port| port.address.to_string()).collect::<Vec<_>>().join(",")
 }
 
+/// `cargo xtask epoll` sets it, so that every test also meets the transport between hosts.
+pub fn is_tcp_only() -> bool {
+    std::env::var_os("MESH_TEST_TCP").is_some()
+}
+
 pub struct Fleet {
     daemons: Vec<Option<Process>>,
     pub ports: Vec<Port>,
@@ -72,6 +77,7 @@ impl Fleet {
             ("--dir=", self.dir(id).display().to_string()),
             ("--state-dir=", self.state_dir(id).display().to_string()),
             ("--dead-time=", "60s".into()),
+            ("--transport=", if is_tcp_only() { "tcp" } else { "auto" }.into()),
         ];
         let kept =
             usual.iter().filter(|(name, _)| !flags.iter().any(|flag| flag.starts_with(name)));

@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::fleet::{Fleet, Port, roster};
 use crate::process::{Process, eventually, mesh, run};
@@ -33,6 +34,35 @@ fn cut_connections_cost_no_view_no_round_and_no_stream() {
     }
     assert_eq!(kmeans.wait().success(), *undisturbed_output());
     assert_eq!(fleet.await_states(0, &["up"; 2])["view"], view);
+}
+
+#[test]
+fn members_on_one_host_share_memory_unless_either_is_told_not_to() {
+    let mut fleet = Fleet::new(3);
+    for (id, transport) in ["auto", "auto", "tcp"].iter().enumerate() {
+        fleet.start(id, &[&format!("--transport={transport}")]);
+    }
+    for (id, expected) in
+        [json!([null, "shm", "tcp"]), json!(["shm", null, "tcp"]), json!(["tcp", "tcp", null])]
+            .iter()
+            .enumerate()
+    {
+        let members = fleet.await_states(id, &["up"; 3])["members"].take();
+        let column =
+            |key| Value::from_iter(members.as_array().unwrap().iter().map(|it| it[key].clone()));
+        assert_eq!(column("transport"), *expected);
+        assert_eq!(column("cipher")[(id + 1) % 3], "aegis-128l");
+    }
+    let bench = |flags: &str| {
+        let words = format!("bench rounds --json --rounds=3 --op=allreduce --bytes=3MiB {flags}");
+        run(fleet.mesh(0).args(words.split_whitespace()))
+    };
+    for (flags, transport) in [("", "shm"), ("--transport=tcp", "tcp"), ("--mode=attached", "tcp")]
+    {
+        let figures: Value = serde_json::from_str(&bench(flags).success()).unwrap();
+        assert_eq!(figures["transport"], transport);
+    }
+    bench("--mode=attached --transport=tcp").refusal(2, &["start those with --transport tcp"]);
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! `cargo xtask epoll`: the system tests again, with io_uring refused as in a container.
+//! `cargo xtask epoll`: the system tests again, with io_uring refused as in a container, and with
+//! most fleets on TCP.
 
 use anyhow::Result;
 
@@ -12,5 +13,6 @@ pub(crate) fn test() -> Result<()> {
     shell::run(limited(60, "cc").arg(source).arg("-o").arg(&sandbox))?;
     // Every process inherits the filter, so embedded nodes and private fleets fall back too.
     let runner = format!("--config=target.'cfg(all())'.runner=[{sandbox:?}]");
-    shell::run(cargo().args([&runner, "test", "--locked", "--workspace", "--test=system"]))
+    let arguments = [&runner, "test", "--locked", "--workspace", "--test=system"];
+    shell::run(cargo().args(arguments).env("MESH_TEST_TCP", "1"))
 }

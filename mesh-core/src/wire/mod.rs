@@ -37,6 +37,7 @@ const PART: u8 = 9;
 const HANDOVER: u8 = 10;
 const SHARD: u8 = 11;
 const TEMPO: u8 = 12;
+// The kinds from 128 up are left to hosts, for their transports.
 
 /// A peer sent what no member would. The host closes the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -139,6 +140,12 @@ impl<'a> Transmit<'a> {
     /// The rest of the frame.
     pub fn payload(&self) -> &'a [u8] {
         self.payload
+    }
+
+    /// Whether it only shows that the link works. Such a frame may pass others, or fall behind them.
+    #[inline]
+    pub fn is_heartbeat(&self) -> bool {
+        matches!(self.head[2], BEAT | ECHO)
     }
 
     /// Whether the head is the whole frame, and the payload goes behind it unprotected.

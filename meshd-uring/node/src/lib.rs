@@ -12,7 +12,7 @@ pub mod secure;
 pub mod streams;
 pub mod timeline;
 
-pub use node::{Config, Group, Node, Outcome, Poll};
+pub use node::{Config, Group, Node, Outcome, Poll, Transport};
 pub use ring::Io;
 pub use roster::Roster;
 pub use secure::Key;

@@ -7,11 +7,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use mesh_core::limits::MAX_RESULT;
 use mesh_core::{MemberId, MemberSet};
-use meshd_client::control::Daemons;
 use meshd_client::control::call::{Call, CallError, Cause};
+use meshd_client::control::{Daemons, TransportInUse};
 use meshd_node::Key;
 
+use super::daemon::TransportChoice;
 use super::fleet::Target;
+use super::settings::Settings;
 use super::{group_name, period, wrong_call};
 use crate::helper::bench::{Benchmark, Collective, Mode, Report, Start, Timings};
 
@@ -35,6 +37,9 @@ pub(super) struct Arguments {
     /// Send the parts unprotected
     #[arg(long)]
     plain_rounds: bool,
+    /// How the rounds may travel
+    #[arg(long, default_value = "auto")]
+    transport: TransportChoice,
     /// Write each part where it is sent from, with no copy (embedded only)
     #[arg(long)]
     in_place: bool,
@@ -70,12 +75,14 @@ impl Arguments {
 }
 
 pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
-    let Arguments { op, mode, period, in_place, .. } = *arguments;
+    let Arguments { op, mode, period, in_place, transport, .. } = *arguments;
     if in_place && mode != Mode::Embedded {
         return Err(wrong_call("--in-place is for embedded nodes; leave out --mode"));
     }
     arguments.part_len(target.local.unwrap_or(1)).map_err(wrong_call)?;
-    let fleet = target.reach(arguments.plain_rounds)?;
+    let settings =
+        Settings { plain_rounds: arguments.plain_rounds, transport, ..Settings::default() };
+    let fleet = target.reach_with(&settings)?;
     let status = fleet.daemons.working_status()?;
     let members = status.runners();
     let bytes = arguments.part_len(members.len()).map_err(wrong_call)?;
@@ -86,6 +93,13 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
             "these rounds use the daemons' links; start those with --plain-rounds",
         ));
     }
+    let is_tcp_only = transport == TransportChoice::Tcp;
+    let is_sharing = status.members.iter().any(|it| it.transport == Some(TransportInUse::Shm));
+    if is_tcp_only && is_sharing && mode != Mode::Embedded {
+        return Err(wrong_call(
+            "these rounds use the daemons' links; start those with --transport tcp",
+        ));
+    }
     let (rounds, group) = (arguments.rounds(bytes), group_name("bench"));
     let benchmark = Benchmark {
         mode,
@@ -94,6 +108,7 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
         rounds,
         period,
         plain_rounds,
+        is_tcp_only,
         in_place,
         group,
         members: members.bits(),
@@ -101,10 +116,10 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
 
     let (timings, recording) = time(&fleet.daemons, &benchmark)?;
 
-    let Timings { mean_us, p50_us, p99_us, p999_us, p9999_us, max_us } = timings;
+    let Timings { mean_us, p50_us, p99_us, p999_us, p9999_us, max_us, transport } = timings;
     let figures = serde_json::json!({
         "op": op, "mode": mode, "members": members.len(), "bytes": bytes, "rounds": rounds,
-        "plain_rounds": plain_rounds, "in_place": in_place, "io": status.io,
+        "plain_rounds": plain_rounds, "in_place": in_place, "io": status.io, "transport": transport,
         "mean_us": mean_us, "p50_us": p50_us, "p99_us": p99_us, "p999_us": p999_us,
         "p9999_us": p9999_us, "max_us": max_us,
         "recording_us": recording.map(|time| time.as_secs_f64() * 1e6),
@@ -112,7 +127,11 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
     let text = if arguments.json {
         figures.to_string()
     } else {
-        let protection = if plain_rounds { "plain" } else { "encrypted" };
+        let protection = match (transport, plain_rounds) {
+            (TransportInUse::Shm, _) => "in shared memory",
+            (TransportInUse::Tcp, true) => "plain",
+            (TransportInUse::Tcp, false) => "encrypted",
+        };
         let what = format!("{mode:?} {op:?}").to_lowercase();
         format!(
             "{what} of {bytes} bytes each, {protection}, on members {members}: {rounds} rounds\n\

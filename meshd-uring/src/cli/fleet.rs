@@ -8,6 +8,7 @@ use meshd_client::control::{Daemon, Daemons, Status};
 
 use super::daemon::usual_state_dir;
 use super::local::{self, PrivateFleet};
+use super::settings::Settings;
 use crate::jobs::coordinator::Caller;
 
 /// Which fleet the user means. A private one starts only once the command reaches for it.
@@ -29,11 +30,15 @@ impl Target {
         Caller::from_environment().filter(|_| is_its_fleet)
     }
 
-    /// `plain_rounds` is for a private fleet's daemons.
-    pub(super) fn reach(&self, plain_rounds: bool) -> Result<Fleet> {
+    pub(super) fn reach(&self) -> Result<Fleet> {
+        self.reach_with(&Settings::default())
+    }
+
+    /// `settings` are for a private fleet's daemons.
+    pub(super) fn reach_with(&self, settings: &Settings) -> Result<Fleet> {
         let (private, all) = match self.local {
             Some(count) => {
-                PrivateFleet::start(count, plain_rounds).map(|(fleet, all)| (Some(fleet), all))?
+                PrivateFleet::start(count, settings).map(|(fleet, all)| (Some(fleet), all))?
             }
             None => (None, local::lasting(&self.dir)),
         };

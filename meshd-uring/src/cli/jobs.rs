@@ -65,7 +65,7 @@ fn find(daemons: &Daemons, name: &str) -> Result<Job> {
 }
 
 pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()> {
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let Some(name) = job else { return list(&fleet.daemons, json) };
     let (member, job) = find(&fleet.daemons, name)?;
     let record = Show(job.id).call(&fleet.daemons.open(member)?)?;
@@ -131,7 +131,7 @@ pub(super) fn map(record: &Record) -> String {
 }
 
 pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let (member, job) = find(&fleet.daemons, name)?;
     ensure!(
         job.detached,
@@ -158,7 +158,7 @@ pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
 }
 
 pub(super) fn kill(target: &Target, name: &str) -> Result<()> {
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let (member, job) = find(&fleet.daemons, name)?;
     if job.is_over() {
         note(&format!("mesh: job {} had ended already", job.id));
@@ -168,7 +168,7 @@ pub(super) fn kill(target: &Target, name: &str) -> Result<()> {
 }
 
 pub(super) fn drain(target: &Target, list: &str, undoes: bool) -> Result<()> {
-    let (hosts, fleet) = (hosts::parse_list(list).map_err(wrong_call)?, target.reach(false)?);
+    let (hosts, fleet) = (hosts::parse_list(list).map_err(wrong_call)?, target.reach()?);
     let status = fleet.daemons.status()?;
     let members = hosts
         .iter()

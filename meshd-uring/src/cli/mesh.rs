@@ -154,7 +154,7 @@ pub(super) fn main() -> Result<()> {
         }
         Command::Down { hosts, yes } if hosts.are_named() => up::down(named, &hosts, yes),
         Command::Down { yes, .. } => {
-            up::confirm_stop(&up::Losses::of_fleet(&target.reach(false)?.daemons), yes)?;
+            up::confirm_stop(&up::Losses::of_fleet(&target.reach()?.daemons), yes)?;
             local::down(&target.dir)
         }
         Command::Hosts { list, hostfile } => {
@@ -165,15 +165,13 @@ pub(super) fn main() -> Result<()> {
             print(&hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
         }
         Command::Status { json, reset } => {
-            let fleet = target.reach(false)?;
+            let fleet = target.reach()?;
             status::print(&fleet.daemons.ask(Daemon::status_with_tails)?, json)?;
             if reset { fleet.daemons.call(&ResetTails) } else { Ok(()) }
         }
         Command::Trace(arguments) => trace::run(&target, arguments),
         Command::Port(command) => port::main(&target, command),
-        Command::Events { json } => {
-            events::show(&events::fetch(&target.reach(false)?.daemons)?, json)
-        }
+        Command::Events { json } => events::show(&events::fetch(&target.reach()?.daemons)?, json),
         Command::Run(arguments) => run::main(&target, &arguments),
         Command::Jobs { job, json } => jobs::show(&target, job.as_deref(), json),
         Command::Logs { job, follow } => jobs::logs(&target, &job, follow),

@@ -139,7 +139,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     let mut spec = arguments.spec()?;
     spec.caller = target.caller().filter(|_| !arguments.detach);
     spec.requirements.is_nested = spec.caller.is_some();
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let daemons = fleet.daemons.clone();
     if spec.sync.is_some() {
         spec.unsynced = fleet.own_directories()?;

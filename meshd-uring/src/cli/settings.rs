@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use super::daemon::{BackendChoice, IoChoice, PollChoice, QuorumChoice, dead_time, socket_address};
+use super::daemon::{BackendChoice, IoChoice, PollChoice, QuorumChoice, TransportChoice};
+use super::daemon::{dead_time, socket_address};
 
 // A doc comment would replace the command's help.
 #[derive(Clone, Default, clap::Args)]
@@ -22,6 +23,9 @@ pub(super) struct Settings {
     /// How the members do input and output
     #[arg(long, default_value = "auto")]
     pub io: IoChoice,
+    /// How rounds may travel
+    #[arg(long, default_value = "auto")]
+    pub transport: TransportChoice,
     /// What programs run on
     #[arg(long, default_value = "auto")]
     pub backend: BackendChoice,
@@ -52,6 +56,7 @@ impl Settings {
             choice("quorum", self.quorum),
             choice("poll", self.poll),
             choice("io", self.io),
+            choice("transport", self.transport),
             choice("backend", self.backend),
         ];
         let time = self.dead_time.map(|time| humantime::format_duration(time).to_string());

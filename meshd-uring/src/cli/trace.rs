@@ -30,7 +30,7 @@ pub(super) struct Arguments {
 pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Result<()> {
     let output = output.or_else(|| io::stdout().is_terminal().then(|| "trace.json".into()));
     output.as_deref().map_or(Ok(()), table::check_output)?;
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let (members, prefix) = (fleet.daemons.status()?.members, group.unwrap_or_default());
     let present = members.iter().filter(|member| member.state != "absent");
     let ids = present.filter_map(|member| MemberId::new(member.id));

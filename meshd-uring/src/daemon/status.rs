@@ -2,7 +2,7 @@
 
 use mesh_core::status::{BACKEND_CUDA, STATE_NAMES, unpad};
 use mesh_core::{GroupId, Instant, MemberId, MemberSet};
-use meshd_client::control::{GroupStatus, IoInUse, MemberStatus, Status};
+use meshd_client::control::{GroupStatus, IoInUse, MemberStatus, Status, TransportInUse};
 use meshd_node::Roster;
 use meshd_node::links::{Core, Links};
 
@@ -29,7 +29,8 @@ pub(super) fn describe(now: Instant, links: &Links, roster: &Roster, slots: u32)
 }
 
 fn member(now: Instant, links: &Links, roster: &Roster, id: MemberId) -> MemberStatus {
-    let core = &links.core;
+    let (core, cipher) = (&links.core, links.cipher(id));
+    let is_shared = links.sharing().contains(id);
     let (record, host) = (core.member_record(now, id), roster.host(id));
     let backend = if record.backend & 0xff == BACKEND_CUDA { "cuda" } else { "cpu" };
     MemberStatus {
@@ -50,7 +51,9 @@ fn member(now: Instant, links: &Links, roster: &Roster, id: MemberId) -> MemberS
         address: host.to_string(),
         fast: host.fast.clone(),
         capabilities: core.capabilities(id).bits(),
-        cipher: links.cipher(id).map(String::from),
+        transport: cipher
+            .map(|_| if is_shared { TransportInUse::Shm } else { TransportInUse::Tcp }),
+        cipher: cipher.map(String::from),
     }
 }
 

@@ -16,5 +16,7 @@ pub use daemons::{Daemons, NO_RUNNERS};
 pub use fork::Uninherited;
 pub use meshd_base::threads::each;
 pub use protocol::Presence;
-pub use status::{GroupStatus, IoInUse, MemberStatus, PortStatus, Status, TailStatus};
+pub use status::{
+    GroupStatus, IoInUse, MemberStatus, PortStatus, Status, TailStatus, TransportInUse,
+};
 pub use stock::{Backend, Demand, Gpu, Grant, Holder, LeastGpu, Placement, Stock, Tuning};

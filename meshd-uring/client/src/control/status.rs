@@ -42,6 +42,14 @@ pub enum IoInUse {
     Epoll,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TransportInUse {
+    #[default]
+    Tcp,
+    Shm,
+}
+
 /// The member's record, and its entry in the roster.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct MemberStatus {
@@ -65,7 +73,9 @@ pub struct MemberStatus {
     /// As bits.
     #[serde(default)]
     pub capabilities: u64,
-    /// Of our links to it, if there are any.
+    /// These two are of our round link to it, if there is one.
+    #[serde(default)]
+    pub transport: Option<TransportInUse>,
     #[serde(default)]
     pub cipher: Option<String>,
 }

@@ -6,6 +6,7 @@ mod handshake;
 mod last_word;
 mod link;
 mod problems;
+mod sharing;
 mod sockets;
 #[cfg(test)]
 mod tests;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use anyhow::Result;
 use mesh_core::connect::{ConnectionId, End, full_capacity};
 use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
-use mesh_core::{Capabilities, Instant, Join, MemberId};
+use mesh_core::{Capabilities, Instant, Join, MemberId, MemberSet};
 use meshd_base::memory::Pages;
 
 use crate::Roster;
@@ -79,6 +80,8 @@ pub struct Links {
     credentials: Credentials,
     listener: Option<Socket>,
     peers: Vec<Peer>,
+    /// The peers whose round links use shared memory.
+    sharing: MemberSet,
     connector: Box<Connector>,
     /// By the connector's numbers.
     connections: Vec<Connection>,
@@ -111,6 +114,7 @@ impl Links {
             last_words: Vec::new(),
             credentials: Credentials { key, plain_rounds: plain },
             peers: roster.members().iter().map(peer).collect(),
+            sharing: MemberSet::EMPTY,
             connector,
             connections: (0..capacity).map(|_| Connection::None).collect(),
             listened_at: Instant::default(),
@@ -151,6 +155,8 @@ impl Links {
                 self.receive(now, peer, lane)
             }
             (Tag::Link(peer, lane), Done::Ended(_)) => {
+                // Its goodbye may be there.
+                self.poll_peer(now, peer);
                 if let Some(link) = self.peers[peer.index()].link(lane) {
                     self.end(now, link.id, End::Broken);
                 }
@@ -163,7 +169,15 @@ impl Links {
         let Self { ring, core, streams, .. } = self;
         let (id, received) = match (lane, &mut self.peers[peer.index()]) {
             (Lane::Round, Peer { round: Some(RoundLink { link, transport }), .. }) => {
-                (link.id, transport.receive(Context { link, ring, core, peer, now }))
+                let mut received = transport.receive(Context { link, ring, core, peer, now });
+                if let Some(successor) = transport.take_successor() {
+                    *transport = successor;
+                    if transport.shared_memory().is_some() {
+                        self.sharing.insert(peer);
+                    }
+                    received = transport.receive(Context { link, ring, core, peer, now });
+                }
+                (link.id, received)
             }
             (Lane::Bulk, Peer { bulk: Some(link), .. }) => {
                 ring.watch(&link.socket);
@@ -172,18 +186,22 @@ impl Links {
             _ => return,
         };
         if let Err(fault) = received {
-            // After a malformed frame, the peer would only send the same again.
-            let end = if fault == Fault::Malformed { End::Disagreed } else { End::Broken };
-            self.end(now, id, end);
-            self.problems.report(now, Some(peer), fault);
+            self.fail(now, peer, id, fault);
         }
+    }
+
+    fn fail(&mut self, now: Instant, peer: MemberId, id: ConnectionId, fault: Fault) {
+        // After a malformed frame, the peer would only send the same again.
+        let end = if fault == Fault::Malformed { End::Disagreed } else { End::Broken };
+        self.end(now, id, end);
+        self.problems.report(now, Some(peer), fault);
     }
 
     /// Puts a connection that the connector has made a link to use.
     fn install(&mut self, now: Instant, mut link: Box<Link>, join: &Join) {
         let (peer, lane) = (join.config.id, link.terms.lane);
-        let both_have =
-            |it| [self.core.config(), &join.config].iter().all(|end| end.capabilities.covers(it));
+        let ends = [self.core.config().capabilities, join.config.capabilities];
+        let both_have = |wanted| ends.iter().all(|end| end.covers(wanted));
         if both_have(Capabilities::AEGIS) {
             link.change_to_aegis();
         }
@@ -195,7 +213,9 @@ impl Links {
                     self.streams.forgo(peer);
                 }
                 self.problems.clear(peer);
-                let transport = transport::choose(&link);
+                let Self { ring, core, .. } = self;
+                let context = Context { link: &mut link, ring, core, peer, now };
+                let transport = transport::choose(context, both_have(Capabilities::SHARED_MEMORY));
                 self.peers[peer.index()].round = Some(RoundLink { link, transport });
             }
             Lane::Bulk => {
@@ -211,7 +231,10 @@ impl Links {
 
     fn close_link(&mut self, now: Instant, peer: MemberId, lane: Lane) {
         let link = match lane {
-            Lane::Round => self.peers[peer.index()].round.take().map(|round| round.link),
+            Lane::Round => {
+                self.sharing.take(peer);
+                self.peers[peer.index()].round.take().map(|round| round.link)
+            }
             Lane::Bulk => self.peers[peer.index()].bulk.take(),
         };
         if let Some(link) = link {
@@ -265,8 +288,10 @@ impl Links {
         let deadline = now + PATIENCE;
         while now < deadline && !self.is_flushed() {
             self.transmit(now);
-            self.ring.enter(deadline - now);
+            let patience = if self.is_flushed() { Duration::ZERO } else { deadline - now };
+            self.wait(patience);
             now = meshd_base::clock::now();
+            self.poll_shared(now);
             while let Some((tag, done)) = self.ring.next() {
                 self.handle(now, tag, done);
             }

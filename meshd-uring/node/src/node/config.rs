@@ -12,6 +12,17 @@ use super::Poll;
 use crate::secure::aegis;
 use crate::{Io, Key, Roster};
 
+/// How a member's rounds may travel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Through shared memory to peers on its own host, and over TCP to the rest.
+    #[default]
+    Auto,
+    /// Over TCP to all.
+    Tcp,
+}
+
 /// A member's place in its fleet. The default is a fleet of one.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -34,6 +45,8 @@ pub struct Config {
     pub plain_rounds: bool,
     /// io_uring or epoll. Members may differ in this.
     pub io: Io,
+    /// Members may differ in this too.
+    pub transport: Transport,
 }
 
 impl Default for Config {
@@ -48,6 +61,7 @@ impl Default for Config {
             poll: Poll::Adaptive,
             plain_rounds: false,
             io: Io::Auto,
+            transport: Transport::Auto,
         }
     }
 }
@@ -75,6 +89,9 @@ impl Config {
         config.profile.host = pad(&hosts::hostname());
         if aegis::is_fast_here() {
             config.capabilities = Capabilities::AEGIS;
+        }
+        if self.transport == Transport::Auto {
+            config.capabilities = config.capabilities | Capabilities::SHARED_MEMORY;
         }
         Ok(config)
     }

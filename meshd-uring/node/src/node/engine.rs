@@ -103,14 +103,19 @@ impl Engine {
             self.timelines.note_stall(now - last, now);
             (self.now, patience) = (now, wake_at - now);
         }
-        links.ring.enter(patience);
+        links.wait(patience);
 
         let expected_by = self.now + patience;
         self.now = clock::now();
         self.timelines.note_stall(self.now - expected_by, self.now);
         links.excuse_delay(self.now, patience);
         let (now, completed) = (self.now, links.ring.completed());
-        let idle = completed == 0 && links.core.poll_at() > now && patience.is_zero() && !more;
+        let has_shared = links.poll_shared(now);
+        if has_shared && links.core.is_in_round() {
+            self.pace.worked(now);
+        }
+        let is_quiet = completed == 0 && !has_shared;
+        let idle = is_quiet && links.core.poll_at() > now && patience.is_zero() && !more;
         for _ in 0..completed {
             let Some((tag, done)) = links.ring.next() else { break };
             match tag {

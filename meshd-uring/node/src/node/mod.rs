@@ -15,8 +15,7 @@ use meshd_base::{Error, clock};
 
 use crate::links::Core;
 use crate::timeline::trace::Trace;
-pub use config::Config;
-pub use config::check_dead_time;
+pub use config::{Config, Transport, check_dead_time};
 pub use engine::Engine;
 pub use pace::Poll;
 
@@ -236,6 +235,12 @@ impl Node {
         let copies: Vec<_> =
             self.engine.timelines.all().map(|it| it.recorder.copy(self.id())).collect();
         Trace::new(&copies).write(io::BufWriter::new(to), |_| String::new())
+    }
+
+    /// The peers whose rounds go through shared memory.
+    #[doc(hidden)]
+    pub fn sharing(&self) -> MemberSet {
+        self.engine.links.sharing()
     }
 
     /// What the tails and the recorder add to a round, timed by noting the last one again and again.

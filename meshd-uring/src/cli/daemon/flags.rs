@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use mesh_core::Quorum;
 use meshd_node::node::check_dead_time;
-use meshd_node::{Io, Poll};
+use meshd_node::{Io, Poll, Transport};
 
 use crate::programs::backend::Backend;
 
@@ -51,6 +51,9 @@ pub(in crate::cli) struct Flags {
     /// How to do input and output
     #[arg(long, default_value = "auto")]
     pub io: IoChoice,
+    /// How rounds may travel
+    #[arg(long, default_value = "auto")]
+    pub transport: TransportChoice,
     /// Send the parts of rounds unprotected, to members with this flag too
     #[arg(long)]
     pub plain_rounds: bool,
@@ -134,6 +137,15 @@ pub(in crate::cli) enum IoChoice {
     Epoll,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub(in crate::cli) enum TransportChoice {
+    /// Through shared memory between members on one host, and otherwise over TCP
+    #[default]
+    Auto,
+    /// Always over TCP
+    Tcp,
+}
+
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub(in crate::cli) enum BackendChoice {
     /// CUDA if there is a usable GPU, and otherwise the CPU
@@ -168,6 +180,15 @@ impl From<IoChoice> for Io {
             IoChoice::Auto => Self::Auto,
             IoChoice::IoUring => Self::Uring,
             IoChoice::Epoll => Self::Epoll,
+        }
+    }
+}
+
+impl From<TransportChoice> for Transport {
+    fn from(choice: TransportChoice) -> Self {
+        match choice {
+            TransportChoice::Auto => Self::Auto,
+            TransportChoice::Tcp => Self::Tcp,
         }
     }
 }

@@ -26,7 +26,7 @@ use crate::process;
 use crate::programs::backend::{self, Backend, Device, Placement};
 use crate::programs::probe::{DRIVER_START, Question, Survey};
 pub(super) use flags::{BackendChoice, Flags, IoChoice, PollChoice, QuorumChoice};
-pub(super) use flags::{dead_time, socket_address};
+pub(super) use flags::{TransportChoice, dead_time, socket_address};
 
 pub(super) fn main() -> Result<()> {
     process::withhold_inherited_descriptors();
@@ -132,7 +132,7 @@ fn config(flags: &Flags) -> Result<Config> {
     config.quorum = flags.quorum.into();
     config.poll = flags.poll.into();
     config.plain_rounds = flags.plain_rounds;
-    config.io = flags.io.into();
+    (config.io, config.transport) = (flags.io.into(), flags.transport.into());
     Ok(config)
 }
 

@@ -80,7 +80,7 @@ pub(super) fn main(target: &Target, key: Option<PathBuf>, json: bool) -> Result<
     gpus(&mut findings);
     findings.add("C compiler", Grade::Warning, compiler());
     findings.add("libpmix", Grade::Warning, pmix_version());
-    match target.reach(false).and_then(|fleet| Ok((fleet.daemons.status()?, fleet))) {
+    match target.reach().and_then(|fleet| Ok((fleet.daemons.status()?, fleet))) {
         Ok((status, fleet)) => links(&mut findings, &fleet.daemons, &status),
         Err(error) => findings.add("daemon", Grade::Warning, Err(error)),
     }

@@ -23,14 +23,14 @@ pub(in crate::cli) struct PrivateFleet {
 }
 
 impl PrivateFleet {
-    pub(in crate::cli) fn start(count: usize, plain_rounds: bool) -> Result<(Self, Vec<Daemon>)> {
+    pub(in crate::cli) fn start(count: usize, settings: &Settings) -> Result<(Self, Vec<Daemon>)> {
         // The daemons make it, so there is never a directory with nobody to remove it.
         let dir =
             format!("/dev/shm/{PRIVATE_PREFIX}{}", hex::encode(meshd_base::random::bytes::<8>()));
         let mut fleet = Self { members: None, dir: dir.into() };
         let daemons: Vec<_> = (0..count).map(|id| member(&fleet.dir, id)).collect();
-        let (key, settings) = (Key::generate(), Settings { plain_rounds, ..Settings::default() });
-        let layout = Layout::new(&daemons, &settings)?;
+        let key = Key::generate();
+        let layout = Layout::new(&daemons, settings)?;
         let members = Members::start(&daemons, &layout.arguments, |_, command| {
             // The key never touches a file.
             let (reader, writer) = std::io::pipe()?;

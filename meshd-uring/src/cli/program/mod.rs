@@ -192,16 +192,14 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
                 "a private fleet ends with its command: use `mesh up --local N` first, and leave out --local here",
             ));
         }
-        Ok(target.reach(false)?.daemons)
+        Ok(target.reach()?.daemons)
     };
     match command {
         Command::Run { launch, output } => run(target, launch, &output),
         Command::Start(launch) => {
             lasting().and_then(|_| self::launch(target, launch, Goal::Start)).map(drop)
         }
-        Command::List { json } => {
-            list::print(&Programs::survey(&target.reach(false)?.daemons)?, json)
-        }
+        Command::List { json } => list::print(&Programs::survey(&target.reach()?.daemons)?, json),
         Command::Output { name, output } => {
             output.check()?;
             let outcome = Programs::survey(&lasting()?)?.find(&name)?.output()?;
@@ -271,7 +269,7 @@ fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<
     // A private fleet starts meanwhile, from this thread, since its daemons end with that.
     let (input, fleet) = std::thread::scope(|scope| -> Result<_> {
         let reading = meshd_base::threads::spawn_in(scope, read_input)?;
-        let fleet = target.reach(false);
+        let fleet = target.reach();
         Ok((reading.join().expect("nobody panics")?, fleet?))
     })?;
     let status = fleet.daemons.working_status()?;

@@ -121,7 +121,7 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
     if let Command::Submit(arguments) = command {
         return submit::main(target, &arguments);
     }
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let daemons = &fleet.daemons;
     match command {
         Command::Submit(_) => unreachable!("it is dealt with above"),

@@ -84,7 +84,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         .map(|path| open(path).map(|file| (path, file)))
         .transpose()?;
 
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let (daemons, member) = (&fleet.daemons, home(&fleet.daemons)?);
     recipe.on = arguments
         .on

@@ -43,7 +43,7 @@ fn edit<T>(picture: &Shared, change: impl FnOnce(&mut Picture) -> T) -> T {
 
 pub(super) fn main(target: &Target) -> Result<()> {
     ensure!(std::io::stdout().is_terminal(), "top needs a terminal; use `mesh status` in a script");
-    let fleet = target.reach(false)?;
+    let fleet = target.reach()?;
     let (status, (events, trouble, overviews, history)) =
         (fleet.daemons.status()?, Default::default());
     let members: Vec<_> = status.members.iter().map(|member| member.member()).collect();

@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use mesh_core::{GroupSpec, MemberId, MemberSet};
 use meshd_base::hosts::{self, Host};
 use meshd_client::attached::Participant;
-use meshd_client::control::{Daemon, IoInUse, frame};
-use meshd_node::{Config, Io, Node, Roster, links};
+use meshd_client::control::{Daemon, IoInUse, TransportInUse, frame};
+use meshd_node::{Config, Io, Node, Roster, Transport, links};
 use serde::{Deserialize, Serialize};
 
 use crate::process;
@@ -45,6 +45,8 @@ pub(crate) struct Benchmark {
     pub rounds: usize,
     pub period: Option<Duration>,
     pub plain_rounds: bool,
+    #[serde(default)]
+    pub is_tcp_only: bool,
     pub in_place: bool,
     pub group: String,
     pub members: u64,
@@ -90,10 +92,13 @@ pub(crate) struct Timings {
     pub p999_us: f64,
     pub p9999_us: f64,
     pub max_us: f64,
+    /// Shared memory only if that is the way to every other member.
+    #[serde(default)]
+    pub transport: TransportInUse,
 }
 
 impl Timings {
-    fn of(mut samples: Vec<Duration>) -> Self {
+    fn of(mut samples: Vec<Duration>, transport: TransportInUse) -> Self {
         samples.sort_unstable();
         let micros = |span: Duration| span.as_nanos() as f64 / 1000.0;
         let at =
@@ -106,6 +111,7 @@ impl Timings {
             p999_us: at(9990),
             p9999_us: at(9999),
             max_us: at(10_000),
+            transport,
         }
     }
 }
@@ -131,17 +137,24 @@ pub(super) fn run(daemon: &Daemon, stream: &UnixStream, benchmark: &Benchmark) -
     if placement.backend == Backend::Cpu {
         process::pin(&placement.sms)?;
     }
-    let (samples, recording) = match benchmark.mode {
+    let is_shared = |id| status.members[id].transport == Some(TransportInUse::Shm);
+    let transport =
+        transport(members, |member| member.index() == status.id || is_shared(member.index()));
+    let (timings, recording) = match benchmark.mode {
         Mode::Embedded => {
             let dir = daemon.dir.join("bench");
-            let samples = embedded(benchmark, start, rank, &dir, status.io);
+            let timed = embedded(benchmark, start, rank, &dir, status.io);
             let _ = std::fs::remove_dir(dir);
-            samples.map(|(samples, recording)| (samples, Some(recording)))?
+            timed.map(|(timings, recording)| (timings, Some(recording)))?
         }
-        Mode::Resident => (resident(daemon, benchmark, &placement)?, None),
-        Mode::Attached => (attached(daemon, benchmark)?, None),
+        Mode::Resident => (Timings::of(resident(daemon, benchmark, &placement)?, transport), None),
+        Mode::Attached => (Timings::of(attached(daemon, benchmark)?, transport), None),
     };
-    Ok(Start::reply(stream, &Report::Done(Timings::of(samples), recording))?)
+    Ok(Start::reply(stream, &Report::Done(timings, recording))?)
+}
+
+fn transport(members: MemberSet, is_near: impl Fn(MemberId) -> bool) -> TransportInUse {
+    if members.iter().all(is_near) { TransportInUse::Shm } else { TransportInUse::Tcp }
 }
 
 /// After it, the end of the stream ends the process.
@@ -181,7 +194,7 @@ fn embedded(
     rank: usize,
     dir: &Path,
     io: IoInUse,
-) -> Result<(Vec<Duration>, Duration)> {
+) -> Result<(Timings, Duration)> {
     let host = |(address, fast): (String, _)| Ok(Host { fast, ..single_host(&address)? });
     let roster = Roster::new(start.addresses.into_iter().map(host).collect::<Result<_>>()?)?;
     let everyone = roster.members();
@@ -192,6 +205,7 @@ fn embedded(
         IoInUse::IoUring => Io::Uring,
         IoInUse::Epoll => Io::Epoll,
     };
+    config.transport = if benchmark.is_tcp_only { Transport::Tcp } else { Transport::Auto };
     let me = MemberId::new(rank).context("no such rank")?;
     let mut workload = Workload::new(benchmark.op, me, everyone, benchmark.bytes);
 
@@ -218,8 +232,9 @@ fn embedded(
         workload.check(outcome.participants, outcome.bytes).map(|()| took)
     })?;
     let recording = node.time_recording(&group);
+    let transport = transport(everyone.without(me), |peer| node.sharing().contains(peer));
     node.close(&mut group)?;
-    Ok((samples, recording))
+    Ok((Timings::of(samples, transport), recording))
 }
 
 fn attached(daemon: &Daemon, benchmark: &Benchmark) -> Result<Vec<Duration>> {
@@ -274,7 +289,8 @@ mod tests {
 
     #[test]
     fn percentiles_are_by_nearest_rank() {
-        let timings = Timings::of((1..=200).rev().map(Duration::from_micros).collect());
+        let transport = TransportInUse::Tcp;
+        let timings = Timings::of((1..=200).rev().map(Duration::from_micros).collect(), transport);
         let expected = Timings {
             mean_us: 100.5,
             p50_us: 100.0,
@@ -282,6 +298,7 @@ mod tests {
             p999_us: 200.0,
             p9999_us: 200.0,
             max_us: 200.0,
+            transport,
         };
         assert_eq!(timings, expected);
     }

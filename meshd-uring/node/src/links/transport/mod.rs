@@ -6,6 +6,7 @@
 mod plain;
 mod sealed;
 mod sealed_trailers;
+mod shared;
 
 use mesh_core::{Instant, MemberId};
 
@@ -14,6 +15,8 @@ use super::{Core, Ring};
 use plain::Plain;
 use sealed::Sealed;
 use sealed_trailers::SealedTrailers;
+use shared::Negotiation;
+pub(super) use shared::SharedMemory;
 
 /// What a transport works on during one call.
 pub(super) struct Context<'a> {
@@ -24,7 +27,7 @@ pub(super) struct Context<'a> {
     pub now: Instant,
 }
 
-/// It lasts as long as its round link, and neither call may wait.
+/// No call may wait.
 pub(super) trait Transport {
     /// Sends a bounded amount of what the core has for the peer. Says whether all of that has left,
     /// so that more could follow at once.
@@ -32,10 +35,24 @@ pub(super) trait Transport {
 
     /// Gives the core all that has come from the peer, and asks for more.
     fn receive(&mut self, context: Context<'_>) -> Result<(), Fault>;
+
+    /// The transport that takes its place, once it has been agreed on.
+    fn take_successor(&mut self) -> Option<Box<dyn Transport>> {
+        None
+    }
+
+    /// Frames that come this way bring no completion, so the loop has to look for them.
+    fn shared_memory(&mut self) -> Option<&mut SharedMemory> {
+        None
+    }
 }
 
 /// The transport of a new round link. Both ends must come to the same.
-pub(super) fn choose(link: &Link) -> Box<dyn Transport> {
+pub(super) fn choose(context: Context<'_>, may_share: bool) -> Box<dyn Transport> {
+    if may_share { Box::new(Negotiation::begin(context)) } else { over_tcp(context.link) }
+}
+
+fn over_tcp(link: &Link) -> Box<dyn Transport> {
     match (link.terms.plain_rounds, &link.aegis) {
         (true, _) => Box::new(Plain::default()),
         (false, Some(_)) => Box::new(SealedTrailers::default()),

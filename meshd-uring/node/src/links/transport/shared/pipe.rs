@@ -1,0 +1,244 @@
+//! A ring of records in shared memory, with one writer and one reader.
+//!
+//! A record starts on a cache line. It is the length of a frame as a `u32`, the frame, and from the next
+//! line on the frame's trailer. The reader watches that length, so a short record costs it one miss.
+//! For that, the writer clears the length of the next record before it sets the length of this one.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use mesh_core::Malformed;
+use meshd_base::memory::Shared;
+
+const LINE: usize = 64;
+const LENGTH_LEN: usize = 4;
+/// In place of a length: the next record is at the ring's start.
+const WRAP: u32 = u32::MAX;
+/// The room for a frame and its trailer. The reader copies one piece while the writer copies the next.
+pub(super) const PIECE: usize = (32 << 10) + LINE;
+/// What a record may take beyond that room, with the next record's length.
+const SLACK: usize = 3 * LINE;
+/// A ring whose reader keeps up uses only this much, which stays in the cache.
+const WARM: usize = 16 << 10;
+
+/// Where a ring lies in the mapping.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub start: usize,
+    /// A power of two.
+    pub len: usize,
+    /// Of the `u64` in which the reader counts the bytes that it is done with.
+    pub cursor: usize,
+}
+
+impl Place {
+    /// How far into the ring a count of bytes leads.
+    fn wrapped(&self, count: usize) -> usize {
+        count & (self.len - 1)
+    }
+}
+
+pub(super) struct Writer {
+    place: Place,
+    written: usize,
+    /// The reader's count, when we last looked.
+    read: usize,
+}
+
+impl Writer {
+    pub(super) fn new(place: Place) -> Self {
+        Self { place, written: 0, read: 0 }
+    }
+
+    fn free(&self) -> usize {
+        self.place.len - (self.written - self.read)
+    }
+
+    fn look(&mut self, memory: &Shared) {
+        let read = memory.long_words(self.place.cursor, 1)[0].load(Acquire);
+        self.read = usize::try_from(read).unwrap_or(0).clamp(self.read, self.written);
+    }
+
+    /// Goes back to the start, unless the reader is still there.
+    fn wrap(&mut self, memory: &Shared) -> bool {
+        let at = self.place.wrapped(self.written);
+        let may_wrap = self.free() >= self.place.len - at + LINE;
+        if may_wrap {
+            memory.word(self.place.start).store(0, Relaxed);
+            memory.word(self.place.start + at).store(WRAP, Release);
+            self.written += self.place.len - at;
+        }
+        may_wrap
+    }
+
+    /// Before a burst of records.
+    pub(super) fn keep_warm(&mut self, memory: &Shared) {
+        if self.place.wrapped(self.written) >= WARM {
+            self.look(memory);
+            if self.written - self.read < WARM / 2 {
+                self.wrap(memory);
+            }
+        }
+    }
+
+    /// The most that the next frame and its trailer may have.
+    pub(super) fn room(&mut self, memory: &Shared) -> usize {
+        if self.free() < 2 * (PIECE + SLACK) {
+            self.look(memory);
+        }
+        let is_at_end = self.place.len - self.place.wrapped(self.written) < PIECE + SLACK;
+        if is_at_end && !self.wrap(memory) {
+            return 0;
+        }
+        self.free().saturating_sub(SLACK).min(PIECE)
+    }
+
+    /// Adds a record that the [`room`](Self::room) allows.
+    pub(super) fn write(&mut self, memory: &Shared, [head, payload]: [&[u8]; 2], trailer: &[u8]) {
+        let start = self.place.start + self.place.wrapped(self.written);
+        let len = head.len() + payload.len();
+        let trailer_at = (start + LENGTH_LEN + len).next_multiple_of(LINE);
+        let end = (trailer_at + trailer.len()).next_multiple_of(LINE);
+        memory.word(end).store(0, Relaxed);
+        memory.write(trailer_at, trailer);
+        // The line that the reader watches is written last, so that it changes hands only once.
+        memory.write(start + LENGTH_LEN + head.len(), payload);
+        memory.write(start + LENGTH_LEN, head);
+        memory.word(start).store(u32::try_from(len).expect("a frame is short"), Release);
+        self.written += end - start;
+    }
+}
+
+/// It trusts nothing that it reads.
+pub(super) struct Reader {
+    place: Place,
+    read: usize,
+}
+
+impl Reader {
+    pub(super) fn new(place: Place) -> Self {
+        Self { place, read: 0 }
+    }
+
+    /// Bytes that it is done with.
+    pub(super) fn count(&self) -> usize {
+        self.read
+    }
+
+    fn next_length(&self, memory: &Shared) -> u32 {
+        memory.word(self.place.start + self.place.wrapped(self.read)).load(Acquire)
+    }
+
+    pub(super) fn is_empty(&self, memory: &Shared) -> bool {
+        self.next_length(memory) == 0
+    }
+
+    /// Copies the next frame out, if there is one. [`finish`](Self::finish) follows.
+    pub(super) fn frame(&mut self, memory: &Shared, frame: &mut Vec<u8>) -> Result<bool, Malformed> {
+        let mut len = self.next_length(memory);
+        if len == WRAP {
+            self.advance(memory, self.place.len - self.place.wrapped(self.read));
+            len = self.next_length(memory);
+        }
+        if len != 0 {
+            let at = self.span(LENGTH_LEN, len as usize)?;
+            frame.resize(len as usize, 0);
+            memory.read(at, frame);
+        }
+        Ok(len != 0)
+    }
+
+    /// Lets `take` copy the trailer of that frame from its offset in the mapping, and frees the record.
+    pub(super) fn finish(
+        &mut self,
+        memory: &Shared,
+        (frame_len, trailer_len): (usize, usize),
+        take: impl FnOnce(usize),
+    ) -> Result<(), Malformed> {
+        let before = (LENGTH_LEN + frame_len).next_multiple_of(LINE);
+        take(self.span(before, trailer_len)?);
+        self.advance(memory, (before + trailer_len).next_multiple_of(LINE));
+        Ok(())
+    }
+
+    /// Where some bytes of the next record are, if they can be.
+    fn span(&self, offset: usize, len: usize) -> Result<usize, Malformed> {
+        let at = self.place.wrapped(self.read) + offset;
+        (len <= PIECE && at + len <= self.place.len).then_some(self.place.start + at).ok_or(Malformed)
+    }
+
+    fn advance(&mut self, memory: &Shared, len: usize) {
+        self.read += len;
+        memory.long_words(self.place.cursor, 1)[0].store(self.read as u64, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    const PLACE: Place = Place { start: LINE, len: 128 << 10, cursor: 0 };
+
+    fn memory() -> Shared {
+        Shared::create("test", PLACE.start + PLACE.len).unwrap().0
+    }
+
+    #[test]
+    fn records_come_out_whole_and_in_order_however_far_the_reader_lags() {
+        let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(1));
+        let (mut writer, mut reader) = (Writer::new(PLACE), Reader::new(PLACE));
+        let (mut on_the_way, mut frame) = (VecDeque::new(), Vec::new());
+        for turn in 0..20_000 {
+            let (eagerness, longest) = (turn / 500 % 3 + 1, [100, PIECE][turn / 1500 % 2]);
+            if rng.usize(..4) < eagerness {
+                if rng.bool() {
+                    writer.keep_warm(&memory);
+                }
+                let room = writer.room(&memory);
+                if room == 0 {
+                    assert!(!reader.is_empty(&memory), "it waits for a reader that is done");
+                    continue;
+                }
+                let len = if rng.bool() { rng.usize(1..=room) } else { room }.min(longest);
+                let (bytes, cut) = (vec![rng.u8(1..); len], rng.usize(1..=len));
+                writer.write(&memory, [&bytes[..1], &bytes[1..cut]], &bytes[cut..]);
+                on_the_way.push_back((bytes, cut));
+            } else if reader.frame(&memory, &mut frame).unwrap() {
+                let (bytes, cut) = on_the_way.pop_front().unwrap();
+                let mut trailer = vec![0; bytes.len() - cut];
+                let lengths = (frame.len(), trailer.len());
+                reader.finish(&memory, lengths, |at| memory.read(at, &mut trailer)).unwrap();
+                assert!(frame == bytes[..cut] && trailer == bytes[cut..]);
+            } else {
+                assert!(on_the_way.is_empty());
+            }
+        }
+        assert!(reader.count() > 100 * PLACE.len);
+    }
+
+    #[test]
+    fn a_ring_that_is_written_over_leads_neither_end_outside_it() {
+        let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(2));
+        let (mut writer, mut reader) = (Writer::new(PLACE), Reader::new(PLACE));
+        let (mut frame, mut refused) = (Vec::new(), 0);
+        for _ in 0..20_000 {
+            let lengths = [WRAP, rng.u32(..), rng.u32(..40_000)];
+            let next = PLACE.start + PLACE.wrapped(reader.count());
+            memory.word(next).store(lengths[rng.usize(..3)], Relaxed);
+            let read = reader.frame(&memory, &mut frame).and_then(|_| {
+                let mut trailer = vec![0; rng.usize(..40_000)];
+                let lengths = (frame.len(), trailer.len());
+                reader.finish(&memory, lengths, |at| memory.read(at, &mut trailer))
+            });
+            refused += usize::from(read.is_err());
+
+            memory.long_words(PLACE.cursor, 1)[0].store(rng.u64(..) >> rng.u32(..64), Relaxed);
+            let room = writer.room(&memory);
+            if room > 0 {
+                writer.write(&memory, [&[1], &[]], &vec![0; room - 1]);
+            }
+        }
+        assert!((1..20_000).contains(&refused));
+    }
+}
