@@ -21,6 +21,9 @@ impl Capabilities {
     pub const AEGIS: Self = Self(4);
     /// It moves its rounds through shared memory, to peers on its own host.
     pub const SHARED_MEMORY: Self = Self(8);
+    /// Its groups go on through a roll call that does not concern them. The core does all that this
+    /// takes, except where there is no operating system, so a host need only announce it.
+    pub const STEADY_GROUPS: Self = Self(16);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

@@ -7,7 +7,7 @@ mod records;
 pub use plain::Trailer;
 
 use crate::event::Events;
-use crate::groups::Groups;
+use crate::groups::{Groups, HAS_STEADY_GROUPS};
 use crate::limits::{MAX_FRAME, MAX_GROUPS, MAX_MEMBERS, MIN_FRAME};
 use crate::links::Links;
 use crate::membership::{Change, Membership};
@@ -49,10 +49,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     ///
     /// # Panics
     ///
-    /// If the roster is longer than `MEMBERS`, or the id is not in it.
+    /// If the roster is longer than `MEMBERS`, or the id is not in it, or it announces a capability
+    /// that this build leaves out.
     pub fn new(config: Config, incarnation: Incarnation, now: Instant) -> Self {
         const { assert!(MEMBERS <= MAX_MEMBERS && GROUPS <= MAX_GROUPS) };
         assert!(config.id.index() < config.roster_size && config.roster_size <= MEMBERS);
+        assert!(HAS_STEADY_GROUPS || !config.capabilities.covers(Capabilities::STEADY_GROUPS));
         Self {
             links: Links::new(config, incarnation, now),
             membership: Membership::new(config.id),
@@ -88,9 +90,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         let is_new = self.links.admit(now, join);
         self.membership.link_up(peer, was_heard && !is_new);
         self.groups.link_up(peer, is_new);
+        if HAS_STEADY_GROUPS {
+            self.groups.know_steady = self.members_with(Capabilities::STEADY_GROUPS);
+        }
         if is_new && self.view().is_some_and(|(_, members)| members.contains(peer)) {
             // No verdict may rest on what the old incarnation reported.
-            self.groups.call_roll(&self.membership);
+            self.groups.call_roll_of_all(&self.membership);
         }
         self.unsettled = true;
         Ok(peer)
@@ -188,7 +193,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         if evicted {
             self.groups.ids().for_each(|group| self.groups.evict(group));
         }
-        self.groups.call_roll(&self.membership);
+        self.groups.call_roll_of_all(&self.membership);
         self.unsettled = true;
     }
 

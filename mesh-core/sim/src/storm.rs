@@ -44,10 +44,11 @@ fn random_setup(rng: &mut Rng) -> Setup {
     };
     let roster = MemberSet::first(members);
     let nonvoters = roster.filter(|_| rng.u8(..10) == 0).without(id(rng.usize(..members)));
-    let has_small = rng.u8(..4) == 0;
+    let [has_small, has_released] = [(); 2].map(|()| rng.u8(..4) == 0);
     Setup {
         nonvoters,
         small: roster.filter(|_| has_small && rng.bool()),
+        released: roster.filter(|_| has_released && rng.bool()),
         quorum: if rng.u8(..20) == 0 { Quorum::Any } else { Quorum::Majority },
         dead_time: Duration::from_millis(100),
         delay: Duration::from_micros(rng.u64(20..4000)),

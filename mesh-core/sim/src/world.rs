@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mesh_core::secure::Lane;
-use mesh_core::{Config, Epoch, Instant, MemberId, MemberSet, OnLate, Quorum, Round};
+use mesh_core::{Capabilities, Config, Epoch, Instant, MemberId, MemberSet, OnLate, Quorum, Round};
 
 use crate::ledger::Ledger;
 use crate::network::{Network, Packet, Port, Socket};
@@ -23,6 +23,8 @@ pub struct Setup {
     pub nonvoters: MemberSet,
     /// Members like firmware: they have no bulk link, and the fewest connections that will do.
     pub small: MemberSet,
+    /// Members like those of the first release, which freeze every group at each roll call.
+    pub released: MemberSet,
     /// The quorum rule.
     pub quorum: Quorum,
     /// Everyone's dead time.
@@ -48,6 +50,7 @@ impl Setup {
             members,
             nonvoters: MemberSet::EMPTY,
             small: MemberSet::EMPTY,
+            released: MemberSet::EMPTY,
             quorum: Quorum::Majority,
             dead_time: Duration::from_millis(300),
             delay: Duration::from_micros(100),
@@ -261,6 +264,9 @@ impl World {
                 (config.nonvoters, config.quorum, config.dead_time) =
                     (nonvoters, quorum, dead_time);
                 config.rounds_only = self.setup.small.contains(member);
+                if !self.setup.released.contains(member) {
+                    config.capabilities = Capabilities::STEADY_GROUPS;
+                }
                 let process = Process::start(config, drift, &mut self.around);
                 self.around.network.ports[member.index()] = Port::Listening(process.incarnation);
                 self.processes[member.index()] = Some(process);

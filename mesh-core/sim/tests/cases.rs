@@ -57,6 +57,23 @@ fn a_killed_member_costs_one_view_and_far_less_than_the_dead_time() {
 }
 
 #[test]
+fn a_roll_call_for_one_group_stops_no_other_unless_a_member_is_of_the_first_release() {
+    for (released, goes_on) in [(set(&[]), true), (set(&[2]), false)] {
+        for mut world in running(Setup { released, ..Setup::new(3) }) {
+            world.inject(Fault::Leave(id(2), 0));
+            assert!(rounds_move(&mut world, set(&[0, 1]), 30 * MS));
+            // No roll call can end now.
+            world.inject(Fault::Pause(id(2), true));
+            for change in [Fault::Join(id(0), 1, set(&[0])), Fault::Leave(id(0), 1)] {
+                world.inject(change);
+                world.run(10 * MS);
+                assert_eq!(rounds_move(&mut world, set(&[0, 1]), 30 * MS), goes_on);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_silent_member_is_suspect_then_absent_and_up_again_when_it_wakes() {
     for mut world in running(Setup::new(3)) {
         let before = epoch(&world, 1);

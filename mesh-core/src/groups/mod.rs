@@ -4,6 +4,10 @@
 //! its cause, opens a roll call: every member of the view freezes its groups and reports on them to
 //! all. With everyone's reports each reaches the same verdict, and the rounds go on. A change during
 //! a roll call just opens the next.
+//!
+//! Within one view, a member reports a group for which nothing has changed as *steady*, and does not
+//! freeze it. If it then finds that the group is frozen or gone at another member, it freezes it too,
+//! and opens the next roll call. A roll call in which anyone was steady gives that group no verdict.
 
 mod combine;
 mod group;
@@ -26,6 +30,9 @@ use crate::status::pad;
 use crate::wire::{Frame, NamedReport, Piece, Roll, Tempo, Ticket};
 use crate::{Config, Epoch, Event, Instant, Malformed, MemberId, MemberSet, Operation};
 
+/// Firmware has little flash to spare, and few groups.
+pub(crate) const HAS_STEADY_GROUPS: bool = !cfg!(target_os = "none");
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Groups<M, const MEMBERS: usize, const GROUPS: usize> {
     me: MemberId,
@@ -36,6 +43,10 @@ pub(crate) struct Groups<M, const MEMBERS: usize, const GROUPS: usize> {
     busy: u32,
     /// Bit k is set where slot k's participant is withdrawn, and so in no roll call.
     away: u32,
+    /// Bit k is set where slot k is steady in this roll call.
+    steady: u32,
+    /// The members that know of steady groups.
+    pub know_steady: MemberSet,
     /// As of the latest call that can complete a round.
     pub now: Instant,
     tickets_issued: u32,
@@ -81,6 +92,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             occupied: 0,
             busy: 0,
             away: 0,
+            steady: 0,
+            know_steady: MemberSet::EMPTY,
             now,
             tickets_issued: 0,
             figures: Figures::new(now),
@@ -148,6 +161,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     pub(crate) fn leave(&mut self, id: GroupId) -> M {
         self.occupied &= !(1 << id.0);
+        self.steady &= !(1 << id.0);
         self.slots[id.index()].take().expect("the group was left").memory
     }
 
@@ -166,6 +180,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.occupied & !self.away
     }
 
+    /// Opens a roll call in which no group of ours is steady.
+    pub(crate) fn call_roll_of_all(&mut self, membership: &Membership<MEMBERS>) {
+        self.ids().for_each(|id| self.get_mut(id).unsettle());
+        self.call_roll(membership);
+    }
+
     /// Opens the next roll call in the installed view. Without one, the groups stay frozen.
     pub(crate) fn call_roll(&mut self, membership: &Membership<MEMBERS>) {
         let view = membership.installed().map(|view| view.id).unwrap_or_default();
@@ -180,10 +200,62 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.answers_due = self.called.without(self.me);
         let present = self.present();
         self.reports_due.fill(present);
+        let allows_steady = HAS_STEADY_GROUPS && self.know_steady.covers(self.called);
+        self.steady = 0;
         for id in self.ids() {
-            self.get_mut(id).freeze(|view| membership.seated_since(view));
+            if allows_steady && self.get_mut(id).stay_steady() {
+                self.steady |= 1 << id.0;
+            } else {
+                self.get_mut(id).freeze(|view| membership.seated_since(view));
+            }
         }
         self.count_answer(self.me, membership);
+    }
+
+    fn is_steady(&self, id: GroupId) -> bool {
+        HAS_STEADY_GROUPS && self.steady & 1 << id.0 != 0
+    }
+
+    /// Whether what `member` sends about a group is for the verdict that we have, or will have.
+    fn is_in_step(&self, id: GroupId, member: MemberId) -> bool {
+        // What follows a member's answer on its link belongs to that roll call.
+        self.is_steady(id) || self.answered.contains(member) && self.get(id).is_frozen_at(member)
+    }
+
+    fn handle_report(
+        &mut self,
+        from: MemberId,
+        NamedReport { roll, name, report, is_steady }: &NamedReport,
+        membership: &Membership<MEMBERS>,
+    ) {
+        let named = self.named(name);
+        // A roll call that we have yet to enter can still find it frozen.
+        if let Some(id) = named.filter(|_| !is_steady && self.is_later(*roll, membership)) {
+            self.get_mut(id).unsettle();
+        }
+        if self.catch_up(*roll, membership)
+            && let Some(id) = named
+        {
+            if !is_steady && self.is_steady(id) {
+                self.get_mut(id).unsettle();
+                self.call_roll(membership);
+            } else if HAS_STEADY_GROUPS && *is_steady {
+                self.get_mut(id).handle_steady(from);
+            } else {
+                self.get_mut(id).handle_report(from, *report);
+            }
+        }
+    }
+
+    fn handle_answer(&mut self, from: MemberId, membership: &Membership<MEMBERS>) {
+        let mut has_left = false;
+        for id in self.ids() {
+            if self.is_steady(id) && self.get(id).misses(from) {
+                self.get_mut(id).unsettle();
+                has_left = true;
+            }
+        }
+        if has_left { self.call_roll(membership) } else { self.count_answer(from, membership) }
     }
 
     fn count_answer(&mut self, member: MemberId, membership: &Membership<MEMBERS>) {
@@ -202,7 +274,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         };
         let mut all_fit = true;
         let now = self.now;
-        for id in slots_in(self.present(), 0) {
+        for id in slots_in(self.present() & !self.steady, 0) {
             let fresh = Epoch(place(id, self));
             if !self.get_mut(id).decide(now, view.id.number, fresh) {
                 self.evict(id);
@@ -298,16 +370,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         membership: &Membership<MEMBERS>,
     ) -> Result<(), Malformed> {
         match frame {
-            Frame::Report(NamedReport { roll, name, report }) => {
-                if seated
-                    && self.catch_up(roll, membership)
-                    && let Some(id) = self.named(&name)
-                {
-                    self.get_mut(id).handle_report(from, report);
-                }
-            }
+            Frame::Report(report) if seated => self.handle_report(from, &report, membership),
             Frame::Roll(roll) if seated && self.catch_up(roll, membership) => {
-                self.count_answer(from, membership);
+                self.handle_answer(from, membership);
             }
             Frame::Part(_, part, _) if part.trailing > 0 => return Err(Malformed),
             Frame::Part(stage, part, bytes) => {
@@ -318,15 +383,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
                     bytes.len()
                 });
             }
-            // What follows a member's answer on its link belongs to that roll call.
-            Frame::Handover(handover, piece) if self.answered.contains(from) => {
-                if let Some(id) = self.holding(handover.to) {
+            Frame::Handover(handover, piece) => {
+                if let Some(id) = self.holding(handover.to).filter(|&id| self.is_in_step(id, from))
+                {
                     self.get_mut(id).handle_handover(handover, piece)?;
                     self.advance(id);
                 }
             }
-            Frame::Tempo(Tempo { to, origin }) if self.answered.contains(from) => {
-                if let Some(id) = self.holding(to) {
+            Frame::Tempo(Tempo { to, origin }) => {
+                if let Some(id) = self.holding(to).filter(|&id| self.is_in_step(id, from)) {
                     self.get_mut(id).schedule.hear(from, origin);
                 }
             }
@@ -353,10 +418,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         read: impl FnOnce(Option<&mut [u8]>) -> usize,
     ) -> usize {
         self.now = now;
-        let answered = self.answered.contains(from);
         let id = self.holding(piece.part.to).filter(|&id| self.get(id).fits(piece));
-        let Some((id, place)) =
-            id.and_then(|id| Some((id, self.get(id).place(from, answered, piece)?)))
+        let Some((id, place)) = id
+            .and_then(|id| Some((id, self.get(id).place(from, self.is_in_step(id, from), piece)?)))
         else {
             return read(None);
         };
@@ -368,13 +432,17 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         len
     }
 
+    fn is_later(&self, roll: Roll, membership: &Membership<MEMBERS>) -> bool {
+        membership.installed().is_some_and(|view| view.id == roll.view)
+            && roll.count > self.roll.count
+    }
+
     /// Moves on to a peer's roll call if it is a later one, and says whether it is now ours.
     fn catch_up(&mut self, roll: Roll, membership: &Membership<MEMBERS>) -> bool {
-        let same_view = membership.installed().is_some_and(|view| view.id == roll.view);
-        if same_view && roll.count > self.roll.count {
+        if self.is_later(roll, membership) {
             self.open(roll, membership);
         }
-        same_view && roll == self.roll
+        membership.installed().is_some() && roll == self.roll
     }
 
     /// Whatever was on its way over the old connection is sent again.
@@ -437,13 +505,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     ) -> Option<Frame<'_>> {
         if self.answers_due.contains(to) {
             let due = &mut self.reports_due[to.index()];
-            let Some(id) = slots_in(*due, 0).next() else {
+            // The frozen go first, so that the peer enters the roll call with them frozen too.
+            let Some(id) = slots_in(*due & !self.steady, 0).chain(slots_in(*due, 0)).next() else {
                 self.answers_due.take(to);
                 return Some(Frame::Roll(self.roll));
             };
             *due &= !(1 << id.0);
             let (name, report) = (self.get(id).name, self.get(id).own_report());
-            return Some(Frame::Report(NamedReport { roll: self.roll, name, report }));
+            let is_steady = self.is_steady(id);
+            return Some(Frame::Report(NamedReport { roll: self.roll, name, report, is_steady }));
         }
         let mut turn = slots_in(self.occupied, self.turns[to.index()]);
         let Some(id) = turn.find(|&id| self.get(id).has_frame(to)) else {

@@ -139,8 +139,10 @@ pub(crate) struct NamedReport {
     pub roll: Roll,
     pub name: [u8; MAX_GROUP_NAME],
     pub report: Report,
+    /// Nothing has changed for the group at the sender, where it goes on. `report` means nothing then.
+    pub is_steady: bool,
 }
-fields!(NamedReport: roll, name, report);
+fields!(NamedReport: roll, name, report, is_steady);
 fields!(Report: ticket, standing, position, shape, awaited, closing, behind);
 
 /// Nanoseconds in 16 bits, rounded down: the low 11 shifted left by the high 5.

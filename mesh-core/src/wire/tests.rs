@@ -79,7 +79,7 @@ fn samples() -> Vec<Frame<'static>> {
             remembers: true,
         }),
         Frame::View(ViewHead { id: view, members: set, lineage: 11 }, &[7; 8 * MAX_MEMBERS]),
-        Frame::Report(NamedReport { roll, name: pad("group"), report }),
+        Frame::Report(NamedReport { roll, name: pad("group"), report, is_steady: true }),
         Frame::Roll(roll),
         Frame::Part(Stage::Part, part, b"part"),
         Frame::Part(Stage::Reduced, Part { start: 2, ..part }, b"part"),

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use mesh_sim::Scenario;
 
-const USUAL: [&str; 7] = [
+const USUAL: [&str; 9] = [
     "kill",
     "break",
     "kill --rounds=1 --scattered",
@@ -13,6 +13,8 @@ const USUAL: [&str; 7] = [
     "break kill --rounds=1 --batched",
     "accuse --rounds=1 --batched --slow-links",
     "kill restart --rounds=1 --batched --slow-links",
+    "stray --rounds=1 --scattered --batched",
+    "rejoin --rounds=1 --scattered --batched",
 ];
 
 /// Explores every behaviour of three real cores. With no mishap, it runs the usual scenarios.

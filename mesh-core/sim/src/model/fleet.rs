@@ -19,6 +19,8 @@ pub enum Action {
     Publish(MemberId),
     Kill(MemberId),
     Restart(MemberId),
+    Rejoin(MemberId),
+    Stray(MemberId),
     /// The first gives the second up, as after a silence or a refusal. What was on its way is lost.
     GiveUp(MemberId, MemberId),
     /// A new connection, in place of any other and of all that was in it.
@@ -120,6 +122,10 @@ impl Fleet {
         match scenario.mishaps.get(self.mishaps) {
             None => Vec::new(),
             Some(Mishap::Kill) => everyone().filter(|&id| alive(id)).map(Action::Kill).collect(),
+            Some(Mishap::Rejoin) => {
+                everyone().filter(|&id| alive(id)).map(Action::Rejoin).collect()
+            }
+            Some(Mishap::Stray) => everyone().filter(|&id| alive(id)).map(Action::Stray).collect(),
             Some(Mishap::Restart) => {
                 everyone().filter(|&id| !alive(id)).map(Action::Restart).collect()
             }
@@ -143,6 +149,8 @@ impl Fleet {
                 });
             }
             Action::Publish(id) => self.change(id, scenario, |member| member.publish(scenario)),
+            Action::Rejoin(id) => self.change(id, scenario, |member| member.rejoin(scenario)),
+            Action::Stray(id) => self.change(id, scenario, Member::stray),
             Action::Kill(id) => {
                 self.members[id.index()] = None;
                 everyone().for_each(|peer| *self.wire(peer, id) = None);

@@ -1,8 +1,8 @@
 //! A real core, and the least participant that shows what its rounds did.
 
 use mesh_core::limits::MIN_FRAME;
+use mesh_core::{Capabilities, MemberId, MemberSet, Notice, Operation, Reduction, Round, ViewId};
 use mesh_core::{Config, ElementType, Epoch, Event, GroupId, GroupSpec, Incarnation, Instant};
-use mesh_core::{MemberId, MemberSet, Notice, Operation, Reduction, Round, ViewId};
 
 use super::{MEMBERS, Scenario};
 
@@ -21,8 +21,10 @@ pub(super) enum Claim {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Member {
-    pub core: mesh_core::Core<Vec<u8>, MEMBERS, 1>,
+    pub core: Core,
     group: GroupId,
+    /// One in which nothing happens.
+    other_group: Option<GroupId>,
     /// A digest of every result so far.
     state: u64,
     /// The epoch and the last round completed, while it is in.
@@ -42,15 +44,42 @@ fn word(state: u64, member: MemberId) -> u64 {
     state.rotate_left(7 * u32::from(member)) ^ 1 << member.index()
 }
 
+type Core = mesh_core::Core<Vec<u8>, MEMBERS, 2>;
+
+fn join(core: &mut Core, name: &str, part_capacity: usize) -> GroupId {
+    let mut spec = GroupSpec::new(name, MemberSet::first(MEMBERS), part_capacity).with_state(8);
+    spec.step_len = 8 * 8 * MEMBERS;
+    core.join(NOW, &spec, vec![0; spec.memory_len(MEMBERS).unwrap()]).unwrap()
+}
+
 impl Member {
     pub(super) fn start(id: MemberId, incarnation: Incarnation, scenario: &Scenario) -> Self {
-        let mut core = mesh_core::Core::new(Config::new(id, MEMBERS), incarnation, NOW);
-        let mut spec =
-            GroupSpec::new("g", MemberSet::first(MEMBERS), 8 * scenario.words()).with_state(8);
-        spec.step_len = 8 * 8 * MEMBERS;
-        let memory = vec![0; spec.memory_len(MEMBERS).unwrap()];
-        let group = core.join(NOW, &spec, memory).unwrap();
-        Self { core, group, state: 0, position: None, has_published: false, last_view: 0 }
+        let mut config = Config::new(id, MEMBERS);
+        config.capabilities = Capabilities::STEADY_GROUPS;
+        let mut core = Core::new(config, incarnation, NOW);
+        let group = join(&mut core, "g", 8 * scenario.words());
+        Self {
+            core,
+            group,
+            other_group: None,
+            state: 0,
+            position: None,
+            has_published: false,
+            last_view: 0,
+        }
+    }
+
+    pub(super) fn rejoin(&mut self, scenario: &Scenario) {
+        self.core.leave(self.group);
+        self.group = join(&mut self.core, "g", 8 * scenario.words());
+        (self.state, self.position, self.has_published) = (0, None, false);
+    }
+
+    pub(super) fn stray(&mut self) {
+        match self.other_group.take() {
+            Some(other) => drop(self.core.leave(other)),
+            None => self.other_group = Some(join(&mut self.core, "other", 0)),
+        }
     }
 
     pub(super) fn publish(&mut self, scenario: &Scenario) {

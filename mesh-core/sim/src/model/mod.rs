@@ -23,6 +23,10 @@ pub enum Mishap {
     Accuse,
     /// A connection is replaced, and all that was in it is lost.
     Break,
+    /// A participant leaves the group, and joins it again at once.
+    Rejoin,
+    /// A member joins another group, or leaves that.
+    Stray,
 }
 
 /// What to explore.

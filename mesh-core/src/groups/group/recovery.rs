@@ -7,11 +7,13 @@ use crate::groups::verdict::{self, Course, Verdict};
 use crate::wire::{Frame, Handover, Outcome, Position, Report, Standing, Ticket};
 use crate::{Entry, Epoch, Instant, Malformed, MemberId, MemberSet, Notice};
 
-/// All that belongs to one roll call. The next starts it afresh.
+/// All that belongs to the last roll call that froze the group.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Recovery<const MEMBERS: usize> {
     reports: [Report; MEMBERS],
     present: MemberSet,
+    /// Who has the group steady in the latest roll call.
+    steady: MemberSet,
     /// Where the verdict puts the group.
     goal: Position,
 
@@ -31,6 +33,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
         Self {
             reports: [Report::default(); MEMBERS],
             present: MemberSet::EMPTY,
+            steady: MemberSet::EMPTY,
             goal: Position::default(),
             needy: MemberSet::EMPTY,
             unserved: MemberSet::EMPTY,
@@ -86,6 +89,31 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         Frame::Handover(handover, &self.memory.as_ref()[source..][..end - offset])
     }
 
+    /// Has the next roll call freeze it. That must open at once.
+    pub(crate) fn unsettle(&mut self) {
+        self.phase = Phase::Frozen;
+    }
+
+    /// Goes on through a new roll call, unless it awaits a verdict.
+    pub(crate) fn stay_steady(&mut self) -> bool {
+        self.recovery.steady = MemberSet::EMPTY;
+        self.phase != Phase::Frozen
+    }
+
+    pub(crate) fn handle_steady(&mut self, from: MemberId) {
+        self.recovery.steady.insert(from);
+    }
+
+    /// For a steady group, once `member` has answered: whether it had the group, and has it no more.
+    pub(crate) fn misses(&self, member: MemberId) -> bool {
+        (self.recovery.present - self.recovery.steady).contains(member)
+    }
+
+    /// Whether `member` froze it too, in the roll call that last froze it here.
+    pub(crate) fn is_frozen_at(&self, member: MemberId) -> bool {
+        self.recovery.present.contains(member)
+    }
+
     /// Stops completing rounds, and fixes the report for a new roll call.
     pub(crate) fn freeze(&mut self, seated_since: impl Fn(u64) -> MemberSet) {
         (self.phase, self.gathered) = (Phase::Frozen, 0);
@@ -107,7 +135,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     /// Takes the verdict of a full roll call. False if it finds our state unfit to go on with.
     pub(crate) fn decide(&mut self, now: Instant, view: u64, fresh: Epoch) -> bool {
-        let Recovery { reports, present, .. } = &self.recovery;
+        let Recovery { reports, present, steady, .. } = &self.recovery;
+        // Whoever was steady has our report too, and opens the next.
+        if !steady.is_empty() {
+            return true;
+        }
         let report = |member: MemberId| reports[member.index()];
         let misfits = present.filter(|member| report(member).shape != self.shape);
         match verdict::decide(*present, report, fresh) {
@@ -218,7 +250,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// Ends this stay. What the participant was not yet told never happened.
     pub(crate) fn evict(&mut self, ticket: Ticket) {
         self.eviction_untold |= core::mem::take(&mut self.inside);
-        self.notice = None;
+        (self.phase, self.notice) = (Phase::Frozen, None);
         self.standing = if self.told.is_some() { Standing::Doubted } else { Standing::Newcomer };
         self.position = self.told.unwrap_or_default();
         (self.ticket, self.outcome, self.closing) = (ticket, Outcome::default(), false);

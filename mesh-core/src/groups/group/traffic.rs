@@ -60,12 +60,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         bounds.is_sorted() && part.len <= capacity && all_of_it
     }
 
-    /// Where a piece that fits goes, if it is wanted. `answered` says whether its sender is in our
-    /// roll call, and so cuts parts as we do.
+    /// Where a piece that fits goes, if it is wanted. `is_in_step` says whether its sender has our
+    /// verdict, and so cuts parts as we do.
     pub(crate) fn place(
         &self,
         from: MemberId,
-        answered: bool,
+        is_in_step: bool,
         piece: &Piece,
     ) -> Option<Range<usize>> {
         let (part, end) = (&piece.part, piece.part.offset + piece.len);
@@ -75,7 +75,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
                 let over_result = self.result_at > self.layout.result
                     && parity(part.round) == parity(self.position.completed)
                     && self.inbox.begun(self.me, self.round()).is_none();
-                let in_time = !over_result && (answered || !self.layout.scatters(part));
+                let in_time = !over_result && (is_in_step || !self.layout.scatters(part));
                 (in_time && self.inbox.wants(from, part, end))
                     .then(|| self.layout.part(from, part.round))?
             }
@@ -89,7 +89,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
                     }
                     // A skipped part outlasts a roll call, so the sender needs nothing more of us
                     // and may have the verdict first. It does not send the shard again.
-                    Phase::Frozen => answered && own.operation.is_none(),
+                    Phase::Frozen => is_in_step && own.operation.is_none(),
                     Phase::Waiting(_) | Phase::CatchingUp => false,
                 };
                 let expected = is_its_shard
