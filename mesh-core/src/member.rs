@@ -379,6 +379,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     }
 
     /// After [`Notice::Entered`] with a hand-over: the group's state.
+    ///
+    /// It stays as it is until the next hand-over. So a host may copy a large one a piece at a time, if
+    /// it [withdraws](Self::withdraw) a participant that is evicted meanwhile before it transmits again.
     pub fn state(&self, group: GroupId) -> &[u8] {
         self.groups.get(group).state()
     }
@@ -386,6 +389,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     /// If a newcomer waits for our participant's state, the place to copy it to, at once. The host
     /// asks whenever it has polled while a round is in flight, even if the state is empty.
     pub fn state_wanted(&mut self, group: GroupId) -> Option<&mut [u8]> {
-        self.groups.offer_state(group)
+        self.groups.offer_state(group, false).map(|(_, place)| place)
+    }
+
+    /// As [`state_wanted`](Self::state_wanted), a [step](GroupSpec::step_len) at a time: an offset in the
+    /// state, and the place for the bytes from there. The host asks again in its next turn.
+    pub fn state_step_wanted(&mut self, group: GroupId) -> Option<(usize, &mut [u8])> {
+        self.groups.offer_state(group, true)
     }
 }

@@ -1,4 +1,4 @@
-//! How often runs met each case of dialling and lateness. A clean run says nothing of one it missed.
+//! How often runs met each case of dialling, lateness and hand-over. A clean run says nothing of one it missed.
 
 use std::fmt;
 use std::ops::AddAssign;
@@ -20,11 +20,12 @@ pub enum Case {
     Replayed,
     Dropped,
     BacklogFull,
+    Resumed,
 }
 
 impl Case {
     /// Every case, with what its count is of.
-    pub const ALL: [(Self, &str); 13] = [
+    pub const ALL: [(Self, &str); 14] = [
         (Self::Dial, "dials"),
         (Self::DialToSuspect, "dials to a suspect, beside its link"),
         (Self::PortClosed, "dials to a closed port"),
@@ -38,6 +39,7 @@ impl Case {
         (Self::Replayed, "results taken from a backlog"),
         (Self::Dropped, "participants dropped at their deadline"),
         (Self::BacklogFull, "participants dropped for a full backlog"),
+        (Self::Resumed, "steps of a hand-over that resumed after a roll call"),
     ];
 }
 

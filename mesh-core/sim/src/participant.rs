@@ -133,8 +133,16 @@ impl Participant {
                 self.ready_at = self.position.map(|_| time + pause);
             }
         }
-        if let Some(place) = core.state_wanted(self.group) {
-            place.copy_from_slice(&self.saved_state());
+        // Hosts of both kinds meet in a fleet.
+        if core.config().id.index() % 3 == 2 {
+            if let Some(place) = core.state_wanted(self.group) {
+                place.copy_from_slice(&self.saved_state());
+            }
+        } else if let Some((at, place)) = core.state_step_wanted(self.group) {
+            if at % STEP_LEN.next_multiple_of(64) != 0 {
+                ledger.coverage.count(Case::Resumed);
+            }
+            place.copy_from_slice(&self.saved_state()[at..][..place.len()]);
         }
     }
 

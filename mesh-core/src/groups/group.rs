@@ -10,7 +10,7 @@ use super::{Arrival, Completion, GroupSpec, Notice};
 use crate::clocks::Clocks;
 use crate::limits::MAX_GROUP_NAME;
 use crate::status::pad;
-use crate::wire::{Outcome, Part, Position, Report, Shape, Standing, Ticket};
+use crate::wire::{Outcome, Part, PartialState, Position, Report, Shape, Standing, Ticket};
 use crate::{Instant, MemberId, MemberSet, Round};
 
 mod recovery;
@@ -74,6 +74,8 @@ pub(crate) struct Group<M, const MEMBERS: usize> {
     inbox: Inbox<MEMBERS>,
     scatter: Scatter<MEMBERS>,
     recovery: Recovery<MEMBERS>,
+    /// What has been handed over to it, while it waits to enter.
+    partial: PartialState,
 
     /// The position of the participant's own state, which moves as it takes its notices.
     told: Option<Position>,
@@ -118,6 +120,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             inbox: Inbox::new(),
             scatter: Scatter::new(),
             recovery: Recovery::new(),
+            partial: PartialState::default(),
             told: None,
             inside: false,
             eviction_untold: false,
@@ -248,8 +251,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     fn report(&self, seated_since: impl Fn(u64) -> MemberSet) -> Report {
-        let Self { ticket, standing, position, shape, declared, closing, behind, .. } = *self;
+        let Self { ticket, standing, position, shape, declared, closing, behind, partial, .. } =
+            *self;
         let awaited = self.declared_in_view.map_or(declared, |view| declared & seated_since(view));
-        Report { ticket, standing, position, shape, awaited, closing, behind }
+        Report { ticket, standing, position, shape, awaited, closing, behind, partial }
     }
 }

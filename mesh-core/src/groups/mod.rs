@@ -355,10 +355,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.get_mut(id).take_notice()
     }
 
-    pub(crate) fn offer_state(&mut self, id: GroupId) -> Option<&mut [u8]> {
+    pub(crate) fn offer_state(
+        &mut self,
+        id: GroupId,
+        in_steps: bool,
+    ) -> Option<(usize, &mut [u8])> {
         let group = self.slots[id.index()].as_mut().expect("the group was left");
         let others = group.participants.without(self.me);
-        group.offer_state().inspect(|_| self.data_due = self.data_due | others)
+        group.offer_state(in_steps).inspect(|_| self.data_due = self.data_due | others)
     }
 
     /// Takes a frame about groups. `seated` says whether its sender is in our latest view.

@@ -92,6 +92,13 @@ travels_as!(Round as u64, |round| round.0, |number| Some(Round(number)));
 travels_as!(Epoch as u64, |epoch| epoch.0, |word| Some(Epoch(word)));
 fields!(ViewId: number, proposer);
 
+/// A length whose first field, a `u32`, may be too short. That one stays for the first release.
+#[derive(Clone, Copy)]
+pub(super) struct Long(pub usize);
+travels_as!(Long as u64, |long| long.0 as u64, |len| Some(Long(
+    len.try_into().unwrap_or(usize::MAX)
+)));
+
 /// [`Operation::code`] in 16 bits: 4 of the kind, 6 of the next byte and 6 of the third. 0 is none.
 impl Codec for Option<Operation> {
     fn put(&self, head: &mut Head) {

@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use super::Head;
-use super::codec::{Codec, Reader, fields, travels_as};
+use super::codec::{Codec, Long, Reader, fields, travels_as};
 use crate::ids::nanos;
 use crate::limits::MAX_GROUP_NAME;
 use crate::{Epoch, Instant, MemberId, MemberSet, Operation, Round, RoundError, ViewId};
@@ -119,6 +119,22 @@ pub(crate) struct Position {
 }
 fields!(Position: epoch, view, completed);
 
+/// Names a state, which is the same at every participant that has come that far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct StateId {
+    /// Zero from a donor of the first release.
+    pub epoch: Epoch,
+    pub completed: Round,
+}
+fields!(StateId: epoch, completed);
+
+/// The start of a state, from a hand-over that a roll call has cut short.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct PartialState {
+    pub of: StateId,
+    pub len: usize,
+}
+
 /// A participant as it stood when a roll call began.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Report {
@@ -131,6 +147,7 @@ pub(crate) struct Report {
     pub closing: bool,
     /// Its latest part was skipped, so it may be slow to hand its state over.
     pub behind: bool,
+    pub partial: PartialState,
 }
 
 /// A report, with the roll call and the group that it is for.
@@ -142,8 +159,44 @@ pub(crate) struct NamedReport {
     /// Nothing has changed for the group at the sender, where it goes on. `report` means nothing then.
     pub is_steady: bool,
 }
-fields!(NamedReport: roll, name, report, is_steady);
-fields!(Report: ticket, standing, position, shape, awaited, closing, behind);
+
+impl Codec for NamedReport {
+    fn put(&self, head: &mut Head) {
+        let Report { ticket, standing, position, shape, awaited, closing, behind, partial } =
+            self.report;
+        self.roll.put(head);
+        self.name.put(head);
+        ticket.put(head);
+        standing.put(head);
+        position.put(head);
+        shape.put(head);
+        awaited.put(head);
+        for flag in [closing, behind, self.is_steady] {
+            flag.put(head);
+        }
+        Long(shape.state_len).put(head);
+        partial.of.put(head);
+        Long(partial.len).put(head);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Option<Self> {
+        let (roll, name) = (reader.take()?, reader.take()?);
+        let mut report = Report {
+            ticket: reader.take()?,
+            standing: reader.take()?,
+            position: reader.take()?,
+            shape: reader.take()?,
+            awaited: reader.take()?,
+            closing: reader.take()?,
+            behind: reader.take()?,
+            partial: PartialState::default(),
+        };
+        let is_steady = reader.take()?;
+        report.shape.state_len = report.shape.state_len.max(reader.take::<Long>()?.0);
+        report.partial = PartialState { of: reader.take()?, len: reader.take::<Long>()?.0 };
+        Some(Self { roll, name, report, is_steady })
+    }
+}
 
 /// Nanoseconds in 16 bits, rounded down: the low 11 shifted left by the high 5.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -265,8 +318,23 @@ pub(crate) struct Handover {
     pub to: Ticket,
     pub offset: usize,
     pub outcome: Outcome,
+    pub of: StateId,
 }
-fields!(Handover: to, offset, outcome);
+
+impl Codec for Handover {
+    fn put(&self, head: &mut Head) {
+        self.to.put(head);
+        self.offset.put(head);
+        self.outcome.put(head);
+        Long(self.offset).put(head);
+        self.of.put(head);
+    }
+
+    fn take(reader: &mut Reader<'_>) -> Option<Self> {
+        let (to, offset, outcome) = (reader.take()?, reader.take::<usize>()?, reader.take()?);
+        Some(Self { to, offset: offset.max(reader.take::<Long>()?.0), outcome, of: reader.take()? })
+    }
+}
 
 /// A paced group's schedule, from its timekeeper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

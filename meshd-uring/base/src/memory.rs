@@ -58,6 +58,23 @@ impl Mapping {
         }
         value
     }
+
+    /// Unmapping takes about as long as a copy, so a large mapping is left to another thread.
+    fn release_aside(self) {
+        const STEP: usize = 16 << 20;
+        if self.len <= STEP {
+            return;
+        }
+        let _ = crate::threads::spawn(move || {
+            // In steps, since no other thread can map anything during one.
+            for at in (0..self.len).step_by(STEP) {
+                let len = STEP.min(self.len - at);
+                // SAFETY: the range is in our mapping, which nobody reads again.
+                let _ =
+                    unsafe { mm::madvise(self.at(at, len).cast(), len, mm::Advice::LinuxDontNeed) };
+            }
+        });
+    }
 }
 
 // SAFETY: a mapping belongs to the process, not to the thread that made it.
@@ -97,6 +114,11 @@ impl Pages {
         self.0.base.as_ptr()
     }
 
+    /// Drops it without waiting.
+    pub fn release_aside(self) {
+        self.0.release_aside();
+    }
+
     /// With no borrow of the bytes, which a GPU may be writing.
     pub fn size(&self) -> usize {
         self.0.len
@@ -133,6 +155,11 @@ impl Shared {
 
     pub fn map_whole(file: &OwnedFd) -> io::Result<Self> {
         Self::map(file, usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)?)
+    }
+
+    /// Drops it without waiting.
+    pub fn release_aside(self) {
+        self.0.release_aside();
     }
 
     /// Maps the first `len` bytes of `file`.

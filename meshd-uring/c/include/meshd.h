@@ -34,7 +34,7 @@
 #define MESHD_MAX_MEMBERS 64
 #define MESHD_MAX_GROUP_NAME 64
 #define MESHD_MAX_RESULT 268435456
-#define MESHD_MAX_STATE 1073741824
+#define MESHD_MAX_STATE 68719476736
 
 // What becomes of a participant that misses its deadline.
 #define MESHD_SKIP 0

@@ -10,7 +10,7 @@ use mesh_core::lateness::{self, Lateness};
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
 use mesh_core::{
-    GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round, RoundError,
+    Entry, GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round, RoundError,
 };
 use meshd_base::clock;
 use meshd_client::control::Attachment;
@@ -31,6 +31,10 @@ enum Stage {
     Waiting,
     /// This much of the result is in the mailbox.
     Delivering(usize),
+    /// As `Waiting`, while its state is copied out for a newcomer.
+    Giving,
+    /// It has entered, and this much of the group's state is in the mailbox.
+    Taking(Entry, usize),
 }
 
 pub(super) struct Attached {
@@ -81,6 +85,11 @@ impl Attached {
         ))
     }
 
+    pub(super) fn leave(self, engine: &mut Engine) {
+        engine.leave(self.group);
+        self.mailbox.release_aside();
+    }
+
     /// Says whether [`serve`](Self::serve) has work to do at once.
     pub(super) fn set_asleep(&self, asleep: bool) -> bool {
         self.mailbox.set_asleep(asleep);
@@ -99,12 +108,21 @@ impl Attached {
 
     /// Does a bounded amount of work, and says whether there was any.
     pub(super) fn serve(&mut self, engine: &mut Engine) -> bool {
+        // No deadline runs for a participant that has yet to get its state.
+        if let Some((request, Stage::Taking(entry, done))) = self.open {
+            self.take_state(engine, request, entry, done);
+            return true;
+        }
         let has_started = self.start.take_if(|start| *start <= engine.now).is_some();
         if has_started {
             self.mailbox.mark_started();
         }
         self.keep_missed(engine);
         let answered = self.answer(engine);
+        if let Some((request, Stage::Taking(entry, done))) = self.open {
+            self.take_state(engine, request, entry, done);
+            return true;
+        }
         let (core, now) = (&mut engine.links.core, engine.now);
         if self.absence.is_none() && self.lateness.poll_at(core).is_some_and(|at| at <= now) {
             let round = Round(core.group_record(now, self.group).round + 1);
@@ -136,7 +154,7 @@ impl Attached {
             };
             match stage {
                 None => Break(reply(ReplyKind::Invalid)),
-                Some(Stage::Waiting) => self.collect(engine, 0),
+                Some(Stage::Waiting | Stage::Giving) => self.collect(engine, 0),
                 Some(Stage::Delivering(done)) => self.collect(engine, done),
                 Some(stage) => Continue(stage),
             }
@@ -151,6 +169,19 @@ impl Attached {
         }
         let is_idle = matches!(before, Stage::Early | Stage::Waiting);
         !is_idle || self.open.is_none_or(|(_, stage)| stage != before)
+    }
+
+    fn take_state(&mut self, engine: &mut Engine, request: Request, entry: Entry, done: usize) {
+        let piece = engine.state_step(self.group, done);
+        self.mailbox.write_state(done, piece);
+        let done = done + piece.len();
+        if done < engine.links.core.state(self.group).len() {
+            self.open = Some((request, Stage::Taking(entry, done)));
+        } else {
+            (self.open, self.inside) = (None, true);
+            let reply = describe(Notice::Entered(entry), 0);
+            self.send(engine, &Reply { sequence: request.sequence, ..reply });
+        }
     }
 
     fn send(&mut self, engine: &Engine, reply: &Reply) {
@@ -194,10 +225,11 @@ impl Attached {
         let core = &mut engine.links.core;
         let Some(notice) = core.peek_notice(self.group).filter(|_| !self.lateness.is_skipped())
         else {
-            if let Some(place) = core.state_wanted(self.group) {
-                self.mailbox.read_state(place);
-            }
-            return Continue(Stage::Waiting);
+            let Some((from, place)) = core.state_step_wanted(self.group) else {
+                return Continue(Stage::Waiting);
+            };
+            self.mailbox.read_state(from, place);
+            return Continue(Stage::Giving);
         };
         match notice {
             Notice::Completed(completion) => {
@@ -210,7 +242,9 @@ impl Attached {
                 }
             }
             Notice::Entered(entry) if entry.handed_over => {
-                self.mailbox.write_state(core.state(self.group));
+                // Unlike a result, a state that was half copied cannot be undone.
+                engine.take_notice(self.group);
+                return Continue(Stage::Taking(entry, 0));
             }
             _ => {}
         }

@@ -103,7 +103,7 @@ impl Daemon {
         self.engine.links.ring.close(socket);
         self.allocator.release_all(number);
         if let Purpose::Attached(attached) = purpose {
-            self.engine.leave(attached.group);
+            attached.leave(&mut self.engine);
         }
         // The loop walks this list at every turn.
         while self.clients.pop_if(|last| last.is_none()).is_some() {}

@@ -1,10 +1,14 @@
 //! A group's side of a roll call: its report, the verdict, and the hand-over that follows.
 
+use core::ops::Range;
+
 use super::{Group, Phase};
 use crate::figures::Figures;
 use crate::groups::store::Layout;
 use crate::groups::verdict::{self, Course, Verdict};
-use crate::wire::{Frame, Handover, Outcome, Position, Report, Standing, Ticket};
+use crate::wire::{
+    Frame, Handover, Outcome, PartialState, Position, Report, Standing, StateId, Ticket,
+};
 use crate::{Entry, Epoch, Instant, Malformed, MemberId, MemberSet, Notice};
 
 /// All that belongs to the last roll call that froze the group.
@@ -21,7 +25,8 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     needy: MemberSet,
     unserved: MemberSet,
     sent: [usize; MEMBERS],
-    state_offered: bool,
+    /// How far the participant has copied its state for them, once it has begun.
+    offered: Option<usize>,
 
     /// As a laggard or an entrant: the offset reached, and the outcome once it is the end.
     received: usize,
@@ -38,7 +43,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
             needy: MemberSet::EMPTY,
             unserved: MemberSet::EMPTY,
             sent: [0; MEMBERS],
-            state_offered: false,
+            offered: None,
             received: 0,
             handed: None,
         }
@@ -48,9 +53,30 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
         self.reports[member.index()].standing == Standing::Holder
     }
 
-    /// Where the bytes that `member` lacks begin.
+    fn state_id(&self) -> StateId {
+        StateId { epoch: self.goal.epoch, completed: self.goal.completed }
+    }
+
+    /// As the donor: where the bytes that `member` lacks begin.
     fn start(&self, member: MemberId, layout: &Layout) -> usize {
-        if self.has_state(member) { layout.lengths } else { 0 }
+        let partial = self.reports[member.index()].partial;
+        if self.has_state(member) {
+            layout.lengths
+        } else if partial.of == self.state_id() {
+            partial.len.min(layout.state().end)
+        } else {
+            0
+        }
+    }
+
+    /// The offsets that can go to `to` now. The result follows the state, whatever its length.
+    fn unsent(&self, to: MemberId, layout: &Layout) -> Range<usize> {
+        let ready = match self.offered {
+            _ if self.has_state(to) => usize::MAX,
+            Some(offered) if offered == layout.state().end => usize::MAX,
+            offered => offered.unwrap_or(0),
+        };
+        self.sent[to.index()].max(self.start(to, layout))..ready
     }
 
     pub(super) fn rewind(&mut self, peer: MemberId) {
@@ -63,8 +89,8 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
         (self.needy, self.unserved) = (MemberSet::EMPTY, MemberSet::EMPTY);
     }
 
-    pub(super) fn has_frame(&self, to: MemberId) -> bool {
-        self.unserved.contains(to) && (self.state_offered || self.has_state(to))
+    pub(super) fn has_frame(&self, to: MemberId, layout: &Layout) -> bool {
+        self.unserved.contains(to) && !self.unsent(to, layout).is_empty()
     }
 }
 
@@ -72,20 +98,20 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// The next piece of what `to` lacks. Offsets count as if the result lay in its own place.
     pub(super) fn next_handover(&mut self, to: MemberId, room: usize) -> Frame<'_> {
         let (recovery, result) = (&mut self.recovery, self.layout.result);
-        let offset = recovery.sent[to.index()].max(recovery.start(to, &self.layout));
+        let Range { start: offset, end: ready } = recovery.unsent(to, &self.layout);
         let last = result + self.outcome.len;
         let (source, limit) = if offset < result {
             (offset, result)
         } else {
             (self.result_at + offset - result, last)
         };
-        let end = limit.min(offset + room);
+        let end = limit.min(ready).min(offset + room);
         recovery.sent[to.index()] = end;
         if end == last {
             recovery.unserved.take(to);
         }
-        let handover =
-            Handover { to: recovery.reports[to.index()].ticket, offset, outcome: self.outcome };
+        let (to, of) = (recovery.reports[to.index()].ticket, recovery.state_id());
+        let handover = Handover { to, offset, outcome: self.outcome, of };
         Frame::Handover(handover, &self.memory.as_ref()[source..][..end - offset])
     }
 
@@ -121,7 +147,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.schedule.freeze();
         self.recovery = Recovery::new();
         self.handle_report(self.me, self.report(seated_since));
-        self.recovery.received = self.recovery.start(self.me, &self.layout);
+        self.recovery.received =
+            if self.standing == Standing::Holder { self.layout.lengths } else { self.partial.len };
     }
 
     pub(crate) fn own_report(&self) -> Report {
@@ -192,7 +219,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     fn enter(&mut self, now: Instant, handed_over: bool) {
         (self.start, self.behind) = (now, false);
-        self.standing = Standing::Holder;
+        (self.standing, self.partial) = (Standing::Holder, PartialState::default());
         self.position = self.recovery.goal;
         let (round, epoch, participants) = (self.round(), self.position.epoch, self.participants);
         self.notice = Some(Notice::Entered(Entry { round, epoch, participants, handed_over }));
@@ -201,7 +228,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// The donor may have had the verdict before we do, so this can come while we are frozen.
     pub(crate) fn handle_handover(
         &mut self,
-        Handover { offset, outcome, .. }: Handover,
+        Handover { offset, outcome, of, .. }: Handover,
         piece: &[u8],
     ) -> Result<(), Malformed> {
         let (end, last) = (offset.saturating_add(piece.len()), self.layout.result + outcome.len);
@@ -210,12 +237,19 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
         let recovery = &mut self.recovery;
         let expected = matches!(self.phase, Phase::Frozen | Phase::CatchingUp);
+        let is_entrant = self.standing != Standing::Holder;
+        if expected && is_entrant && self.partial.of != of {
+            (self.partial, recovery.received) = (PartialState { of, len: 0 }, 0);
+        }
         if expected && (offset..end).contains(&recovery.received) {
             // The result that was here is spoilt. Nobody can lack it: we published the next round.
             (self.outcome, self.result_at) = (Outcome::default(), self.layout.result);
             let news = &piece[recovery.received - offset..];
             self.memory.as_mut()[recovery.received..end].copy_from_slice(news);
             recovery.received = end;
+            if is_entrant && of != StateId::default() {
+                self.partial.len = end.min(self.layout.state().end);
+            }
             recovery.handed = (end == last).then_some(outcome);
         }
         Ok(())
@@ -236,15 +270,19 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
     }
 
-    /// The place for the participant's state, when an entrant needs it and it is at a boundary.
-    pub(crate) fn offer_state(&mut self) -> Option<&mut [u8]> {
-        let recovery = &self.recovery;
-        let lacks_state = |member| !recovery.has_state(member);
-        let wanted = !recovery.state_offered && recovery.needy.iter().any(lacks_state);
-        (wanted && self.has_published()).then(|| {
-            self.recovery.state_offered = true;
-            &mut self.memory.as_mut()[self.layout.state()]
-        })
+    /// The place for the participant's state or for its next step's worth, and the offset of that, when
+    /// an entrant needs it and the participant is at a boundary.
+    pub(crate) fn offer_state(&mut self, in_steps: bool) -> Option<(usize, &mut [u8])> {
+        let (recovery, len) = (&self.recovery, self.layout.state().end);
+        let entrants = recovery.needy.iter().filter(|&member| !recovery.has_state(member));
+        let first = entrants.map(|member| recovery.start(member, &self.layout)).min()?;
+        if recovery.offered == Some(len) || !self.has_published() {
+            return None;
+        }
+        let from = if in_steps { recovery.offered.unwrap_or(first) } else { 0 };
+        let to = if in_steps { len.min(from + self.layout.step) } else { len };
+        self.recovery.offered = Some(to);
+        Some((from, &mut self.memory.as_mut()[from..to]))
     }
 
     /// Ends this stay. What the participant was not yet told never happened.
@@ -254,7 +292,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.standing = if self.told.is_some() { Standing::Doubted } else { Standing::Newcomer };
         self.position = self.told.unwrap_or_default();
         (self.ticket, self.outcome, self.closing) = (ticket, Outcome::default(), false);
-        self.result_at = self.layout.result;
+        (self.result_at, self.partial) = (self.layout.result, PartialState::default());
         self.seat(MemberSet::EMPTY);
     }
 }

@@ -160,7 +160,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     pub(crate) fn has_frame(&self, to: MemberId) -> bool {
-        self.recovery.has_frame(to)
+        self.recovery.has_frame(to, &self.layout)
             || self.unsent_part(to).or(self.unsent_shard(to)).is_some()
             || self.unsent_tempo(to).is_some()
     }
@@ -175,7 +175,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if let Some(tempo) = self.unsent_tempo(to) {
             self.schedule.mark_told(to);
             return Some(Frame::Tempo(tempo));
-        } else if self.recovery.has_frame(to) {
+        } else if self.recovery.has_frame(to, &self.layout) {
             return Some(self.next_handover(to, room));
         }
         let (stage, (part, ready)) = match self.unsent_shard(to) {

@@ -49,6 +49,11 @@ impl Server {
         Ok((Self { memory, header, answered: 0 }, file))
     }
 
+    /// Drops it without waiting, however large it is.
+    pub fn release_aside(self) {
+        self.memory.release_aside();
+    }
+
     /// The request that awaits a reply.
     #[inline]
     pub fn request(&self) -> Option<Request> {
@@ -67,13 +72,13 @@ impl Server {
     }
 
     #[inline]
-    pub fn read_state(&self, into: &mut [u8]) {
-        self.memory.read(offset(self.header.state_offset), into);
+    pub fn read_state(&self, from: usize, into: &mut [u8]) {
+        self.memory.read(offset(self.header.state_offset) + from, into);
     }
 
     #[inline]
-    pub fn write_state(&self, state: &[u8]) {
-        self.memory.write(offset(self.header.state_offset), state);
+    pub fn write_state(&self, at: usize, piece: &[u8]) {
+        self.memory.write(offset(self.header.state_offset) + at, piece);
     }
 
     #[inline]

@@ -19,6 +19,8 @@ use crate::secure::Lane;
 use crate::timeline::Timelines;
 
 const RESTORE_PERIOD: Duration = Duration::from_secs(1);
+/// The most of a state that an entrant copies in one turn.
+pub(super) const STATE_STEP: usize = 1 << 20;
 
 pub struct Engine {
     pub links: Links,
@@ -73,7 +75,7 @@ impl Engine {
     }
 
     pub fn leave(&mut self, group: GroupId) {
-        self.links.core.leave(group);
+        self.links.core.leave(group).release_aside();
         self.timelines.end(group);
     }
 
@@ -81,6 +83,17 @@ impl Engine {
         let notice = self.links.core.poll_notice(group)?;
         self.timelines.note(self.now, &self.links.core, group, &notice);
         Some(notice)
+    }
+
+    /// After an entry with a hand-over: the state's next piece. The host takes one after each turn.
+    pub fn state_step(&mut self, group: GroupId, at: usize) -> &[u8] {
+        let core = &mut self.links.core;
+        // Another hand-over would write over the rest.
+        if core.peek_notice(group) == Some(Notice::Evicted) {
+            core.withdraw(group);
+        }
+        let rest = &core.state(group)[at..];
+        &rest[..rest.len().min(STATE_STEP)]
     }
 
     pub fn update_status(&mut self) {

@@ -17,6 +17,7 @@ use crate::links::Core;
 use crate::timeline::trace::Trace;
 pub use config::{Config, Transport, check_dead_time};
 pub use engine::Engine;
+use engine::STATE_STEP;
 pub use pace::Poll;
 
 /// A member that runs in its owner's thread, and stays in that thread.
@@ -132,6 +133,9 @@ impl Node {
     /// under way, its state replaces ours. A participant that is in gets its last entry again.
     pub fn enter(&mut self, group: &mut Group) -> Result<Entry, Error> {
         self.engine.now = clock::now();
+        if group.stage == Stage::Outside {
+            self.engine.links.core.readmit(group.id);
+        }
         loop {
             if let Stage::BetweenRounds(entry) | Stage::InRound(entry) = group.stage {
                 return Ok(entry);
@@ -139,7 +143,7 @@ impl Node {
             match self.await_notice(group)? {
                 Notice::Entered(entry) => {
                     if entry.handed_over {
-                        group.state.copy_from_slice(self.engine.links.core.state(group.id));
+                        self.take_state(group);
                     }
                     group.stage = Stage::BetweenRounds(entry);
                 }
@@ -257,6 +261,16 @@ impl Node {
         (clock::now() - began) / REPEATS
     }
 
+    /// No timeout ends it, since half a state is of no use.
+    fn take_state(&mut self, group: &mut Group) {
+        for (index, place) in group.state.chunks_mut(STATE_STEP).enumerate() {
+            if index > 0 {
+                self.engine.turn(self.engine.now, |_, _| ());
+            }
+            place.copy_from_slice(self.engine.state_step(group.id, index * STATE_STEP));
+        }
+    }
+
     fn begin(
         &mut self,
         group: &mut Group,
@@ -299,8 +313,10 @@ impl Node {
         let mut until = engine.now;
         loop {
             engine.turn(until, |_, _| ());
-            if let Some(place) = engine.links.core.state_wanted(group.id) {
-                place.copy_from_slice(&group.state);
+            let wanted = engine.links.core.state_step_wanted(group.id);
+            let is_giving = wanted.is_some();
+            if let Some((at, place)) = wanted {
+                place.copy_from_slice(&group.state[at..][..place.len()]);
             }
             // The owner may not call again for a while, and the peers need our part now.
             let more = engine.links.transmit(engine.now);
@@ -314,7 +330,7 @@ impl Node {
             } else if engine.now >= deadline {
                 return Err(Error::TimedOut);
             }
-            until = if more { engine.now } else { deadline };
+            until = if more || is_giving { engine.now } else { deadline };
         }
     }
 }

@@ -137,7 +137,7 @@ pub(super) fn run(daemon: &Daemon, stream: &UnixStream, benchmark: &Benchmark) -
     if placement.backend == Backend::Cpu {
         process::pin(&placement.sms)?;
     }
-    let is_shared = |id| status.members[id].transport == Some(TransportInUse::Shm);
+    let is_shared = |id: usize| status.members[id].transport == Some(TransportInUse::Shm);
     let transport =
         transport(members, |member| member.index() == status.id || is_shared(member.index()));
     let (timings, recording) = match benchmark.mode {

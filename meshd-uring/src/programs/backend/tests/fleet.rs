@@ -106,14 +106,14 @@ impl Fleet {
 
     pub(super) fn hand_over(&mut self, donor: usize, newcomer: usize) {
         assert_eq!(self.members[&newcomer].request().operation, ENTER);
-        self.members[&newcomer].server.write_state(&self.state(donor));
+        self.members[&newcomer].server.write_state(0, &self.state(donor));
         self.tell(newcomer, ReplyKind::HandedOver, 0);
     }
 
     fn state(&self, id: usize) -> Vec<u8> {
         self.members[&id].request();
         let mut state = vec![0; self.plan.state_len];
-        self.members[&id].server.read_state(&mut state);
+        self.members[&id].server.read_state(0, &mut state);
         state
     }
 
