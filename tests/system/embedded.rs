@@ -118,15 +118,22 @@ fn a_newcomer_is_handed_the_state() {
         while late && !under_way.load(Ordering::Relaxed) {
             node.drive(Duration::from_millis(1)).unwrap();
         }
-        let spec = GroupSpec::new("count", MemberSet::first(2), 8).with_state(8);
+        // Several steps, of which the last is short.
+        let words = 300_000;
+        let spec = GroupSpec::new("count", MemberSet::first(2), 8).with_state(8 * words);
         let mut group = node.join(&spec).unwrap();
         let entry = node.enter(&mut group).unwrap();
         assert_eq!(entry.handed_over, late);
-        // The state is the number of the last round.
+        let after = |round: u64| {
+            (1..)
+                .flat_map(|word: u64| (word * round).to_le_bytes())
+                .take(8 * words)
+                .collect::<Vec<_>>()
+        };
         for round in entry.round.0.. {
-            assert_eq!(group.state(), (round - 1).to_le_bytes());
+            assert!(group.state() == after(round - 1));
             let outcome = node.round(&mut group, Operation::Barrier, &[]).unwrap();
-            group.state_mut().copy_from_slice(&outcome.round.0.to_le_bytes());
+            group.state_mut().copy_from_slice(&after(outcome.round.0));
             under_way.store(true, Ordering::Relaxed);
             if outcome.participants.len() == 3 {
                 break;

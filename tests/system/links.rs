@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use serde_json::Value;
 use serde_json::{Value, json};
 
 use crate::fleet::{Fleet, Port, roster};

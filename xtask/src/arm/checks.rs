@@ -99,8 +99,10 @@ fn rounds(guest: &mut Machine) -> Result<()> {
     for (rounds, flags) in [
         (20, "--mode attached"),
         (20, "--mode resident --op allreduce"),
+        (5, "--mode embedded --bytes 40KiB"),
+        (5, "--mode embedded --bytes 40KiB --transport tcp"),
         // These go between the caller's memory and the socket, with operations of their own.
-        (5, "--mode embedded --bytes 40KiB --plain-rounds"),
+        (5, "--mode embedded --bytes 40KiB --transport tcp --plain-rounds"),
     ] {
         let line = format!("mesh bench rounds --json --rounds {rounds} {flags}");
         let figures: Value = serde_json::from_str(&guest.run(&line)?)?;

@@ -15,14 +15,14 @@ const TENSORS: [(&str, usize, usize); 4] = [
     ("64 B", 64, 1000),
     ("16.4 KiB", 16_768, 1000),
     ("1 MiB", 1 << 20, 100),
-    ("16 MiB", 16 << 20, 10),
+    ("25 MiB", 25 << 20, 6),
 ];
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     calls(bench, report)?;
     report.table("all-reduce of a tensor between two, µs | mesh | Gloo, in the clear | ratio");
-    beside_gloo(bench, report, "plain", "--plain-rounds")?;
-    beside_gloo(bench, report, "encrypted", "")
+    beside_gloo(bench, report, "encrypted over TCP", "--transport=tcp")?;
+    beside_gloo(bench, report, "in shared memory", "")
 }
 
 fn calls(bench: &Bench, report: &mut Report) -> Result<()> {

@@ -26,14 +26,25 @@ pub(super) enum Contender {
     BareSockets,
     BareUring,
     OpenMpi,
-    /// For more ranks than cores.
+    OpenMpiShared,
+    /// In shared memory too, for more ranks than cores.
     OpenMpiYielding,
     Mpich,
     MeshPlain,
     /// Plain, and with no copy of the part, like the bare loops.
     MeshInPlace,
     MeshEncrypted,
+    /// Encrypted.
     MeshAttached,
+    MeshShared,
+    MeshSharedAttached,
+}
+
+impl Contender {
+    fn shares_memory(self) -> bool {
+        use Contender::*;
+        matches!(self, OpenMpiShared | OpenMpiYielding | MeshShared | MeshSharedAttached)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -74,15 +85,28 @@ impl<'a> Contenders<'a> {
 
     /// Its p50 and p99, in microseconds.
     pub(super) fn time(&self, contender: Contender, case: Case) -> Result<[f64; 2]> {
-        figures(&mut self.command(contender, case), case.members)
+        let run = || json_line(&mut self.command(contender, case), case.members);
+        // MPICH over UCX hangs now and then on a busy machine.
+        let json = if contender == Contender::Mpich {
+            run().or_else(|error| {
+                eprintln!("once more, after {error}");
+                run()
+            })
+        } else {
+            run()
+        }?;
+        let wanted = if contender.shares_memory() { "shm" } else { "tcp" };
+        ensure!(json.get("transport").is_none_or(|it| it == wanted), "not over {wanted}: {json}");
+        percentiles(&json)
     }
 
     fn command(&self, contender: Contender, case: Case) -> Command {
         let Case { op, members, bytes, rounds } = case;
         let built = self.built.path().display();
         let device = if self.pair.is_some() { "eth0" } else { "lo" };
+        let btl = if contender.shares_memory() { "vader" } else { "tcp" };
         let open_mpi = format!(
-            "mpirun.openmpi --allow-run-as-root --mca pml ob1 --mca btl tcp,self \
+            "mpirun.openmpi --allow-run-as-root --mca pml ob1 --mca btl {btl},self \
              --mca btl_tcp_if_include {device} --mca oob_tcp_if_include {device}"
         );
         // Each namespace would bind its one rank to the first core, so there we say which.
@@ -101,7 +125,7 @@ impl<'a> Contenders<'a> {
         let words = match (contender, self.pair) {
             (Contender::BareSockets, _) => format!("{built}/bare sockets {bytes} {rounds}"),
             (Contender::BareUring, _) => format!("{built}/bare uring {bytes} {rounds}"),
-            (Contender::OpenMpi, None) => {
+            (Contender::OpenMpi, None) | (Contender::OpenMpiShared, _) => {
                 format!(
                     "{open_mpi} --bind-to core -n {members} {built}/openmpi {op} {bytes} {rounds}"
                 )
@@ -123,10 +147,12 @@ impl<'a> Contenders<'a> {
             ),
             (ours, pair) => {
                 let flags = match ours {
-                    Contender::MeshEncrypted => "",
-                    Contender::MeshAttached => "--plain-rounds --mode attached",
-                    Contender::MeshInPlace => "--plain-rounds --in-place",
-                    _ => "--plain-rounds",
+                    Contender::MeshShared => "",
+                    Contender::MeshSharedAttached => "--mode attached",
+                    Contender::MeshEncrypted => "--transport tcp",
+                    Contender::MeshAttached => "--transport tcp --mode attached",
+                    Contender::MeshInPlace => "--transport tcp --plain-rounds --in-place",
+                    _ => "--transport tcp --plain-rounds",
                 };
                 let fleet = pair.map_or(format!("--local {members}"), |rack| {
                     format!("--dir {}", rack.path(0).display())
@@ -162,7 +188,10 @@ pub(super) fn json_line(command: &mut Command, members: usize) -> Result<serde_j
 
 /// Its p50 and p99.
 pub(super) fn figures(command: &mut Command, members: usize) -> Result<[f64; 2]> {
-    let json = json_line(command, members)?;
+    percentiles(&json_line(command, members)?)
+}
+
+fn percentiles(json: &serde_json::Value) -> Result<[f64; 2]> {
     let figure = |key| json[key].as_f64().with_context(|| format!("no {key} in {json}"));
     Ok([figure("p50_us")?, figure("p99_us")?])
 }

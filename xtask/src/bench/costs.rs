@@ -44,8 +44,11 @@ fn large_all_reduce(bench: &Bench, report: &mut Report) -> Result<()> {
     let bytes = if bench.smoke { 1 << 20 } else { 64 << 20 };
     let mut shares = Vec::new();
     for members in [2, 3, 4, 8, 16] {
-        let (rack, before) = (Rack::up(&bench.programs, members, None, "")?, bytes_sent()?);
-        let rounds = format!("bench rounds --json --op allreduce --bytes {bytes} --rounds 1");
+        let (rack, before) =
+            (Rack::up(&bench.programs, members, None, "--transport=tcp")?, bytes_sent()?);
+        let rounds = format!(
+            "bench rounds --json --op allreduce --bytes {bytes} --rounds 1 --transport tcp"
+        );
         figures(&mut rack.mesh(0, &rounds), members)?;
         // One round is timed, and one warms up.
         let share = (bytes_sent()? - before) / 2.0 / (members * bytes) as f64;
@@ -123,7 +126,7 @@ fn upgrade(bench: &Bench, report: &mut Report) -> Result<()> {
 
 /// The input of a program goes to the other member of a pair, while their daemons serve rounds.
 fn bulk(bench: &Bench, report: &mut Report) -> Result<()> {
-    let rack = Rack::up(&bench.programs, 2, None, "")?;
+    let rack = Rack::up(&bench.programs, 2, None, "--transport=tcp")?;
     let (rows, input) = (if bench.smoke { 1 << 18 } else { 1 << 22 }, rack.path("zeros.npy"));
     let header = format!(
         "{:<117}\n",

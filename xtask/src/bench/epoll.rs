@@ -15,9 +15,10 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     let embedded = SIZES.map(|size| ("embedded", size));
     for (mode, (size, bytes, rounds)) in embedded.into_iter().chain([("attached", SIZES[0])]) {
         let time = |io: &str| -> Result<f64> {
-            let rack = Rack::up(&bench.programs, 2, None, &format!("--io={io}"))?;
+            let rack = Rack::up(&bench.programs, 2, None, &format!("--io={io} --transport=tcp"))?;
             let mut mesh = limited(120, bench.programs.join("mesh"));
             mesh.arg("--dir").arg(rack.path(0)).args(["bench", "rounds", "--json", "--mode", mode]);
+            mesh.arg("--transport=tcp");
             mesh.args([format!("--bytes={bytes}"), format!("--rounds={}", bench.scaled(rounds))]);
             let figures = json_line(&mut mesh, 2)?;
             ensure!(figures["io"] == io, "these rounds were not on {io}: {figures}");

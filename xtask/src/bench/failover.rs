@@ -17,7 +17,12 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
         ("SIGSTOP", Signal::STOP, "1s", 15),
         ("SIGSTOP", Signal::STOP, "100ms", 30),
     ] {
-        let mut rack = Rack::up(&bench.programs, 3, None, &format!("--dead-time={dead_time}"))?;
+        let mut rack = Rack::up(
+            &bench.programs,
+            3,
+            None,
+            &format!("--dead-time={dead_time} --transport=tcp"),
+        )?;
         let mut ledgers = Ledgers::start(&rack, "200us", 8)?;
         let mut stages = [(); 3].map(|()| Spread::default());
         for victim in (0..3).cycle().take(bench.scaled(trials)) {

@@ -6,6 +6,7 @@ mod contenders;
 mod costs;
 mod epoll;
 mod failover;
+mod groups;
 mod launch;
 mod paced;
 mod plot;
@@ -28,16 +29,20 @@ use report::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Suite {
-    /// Two members beside the bare loop, Open MPI and MPICH
+    /// Two members over TCP, beside the bare loop, Open MPI and MPICH
     Rounds,
     /// The same across a veth pair
     Veth,
+    /// Two members in shared memory, beside Open MPI there
+    Shared,
     /// Two members on epoll, beside two on io_uring
     Epoll,
     /// More members than cores
     Growth,
     /// Frames and bytes in a round of up to 64, from the core alone
     Traffic,
+    /// A large all-reduce beside a process that joins and leaves, and a large hand-over
+    Groups,
     /// A mailbox, a large all-reduce, kmeans, the bulk link and an idle member
     Costs,
     /// A call from Python, and a tensor's all-reduce beside Gloo's
@@ -90,6 +95,8 @@ impl Bench {
             let run = match suite {
                 Suite::Rounds => rounds::loopback,
                 Suite::Veth => rounds::veth,
+                Suite::Shared => rounds::shared,
+                Suite::Groups => groups::run,
                 Suite::Epoll => epoll::run,
                 Suite::Growth => rounds::growth,
                 Suite::Traffic => traffic,

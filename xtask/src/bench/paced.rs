@@ -21,7 +21,8 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
 
 fn embedded_pair(bench: &Bench, flags: &str) -> Result<Value> {
     let mut mesh = limited(300, bench.programs.join("mesh"));
-    mesh.args("--local 2 bench rounds --json".split(' ')).args(flags.split_whitespace());
+    mesh.args("--local 2 bench rounds --json --transport tcp".split(' '))
+        .args(flags.split_whitespace());
     json_line(mesh.env("CUDA_VISIBLE_DEVICES", ""), 2)
 }
 

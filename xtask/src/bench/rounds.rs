@@ -1,4 +1,4 @@
-//! Round times beside the peers: two members on loopback, across a veth pair, and more than cores.
+//! Round times beside the peers: over TCP on loopback and across a veth pair, and in shared memory.
 
 use std::collections::BTreeMap;
 
@@ -70,11 +70,19 @@ impl Race {
 const MPI: [Contender; 2] = [OpenMpi, Mpich];
 
 pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
-    const ALL: [Contender; 7] =
-        [BareSockets, BareUring, MeshInPlace, MeshPlain, OpenMpi, Mpich, MeshEncrypted];
+    const ALL: [Contender; 8] = [
+        BareSockets,
+        BareUring,
+        MeshInPlace,
+        MeshPlain,
+        OpenMpi,
+        Mpich,
+        MeshEncrypted,
+        MeshAttached,
+    ];
     let contenders = Contenders::build(&bench.programs, None)?;
-    let (mut ratios, mut bars, mut product) = (Vec::new(), Vec::new(), 1.0);
-    report.table("round, µs | bare sockets | bare io_uring | mesh, in place | mesh, plain | Open MPI | MPICH | mesh, encrypted");
+    let (mut ratios, mut bars, mut products) = (Vec::new(), Vec::new(), [1.0; 2]);
+    report.table("round, µs | bare sockets | bare io_uring | mesh, in place | mesh, plain | Open MPI | MPICH | mesh, encrypted | attached, encrypted");
     for op in OPERATIONS {
         for (size, bytes, rounds) in SIZES {
             let runners = if op == "allgather" { &ALL[..] } else { &ALL[2..] };
@@ -82,20 +90,18 @@ pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
                 Race::run(bench, &contenders, runners, Case { op, members: 2, bytes, rounds })?;
             report.row(format!("{op} {size} | {}", race.cells(&ALL)));
 
-            let [plain, encrypted] =
-                [MeshPlain, MeshEncrypted].map(|ours| race.ratio(ours, &MPI, P50));
+            let [plain, encrypted, attached] =
+                [MeshPlain, MeshEncrypted, MeshAttached].map(|ours| race.ratio(ours, &MPI, P50));
             let bare = (op == "allgather").then(|| race.ratio(MeshPlain, &[BareUring], P50));
             let in_place = bare.map(|_| race.ratio(MeshInPlace, &[BareUring], P50));
             let cell = |ratio: Option<f64>| ratio.map(|it| format!("{it:.2}")).unwrap_or_default();
-            let by_ring =
-                (0..bench.turns).map(|_| cipher::by_ring(bytes)).collect::<Result<Spread>>()?;
-            let cipher = by_ring.median().min(cipher::by_openssl(bytes)?);
-            let plain_us = race.spread(MeshPlain, P50).median();
-            let allowed =
-                race.ratio(MeshEncrypted, &[MeshPlain], P50) * plain_us / (plain_us + 1.2 * cipher);
+            let cipher =
+                (0..bench.turns).map(|_| cipher::time(bytes)).collect::<Result<Spread>>()?.median();
+            let mpi = MPI.map(|peer| race.spread(peer, P50).median());
+            let floor = 1.0 + cipher / mpi[0].min(mpi[1]);
             ratios.push(format!(
-                "{op} {size} | {plain:.2} | {:.2} | {} | {} | {encrypted:.2} | {cipher:.1} | {allowed:.2}",
-                race.ratio(MeshPlain, &MPI, P99),
+                "{op} {size} | {plain:.2} | {:.2} | {} | {} | {encrypted:.2} | {attached:.2} | {cipher:.1} | {floor:.2}",
+race.ratio(MeshPlain, &MPI, P99),
                 cell(bare),
                 cell(in_place),
             ));
@@ -103,14 +109,14 @@ pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
                 format!("{op} {size}"),
                 [bare.map(|bare| plain / bare), Some(1.0), Some(plain), Some(encrypted)],
             ));
-            product *= plain;
+            products = [products[0] * plain, products[1] * encrypted];
         }
     }
-    report.table("ratio | plain / MPI | the same at p99 | plain / bare io_uring | in place / bare io_uring | encrypted / MPI | AES-GCM, µs | encrypted / (plain + 1.2 AES-GCM)");
+    report.table("ratio | plain / MPI | the same at p99 | plain / bare io_uring | in place / bare io_uring | encrypted / MPI | attached / MPI | the cipher alone, µs | (MPI + cipher) / MPI");
     ratios.iter().for_each(|row| report.row(row));
+    let [plain, encrypted] = products.map(|product| product.powf(1.0 / ratios.len() as f64));
     report.line(format!(
-        "\nThe geometric mean of plain / MPI is {:.2}.",
-        product.powf(1.0 / ratios.len() as f64)
+        "\nThe geometric mean of plain / MPI is {plain:.2}, and of encrypted / MPI {encrypted:.2}."
     ));
     if bench.record {
         let series = ["bare io_uring", "the faster MPI", "mesh, plain", "mesh, encrypted"];
@@ -147,11 +153,25 @@ pub(super) fn veth(bench: &Bench, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn shared(bench: &Bench, report: &mut Report) -> Result<()> {
+    const ALL: [Contender; 2] = [MeshShared, OpenMpiShared];
+    let contenders = Contenders::build(&bench.programs, None)?;
+    report.table("round, µs | mesh | Open MPI | ratio");
+    for op in OPERATIONS {
+        for (size, bytes, rounds) in SIZES {
+            let race = Race::run(bench, &contenders, &ALL, Case { op, members: 2, bytes, rounds })?;
+            let ratio = race.ratio(MeshShared, &[OpenMpiShared], P50);
+            report.row(format!("{op} {size} | {} | {ratio:.2}", race.cells(&ALL)));
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn growth(bench: &Bench, report: &mut Report) -> Result<()> {
     let contenders = Contenders::build(&bench.programs, None)?;
-    report.table("members | round, µs | mesh, plain | Open MPI, yielding | ratio");
-    let embedded = [2_usize, 4, 8, 16].map(|members| (MeshPlain, members));
-    for (ours, members) in [(MeshAttached, 2_usize)].into_iter().chain(embedded) {
+    report.table("members | round, µs | mesh | Open MPI, yielding | ratio");
+    let embedded = [4_usize, 8, 16].map(|members| (MeshShared, members));
+    for (ours, members) in [(MeshSharedAttached, 2_usize)].into_iter().chain(embedded) {
         for (op, size, bytes, rounds) in
             [("allgather", "64 B", 64, 8000), ("allreduce", "1 MiB", 1 << 20, 200)]
         {
@@ -159,7 +179,7 @@ pub(super) fn growth(bench: &Bench, report: &mut Report) -> Result<()> {
                 ([ours, OpenMpiYielding], 2 * rounds / members / members.ilog2() as usize);
             let race =
                 Race::run(bench, &contenders, &runners, Case { op, members, bytes, rounds })?;
-            let how = if ours == MeshAttached { "attached" } else { "embedded" };
+            let how = if ours == MeshSharedAttached { "attached" } else { "embedded" };
             let ratio = race.ratio(ours, &[OpenMpiYielding], P50);
             report.row(format!(
                 "{members}, {how} | {op} {size} | {} | {ratio:.2}",
