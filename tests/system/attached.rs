@@ -150,6 +150,30 @@ fn the_others_go_on_without_one_that_left_and_hand_it_the_state_when_it_returns(
 }
 
 #[test]
+fn a_state_of_many_steps_arrives_whole_while_its_group_and_another_keep_changing() {
+    let fleet = Fleet::up(3, &[]);
+    let large = spec(1).with_state((20 << 20) + 5);
+    let mut donor = join(&fleet, 0, &large);
+    donor.enter().unwrap();
+    fastrand::Rng::with_seed(1).fill(donor.state().unwrap());
+
+    let mut entrant = join(&fleet, 1, &large);
+    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
+    donor.start(SUM, &ONE).unwrap();
+    entrant.set_timeout(Some(Duration::ZERO));
+    let entry = eventually("its entry", || {
+        for passing in [&large, &GroupSpec::new("other", MemberSet::first(3), 8)] {
+            drop(join(&fleet, 2, passing));
+        }
+        entrant.enter().ok()
+    });
+    entrant.set_timeout(Some(PATIENCE));
+    assert!(entry.handed_over);
+    entrant.round(SUM, &ONE).unwrap();
+    assert!(donor.wait().unwrap().state == entrant.state().unwrap());
+}
+
+#[test]
 fn whoever_joins_a_closing_group_starts_the_next() {
     let fleet = Fleet::up(3, &[]);
     let [mut first, mut second] = founders(&fleet);
