@@ -119,14 +119,15 @@ pub(crate) struct Position {
 }
 fields!(Position: epoch, view, completed);
 
-/// Names a state, which is the same at every participant that has come that far.
+/// Names a state. Two donors' may differ in their bits, as floating-point sums on two GPUs do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct StateId {
     /// Zero from a donor of the first release.
     pub epoch: Epoch,
     pub completed: Round,
+    pub donor: u8,
 }
-fields!(StateId: epoch, completed);
+fields!(StateId: epoch, completed, donor);
 
 /// The start of a state, from a hand-over that a roll call has cut short.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

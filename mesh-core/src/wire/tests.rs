@@ -35,21 +35,26 @@ fn samples() -> Vec<Frame<'static>> {
     let view = ViewId { number: 9, proposer: MemberId::new(1).unwrap() };
     let (roll, set) = (Roll { view, count: 3 }, MemberSet::from_bits(0b101));
     let proposal = Proposal { number: 10, members: set, digest: 5 };
-    let of = StateId { epoch: Epoch(6), completed: Round(44) };
+    let of = StateId { epoch: Epoch(6), completed: Round(44), donor: 2 };
     let report = Report {
         ticket: Ticket(0x101),
         standing: Standing::Doubted,
         position: Position { epoch: Epoch(6), view: 8, completed: Round(40) },
         shape: Shape {
             part_capacity: 64,
-            state_len: 5 << 30,
+            state_len: 8,
             step_len: 128,
             period: Duration::from_micros(100),
         },
         awaited: set,
         closing: true,
         behind: true,
+        partial: PartialState::default(),
+    };
+    let large = Report {
+        shape: Shape { state_len: 5 << 30, ..report.shape },
         partial: PartialState { of, len: 9 << 29 },
+        ..report
     };
     let operation = Some(Operation::AllReduce(Reduction::Max, ElementType::Bf16));
     let (to, from) = (Ticket(0x200), Ticket(0x301));
@@ -81,13 +86,15 @@ fn samples() -> Vec<Frame<'static>> {
             remembers: true,
         }),
         Frame::View(ViewHead { id: view, members: set, lineage: 11 }, &[7; 8 * MAX_MEMBERS]),
-        Frame::Report(NamedReport { roll, name: pad("group"), report, is_steady: true }),
+        Frame::Report(NamedReport { roll, name: pad("group"), report, is_steady: false }),
         Frame::Roll(roll),
         Frame::Part(Stage::Part, part, b"part"),
         Frame::Part(Stage::Reduced, Part { start: 2, ..part }, b"part"),
-        Frame::Handover(Handover { to, offset: 9 << 29, outcome, of }, b"state"),
+        Frame::Handover(Handover { to, offset: 64, outcome, of: StateId::default() }, b"state"),
         Frame::Part(Stage::Part, Part::whole(from, Round(42), None, 0), b""),
         Frame::Tempo(Tempo { to, origin: u64::MAX }),
+        Frame::Report(NamedReport { roll, name: pad("group"), report: large, is_steady: true }),
+        Frame::Handover(Handover { to, offset: 9 << 29, outcome, of }, b"state"),
     ]
 }
 

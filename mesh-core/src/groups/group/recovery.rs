@@ -21,7 +21,8 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     /// Where the verdict puts the group.
     goal: Position,
 
-    /// As the donor: who lacks something, who has yet to be sent it all, and how far each has come.
+    /// As the donor: what it gives, who lacks something, who has yet to be sent it all, and how far each has come.
+    given: StateId,
     needy: MemberSet,
     unserved: MemberSet,
     sent: [usize; MEMBERS],
@@ -40,6 +41,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
             present: MemberSet::EMPTY,
             steady: MemberSet::EMPTY,
             goal: Position::default(),
+            given: StateId::default(),
             needy: MemberSet::EMPTY,
             unserved: MemberSet::EMPTY,
             sent: [0; MEMBERS],
@@ -53,16 +55,12 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
         self.reports[member.index()].standing == Standing::Holder
     }
 
-    fn state_id(&self) -> StateId {
-        StateId { epoch: self.goal.epoch, completed: self.goal.completed }
-    }
-
     /// As the donor: where the bytes that `member` lacks begin.
     fn start(&self, member: MemberId, layout: &Layout) -> usize {
         let partial = self.reports[member.index()].partial;
         if self.has_state(member) {
             layout.lengths
-        } else if partial.of == self.state_id() {
+        } else if partial.of == self.given {
             partial.len.min(layout.state().end)
         } else {
             0
@@ -110,7 +108,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if end == last {
             recovery.unserved.take(to);
         }
-        let (to, of) = (recovery.reports[to.index()].ticket, recovery.state_id());
+        let (to, of) = (recovery.reports[to.index()].ticket, recovery.given);
         let handover = Handover { to, offset, outcome: self.outcome, of };
         Frame::Handover(handover, &self.memory.as_ref()[source..][..end - offset])
     }
@@ -197,6 +195,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.seat(course.participants);
         let needy = course.laggards | course.entrants;
         if course.donor == self.me {
+            let donor = u32::from(self.me).to_le_bytes()[0];
+            self.recovery.given =
+                StateId { epoch: course.epoch, completed: course.completed, donor };
             (self.recovery.needy, self.recovery.unserved) = (needy, needy);
             self.schedule.keep_time_for(course.participants.without(self.me));
         }
