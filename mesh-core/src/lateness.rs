@@ -26,6 +26,8 @@ pub struct Lateness<B> {
     pub deadline: Option<(Duration, OnLate)>,
     /// Nothing was published for it in the round in flight.
     skipped: bool,
+    /// Until then it could not have published.
+    excused_until: Instant,
     /// While it is not empty, the host answers the participant's requests from it.
     pub backlog: B,
 }
@@ -44,7 +46,12 @@ impl<B: Backlog> Lateness<B> {
         if deadline.is_some() {
             core.withdraw(group);
         }
-        Self { group, deadline, skipped: false, backlog }
+        Self { group, deadline, skipped: false, excused_until: Instant::default(), backlog }
+    }
+
+    /// The host has only now finished giving it the state, so its deadline counts from here.
+    pub fn excuse_until(&mut self, now: Instant) {
+        self.excused_until = now;
     }
 
     /// Whether the round in flight goes on without the participant. The host then publishes nothing
@@ -69,7 +76,7 @@ impl<B: Backlog> Lateness<B> {
     ) -> Option<Instant> {
         let (deadline, _) = self.deadline?;
         let grace = if self.backlog.is_empty() { deadline } else { Duration::ZERO };
-        Some(core.owed_since(self.group)? + grace)
+        Some(core.owed_since(self.group)?.max(self.excused_until) + grace)
     }
 
     /// Skips or drops the participant if it is late, and says which.

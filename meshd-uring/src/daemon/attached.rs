@@ -108,7 +108,6 @@ impl Attached {
 
     /// Does a bounded amount of work, and says whether there was any.
     pub(super) fn serve(&mut self, engine: &mut Engine) -> bool {
-        // No deadline runs for a participant that has yet to get its state.
         if let Some((request, Stage::Taking(entry, done))) = self.open {
             self.take_state(engine, request, entry, done);
             return true;
@@ -179,6 +178,7 @@ impl Attached {
             self.open = Some((request, Stage::Taking(entry, done)));
         } else {
             (self.open, self.inside) = (None, true);
+            self.lateness.excuse_until(engine.now);
             let reply = describe(Notice::Entered(entry), 0);
             self.send(engine, &Reply { sequence: request.sequence, ..reply });
         }
