@@ -69,9 +69,11 @@ impl Mapping {
             // In steps, since no other thread can map anything during one.
             for at in (0..self.len).step_by(STEP) {
                 let len = STEP.min(self.len - at);
-                // SAFETY: the range is in our mapping, which nobody reads again.
-                let _ =
-                    unsafe { mm::madvise(self.at(at, len).cast(), len, mm::Advice::LinuxDontNeed) };
+                // SAFETY: the range is in our mapping, which nobody reads again. Locked pages would stay.
+                unsafe {
+                    let _ = mm::munlock(self.at(at, len).cast(), len);
+                    let _ = mm::madvise(self.at(at, len).cast(), len, mm::Advice::LinuxDontNeed);
+                }
             }
         });
     }

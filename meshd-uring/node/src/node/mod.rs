@@ -6,11 +6,13 @@ pub mod journal;
 mod pace;
 mod status_file;
 
+use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use mesh_core::{Entry, Epoch, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
-use mesh_core::{PublishError, Round, ViewId};
+use mesh_core::{JoinError, PublishError, Round, ViewId};
+use meshd_base::memory::Pages;
 use meshd_base::{Error, clock};
 
 use crate::links::Core;
@@ -30,12 +32,22 @@ pub struct Node {
 }
 
 /// A node's place in a group, and its copy of the group's state. Only that node may be given it.
-#[derive(Debug)]
 #[must_use = "the group waits for this participant until it leaves"]
 pub struct Group {
     id: GroupId,
-    state: Box<[u8]>,
+    /// No mapping is empty, so it may be longer than the state.
+    memory: Pages,
+    state_len: usize,
     stage: Stage,
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("id", &self.id)
+            .field("stage", &self.stage)
+            .finish_non_exhaustive()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,12 +60,12 @@ enum Stage {
 impl Group {
     /// What newcomers are handed. It starts as zeros.
     pub fn state(&self) -> &[u8] {
-        &self.state
+        &self.memory.as_ref()[..self.state_len]
     }
 
     /// The state must follow from the results alone, and change only between rounds.
     pub fn state_mut(&mut self) -> &mut [u8] {
-        &mut self.state
+        &mut self.memory.as_mut()[..self.state_len]
     }
 }
 
@@ -125,8 +137,14 @@ impl Node {
         if spec.deadline.is_some() {
             return Err(Error::Setup("a node cannot act while its owner is late; attach to a daemon, or leave the deadline out".into()));
         }
-        let id = self.engine.join(spec)?;
-        Ok(Group { id, state: vec![0; spec.state_len].into(), stage: Stage::Outside })
+        spec.memory_len(self.engine.links.core.config().roster_size)?;
+        let memory = Pages::new(spec.state_len).map_err(|_| JoinError::Memory)?;
+        Ok(Group {
+            id: self.engine.join(spec)?,
+            memory,
+            state_len: spec.state_len,
+            stage: Stage::Outside,
+        })
     }
 
     /// Waits until the participant is in, at first and after [`Error::Evicted`]. If the group is
@@ -231,6 +249,7 @@ impl Node {
     /// Leaves at once. The others go on as if this participant were lost.
     pub fn leave(&mut self, group: Group) {
         self.engine.leave(group.id);
+        group.memory.release_aside();
         let _ = self.drive(Duration::ZERO);
     }
 
@@ -263,11 +282,12 @@ impl Node {
 
     /// No timeout ends it, since half a state is of no use.
     fn take_state(&mut self, group: &mut Group) {
-        for (index, place) in group.state.chunks_mut(STATE_STEP).enumerate() {
+        let id = group.id;
+        for (index, place) in group.state_mut().chunks_mut(STATE_STEP).enumerate() {
             if index > 0 {
                 self.engine.turn(self.engine.now, |_, _| ());
             }
-            place.copy_from_slice(self.engine.state_step(group.id, index * STATE_STEP));
+            place.copy_from_slice(self.engine.state_step(id, index * STATE_STEP));
         }
     }
 
@@ -316,7 +336,7 @@ impl Node {
             let wanted = engine.links.core.state_step_wanted(group.id);
             let is_giving = wanted.is_some();
             if let Some((at, place)) = wanted {
-                place.copy_from_slice(&group.state[at..][..place.len()]);
+                place.copy_from_slice(&group.state()[at..][..place.len()]);
             }
             // The owner may not call again for a while, and the peers need our part now.
             let more = engine.links.transmit(engine.now);
