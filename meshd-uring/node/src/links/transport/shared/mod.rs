@@ -1,7 +1,7 @@
 //! Frames go through shared memory, between two members on one host.
 //!
-//! The TCP connection keeps the heartbeats, so it still decides who is alive. It also wakes a peer that
-//! sleeps, and its end is the end of the link.
+//! The TCP connection keeps the heartbeats, and wakes a peer that sleeps. Its end is the end of the
+//! link. As on any link, every frame is a sign of life.
 
 mod offer;
 mod pipe;
@@ -59,7 +59,8 @@ pub(in crate::links) struct SharedMemory {
 impl SharedMemory {
     fn new(memory: Shared, is_lower: bool) -> Self {
         let (side, len) = (usize::from(!is_lower), (memory.len() - RINGS_OFFSET) / 2);
-        let from = |side| Place { start: RINGS_OFFSET + side * len, len, cursor: (2 + side) * SPACING };
+        let from =
+            |side| Place { start: RINGS_OFFSET + side * len, len, cursor: (2 + side) * SPACING };
         let (writer, reader) = (Writer::new(from(side)), Reader::new(from(1 - side)));
         Self { memory, side, writer, reader, is_blocked: false, frame: Vec::new() }
     }
@@ -149,6 +150,7 @@ impl Transport for SharedMemory {
         if has_written || self.is_blocked {
             self.wake_peer(FOR_FRAMES, link, ring);
         }
+        self.is_blocked &= core.due().contains(peer);
         budget < MIN_FRAME
     }
 

@@ -40,7 +40,8 @@ impl Offer {
         if getrlimit(Resource::Fsize).current.is_some_and(|most| most < len as u64) {
             return None;
         }
-        let mut offer = Self { pid: std::process::id().into(), fd: 0.into(), name: random::bytes() };
+        let mut offer =
+            Self { pid: std::process::id().into(), fd: 0.into(), name: random::bytes() };
         let (memory, file) = Shared::create(&offer.file_name(), len).ok()?;
         offer.fd = file.as_raw_fd().cast_unsigned().into();
         Some((offer, memory, file))

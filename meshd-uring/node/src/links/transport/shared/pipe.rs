@@ -133,7 +133,11 @@ impl Reader {
     }
 
     /// Copies the next frame out, if there is one. [`finish`](Self::finish) follows.
-    pub(super) fn frame(&mut self, memory: &Shared, frame: &mut Vec<u8>) -> Result<bool, Malformed> {
+    pub(super) fn frame(
+        &mut self,
+        memory: &Shared,
+        frame: &mut Vec<u8>,
+    ) -> Result<bool, Malformed> {
         let mut len = self.next_length(memory);
         if len == WRAP {
             self.advance(memory, self.place.len - self.place.wrapped(self.read));
@@ -163,7 +167,9 @@ impl Reader {
     /// Where some bytes of the next record are, if they can be.
     fn span(&self, offset: usize, len: usize) -> Result<usize, Malformed> {
         let at = self.place.wrapped(self.read) + offset;
-        (len <= PIECE && at + len <= self.place.len).then_some(self.place.start + at).ok_or(Malformed)
+        (len <= PIECE && at + len <= self.place.len)
+            .then_some(self.place.start + at)
+            .ok_or(Malformed)
     }
 
     fn advance(&mut self, memory: &Shared, len: usize) {
