@@ -41,3 +41,7 @@ pub use ids::{Epoch, Incarnation, Instant, MemberId, MemberSet, Round, ViewId};
 pub use member::{Core, Trailer};
 pub use operation::{ElementType, Operation, Reduction};
 pub use wire::{Join, Malformed, Refusal, Transmit};
+
+/// Without an operating system flash is short, so steady groups, large states and resumed hand-overs
+/// are left out. Such a member sends its reports and hand-overs as the first release does.
+const IS_HOSTED: bool = !cfg!(target_os = "none");

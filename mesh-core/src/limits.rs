@@ -8,8 +8,9 @@ pub const MAX_GROUPS: usize = 32;
 pub const MAX_GROUP_NAME: usize = 64;
 /// Bytes in a round's result, and so in one part.
 pub const MAX_RESULT: usize = 256 << 20;
-/// Bytes of state that a group hands to a newcomer: 64 GiB, or 1 GiB where addresses have 32 bits.
-pub const MAX_STATE: usize = 1 << if usize::BITS > 32 { 36 } else { 30 };
+/// Bytes of state that a group hands to a newcomer: 64 GiB, or 1 GiB with 32-bit addresses or no
+/// operating system.
+pub const MAX_STATE: usize = 1 << if usize::BITS > 32 && crate::IS_HOSTED { 36 } else { 30 };
 /// The longest period, and the longest deadline.
 pub const MAX_PERIOD: core::time::Duration = core::time::Duration::from_secs(3600);
 /// Ranks in a job.

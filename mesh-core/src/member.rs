@@ -7,12 +7,12 @@ mod records;
 pub use plain::Trailer;
 
 use crate::event::Events;
-use crate::groups::{Groups, HAS_STEADY_GROUPS};
+use crate::groups::Groups;
 use crate::limits::{MAX_FRAME, MAX_GROUPS, MAX_MEMBERS, MIN_FRAME};
 use crate::links::Links;
 use crate::membership::{Change, Membership};
 use crate::wire::{DATA_HEAD_ROOM, Echo, Frame};
-use crate::{Capabilities, Transmit, ViewId};
+use crate::{Capabilities, IS_HOSTED, Transmit, ViewId};
 use crate::{Config, Event, GroupId, GroupSpec, Incarnation, Instant, Join, JoinError, Loss};
 use crate::{Malformed, MemberId, MemberSet, Notice, Operation, PublishError, Refusal};
 
@@ -54,7 +54,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     pub fn new(config: Config, incarnation: Incarnation, now: Instant) -> Self {
         const { assert!(MEMBERS <= MAX_MEMBERS && GROUPS <= MAX_GROUPS) };
         assert!(config.id.index() < config.roster_size && config.roster_size <= MEMBERS);
-        assert!(HAS_STEADY_GROUPS || !config.capabilities.covers(Capabilities::STEADY_GROUPS));
+        assert!(IS_HOSTED || !config.capabilities.covers(Capabilities::STEADY_GROUPS));
         Self {
             links: Links::new(config, incarnation, now),
             membership: Membership::new(config.id),
@@ -90,7 +90,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         let is_new = self.links.admit(now, join);
         self.membership.link_up(peer, was_heard && !is_new);
         self.groups.link_up(peer, is_new);
-        if HAS_STEADY_GROUPS {
+        if IS_HOSTED {
             self.groups.know_steady = self.members_with(Capabilities::STEADY_GROUPS);
         }
         if is_new && self.view().is_some_and(|(_, members)| members.contains(peer)) {
@@ -394,6 +394,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// As [`state_wanted`](Self::state_wanted), a [step](GroupSpec::step_len) at a time: an offset in the
     /// state, and the place for the bytes from there. The host asks again in its next turn.
+    /// Without an operating system, the one step is the whole state.
     pub fn state_step_wanted(&mut self, group: GroupId) -> Option<(usize, &mut [u8])> {
         self.groups.offer_state(group, true)
     }

@@ -28,10 +28,7 @@ use crate::ids::digest;
 use crate::membership::Membership;
 use crate::status::pad;
 use crate::wire::{Frame, NamedReport, Piece, Roll, Tempo, Ticket};
-use crate::{Config, Epoch, Event, Instant, Malformed, MemberId, MemberSet, Operation};
-
-/// Firmware has little flash to spare, and few groups.
-pub(crate) const HAS_STEADY_GROUPS: bool = !cfg!(target_os = "none");
+use crate::{Config, Epoch, Event, IS_HOSTED, Instant, Malformed, MemberId, MemberSet, Operation};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Groups<M, const MEMBERS: usize, const GROUPS: usize> {
@@ -182,7 +179,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// Opens a roll call in which no group of ours is steady.
     pub(crate) fn call_roll_of_all(&mut self, membership: &Membership<MEMBERS>) {
-        self.ids().for_each(|id| self.get_mut(id).unsettle());
+        if IS_HOSTED {
+            self.ids().for_each(|id| self.get_mut(id).unsettle());
+        }
         self.call_roll(membership);
     }
 
@@ -200,7 +199,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.answers_due = self.called.without(self.me);
         let present = self.present();
         self.reports_due.fill(present);
-        let allows_steady = HAS_STEADY_GROUPS && self.know_steady.covers(self.called);
+        let allows_steady = IS_HOSTED && self.know_steady.covers(self.called);
         self.steady = 0;
         for id in self.ids() {
             if allows_steady && self.get_mut(id).stay_steady() {
@@ -213,13 +212,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     }
 
     fn is_steady(&self, id: GroupId) -> bool {
-        HAS_STEADY_GROUPS && self.steady & 1 << id.0 != 0
+        IS_HOSTED && self.steady & 1 << id.0 != 0
     }
 
     /// Whether what `member` sends about a group is for the verdict that we have, or will have.
     fn is_in_step(&self, id: GroupId, member: MemberId) -> bool {
         // What follows a member's answer on its link belongs to that roll call.
-        self.is_steady(id) || self.answered.contains(member) && self.get(id).is_frozen_at(member)
+        let is_frozen_there = || !IS_HOSTED || self.get(id).is_frozen_at(member);
+        self.is_steady(id) || self.answered.contains(member) && is_frozen_there()
     }
 
     fn handle_report(
@@ -230,7 +230,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     ) {
         let named = self.named(name);
         // A roll call that we have yet to enter can still find it frozen.
-        if let Some(id) = named.filter(|_| !is_steady && self.is_later(*roll, membership)) {
+        if let Some(id) =
+            named.filter(|_| IS_HOSTED && !is_steady && self.is_later(*roll, membership))
+        {
             self.get_mut(id).unsettle();
         }
         if self.catch_up(*roll, membership)
@@ -239,7 +241,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             if !is_steady && self.is_steady(id) {
                 self.get_mut(id).unsettle();
                 self.call_roll(membership);
-            } else if HAS_STEADY_GROUPS && *is_steady {
+            } else if IS_HOSTED && *is_steady {
                 self.get_mut(id).handle_steady(from);
             } else {
                 self.get_mut(id).handle_report(from, *report);
@@ -510,7 +512,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         if self.answers_due.contains(to) {
             let due = &mut self.reports_due[to.index()];
             // The frozen go first, so that the peer enters the roll call with them frozen too.
-            let Some(id) = slots_in(*due & !self.steady, 0).chain(slots_in(*due, 0)).next() else {
+            let frozen = if IS_HOSTED { *due & !self.steady } else { 0 };
+            let Some(id) = slots_in(if frozen == 0 { *due } else { frozen }, 0).next() else {
                 self.answers_due.take(to);
                 return Some(Frame::Roll(self.roll));
             };

@@ -6,7 +6,7 @@ use super::Head;
 use super::codec::{Codec, Long, Reader, fields, travels_as};
 use crate::ids::nanos;
 use crate::limits::MAX_GROUP_NAME;
-use crate::{Epoch, Instant, MemberId, MemberSet, Operation, Round, RoundError, ViewId};
+use crate::{Epoch, IS_HOSTED, Instant, MemberId, MemberSet, Operation, Round, RoundError, ViewId};
 
 /// A sign of life, with what the others show of the sender.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -172,12 +172,14 @@ impl Codec for NamedReport {
         position.put(head);
         shape.put(head);
         awaited.put(head);
-        for flag in [closing, behind, self.is_steady] {
-            flag.put(head);
+        closing.put(head);
+        behind.put(head);
+        if IS_HOSTED {
+            self.is_steady.put(head);
+            Long(shape.state_len).put(head);
+            partial.of.put(head);
+            Long(partial.len).put(head);
         }
-        Long(shape.state_len).put(head);
-        partial.of.put(head);
-        Long(partial.len).put(head);
     }
 
     fn take(reader: &mut Reader<'_>) -> Option<Self> {
@@ -192,6 +194,9 @@ impl Codec for NamedReport {
             behind: reader.take()?,
             partial: PartialState::default(),
         };
+        if !IS_HOSTED {
+            return Some(Self { roll, name, report, is_steady: false });
+        }
         let is_steady = reader.take()?;
         report.shape.state_len = report.shape.state_len.max(reader.take::<Long>()?.0);
         report.partial = PartialState { of: reader.take()?, len: reader.take::<Long>()?.0 };
@@ -327,12 +332,17 @@ impl Codec for Handover {
         self.to.put(head);
         self.offset.put(head);
         self.outcome.put(head);
-        Long(self.offset).put(head);
-        self.of.put(head);
+        if IS_HOSTED {
+            Long(self.offset).put(head);
+            self.of.put(head);
+        }
     }
 
     fn take(reader: &mut Reader<'_>) -> Option<Self> {
         let (to, offset, outcome) = (reader.take()?, reader.take::<usize>()?, reader.take()?);
+        if !IS_HOSTED {
+            return Some(Self { to, offset, outcome, of: StateId::default() });
+        }
         Some(Self { to, offset: offset.max(reader.take::<Long>()?.0), outcome, of: reader.take()? })
     }
 }

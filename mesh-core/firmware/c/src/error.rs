@@ -87,7 +87,7 @@ const TEXTS: [&CStr; (Error::Malformed as i32).unsigned_abs() as usize] = [
     c"the buffer is too short; give it MESH_CORE_MIN_ROOM bytes",
     c"there is no such group; use a number from mesh_core_join",
     c"a group's name is 1 to 64 bytes of UTF-8",
-    c"a part or a result is at most 256 MiB, and a state 1 GiB, or 64 with 64-bit addresses",
+    c"a part or a result is at most 256 MiB, and a state 1 GiB, or 64 on 64-bit Linux",
     c"the group's memory is too short; give it mesh_core_group_len() bytes",
     c"this member is in a group of that name already; choose another name",
     c"this member is in all the groups it can be; build with a larger MESH_CORE_GROUPS",

@@ -9,7 +9,7 @@ use crate::groups::verdict::{self, Course, Verdict};
 use crate::wire::{
     Frame, Handover, Outcome, PartialState, Position, Report, Standing, StateId, Ticket,
 };
-use crate::{Entry, Epoch, Instant, Malformed, MemberId, MemberSet, Notice};
+use crate::{Entry, Epoch, IS_HOSTED, Instant, Malformed, MemberId, MemberSet, Notice};
 
 /// All that belongs to the last roll call that froze the group.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -60,7 +60,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
         let partial = self.reports[member.index()].partial;
         if self.has_state(member) {
             layout.lengths
-        } else if partial.of == self.given {
+        } else if IS_HOSTED && partial.of == self.given {
             partial.len.min(layout.state().end)
         } else {
             0
@@ -71,7 +71,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
     fn unsent(&self, to: MemberId, layout: &Layout) -> Range<usize> {
         let ready = match self.offered {
             _ if self.has_state(to) => usize::MAX,
-            Some(offered) if offered == layout.state().end => usize::MAX,
+            Some(offered) if !IS_HOSTED || offered == layout.state().end => usize::MAX,
             offered => offered.unwrap_or(0),
         };
         self.sent[to.index()].max(self.start(to, layout))..ready
@@ -162,7 +162,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     pub(crate) fn decide(&mut self, now: Instant, view: u64, fresh: Epoch) -> bool {
         let Recovery { reports, present, steady, .. } = &self.recovery;
         // Whoever was steady has our report too, and opens the next.
-        if !steady.is_empty() {
+        if IS_HOSTED && !steady.is_empty() {
             return true;
         }
         let report = |member: MemberId| reports[member.index()];
@@ -195,9 +195,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.seat(course.participants);
         let needy = course.laggards | course.entrants;
         if course.donor == self.me {
-            let donor = u32::from(self.me).to_le_bytes()[0];
-            self.recovery.given =
-                StateId { epoch: course.epoch, completed: course.completed, donor };
+            if IS_HOSTED {
+                let donor = u32::from(self.me).to_le_bytes()[0];
+                self.recovery.given =
+                    StateId { epoch: course.epoch, completed: course.completed, donor };
+            }
+
             (self.recovery.needy, self.recovery.unserved) = (needy, needy);
             self.schedule.keep_time_for(course.participants.without(self.me));
         }
@@ -238,8 +241,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
         let recovery = &mut self.recovery;
         let expected = matches!(self.phase, Phase::Frozen | Phase::CatchingUp);
-        let is_entrant = self.standing != Standing::Holder;
-        if expected && is_entrant && self.partial.of != of {
+        let may_resume = IS_HOSTED && self.standing != Standing::Holder;
+        if expected && may_resume && self.partial.of != of {
             (self.partial, recovery.received) = (PartialState { of, len: 0 }, 0);
         }
         if expected && (offset..end).contains(&recovery.received) {
@@ -248,7 +251,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             let news = &piece[recovery.received - offset..];
             self.memory.as_mut()[recovery.received..end].copy_from_slice(news);
             recovery.received = end;
-            if is_entrant && of != StateId::default() {
+            if may_resume && of != StateId::default() {
                 self.partial.len = end.min(self.layout.state().end);
             }
             recovery.handed = (end == last).then_some(outcome);
@@ -275,13 +278,16 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// an entrant needs it and the participant is at a boundary.
     pub(crate) fn offer_state(&mut self, in_steps: bool) -> Option<(usize, &mut [u8])> {
         let (recovery, len) = (&self.recovery, self.layout.state().end);
-        let entrants = recovery.needy.iter().filter(|&member| !recovery.has_state(member));
-        let first = entrants.map(|member| recovery.start(member, &self.layout)).min()?;
-        if recovery.offered == Some(len) || !self.has_published() {
+        let entrants = recovery.needy.filter(|member| !recovery.has_state(member));
+        if entrants.is_empty() || recovery.offered == Some(len) || !self.has_published() {
             return None;
         }
-        let from = if in_steps { recovery.offered.unwrap_or(first) } else { 0 };
-        let to = if in_steps { len.min(from + self.layout.step) } else { len };
+        let (mut from, mut to) = (0, len);
+        if IS_HOSTED && in_steps {
+            let first = || entrants.iter().map(|member| recovery.start(member, &self.layout)).min();
+            from = recovery.offered.or_else(first).unwrap_or(0);
+            to = len.min(from + self.layout.step);
+        }
         self.recovery.offered = Some(to);
         Some((from, &mut self.memory.as_mut()[from..to]))
     }
