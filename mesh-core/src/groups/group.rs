@@ -75,7 +75,7 @@ pub(crate) struct Group<M, const MEMBERS: usize> {
     scatter: Scatter<MEMBERS>,
     recovery: Recovery<MEMBERS>,
     /// What has been handed over to it, while it waits to enter.
-    partial: PartialState,
+    pub(super) partial: PartialState,
 
     /// The position of the participant's own state, which moves as it takes its notices.
     told: Option<Position>,
@@ -251,9 +251,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     fn report(&self, seated_since: impl Fn(u64) -> MemberSet) -> Report {
-        let Self { ticket, standing, position, shape, declared, closing, behind, partial, .. } =
-            *self;
+        let Self { ticket, standing, position, shape, declared, closing, behind, .. } = *self;
         let awaited = self.declared_in_view.map_or(declared, |view| declared & seated_since(view));
-        Report { ticket, standing, position, shape, awaited, closing, behind, partial }
+        Report { ticket, standing, position, shape, awaited, closing, behind }
     }
 }

@@ -225,7 +225,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     fn handle_report(
         &mut self,
         from: MemberId,
-        NamedReport { roll, name, report, is_steady }: &NamedReport,
+        NamedReport { roll, name, report, is_steady, partial }: &NamedReport,
         membership: &Membership<MEMBERS>,
     ) {
         let named = self.named(name);
@@ -245,6 +245,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
                 self.get_mut(id).handle_steady(from);
             } else {
                 self.get_mut(id).handle_report(from, *report);
+                self.get_mut(id).handle_partial(from, *partial);
             }
         }
     }
@@ -519,8 +520,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             };
             *due &= !(1 << id.0);
             let (name, report) = (self.get(id).name, self.get(id).own_report());
-            let is_steady = self.is_steady(id);
-            return Some(Frame::Report(NamedReport { roll: self.roll, name, report, is_steady }));
+            let (is_steady, partial) = (self.is_steady(id), self.get(id).partial);
+            return Some(Frame::Report(NamedReport {
+                roll: self.roll,
+                name,
+                report,
+                is_steady,
+                partial,
+            }));
         }
         let mut turn = slots_in(self.occupied, self.turns[to.index()]);
         let Some(id) = turn.find(|&id| self.get(id).has_frame(to)) else {

@@ -148,7 +148,6 @@ pub(crate) struct Report {
     pub closing: bool,
     /// Its latest part was skipped, so it may be slow to hand its state over.
     pub behind: bool,
-    pub partial: PartialState,
 }
 
 /// A report, with the roll call and the group that it is for.
@@ -159,48 +158,33 @@ pub(crate) struct NamedReport {
     pub report: Report,
     /// Nothing has changed for the group at the sender, where it goes on. `report` means nothing then.
     pub is_steady: bool,
+    pub partial: PartialState,
 }
+fields!(Report: ticket, standing, position, shape, awaited, closing, behind);
 
 impl Codec for NamedReport {
     fn put(&self, head: &mut Head) {
-        let Report { ticket, standing, position, shape, awaited, closing, behind, partial } =
-            self.report;
         self.roll.put(head);
         self.name.put(head);
-        ticket.put(head);
-        standing.put(head);
-        position.put(head);
-        shape.put(head);
-        awaited.put(head);
-        closing.put(head);
-        behind.put(head);
+        self.report.put(head);
         if IS_HOSTED {
             self.is_steady.put(head);
-            Long(shape.state_len).put(head);
-            partial.of.put(head);
-            Long(partial.len).put(head);
+            Long(self.report.shape.state_len).put(head);
+            self.partial.of.put(head);
+            Long(self.partial.len).put(head);
         }
     }
 
     fn take(reader: &mut Reader<'_>) -> Option<Self> {
-        let (roll, name) = (reader.take()?, reader.take()?);
-        let mut report = Report {
-            ticket: reader.take()?,
-            standing: reader.take()?,
-            position: reader.take()?,
-            shape: reader.take()?,
-            awaited: reader.take()?,
-            closing: reader.take()?,
-            behind: reader.take()?,
-            partial: PartialState::default(),
-        };
-        if !IS_HOSTED {
-            return Some(Self { roll, name, report, is_steady: false });
+        let (roll, name, report) = (reader.take()?, reader.take()?, reader.take()?);
+        let mut this =
+            Self { roll, name, report, is_steady: false, partial: PartialState::default() };
+        if IS_HOSTED {
+            this.is_steady = reader.take()?;
+            this.report.shape.state_len = report.shape.state_len.max(reader.take::<Long>()?.0);
+            this.partial = PartialState { of: reader.take()?, len: reader.take::<Long>()?.0 };
         }
-        let is_steady = reader.take()?;
-        report.shape.state_len = report.shape.state_len.max(reader.take::<Long>()?.0);
-        report.partial = PartialState { of: reader.take()?, len: reader.take::<Long>()?.0 };
-        Some(Self { roll, name, report, is_steady })
+        Some(this)
     }
 }
 

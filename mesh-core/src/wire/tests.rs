@@ -49,13 +49,8 @@ fn samples() -> Vec<Frame<'static>> {
         awaited: set,
         closing: true,
         behind: true,
-        partial: PartialState::default(),
     };
-    let large = Report {
-        shape: Shape { state_len: 5 << 30, ..report.shape },
-        partial: PartialState { of, len: 9 << 29 },
-        ..report
-    };
+    let large = Report { shape: Shape { state_len: 5 << 30, ..report.shape }, ..report };
     let operation = Some(Operation::AllReduce(Reduction::Max, ElementType::Bf16));
     let (to, from) = (Ticket(0x200), Ticket(0x301));
     let part = Part {
@@ -86,14 +81,26 @@ fn samples() -> Vec<Frame<'static>> {
             remembers: true,
         }),
         Frame::View(ViewHead { id: view, members: set, lineage: 11 }, &[7; 8 * MAX_MEMBERS]),
-        Frame::Report(NamedReport { roll, name: pad("group"), report, is_steady: false }),
+        Frame::Report(NamedReport {
+            roll,
+            name: pad("group"),
+            report,
+            is_steady: false,
+            partial: PartialState::default(),
+        }),
         Frame::Roll(roll),
         Frame::Part(Stage::Part, part, b"part"),
         Frame::Part(Stage::Reduced, Part { start: 2, ..part }, b"part"),
         Frame::Handover(Handover { to, offset: 64, outcome, of: StateId::default() }, b"state"),
         Frame::Part(Stage::Part, Part::whole(from, Round(42), None, 0), b""),
         Frame::Tempo(Tempo { to, origin: u64::MAX }),
-        Frame::Report(NamedReport { roll, name: pad("group"), report: large, is_steady: true }),
+        Frame::Report(NamedReport {
+            roll,
+            name: pad("group"),
+            report: large,
+            is_steady: true,
+            partial: PartialState { of, len: 9 << 29 },
+        }),
         Frame::Handover(Handover { to, offset: 9 << 29, outcome, of }, b"state"),
     ]
 }

@@ -11,6 +11,10 @@ use crate::wire::{
 };
 use crate::{Entry, Epoch, IS_HOSTED, Instant, Malformed, MemberId, MemberSet, Notice};
 
+fn state_id(donor: MemberId, Position { epoch, completed, .. }: Position) -> StateId {
+    StateId { epoch, completed, donor: u32::from(donor).to_le_bytes()[0] }
+}
+
 /// All that belongs to the last roll call that froze the group.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Recovery<const MEMBERS: usize> {
@@ -21,11 +25,12 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     /// Where the verdict puts the group.
     goal: Position,
 
-    /// As the donor: what it gives, who lacks something, who has yet to be sent it all, and how far each has come.
-    given: StateId,
+    /// As the donor: who lacks something, who has yet to be sent it all, and how far each has come.
     needy: MemberSet,
     unserved: MemberSet,
     sent: [usize; MEMBERS],
+    /// Every entrant has this much of the state already.
+    resumed_at: usize,
     /// How far the participant has copied its state for them, once it has begun.
     offered: Option<usize>,
 
@@ -41,7 +46,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
             present: MemberSet::EMPTY,
             steady: MemberSet::EMPTY,
             goal: Position::default(),
-            given: StateId::default(),
+            resumed_at: 0,
             needy: MemberSet::EMPTY,
             unserved: MemberSet::EMPTY,
             sent: [0; MEMBERS],
@@ -57,14 +62,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
 
     /// As the donor: where the bytes that `member` lacks begin.
     fn start(&self, member: MemberId, layout: &Layout) -> usize {
-        let partial = self.reports[member.index()].partial;
-        if self.has_state(member) {
-            layout.lengths
-        } else if IS_HOSTED && partial.of == self.given {
-            partial.len.min(layout.state().end)
-        } else {
-            0
-        }
+        if self.has_state(member) { layout.lengths } else { self.resumed_at }
     }
 
     /// The offsets that can go to `to` now. The result follows the state, whatever its length.
@@ -108,7 +106,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if end == last {
             recovery.unserved.take(to);
         }
-        let (to, of) = (recovery.reports[to.index()].ticket, recovery.given);
+        let (to, of) = (recovery.reports[to.index()].ticket, state_id(self.me, recovery.goal));
         let handover = Handover { to, offset, outcome: self.outcome, of };
         Frame::Handover(handover, &self.memory.as_ref()[source..][..end - offset])
     }
@@ -158,6 +156,18 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.recovery.present.insert(from);
     }
 
+    /// If a holder is the donor, the state that it gives is the one that it has now.
+    pub(crate) fn handle_partial(
+        &mut self,
+        from: MemberId,
+        PartialState { of, len }: PartialState,
+    ) {
+        if IS_HOSTED && self.standing == Standing::Holder && of == state_id(self.me, self.position)
+        {
+            self.recovery.sent[from.index()] = len.min(self.layout.state().end);
+        }
+    }
+
     /// Takes the verdict of a full roll call. False if it finds our state unfit to go on with.
     pub(crate) fn decide(&mut self, now: Instant, view: u64, fresh: Epoch) -> bool {
         let Recovery { reports, present, steady, .. } = &self.recovery;
@@ -196,11 +206,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         let needy = course.laggards | course.entrants;
         if course.donor == self.me {
             if IS_HOSTED {
-                let donor = u32::from(self.me).to_le_bytes()[0];
-                self.recovery.given =
-                    StateId { epoch: course.epoch, completed: course.completed, donor };
+                let claims =
+                    course.entrants.iter().map(|member| self.recovery.sent[member.index()]);
+                self.recovery.resumed_at = claims.min().unwrap_or(0);
             }
-
             (self.recovery.needy, self.recovery.unserved) = (needy, needy);
             self.schedule.keep_time_for(course.participants.without(self.me));
         }
@@ -278,14 +287,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// an entrant needs it and the participant is at a boundary.
     pub(crate) fn offer_state(&mut self, in_steps: bool) -> Option<(usize, &mut [u8])> {
         let (recovery, len) = (&self.recovery, self.layout.state().end);
-        let entrants = recovery.needy.filter(|member| !recovery.has_state(member));
-        if entrants.is_empty() || recovery.offered == Some(len) || !self.has_published() {
+        let has_entrant = recovery.needy.iter().any(|member| !recovery.has_state(member));
+        if !has_entrant || recovery.offered == Some(len) || !self.has_published() {
             return None;
         }
         let (mut from, mut to) = (0, len);
         if IS_HOSTED && in_steps {
-            let first = || entrants.iter().map(|member| recovery.start(member, &self.layout)).min();
-            from = recovery.offered.or_else(first).unwrap_or(0);
+            from = recovery.offered.unwrap_or(recovery.resumed_at);
             to = len.min(from + self.layout.step);
         }
         self.recovery.offered = Some(to);

@@ -117,3 +117,9 @@ fn a_small_member_gets_one_connection_with_frames_that_it_can_take() {
     let stream = engine.links.streams.open(small, false).unwrap();
     assert!(engine.links.streams.with(stream, |_| ()).is_none());
 }
+
+/// Unoptimised, `Node::start` has three of them on its stack, and a thread has 2 MiB.
+#[test]
+fn a_core_is_no_larger_than_a_threads_stack_allows() {
+    assert!(size_of::<super::Core>() < 640_000, "it has {} bytes", size_of::<super::Core>());
+}
