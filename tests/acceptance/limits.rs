@@ -210,6 +210,22 @@ fn with_little_memory_each_command_works_or_says_why_not() -> Result<()> {
     })
 }
 
+/// The steps are smaller than anything that a thread maps as it starts.
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn wherever_memory_runs_out_in_a_threads_start_nothing_panics() -> Result<()> {
+    isolated(|setup| {
+        prepare(setup)?;
+        for kib in (2000..3200).step_by(8) {
+            let output = mesh(&format!("ulimit -d {kib}"), "program output counter").output()?;
+            let said = String::from_utf8_lossy(&output.stderr);
+            let is_sound = output.status.success() || said.contains("ulimit -");
+            ensure!(is_sound && !said.contains("panicked"), "{kib} KiB: {said}");
+        }
+        Ok(())
+    })
+}
+
 #[test]
 #[ignore = "run by `cargo xtask acceptance`"]
 fn with_a_small_stack_each_command_works_or_says_why_not() -> Result<()> {

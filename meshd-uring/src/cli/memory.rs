@@ -27,12 +27,28 @@ pub(super) fn check_stack(least_kib: u64) -> Result<()> {
 #[doc(hidden)]
 pub struct Allocator;
 
+/// A new thread maps a stack for signals, and `std` panics if it cannot. Only the text says why.
+pub(super) fn explain_panics_for_want_of_memory() {
+    let usual = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if panic.payload_as_str().is_some_and(|text| text.ends_with("(os error 12)")) {
+            exit();
+        }
+        usual(panic);
+    }));
+}
+
+#[cold]
+fn exit() -> ! {
+    let _ = rustix::io::write(rustix::stdio::stderr(), OUT_OF_MEMORY.as_bytes());
+    // SAFETY: it runs no handler, which could need memory.
+    unsafe { nix::libc::_exit(1) }
+}
+
 #[inline]
 fn or_exit(memory: *mut u8) -> *mut u8 {
     if memory.is_null() {
-        let _ = rustix::io::write(rustix::stdio::stderr(), OUT_OF_MEMORY.as_bytes());
-        // SAFETY: it runs no handler, which could need memory.
-        unsafe { nix::libc::_exit(1) }
+        exit();
     }
     memory
 }

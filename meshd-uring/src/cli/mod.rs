@@ -76,6 +76,7 @@ fn end_with(exit: Exit) -> Result<()> {
 
 fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
     process::survive_file_size_limit();
+    memory::explain_panics_for_want_of_memory();
     let part = process::assume_part();
     let main = match part {
         Some(process::DAEMON) => daemon::main,
