@@ -145,7 +145,7 @@ impl Engine {
         } else if now >= links.maintain_at {
             links.maintain(now);
         } else if idle {
-            self.pace.idle(now);
+            self.pace.idle(now, links.sharing().len());
         }
     }
 

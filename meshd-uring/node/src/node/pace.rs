@@ -60,13 +60,14 @@ impl Pace {
         if self.poll == Poll::Sleep || due < self.hogged_until { due } else { due - WAKE_EARLY }
     }
 
-    /// A turn that did not sleep found nothing to do.
-    pub(super) fn idle(&mut self, now: Instant) {
+    /// A turn that did not sleep found nothing to do. Each of our `neighbours` on this host may have a
+    /// turn during a yield, so with many of them a long one shows no hog.
+    pub(super) fn idle(&mut self, now: Instant, neighbours: usize) {
         if self.poll != Poll::Adaptive {
             return std::hint::spin_loop();
         }
         let away = self.spinner.pause(now);
-        if away >= HOGGED {
+        if away >= HOGGED * u32::try_from(neighbours / 2).unwrap_or(1).max(1) {
             self.hogged_until = now + away + SLEEP_WHEN_HOGGED;
         }
     }
