@@ -12,9 +12,10 @@ const OUT_OF_MEMORY: &str =
     "mesh: Cannot allocate memory (os error 12); free some, or raise `ulimit -v` and `ulimit -d`\n";
 
 /// An overflow of the stack would abort too.
-pub(super) fn check_stack(least_kib: u64) -> Result<()> {
+pub(super) fn check_stack(is_daemon: bool) -> Result<()> {
     // Code that is not optimised has far larger frames.
-    let least_kib = least_kib * if cfg!(debug_assertions) { 4 } else { 1 };
+    let [command, daemon] = if cfg!(debug_assertions) { [1024, 4096] } else { [256, 1536] };
+    let least_kib = if is_daemon { daemon } else { command };
     let kib = getrlimit(Resource::Stack).current.map_or(u64::MAX, |bytes| bytes >> 10);
     ensure!(
         kib >= least_kib,

@@ -89,7 +89,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         _ => usual,
     };
     let is_daemon = part.unwrap_or(usual_name) == process::DAEMON;
-    let checked = memory::check_stack(if is_daemon { 1536 } else { 256 });
+    let checked = memory::check_stack(is_daemon);
     let Err(error) = checked.and_then(|()| main()) else { return ExitCode::SUCCESS };
     if let Some(&Ended(exit)) = error.downcast_ref() {
         if let Exit::Signal(number) = exit
