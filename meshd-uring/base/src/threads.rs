@@ -62,9 +62,10 @@ pub fn each<I: Send, T: Send>(
 
 fn each_index(count: usize, work: &(dyn Fn(usize) + Sync)) {
     std::thread::scope(|scope| {
-        let lacks_thread = |&at: &usize| spawn_in(scope, move || work(at)).is_err();
-        for at in (0..count).filter(lacks_thread).collect::<Vec<_>>() {
-            work(at);
+        let threads: Vec<_> = (0..count).map(|at| spawn_in(scope, move || work(at))).collect();
+        // A scope alone does not wait for its threads to exit, and a fork may follow.
+        for (at, thread) in threads.into_iter().enumerate() {
+            thread.map_or_else(|_| work(at), |thread| thread.join().expect("nobody panics"));
         }
     });
 }
