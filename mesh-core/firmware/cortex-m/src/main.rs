@@ -10,6 +10,7 @@ mod packet;
 mod settings;
 
 use core::mem::MaybeUninit;
+use core::panic::PanicInfo;
 use core::time::Duration;
 
 use mesh_core::{Completion, ElementType, Event, GroupId, GroupSpec, Instant, MemberSet};
@@ -19,7 +20,7 @@ use semihosting::{eprintln, println, process};
 
 use board::Board;
 use modem::Modem;
-use settings::Settings;
+use settings::{Settings, fail};
 
 const MEMBERS: usize = 8;
 const PAUSE: Duration = Duration::from_millis(100);
@@ -37,6 +38,14 @@ fn main() -> ! {
     take_part(&mut Modem::new(board), endpoint, group)
 }
 
+/// A debugger's backtrace shows where it was. To print that would take 15 KiB of flash, and more in
+/// a directory with a longer name.
+#[panic_handler]
+fn panic(_: &PanicInfo<'_>) -> ! {
+    eprintln!("panicked");
+    process::abort()
+}
+
 // Neither of these is inlined, so that their locals take turns on the stack.
 
 #[inline(never)]
@@ -48,7 +57,7 @@ fn join<'a>(
 ) -> GroupId {
     // Waiting for nobody, it founds the group or enters it under way.
     let spec = GroupSpec::new("tally", MemberSet::EMPTY, 8).with_state(8);
-    endpoint.join(now, &spec, memory, total).unwrap_or_else(|_| panic!("too little memory"))
+    endpoint.join(now, &spec, memory, total).unwrap_or_else(|_| fail("too little memory"))
 }
 
 #[inline(never)]

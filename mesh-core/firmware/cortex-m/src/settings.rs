@@ -56,7 +56,7 @@ fn read_file<const N: usize>(path: &CStr) -> Option<[u8; N]> {
     File::open(path).ok()?.read_exact(&mut bytes).ok().map(|()| bytes)
 }
 
-fn fail(why: impl Display) -> ! {
+pub fn fail(why: impl Display) -> ! {
     eprintln!("{why}");
     process::exit(2)
 }
