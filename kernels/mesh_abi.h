@@ -32,6 +32,11 @@
 #define MESH_PARTICIPANT_ASLEEP 0x100
 #define MESH_LENGTHS 0x140
 
+// Those for a state that is kept elsewhere until it is wanted.
+#define MESH_STATE_WANTED 0xc8
+#define MESH_ASKS_FOR_STATE 0xcc
+#define MESH_STATE_LAGS 0x108
+
 // Offsets in a port. mesh-core/src/port.rs has the protocol.
 #define MESH_PROGRESS_WRITTEN 0x40
 #define MESH_PROGRESS_SETTLED 0x44

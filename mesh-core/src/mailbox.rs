@@ -27,11 +27,20 @@ pub const DAEMON_ASLEEP_OFFSET: usize = 0xc0;
 /// A `u32` that takes on a reply's sequence at its [`start_ns`](Reply::start_ns), for a kernel on a
 /// GPU, which cannot read that clock.
 pub const STARTED_OFFSET: usize = 0xc4;
+/// A `u32` that takes on the open request's sequence when the daemon needs a state that
+/// [lags](STATE_LAGS_OFFSET).
+pub const STATE_WANTED_OFFSET: usize = 0xc8;
+/// A `u32` that is set from the start if the daemon asks for a state that lags. The first release's
+/// does not, so its participants put their state in the mailbox before every request.
+pub const ASKS_FOR_STATE_OFFSET: usize = 0xcc;
 /// A `u32` that the participant sets while it sleeps on a futex at [`Reply::sequence`].
 pub const PARTICIPANT_ASLEEP_OFFSET: usize = 0x100;
 /// A `u32` that the participant's process sets once the daemon has died, for a kernel on a GPU,
 /// which cannot watch the socket.
 pub const DAEMON_LOST_OFFSET: usize = 0x104;
+/// A `u32` that the participant sets while its state is elsewhere, and the mailbox has an older one.
+/// It wakes the daemon after clearing this, as after a request.
+pub const STATE_LAGS_OFFSET: usize = 0x108;
 /// A `u32` per member id: the length of its part in the latest all-gather.
 pub const LENGTHS_OFFSET: usize = 0x140;
 /// The first byte past the fixed fields.

@@ -398,4 +398,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     pub fn state_step_wanted(&mut self, group: GroupId) -> Option<(usize, &mut [u8])> {
         self.groups.offer_state(group, true)
     }
+
+    /// Whether [`state_wanted`](Self::state_wanted) would give a place, for a host that has to fetch the
+    /// state first.
+    pub fn wants_state(&self, group: GroupId) -> bool {
+        self.groups.get(group).wants_state()
+    }
 }

@@ -24,6 +24,7 @@ pub(crate) type Section = (&'static str, Vec<(String, String)>);
 pub(crate) fn header() -> String {
     let sections = [
         ("Offsets in a mailbox. mesh-core/src/mailbox.rs has the protocol.", offsets()),
+        ("Those for a state that is kept elsewhere until it is wanted.", state_offsets()),
         ("Offsets in a port. mesh-core/src/port.rs has the protocol.", port_offsets()),
         ("How a request ended.", reply_kinds()),
         (
@@ -61,15 +62,27 @@ pub(crate) fn offsets() -> Vec<(String, String)> {
         ("PARTICIPANT_ASLEEP", mailbox::PARTICIPANT_ASLEEP_OFFSET),
         ("LENGTHS", mailbox::LENGTHS_OFFSET),
     ];
-    offsets.extend(words.map(|(name, offset)| (name.into(), format!("{offset:#x}"))));
+    offsets.extend(named(words));
     offsets
+}
+
+fn state_offsets() -> Vec<(String, String)> {
+    named([
+        ("STATE_WANTED", mailbox::STATE_WANTED_OFFSET),
+        ("ASKS_FOR_STATE", mailbox::ASKS_FOR_STATE_OFFSET),
+        ("STATE_LAGS", mailbox::STATE_LAGS_OFFSET),
+    ])
+}
+
+fn named<const N: usize>(words: [(&str, usize); N]) -> Vec<(String, String)> {
+    words.map(|(name, offset)| (name.into(), format!("{offset:#x}"))).into()
 }
 
 fn port_offsets() -> Vec<(String, String)> {
     let mut offsets = Vec::from(fields!(Progress at port::PROGRESS_OFFSET;
         written settled offered overruns voided));
     let words = [("PORT_READ", port::READ_OFFSET), ("PORT_SLOTS", port::SLOTS_OFFSET)];
-    offsets.extend(words.map(|(name, offset)| (name.into(), format!("{offset:#x}"))));
+    offsets.extend(named(words));
     offsets
 }
 

@@ -31,6 +31,8 @@ enum Stage {
     Waiting,
     /// This much of the result is in the mailbox.
     Delivering(usize),
+    /// As `Waiting`, until it has put its state in the mailbox for a newcomer.
+    Asking,
     /// As `Waiting`, while its state is copied out for a newcomer.
     Giving,
     /// It has entered, and this much of the group's state is in the mailbox.
@@ -93,7 +95,11 @@ impl Attached {
     /// Says whether [`serve`](Self::serve) has work to do at once.
     pub(super) fn set_asleep(&self, asleep: bool) -> bool {
         self.mailbox.set_asleep(asleep);
-        let is_active = |(_, stage)| !matches!(stage, Stage::Early | Stage::Waiting);
+        let is_active = |(_, stage)| match stage {
+            Stage::Early | Stage::Waiting => false,
+            Stage::Asking => !self.mailbox.state_lags(),
+            _ => true,
+        };
         self.open.map_or_else(|| self.mailbox.request().is_some(), is_active)
     }
 
@@ -153,8 +159,10 @@ impl Attached {
             };
             match stage {
                 None => Break(reply(ReplyKind::Invalid)),
-                Some(Stage::Waiting | Stage::Giving) => self.collect(engine, 0),
-                Some(Stage::Delivering(done)) => self.collect(engine, done),
+                Some(Stage::Waiting | Stage::Asking | Stage::Giving) => {
+                    self.collect(engine, &request, 0)
+                }
+                Some(Stage::Delivering(done)) => self.collect(engine, &request, done),
                 Some(stage) => Continue(stage),
             }
         };
@@ -166,7 +174,7 @@ impl Attached {
                 engine.take_notice(self.group);
             }
         }
-        let is_idle = matches!(before, Stage::Early | Stage::Waiting);
+        let is_idle = matches!(before, Stage::Early | Stage::Waiting | Stage::Asking);
         !is_idle || self.open.is_none_or(|(_, stage)| stage != before)
     }
 
@@ -221,15 +229,16 @@ impl Attached {
     }
 
     /// The notice is only peeked at, so an eviction meanwhile undoes a result that was half copied.
-    fn collect(&mut self, engine: &mut Engine, done: usize) -> ControlFlow<Reply, Stage> {
+    fn collect(
+        &mut self,
+        engine: &mut Engine,
+        request: &Request,
+        done: usize,
+    ) -> ControlFlow<Reply, Stage> {
         let core = &mut engine.links.core;
         let Some(notice) = core.peek_notice(self.group).filter(|_| !self.lateness.is_skipped())
         else {
-            let Some((from, place)) = core.state_step_wanted(self.group) else {
-                return Continue(Stage::Waiting);
-            };
-            self.mailbox.read_state(from, place);
-            return Continue(Stage::Giving);
+            return Continue(self.give_state(core, request));
         };
         match notice {
             Notice::Completed(completion) => {
@@ -250,6 +259,16 @@ impl Attached {
         }
         self.inside = matches!(notice, Notice::Entered(_) | Notice::Completed(_));
         Break(describe(notice, core.result(self.group).len()))
+    }
+
+    fn give_state(&self, core: &mut Core, request: &Request) -> Stage {
+        if core.wants_state(self.group) && self.mailbox.state_lags() {
+            self.mailbox.ask_for_state(request);
+            return Stage::Asking;
+        }
+        let Some((from, place)) = core.state_step_wanted(self.group) else { return Stage::Waiting };
+        self.mailbox.read_state(from, place);
+        Stage::Giving
     }
 
     fn lengths<'a>(&self, core: &Core, room: &'a mut [u32; MAX_MEMBERS]) -> &'a [u32] {

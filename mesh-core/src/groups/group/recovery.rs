@@ -283,14 +283,19 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
     }
 
-    /// The place for the participant's state or for its next step's worth, and the offset of that, when
-    /// an entrant needs it and the participant is at a boundary.
-    pub(crate) fn offer_state(&mut self, in_steps: bool) -> Option<(usize, &mut [u8])> {
-        let (recovery, len) = (&self.recovery, self.layout.state().end);
+    /// Whether an entrant needs more of the participant's state, and the participant is at a boundary.
+    pub(crate) fn wants_state(&self) -> bool {
+        let recovery = &self.recovery;
         let has_entrant = recovery.needy.iter().any(|member| !recovery.has_state(member));
-        if !has_entrant || recovery.offered == Some(len) || !self.has_published() {
+        has_entrant && recovery.offered != Some(self.layout.state().end) && self.has_published()
+    }
+
+    /// The place for the participant's state or for its next step's worth, and the offset of that.
+    pub(crate) fn offer_state(&mut self, in_steps: bool) -> Option<(usize, &mut [u8])> {
+        if !self.wants_state() {
             return None;
         }
+        let (recovery, len) = (&self.recovery, self.layout.state().end);
         let (mut from, mut to) = (0, len);
         if IS_HOSTED && in_steps {
             from = recovery.offered.unwrap_or(recovery.resumed_at);

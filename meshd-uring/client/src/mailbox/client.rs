@@ -90,6 +90,18 @@ impl Client {
         reply
     }
 
+    #[inline]
+    pub fn state_lags(&self) -> bool {
+        self.memory.word(mailbox::STATE_LAGS_OFFSET).load(Ordering::Acquire) != 0
+    }
+
+    /// Whether the daemon has asked for a state that lags, during request `sequence`.
+    #[inline]
+    pub fn is_state_wanted(&self, sequence: u32) -> bool {
+        self.state_lags()
+            && self.memory.word(mailbox::STATE_WANTED_OFFSET).load(Ordering::Acquire) == sequence
+    }
+
     /// Wakes the daemon if it sleeps. It follows every request.
     #[inline]
     pub fn nudge(&self) {

@@ -46,6 +46,7 @@ impl Server {
         };
         let (memory, file) = Shared::create("mesh-mailbox", size)?;
         memory.write(0, header.as_bytes());
+        memory.word(mailbox::ASKS_FOR_STATE_OFFSET).store(1, Ordering::Relaxed);
         Ok((Self { memory, header, answered: 0 }, file))
     }
 
@@ -69,6 +70,17 @@ impl Server {
     #[inline]
     pub fn read_part(&self, from: usize, into: &mut [u8]) {
         self.memory.read(offset(self.header.part_offset) + from, into);
+    }
+
+    /// Whether the participant has to be [asked](Self::ask_for_state) before its state can be read.
+    #[inline]
+    pub fn state_lags(&self) -> bool {
+        self.memory.word(mailbox::STATE_LAGS_OFFSET).load(Ordering::Acquire) != 0
+    }
+
+    pub fn ask_for_state(&self, request: &Request) {
+        self.memory.word(mailbox::STATE_WANTED_OFFSET).store(request.sequence, Ordering::Release);
+        self.wake_participant();
     }
 
     #[inline]
@@ -97,12 +109,16 @@ impl Server {
     pub fn reply(&mut self, reply: &Reply) {
         self.answered = reply.sequence;
         self.memory.write(mailbox::REPLY_OFFSET + 4, &reply.as_bytes()[4..]);
-        let sequence = self.memory.word(mailbox::REPLY_OFFSET);
-        sequence.store(reply.sequence, Ordering::Release);
+        self.memory.word(mailbox::REPLY_OFFSET).store(reply.sequence, Ordering::Release);
+        self.wake_participant();
+    }
+
+    #[inline]
+    fn wake_participant(&self) {
         // Pairs with the fence in `Client::watch`: one of us sees the other's store.
         fence(Ordering::SeqCst);
         if self.memory.word(mailbox::PARTICIPANT_ASLEEP_OFFSET).load(Ordering::Relaxed) != 0 {
-            let _ = futex::wake(sequence, futex::Flags::empty(), 1);
+            let _ = futex::wake(self.memory.word(mailbox::REPLY_OFFSET), futex::Flags::empty(), 1);
         }
     }
 
