@@ -1,7 +1,8 @@
 // Thread 0's dealings with host memory: the mailbox, and the runner's control words.
 
 // What these need of a backend. mesh_await waits for the reply to a request, and returns false if
-// the park flag is raised first. mesh_await_start waits for that reply's start, or for the flag.
+// the park flag is raised first, or the state is wanted. mesh_await_start waits for that reply's
+// start, or for the flag.
 MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence);
 MESH_FN void mesh_await_start(mesh_context *m, uint32_t sequence);
 // One pause in a wait that has lasted so long.
@@ -20,6 +21,7 @@ MESH_FN void mesh_release(uint32_t *word, uint32_t value);
 
 // In place of a reply's kind.
 #define MESH_NO_REPLY 0xffffffffu
+#define MESH_GIVE_STATE 0xfffffffeu
 
 MESH_FN bool mesh_is_entry(uint32_t kind) {
     return kind == MESH_KIND_ENTERED || kind == MESH_KIND_HANDED_OVER;
@@ -30,6 +32,16 @@ MESH_FN uint8_t *mesh_region(const mesh_job *job, uint64_t field) {
     return job->mailbox + MESH_FIELD(job, uint64_t, field);
 }
 
+MESH_FN void mesh_set_state_lags(const mesh_job *job, bool lags) {
+    job->board->state_lags = lags;
+    mesh_release(&MESH_FIELD(job, uint32_t, MESH_STATE_LAGS), lags);
+}
+
+// The latest request during which the daemon has asked for the state.
+MESH_FN uint32_t mesh_peek_wanted(const mesh_job *job) {
+    return MESH_FIELD(job, volatile uint32_t, MESH_STATE_WANTED);
+}
+
 // The request that is open.
 typedef struct {
     uint32_t sequence, operation;
@@ -38,7 +50,7 @@ typedef struct {
     uint32_t ballot, output;
 } mesh_request;
 
-// Makes a request whose part and state are in the mailbox already.
+// Makes a request whose part is in the mailbox already.
 MESH_FN void mesh_ask(const mesh_job *job, const mesh_request *request, uint64_t len) {
     MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION) = request->operation;
     MESH_FIELD(job, uint32_t, MESH_REQUEST_LEN) = (uint32_t)len;
@@ -53,7 +65,8 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     mesh_board *board = job->board;
     mesh_control *control = job->control;
     if (!mesh_await(m, request->sequence)) {
-        board->kind = MESH_NO_REPLY;
+        bool is_wanted = board->state_lags && mesh_peek_wanted(job) == request->sequence;
+        board->kind = is_wanted ? MESH_GIVE_STATE : MESH_NO_REPLY;
         return;
     }
     // All reads come before any write, so that a GPU waits for host memory once.
@@ -78,6 +91,7 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     board->wants_output = outputs_wanted != outputs_made;
     board->unfinished = false;
     if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
+    if (kind == MESH_KIND_HANDED_OVER) mesh_set_state_lags(job, false);
     mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);
     if (kind == MESH_KIND_EVICTED) return;
 

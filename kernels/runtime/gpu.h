@@ -6,7 +6,7 @@
 
 // How long blocks wait for each other before they conclude that the rest cannot start.
 #define MESH_PATIENCE_NS 2000000000u
-// A wait for the daemon reads the park flag once in so many polls.
+// Once in so many polls, a wait reads the park flag and whether the state is wanted.
 #define MESH_POLLS_PER_PARK 64
 
 enum { MESH_SEATING_OPEN, MESH_SEATING_FULL, MESH_SEATING_ABANDONED };
@@ -32,10 +32,14 @@ MESH_FN void mesh_add(int64_t *sum, int64_t term) {
 
 MESH_FN bool mesh_watch(const mesh_job *job, uint32_t offset, uint32_t sequence) {
     for (uint32_t polls = 0;; polls++) {
-        uint32_t park = 0;
-        if (polls % MESH_POLLS_PER_PARK == 0) park = MESH_PEEK(job, park);
+        uint32_t park = 0, wanted = ~sequence;
+        if (polls % MESH_POLLS_PER_PARK == 0) {
+            park = MESH_PEEK(job, park);
+            if (offset == MESH_REPLY_SEQUENCE) wanted = mesh_peek_wanted(job);
+        }
         uint32_t seen = mesh_acquire(&MESH_FIELD(job, uint32_t, offset));
         if (park != 0 || seen == sequence) return park == 0;
+        if (wanted == sequence && job->board->state_lags) return false;
     }
 }
 

@@ -23,5 +23,6 @@ typedef struct mesh_board {
     uint32_t wants_ballot, wants_output;
     uint32_t unfinished; // a thread wants another step
     uint32_t first_record, records; // of the latest look at a port
+    uint32_t state_lags; // the mailbox has an older state than the job
 } mesh_board;
 MESH_ASSERT(sizeof(mesh_board) <= MESH_BOARD_BYTES);

@@ -1,7 +1,10 @@
 // The resident loop, the same on both backends. Every thread runs it and takes the same branches.
 //
-// It is launched with a request open, and all that it needs to go on is in the mailbox. So a
-// parked loop can be launched again, and another edition's can take its place.
+// It is launched with a request open, and all that it needs to go on is in the mailbox or the job's
+// memory. So a parked loop can be launched again.
+//
+// A small state goes into the mailbox with every request. A large one goes only when the daemon asks
+// for it, or another edition's loop is to take this one's place.
 //
 // A member that wants a ballot publishes the wrong operation. Everyone gets that round's error
 // alike, and votes in the next, so the other rounds carry nothing for it.
@@ -185,19 +188,28 @@ MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
     return mesh_contribute(m, job->state, job->part);
 }
 
-// Copies `len` bytes of the part into the mailbox, and the state. Thread 0 may then make the request.
-MESH_FN void mesh_send(mesh_context *m, uint8_t *part, uint64_t len, uint8_t *state) {
+// Copies `len` bytes of the part into the mailbox, and `state_bytes` of the state. Thread 0 may then
+// make the request.
+MESH_FN void mesh_send(mesh_context *m, uint8_t *part, uint64_t len, uint8_t *state,
+                       uint64_t state_bytes) {
     const mesh_job *job = m->job;
     mesh_sync(m);
-    if (len > MESH_SMALL_BYTES || job->state_bytes > MESH_SMALL_BYTES) {
+    if (len > MESH_SMALL_BYTES || state_bytes > MESH_SMALL_BYTES) {
         mesh_copy(m, part, job->part, len);
-        mesh_copy(m, state, job->state, job->state_bytes);
+        mesh_copy(m, state, job->state, state_bytes);
         mesh_sync(m);
     } else if (m->block == 0) {
         mesh_copy_small(m, part, job->part, len);
-        mesh_copy_small(m, state, job->state, job->state_bytes);
+        mesh_copy_small(m, state, job->state, state_bytes);
         mesh_sync_block();
     }
+}
+
+// Brings a state that lags in the mailbox up to date.
+MESH_FN void mesh_give_state(mesh_context *m, uint8_t *state) {
+    mesh_copy(m, state, m->job->state, m->job->state_bytes);
+    mesh_sync(m);
+    if (m->thread == 0) mesh_set_state_lags(m->job, false);
 }
 
 // Copies a small result out of the mailbox, once thread 0 has heard of it.
@@ -224,16 +236,22 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
     mesh_request request = {MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE),
                             MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION), false, false, 0, 0};
     mesh_progress progress = {0, 0, 0, 0, 0, 0, 0};
+    bool keeps_state =
+        job->state_bytes > MESH_SMALL_BYTES && MESH_FIELD(job, uint32_t, MESH_ASKS_FOR_STATE);
     mesh_place_share(m, board->shared_over);
 
     for (bool is_relaunch = true;; is_relaunch = false) {
-        if (m->thread == 0) mesh_hear(m, &request, (const mesh_progress *)replica, is_relaunch);
-        mesh_receive(m, result);
-        uint32_t kind = board->kind;
+        uint32_t kind;
+        do {
+            if (m->thread == 0) mesh_hear(m, &request, (const mesh_progress *)replica, is_relaunch);
+            mesh_receive(m, result);
+            kind = board->kind;
+            if (kind == MESH_GIVE_STATE) mesh_give_state(m, replica + MESH_PROGRAM_STATE);
+        } while (kind == MESH_GIVE_STATE);
         if (kind == MESH_NO_REPLY) return MESH_PARKED;
         if (is_relaunch || kind == MESH_KIND_HANDED_OVER) {
             progress = board->progress;
-            mesh_load_state(m, replica + MESH_PROGRAM_STATE, progress.state_bytes);
+            if (!board->state_lags) mesh_load_state(m, replica + MESH_PROGRAM_STATE, progress.state_bytes);
         }
         m->steps = progress.steps;
         m->round = board->round;
@@ -255,7 +273,10 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
             MESH_WORD(job, steps) = progress.steps;
             if (progress.edition != 0) MESH_WORD(job, edition) = progress.edition;
         }
-        if (progress.edition != 0 && progress.edition != job->edition) return MESH_SUPERSEDED;
+        if (progress.edition != 0 && progress.edition != job->edition) {
+            if (board->state_lags) mesh_give_state(m, replica + MESH_PROGRAM_STATE);
+            return MESH_SUPERSEDED;
+        }
 
         m->steps = progress.steps;
         m->round += !is_entry;
@@ -265,8 +286,10 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         request.has_ballot = request.has_output = false;
         uint64_t len = kind == MESH_KIND_EVICTED ? 0 : mesh_prepare(m, &progress, &request, part);
         if (len > job->part_bytes && !progress.ballot) return MESH_OVERRAN;
-        mesh_send(m, part, progress.ballot ? 0 : len, replica + MESH_PROGRAM_STATE);
+        mesh_send(m, part, progress.ballot ? 0 : len, replica + MESH_PROGRAM_STATE,
+                  keeps_state ? 0 : job->state_bytes);
         if (m->thread == 0) {
+            if (keeps_state && !board->state_lags) mesh_set_state_lags(job, true);
             *(mesh_progress *)replica = progress;
             mesh_ask(job, &request, len);
         }

@@ -111,6 +111,21 @@ fn a_returning_member_fetches_the_latest_version_and_can_carry_it_alone() {
 }
 
 #[test]
+fn a_large_state_outlasts_a_change_and_every_member_that_first_had_it() {
+    let mut fleet = Fleet::up(3, &[]);
+    fleet.program(0, &["start", COUNTER, "--sms=1", "--set=ballast=3000000"]).success();
+    let mut steps = fleet.await_mark(0, 1000.0);
+    fleet.program(1, &["set", "counter", "add=5"]).success();
+    for id in 0..3 {
+        fleet.start(id, &[]);
+        fleet.await_rounds(id, 3);
+        fleet.await_program(id, &["running"; 3]);
+        let before = std::mem::replace(&mut steps, fleet.await_mark(id, 1005.0));
+        assert!(steps > before);
+    }
+}
+
+#[test]
 fn a_member_that_was_paused_through_a_change_or_a_stop_catches_up() {
     let mut fleet = Fleet::up(3, &["--dead-time=1s"]);
     fleet.program(0, &["start", COUNTER, "--sms=1"]).success();

@@ -62,7 +62,8 @@ extern "C" fn sync(team: &Team) {
 
 extern "C" fn await_reply(team: &Team, sequence: u32) -> bool {
     team.client.nudge();
-    team.client.await_reply_unless(sequence, || team.control.is_parked()).unwrap_or(false)
+    let gives_up = || team.control.is_parked() || team.client.is_state_wanted(sequence);
+    team.client.await_reply_unless(sequence, gives_up).unwrap_or(false)
 }
 
 /// The wait for the next reply tells of a park or the daemon's death.

@@ -200,9 +200,9 @@ impl GpuProgram {
         let mut relaunch: Option<ScopedJoinHandle<Result<()>>> = None;
         loop {
             let now = Instant::now();
-            let sequence = Some(request.load(Ordering::Acquire));
-            if sequence != seen {
-                (seen, seen_at) = (sequence, now);
+            let news = Some((request.load(Ordering::Acquire), client.state_lags()));
+            if news != seen {
+                (seen, seen_at) = (news, now);
                 client.nudge();
             }
             let (is_tick, has_ended) = (now - ticked_at >= TICK, self.control.ending().is_some());

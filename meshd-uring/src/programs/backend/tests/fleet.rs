@@ -46,6 +46,18 @@ impl Member {
         }
     }
 
+    /// It sleeps here too.
+    fn fetch_state(&self) {
+        let request = self.request();
+        self.server.set_asleep(true);
+        while self.server.state_lags() {
+            self.server.ask_for_state(&request);
+            let nudges = (&self.socket).read(&mut [0; 64]).expect("the state did not come");
+            assert!(nudges > 0, "the runner left: {:?}", self.outcome.recv());
+        }
+        self.server.set_asleep(false);
+    }
+
     fn answer(&mut self, kind: ReplyKind, rest: Reply) {
         let sequence = self.request().sequence;
         self.server.reply(&Reply { sequence, kind: kind as u32, ..rest });
@@ -110,7 +122,12 @@ impl Fleet {
         self.tell(newcomer, ReplyKind::HandedOver, 0);
     }
 
-    fn state(&self, id: usize) -> Vec<u8> {
+    pub(super) fn state(&self, id: usize) -> Vec<u8> {
+        self.members[&id].fetch_state();
+        self.state_in_mailbox(id)
+    }
+
+    pub(super) fn state_in_mailbox(&self, id: usize) -> Vec<u8> {
         self.members[&id].request();
         let mut state = vec![0; self.plan.state_len];
         self.members[&id].server.read_state(0, &mut state);
@@ -128,14 +145,18 @@ impl Fleet {
         let [sum, max] =
             [Reduction::Sum, Reduction::Max].map(|how| Operation::AllReduce(how, ElementType::I64));
         assert!([sum, max, Operation::Barrier].map(Operation::code).contains(&first.operation));
-        let state = self.state(ids[0]);
+        // One that is alone is left to keep its state.
+        let state = (ids.len() > 1).then(|| self.state(ids[0]));
         let is_vote = first.operation == max.code();
         let mut result = vec![if is_vote { i64::MIN } else { 0 }; first.len as usize / 8];
         let mut part = result.clone();
         for id in ids {
             let request = self.members[id].request();
             assert_eq!((request.operation, request.len), (first.operation, first.len));
-            assert!(self.state(*id) == state, "member {id} has another state");
+            assert!(
+                state.as_ref().is_none_or(|it| self.state(*id) == *it),
+                "{id} has another state"
+            );
             self.members[id].server.read_part(0, part.as_mut_bytes());
             result.iter_mut().zip(&part).for_each(|(total, &term)| {
                 *total = if is_vote { term.max(*total) } else { *total + term }

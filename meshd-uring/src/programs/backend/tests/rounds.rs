@@ -5,6 +5,7 @@ use mesh_core::mailbox::ReplyKind;
 use super::fleet::{Fleet, Places, assert_same};
 use super::{assert_refused, data, on_cpu};
 use crate::programs::backend::Outcome;
+use crate::programs::backend::records::PROGRAM_STATE;
 
 macro_rules! scripts {
     ($($script:ident),* $(,)?) => {
@@ -25,6 +26,7 @@ scripts![
     a_newcomer_at_the_closing_barrier_has_the_output,
     an_evicted_member_drops_a_result_that_was_not_stable,
     an_evicted_member_can_resume_with_its_own_state,
+    a_large_state_is_copied_out_only_when_it_is_wanted,
     the_daemons_death_is_an_error,
     a_mismatch_names_the_culprits,
     progress_counts_applied_steps,
@@ -115,6 +117,20 @@ fn an_evicted_member_can_resume_with_its_own_state(places: Places) {
     fleet.tell(0, ReplyKind::Evicted, 0);
     fleet.enter(0);
     assert_finishes(fleet, 0);
+}
+
+fn a_large_state_is_copied_out_only_when_it_is_wanted(places: Places) {
+    let mut fleet = digits(places, &[0]);
+    fleet.play(3);
+    let before = fleet.state(0);
+    fleet.play(2);
+    assert!(fleet.state_in_mailbox(0)[PROGRAM_STATE..] == before[PROGRAM_STATE..]);
+    assert!(fleet.state(0)[PROGRAM_STATE..] != before[PROGRAM_STATE..]);
+    fleet.play(2);
+    fleet.start(1);
+    fleet.hand_over(0, 1);
+    fleet.kill(0).unwrap_err();
+    assert_finishes(fleet, 1);
 }
 
 fn the_daemons_death_is_an_error(places: Places) {
