@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char};
 
 use anyhow::{Result, ensure};
 use mesh_core::Operation;
-use mesh_core::limits::MAX_RESULT;
+use mesh_core::limits::{MAX_RESULT, MAX_STATE};
 use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +18,6 @@ use crate::programs::table::{MAX_VALUES, TableRef};
 
 /// What an upgrade may add to a part and to the state.
 const HEADROOM: usize = 4096;
-/// Less than a group allows, since the loop copies it out at every step.
-const MAX_PROGRAM_STATE: usize = 1 << 30;
 /// Of scratch, and of a bank.
 const MAX_MEMORY: usize = 1 << 40;
 
@@ -138,7 +136,7 @@ impl Room {
     pub(crate) fn with_headroom(self) -> Self {
         Self {
             part_capacity: (self.part_capacity + HEADROOM).min(MAX_RESULT),
-            state_len: (self.state_len + HEADROOM).min(MAX_PROGRAM_STATE),
+            state_len: (self.state_len + HEADROOM).min(MAX_STATE),
         }
     }
 
@@ -245,7 +243,7 @@ impl Needs {
         let output = self.output_rows.saturating_mul(self.output_columns).saturating_mul(8);
         let sizes = [
             ("a round's result", self.result_bytes.max(self.part_bytes), MAX_RESULT),
-            ("its state", self.state_bytes.saturating_add(PROGRAM_STATE), MAX_PROGRAM_STATE),
+            ("its state", self.state_bytes.saturating_add(PROGRAM_STATE), MAX_STATE),
             ("its output", output, 8 * MAX_VALUES),
             ("its scratch or a bank", self.scratch_bytes.max(self.bank_bytes), MAX_MEMORY),
         ];
