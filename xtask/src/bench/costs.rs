@@ -1,12 +1,10 @@
-//! What the rest costs: a mailbox, a large all-reduce, programs, a busy bulk link and an idle member.
+//! What the rest costs: a mailbox, a large all-reduce, programs and an idle member.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use mesh_core::status::MemberState;
-use mesh_rack::{Ledgers, Process, Rack, monotonic_ns};
+use mesh_rack::Rack;
 
 use super::Bench;
 use super::contenders::figures;
@@ -17,7 +15,7 @@ use crate::{python, root};
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     report.table("case | figure");
-    let cases = [mailbox, large_all_reduce, kmeans, upgrade, bulk, idle];
+    let cases = [mailbox, large_all_reduce, kmeans, upgrade, large_state, idle];
     cases.iter().try_for_each(|case| case(bench, report))
 }
 
@@ -124,47 +122,32 @@ fn upgrade(bench: &Bench, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The input of a program goes to the other member of a pair, while their daemons serve rounds.
-fn bulk(bench: &Bench, report: &mut Report) -> Result<()> {
-    let rack = Rack::up(&bench.programs, 2, None, "--transport=tcp")?;
-    let (rows, input) = (if bench.smoke { 1 << 18 } else { 1 << 22 }, rack.path("zeros.npy"));
-    let header = format!(
-        "{:<117}\n",
-        format!("{{'descr': '<f8', 'fortran_order': False, 'shape': ({rows}, 32)}}")
-    );
-    let (mut file, bytes) = (File::create(&input)?, rows * 32 * 8);
-    file.write_all(&[b"\x93NUMPY\x01\x00\x76\x00", header.as_bytes()].concat())?;
-    file.set_len(128 + bytes)?;
-
-    let mut ledgers = Ledgers::start(&rack, "200us", 8)?;
-    let quiet = monotonic_ns();
-    std::thread::sleep(Duration::from_secs(1));
-    let (quiet, before) = (quiet..monotonic_ns(), bytes_sent()?);
-    let mut run = rack.mesh(0, "program run kmeans --set k=1 --output /dev/null --input");
-    let mut run = Process::start(
-        run.arg(&input).stdout(File::create("/dev/null")?).stderr(File::create("/dev/null")?),
-    )?;
-    let mut moving = None::<std::ops::Range<u64>>;
-    while run.0.try_wait()?.is_none() {
-        if (0.05..0.99).contains(&((bytes_sent()? - before) / bytes as f64)) {
-            moving = Some(moving.map_or(monotonic_ns(), |span| span.start)..monotonic_ns());
-        }
-        let is_up = |(at, of)| rack.state(at, of) == Some(MemberState::Up as u32);
-        ensure!(
-            [(0, 1), (1, 0)].into_iter().all(is_up),
-            "a member became suspect\n{}",
-            rack.logs()
-        );
-        std::thread::sleep(Duration::from_millis(2));
+/// The difference of two runs leaves out the start, in which the whole state is cleared.
+fn large_state(bench: &Bench, report: &mut Report) -> Result<()> {
+    let (rack, steps) = (Rack::up(&bench.programs, 2, None, "")?, bench.scaled(100_000));
+    let package = rack.path("counter.mesh");
+    let mut build = rack.mesh(0, "program build -o");
+    shell::read(build.arg(&package).arg(root().join("tests/data/counter.cu")))?;
+    let step_us = |ballast: usize| -> Result<f64> {
+        let seconds = |steps: usize| -> Result<f64> {
+            let run = format!("program run --sms 1 --set ballast={ballast} --set steps={steps}");
+            let began = Instant::now();
+            shell::read(rack.mesh(0, &run).arg(&package))?;
+            Ok(began.elapsed().as_secs_f64())
+        };
+        Ok((seconds(1 + steps)? - seconds(1)?) * 1e6 / steps as f64)
+    };
+    let [mut large, mut small, mut ratio] = [(); 3].map(|()| Spread::default());
+    for _ in 0..bench.turns.min(5) {
+        let each = [step_us(128 << 20)?, step_us(0)?];
+        large.add(each[0]);
+        small.add(each[1]);
+        ratio.add(each[0] / each[1]);
     }
-    let succeeded = run.0.wait()?.success();
-    let moving = moving
-        .filter(|_| succeeded)
-        .with_context(|| format!("the input did not move\n{}", rack.logs()))?;
-    ledgers.audit()?;
-    let rate = 0.94 * bytes as f64 / (moving.end - moving.start) as f64;
-    let [quiet, busy] = [quiet, moving].map(|span| ledgers.p99_us(&span));
-    report.row(format!("1 GiB on the bulk link | {rate:.2} GB/s, nobody suspect; attached rounds' p99 {busy:.0} µs, from {quiet:.0} µs"));
+    report.row(format!(
+        "a step of two members that touches 40 bytes of a state of 128 MiB | {large} µs, and {small} µs with no more state than that; ratio {:.2}",
+        ratio.median()
+    ));
     Ok(())
 }
 

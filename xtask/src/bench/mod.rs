@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: figures for docs/, measured in namespaces that leave nothing behind.
 
 mod attached;
+mod bulk;
 mod cipher;
 mod contenders;
 mod costs;
@@ -43,8 +44,10 @@ enum Suite {
     Traffic,
     /// A large all-reduce beside a process that joins and leaves, and a large hand-over
     Groups,
-    /// A mailbox, a large all-reduce, kmeans, the bulk link and an idle member
+    /// A mailbox, a large all-reduce, programs and an idle member
     Costs,
+    /// A stream between two members, beside a bare socket
+    Bulk,
     /// A call from Python, and a tensor's all-reduce beside Gloo's
     Attached,
     /// 10 kHz beside a bare loop, a late member, and the cost of the tails
@@ -101,6 +104,7 @@ impl Bench {
                 Suite::Growth => rounds::growth,
                 Suite::Traffic => traffic,
                 Suite::Costs => costs::run,
+                Suite::Bulk => bulk::run,
                 Suite::Attached => attached::run,
                 Suite::Paced => paced::run,
                 Suite::Launch => launch::run,

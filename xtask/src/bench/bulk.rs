@@ -1,0 +1,101 @@
+//! A stream between two members, from memory to memory, beside the same copy over a bare socket.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::MemberId;
+use mesh_core::status::MemberState;
+use mesh_rack::{Ledgers, Rack, monotonic_ns};
+use meshd_client::control::{Daemon, frame};
+use serde_json::{Value, json};
+
+use super::Bench;
+use super::report::Report;
+use super::spread::Spread;
+
+const MEMORY: usize = 64 << 20;
+
+pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
+    let rack = Rack::up(&bench.programs, 2, None, "--transport=tcp")?;
+    let (near, far) = open_stream(&rack)?;
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let (from, to) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0);
+    let mut copy = Copy::new(&rack, if bench.smoke { 1 } else { 16 });
+
+    let [mut ours, mut bare, mut ratio] = [(); 3].map(|()| Spread::default());
+    for _ in 0..bench.turns {
+        let rates = [copy.rate(&near, &far)?, copy.rate(&from, &to)?];
+        ours.add(rates[0]);
+        bare.add(rates[1]);
+        ratio.add(rates[0] / rates[1]);
+    }
+    report.table("two members, with nobody suspect | figure");
+    report.row(format!(
+        "1 GiB on a stream, encrypted | {ours:.2} GB/s; a bare socket {bare:.2} GB/s; ratio {:.2}",
+        ratio.median()
+    ));
+
+    let mut ledgers = Ledgers::start(&rack, "200us", 8)?;
+    let began = monotonic_ns();
+    thread::sleep(Duration::from_secs(1));
+    let (quiet, rate) = (began..monotonic_ns(), copy.rate(&near, &far)?);
+    let busy = quiet.end..monotonic_ns();
+    ledgers.audit()?;
+    let [quiet, busy] = [quiet, busy].map(|span| ledgers.p99_us(&span));
+    report.row(format!(
+        "the same beside attached rounds | {rate:.2} GB/s; the rounds' p99 {busy:.0} µs, from {quiet:.0} µs"
+    ));
+    Ok(())
+}
+
+/// Returns both ends. A helper passes its stream on to a program's agent, so we pose as one.
+fn open_stream(rack: &Rack) -> Result<(UnixStream, UnixStream)> {
+    let [near, far] = [0, 1].map(|id| Daemon { dir: rack.path(id) });
+    let mut visitors = far.serve("program bulk")?;
+    let stream = near.open(MemberId::new(1).context("no such id")?)?;
+    frame::write(&stream, &json!({ "Visit": "bulk" }))?;
+    let helper = visitors.next().context("the daemon has stopped")?;
+    let other_end = frame::receive::<Value>(&helper)?.1.context("the stream did not arrive")?;
+    frame::read::<Value>(&stream)?;
+    Ok((stream, other_end.into()))
+}
+
+struct Copy<'a> {
+    rack: &'a Rack,
+    source: Vec<u8>,
+    destination: Vec<u8>,
+    passes: usize,
+}
+
+impl<'a> Copy<'a> {
+    fn new(rack: &'a Rack, passes: usize) -> Self {
+        let mut source = vec![0; MEMORY];
+        fastrand::Rng::with_seed(1).fill(&mut source);
+        Self { rack, source, destination: vec![0; MEMORY], passes }
+    }
+
+    /// In GB/s. It fails if a member is suspect meanwhile.
+    fn rate(&mut self, mut from: impl Write + Send, mut to: impl Read) -> Result<f64> {
+        let Self { rack, source, destination, passes } = self;
+        destination.fill(1);
+        let began = Instant::now();
+        thread::scope(|scope| {
+            let sending = scope.spawn(|| (0..*passes).try_for_each(|_| from.write_all(source)));
+            let mut are_up = true;
+            for _ in 0..*passes {
+                to.read_exact(destination)?;
+                let is_up = |(at, of)| rack.state(at, of) == Some(MemberState::Up as u32);
+                are_up &= [(0, 1), (1, 0)].into_iter().all(is_up);
+            }
+            ensure!(are_up, "a member became suspect\n{}", rack.logs());
+            Ok(sending.join().expect("nobody panics")?)
+        })?;
+        let seconds = began.elapsed().as_secs_f64();
+        ensure!(source == destination, "the copy differs");
+        Ok((*passes * MEMORY) as f64 / seconds / 1e9)
+    }
+}
