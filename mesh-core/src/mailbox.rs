@@ -33,6 +33,8 @@ pub const STATE_WANTED_OFFSET: usize = 0xc8;
 /// A `u32` that is set from the start if the daemon asks for a state that lags. The first release's
 /// does not, so its participants put their state in the mailbox before every request.
 pub const ASKS_FOR_STATE_OFFSET: usize = 0xcc;
+/// A `u32` that is set from the start if the daemon heeds [`PART_MISSING_OFFSET`].
+pub const AWAITS_PART_OFFSET: usize = 0xd0;
 /// A `u32` that the participant sets while it sleeps on a futex at [`Reply::sequence`].
 pub const PARTICIPANT_ASLEEP_OFFSET: usize = 0x100;
 /// A `u32` that the participant's process sets once the daemon has died, for a kernel on a GPU,
@@ -41,6 +43,9 @@ pub const DAEMON_LOST_OFFSET: usize = 0x104;
 /// A `u32` that the participant sets while its state is elsewhere, and the mailbox has an older one.
 /// It wakes the daemon after clearing this, as after a request.
 pub const STATE_LAGS_OFFSET: usize = 0x108;
+/// A `u32`: how many bytes at the end of the open request's part the participant has yet to write. It
+/// wakes the daemon after lowering this.
+pub const PART_MISSING_OFFSET: usize = 0x10c;
 /// A `u32` per member id: the length of its part in the latest all-gather.
 pub const LENGTHS_OFFSET: usize = 0x140;
 /// The first byte past the fixed fields.

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use mesh_core::mailbox::{ENTER, PART_MISSING_OFFSET, REQUEST_OFFSET};
 use meshd_uring::attached::Participant;
+use meshd_uring::harness::Mailbox;
 use meshd_uring::{ElementType, Error, GroupSpec, JoinError, MemberId, MemberSet, Operation};
 use meshd_uring::{PublishError, Reduction, RoundError};
 use rustix::process::Signal;
+use zerocopy::IntoBytes;
 
 use crate::fleet::Fleet;
 use crate::process::{PATIENCE, eventually};
@@ -74,6 +77,29 @@ fn every_operation_gives_everyone_its_result() {
             scope.spawn(|| take_part(participant));
         }
     });
+}
+
+#[test]
+fn a_part_that_is_still_being_written_is_waited_for() {
+    let fleet = Fleet::up(2, &[]);
+    let (mut other, slow) =
+        (join(&fleet, 1, &spec(2)), Mailbox::attach(&fleet.dir(0), &spec(2)).unwrap());
+    slow.call(ENTER, &[]).unwrap();
+    other.enter().unwrap();
+    let (part, half) = (slow.header().part_offset, 1 << 20);
+    let set_missing = |bytes: u32| slow.write(PART_MISSING_OFFSET as u64, &bytes.to_le_bytes());
+    slow.write(part, &[1; 1 << 20]);
+    set_missing(half);
+    slow.write(REQUEST_OFFSET as u64 + 4, [Operation::AllGather.code(), 2 * half].as_bytes());
+    slow.write(REQUEST_OFFSET as u64, &2u32.to_le_bytes());
+    other.start(Operation::AllGather, &[]).unwrap();
+    other.set_timeout(Some(Duration::from_millis(200)));
+    assert!(matches!(other.wait(), Err(Error::TimedOut)));
+
+    slow.write(part + u64::from(half), &[2; 1 << 20]);
+    set_missing(0);
+    other.set_timeout(Some(PATIENCE));
+    assert!(other.wait().unwrap().bytes == [vec![1; 1 << 20], vec![2; 1 << 20]].concat());
 }
 
 #[test]

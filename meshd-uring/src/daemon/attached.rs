@@ -14,20 +14,18 @@ use mesh_core::{
 };
 use meshd_base::clock;
 use meshd_client::control::Attachment;
-use meshd_client::mailbox::Server;
+use meshd_client::mailbox::{STEP, Server};
 use meshd_node::links::Core;
 use meshd_node::node::Engine;
 
 use super::backlog::{Backlog, Missed};
 
-/// The most of a result that one turn copies.
-const STEP: usize = 1 << 20;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     /// It came before its round's start.
     Early,
-    Publishing,
+    /// This much of the part is published.
+    Publishing(usize),
     Waiting,
     /// This much of the result is in the mailbox.
     Delivering(usize),
@@ -68,8 +66,13 @@ impl Attached {
         let spec = asked.spec();
         let mesh_core::Config { id, roster_size, .. } = *engine.links.core.config();
         spec.memory_len(roster_size)?;
-        let (mailbox, file) = Server::create(id, roster_size, spec.part_capacity, spec.state_len)
-            .context("cannot make a mailbox; raise `ulimit -n` or `ulimit -v`")?;
+        let (mut mailbox, file) =
+            Server::create(id, roster_size, spec.part_capacity, spec.state_len)
+                .context("cannot make a mailbox; raise `ulimit -n` or `ulimit -v`")?;
+        // A part that has begun can no longer be skipped.
+        if spec.deadline.is_none() {
+            mailbox.await_parts();
+        }
         let group = engine.join(&spec)?;
         let lateness =
             Lateness::new(&mut engine.links.core, group, spec.deadline, Backlog::default());
@@ -95,8 +98,9 @@ impl Attached {
     /// Says whether [`serve`](Self::serve) has work to do at once.
     pub(super) fn set_asleep(&self, asleep: bool) -> bool {
         self.mailbox.set_asleep(asleep);
-        let is_active = |(_, stage)| match stage {
+        let is_active = |(request, stage)| match stage {
             Stage::Early | Stage::Waiting => false,
+            Stage::Publishing(done) => self.mailbox.has_part_step(&request, done),
             Stage::Asking => !self.mailbox.state_lags(),
             _ => true,
         };
@@ -143,7 +147,7 @@ impl Attached {
     }
 
     fn answer(&mut self, engine: &mut Engine) -> bool {
-        let fresh = || Some((self.mailbox.request()?, Stage::Publishing));
+        let fresh = || Some((self.mailbox.request()?, Stage::Publishing(0)));
         let Some((request, before)) = self.open.or_else(fresh) else { return false };
         if let Some((round, since)) = self.absence.take() {
             let me = engine.links.core.config().id;
@@ -154,7 +158,8 @@ impl Attached {
             Break(self.replay(&engine.links.core, &request, missed))
         } else {
             let stage = match before {
-                Stage::Early | Stage::Publishing => self.publish(engine, &request),
+                Stage::Early => self.publish(engine, &request, 0),
+                Stage::Publishing(done) => self.publish(engine, &request, done),
                 stage => Some(stage),
             };
             match stage {
@@ -174,8 +179,7 @@ impl Attached {
                 engine.take_notice(self.group);
             }
         }
-        let is_idle = matches!(before, Stage::Early | Stage::Waiting | Stage::Asking);
-        !is_idle || self.open.is_none_or(|(_, stage)| stage != before)
+        before == Stage::Giving || self.open.is_none_or(|(_, stage)| stage != before)
     }
 
     fn take_state(&mut self, engine: &mut Engine, request: Request, entry: Entry, done: usize) {
@@ -201,7 +205,7 @@ impl Attached {
     }
 
     /// `None` if the request makes no sense.
-    fn publish(&self, engine: &mut Engine, request: &Request) -> Option<Stage> {
+    fn publish(&self, engine: &mut Engine, request: &Request, done: usize) -> Option<Stage> {
         let (now, core) = (engine.now, &mut engine.links.core);
         if !self.inside {
             return (request.operation == ENTER).then(|| {
@@ -216,12 +220,14 @@ impl Attached {
             core.close(now, self.group).map(|()| true)
         } else if self.start.is_some() {
             return Some(Stage::Early);
+        } else if !self.mailbox.has_part_step(request, done) {
+            return Some(Stage::Publishing(done));
         } else {
             let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
             core.publish_step(now, self.group, operation, request.len as usize, read)
         };
         match published {
-            Ok(false) => Some(Stage::Publishing),
+            Ok(false) => Some(Stage::Publishing(done + STEP)),
             // Out of turn means that a notice has come first, and that is the reply.
             Ok(true) | Err(PublishError::OutOfTurn) => Some(Stage::Waiting),
             Err(_) => None,

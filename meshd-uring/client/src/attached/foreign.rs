@@ -77,12 +77,16 @@ pub unsafe fn start(
         _ => part.len(),
     };
     let (place, word) = participant.place_for(operation, len)?;
-    if len > 0 && !std::ptr::addr_eq(part, place) {
-        // SAFETY: the place has room, the daemon reads it only during a request, and this copy
-        // allows an overlap.
-        unsafe { place.copy_from(part.cast(), len) };
-    }
-    participant.publish(operation.code(), word);
+    participant.client.request_in_steps(operation.code(), word, |range| {
+        if !range.is_empty() && !std::ptr::addr_eq(part, place) {
+            // SAFETY: the place has room, and the daemon reads only the ranges before this one. The
+            // copy allows an overlap, and a part that lies in the mailbox lies after the place.
+            unsafe {
+                place.add(range.start).copy_from(part.cast::<u8>().add(range.start), range.len())
+            };
+        }
+    });
+    participant.stage = Stage::InRound(operation.code());
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! The participant's end of a mailbox.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
@@ -15,7 +16,7 @@ use rustix::net::{self, SendFlags};
 use rustix::thread::futex;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::offset;
+use super::{STEP, offset};
 use crate::control::{self, Uninherited};
 
 /// How long to watch for a reply before sleeping: a few rounds on a slow network.
@@ -74,6 +75,26 @@ impl Client {
         self.memory.write(mailbox::REQUEST_OFFSET + 4, &request.as_bytes()[4..]);
         self.memory.word(mailbox::REQUEST_OFFSET).store(request.sequence, Ordering::Release);
         self.nudge();
+    }
+
+    /// Opens a request whose part `write` makes, a range at a time and in order. The daemon begins to
+    /// send a long one meanwhile.
+    #[inline]
+    pub fn request_in_steps(&self, operation: u32, len: u32, mut write: impl FnMut(Range<usize>)) {
+        let whole = len as usize;
+        if whole <= STEP
+            || self.memory.word(mailbox::AWAITS_PART_OFFSET).load(Ordering::Relaxed) == 0
+        {
+            write(0..whole);
+            return self.request(operation, len);
+        }
+        for start in (0..whole).step_by(STEP) {
+            let end = whole.min(start + STEP);
+            write(start..end);
+            let missing = u32::try_from(whole - end).expect("it is less than `len`");
+            self.memory.word(mailbox::PART_MISSING_OFFSET).store(missing, Ordering::Release);
+            if start == 0 { self.request(operation, len) } else { self.nudge() }
+        }
     }
 
     /// The sequence number of the latest request.

@@ -11,13 +11,14 @@ use meshd_base::memory::Shared;
 use rustix::thread::futex;
 use zerocopy::IntoBytes;
 
-use super::offset;
+use super::{STEP, offset};
 
 pub struct Server {
     memory: Shared,
     /// Our own copy: the participant can overwrite the shared one.
     header: Header,
     answered: u32,
+    awaits_parts: bool,
 }
 
 impl Server {
@@ -47,7 +48,13 @@ impl Server {
         let (memory, file) = Shared::create("mesh-mailbox", size)?;
         memory.write(0, header.as_bytes());
         memory.word(mailbox::ASKS_FOR_STATE_OFFSET).store(1, Ordering::Relaxed);
-        Ok((Self { memory, header, answered: 0 }, file))
+        Ok((Self { memory, header, answered: 0, awaits_parts: false }, file))
+    }
+
+    /// Lets the participant make a request before its part is whole.
+    pub fn await_parts(&mut self) {
+        self.awaits_parts = true;
+        self.memory.word(mailbox::AWAITS_PART_OFFSET).store(1, Ordering::Relaxed);
     }
 
     /// Drops it without waiting, however large it is.
@@ -65,6 +72,15 @@ impl Server {
             self.memory.read(mailbox::REQUEST_OFFSET, request.as_mut_bytes());
             Request { sequence, ..request }
         })
+    }
+
+    /// Whether the [`STEP`] of the part that begins at `from` is there.
+    #[inline]
+    pub fn has_part_step(&self, request: &Request, from: usize) -> bool {
+        let (len, missing) = (request.len as usize, self.memory.word(mailbox::PART_MISSING_OFFSET));
+        !self.awaits_parts
+            || len <= STEP
+            || missing.load(Ordering::Acquire) as usize <= len.saturating_sub(from + STEP)
     }
 
     #[inline]
