@@ -35,6 +35,10 @@ pub const STATE_WANTED_OFFSET: usize = 0xc8;
 pub const ASKS_FOR_STATE_OFFSET: usize = 0xcc;
 /// A `u32` that is set from the start if the daemon heeds [`PART_MISSING_OFFSET`].
 pub const AWAITS_PART_OFFSET: usize = 0xd0;
+/// A `u32` that is set from the start if the daemon lends the group's own memory, for reading only.
+pub const LENDS_OFFSET: usize = 0xd4;
+/// A `u64`: where the latest result lies in that memory, or 0 if it is in the mailbox.
+pub const LENT_AT_OFFSET: usize = 0xd8;
 /// A `u32` that the participant sets while it sleeps on a futex at [`Reply::sequence`].
 pub const PARTICIPANT_ASLEEP_OFFSET: usize = 0x100;
 /// A `u32` that the participant's process sets once the daemon has died, for a kernel on a GPU,
@@ -46,6 +50,8 @@ pub const STATE_LAGS_OFFSET: usize = 0x108;
 /// A `u32`: how many bytes at the end of the open request's part the participant has yet to write. It
 /// wakes the daemon after lowering this.
 pub const PART_MISSING_OFFSET: usize = 0x10c;
+/// A `u32` that the participant sets while it reads results in the memory that it was lent.
+pub const BORROWS_OFFSET: usize = 0x110;
 /// A `u32` per member id: the length of its part in the latest all-gather.
 pub const LENGTHS_OFFSET: usize = 0x140;
 /// The first byte past the fixed fields.

@@ -373,6 +373,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.groups.get(group).result()
     }
 
+    /// The memory that the group was joined with. The host leaves its bytes as they are.
+    #[doc(hidden)]
+    pub fn memory(&mut self, group: GroupId) -> &mut M {
+        self.groups.memory(group)
+    }
+
     /// After [`Notice::Completed`]: the length of `member`'s part in it.
     pub fn part_len(&self, group: GroupId, member: MemberId) -> usize {
         self.groups.get(group).part_len(member)

@@ -131,6 +131,22 @@ def test_a_round_with_an_out_allocates_no_array(alone):
     assert with_out < 4096 and LARGE <= without < LARGE + 4096
 
 
+def test_result_memory_has_a_long_result_whenever_it_is_first_asked_for(up):
+    dir, part = up(1).dirs[0], np.arange(1 << 16, dtype=np.float64)
+    for calls_before in range(3):
+        with meshd.Group("g", part_capacity=part.nbytes, dir=dir, timeout=PATIENCE) as group:
+            group.enter()
+            calls = [lambda: group.start_all_reduce(part), group.wait]
+            for call in calls[:calls_before]:
+                call()
+            total = np.frombuffer(group.result_memory)
+            for call in calls[calls_before:]:
+                call()
+            assert (total == part).all()
+            assert (group.all_reduce(2 * part).result == 2 * part).all()
+            assert (total == 2 * part).all()
+
+
 def test_the_mailboxs_own_memory_serves_as_part_and_out_and_outlives_the_group(up):
     with meshd.Group("g", part_capacity=16, dir=up(1).dirs[0], timeout=PATIENCE) as group:
         part, total = np.frombuffer(group.part_memory), np.frombuffer(group.result_memory)

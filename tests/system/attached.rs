@@ -229,6 +229,29 @@ fn an_evicted_participant_enters_again() {
 }
 
 #[test]
+fn a_long_result_stays_as_it_is_through_an_eviction_and_the_hand_over_that_follows() {
+    const LEN: usize = 1 << 20;
+    let mut fleet = Fleet::up(2, &["--dead-time=2s"]);
+    let [mut stayer, mut reader] = founders(&fleet);
+    let terms = |term: i64| term.to_le_bytes().repeat(LEN / 8);
+    stayer.start(SUM, &terms(1)).unwrap();
+    let held = reader.round(SUM, &terms(2)).unwrap().bytes;
+    stayer.wait().unwrap();
+
+    fleet.signal(1, Signal::STOP);
+    stayer.round(SUM, &terms(7)).unwrap();
+    fleet.signal(1, Signal::CONT);
+    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
+    stayer.start(SUM, &terms(10)).unwrap();
+    fleet.await_status(1, "the hand-over", |status| status["groups"][0]["round"] == 2);
+    assert!(held == terms(3));
+
+    assert!(matches!(reader.round(SUM, &ONE), Err(Error::Evicted)));
+    reader.enter().unwrap();
+    assert!(reader.round(SUM, &terms(20)).unwrap().bytes == terms(30));
+}
+
+#[test]
 fn a_daemons_death_ends_a_wait_however_short_or_long() {
     let mut fleet = Fleet::up(3, &[]);
     let [_idle, mut waiter, mut poller] = founders(&fleet);

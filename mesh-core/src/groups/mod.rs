@@ -358,6 +358,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.get_mut(id).take_notice()
     }
 
+    pub(crate) fn memory(&mut self, id: GroupId) -> &mut M {
+        &mut self.get_mut(id).memory
+    }
+
     pub(crate) fn offer_state(
         &mut self,
         id: GroupId,

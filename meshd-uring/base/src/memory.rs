@@ -23,13 +23,13 @@ impl Mapping {
         Self { base: NonNull::new(base.cast()).expect("mmap never picks address zero"), len }
     }
 
-    fn of(file: impl AsFd, len: usize, access: ProtFlags) -> io::Result<Self> {
+    fn of(file: impl AsFd, len: usize, access: ProtFlags, flags: MapFlags) -> io::Result<Self> {
         // Touching a page past the file's end would be SIGBUS.
         if fs::fstat(&file)?.st_size.cast_unsigned() < len as u64 {
             return Err(io::Error::other("the file is shorter than its mapping"));
         }
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, flags, file, 0) }?;
         Ok(Self::new(base, len))
     }
 
@@ -141,6 +141,40 @@ impl AsMut<[u8]> for Pages {
     }
 }
 
+/// The way to stop another process from seeing what is written to the [`Pages`] that it was lent.
+pub struct Loan {
+    /// Of the same file, and copied on write. Until then it shows the same bytes.
+    private: Mapping,
+    lent: usize,
+}
+
+impl Loan {
+    /// Zeros, and a descriptor by which another process can read them but never write.
+    pub fn new(name: &str, len: usize) -> io::Result<(Self, Pages, OwnedFd)> {
+        let (file, access) = (sealable(name, len)?, ProtFlags::READ | ProtFlags::WRITE);
+        let pages = Pages(Mapping::of(&file, len, access, MapFlags::SHARED)?);
+        let private = Mapping::of(&file, len, access, MapFlags::PRIVATE | MapFlags::NORESERVE)?;
+        fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok((Self { private, lent: pages.base().addr() }, pages, file))
+    }
+
+    /// `pages` keep their bytes, at another address. The borrower goes on seeing them as they are now.
+    pub fn end(self, pages: &mut Pages) {
+        assert_eq!(pages.base().addr(), self.lent, "these pages were not lent");
+        std::mem::replace(&mut pages.0, self.private).release_aside();
+    }
+}
+
+fn len_of(file: &OwnedFd) -> io::Result<usize> {
+    usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)
+}
+
+fn sealable(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    Ok(file)
+}
+
 /// A file mapped here and in other processes. They may write at any time, so bytes are only ever
 /// copied in and out, and checked after the copy.
 pub struct Shared(Mapping);
@@ -148,15 +182,14 @@ pub struct Shared(Mapping);
 impl Shared {
     /// Zeros, and the descriptor by which another process maps them.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, len as u64)?;
+        let file = sealable(name, len)?;
         // A process that could shrink the file could kill us with SIGBUS.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         Ok((Self::map(&file, len)?, file))
     }
 
     pub fn map_whole(file: &OwnedFd) -> io::Result<Self> {
-        Self::map(file, usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)?)
+        Self::map(file, len_of(file)?)
     }
 
     /// Drops it without waiting.
@@ -166,7 +199,7 @@ impl Shared {
 
     /// Maps the first `len` bytes of `file`.
     pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
-        Mapping::of(file, len, ProtFlags::READ | ProtFlags::WRITE).map(Self)
+        Mapping::of(file, len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED).map(Self)
     }
 
     #[inline]
@@ -256,17 +289,46 @@ unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
 pub struct ReadOnly(Mapping);
 
 impl ReadOnly {
+    pub fn map_whole(file: &OwnedFd) -> io::Result<Self> {
+        Self::map(file, len_of(file)?)
+    }
+
     /// Maps the first `len` bytes of `file`.
     pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
-        Mapping::of(file, len, ProtFlags::READ).map(Self)
+        Mapping::of(file, len, ProtFlags::READ, MapFlags::SHARED).map(Self)
     }
 
     pub fn bytes(&self) -> *const [u8] {
         ptr::slice_from_raw_parts(self.0.base.as_ptr(), self.0.len)
     }
 
+    /// For bytes that the writer has promised to leave alone.
+    pub fn region(&self, offset: usize, len: usize) -> *const [u8] {
+        ptr::slice_from_raw_parts(self.0.at(offset, len), len)
+    }
+
     /// Word by word, and relaxed, which is all that read-only memory allows.
     pub fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
         self.0.load(offset)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_borrower_cannot_write_and_sees_nothing_that_is_written_after_the_loan() {
+        let (loan, mut pages, file) = Loan::new("test", 8192).unwrap();
+        assert!(Shared::map_whole(&file).is_err());
+        assert!(rustix::io::write(&file, &[1]).is_err() && fs::ftruncate(&file, 0).is_err());
+        let borrowed = ReadOnly::map_whole(&file).unwrap();
+        pages.as_mut().fill(1);
+        assert_eq!(borrowed.load::<[u8; 4]>(0), [1; 4]);
+
+        loan.end(&mut pages);
+        pages.as_mut()[..2].fill(2);
+        assert_eq!((&pages.as_ref()[..4], pages.as_ref()[8191]), (&[2, 2, 1, 1][..], 1));
+        assert_eq!(borrowed.load::<[u8; 4]>(0), [1; 4]);
     }
 }

@@ -72,6 +72,10 @@ impl Participant {
         regions.into_iter().map(|find| Region::view(py, &self.memory, find)).collect()
     }
 
+    fn stop_borrowing(&self) {
+        self.memory.stop_borrowing();
+    }
+
     fn enter<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Tuple<'py>> {
         let entry = self.call(py, timeout, attached::Participant::enter)?;
         let participants = ids(py, entry.participants)?;

@@ -79,10 +79,10 @@ impl Round {
                  pass an out that fits, or none"
             ));
         }
-        if len > 0 && !std::ptr::addr_eq(out.bytes(), memory.result()) {
+        if len > 0 && !std::ptr::addr_eq(out.bytes(), memory.latest_result()) {
             // SAFETY: both are that long, we hold the buffer, and this copy allows an overlap.
             copying(py, len, || unsafe {
-                out.bytes().cast::<u8>().copy_from(memory.result().cast(), len)
+                out.bytes().cast::<u8>().copy_from(memory.latest_result().cast(), len)
             });
         }
         if len == room {

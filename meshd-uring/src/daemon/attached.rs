@@ -13,12 +13,18 @@ use mesh_core::{
     Entry, GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round, RoundError,
 };
 use meshd_base::clock;
+use meshd_base::memory::Loan;
 use meshd_client::control::Attachment;
 use meshd_client::mailbox::{STEP, Server};
 use meshd_node::links::Core;
 use meshd_node::node::Engine;
 
 use super::backlog::{Backlog, Missed};
+
+/// A shorter result is as quickly copied into the mailbox.
+const WORTH_LENDING: usize = 16 << 10;
+/// Of a result, as participants are promised.
+const ALIGNMENT: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -40,6 +46,10 @@ enum Stage {
 pub(super) struct Attached {
     pub group: GroupId,
     mailbox: Server,
+    /// Of the group's memory to the participant, who reads results there.
+    loan: Option<Loan>,
+    /// The participant may be reading one now.
+    is_result_lent: bool,
     /// The request that has yet to be answered.
     open: Option<(Request, Stage)>,
     inside: bool,
@@ -61,36 +71,50 @@ impl lateness::Backlog for Backlog {
 }
 
 impl Attached {
-    /// Joins the group, and returns the mailbox's descriptor too.
-    pub(super) fn new(engine: &mut Engine, asked: &Attachment) -> Result<(Self, OwnedFd)> {
+    /// Joins the group. It returns the mailbox's descriptor too, and that of any memory that it lends.
+    pub(super) fn new(
+        engine: &mut Engine,
+        asked: &Attachment,
+    ) -> Result<(Self, OwnedFd, Option<OwnedFd>)> {
         let spec = asked.spec();
         let mesh_core::Config { id, roster_size, .. } = *engine.links.core.config();
-        spec.memory_len(roster_size)?;
+        let memory_len = spec.memory_len(roster_size)?;
         let (mut mailbox, file) =
             Server::create(id, roster_size, spec.part_capacity, spec.state_len)
                 .context("cannot make a mailbox; raise `ulimit -n` or `ulimit -v`")?;
-        // A part that has begun can no longer be skipped.
-        if spec.deadline.is_none() {
+        // A part that has begun cannot be skipped, and a skip would write over a lent result.
+        let is_patient = spec.deadline.is_none();
+        if is_patient {
             mailbox.await_parts();
         }
-        let group = engine.join(&spec)?;
+        let lends =
+            is_patient && asked.borrows && spec.part_capacity * roster_size >= WORTH_LENDING;
+        let (group, loan, lent) = match lends.then(|| Loan::new("mesh-group", memory_len)) {
+            Some(Ok((loan, memory, lent))) => {
+                mailbox.announce_loan();
+                (engine.join_in(&spec, memory)?, Some(loan), Some(lent))
+            }
+            _ => (engine.join(&spec)?, None, None),
+        };
         let lateness =
             Lateness::new(&mut engine.links.core, group, spec.deadline, Backlog::default());
-        Ok((
-            Self {
-                group,
-                mailbox,
-                open: None,
-                inside: false,
-                start: None,
-                lateness,
-                absence: None,
-            },
-            file,
-        ))
+        let this = Self {
+            group,
+            mailbox,
+            loan,
+            is_result_lent: false,
+            open: None,
+            inside: false,
+            start: None,
+            lateness,
+            absence: None,
+        };
+        Ok((this, file, lent))
     }
 
     pub(super) fn leave(self, engine: &mut Engine) {
+        // First, since the last mapping of the memory frees it, which the loop must not wait for.
+        drop(self.loan);
         engine.leave(self.group);
         self.mailbox.release_aside();
     }
@@ -122,6 +146,7 @@ impl Attached {
             self.take_state(engine, request, entry, done);
             return true;
         }
+        self.protect_lent_result(&mut engine.links.core);
         let has_started = self.start.take_if(|start| *start <= engine.now).is_some();
         if has_started {
             self.mailbox.mark_started();
@@ -146,9 +171,29 @@ impl Attached {
         has_started || answered || action.is_some()
     }
 
+    /// Only after an eviction can the group write over a result before its participant's next part.
+    /// That takes a roll call, for which our report has yet to leave.
+    fn protect_lent_result(&mut self, core: &mut Core) {
+        if self.is_result_lent
+            && core.peek_notice(self.group) == Some(Notice::Evicted)
+            && let Some(loan) = self.loan.take()
+        {
+            loan.end(core.memory(self.group));
+        }
+    }
+
+    /// Where the result lies in the group's memory, if the participant is to read it there.
+    fn place_to_lend(&self, core: &mut Core) -> Option<usize> {
+        let (result, len) =
+            (core.result(self.group).as_ptr().addr(), core.result(self.group).len());
+        let lends = self.loan.is_some() && len >= WORTH_LENDING && result.is_multiple_of(ALIGNMENT);
+        (lends && self.mailbox.borrows()).then(|| result - core.memory(self.group).base().addr())
+    }
+
     fn answer(&mut self, engine: &mut Engine) -> bool {
         let fresh = || Some((self.mailbox.request()?, Stage::Publishing(0)));
         let Some((request, before)) = self.open.or_else(fresh) else { return false };
+        self.is_result_lent = false;
         if let Some((round, since)) = self.absence.take() {
             let me = engine.links.core.config().id;
             engine.timelines.note_return(self.group, me, round, engine.now - since);
@@ -248,7 +293,10 @@ impl Attached {
         };
         match notice {
             Notice::Completed(completion) => {
-                let rest = &core.result(self.group)[done..];
+                let lent_at = self.place_to_lend(core);
+                self.mailbox.set_lent_at(lent_at);
+                self.is_result_lent = lent_at.is_some();
+                let rest = if self.is_result_lent { &[] } else { &core.result(self.group)[done..] };
                 self.mailbox.write_result(done, &rest[..rest.len().min(STEP)]);
                 if rest.len() > STEP {
                     return Continue(Stage::Delivering(done + STEP));

@@ -216,7 +216,7 @@ impl Daemon {
     }
 
     fn attach(&mut self, socket: &Socket, attachment: &Attachment) -> Result<Purpose> {
-        let (attached, file) = match Attached::new(&mut self.engine, attachment) {
+        let (attached, file, lent) = match Attached::new(&mut self.engine, attachment) {
             Ok(joined) => joined,
             Err(error) => {
                 let kind = error.downcast_ref::<JoinError>().copied().and_then(JoinRefusal::of);
@@ -227,7 +227,11 @@ impl Daemon {
         };
         // Nothing has been sent on this socket, so it has room. If the client has gone, the next
         // receive says so.
-        let _ = Attach::reply_at_once(self.engine.links.ring.fd(socket), &(), Some(&file));
+        let socket = self.engine.links.ring.fd(socket);
+        let _ = Attach::reply_at_once(socket, &(), Some(&file));
+        if lent.is_some() {
+            let _ = frame::send(socket, &(), lent.as_ref());
+        }
         Ok(Purpose::Attached(Box::new(attached)))
     }
 }

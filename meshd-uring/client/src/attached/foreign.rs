@@ -32,7 +32,17 @@ impl Memory {
         self.region(self.0.header().part_offset, self.0.header().part_capacity)
     }
 
-    /// Where results come.
+    /// It starts with the latest result, which may be in memory that is only for reading.
+    pub fn latest_result(&self) -> *const [u8] {
+        self.0.borrowed_result().unwrap_or(self.result())
+    }
+
+    /// From now on, every result is in [`result`](Self::result), the latest too.
+    pub fn stop_borrowing(&self) {
+        self.0.stop_borrowing();
+    }
+
+    /// Where results come that are not borrowed.
     pub fn result(&self) -> *mut [u8] {
         self.region(self.0.header().result_offset, self.0.header().result_capacity)
     }
@@ -97,6 +107,7 @@ pub fn lend(participant: &mut Participant) -> Result<*mut [u8], Error> {
         Error::Setup(format!("cannot start a thread: {error}; raise `ulimit -u`"))
     })?;
     participant.stage = Stage::Lent { _doorbell: doorbell };
+    participant.client.stop_borrowing();
     let memory = participant.client.memory();
     Ok(memory.region(0, memory.len()))
 }

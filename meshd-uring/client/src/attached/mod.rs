@@ -20,9 +20,9 @@ use mesh_core::{Completion, Entry, Epoch, GroupSpec, MemberId, MemberSet, Notice
 use mesh_core::{PublishError, Round};
 use meshd_base::Error;
 
-use crate::control::Daemon;
 use crate::control::call::Cause;
 use crate::control::protocol::Attach;
+use crate::control::{Attachment, Daemon};
 use crate::mailbox::{Client, offset};
 use doorbell::Doorbell;
 use foreign::Memory;
@@ -70,7 +70,7 @@ pub struct Outcome<'a> {
     pub epoch: Epoch,
     /// Whose parts are in it. Ours is not if it was late and skipped.
     pub participants: MemberSet,
-    /// The result, where the daemon wrote it. It is aligned to 64 bytes.
+    /// The result, where the daemon made or wrote it. It is aligned to 64 bytes.
     pub bytes: &'a [u8],
     /// [The state](Participant::state), so that the result can be applied to it.
     pub state: &'a mut [u8],
@@ -94,7 +94,7 @@ impl Participant {
     /// A group that is under way waits for it from here on, so slow preparations come first.
     pub fn join(dir: impl AsRef<Path>, spec: &GroupSpec<'_>) -> Result<Self, Error> {
         spec.memory_len(MAX_MEMBERS)?;
-        let attachment = crate::control::Attachment::from(spec);
+        let attachment = Attachment { borrows: true, ..spec.into() };
         if spec.step_len != attachment.spec().step_len {
             return Err(Error::Setup("a daemon serves only the default step_len; leave it".into()));
         }
@@ -104,7 +104,9 @@ impl Participant {
             Cause::Refused(Some(kind)) => Error::Join(kind.into()),
             _ => daemon.library_error(error),
         })?;
-        let client = Client::new(&file, socket).map_err(|error| Error::Setup(error.to_string()))?;
+        let unusable = |error: std::io::Error| Error::Setup(error.to_string());
+        let mut client = Client::new(&file, socket).map_err(unusable)?;
+        signals::deferred(|| client.take_loan()).map_err(unusable)?;
         let client = Arc::new(client);
         Ok(Self {
             id: MemberId::new(client.header().member as usize).ok_or_else(other_release)?,
@@ -220,9 +222,11 @@ impl Participant {
         if operation == CLOSE {
             self.stage = Stage::Closed;
         }
+        self.client.fetch_result();
         // SAFETY: the regions are apart, and are ours until the next request, which needs `self`.
-        let (result, lengths, state) =
-            unsafe { (&*self.memory.result(), &*self.memory.lengths(), &mut *self.memory.state()) };
+        let (result, lengths, state) = unsafe {
+            (&*self.memory.latest_result(), &*self.memory.lengths(), &mut *self.memory.state())
+        };
         let gathered = operation == Operation::AllGather.code();
         let lengths = if gathered { lengths.as_chunks().0 } else { &[] };
         let bytes = result.get(..len).ok_or_else(other_release)?;

@@ -13,6 +13,9 @@ pub struct Attachment {
     pub part_capacity: usize,
     pub state_len: usize,
     pub timing: Timing,
+    /// It would read results where the daemon makes them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub borrows: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -33,6 +36,7 @@ impl From<&GroupSpec<'_>> for Attachment {
             part_capacity: spec.part_capacity,
             state_len: spec.state_len,
             timing: Timing { period: spec.period, deadline, drops: on_late == Some(OnLate::Drop) },
+            borrows: false,
         }
     }
 }

@@ -1,15 +1,17 @@
 //! The participant's end of a mailbox.
 
+#![allow(unsafe_code)]
+
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::time::Duration;
 
 use mesh_core::Instant;
-use mesh_core::mailbox::{self, Header, Reply, Request};
+use mesh_core::mailbox::{self, Header, Reply, ReplyKind, Request};
 use meshd_base::clock;
-use meshd_base::memory::Shared;
+use meshd_base::memory::{ReadOnly, Shared};
 use meshd_base::spinner::{Spinner, WAKE_EARLY};
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
@@ -17,7 +19,7 @@ use rustix::thread::futex;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{STEP, offset};
-use crate::control::{self, Uninherited};
+use crate::control::{self, Uninherited, frame};
 
 /// How long to watch for a reply before sleeping: a few rounds on a slow network.
 const SPIN: Duration = Duration::from_micros(100);
@@ -27,6 +29,8 @@ const LIVENESS_CHECK: Duration = Duration::from_millis(20);
 pub struct Client {
     memory: Shared,
     header: Header,
+    /// The group's own memory in the daemon, in which long results are read.
+    lent: Option<ReadOnly>,
     /// Wakes the daemon. Closing it leaves the group, and its end tells of the daemon's death.
     socket: Uninherited,
     spinner: Spinner,
@@ -40,7 +44,54 @@ impl Client {
         if (header.magic, header.version) != (mailbox::MAGIC, mailbox::VERSION) {
             return Err(io::Error::other("the daemon's mailbox is of another version"));
         }
-        Ok(Self { memory, header, socket, spinner: Spinner::default() })
+        Ok(Self { memory, header, lent: None, socket, spinner: Spinner::default() })
+    }
+
+    /// After an attachment that [borrows](crate::control::Attachment::borrows). If the group's memory
+    /// cannot be mapped, results are copied into the mailbox.
+    pub fn take_loan(&mut self) -> io::Result<()> {
+        if self.memory.word(mailbox::LENDS_OFFSET).load(Ordering::Relaxed) != 0 {
+            let ((), file) = frame::receive(&self.socket)?;
+            self.lent = file.and_then(|file| ReadOnly::map_whole(&file).ok());
+            self.borrows().store(self.lent.is_some().into(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    fn borrows(&self) -> &AtomicU32 {
+        self.memory.word(mailbox::BORROWS_OFFSET)
+    }
+
+    /// The latest result, if the daemon has left it where it was made.
+    #[inline]
+    fn lent_result(&self) -> Option<*const [u8]> {
+        let (lent, reply) = (self.lent.as_ref()?, self.latest_reply());
+        let at = self.memory.load::<u64>(mailbox::LENT_AT_OFFSET);
+        let is_result =
+            reply.sequence == self.requested() && reply.kind == ReplyKind::Result as u32;
+        (is_result && at != 0).then(|| lent.region(offset(at), offset(reply.len)))
+    }
+
+    /// The latest result, if that is not in the mailbox.
+    #[inline]
+    pub fn borrowed_result(&self) -> Option<*const [u8]> {
+        self.lent_result().filter(|_| self.borrows().load(Ordering::Relaxed) != 0)
+    }
+
+    /// From now on results come into the mailbox, and so does the latest.
+    pub fn stop_borrowing(&self) {
+        if self.borrows().swap(0, Ordering::Relaxed) != 0 {
+            self.fetch_result();
+        }
+    }
+
+    /// After a reply that may have crossed [`stop_borrowing`](Self::stop_borrowing).
+    #[inline]
+    pub fn fetch_result(&self) {
+        if let Some(result) = self.lent_result().filter(|_| self.borrowed_result().is_none()) {
+            // SAFETY: the daemon leaves a result alone until the next request.
+            self.memory.write(offset(self.header.result_offset), unsafe { &*result });
+        }
     }
 
     /// The whole mailbox, for a resident program, which makes its own requests.

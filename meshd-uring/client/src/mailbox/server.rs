@@ -19,6 +19,7 @@ pub struct Server {
     header: Header,
     answered: u32,
     awaits_parts: bool,
+    lent_at: usize,
 }
 
 impl Server {
@@ -48,13 +49,18 @@ impl Server {
         let (memory, file) = Shared::create("mesh-mailbox", size)?;
         memory.write(0, header.as_bytes());
         memory.word(mailbox::ASKS_FOR_STATE_OFFSET).store(1, Ordering::Relaxed);
-        Ok((Self { memory, header, answered: 0, awaits_parts: false }, file))
+        Ok((Self { memory, header, answered: 0, awaits_parts: false, lent_at: 0 }, file))
     }
 
     /// Lets the participant make a request before its part is whole.
     pub fn await_parts(&mut self) {
         self.awaits_parts = true;
         self.memory.word(mailbox::AWAITS_PART_OFFSET).store(1, Ordering::Relaxed);
+    }
+
+    /// Says that the descriptor of the group's memory follows that of the mailbox.
+    pub fn announce_loan(&self) {
+        self.memory.word(mailbox::LENDS_OFFSET).store(1, Ordering::Relaxed);
     }
 
     /// Drops it without waiting, however large it is.
@@ -112,6 +118,21 @@ impl Server {
     #[inline]
     pub fn write_result(&self, at: usize, piece: &[u8]) {
         self.memory.write(offset(self.header.result_offset) + at, piece);
+    }
+
+    #[inline]
+    pub fn borrows(&self) -> bool {
+        self.memory.word(mailbox::BORROWS_OFFSET).load(Ordering::Relaxed) != 0
+    }
+
+    /// Where the result lies in the group's memory, unless it is in the mailbox.
+    #[inline]
+    pub fn set_lent_at(&mut self, place: Option<usize>) {
+        let at = place.unwrap_or(0);
+        // A store would cost the participant a cache miss.
+        if std::mem::replace(&mut self.lent_at, at) != at {
+            self.memory.store(mailbox::LENT_AT_OFFSET, &(at as u64));
+        }
     }
 
     /// The length of each member's part, by member id.

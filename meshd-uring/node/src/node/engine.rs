@@ -62,11 +62,15 @@ impl Engine {
     }
 
     pub fn join(&mut self, spec: &GroupSpec<'_>) -> Result<GroupId, JoinError> {
+        let len = spec.memory_len(self.links.core.config().roster_size)?;
+        self.join_in(spec, Pages::new(len).map_err(|_| JoinError::Memory)?.prefer_huge())
+    }
+
+    pub fn join_in(&mut self, spec: &GroupSpec<'_>, memory: Pages) -> Result<GroupId, JoinError> {
         let core = &mut self.links.core;
-        let roster_size = core.config().roster_size;
-        let memory = Pages::new(spec.memory_len(roster_size)?).map(Pages::prefer_huge);
-        let timeline = self.timelines.prepare(spec.name, MemberSet::first(roster_size));
-        let (Ok(memory), Ok(timeline)) = (memory, timeline) else { return Err(JoinError::Memory) };
+        let timeline =
+            self.timelines.prepare(spec.name, MemberSet::first(core.config().roster_size));
+        let timeline = timeline.map_err(|_| JoinError::Memory)?;
         // The core's time must not pass ours, or its first round would seem to start in the future.
         self.now = clock::now();
         let group = core.join(self.now, spec, memory)?;

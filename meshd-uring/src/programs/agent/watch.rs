@@ -132,6 +132,7 @@ impl Agent {
             part_capacity,
             state_len,
             timing: self.brief.timing,
+            borrows: false,
         };
         let (enter, saved) =
             (Order::Enter { attachment, may_found: start.is_some() }, self.state().saved.take());
