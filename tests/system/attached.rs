@@ -83,7 +83,7 @@ fn every_operation_gives_everyone_its_result() {
 fn a_part_that_is_still_being_written_is_waited_for() {
     let fleet = Fleet::up(2, &[]);
     let (mut other, slow) =
-        (join(&fleet, 1, &spec(2)), Mailbox::attach(&fleet.dir(0), &spec(2)).unwrap());
+        (join(&fleet, 1, &spec(2)), Mailbox::attach_in_steps(&fleet.dir(0), &spec(2)).unwrap());
     slow.call(ENTER, &[]).unwrap();
     other.enter().unwrap();
     let (part, half) = (slow.header().part_offset, 1 << 20);

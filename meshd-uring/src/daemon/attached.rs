@@ -14,7 +14,7 @@ use mesh_core::{
 };
 use meshd_base::clock;
 use meshd_base::memory::Loan;
-use meshd_client::control::Attachment;
+use meshd_client::control::{Attachment, Extensions};
 use meshd_client::mailbox::{STEP, Server};
 use meshd_node::links::Core;
 use meshd_node::node::Engine;
@@ -82,20 +82,19 @@ impl Attached {
         let (mut mailbox, file) =
             Server::create(id, roster_size, spec.part_capacity, spec.state_len)
                 .context("cannot make a mailbox; raise `ulimit -n` or `ulimit -v`")?;
+        let mut agreed = asked.extensions;
         // A part that has begun cannot be skipped, and a skip would write over a lent result.
-        let is_patient = spec.deadline.is_none();
-        if is_patient {
-            mailbox.await_parts();
-        }
-        let lends =
-            is_patient && asked.borrows && spec.part_capacity * roster_size >= WORTH_LENDING;
-        let (group, loan, lent) = match lends.then(|| Loan::new("mesh-group", memory_len)) {
+        agreed.writes_in_steps &= spec.deadline.is_none();
+        agreed.borrows &=
+            spec.deadline.is_none() && spec.part_capacity * roster_size >= WORTH_LENDING;
+        let (group, loan, lent) = match agreed.borrows.then(|| Loan::new("mesh-group", memory_len))
+        {
             Some(Ok((loan, memory, lent))) => {
-                mailbox.announce_loan();
                 (engine.join_in(&spec, memory)?, Some(loan), Some(lent))
             }
             _ => (engine.join(&spec)?, None, None),
         };
+        mailbox.agree_to(Extensions { borrows: loan.is_some(), ..agreed });
         let lateness =
             Lateness::new(&mut engine.links.core, group, spec.deadline, Backlog::default());
         let this = Self {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use mesh_core::GroupSpec;
 use mesh_core::mailbox::{Header, Reply};
-use meshd_client::control::Daemon;
+use meshd_client::control::{Attachment, Daemon, Extensions};
 use meshd_client::mailbox::Client;
 
 /// The participant's end.
@@ -15,6 +15,12 @@ impl Mailbox {
     /// Joins a group through the daemon in `dir`.
     pub fn attach(dir: &Path, spec: &GroupSpec<'_>) -> anyhow::Result<Self> {
         Daemon { dir: dir.into() }.attach(spec.into()).map(Self)
+    }
+
+    /// As [`attach`](Self::attach), for a participant that makes requests before its parts are whole.
+    pub fn attach_in_steps(dir: &Path, spec: &GroupSpec<'_>) -> anyhow::Result<Self> {
+        let extensions = Extensions { writes_in_steps: true, ..Extensions::default() };
+        Daemon { dir: dir.into() }.attach(Attachment { extensions, ..spec.into() }).map(Self)
     }
 
     /// Where its regions are.

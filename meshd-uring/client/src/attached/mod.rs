@@ -22,7 +22,7 @@ use meshd_base::Error;
 
 use crate::control::call::Cause;
 use crate::control::protocol::Attach;
-use crate::control::{Attachment, Daemon};
+use crate::control::{Attachment, Daemon, Extensions};
 use crate::mailbox::{Client, offset};
 use doorbell::Doorbell;
 use foreign::Memory;
@@ -94,7 +94,8 @@ impl Participant {
     /// A group that is under way waits for it from here on, so slow preparations come first.
     pub fn join(dir: impl AsRef<Path>, spec: &GroupSpec<'_>) -> Result<Self, Error> {
         spec.memory_len(MAX_MEMBERS)?;
-        let attachment = Attachment { borrows: true, ..spec.into() };
+        let extensions = Extensions { writes_in_steps: true, borrows: true, keeps_state: false };
+        let attachment = Attachment { extensions, ..spec.into() };
         if spec.step_len != attachment.spec().step_len {
             return Err(Error::Setup("a daemon serves only the default step_len; leave it".into()));
         }

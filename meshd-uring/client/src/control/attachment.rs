@@ -13,9 +13,27 @@ pub struct Attachment {
     pub part_capacity: usize,
     pub state_len: usize,
     pub timing: Timing,
-    /// It would read results where the daemon makes them.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "Extensions::is_none")]
+    pub extensions: Extensions,
+}
+
+/// What a participant can do with its mailbox beyond the first release. The mailbox says which of those
+/// its daemon has agreed to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Extensions {
+    /// Keep its state elsewhere until it is asked for it.
+    pub keeps_state: bool,
+    /// Make a request before its part is whole.
+    pub writes_in_steps: bool,
+    /// Read results where the daemon makes them.
     pub borrows: bool,
+}
+
+impl Extensions {
+    fn is_none(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -36,7 +54,7 @@ impl From<&GroupSpec<'_>> for Attachment {
             part_capacity: spec.part_capacity,
             state_len: spec.state_len,
             timing: Timing { period: spec.period, deadline, drops: on_late == Some(OnLate::Drop) },
-            borrows: false,
+            extensions: Extensions::default(),
         }
     }
 }

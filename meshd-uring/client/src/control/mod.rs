@@ -10,7 +10,7 @@ pub mod protocol;
 mod status;
 mod stock;
 
-pub use attachment::{Attachment, Timing};
+pub use attachment::{Attachment, Extensions, Timing};
 pub use client::{Daemon, has_hung_up};
 pub use daemons::{Daemons, NO_RUNNERS};
 pub use fork::Uninherited;

@@ -47,7 +47,7 @@ impl Client {
         Ok(Self { memory, header, lent: None, socket, spinner: Spinner::default() })
     }
 
-    /// After an attachment that [borrows](crate::control::Attachment::borrows). If the group's memory
+    /// After an attachment that [borrows](crate::control::Extensions::borrows). If the group's memory
     /// cannot be mapped, results are copied into the mailbox.
     pub fn take_loan(&mut self) -> io::Result<()> {
         if self.memory.word(mailbox::LENDS_OFFSET).load(Ordering::Relaxed) != 0 {

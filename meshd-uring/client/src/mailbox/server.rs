@@ -12,6 +12,7 @@ use rustix::thread::futex;
 use zerocopy::IntoBytes;
 
 use super::{STEP, offset};
+use crate::control::Extensions;
 
 pub struct Server {
     memory: Shared,
@@ -48,19 +49,19 @@ impl Server {
         };
         let (memory, file) = Shared::create("mesh-mailbox", size)?;
         memory.write(0, header.as_bytes());
-        memory.word(mailbox::ASKS_FOR_STATE_OFFSET).store(1, Ordering::Relaxed);
         Ok((Self { memory, header, answered: 0, awaits_parts: false, lent_at: 0 }, file))
     }
 
-    /// Lets the participant make a request before its part is whole.
-    pub fn await_parts(&mut self) {
-        self.awaits_parts = true;
-        self.memory.word(mailbox::AWAITS_PART_OFFSET).store(1, Ordering::Relaxed);
-    }
-
-    /// Says that the descriptor of the group's memory follows that of the mailbox.
-    pub fn announce_loan(&self) {
-        self.memory.word(mailbox::LENDS_OFFSET).store(1, Ordering::Relaxed);
+    /// Before the participant has the mailbox.
+    pub fn agree_to(&mut self, extensions: Extensions) {
+        self.awaits_parts = extensions.writes_in_steps;
+        for (at, is_agreed) in [
+            (mailbox::ASKS_FOR_STATE_OFFSET, extensions.keeps_state),
+            (mailbox::AWAITS_PART_OFFSET, extensions.writes_in_steps),
+            (mailbox::LENDS_OFFSET, extensions.borrows),
+        ] {
+            self.memory.word(at).store(is_agreed.into(), Ordering::Relaxed);
+        }
     }
 
     /// Drops it without waiting, however large it is.

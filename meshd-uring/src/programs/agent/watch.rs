@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use mesh_core::MemberSet;
 use meshd_client::control::call::Call;
-use meshd_client::control::{Attachment, frame};
+use meshd_client::control::{Attachment, Extensions, frame};
 
 use super::Agent;
 use super::fallback::Fallback;
@@ -132,7 +132,7 @@ impl Agent {
             part_capacity,
             state_len,
             timing: self.brief.timing,
-            borrows: false,
+            extensions: Extensions { keeps_state: true, ..Extensions::default() },
         };
         let (enter, saved) =
             (Order::Enter { attachment, may_found: start.is_some() }, self.state().saved.take());

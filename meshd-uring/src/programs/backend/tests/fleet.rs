@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind, Request};
 use mesh_core::{ElementType, MemberId, Operation, Reduction};
-use meshd_client::control::Uninherited;
+use meshd_client::control::{Extensions, Uninherited};
 use meshd_client::mailbox::{Client, Server};
 use zerocopy::IntoBytes;
 
@@ -88,8 +88,9 @@ impl Fleet {
     pub(super) fn start(&mut self, id: usize) {
         let (plan, input, placement) = (self.plan.clone(), self.input.clone(), (self.places)(id));
         let member = MemberId::new(id).unwrap();
-        let (server, file) =
+        let (mut server, file) =
             Server::create(member, ROSTER, plan.part_capacity, plan.state_len).unwrap();
+        server.agree_to(Extensions { keeps_state: true, ..Extensions::default() });
         let (socket, far_end) = UnixStream::pair().unwrap();
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let ((finish, outcome), (report, progress)) = (mpsc::channel(), mpsc::channel());

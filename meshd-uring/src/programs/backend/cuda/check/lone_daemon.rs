@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use mesh_core::MemberId;
 use mesh_core::mailbox::{ENTER, Reply, ReplyKind};
 use meshd_base::clock;
-use meshd_client::control::Uninherited;
+use meshd_client::control::{Extensions, Uninherited};
 use meshd_client::mailbox::{Client, Server};
 
 use crate::programs::backend::{self, Outcome, Placement, Plan, Room};
@@ -41,7 +41,8 @@ pub(super) fn serve<T>(
     take_part: impl FnOnce(Client) -> Result<T>,
 ) -> Result<(T, Vec<Instant>)> {
     let member = MemberId::new(0).expect("0 is an id");
-    let (server, file) = Server::create(member, 1, room.part_capacity, room.state_len)?;
+    let (mut server, file) = Server::create(member, 1, room.part_capacity, room.state_len)?;
+    server.agree_to(Extensions { keeps_state: true, ..Extensions::default() });
     let (socket, far_end) = UnixStream::pair()?;
     socket.set_nonblocking(true)?;
     let client = Client::new(&file, Uninherited::adopt(far_end)?)?;
