@@ -23,7 +23,7 @@ impl Relay {
             let taken = stream.write(ring.inbox(socket));
             ring.consume(socket, taken);
             if !self.hung_up {
-                stream.read(|bytes| ring.write(socket, bytes));
+                stream.read(|bytes| ring.write_through(socket, bytes));
                 ring.receive(socket);
             } else if ring.inbox(socket).is_empty() {
                 stream.close();

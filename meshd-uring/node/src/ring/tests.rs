@@ -13,6 +13,7 @@ macro_rules! on_both {
 
 on_both![
     short_sends_are_continued_in_order,
+    what_is_written_through_arrives_in_order_whatever_its_cut,
     a_failed_send_loses_nothing_that_the_peer_sent,
     a_slot_is_not_reused_while_the_kernel_has_it,
     a_connect_says_how_it_ended,
@@ -37,6 +38,26 @@ fn await_done(ring: &mut Ring<()>) -> Done {
         }
         assert!(std::time::Instant::now() < deadline, "no completion");
     }
+}
+
+fn what_is_written_through_arrives_in_order_whatever_its_cut(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
+    let bytes: Vec<u8> = (0..2_000_000u32).flat_map(u32::to_le_bytes).collect();
+    let reader = std::thread::spawn(move || {
+        let mut got = Vec::new();
+        peer.read_to_end(&mut got).unwrap();
+        got
+    });
+    let (mut rest, mut rng) = (&bytes[..], fastrand::Rng::with_seed(1));
+    while !rest.is_empty() || !ring.is_flushed(&socket) {
+        let offered = rest.len().min(1 << rng.u32(8..21));
+        match ring.write_through(&socket, &rest[..offered]) {
+            0 => assert_eq!(await_done(&mut ring), Done::Sent),
+            taken => rest = &rest[taken..],
+        }
+    }
+    ring.close(socket);
+    assert!(reader.join().unwrap() == bytes);
 }
 
 fn short_sends_are_continued_in_order(io: Io) {
