@@ -1,6 +1,6 @@
 //! A stream between two members, from memory to memory, beside the same copy over a bare socket.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::thread;
@@ -22,20 +22,24 @@ const MEMORY: usize = 64 << 20;
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     let rack = Rack::up(&bench.programs, 2, None, "--transport=tcp")?;
     let (near, far) = open_stream(&rack)?;
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let (from, to) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0);
+    let ((from, to), (first, last)) = (connect()?, relay()?);
     let mut copy = Copy::new(&rack, if bench.smoke { 1 } else { 16 });
 
-    let [mut ours, mut bare, mut ratio] = [(); 3].map(|()| Spread::default());
+    let [mut ours, mut bare, mut relayed, mut ratio, mut floor] =
+        [(); 5].map(|()| Spread::default());
     for _ in 0..bench.turns {
-        let rates = [copy.rate(&near, &far)?, copy.rate(&from, &to)?];
+        let rates = [copy.rate(&near, &far)?, copy.rate(&from, &to)?, copy.rate(&first, &last)?];
         ours.add(rates[0]);
         bare.add(rates[1]);
+        relayed.add(rates[2]);
         ratio.add(rates[0] / rates[1]);
+        floor.add(rates[2] / rates[1]);
     }
-    report.table("two members, with nobody suspect | figure");
+    report.table("1 GiB, from memory to memory | GB/s | beside the bare socket");
+    report.row(format!("a bare socket | {bare:.2} | "));
+    report.row(format!("the same between two bare relays | {relayed:.2} | {:.2}", floor.median()));
     report.row(format!(
-        "1 GiB on a stream, encrypted | {ours:.2} GB/s; a bare socket {bare:.2} GB/s; ratio {:.2}",
+        "a stream, encrypted, with nobody suspect | {ours:.2} | {:.2}",
         ratio.median()
     ));
 
@@ -47,9 +51,31 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     ledgers.audit()?;
     let [quiet, busy] = [quiet, busy].map(|span| ledgers.p99_us(&span));
     report.row(format!(
-        "the same beside attached rounds | {rate:.2} GB/s; the rounds' p99 {busy:.0} µs, from {quiet:.0} µs"
+        "the same beside attached rounds, whose p99 goes from {quiet:.0} to {busy:.0} µs | {rate:.2} | "
     ));
     Ok(())
+}
+
+fn connect() -> Result<(TcpStream, TcpStream)> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0))
+}
+
+/// The kernel's part of a stream: a Unix socket, TCP and another Unix socket, with nothing but copies
+/// between them. Those end once the ends that this returns are dropped.
+fn relay() -> Result<(UnixStream, UnixStream)> {
+    fn pass_on(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+        let mut buffer = vec![0; 256 << 10];
+        while let len @ 1.. = from.read(&mut buffer)? {
+            to.write_all(&buffer[..len])?;
+        }
+        Ok(())
+    }
+    let ((first, second), (third, fourth)) = (UnixStream::pair()?, connect()?);
+    let (fifth, last) = UnixStream::pair()?;
+    thread::spawn(move || pass_on(second, third));
+    thread::spawn(move || pass_on(fourth, fifth));
+    Ok((first, last))
 }
 
 /// Returns both ends. A helper passes its stream on to a program's agent, so we pose as one.
@@ -73,8 +99,11 @@ struct Copy<'a> {
 
 impl<'a> Copy<'a> {
     fn new(rack: &'a Rack, passes: usize) -> Self {
-        let mut source = vec![0; MEMORY];
-        fastrand::Rng::with_seed(1).fill(&mut source);
+        // Of a prime length, so that a piece in the wrong place shows.
+        let mut pattern = vec![0; 1_000_003];
+        fastrand::Rng::with_seed(1).fill(&mut pattern);
+        let mut source = pattern.repeat(MEMORY.div_ceil(pattern.len()));
+        source.truncate(MEMORY);
         Self { rack, source, destination: vec![0; MEMORY], passes }
     }
 
