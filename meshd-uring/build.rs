@@ -8,6 +8,12 @@ fn main() {
     if std::env::var_os("CARGO_FEATURE_COMMANDS").is_none() {
         return;
     }
+    // The unwinder is linked in, since loading libgcc_s takes about 2% of a launch.
+    if std::env::var("CARGO_CFG_TARGET_ENV").as_deref() == Ok("gnu") {
+        println!(
+            "cargo::rustc-link-arg-bins=-Wl,--whole-archive,-l:libgcc_eh.a,--no-whole-archive"
+        );
+    }
     let levels: &[(&str, &[&str])] = match std::env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
         Ok("x86_64") => &[("baseline", &[]), ("avx2", &["-mavx2"]), ("avx512", &["-mavx512f"])],
         _ => &[("baseline", &[])],
