@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use mesh_core::mailbox::{ENTER, PART_MISSING_OFFSET, REQUEST_OFFSET};
+use mesh_core::mailbox::{
+    ENTER, PART_MISSING_OFFSET, REQUEST_OFFSET, ReplyKind, STATE_LAGS_OFFSET,
+};
 use meshd_uring::attached::Participant;
 use meshd_uring::harness::Mailbox;
 use meshd_uring::{ElementType, Error, GroupSpec, JoinError, MemberId, MemberSet, Operation};
-use meshd_uring::{PublishError, Reduction, RoundError};
+use meshd_uring::{OnLate, PublishError, Reduction, RoundError};
 use rustix::process::Signal;
 use zerocopy::IntoBytes;
 
@@ -83,7 +85,7 @@ fn every_operation_gives_everyone_its_result() {
 fn a_part_that_is_still_being_written_is_waited_for() {
     let fleet = Fleet::up(2, &[]);
     let (mut other, slow) =
-        (join(&fleet, 1, &spec(2)), Mailbox::attach_in_steps(&fleet.dir(0), &spec(2)).unwrap());
+        (join(&fleet, 1, &spec(2)), Mailbox::attach_extended(&fleet.dir(0), &spec(2)).unwrap());
     slow.call(ENTER, &[]).unwrap();
     other.enter().unwrap();
     let (part, half) = (slow.header().part_offset, 1 << 20);
@@ -100,6 +102,22 @@ fn a_part_that_is_still_being_written_is_waited_for() {
     set_missing(0);
     other.set_timeout(Some(PATIENCE));
     assert!(other.wait().unwrap().bytes == [vec![1; 1 << 20], vec![2; 1 << 20]].concat());
+}
+
+#[test]
+fn a_donor_with_a_deadline_is_dropped_if_it_never_gives_its_state() {
+    let fleet = Fleet::up(2, &[]);
+    let mut hasty = spec(1);
+    hasty.deadline = Some((Duration::from_millis(500), OnLate::Skip));
+    let donor = Mailbox::attach_extended(&fleet.dir(0), &hasty).unwrap();
+    donor.call(ENTER, &[]).unwrap();
+    donor.write(STATE_LAGS_OFFSET as u64, &[1]);
+    let _newcomer = join(&fleet, 1, &spec(1));
+    eventually("the donor's eviction", || {
+        let reply = donor.call(Operation::Barrier.code(), &[]).unwrap();
+        assert!(reply.participants < 2, "the newcomer has entered with a stale state");
+        (reply.kind == ReplyKind::Evicted as u32).then_some(())
+    });
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mesh_core::lateness::{self, Lateness};
@@ -26,6 +27,8 @@ const WORTH_LENDING: usize = 16 << 10;
 /// Of a result, as participants are promised.
 const ALIGNMENT: usize = 64;
 
+/// Bytes a second. A participant with a deadline copies its state into the mailbox at least so fast.
+const SLOWEST_COPY: f64 = 50e6;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     /// It came before its round's start.
@@ -35,8 +38,9 @@ enum Stage {
     Waiting,
     /// This much of the result is in the mailbox.
     Delivering(usize),
-    /// As `Waiting`, until it has put its state in the mailbox for a newcomer.
-    Asking,
+    /// As `Waiting`, until it has put its state in the mailbox for a newcomer. It is dropped if it
+    /// has not by this time.
+    Asking(Instant),
     /// As `Waiting`, while its state is copied out for a newcomer.
     Giving,
     /// It has entered, and this much of the group's state is in the mailbox.
@@ -56,6 +60,8 @@ pub(super) struct Attached {
     /// The start that the last reply named, until it has come.
     start: Option<Instant>,
     lateness: Lateness<Backlog>,
+    /// How long it may take to give a state that lags.
+    state_timeout: Option<Duration>,
     /// Until it is back: the round whose deadline it missed, and since when it owed that.
     absence: Option<(Round, Instant)>,
 }
@@ -97,6 +103,7 @@ impl Attached {
         mailbox.agree_to(Extensions { borrows: loan.is_some(), ..agreed });
         let lateness =
             Lateness::new(&mut engine.links.core, group, spec.deadline, Backlog::default());
+        let copy_time = Duration::from_secs_f64(spec.state_len as f64 / SLOWEST_COPY);
         let this = Self {
             group,
             mailbox,
@@ -106,6 +113,7 @@ impl Attached {
             inside: false,
             start: None,
             lateness,
+            state_timeout: spec.deadline.map(|(deadline, _)| deadline + copy_time),
             absence: None,
         };
         Ok((this, file, lent))
@@ -124,7 +132,7 @@ impl Attached {
         let is_active = |(request, stage)| match stage {
             Stage::Early | Stage::Waiting => false,
             Stage::Publishing(done) => self.mailbox.has_part_step(&request, done),
-            Stage::Asking => !self.mailbox.state_lags(),
+            Stage::Asking(_) => !self.mailbox.state_lags(),
             _ => true,
         };
         self.open.map_or_else(|| self.mailbox.request().is_some(), is_active)
@@ -132,11 +140,16 @@ impl Attached {
 
     /// When [`serve`](Self::serve) has work to do if nothing happens before.
     pub(super) fn due_at(&self, core: &Core) -> Instant {
-        [self.start, self.lateness.poll_at(core)]
+        [self.start, self.lateness.poll_at(core), self.state_due_at()]
             .into_iter()
             .flatten()
             .min()
             .unwrap_or(clock::NEVER)
+    }
+
+    fn state_due_at(&self) -> Option<Instant> {
+        let (_, Stage::Asking(due_at)) = self.open? else { return None };
+        Some(due_at)
     }
 
     /// Does a bounded amount of work, and says whether there was any.
@@ -208,7 +221,7 @@ impl Attached {
             };
             match stage {
                 None => Break(reply(ReplyKind::Invalid)),
-                Some(Stage::Waiting | Stage::Asking | Stage::Giving) => {
+                Some(Stage::Waiting | Stage::Asking(_) | Stage::Giving) => {
                     self.collect(engine, &request, 0)
                 }
                 Some(Stage::Delivering(done)) => self.collect(engine, &request, done),
@@ -288,7 +301,7 @@ impl Attached {
         let core = &mut engine.links.core;
         let Some(notice) = core.peek_notice(self.group).filter(|_| !self.lateness.is_skipped())
         else {
-            return Continue(self.give_state(core, request));
+            return Continue(self.give_state(engine, request));
         };
         match notice {
             Notice::Completed(completion) => {
@@ -314,10 +327,18 @@ impl Attached {
         Break(describe(notice, core.result(self.group).len()))
     }
 
-    fn give_state(&self, core: &mut Core, request: &Request) -> Stage {
+    fn give_state(&self, engine: &mut Engine, request: &Request) -> Stage {
+        let (core, now) = (&mut engine.links.core, engine.now);
         if core.wants_state(self.group) && self.mailbox.state_lags() {
+            let from_now = self.state_timeout.map_or(clock::NEVER, |timeout| now + timeout);
+            let due_at = self.state_due_at().unwrap_or(from_now);
+            if now >= due_at {
+                core.withdraw(self.group);
+                engine.timelines.note_drop(self.group, core.config().id);
+                return Stage::Giving;
+            }
             self.mailbox.ask_for_state(request);
-            return Stage::Asking;
+            return Stage::Asking(due_at);
         }
         let Some((from, place)) = core.state_step_wanted(self.group) else { return Stage::Waiting };
         self.mailbox.read_state(from, place);

@@ -17,9 +17,9 @@ impl Mailbox {
         Daemon { dir: dir.into() }.attach(spec.into()).map(Self)
     }
 
-    /// As [`attach`](Self::attach), for a participant that makes requests before its parts are whole.
-    pub fn attach_in_steps(dir: &Path, spec: &GroupSpec<'_>) -> anyhow::Result<Self> {
-        let extensions = Extensions { writes_in_steps: true, ..Extensions::default() };
+    /// As [`attach`](Self::attach), for a participant whose state and parts may lag.
+    pub fn attach_extended(dir: &Path, spec: &GroupSpec<'_>) -> anyhow::Result<Self> {
+        let extensions = Extensions { keeps_state: true, writes_in_steps: true, borrows: false };
         Daemon { dir: dir.into() }.attach(Attachment { extensions, ..spec.into() }).map(Self)
     }
 

@@ -19,7 +19,7 @@ pub struct Server {
     /// Our own copy: the participant can overwrite the shared one.
     header: Header,
     answered: u32,
-    awaits_parts: bool,
+    extensions: Extensions,
     lent_at: usize,
 }
 
@@ -49,12 +49,15 @@ impl Server {
         };
         let (memory, file) = Shared::create("mesh-mailbox", size)?;
         memory.write(0, header.as_bytes());
-        Ok((Self { memory, header, answered: 0, awaits_parts: false, lent_at: 0 }, file))
+        Ok((
+            Self { memory, header, answered: 0, extensions: Extensions::default(), lent_at: 0 },
+            file,
+        ))
     }
 
     /// Before the participant has the mailbox.
     pub fn agree_to(&mut self, extensions: Extensions) {
-        self.awaits_parts = extensions.writes_in_steps;
+        self.extensions = extensions;
         for (at, is_agreed) in [
             (mailbox::ASKS_FOR_STATE_OFFSET, extensions.keeps_state),
             (mailbox::AWAITS_PART_OFFSET, extensions.writes_in_steps),
@@ -85,7 +88,7 @@ impl Server {
     #[inline]
     pub fn has_part_step(&self, request: &Request, from: usize) -> bool {
         let (len, missing) = (request.len as usize, self.memory.word(mailbox::PART_MISSING_OFFSET));
-        !self.awaits_parts
+        !self.extensions.writes_in_steps
             || len <= STEP
             || missing.load(Ordering::Acquire) as usize <= len.saturating_sub(from + STEP)
     }
@@ -98,7 +101,8 @@ impl Server {
     /// Whether the participant has to be [asked](Self::ask_for_state) before its state can be read.
     #[inline]
     pub fn state_lags(&self) -> bool {
-        self.memory.word(mailbox::STATE_LAGS_OFFSET).load(Ordering::Acquire) != 0
+        self.extensions.keeps_state
+            && self.memory.word(mailbox::STATE_LAGS_OFFSET).load(Ordering::Acquire) != 0
     }
 
     pub fn ask_for_state(&self, request: &Request) {
