@@ -251,7 +251,12 @@ impl Client {
             let nap = futex::Timespec { tv_sec: 0, tv_nsec: nap };
             asleep.store(1, Ordering::Relaxed);
             fence(Ordering::SeqCst);
-            let woken = futex::wait(answered, futex::Flags::empty(), seen, Some(&nap));
+            // The daemon's wish for the state changes no word that the futex watches.
+            let woken = if give_up() {
+                Ok(())
+            } else {
+                futex::wait(answered, futex::Flags::empty(), seen, Some(&nap))
+            };
             asleep.store(0, Ordering::Relaxed);
             // Under a profiler's signals, no nap may ever last to its end.
             if matches!(woken, Err(Errno::TIMEDOUT | Errno::INTR)) {
