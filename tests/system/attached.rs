@@ -246,6 +246,14 @@ fn an_evicted_participant_enters_again() {
     assert_eq!(sleeper.state().unwrap(), b"round 1.");
 }
 
+fn is_in_the_groups_memory(bytes: &[u8]) -> bool {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.contains("mesh-group")).any(|line| {
+        let mut bounds = line.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16).unwrap());
+        (bounds.next().unwrap()..bounds.next().unwrap()).contains(&bytes.as_ptr().addr())
+    })
+}
+
 #[test]
 fn a_long_result_stays_as_it_is_through_an_eviction_and_the_hand_over_that_follows() {
     const LEN: usize = 1 << 20;
@@ -254,6 +262,7 @@ fn a_long_result_stays_as_it_is_through_an_eviction_and_the_hand_over_that_follo
     let terms = |term: i64| term.to_le_bytes().repeat(LEN / 8);
     stayer.start(SUM, &terms(1)).unwrap();
     let held = reader.round(SUM, &terms(2)).unwrap().bytes;
+    assert!(is_in_the_groups_memory(held));
     stayer.wait().unwrap();
 
     fleet.signal(1, Signal::STOP);

@@ -90,7 +90,8 @@ pub unsafe fn start(
     participant.client.request_in_steps(operation.code(), word, |range| {
         if !range.is_empty() && !std::ptr::addr_eq(part, place) {
             // SAFETY: the place has room, and the daemon reads only the ranges before this one. The
-            // copy allows an overlap, and a part that lies in the mailbox lies after the place.
+            // copy allows an overlap, and a part that lies in the mailbox lies after the place. If it
+            // is the last result, the next is written no further than this part has been published.
             unsafe {
                 place.add(range.start).copy_from(part.cast::<u8>().add(range.start), range.len())
             };

@@ -75,13 +75,17 @@ impl Client {
     /// The latest result, if that is not in the mailbox.
     #[inline]
     pub fn borrowed_result(&self) -> Option<*const [u8]> {
-        self.lent_result().filter(|_| self.borrows().load(Ordering::Relaxed) != 0)
+        self.lent_result().filter(|_| self.borrows().load(Ordering::Acquire) != 0)
     }
 
     /// From now on results come into the mailbox, and so does the latest.
     pub fn stop_borrowing(&self) {
-        if self.borrows().swap(0, Ordering::Relaxed) != 0 {
-            self.fetch_result();
+        // In this order, another thread that reads the result finds it whole in either place.
+        if self.socket.check().is_ok() {
+            if let Some(result) = self.borrowed_result() {
+                self.copy_in(result);
+            }
+            self.borrows().store(0, Ordering::Release);
         }
     }
 
@@ -89,9 +93,13 @@ impl Client {
     #[inline]
     pub fn fetch_result(&self) {
         if let Some(result) = self.lent_result().filter(|_| self.borrowed_result().is_none()) {
-            // SAFETY: the daemon leaves a result alone until the next request.
-            self.memory.write(offset(self.header.result_offset), unsafe { &*result });
+            self.copy_in(result);
         }
+    }
+
+    fn copy_in(&self, lent_result: *const [u8]) {
+        // SAFETY: the daemon leaves a result alone until the next request.
+        self.memory.write(offset(self.header.result_offset), unsafe { &*lent_result });
     }
 
     /// The whole mailbox, for a resident program, which makes its own requests.
