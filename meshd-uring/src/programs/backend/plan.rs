@@ -18,6 +18,8 @@ use crate::programs::table::{MAX_VALUES, TableRef};
 
 /// What an upgrade may add to a part and to the state.
 const HEADROOM: usize = 4096;
+/// The first release's limit. Headroom must not shut its members out.
+const FIRST_MAX_STATE: usize = 1 << 30;
 /// Of scratch, and of a bank.
 const MAX_MEMORY: usize = 1 << 40;
 
@@ -134,9 +136,11 @@ pub(crate) struct Room {
 
 impl Room {
     pub(crate) fn with_headroom(self) -> Self {
+        let most_state =
+            if self.state_len <= FIRST_MAX_STATE { FIRST_MAX_STATE } else { MAX_STATE };
         Self {
             part_capacity: (self.part_capacity + HEADROOM).min(MAX_RESULT),
-            state_len: (self.state_len + HEADROOM).min(MAX_STATE),
+            state_len: (self.state_len + HEADROOM).min(most_state),
         }
     }
 
