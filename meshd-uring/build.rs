@@ -9,7 +9,8 @@ fn main() {
         return;
     }
     // The unwinder is linked in, since loading libgcc_s takes about 2% of a launch.
-    if std::env::var("CARGO_CFG_TARGET_ENV").as_deref() == Ok("gnu") {
+    let has = |name, word| std::env::var(name).is_ok_and(|words| words.contains(word));
+    if has("CARGO_CFG_TARGET_ENV", "gnu") && !has("CARGO_CFG_TARGET_FEATURE", "crt-static") {
         println!(
             "cargo::rustc-link-arg-bins=-Wl,--whole-archive,-l:libgcc_eh.a,--no-whole-archive"
         );
