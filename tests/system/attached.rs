@@ -106,7 +106,7 @@ fn a_part_that_is_still_being_written_is_waited_for() {
 
 #[test]
 fn a_donor_with_a_deadline_is_dropped_if_it_never_gives_its_state() {
-    let fleet = Fleet::up(2, &[]);
+    let fleet = Fleet::up(2, &["--dead-time=2s"]);
     let mut hasty = spec(1);
     hasty.deadline = Some((Duration::from_millis(500), OnLate::Skip));
     let donor = Mailbox::attach_extended(&fleet.dir(0), &hasty).unwrap();

@@ -83,7 +83,7 @@ impl Attached {
         asked: &Attachment,
     ) -> Result<(Self, OwnedFd, Option<OwnedFd>)> {
         let spec = asked.spec();
-        let mesh_core::Config { id, roster_size, .. } = *engine.links.core.config();
+        let mesh_core::Config { id, roster_size, dead_time, .. } = *engine.links.core.config();
         let memory_len = spec.memory_len(roster_size)?;
         let (mut mailbox, file) =
             Server::create(id, roster_size, spec.part_capacity, spec.state_len)
@@ -113,7 +113,7 @@ impl Attached {
             inside: false,
             start: None,
             lateness,
-            state_timeout: spec.deadline.map(|(deadline, _)| deadline + copy_time),
+            state_timeout: spec.deadline.map(|_| dead_time + copy_time),
             absence: None,
         };
         Ok((this, file, lent))
@@ -335,6 +335,7 @@ impl Attached {
             if now >= due_at {
                 core.withdraw(self.group);
                 engine.timelines.note_drop(self.group, core.config().id);
+                // So that the loop comes back for the eviction at once.
                 return Stage::Giving;
             }
             self.mailbox.ask_for_state(request);

@@ -92,7 +92,8 @@ pub struct Lease {
 }
 impl_call!(Lease as "Lease" => Placement);
 
-/// Joins a group until the client hangs up. The mailbox's descriptor comes with the reply.
+/// Joins a group until the client hangs up. The mailbox's descriptor comes with the reply. That of
+/// the group's memory follows in a message of its own, if the mailbox says that it is lent.
 #[derive(Serialize, Deserialize)]
 pub struct Attach(pub Attachment);
 impl_call!(Attach as "Attach" => (), JoinRefusal);
