@@ -23,10 +23,13 @@ use meshd_node::node::Engine;
 use super::backlog::{Backlog, Missed};
 
 /// A shorter result is as quickly copied into the mailbox.
-const WORTH_LENDING: usize = 16 << 10;
+const LONG_RESULT: usize = 16 << 10;
 /// Of a result, as participants are promised.
 const ALIGNMENT: usize = 64;
 
+/// A participant that is woken may take the daemon's core, while peers wait for the last of its bytes.
+/// So the reply to a long round lets those go first, for at most so many turns.
+const SENDING_TURNS: u8 = 8;
 /// Bytes a second. A participant with a deadline copies its state into the mailbox at least so fast.
 const SLOWEST_COPY: f64 = 50e6;
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +39,8 @@ enum Stage {
     /// This much of the part is published.
     Publishing(usize),
     Waiting,
+    /// The round is complete, and its reply has waited for so many turns.
+    Sending(u8),
     /// This much of the result is in the mailbox.
     Delivering(usize),
     /// As `Waiting`, until it has put its state in the mailbox for a newcomer. It is dropped if it
@@ -92,7 +97,7 @@ impl Attached {
         // A part that has begun cannot be skipped, and a skip would write over a lent result.
         agreed.writes_in_steps &= spec.deadline.is_none();
         agreed.borrows &=
-            spec.deadline.is_none() && spec.part_capacity * roster_size >= WORTH_LENDING;
+            spec.deadline.is_none() && spec.part_capacity * roster_size >= LONG_RESULT;
         let (group, loan, lent) = match agreed.borrows.then(|| Loan::new("mesh-group", memory_len))
         {
             Some(Ok((loan, memory, lent))) => {
@@ -198,7 +203,7 @@ impl Attached {
     fn place_to_lend(&self, core: &mut Core) -> Option<usize> {
         let (result, len) =
             (core.result(self.group).as_ptr().addr(), core.result(self.group).len());
-        let lends = self.loan.is_some() && len >= WORTH_LENDING && result.is_multiple_of(ALIGNMENT);
+        let lends = self.loan.is_some() && len >= LONG_RESULT && result.is_multiple_of(ALIGNMENT);
         (lends && self.mailbox.borrows()).then(|| result - core.memory(self.group).base().addr())
     }
 
@@ -221,7 +226,15 @@ impl Attached {
             };
             match stage {
                 None => Break(reply(ReplyKind::Invalid)),
-                Some(Stage::Waiting | Stage::Asking(_) | Stage::Giving) => {
+                Some(Stage::Waiting | Stage::Asking(_) | Stage::Giving)
+                    if self.has_bytes_to_send(engine) =>
+                {
+                    Continue(Stage::Sending(0))
+                }
+                Some(Stage::Sending(turns @ ..SENDING_TURNS)) if self.has_bytes_to_send(engine) => {
+                    Continue(Stage::Sending(turns + 1))
+                }
+                Some(Stage::Waiting | Stage::Asking(_) | Stage::Giving | Stage::Sending(_)) => {
                     self.collect(engine, &request, 0)
                 }
                 Some(Stage::Delivering(done)) => self.collect(engine, &request, done),
@@ -237,6 +250,14 @@ impl Attached {
             }
         }
         before == Stage::Giving || self.open.is_none_or(|(_, stage)| stage != before)
+    }
+
+    /// Whether a long round is complete here, and not yet sent.
+    fn has_bytes_to_send(&self, engine: &mut Engine) -> bool {
+        let core = &engine.links.core;
+        matches!(core.peek_notice(self.group), Some(Notice::Completed(_)))
+            && core.result(self.group).len() >= LONG_RESULT
+            && !engine.links.is_flushed()
     }
 
     fn take_state(&mut self, engine: &mut Engine, request: Request, entry: Entry, done: usize) {
