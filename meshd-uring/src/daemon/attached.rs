@@ -11,7 +11,7 @@ use mesh_core::lateness::{self, Lateness};
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
 use mesh_core::{
-    Entry, GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round, RoundError,
+    Entry, GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round,
 };
 use meshd_base::clock;
 use meshd_base::memory::Loan;
@@ -21,17 +21,18 @@ use meshd_node::links::Core;
 use meshd_node::node::Engine;
 
 use super::backlog::{Backlog, Missed};
+use super::replies::{describe, reply};
 
 /// A shorter result is as quickly copied into the mailbox.
 const LONG_RESULT: usize = 16 << 10;
 /// Of a result, as participants are promised.
 const ALIGNMENT: usize = 64;
-
 /// A participant that is woken may take the daemon's core, while peers wait for the last of its bytes.
 /// So the reply to a long round lets those go first, for at most so many turns.
 const SENDING_TURNS: u8 = 8;
 /// Bytes a second. A participant with a deadline copies its state into the mailbox at least so fast.
 const SLOWEST_COPY: f64 = 50e6;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     /// It came before its round's start.
@@ -406,34 +407,4 @@ fn operation_of(request: &Request) -> Option<Operation> {
         CLOSE => Some(Operation::Barrier),
         code => Operation::from_code(code),
     }
-}
-
-/// `len` is that of the result, if there is one.
-fn describe(notice: Notice, len: usize) -> Reply {
-    let naming = |culprits: MemberSet, kind| Reply { culprits: culprits.bits(), ..reply(kind) };
-    match notice {
-        Notice::Entered(entry) => {
-            let kind = if entry.handed_over { ReplyKind::HandedOver } else { ReplyKind::Entered };
-            let (round, epoch) = (entry.round.0, entry.epoch.0);
-            Reply { round, epoch, participants: entry.participants.bits(), ..reply(kind) }
-        }
-        Notice::Completed(completion) => {
-            let operation = completion.operation.map_or(0, Operation::code);
-            let outcome = match completion.error {
-                None => Reply { len: len as u64, operation, ..reply(ReplyKind::Result) },
-                Some(RoundError::Mismatch(culprits)) => naming(culprits, ReplyKind::Mismatch),
-                Some(RoundError::RootLost) => reply(ReplyKind::RootLost),
-                Some(RoundError::Empty) => reply(ReplyKind::Empty),
-                Some(_) => reply(ReplyKind::TooLarge),
-            };
-            let (round, epoch) = (completion.round.0, completion.epoch.0);
-            Reply { round, epoch, participants: completion.participants.bits(), ..outcome }
-        }
-        Notice::Refused(culprits) => naming(culprits, ReplyKind::Refused),
-        _ => reply(ReplyKind::Evicted),
-    }
-}
-
-fn reply(kind: ReplyKind) -> Reply {
-    Reply { kind: kind as u32, ..Reply::default() }
 }

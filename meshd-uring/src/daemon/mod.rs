@@ -12,6 +12,7 @@ mod names;
 mod ports;
 pub(crate) mod protocol;
 mod relay;
+mod replies;
 mod requests;
 mod status;
 mod subscribers;
