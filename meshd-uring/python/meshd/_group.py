@@ -114,8 +114,8 @@ class Group:
     def result_memory(self) -> memoryview:
         """Where the daemon writes results. An `out` that starts here needs no copy.
 
-        Every round overwrites it. Until this is first asked for, a long result is instead read where
-        the daemon made it, which spares the daemon a copy.
+        Every round overwrites it. Until this is first asked for, a long result is instead read
+        where the daemon made it, which spares the daemon a copy.
         """
         self._native.stop_borrowing()
         return self._regions[1][:]
