@@ -130,6 +130,7 @@ enum Command {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Bench {
     /// Time rounds among the members
     Rounds(bench::Arguments),

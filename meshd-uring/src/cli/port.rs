@@ -16,6 +16,7 @@ const PIPE_BUFFER: usize = 64 << 10;
 const LOOK_PERIOD: Duration = Duration::from_millis(10);
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub(super) enum Command {
     /// Show this member's ports, and what has become of their records
     List {

@@ -26,6 +26,7 @@ use crate::programs::table::{self, Columns, Table};
 const MAX_NAME: usize = 48;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub(super) enum Command {
     /// Run a program on every member, and wait for its output
     Run {

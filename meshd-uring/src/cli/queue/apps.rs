@@ -15,6 +15,7 @@ use crate::queue::requests::{AppListing, ListApps, NewVersion};
 const MAX_COMMAND: usize = 32 << 10;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub(in crate::cli) enum Command {
     /// Add an app or a version of it, or change one
     Add {

@@ -24,6 +24,7 @@ use crate::queue::requests::{Cancel, GetOutput, Piece, Remove, Retry};
 use visit::{Unreachable, Visit};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub(super) enum Command {
     /// Add a batch of tasks to this member's queue, and print its id once it is on disk
     Submit(Box<submit::Arguments>),
