@@ -24,7 +24,7 @@ const USUAL_SIZE: f64 = 1.0;
 
 /// Tasks of a batch whose mean is under this are sent ahead to a member that has just ended one, so
 /// that its slots do not idle while it reports an end and gets another.
-const SHORT: Duration = Duration::from_millis(5);
+pub(super) const SHORT: Duration = Duration::from_millis(5);
 /// The successes that show a batch's tasks to be short.
 const EVIDENCE: u32 = 16;
 

@@ -317,7 +317,7 @@ impl<'a> Coordinator<'a> {
         let (verdict, code, cause) = match end {
             // The batch may still have a slot that comes free.
             End::Refused if running.is_ahead => {
-                self.members[member.index()].not_ahead_until = Some(now + PAUSE);
+                self.members[member.index()].not_ahead_until = Some(now + assign::SHORT);
                 return self.finish(slot, &running, Verdict::Returned, 0, None);
             }
             End::Refused => {
