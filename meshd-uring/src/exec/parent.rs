@@ -69,9 +69,9 @@ pub(crate) fn main() -> Result<()> {
                 is_shortage: error.downcast_ref().is_some_and(SpawnError::is_shortage),
             },
         };
-        // Only now, so that the agent wakes once for their end and our report.
-        drop(pipes);
         frame::write(&parent.agent, &report)?;
+        // Only now, or their end would wake the agent before the report does.
+        drop(pipes);
         if let Report::Ended { has_orphans: true, .. } = report {
             io::copy(&mut parent.agent, &mut io::sink())?;
             return Ok(());

@@ -125,7 +125,6 @@ impl Agent<'_> {
     pub(super) fn bury(&mut self, pid: Pid, end: TaskEnd) {
         let now = Instant::now();
         let was_killed = !matches!(end, TaskEnd::Exited { exit: Exit::Code(_), .. });
-        let until = now + if was_killed { Duration::ZERO } else { LINGER };
         let (end, has_orphans) = match end {
             TaskEnd::NextDeclined => {
                 if let Some(next) = self.running.get_mut(&pid).and_then(|task| task.next.take()) {
@@ -166,6 +165,7 @@ impl Agent<'_> {
         };
         let end = if task.is_overdue { End::Overdue } else { end };
         let to_sweep = has_orphans.then_some(pid);
+        let until = now + if has_orphans && !was_killed { LINGER } else { Duration::ZERO };
         self.lingering.push(Lingering { slot, holding, waited, end, to_sweep, was_killed, until });
     }
 
