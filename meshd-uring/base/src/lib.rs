@@ -6,10 +6,12 @@
 
 pub mod clock;
 mod error;
+pub mod fifo;
 pub mod hosts;
 pub mod memory;
 pub mod predecessor;
 pub mod random;
+pub mod rank_page;
 pub mod remedy;
 pub mod run_dir;
 pub mod slab;

@@ -175,6 +175,13 @@ fn sealable(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
+/// A process that could shrink a file could kill the others that map it with SIGBUS.
+pub(crate) fn unshrinkable(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let file = sealable(name, len)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
 /// A file mapped here and in other processes. They may write at any time, so bytes are only ever
 /// copied in and out, and checked after the copy.
 pub struct Shared(Mapping);
@@ -182,10 +189,26 @@ pub struct Shared(Mapping);
 impl Shared {
     /// Zeros, and the descriptor by which another process maps them.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = sealable(name, len)?;
-        // A process that could shrink the file could kill us with SIGBUS.
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        let file = unshrinkable(name, len)?;
         Ok((Self::map(&file, len)?, file))
+    }
+
+    /// Maps a file of `head + ring` bytes, and then its last `ring` again. So bytes that wrap around
+    /// there lie in one piece. Both lengths are whole pages.
+    pub(crate) fn map_ring(file: &OwnedFd, head: usize, ring: usize) -> io::Result<Self> {
+        if len_of(file)? != head + ring {
+            return Err(io::Error::other("the shared memory is of another release"));
+        }
+        let (access, len) = (ProtFlags::READ | ProtFlags::WRITE, head + 2 * ring);
+        // SAFETY: the kernel picks the first address. The second call replaces only the end of that
+        // mapping, which lies past the file's end.
+        unsafe {
+            let base = mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)?;
+            let mapping = Mapping::new(base, len);
+            let (end, flags) = (mapping.at(head + ring, ring), MapFlags::SHARED | MapFlags::FIXED);
+            mm::mmap(end.cast(), ring, access, flags, file, head as u64)?;
+            Ok(Self(mapping))
+        }
     }
 
     pub fn map_whole(file: &OwnedFd) -> io::Result<Self> {
