@@ -4,6 +4,7 @@
 
 #![allow(missing_docs, reason = "most of what is `pub` here is for our other crates")]
 
+pub mod fifos;
 pub mod links;
 pub mod node;
 pub mod ring;

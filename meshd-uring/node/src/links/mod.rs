@@ -22,6 +22,7 @@ use mesh_core::{Capabilities, Instant, Join, MemberId, MemberSet};
 use meshd_base::memory::Pages;
 
 use crate::Roster;
+use crate::fifos::{self, Fifos};
 use crate::ring::{BATCH, Done, Io, Socket};
 use crate::secure::{Key, Lane};
 use crate::streams::Streams;
@@ -74,6 +75,7 @@ pub struct Links {
     pub ring: Ring,
     pub core: Box<Core>,
     pub streams: Streams,
+    pub fifos: Fifos,
     pub problems: Problems,
     /// Those that have come since the daemon last took them.
     pub last_words: Vec<LastWord>,
@@ -110,6 +112,7 @@ impl Links {
             ring,
             core,
             streams: Streams::new(roster_size),
+            fifos: Fifos::new(roster_size),
             problems: Problems::default(),
             last_words: Vec::new(),
             credentials: Credentials { key, plain_rounds: plain },
@@ -166,7 +169,7 @@ impl Links {
     }
 
     fn receive(&mut self, now: Instant, peer: MemberId, lane: Lane) {
-        let Self { ring, core, streams, .. } = self;
+        let Self { ring, core, streams, fifos, .. } = self;
         let (id, received) = match (lane, &mut self.peers[peer.index()]) {
             (Lane::Round, Peer { round: Some(RoundLink { link, transport }), .. }) => {
                 let mut received = transport.receive(Context { link, ring, core, peer, now });
@@ -181,7 +184,14 @@ impl Links {
             }
             (Lane::Bulk, Peer { bulk: Some(link), .. }) => {
                 ring.watch(&link.socket);
-                (link.id, link.receive(ring, |frame| streams.handle_frame(peer, frame)))
+                let take = |frame: &[u8]| {
+                    if fifos::claims(frame) {
+                        fifos.handle_frame(peer, frame)
+                    } else {
+                        streams.handle_frame(peer, frame)
+                    }
+                };
+                (link.id, link.receive(ring, take))
             }
             _ => return,
         };
@@ -209,6 +219,7 @@ impl Links {
         match lane {
             Lane::Round => {
                 self.streams.meet(now, peer, join.incarnation);
+                self.fifos.meet(peer, join.incarnation);
                 if join.config.rounds_only {
                     self.streams.forgo(peer);
                 }
@@ -222,6 +233,7 @@ impl Links {
                 // Without it, a kill is only noticed a little later.
                 let _ = self.ring.loosen(&link.socket);
                 self.streams.link_up(peer);
+                self.fifos.link_up(peer);
                 self.peers[peer.index()].bulk = Some(link);
             }
         }
@@ -243,10 +255,10 @@ impl Links {
         self.streams.link_down(now, peer);
     }
 
-    /// Moves what the core and the streams have to send into the ring, as far as there is room.
+    /// Moves what the core, the streams and the fifos have to send into the ring, as far as there is room.
     /// Says whether more could go at once.
     pub(crate) fn transmit(&mut self, now: Instant) -> bool {
-        let Self { ring, core, streams, peers, .. } = self;
+        let Self { ring, core, streams, fifos, peers, .. } = self;
         let mut more = false;
         for peer in core.due().iter() {
             let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else {
@@ -255,11 +267,18 @@ impl Links {
             let has_left = transport.transmit(Context { link, ring, core, peer, now });
             more |= has_left && core.due().contains(peer);
         }
-        for peer in streams.due().iter() {
+        for peer in (streams.due() | fifos.due()).iter() {
             let Some(link) = &mut peers[peer.index()].bulk else { continue };
             let spare = link.room(ring).saturating_sub(BATCH);
             while let Some((head, payload)) =
                 streams.poll_transmit(peer, link.room(ring).saturating_sub(spare))
+            {
+                link.put(ring, &head, payload);
+            }
+            // A batch of their own, so that a busy stream does not starve them.
+            let spare = link.room(ring).saturating_sub(BATCH);
+            while let Some((head, payload)) =
+                fifos.poll_transmit(peer, link.room(ring).saturating_sub(spare))
             {
                 link.put(ring, &head, payload);
             }
