@@ -33,6 +33,8 @@ mod wire;
 pub use capabilities::Capabilities;
 pub use config::{Config, Profile, Quorum};
 pub use event::{Event, Loss};
+#[doc(hidden)]
+pub use groups::combine::halves::{Bf16, F16};
 pub use groups::{
     Arrival, Completion, Entry, GroupId, GroupSpec, JoinError, Notice, OnLate, PublishError,
     RoundError,

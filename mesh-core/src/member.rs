@@ -407,7 +407,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// Whether [`state_wanted`](Self::state_wanted) would give a place, for a host that has to fetch the
     /// state first.
+    #[doc(hidden)]
     pub fn wants_state(&self, group: GroupId) -> bool {
         self.groups.get(group).wants_state()
+    }
+
+    /// Whether a newcomer waits for our state, which it gets only once we publish.
+    #[doc(hidden)]
+    pub fn has_entrant(&self, group: GroupId) -> bool {
+        self.groups.get(group).has_entrant()
     }
 }

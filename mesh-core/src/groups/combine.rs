@@ -1,6 +1,6 @@
 //! The rules of a round: who disagrees, and the arithmetic. The order is that of the members' ids.
 
-mod halves;
+pub(crate) mod halves;
 
 use halves::{Bf16, F16, rank};
 

@@ -9,7 +9,7 @@
 //! freeze it. If it then finds that the group is frozen or gone at another member, it freezes it too,
 //! and opens the next roll call. A roll call in which anyone was steady gives that group no verdict.
 
-mod combine;
+pub(crate) mod combine;
 mod group;
 mod inbox;
 mod scatter;

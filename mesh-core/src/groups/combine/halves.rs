@@ -3,11 +3,11 @@
 
 /// IEEE 754 binary16.
 #[derive(Clone, Copy)]
-pub(super) struct F16(pub u16);
+pub struct F16(pub u16);
 
 /// The upper half of an `f32`.
 #[derive(Clone, Copy)]
-pub(super) struct Bf16(pub u16);
+pub struct Bf16(pub u16);
 
 /// The bits of mantissa that `f32` has beyond binary16.
 const EXTRA: u32 = 13;
@@ -35,7 +35,7 @@ pub(super) fn rank(bits: u16) -> i16 {
 
 impl F16 {
     #[inline(always)]
-    pub(super) fn widen(self) -> f32 {
+    pub fn widen(self) -> f32 {
         let (sign, size) = (u32::from(self.0 & 0x8000), u32::from(self.0 & 0x7fff));
         let normal = (size << EXTRA) + REBIAS;
         // With the least exponent it has a leading one too many, which the subtraction takes off.
@@ -45,7 +45,7 @@ impl F16 {
     }
 
     #[inline(always)]
-    pub(super) fn narrow(value: f32) -> Self {
+    pub fn narrow(value: f32) -> Self {
         let (sign, size) = (value.to_bits() >> 16 & 0x8000, value.abs());
         let normal = round_off(size.to_bits().wrapping_sub(REBIAS), EXTRA);
         // The last place of a half is that of a subnormal, so the addition does the rounding.
@@ -58,12 +58,12 @@ impl F16 {
 
 impl Bf16 {
     #[inline(always)]
-    pub(super) fn widen(self) -> f32 {
+    pub fn widen(self) -> f32 {
         f32::from_bits(u32::from(self.0) << 16)
     }
 
     #[inline(always)]
-    pub(super) fn narrow(value: f32) -> Self {
+    pub fn narrow(value: f32) -> Self {
         Self(low_half(if value.is_nan() { 0x7fc0 } else { round_off(value.to_bits(), 16) }))
     }
 }

@@ -283,11 +283,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
     }
 
+    /// Whether an entrant lacks the state that this member is to give it.
+    pub(crate) fn has_entrant(&self) -> bool {
+        self.recovery.needy.iter().any(|member| !self.recovery.has_state(member))
+    }
+
     /// Whether an entrant needs more of the participant's state, and the participant is at a boundary.
     pub(crate) fn wants_state(&self) -> bool {
-        let recovery = &self.recovery;
-        let has_entrant = recovery.needy.iter().any(|member| !recovery.has_state(member));
-        has_entrant && recovery.offered != Some(self.layout.state().end) && self.has_published()
+        let offered = self.recovery.offered;
+        self.has_entrant() && offered != Some(self.layout.state().end) && self.has_published()
     }
 
     /// The place for the participant's state or for its next step's worth, and the offset of that.
