@@ -34,6 +34,7 @@ pub(super) fn rank(bits: u16) -> i16 {
 }
 
 impl F16 {
+    /// Exactly.
     #[inline(always)]
     pub fn widen(self) -> f32 {
         let (sign, size) = (u32::from(self.0 & 0x8000), u32::from(self.0 & 0x7fff));
@@ -44,6 +45,7 @@ impl F16 {
         f32::from_bits(sign << 16 | if size < 0x7c00 { finite } else { normal + REBIAS })
     }
 
+    /// To the nearest, and ties to even.
     #[inline(always)]
     pub fn narrow(value: f32) -> Self {
         let (sign, size) = (value.to_bits() >> 16 & 0x8000, value.abs());
@@ -57,11 +59,13 @@ impl F16 {
 }
 
 impl Bf16 {
+    /// Exactly.
     #[inline(always)]
     pub fn widen(self) -> f32 {
         f32::from_bits(u32::from(self.0) << 16)
     }
 
+    /// To the nearest, and ties to even.
     #[inline(always)]
     pub fn narrow(value: f32) -> Self {
         Self(low_half(if value.is_nan() { 0x7fc0 } else { round_off(value.to_bits(), 16) }))
