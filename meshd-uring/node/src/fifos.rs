@@ -83,8 +83,10 @@ pub struct Fifos {
     due: MemberSet,
     /// The fifos that were made for bytes from other members, for their readers to map.
     pub arrivals: Vec<(Ends, io::Result<OwnedFd>)>,
-    /// Whether any frame has come or gone since the caller last cleared this.
-    pub has_moved: bool,
+    /// The payload that has come or gone since the caller last took this.
+    pub moved: usize,
+    /// The ranks that have new bytes or room, and are yet to be woken.
+    to_wake: Vec<u64>,
 }
 
 /// Whether a frame on the bulk link is for the fifos, rather than the streams.
@@ -99,7 +101,8 @@ impl Fifos {
             pages: BTreeMap::new(),
             due: MemberSet::EMPTY,
             arrivals: Vec::new(),
-            has_moved: false,
+            moved: 0,
+            to_wake: Vec::new(),
         }
     }
 
@@ -172,7 +175,7 @@ impl Fifos {
         let payload = frame.get(usize::from(head.len).max(HEAD_LEN)..).ok_or(Malformed)?;
         let ends = Ends { from: head.from.get(), to: head.to.get() };
         let (count, is_last) = (head.count.get(), head.flags & LAST != 0);
-        self.has_moved = true;
+        self.moved += payload.len();
         if head.flags & ACKNOWLEDGES == 0 {
             self.take_bytes(from, ends, count, payload, is_last)
         } else {
@@ -189,7 +192,9 @@ impl Fifos {
         is_last: bool,
     ) -> Result<(), Malformed> {
         // The writer's member will hear that the reader has gone.
-        let Some(page) = self.pages.get(&ends.to) else { return Ok(()) };
+        if !self.pages.contains_key(&ends.to) {
+            return Ok(());
+        }
         let known = &mut self.peers[from.index()].incoming;
         if offset == 0 && !known.contains_key(&ends) {
             let file = fifo::create().and_then(|file| {
@@ -207,7 +212,7 @@ impl Fifos {
         }
         incoming.writer.write(0, fresh);
         incoming.writer.commit(fresh.len());
-        page.ring();
+        self.to_wake.push(ends.to);
         if is_last {
             (incoming.is_whole, incoming.acknowledged) = (true, None);
             self.due.insert(from);
@@ -231,10 +236,17 @@ impl Fifos {
         let freed = freed.filter(|&freed| freed <= reader.bytes().len()).ok_or(Malformed)?;
         reader.consume(freed);
         *sent = sent.saturating_sub(freed);
-        if let Some(page) = self.pages.get(&ends.from) {
+        self.to_wake.push(ends.from);
+        Ok(())
+    }
+
+    /// Only after a whole batch of frames, since a rank that wakes may take our core.
+    pub fn wake_ranks(&mut self) {
+        self.to_wake.sort_unstable();
+        self.to_wake.dedup();
+        for page in self.to_wake.drain(..).filter_map(|id| self.pages.get(&id)) {
             page.ring();
         }
-        Ok(())
     }
 
     /// The next frame for `to`, of at most `room` bytes: its head and its payload.
@@ -265,13 +277,14 @@ impl Fifos {
             self.due.take(to);
             return None;
         };
-        (peer.last_served, self.has_moved) = (Some(ends), true);
+        peer.last_served = Some(ends);
         // SAFETY: the bytes are only copied or sealed, so a rank that scribbles spoils its own at worst.
         let unsent = &unsafe { &*outgoing.reader.bytes() }[outgoing.sent..];
         // Whole cache lines, so that the next piece starts on one too.
         let payload = &unsent[..unsent.len().min((room.min(MAX_FRAME) - HEAD_LEN) & !63)];
         let offset = outgoing.reader.consumed() + outgoing.sent as u64;
         outgoing.sent += payload.len();
+        self.moved += payload.len();
         let is_last = outgoing.end == End::Due && payload.len() == unsent.len();
         if is_last {
             outgoing.end = End::Sent;
