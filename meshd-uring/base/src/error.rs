@@ -44,6 +44,41 @@ pub enum Error {
     /// A port's or an attached participant's call came at the wrong time, and did nothing.
     #[error("{0}")]
     Misuse(&'static str),
+    /// A call in a group of ranks failed because of another rank.
+    #[error(transparent)]
+    Rank(#[from] RankError),
+}
+
+/// Which ranks made a call fail, and how. Its text also names their hosts.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text}")]
+pub struct RankError {
+    /// What became of them.
+    pub kind: RankErrorKind,
+    /// By their ranks in the whole job. It is empty if no rank can be blamed.
+    pub ranks: Vec<u32>,
+    text: String,
+}
+
+/// How a rank makes a call fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RankErrorKind {
+    /// It has died or left, or its member has.
+    Lost,
+    /// It did not do its share within the timeout.
+    Late,
+    /// It did not join within the timeout.
+    Absent,
+    /// It made another call, or gave another type or length.
+    Mismatch,
+}
+
+impl RankError {
+    #[doc(hidden)]
+    pub fn new(kind: RankErrorKind, ranks: Vec<u32>, text: String) -> Self {
+        Self { kind, ranks, text }
+    }
 }
 
 impl Error {

@@ -20,7 +20,7 @@ pub mod status;
 pub mod threads;
 pub mod user_text;
 
-pub use error::Error;
+pub use error::{Error, RankError, RankErrorKind};
 
 /// Where the `mesh` command looks for its daemon: `MESH_DIR`, or else `/dev/shm/mesh-UID`.
 pub fn default_dir() -> std::path::PathBuf {

@@ -9,7 +9,8 @@ pub mod control;
 pub mod mailbox;
 pub mod port;
 pub mod queue;
+pub mod ranks;
 
 pub use mesh_core::{ElementType, GroupSpec, JoinError, MemberId, MemberSet, OnLate, Operation};
 pub use mesh_core::{PublishError, Reduction};
-pub use meshd_base::{Error, default_dir, status};
+pub use meshd_base::{Error, RankError, RankErrorKind, default_dir, status};

@@ -2,7 +2,7 @@
 //!
 //! | frame | layout |
 //! |---|---|
-//! | message | a length, then JSON. A descriptor may come with it |
+//! | message | a length, then JSON. One or two descriptors may come with it |
 //! | block | a length, then raw bytes. Two descriptors may come with it |
 //! | pair | two lengths, then JSON, then raw bytes |
 //! | last | JSON, up to the end of the stream |
@@ -95,8 +95,17 @@ pub(crate) fn read_last<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
 
 /// For a short message, with a descriptor. It fails rather than wait for room.
 pub fn send(to: impl AsFd, message: &impl Serialize, file: Option<&OwnedFd>) -> io::Result<()> {
+    send_with_files(to, message, file.map(AsFd::as_fd).as_slice())
+}
+
+/// [`send`] with up to two descriptors.
+pub fn send_with_files(
+    to: impl AsFd,
+    message: &impl Serialize,
+    files: &[BorrowedFd<'_>],
+) -> io::Result<()> {
     let bytes = encode(message);
-    let sent = send_some(to, &bytes, file.map(AsFd::as_fd).as_slice())?;
+    let sent = send_some(to, &bytes, files)?;
     if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
 }
 
@@ -117,8 +126,14 @@ fn send_some(to: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Resul
 
 /// [`read`], with the descriptor that came along. A process at its limit of them gets none.
 pub fn receive<T: DeserializeOwned>(from: &UnixStream) -> io::Result<(T, Option<OwnedFd>)> {
-    let (frame, mut files) = receive_start(from)?;
-    Ok((read(frame)?, files.pop()))
+    receive_with_files(from).map(|(message, mut files)| (message, files.pop()))
+}
+
+pub(crate) fn receive_with_files<T: DeserializeOwned>(
+    from: &UnixStream,
+) -> io::Result<(T, Vec<OwnedFd>)> {
+    let (frame, files) = receive_start(from)?;
+    Ok((read(frame)?, files))
 }
 
 pub fn receive_block(from: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {

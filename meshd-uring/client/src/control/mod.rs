@@ -17,6 +17,7 @@ pub use fork::Uninherited;
 pub use meshd_base::threads::each;
 pub use protocol::Presence;
 pub use status::{
-    GroupStatus, IoInUse, MemberStatus, PortStatus, Status, TailStatus, TransportInUse,
+    GroupStatus, IoInUse, MemberStatus, PortStatus, RankGroupStatus, RankStatus, Status,
+    TailStatus, TransportInUse,
 };
 pub use stock::{Backend, Demand, Gpu, Grant, Holder, LeastGpu, Placement, Stock, Tuning};

@@ -26,6 +26,9 @@ pub struct Status {
     pub members: Vec<MemberStatus>,
     pub groups: Vec<GroupStatus>,
     pub ports: Vec<PortStatus>,
+    /// `None` from a daemon that has no groups of ranks yet.
+    #[serde(default)]
+    pub ranks: Option<Vec<RankGroupStatus>>,
     /// These two come from the status block, and only where they are asked for.
     pub tails: Vec<TailStatus>,
     pub worst_stall_us: f64,
@@ -91,6 +94,24 @@ pub struct GroupStatus {
     pub owing: Vec<usize>,
     pub waited_us: u64,
     pub period_us: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RankGroupStatus {
+    pub group: String,
+    pub size: usize,
+    /// How many are in it now.
+    pub present: usize,
+    /// The first few of each.
+    pub lost: Vec<RankStatus>,
+    pub late: Vec<RankStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankStatus {
+    pub rank: u32,
+    /// `None` if it has not joined.
+    pub member: Option<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
