@@ -81,6 +81,25 @@ pub mod port {
     pub use meshd_client::port::{Counts, End, Port, Record, Shape};
 }
 
+/// Groups with several ranks on a member, and calls of any length.
+///
+/// ```no_run
+/// use meshd_uring::ranks::{Call, Element, FixedGroup, RankSpec, Reduction};
+///
+/// // Under `mesh run`.
+/// let group = FixedGroup::join(&RankSpec::of_job("sums")?)?;
+/// let mut number = i64::from(group.rank()).to_le_bytes();
+/// group.run(Call::all_reduce(&mut number, Reduction::Sum, Element::I64))?;
+/// println!("the ranks add up to {}", i64::from_le_bytes(number));
+/// # Ok::<(), meshd_uring::Error>(())
+/// ```
+pub mod ranks {
+    pub use meshd_base::{RankError, RankErrorKind};
+    pub use meshd_client::ranks::{
+        Call, Completed, ElasticGroup, Element, FixedGroup, Pending, RankSpec, Reduction,
+    };
+}
+
 /// Reading a member's status block, with no help from its daemon.
 ///
 /// ```no_run

@@ -15,6 +15,7 @@ use super::Daemon;
 use super::attached::Attached;
 use super::ports::PortEnd;
 use super::relay::Relay;
+use super::requests::next_request;
 use super::subscribers::Subscriber;
 
 /// Local connections that stay open.
@@ -38,6 +39,8 @@ pub(super) enum Purpose {
     /// The allocator knows what it holds. It may go on making requests.
     Holding,
     Attached(Box<Attached>),
+    /// With its id.
+    Rank(u64),
     /// It is sent the visitors to this name.
     Named(String),
     Port(PortEnd),
@@ -102,8 +105,10 @@ impl Daemon {
         }
         self.engine.links.ring.close(socket);
         self.allocator.release_all(number);
-        if let Purpose::Attached(attached) = purpose {
-            attached.leave(&mut self.engine);
+        match purpose {
+            Purpose::Attached(attached) => attached.leave(&mut self.engine),
+            Purpose::Rank(id) => self.ranks.remove(&mut self.engine, id),
+            _ => {}
         }
         // The loop walks this list at every turn.
         while self.clients.pop_if(|last| last.is_none()).is_some() {}
@@ -145,6 +150,13 @@ impl Daemon {
             (Purpose::Relay(_), _) => {}
             (_, Done::Ended(_)) => self.drop_client(number),
             (Purpose::Asking | Purpose::Holding, Done::Received) => self.take_requests(number),
+            (&mut Purpose::Rank(id), Done::Received) => {
+                while let Some(request) = next_request(&mut self.engine.links.ring, socket) {
+                    let Ok(request) = request else { return self.drop_client(number) };
+                    self.ranks.take_request(&mut self.engine, id, request);
+                }
+                self.engine.links.ring.receive(socket);
+            }
             // A doorbell has done its work by waking us.
             (_, Done::Received) => {
                 let rings = ring.inbox(socket).len();

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
 
-use mesh_core::Instant;
 use mesh_core::status::unpad;
+use mesh_core::{Instant, MemberId};
 use meshd_client::control::protocol::NoteFailure;
 use meshd_node::links::Core;
 use meshd_node::node::journal::{Cause, Entry, Kind};
 use serde::{Deserialize, Serialize};
 
+/// Of each kind.
 const KEPT_FAILURES: usize = 32;
 const MAX_DETAIL: usize = 512;
 
@@ -36,6 +37,9 @@ pub(crate) struct Event {
     /// Why a program failed.
     #[serde(default)]
     pub detail: Option<String>,
+    /// The one that was lost or late, in a group of ranks.
+    #[serde(default)]
+    pub rank: Option<u32>,
 }
 
 impl Event {
@@ -59,40 +63,97 @@ impl Event {
             count: repeats.map(|stall| stall.count),
             longest_us: repeats.map(|stall| micros(stall.longest.max(duration))),
             detail: None,
+            rank: None,
         }
     }
 }
 
-/// The latest failures of programs on this member.
-#[derive(Default)]
-pub(super) struct Failures(VecDeque<(Entry, NoteFailure)>);
+/// A rank was lost, or has held others up.
+pub(super) struct RankEvent {
+    pub group: String,
+    pub rank: u32,
+    pub member: u8,
+    pub late_since: Option<Instant>,
+}
 
-impl Failures {
-    pub(super) fn add(&mut self, now: Instant, core: &Core, mut failure: NoteFailure) {
-        failure.cause.truncate(failure.cause.floor_char_boundary(MAX_DETAIL));
+/// What an entry of the journal has no room for.
+#[derive(Clone)]
+struct Failure {
+    entry: Entry,
+    group: String,
+    detail: Option<String>,
+    rank: Option<u32>,
+}
+
+impl Failure {
+    fn new(now: Instant, core: &Core, (kind, cause): (Kind, Cause), group: String) -> Self {
         let entry = Entry {
             at: now,
-            kind: Kind::Failed,
+            kind,
             member: core.config().id,
-            cause: Cause::Program,
+            cause,
             view: core.view().map_or(0, |(view, _)| view.number),
             began: now,
             noticed: None,
             ended: Some(now),
             stall: None,
         };
-        if self.0.len() == KEPT_FAILURES {
-            self.0.pop_front();
-        }
-        self.0.push_back((entry, failure));
+        Self { entry, group, detail: None, rank: None }
     }
 
-    pub(super) fn events(&self, now: Instant) -> Vec<Event> {
-        let event = |(entry, NoteFailure { group, cause }): &(Entry, NoteFailure)| Event {
-            group: Some(group.clone()),
-            detail: Some(cause.clone()),
-            ..Event::new(now, entry)
+    fn of_rank(now: Instant, core: &Core, event: RankEvent) -> Self {
+        let RankEvent { group, rank, member, late_since } = event;
+        let what = late_since.map_or((Kind::Left, Cause::Died), |_| (Kind::Stall, Cause::Late));
+        let mut this = Self { rank: Some(rank), ..Self::new(now, core, what, group) };
+        let began = late_since.unwrap_or(now);
+        let member = MemberId::new(member.into()).unwrap_or(this.entry.member);
+        this.entry = Entry { at: began, began, member, ..this.entry };
+        this
+    }
+}
+
+/// The latest failures of programs on this member, and of the ranks in its groups.
+#[derive(Default)]
+pub(super) struct Failures(VecDeque<Failure>);
+
+impl Failures {
+    pub(super) fn add(&mut self, now: Instant, core: &Core, failure: NoteFailure) {
+        let NoteFailure { group, mut cause } = failure;
+        cause.truncate(cause.floor_char_boundary(MAX_DETAIL));
+        let failure = Failure::new(now, core, (Kind::Failed, Cause::Program), group);
+        self.push(Failure { detail: Some(cause), ..failure });
+    }
+
+    pub(super) fn add_rank(&mut self, now: Instant, core: &Core, event: RankEvent) {
+        self.push(Failure::of_rank(now, core, event));
+    }
+
+    fn push(&mut self, failure: Failure) {
+        let is_alike = |other: &Failure| other.entry.kind == failure.entry.kind;
+        if self.0.iter().filter(|other| is_alike(other)).count() == KEPT_FAILURES
+            && let Some(oldest) = self.0.iter().position(is_alike)
+        {
+            self.0.remove(oldest);
+        }
+        self.0.push_back(failure);
+    }
+
+    pub(super) fn events(
+        &self,
+        now: Instant,
+        core: &Core,
+        stalls: impl Iterator<Item = RankEvent>,
+    ) -> Vec<Event> {
+        let ongoing = stalls.map(|stall| {
+            let failure = Failure::of_rank(now, core, stall);
+            Failure { entry: Entry { ended: None, ..failure.entry }, ..failure }
+        });
+        let event = |Failure { entry, group, detail, rank }| Event {
+            group: Some(group),
+            detail,
+            rank,
+            ..Event::new(now, &entry)
         };
-        self.0.iter().map(event).collect()
+        self.0.iter().cloned().chain(ongoing).map(event).collect()
     }
 }

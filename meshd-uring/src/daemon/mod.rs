@@ -11,6 +11,7 @@ mod last_words;
 mod names;
 mod ports;
 pub(crate) mod protocol;
+mod ranks;
 mod relay;
 mod replies;
 mod requests;
@@ -24,7 +25,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mesh_core::Instant;
-use meshd_base::clock;
 use meshd_client::control::{Gpu, Placement};
 use meshd_node::links::Tag;
 use meshd_node::node::Engine;
@@ -42,6 +42,7 @@ use events::Failures;
 use helpers::Helpers;
 use last_words::LastWords;
 use names::Retired;
+use ranks::Ranks;
 
 /// Guests in the ring. Clients have the numbers below these.
 const SIGNALS: usize = usize::MAX;
@@ -71,6 +72,7 @@ pub(crate) struct Daemon {
     state_dir: PathBuf,
     signals: (SignalFd, Socket),
     clients: Vec<Option<Client>>,
+    ranks: Ranks,
     retired: Retired,
     last_words: LastWords,
     failures: Failures,
@@ -119,6 +121,7 @@ impl Daemon {
             state_dir: resources.state_dir,
             signals: (signals, watched),
             clients: Vec::new(),
+            ranks: Ranks::default(),
             retired: Retired::default(),
             last_words: LastWords::default(),
             failures: Failures::default(),
@@ -144,6 +147,7 @@ impl Daemon {
             self.accept_streams();
             self.take_last_words();
             self.serve_clients();
+            self.ranks.serve(&mut self.engine, &mut self.failures);
             let wake_at = self.engine.pace.wake_for(self.due_at());
             let sleepy = self.engine.pace.may_sleep(self.engine.now) && wake_at > self.engine.now;
             let until = if sleepy && !self.set_asleep(true) { wake_at } else { self.engine.now };
@@ -187,12 +191,15 @@ impl Daemon {
 
     /// The next start or deadline of any participant.
     fn due_at(&self) -> Instant {
-        self.attached().map(|it| it.due_at(&self.engine.links.core)).min().unwrap_or(clock::NEVER)
+        let attached = self.attached().map(|it| it.due_at(&self.engine.links.core));
+        attached.fold(self.ranks.due_at(self.engine.now), Ord::min)
     }
 
-    /// Tells the mailboxes whether requests need the doorbell. Says whether one has come meanwhile.
+    /// Tells the mailboxes and the ranks whether requests need the doorbell. Says whether one has come meanwhile.
     fn set_asleep(&self, asleep: bool) -> bool {
-        self.attached().filter(|attached| attached.set_asleep(asleep)).count() > 0
+        let has_request =
+            self.attached().filter(|attached| attached.set_asleep(asleep)).count() > 0;
+        self.ranks.set_asleep(&self.engine, asleep) || has_request
     }
 
     fn take_signals(&mut self) {

@@ -4,6 +4,7 @@ use mesh_core::MemberId;
 use meshd_client::control::protocol::{Attach, Claim, Lease, Open, OpenPort, Reserve, Retire};
 use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, Visit, Wait};
 use meshd_client::impl_call;
+use meshd_client::ranks::protocol::TakeSeat;
 use meshd_node::timeline::Label;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,7 @@ use super::events::Event;
 pub(crate) struct ListEvents;
 impl_call!(ListEvents as "Events" => Vec<Event>);
 
-/// The events of programs. They come apart, since the first release's `mesh` knows no such kind.
+/// The events of programs and ranks. They come apart, since the first release's `mesh` knows no such kind.
 #[derive(Serialize)]
 pub(crate) struct ListFailures;
 impl_call!(ListFailures as "Failures" => Vec<Event>);
@@ -50,6 +51,7 @@ pub(crate) enum Request {
     LastWord(GetLastWord),
     NoteFailure(NoteFailure),
     Failures,
+    TakeSeat(TakeSeat),
 }
 
 impl Request {
@@ -58,7 +60,7 @@ impl Request {
         match self {
             Self::Open(Open { member, .. }) => *member != me.index(),
             Self::Reserve(_) | Self::Release(_) | Self::Claim(_) | Self::Lease(_) => true,
-            Self::Wait(_) => true,
+            Self::Wait(_) | Self::TakeSeat(_) => true,
             Self::Subscribe | Self::Port(_) | Self::Attach(_) | Self::Serve(_) => true,
             Self::Status | Self::Events | Self::ResetTails | Self::Recorder(_) => false,
             Self::Down | Self::Stock | Self::Visit(_) | Self::Services | Self::Retire(_) => false,

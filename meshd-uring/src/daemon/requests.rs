@@ -10,8 +10,10 @@ use meshd_client::control::protocol::{GetLastWord, NoteFailure, Release, Serve, 
 use meshd_client::control::protocol::{Lease, ListNames, Open, Reserve, ResetTails, Retire};
 use meshd_client::control::{Attachment, Presence, Status, Stock, frame};
 use meshd_client::queue::server;
+use meshd_node::links::Ring;
 use meshd_node::ring::Socket;
 use meshd_node::streams::MAX_STREAMS;
+use serde::de::DeserializeOwned;
 
 use super::attached::Attached;
 use super::clients::{Client, MAX_CLIENTS, Purpose};
@@ -25,7 +27,7 @@ impl Daemon {
     pub(super) fn take_requests(&mut self, number: usize) {
         let Some(Client { socket, mut purpose }) = self.clients[number].take() else { return };
         while matches!(purpose, Purpose::Asking | Purpose::Holding)
-            && let Some(request) = self.next_request(&socket)
+            && let Some(request) = next_request(&mut self.engine.links.ring, &socket)
         {
             let served = request.and_then(|request| self.serve(number, &socket, request));
             purpose = served.unwrap_or_else(|error| {
@@ -38,24 +40,6 @@ impl Daemon {
             self.engine.links.ring.receive(&socket);
         }
         self.clients[number] = Some(Client { socket, purpose });
-    }
-
-    /// `None` until one has arrived whole.
-    fn next_request(&mut self, socket: &Socket) -> Option<Result<Request>> {
-        let ring = &mut self.engine.links.ring;
-        let inbox = &*ring.inbox(socket);
-        let mut rest = inbox;
-        match frame::read(&mut rest) {
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => None,
-            Err(error) => {
-                Some(Err(anyhow!("the daemon does not know this request ({error}); restart it")))
-            }
-            Ok(request) => {
-                let len = inbox.len() - rest.len();
-                ring.consume(socket, len);
-                Some(Ok(request))
-            }
-        }
     }
 
     fn serve(&mut self, number: usize, socket: &Socket, request: Request) -> Result<Purpose> {
@@ -97,7 +81,9 @@ impl Daemon {
                 Ok(self.conclude::<NoteFailure>(socket, &()))
             }
             Request::Failures => {
-                Ok(self.conclude::<ListFailures>(socket, &self.failures.events(self.engine.now)))
+                let (now, core) = (self.engine.now, &self.engine.links.core);
+                let events = self.failures.events(now, core, self.ranks.stalls(now));
+                Ok(self.conclude::<ListFailures>(socket, &events))
             }
             Request::Down => {
                 tracing::info!("stopping the fleet");
@@ -137,6 +123,9 @@ impl Daemon {
                 Ok(Purpose::Holding)
             }
             Request::Attach(Attach(attachment)) => self.attach(socket, &attachment),
+            Request::TakeSeat(asked) => {
+                self.ranks.seat(&mut self.engine, socket, &asked).map(Purpose::Rank)
+            }
             Request::Serve(Serve(name)) => self.register(socket, name),
             Request::Visit(Visit(name)) => {
                 let presence = self.introduce(socket, &name)?;
@@ -159,7 +148,7 @@ impl Daemon {
     pub(super) fn status(&self) -> Status {
         let (now, links) = (self.engine.now, &self.engine.links);
         let status = status::describe(now, links, &self.roster, self.allocator.slots());
-        Status { ports: self.port_statuses(), ..status }
+        Status { ports: self.port_statuses(), ranks: Some(self.ranks.statuses()), ..status }
     }
 
     fn stock(&mut self) -> Stock {
@@ -233,5 +222,25 @@ impl Daemon {
             let _ = frame::send(socket, &(), lent.as_ref());
         }
         Ok(Purpose::Attached(Box::new(attached)))
+    }
+}
+
+/// `None` until one has arrived whole.
+pub(super) fn next_request<T: DeserializeOwned>(
+    ring: &mut Ring,
+    socket: &Socket,
+) -> Option<Result<T>> {
+    let inbox = &*ring.inbox(socket);
+    let mut rest = inbox;
+    match frame::read(&mut rest) {
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => None,
+        Err(error) => {
+            Some(Err(anyhow!("the daemon does not know this request ({error}); restart it")))
+        }
+        Ok(request) => {
+            let len = inbox.len() - rest.len();
+            ring.consume(socket, len);
+            Some(Ok(request))
+        }
     }
 }

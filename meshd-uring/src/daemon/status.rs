@@ -6,7 +6,7 @@ use meshd_client::control::{GroupStatus, IoInUse, MemberStatus, Status, Transpor
 use meshd_node::Roster;
 use meshd_node::links::{Core, Links};
 
-/// Without the ports.
+/// Without the ports and the ranks.
 pub(super) fn describe(now: Instant, links: &Links, roster: &Roster, slots: u32) -> Status {
     let core = &links.core;
     Status {
@@ -22,6 +22,7 @@ pub(super) fn describe(now: Instant, links: &Links, roster: &Roster, slots: u32)
         members: roster.members().iter().map(|id| member(now, links, roster, id)).collect(),
         groups: core.groups().map(|id| group(now, core, id)).collect(),
         ports: Vec::new(),
+        ranks: None,
         tails: Vec::new(),
         worst_stall_us: 0.0,
         problems: links.problems.current(now).map(String::from).collect(),

@@ -43,6 +43,8 @@ pub enum Cause {
     NotJoined,
     Outvoted,
     Program,
+    /// Of a rank, which only a daemon has.
+    Died,
 }
 
 impl Cause {
@@ -58,6 +60,7 @@ impl Cause {
             Self::Late => "its participant is late",
             Self::NotJoined => "its participant has not joined",
             Self::Program => "the program failed",
+            Self::Died => "its process or its member ended before it left",
             Self::Outvoted => "the fleet went on without it",
         }
     }

@@ -1,0 +1,145 @@
+//! Groups of ranks. The daemon keeps each group's table with the other daemons, and gives its ranks their
+//! fifos. It never looks at their data.
+
+mod group;
+mod local;
+mod table;
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::Instant;
+use mesh_core::limits::MAX_RANKS;
+use meshd_base::{clock, random};
+use meshd_client::control::RankGroupStatus;
+use meshd_client::control::call::Call;
+use meshd_client::ranks::protocol::{Notice, Request, TakeSeat};
+use meshd_node::node::Engine;
+use meshd_node::ring::Socket;
+
+use super::events::{Failures, RankEvent};
+use group::Group;
+use local::Local;
+
+/// So many bytes in one turn are no short call's.
+const LONG: usize = 32 << 10;
+/// How soon a rank whose socket was full is tried again.
+const RETRY: Duration = Duration::from_millis(5);
+
+#[derive(Default)]
+pub(super) struct Ranks {
+    groups: Vec<Group>,
+}
+
+impl Ranks {
+    /// Replies, and returns the rank's id.
+    pub(super) fn seat(
+        &mut self,
+        engine: &mut Engine,
+        socket: &Socket,
+        asked: &TakeSeat,
+    ) -> Result<u64> {
+        let TakeSeat { group: name, rank, size, progress } = asked;
+        ensure!(rank < size && *size as usize <= MAX_RANKS, "a group of {size} has no rank {rank}");
+        let known = self.groups.iter().position(|group| group.name == *name);
+        let at = known.unwrap_or(self.groups.len());
+        if known.is_none() {
+            self.groups.push(Group::join(engine, name, *size)?);
+        }
+        let group = &mut self.groups[at];
+        let others = group.table.seats.len();
+        ensure!(
+            others == *size as usize,
+            "the group {name:?} has {others} ranks, not {size}; give all its ranks the same size"
+        );
+        let (id, now) = (u64::from_le_bytes(random::bytes()).max(1), engine.now);
+        let socket: BorrowedFd<'_> = engine.links.ring.fd(socket);
+        let local = Local::new(now, *rank, *progress, socket)
+            .context("cannot take another rank; raise the daemon's `ulimit -n`")?;
+        // Nothing has been sent on this socket, so it has room. If the rank has gone, the next receive says so.
+        let _ = TakeSeat::reply_at_once(socket, &id, Some(&local.page_file));
+        group.add(engine, id, local);
+        Ok(id)
+    }
+
+    fn group_of(&mut self, id: u64) -> Option<&mut Group> {
+        self.groups.iter_mut().find(|group| group.locals.contains_key(&id))
+    }
+
+    pub(super) fn take_request(&mut self, engine: &mut Engine, id: u64, request: Request) {
+        if let Some(group) = self.group_of(id) {
+            group.take_request(engine, id, request);
+        }
+    }
+
+    pub(super) fn remove(&mut self, engine: &mut Engine, id: u64) {
+        if let Some(group) = self.group_of(id) {
+            group.remove(engine, id);
+        }
+    }
+
+    /// Does a bounded amount of work.
+    pub(super) fn serve(&mut self, engine: &mut Engine, failures: &mut Failures) {
+        engine.links.fifos.wake_ranks();
+        match std::mem::take(&mut engine.links.fifos.moved) {
+            0 => {}
+            ..LONG => engine.pace.worked(engine.now),
+            _ => engine.pace.rest(),
+        }
+        for (ends, file) in engine.links.fifos.arrivals.drain(..) {
+            if let Some(group) = self.group_of(ends.to) {
+                group.give_fifo(
+                    ends.to,
+                    Notice::Incoming(ends.from),
+                    file.map(|file| vec![file.into()]),
+                );
+            }
+        }
+        self.groups.retain_mut(|group| {
+            if group.serve(engine, failures) {
+                engine.pace.worked(engine.now);
+            }
+            for local in group.locals.values_mut() {
+                engine.links.fifos.look_at(local.page.take_news());
+                local.flush();
+            }
+            let is_over = group.is_over(engine.links.core.config().id);
+            if is_over {
+                group.leave(engine);
+            }
+            !is_over
+        });
+    }
+
+    fn locals(&self) -> impl Iterator<Item = &Local> {
+        self.groups.iter().flat_map(|group| group.locals.values())
+    }
+
+    /// Says whether [`serve`](Self::serve) has work to do at once.
+    pub(super) fn set_asleep(&self, engine: &Engine, asleep: bool) -> bool {
+        self.locals().filter(|local| local.page.set_daemon_asleep(asleep)).count() > 0
+            || self.groups.iter().any(|group| group.has_notice(engine))
+    }
+
+    pub(super) fn due_at(&self, now: Instant) -> Instant {
+        if self.locals().any(Local::has_unsent) { now + RETRY } else { clock::NEVER }
+    }
+
+    pub(super) fn statuses(&self) -> Vec<RankGroupStatus> {
+        self.groups.iter().map(Group::status).collect()
+    }
+
+    /// Those that still go on.
+    pub(super) fn stalls(&self, now: Instant) -> impl Iterator<Item = RankEvent> {
+        self.groups.iter().flat_map(move |group| group.stalls(now))
+    }
+}
+
+#[test]
+fn the_messages_are_as_released() {
+    golden::check(
+        "ranks.txt",
+        &[("request", golden::message::<Request>), ("notice", golden::message::<Notice>)],
+    );
+}
