@@ -33,6 +33,7 @@ pub(super) fn show(events: &[Event], json: bool) -> Result<()> {
 
 pub(super) fn row(event: &Event) -> [String; 6] {
     let what = match (event.kind, event.group.as_ref().zip(event.round)) {
+        _ if let Some(what) = of_rank(event) => what,
         (Kind::Stall, Some((group, round))) if let Some(count) = event.count => {
             format!("stalled {group} {count} times, last in round {round}")
         }
@@ -55,4 +56,13 @@ pub(super) fn row(event: &Event) -> [String; 6] {
     let (view, member) = (event.view.to_string(), event.member.to_string());
     let cause = event.detail.as_deref().unwrap_or(event.cause.describe());
     [event.time.clone(), view, member, what, cause.into(), duration]
+}
+
+pub(super) fn of_rank(event: &Event) -> Option<String> {
+    let (rank, group) = event.rank.zip(event.group.as_ref())?;
+    Some(if event.kind == Kind::Stall {
+        format!("rank {rank} stalled {group}")
+    } else {
+        format!("rank {rank} was lost from {group}")
+    })
 }

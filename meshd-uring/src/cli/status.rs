@@ -4,6 +4,7 @@ use anyhow::Result;
 use comfy_table::{Table, presets};
 use meshd_base::user_text::printable;
 use meshd_client::control::{IoInUse, MemberStatus, PortStatus, Status, TailStatus};
+use meshd_client::control::{RankGroupStatus, RankStatus};
 
 pub(super) fn print(status: &Status, json: bool) -> Result<()> {
     if json {
@@ -40,6 +41,9 @@ pub(super) fn render(status: &Status) -> String {
         });
         lines.push(format!("\n{}", table(["group", "round", "participants", "owed"], rows)));
     }
+    if let Some(groups @ [_, ..]) = status.ranks.as_deref() {
+        lines.push(format!("\n{}", ranks(groups)));
+    }
     if !status.ports.is_empty() {
         lines.push(format!("\n{}", ports(&status.ports)));
     }
@@ -61,6 +65,21 @@ pub(super) const NO_QUORUM: &str = "no quorum: rounds wait until this member is 
 pub(super) fn waiting_for(status: &Status) -> Option<String> {
     let member = status.members.get(status.waiting_for?)?;
     Some(printable(&format!("waiting for member {} ({})", member.id, member.address)))
+}
+
+fn ranks(groups: &[RankGroupStatus]) -> String {
+    let list = |ranks: &[RankStatus]| {
+        let name = |&RankStatus { rank, member }: &RankStatus| match member {
+            Some(member) => format!("rank {rank} on member {member}"),
+            None => format!("rank {rank}, not joined"),
+        };
+        let more = (ranks.len() > 3).then(|| "and more".into());
+        ranks.iter().take(3).map(name).chain(more).collect::<Vec<_>>().join("; ")
+    };
+    let row = |RankGroupStatus { group, size, present, lost, late }: &RankGroupStatus| {
+        [group.clone(), format!("{present} of {size}"), list(late), list(lost)]
+    };
+    table(["group", "ranks", "late", "lost"], groups.iter().map(row))
 }
 
 pub(super) fn ports(ports: &[PortStatus]) -> String {

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
@@ -12,7 +12,8 @@ use meshd_node::timeline::Recording;
 use meshd_node::timeline::trace::Trace;
 
 use super::fleet::Target;
-use super::{NO_STDOUT, note, status};
+use super::{NO_STDOUT, events, note, status};
+use crate::daemon::events::Event;
 use crate::helper::trace::ListRecordings;
 use crate::programs::table;
 
@@ -42,7 +43,9 @@ pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Re
         }
     }
 
-    let trace = Trace::new(&recordings);
+    let mut trace = Trace::new(&recordings);
+    trace.marks =
+        events::fetch(&fleet.daemons)?.iter().filter_map(|event| mark(event, &prefix)).collect();
     let summaries: Vec<_> = trace.summaries().collect();
     ensure!(
         !summaries.is_empty(),
@@ -68,6 +71,14 @@ pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Re
         note(&format!("wrote {path}; open it in Perfetto"));
     }
     Ok(())
+}
+
+/// Of a rank that was late or lost.
+fn mark(event: &Event, prefix: &str) -> Option<(String, i64)> {
+    let what = events::of_rank(event)
+        .filter(|_| event.group.as_ref().is_some_and(|it| it.starts_with(prefix)))?;
+    let at = humantime::parse_rfc3339(&event.time).ok()?.duration_since(UNIX_EPOCH).ok()?;
+    Some((format!("{what}, on member {}", event.member), at.as_nanos().try_into().ok()?))
 }
 
 fn fetch(daemons: &Daemons, member: MemberId, prefix: &str) -> Result<Vec<Recording>> {

@@ -24,6 +24,8 @@ pub struct Latest {
 pub struct Trace<'a> {
     /// By the group's name, and then by member.
     groups: BTreeMap<&'a str, BTreeMap<usize, Lane<'a>>>,
+    /// Moments to point out, each with its time on the wall clock.
+    pub marks: Vec<(String, i64)>,
 }
 
 struct Lane<'a> {
@@ -54,7 +56,7 @@ impl<'a> Trace<'a> {
             lane.rows.extend(recording.rows().map(|row| ((row.epoch, row.round), row)));
         }
         groups.values_mut().for_each(align);
-        Self { groups }
+        Self { groups, marks: Vec::new() }
     }
 
     /// Each group's name, the rounds that its fullest lane has, and its latest part.
@@ -110,6 +112,9 @@ impl<'a> Trace<'a> {
                     "args": {"group": name, "member": member, "round": round, "late_us": micros(late_ns)},
                 }))?;
             }
+        }
+        for (name, at) in self.marks.iter().filter(|(_, at)| *at >= origin) {
+            emit(json!({"ph": "i", "s": "g", "ts": micros(at - origin), "name": name}))?;
         }
         writeln!(to, "\n]}}")?;
         to.flush()
