@@ -23,4 +23,5 @@ mod process;
 mod programs;
 mod proxy;
 mod queue;
+mod ranks;
 mod refusals;
