@@ -73,6 +73,9 @@ pub(super) struct Arguments {
     /// After a failure, start again this many times on the members that are up
     #[arg(long, value_name = "N", default_value_t = 0)]
     restarts: u32,
+    /// Start a failed rank again alone while the others live on, this many times in all
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restart_ranks: u32,
     /// The fewest members to make do with [default: all of --hosts at first, and 1 for a restart]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
     min_nodes: Option<u8>,
@@ -270,6 +273,7 @@ impl Arguments {
             warning: None,
             kill_after: self.kill_after,
             init_timeout: self.init_timeout,
+            restart_ranks: self.restart_ranks,
         })
     }
 

@@ -68,6 +68,18 @@ pub(super) enum Order {
         asker: Asker,
         rank: u32,
     },
+    /// In a job that restarts ranks, one of these two answers the news of each rank's failure.
+    Restart(Restart),
+    NoRestart,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Restart {
+    pub rank: u32,
+    /// Of this rank, from 1.
+    pub count: u32,
+    /// How many of the job's ranks have ended well.
+    pub finished: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -142,6 +154,8 @@ pub(super) struct Offer {
     pub fast_peers: u64,
     #[serde(default)]
     pub resizes: bool,
+    #[serde(default)]
+    pub restarts_ranks: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -168,6 +182,12 @@ pub(super) struct Launch {
     /// The rows and columns of the caller's terminal.
     #[serde(default)]
     pub terminal_size: (u16, u16),
+    /// As `--restart-ranks` has it.
+    #[serde(default)]
+    pub restart_ranks: u32,
+    /// For an agent in the place of a lost one: that one's node, and its ranks to start.
+    #[serde(default)]
+    pub replaces: Option<(u8, Vec<Restart>)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -25,6 +25,9 @@ pub(crate) struct Summary {
     /// How much of a detached job's output could not be kept, and why.
     #[serde(default)]
     pub missing_output: Option<String>,
+    /// How many times a rank was started again alone.
+    #[serde(default)]
+    pub rank_restarts: u32,
 }
 
 /// The states of a job whose coordinator is stopped, and of one whose coordinator died.

@@ -24,6 +24,7 @@ pub(crate) struct Line {
 }
 
 /// The daemon here that a line passes through.
+#[derive(Clone)]
 struct Relay {
     daemon: Daemon,
     token: Token,
@@ -46,6 +47,7 @@ pub(crate) enum Loss {
 
 /// An agent's processes may be running. None may start in their place until this is over, or the next
 /// agent of its name has spoken.
+#[derive(Clone)]
 pub(crate) struct Doubt {
     relay: Relay,
     until: Instant,

@@ -5,6 +5,7 @@ pub mod gpus;
 mod lasting;
 mod placement;
 mod pmi;
+mod restarts;
 mod streams;
 mod surroundings;
 mod syncing;

@@ -66,6 +66,7 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Resul
                     fast_peers: network::fast_peers(&stock),
                     is_drained,
                     resizes: true,
+                    restarts_ranks: true,
                     stock: stock.clone(),
                 };
                 channel.send(&Report::Offer(offer.into()));
@@ -116,7 +117,8 @@ fn launch_ranks(
 ) -> Result<()> {
     let namespace = launch.namespace()?;
     let here = namespace.nodes().iter().find(|node| node.member.index() == stock.member);
-    let node = here.context("the job has no rank here")?.id;
+    let replaced = launch.replaces.as_ref().map(|&(node, _)| NodeId(node));
+    let node = replaced.or(here.map(|node| node.id)).context("the job has no rank here")?;
     let scratch = Scratch::new(&namespace.job().to_string())?;
     let job = LocalJob {
         attributes: Attributes::parse(attributes).ok().context("its attributes are malformed")?,

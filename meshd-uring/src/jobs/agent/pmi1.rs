@@ -59,23 +59,24 @@ impl<'a> Pmi1<'a> {
         let map = Some(job.launch.packed_map.clone()).filter(|map| map.len() <= MAX_VALUE);
         let values = map.map(|map| ("PMI_process_mapping".into(), map)).into_iter().collect();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Self { job, epoll, connections: vec![], values, news: String::new(), in_barrier: 0 })
+        let connections = (0..job.local_size()).map(|_| None).collect();
+        Ok(Self { job, epoll, connections, values, news: String::new(), in_barrier: 0 })
     }
 
-    /// The end for the next local rank.
+    /// The rank's end.
     pub(super) fn open(&mut self, process: Process) -> Result<UnixStream> {
         let (socket, theirs) =
             UnixStream::pair().context("raise the daemon's hard `ulimit -n`, for a socket")?;
         let data = epoll::EventData::new_u64(process.local_rank.into());
         epoll::add(&self.epoll, &socket, data, epoll::EventFlags::IN)?;
-        self.connections.push(Some(Connection {
+        self.connections[process.local_rank as usize] = Some(Connection {
             socket,
             process,
             inbox: vec![],
             spawn: None,
             finalizes_late: false,
             has_passed_bare_barrier: false,
-        }));
+        });
         Ok(theirs)
     }
 

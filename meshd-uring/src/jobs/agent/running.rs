@@ -2,7 +2,7 @@
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use mesh_core::job::Exit;
@@ -20,6 +20,8 @@ use crate::supervise::channel::readable;
 
 /// Ranks that start in one turn.
 const STARTS: usize = 16;
+/// How often to look whether a failed rank's processes are gone, since not all are our children.
+const GROUP_CHECK: Duration = Duration::from_millis(20);
 /// The key of the one set-up that a job has.
 const SETUP: u32 = 0;
 
@@ -104,6 +106,7 @@ impl<'a> Agent<'a> {
     }
 
     fn start_ranks(&mut self) -> Result<()> {
+        self.ranks.release_restarts();
         if self.ranks.has_pending() {
             for _ in 0..STARTS {
                 self.ranks.start_next(&mut self.executor, &mut self.input, &mut self.pmi1)?;
@@ -118,7 +121,10 @@ impl<'a> Agent<'a> {
     fn obey(&mut self, order: Order, bytes: Vec<u8>) -> Result<()> {
         match order {
             Order::Input => self.input.offer(bytes),
-            Order::Written { cost } => self.unwritten -= cost,
+            // Some may be for the output of the agent that this one replaces.
+            Order::Written { cost } => self.unwritten = self.unwritten.saturating_sub(cost),
+            Order::Restart(restart) => self.ranks.take_answer(Some(restart)),
+            Order::NoRestart => self.ranks.take_answer(None),
             Order::Signal(signal) => self.ranks.signal(signal),
             Order::Freeze => {
                 self.ranks.signal(SIGSTOP);
@@ -165,6 +171,9 @@ impl<'a> Agent<'a> {
         self.input.close(process.name.rank);
         let rank = process.name.rank.0;
         self.executor.channel.send(&Report::Ended { rank, exit, by_coordinator: is_doomed });
+        if self.job.launch.restart_ranks > 0 && exit != Exit::Code(0) && !self.is_stopping {
+            self.ranks.note_failure(process, pid);
+        }
         Ok(())
     }
 
@@ -194,6 +203,7 @@ impl<'a> Agent<'a> {
         }
         if self.executor.is_setting_up()
             || self.ranks.has_pending()
+            || self.ranks.has_failed()
             || !self.ranks.living.is_empty()
         {
             return Ok(());
@@ -227,7 +237,8 @@ impl<'a> Agent<'a> {
         let is_ending = self.holdings.is_none() && !self.is_done;
         let is_busy = self.ranks.has_pending() || has_credit && is_ending;
         let sweep_at = self.sweep_at.filter(|_| has_credit && self.holdings.is_some());
-        let times = [self.kill_at, sweep_at, is_busy.then(Instant::now)];
+        let look_at = self.ranks.has_failed().then(|| Instant::now() + GROUP_CHECK);
+        let times = [self.kill_at, sweep_at, look_at, is_busy.then(Instant::now)];
         self.executor.wait(files, times.into_iter().flatten().min(), has_credit)
     }
 }

@@ -79,6 +79,8 @@ impl LocalJob<'_> {
         for (names, value) in told {
             names.iter().for_each(|name| to.set(name, value.to_string()));
         }
+        to.remove(&["MESH_RANK_RESTART", "MESH_FINISHED_RANKS"]);
+        to.set("MESH_RESTART_RANKS", launch.restart_ranks);
         // Two members on one machine would otherwise take each other's files.
         to.set_path("OMPI_MCA_btl_vader_backing_directory", &self.shared_memory);
         to.set_path("OMPI_MCA_btl_sm_backing_directory", &self.shared_memory);

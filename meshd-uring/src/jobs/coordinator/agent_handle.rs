@@ -5,7 +5,7 @@ use mesh_core::MemberId;
 use meshd_base::hosts::Host;
 use meshd_client::control::MemberStatus;
 
-use crate::jobs::protocol::{OUTPUT_WINDOW, Offer, Order, Report, Reservation};
+use crate::jobs::protocol::{Node, OUTPUT_WINDOW, Offer, Order, Report, Reservation};
 use crate::supervise::channel::Channel;
 use crate::supervise::line::{Doubt, Line, Loss};
 
@@ -37,6 +37,14 @@ impl AgentHandle {
             offer: Offer::default(),
             reservation: None,
             owed: 0,
+        }
+    }
+
+    pub(super) fn node(&self) -> Node {
+        Node {
+            member: self.member.index(),
+            host: self.status.short_address(),
+            hostname: self.status.host.clone(),
         }
     }
 

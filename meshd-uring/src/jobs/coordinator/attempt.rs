@@ -3,19 +3,20 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use mesh_core::MemberSet;
 use mesh_core::job::{Attribute, Exit, JobState, NodeId, NodeState, Rank, RankState};
+use mesh_core::{MemberId, MemberSet};
 use nix::sys::signal::Signal;
 
 use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::exchange::{Exchange, Expired};
 use super::input::Input;
+use super::restarts::Vacancy;
 use super::{Coordinator, LAST_WAIT, console};
 use crate::exec::Stream;
 use crate::jobs::agent::{ERR_NOT_FOUND, ERR_TIMEOUT};
 use crate::jobs::list_ranks;
-use crate::jobs::protocol::{Asker, Launch, Order, Report};
+use crate::jobs::protocol::{Asker, Launch, Order, Report, Restart};
 use crate::supervise::line::Loss;
 
 /// How long the killing waits for every node to have frozen its ranks.
@@ -24,12 +25,13 @@ const FREEZE: Duration = Duration::from_millis(30);
 const SLOW_INIT: Duration = Duration::from_secs(10);
 const KILL: Order = Order::Stop { signal: Signal::SIGKILL as i32, within: Duration::ZERO };
 
-struct Attempt<'a> {
-    coordinator: &'a mut Coordinator,
+pub(super) struct Attempt<'a> {
+    pub coordinator: &'a mut Coordinator,
     exchange: Exchange,
     input: Input,
     /// By node, the ranks that have yet to start, with the next last.
-    unstarted: Vec<Vec<Rank>>,
+    pub unstarted: Vec<Vec<Rank>>,
+    pub vacancies: Vec<Vacancy>,
     /// When the first rank began PMI or PMIx, until all have.
     init_began: Option<Instant>,
     has_told_of_init: bool,
@@ -41,21 +43,24 @@ struct Attempt<'a> {
 }
 
 impl Coordinator {
+    /// With `restarts` for an agent in the place of a lost one.
+    pub(super) fn launch(&mut self, node: usize, restarts: Option<Vec<Restart>>) {
+        let (deployment, agent) =
+            (self.deployment.as_ref().expect("it is gathered"), &mut self.agents[node]);
+        let launch = Launch {
+            setup: agent.listed.as_ref().and_then(|host| host.setup.clone()),
+            terminal_size: console::terminal_size(),
+            root: self.copies.get(&agent.member).and_then(|it| it.as_ref().ok()).cloned(),
+            replaces: restarts.map(|restarts| (node.to_le_bytes()[0], restarts)),
+            ..deployment.launch.clone()
+        };
+        agent.send(&Order::Launch(launch.into()), &self.spec.attributes.sent());
+    }
+
     /// Gives nothing if all went well.
     pub(super) fn attempt(&mut self) -> Result<Option<Ending>> {
-        let (deployment, attributes) =
-            (self.deployment.as_ref().expect("it is gathered"), self.spec.attributes.sent());
-        for agent in &mut self.agents {
-            let setup = agent.listed.as_ref().and_then(|host| host.setup.clone());
-            let launch = Launch {
-                setup,
-                terminal_size: console::terminal_size(),
-                root: self.copies.get(&agent.member).and_then(|it| it.as_ref().ok()).cloned(),
-                ..deployment.launch.clone()
-            };
-            agent.send(&Order::Launch(launch.into()), &attributes);
-        }
-        let job = &deployment.namespace;
+        (0..self.agents.len()).for_each(|node| self.launch(node, None));
+        let job = &self.deployment.as_ref().expect("it is gathered").namespace;
         let unstarted = job.nodes().iter().map(|node| {
             let mut ranks: Vec<_> = job.on(node.id).map(|it| it.name.rank).collect();
             ranks.reverse();
@@ -65,6 +70,7 @@ impl Coordinator {
             exchange: Exchange::default(),
             input: Input { readers: job.members_of([self.spec.reader()]), busy: MemberSet::EMPTY },
             unstarted: unstarted.collect(),
+            vacancies: Vec::new(),
             init_began: None,
             has_told_of_init: false,
             ending: None,
@@ -77,7 +83,7 @@ impl Coordinator {
 }
 
 impl Attempt<'_> {
-    fn deployment(&mut self) -> &mut Deployment {
+    pub(super) fn deployment(&mut self) -> &mut Deployment {
         self.coordinator.deployment.as_mut().expect("it is gathered")
     }
 
@@ -85,6 +91,7 @@ impl Attempt<'_> {
         // Credit for output belongs to this attempt's agents.
         while !self.deployment().nodes.iter().all(|node| node.is_final())
             || self.coordinator.console.unwritten > 0
+            || !self.vacancies.is_empty()
         {
             let is_running = self.coordinator.state == JobState::Running;
             let input = self.input.file().filter(|_| is_running);
@@ -95,6 +102,7 @@ impl Attempt<'_> {
             if let Some((ending, signal)) = self.coordinator.interruption.take() {
                 self.interrupt(ending, signal);
             }
+            self.fill_vacancies();
             if is_running {
                 self.pass_input();
             }
@@ -103,6 +111,7 @@ impl Attempt<'_> {
             // Its output may take as long as its reader likes.
             if self.ending.is_none()
                 && self.coordinator.deadline.is_some()
+                && self.vacancies.is_empty()
                 && self.deployment().ranks.iter().all(|it| it.state.is_final())
             {
                 self.coordinator.deadline = None;
@@ -144,8 +153,13 @@ impl Attempt<'_> {
         }
     }
 
+    /// Sets of nodes go by this, also after a node has moved.
+    fn first_member(&mut self, node: usize) -> MemberId {
+        self.deployment().namespace.nodes()[node].member
+    }
+
     fn take_report(&mut self, node: usize, report: Report, bytes: Vec<u8>) {
-        let member = self.coordinator.agents[node].member;
+        let member = self.first_member(node);
         match report {
             Report::Started { pids } => self.started(node, pids),
             Report::Output { rank, stream } => {
@@ -164,7 +178,7 @@ impl Attempt<'_> {
                 _ = self.deployment().ranks[rank as usize].state.advance(RankState::Finalized)
             }
             Report::Ended { rank, exit, by_coordinator } => {
-                self.ended(node, rank as usize, exit, by_coordinator)
+                self.ended(node, rank, exit, by_coordinator)
             }
             Report::Fence { token, ranks, timeout } => {
                 let job = &self.coordinator.deployment.as_ref().expect("it is gathered").namespace;
@@ -215,17 +229,20 @@ impl Attempt<'_> {
         }
     }
 
-    fn ended(&mut self, node: usize, rank: usize, exit: Exit, by_coordinator: bool) {
+    fn ended(&mut self, node: usize, number: u32, exit: Exit, by_coordinator: bool) {
+        let rank = number as usize;
         let standing = &mut self.deployment().ranks[rank];
         let was_final = standing.state.is_final();
         standing.end(exit, by_coordinator);
-        if !was_final && standing.state == RankState::Failed {
-            self.fail(Ending::of_rank(rank, &self.coordinator.agents[node].label, exit));
+        let has_failed = !was_final && standing.state == RankState::Failed;
+        let failure = Ending::of_rank(rank, &self.coordinator.agents[node].label, exit);
+        if !self.restart_rank(node, Rank(number), exit, &failure) && has_failed {
+            self.fail(failure);
         }
     }
 
     fn close(&mut self, node: usize, state: NodeState, ranks_state: RankState) {
-        let (member, deployment) = (self.coordinator.agents[node].member, self.deployment());
+        let (member, deployment) = (self.first_member(node), self.deployment());
         deployment.nodes[node].advance(state);
         for process in deployment.namespace.on(NodeId(node.to_le_bytes()[0])) {
             deployment.ranks[process.name.rank.index()].state.advance(ranks_state);
@@ -251,21 +268,25 @@ impl Attempt<'_> {
         let label = agent.label.clone();
         self.coordinator
             .doubts
-            .extend(agent.doubt.take().map(|doubt| (agent.status.clone(), doubt)));
+            .extend(agent.doubt.clone().map(|doubt| (agent.status.clone(), doubt)));
         let ranks =
             self.deployment().namespace.on(NodeId(node.to_le_bytes()[0])).map(|it| it.name.rank);
         let lost = format!("{label} with {}", list_ranks(ranks));
-        self.fail(match loss {
+        let failure = match loss {
             Loss::Failed(cause) if was_starting => {
                 Ending::new(Kind::Unstartable, 1, format!("on {label}, {cause}"))
             }
             Loss::Failed(cause) => Ending::new(Kind::Struck, 1, format!("on {label}, {cause}")),
             _ => Ending::of_loss(loss, &lost, self.coordinator.summary.member),
-        });
+        };
+        // Without our own daemon there is no way to the others.
+        if matches!(loss, Loss::OwnDaemon { .. }) || !self.replace_node(node, &failure) {
+            self.fail(failure);
+        }
         self.note_if_running();
     }
 
-    fn fail(&mut self, failure: Ending) {
+    pub(super) fn fail(&mut self, failure: Ending) {
         let is_stopping = self.coordinator.state == JobState::Stopping;
         let goes_on = self.coordinator.spec.attributes.has(Attribute::KeepGoing)
             && failure.may_pass()

@@ -19,13 +19,15 @@ use crate::jobs::{Namespace, list_ranks};
 pub(super) struct Deployment {
     pub launch: Launch,
     pub namespace: Namespace,
-    /// These two by node.
+    /// These three by node. A node that was replaced is on another host than the namespace says.
     pub nodes: Vec<NodeState>,
-    grants: Vec<Grant>,
-    /// These three by rank.
+    pub grants: Vec<Grant>,
+    pub hosts: Vec<Node>,
+    /// These four by rank.
     pub ranks: Vec<Standing>,
     pub pids: Vec<Option<i32>>,
     pub error_tail: Vec<ErrorTail>,
+    pub restarts: Vec<u32>,
     /// Whether each has begun PMI or PMIx.
     pub has_connected: Vec<bool>,
 }
@@ -41,17 +43,12 @@ impl Deployment {
         let size = shares.iter().map(|&share| share as usize).sum::<usize>();
         ensure!(size <= MAX_RANKS, mesh_core::job::Unsound::Ranks);
         let map: Vec<_> = spec.requirements.map_by.deal(shares).collect();
-        let node = |it: &AgentHandle| Node {
-            member: it.member.index(),
-            host: it.status.short_address(),
-            hostname: it.status.host.clone(),
-        };
         let first = agents[0].reservation.as_ref();
         let launch = Launch {
             job: spec.id.0,
             attempt,
             universe_size,
-            nodes: agents.iter().map(node).collect(),
+            nodes: agents.iter().map(AgentHandle::node).collect(),
             app_sizes: spec
                 .requirements
                 .sizes
@@ -65,6 +62,8 @@ impl Deployment {
             setup: None,
             root: None,
             terminal_size: (0, 0),
+            restart_ranks: spec.restart_ranks,
+            replaces: None,
         };
         let (namespace, reader) = (launch.namespace()?, spec.reader());
         ensure!(
@@ -85,6 +84,8 @@ impl Deployment {
             pids: vec![None; size],
             error_tail: vec![ErrorTail::default(); size],
             has_connected: vec![false; size],
+            restarts: vec![0; size],
+            hosts: launch.nodes.clone(),
             launch,
             namespace,
             grants,
@@ -128,8 +129,8 @@ impl Deployment {
         let job = &deployment.namespace;
         let nodes = job.nodes().iter().map(|node| NodeRecord {
             id: node.id.0,
-            member: node.member.index(),
-            host: node.host.clone(),
+            member: deployment.hosts[node.id.index()].member,
+            host: deployment.hosts[node.id.index()].host.clone(),
             state: deployment.nodes[node.id.index()].name().into(),
             tasks: node.tasks,
             gpus: deployment.grants[node.id.index()]
@@ -146,13 +147,13 @@ impl Deployment {
             command: attributes.command(Owner::App(app.index)),
         });
         let ranks = job.processes().map(|it| {
-            let (rank, node) = (it.name.rank, &job.nodes()[it.node.index()]);
+            let (rank, node) = (it.name.rank, &deployment.hosts[it.node.index()]);
             let standing = deployment.ranks[rank.index()];
             RankRecord {
                 name: it.name.to_string(),
                 rank: rank.0,
-                node: node.id.0,
-                member: node.member.index(),
+                node: it.node.0,
+                member: node.member,
                 host: node.host.clone(),
                 local_rank: it.local_rank,
                 node_rank: standing.node_rank,
@@ -170,7 +171,7 @@ impl Deployment {
                 attribute: Attribute::Core(core),
             })
         }));
-        let hostlist = job.nodes().iter().map(|node| node.host.clone()).collect();
+        let hostlist = deployment.hosts.iter().map(|node| node.host.clone()).collect();
         Record {
             summary: Summary { size: job.size(), hostlist, ..summary },
             universe_size: job.universe_size(),

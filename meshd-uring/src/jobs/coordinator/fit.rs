@@ -50,7 +50,7 @@ impl Requirements {
     }
 
     /// `None` where not even an oversubscribed rank can go.
-    fn room(&self, candidate: &Candidate<'_>, gone: Holder) -> Option<u32> {
+    pub(super) fn room(&self, candidate: &Candidate<'_>, gone: Holder) -> Option<u32> {
         let (stock, slots) = (&candidate.offer.stock, candidate.slots());
         let gpu_room = self.gpu_room(candidate.offer, gone);
         if candidate.offer.is_drained || stock.slots.min(slots) == 0 || gpu_room == 0 {

@@ -114,22 +114,6 @@ impl Coordinator {
         self.views.insert(views).latest()
     }
 
-    /// The members that the job may use, in its order.
-    fn chosen<'a>(&self, status: &'a Status) -> Result<Vec<(&'a MemberStatus, Option<Host>)>> {
-        let Some(hosts) = &self.spec.requirements.hosts else {
-            return Ok(status.members.iter().map(|member| (member, None)).collect());
-        };
-        let mut chosen: Vec<(&MemberStatus, _)> = Vec::new();
-        for host in hosts {
-            for member in status.named(host)? {
-                if chosen.iter().all(|(earlier, _)| earlier.id != member.id) {
-                    chosen.push((member, Some(host.clone())));
-                }
-            }
-        }
-        Ok(chosen)
-    }
-
     fn start_agent(
         &self,
         status: &Status,
@@ -143,8 +127,11 @@ impl Coordinator {
 
     /// Why no attempt may start yet, if the last may still have ranks. All agents have answered.
     fn doubt(&mut self) -> Option<String> {
-        let has_answered =
-            |member: &MemberStatus| self.agents.iter().any(|it| it.status.id == member.id);
+        // An agent that replaced another had a name of its own, so the next does not wait for it.
+        let has_answered = |member: &MemberStatus| {
+            self.summary.rank_restarts == 0
+                && self.agents.iter().any(|it| it.status.id == member.id)
+        };
         self.doubts.retain(|(member, doubt)| !has_answered(member) && !doubt.is_over());
         let (member, _) = self.doubts.first()?;
         Some(format!(
@@ -158,7 +145,7 @@ impl Coordinator {
         let (present, mut before) = (status.present(), std::mem::take(&mut self.agents));
         let (mut problems, may_shrink) = (Vec::new(), self.summary.restarts > 0);
         let needs_all = !may_shrink && self.spec.requirements.min_nodes.is_none();
-        for (member, listed) in self.chosen(status)? {
+        for (member, listed) in self.spec.requirements.chosen(status)? {
             let kept = before
                 .extract_if(.., |it| it.member == member.member() && it.line.is_some())
                 .next();
@@ -285,6 +272,15 @@ impl Coordinator {
         let mut share = shares.iter();
         self.agents.retain(|_| share.next() > Some(&0));
         let shares: Vec<_> = shares.iter().copied().filter(|&share| share > 0).collect();
+        if let Some(old) =
+            self.agents.iter().find(|it| self.spec.restart_ranks > 0 && !it.offer.restarts_ranks)
+        {
+            return Err(anyhow!(
+                "{} is too old for --restart-ranks; upgrade it, or leave it out",
+                old.label
+            )
+            .into());
+        }
         self.deployment = Some(Deployment::new(
             &self.spec,
             self.summary.restarts,

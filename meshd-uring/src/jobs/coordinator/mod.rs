@@ -11,6 +11,8 @@ mod fit;
 mod gather;
 mod input;
 mod records;
+mod restarts;
+mod search;
 mod spec;
 #[cfg(test)]
 mod tests;
@@ -61,6 +63,8 @@ const SOUND_RUN: Duration = Duration::from_secs(60);
 enum News {
     /// The view has changed.
     View,
+    /// A search for room has ended.
+    Searched,
     Warning(String),
     /// A rank's output has its node, its stream and its length.
     Written {
@@ -357,7 +361,7 @@ impl Coordinator {
 
     fn take_news(&mut self, news: News) {
         match news {
-            News::View => {}
+            News::View | News::Searched => {}
             News::Warning(line) => self.warn(&line),
             News::Written { output, outcome } => {
                 self.console.unwritten -= 1;

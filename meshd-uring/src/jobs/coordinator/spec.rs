@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Result;
 use mesh_core::job::{Attribute, JobId, MapBy, Owner, Rank};
 use meshd_base::hosts::Host;
+use meshd_client::control::{MemberStatus, Status};
 
 use super::Caller;
 use crate::exec::AttributeList;
@@ -21,6 +23,7 @@ pub(crate) struct Spec {
     pub warning: Option<String>,
     pub kill_after: Duration,
     pub init_timeout: Duration,
+    pub restart_ranks: u32,
 }
 
 /// Where its ranks may go.
@@ -41,6 +44,27 @@ pub(crate) struct Requirements {
     pub is_nested: bool,
     /// The member on which it may use that one's slot.
     pub loan: Option<usize>,
+}
+
+impl Requirements {
+    /// The members that the job may use, in its order.
+    pub(super) fn chosen<'a>(
+        &self,
+        status: &'a Status,
+    ) -> Result<Vec<(&'a MemberStatus, Option<Host>)>> {
+        let Some(hosts) = &self.hosts else {
+            return Ok(status.members.iter().map(|member| (member, None)).collect());
+        };
+        let mut chosen: Vec<(&MemberStatus, _)> = Vec::new();
+        for host in hosts {
+            for member in status.named(host)? {
+                if chosen.iter().all(|(earlier, _)| earlier.id != member.id) {
+                    chosen.push((member, Some(host.clone())));
+                }
+            }
+        }
+        Ok(chosen)
+    }
 }
 
 /// The value of the first attribute of a kind.

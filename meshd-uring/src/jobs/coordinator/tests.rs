@@ -47,6 +47,7 @@ fn attempt(keeps_going: bool, scripts: [Vec<Report>; 2]) -> (Option<Ending>, [Or
         warning: None,
         kill_after: GRACE,
         init_timeout: GRACE,
+        restart_ranks: 0,
     };
     let nobody = Daemon { dir: "/nonexistent".into() };
     let mut coordinator = Coordinator::new(spec, nobody.into(), None, None).unwrap();

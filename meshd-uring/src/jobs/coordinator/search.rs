@@ -1,0 +1,121 @@
+//! Finding room for a lost node's ranks. It runs in a thread, so that the other ranks are served meanwhile.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use mesh_core::{MemberId, MemberSet};
+use meshd_base::hosts::Host;
+use meshd_client::control::{Daemons, Holder, MemberStatus, Status};
+
+use super::Requirements;
+use super::agent_handle::AgentHandle;
+use super::fit::Candidate;
+use crate::files::listing::Listing;
+use crate::jobs::protocol::{Order, Report, StartAgent};
+use crate::supervise::channel;
+use crate::supervise::line::{Doubt, Line};
+
+/// Between two looks at the members, doubling.
+const PAUSES: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
+
+pub(super) struct Search {
+    pub daemons: Daemons,
+    pub requirements: Requirements,
+    /// The agent's name, which no other node of the job has.
+    pub work: String,
+    pub grace: Duration,
+    pub ranks: u32,
+    /// The members that have the job's other nodes, and the address of one.
+    pub in_use: MemberSet,
+    pub peer: Option<String>,
+    /// What `--sync` copies and what it leaves out, and the copies that members have.
+    pub sync: Option<(PathBuf, Vec<PathBuf>)>,
+    pub copies: BTreeMap<MemberId, OsString>,
+    pub doubt: Option<Doubt>,
+}
+
+/// An agent with its reservation, and its member's copy.
+pub(super) type Found = (AgentHandle, Option<OsString>);
+
+impl Search {
+    /// Gives nothing once the fleet is stopped, or the room is no longer wanted.
+    pub(super) fn run(mut self, is_wanted: impl Fn() -> bool) -> Option<Found> {
+        let mut pause = PAUSES.start;
+        while is_wanted() && !self.daemons.were_stopped() {
+            self.doubt.take_if(|doubt| doubt.is_over());
+            if self.doubt.is_none()
+                && let Ok(status) = self.daemons.status()
+                && let Some(found) = self.look(&status)
+            {
+                return Some(found);
+            }
+            std::thread::sleep(pause);
+            pause = PAUSES.end.min(2 * pause);
+        }
+        None
+    }
+
+    /// A member that fails us is passed over, and asked again at the next look.
+    fn look(&mut self, status: &Status) -> Option<Found> {
+        let mut chosen = self.requirements.chosen(status).ok()?;
+        let barred =
+            if self.requirements.per_node.is_some() { self.in_use } else { MemberSet::EMPTY };
+        chosen.retain(|(member, _)| (status.present() - barred).contains(member.member()));
+        // Ranks on separate members do not die together.
+        chosen.sort_by_key(|(member, _)| self.in_use.contains(member.member()));
+        chosen.into_iter().find_map(|(member, listed)| self.ask(status, member, listed).ok()?)
+    }
+
+    fn ask(
+        &mut self,
+        status: &Status,
+        member: &MemberStatus,
+        listed: Option<Host>,
+    ) -> Result<Option<Found>> {
+        let ends = [&status.members[status.id], member];
+        let line = Line::open(&self.daemons, ends, &self.work, self.grace, StartAgent)?;
+        let mut agent = AgentHandle::new(line, member, listed);
+        let Report::Offer(offer) = exchange(&mut agent, &Order::Offer)? else { return Ok(None) };
+        let slots = agent.listed.as_ref().and_then(|host| host.slots);
+        let room = self
+            .requirements
+            .room(&Candidate { label: &agent.label, offer: &offer, slots }, Holder::Nobody);
+        let fits = room.is_some_and(|room| room >= self.ranks || self.requirements.oversubscribes);
+        if !fits || !offer.restarts_ranks {
+            return Ok(None);
+        }
+        if let Some((root, unsynced)) =
+            self.sync.as_ref().filter(|_| !self.copies.contains_key(&agent.member))
+        {
+            // The agent would give us up during a long copy, so the next look starts another.
+            drop(agent);
+            let listing = Listing::of(root, unsynced)?;
+            let copy = listing.send(&listing.copy_name(), &self.daemons.open(member.member())?)?;
+            self.copies.insert(member.member(), copy);
+            return Ok(None);
+        }
+        let demand = self.requirements.demand(&offer, self.ranks);
+        let reserve = Order::Reserve { demand, peer: self.peer.clone() };
+        let Report::Reserved(reservation @ Some(_)) = exchange(&mut agent, &reserve)? else {
+            return Ok(None);
+        };
+        (agent.offer, agent.reservation) = (*offer, reservation);
+        Ok(Some((agent, self.copies.remove(&member.member()))))
+    }
+}
+
+fn exchange(agent: &mut AgentHandle, order: &Order) -> Result<Report> {
+    agent.send(order, &[]);
+    loop {
+        if let Some(heard) = agent.next() {
+            return Ok(heard?.0);
+        }
+        let Some(line) = agent.channel_mut() else { bail!("the agent has gone") };
+        line.flush();
+        channel::wait(&mut [line.interest()], line.due_at())?;
+        line.receive();
+    }
+}
