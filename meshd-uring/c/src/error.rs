@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 
-use meshd_client::Error;
+use meshd_client::{Error, RankErrorKind};
 
 /// How a call ended. Later versions may add codes.
 #[repr(C)]
@@ -26,6 +26,10 @@ pub enum Code {
     MeshdRoundFailed = 6,
     /// The port's maker is done with it.
     MeshdClosed = 7,
+    /// Another rank has died or left.
+    MeshdRankLost = 8,
+    /// Another rank was too late or made another call. The call is given up.
+    MeshdRankFailed = 9,
 }
 
 thread_local! {
@@ -49,6 +53,8 @@ pub(crate) fn report(call: impl FnOnce() -> Result<(), Error>) -> Code {
         Error::TimedOut => Code::MeshdTimedOut,
         Error::Round(_) => Code::MeshdRoundFailed,
         Error::Closed => Code::MeshdClosed,
+        Error::Rank(error) if error.kind == RankErrorKind::Lost => Code::MeshdRankLost,
+        Error::Rank(_) => Code::MeshdRankFailed,
         _ => Code::MeshdSetup,
     }
 }

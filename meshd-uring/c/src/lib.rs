@@ -7,6 +7,7 @@ mod error;
 mod group;
 mod port;
 mod queue;
+mod ranks;
 mod spec;
 mod status;
 

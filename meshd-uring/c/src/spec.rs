@@ -1,4 +1,4 @@
-//! The one struct that the caller fills, which may be older or newer than ours.
+//! A struct that the caller fills, which may be older or newer than ours.
 
 use std::ffi::{CStr, c_char};
 use std::time::Duration;
@@ -35,18 +35,32 @@ pub struct Spec {
 const MAX_SIZE: usize = 4096;
 
 /// # Safety
-/// `spec` is null, or has as many bytes as its first field says, and its strings are C strings.
-pub(crate) unsafe fn join(spec: *const Spec) -> Result<Participant, Error> {
+/// `sized` is null, or begins with its size and has so many bytes.
+pub(crate) unsafe fn read_sized<'a, T>(
+    sized: *const T,
+    wrong_size: &'static str,
+) -> Result<&'a T, Error> {
     // SAFETY: every version of the struct begins with its size.
-    let size = *crate::error::required(unsafe { spec.cast::<usize>().as_ref() })?;
-    if !(size_of::<Spec>()..=MAX_SIZE).contains(&size) {
-        return Err(Error::Misuse("the spec's size is wrong; set it to sizeof(meshd_spec)"));
+    let size = *crate::error::required(unsafe { sized.cast::<usize>().as_ref() })?;
+    if !(size_of::<T>()..=MAX_SIZE).contains(&size) {
+        return Err(Error::Misuse(wrong_size));
     }
     // SAFETY: it is at least as long as ours.
-    let (spec, bytes) = unsafe { (&*spec, std::slice::from_raw_parts(spec.cast::<u8>(), size)) };
-    if bytes[size_of::<Spec>()..].iter().any(|&byte| byte != 0) {
-        return Err(Error::Misuse("the spec sets a field that is newer than libmeshd; update it"));
+    let (sized, bytes) = unsafe { (&*sized, std::slice::from_raw_parts(sized.cast::<u8>(), size)) };
+    if bytes[size_of::<T>()..].iter().any(|&byte| byte != 0) {
+        return Err(Error::Misuse(
+            "the struct sets a field that is newer than libmeshd; update it",
+        ));
     }
+    Ok(sized)
+}
+
+/// # Safety
+/// As for [`read_sized`], and its strings are C strings.
+pub(crate) unsafe fn join(spec: *const Spec) -> Result<Participant, Error> {
+    // SAFETY: the caller's promise.
+    let spec =
+        unsafe { read_sized(spec, "the spec's size is wrong; set it to sizeof(meshd_spec)") }?;
     // SAFETY: the caller vouches for the strings that are not null.
     let (name, dir) = unsafe {
         ((!spec.name.is_null()).then(|| CStr::from_ptr(spec.name)), crate::dir_or_default(spec.dir))

@@ -33,7 +33,7 @@ fn interface() -> Result<String> {
     Ok(text.replace("[`", "MESHD_").replace("`]", ""))
 }
 
-fn constants() -> [Section; 5] {
+fn constants() -> [Section; 9] {
     let define = |(name, value): (&str, usize)| (name.into(), value.to_string());
     let limits = [
         ("MAX_MEMBERS", MAX_MEMBERS),
@@ -48,6 +48,13 @@ fn constants() -> [Section; 5] {
     status.extend(codes.map(|(name, code)| (name.into(), format!("{code}u"))));
     status.push(define(("WAIT_BUCKETS", WAIT_BUCKETS)));
     let numbered = |names: &[&str]| names.iter().copied().zip(0..).map(define).collect();
+    let listed = |prefix: &str, names: &str| {
+        names
+            .split(' ')
+            .zip(0..)
+            .map(|(name, code)| define((&format!("{prefix}_{name}"), code)))
+            .collect()
+    };
     [
         ("The operations, and an all-reduce's reductions and types.", abi::operations()),
         ("Limits. All but the first are in bytes.", limits.map(define).into()),
@@ -57,6 +64,21 @@ fn constants() -> [Section; 5] {
             numbered(&["WRITER", "READER", "PROVISIONAL_READER"]),
         ),
         ("In the status block.", status),
+        (
+            "The operations of ranks. An input for each rank goes to REDUCE_SCATTER, ALL_TO_ALL and\n\
+             // the root's SCATTER. An output for each goes to ALL_GATHER, ALL_TO_ALL and the root's\n\
+             // GATHER. BROADCAST and RECEIVE use only their output, and SEND only its input.",
+            listed(
+                "CALL",
+                "BARRIER ALL_REDUCE REDUCE REDUCE_SCATTER BROADCAST ALL_GATHER GATHER SCATTER ALL_TO_ALL SEND RECEIVE",
+            ),
+        ),
+        ("Their reductions.", listed("REDUCE", "SUM MIN MAX AVERAGE PRODUCT AND OR XOR")),
+        ("Their elements.", listed("OF", "I32 I64 F32 F64 F16 BF16 I8 U8 I16 U16 BOOL")),
+        (
+            "For a receive from whichever rank sends.",
+            vec![("ANY_RANK".into(), "UINT32_MAX".into())],
+        ),
     ]
 }
 
