@@ -1,5 +1,10 @@
 """What calls fail with, beside `ValueError` and `TypeError` for a bad argument."""
 
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+RankErrorKind: TypeAlias = Literal["lost", "late", "absent", "mismatch"]
+
 
 class Error(Exception):
     """The base of the others. Its text is one line, with the cause and a remedy."""
@@ -34,3 +39,16 @@ class ClosedError(Error):
 
 class MisuseError(Error):
     """The call came at the wrong time, and did nothing."""
+
+
+class RankError(Error):
+    """A call in a group of ranks failed because of other ranks. Its text names their hosts."""
+
+    kind: RankErrorKind
+    """Whether they died or left, were late, never joined, or made another call."""
+    ranks: tuple[int, ...]
+    """By their ranks in the whole job. It is empty if no rank can be blamed."""
+
+    def __init__(self, text: str, kind: RankErrorKind = "lost", ranks: Iterable[int] = ()) -> None:
+        super().__init__(text)
+        self.kind, self.ranks = kind, tuple(ranks)

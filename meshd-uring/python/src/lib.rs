@@ -7,6 +7,7 @@ mod outcome;
 mod participant;
 mod port;
 mod queue;
+mod ranks;
 mod region;
 mod round;
 mod status;
@@ -27,6 +28,8 @@ mod _native {
     use crate::port::Port;
     #[pymodule_export]
     use crate::queue::Worker;
+    #[pymodule_export]
+    use crate::ranks::{ElasticGroup, FixedGroup, Pending};
     #[pymodule_export]
     use crate::status::read_status;
 }
