@@ -21,7 +21,14 @@ const PACKAGES: [&str; 6] = [
     "maturin==1.16.0",
 ];
 /// From conda-forge, whose PyTorch does not bring gigabytes of CUDA with it.
-const TORCH_PACKAGES: [&str; 4] = ["python=3.11", "pytorch-cpu=2.13", "numpy=2.4", "pip"];
+const TORCH_PACKAGES: [&str; 4] = ["python=3.13", "pytorch-cpu=2.14", "numpy=2.4", "pip"];
+/// From PyPI: for PyTorch's own tests, and torchft with what it imports.
+const TORCH_EXTRAS: [&str; 4] = [
+    "expecttest==0.3.0",
+    "torchft==0.2.0",
+    "opentelemetry-sdk==1.39.0",
+    "opentelemetry-exporter-otlp-proto-http==1.39.0",
+];
 
 /// Source, as opposed to tests.
 const TYPED: [&str; 3] = ["meshd-uring/python/meshd", "meshd-uring/python/examples", "xtask/peers"];
@@ -57,11 +64,12 @@ pub(crate) fn install_mpi_wheels() -> Result<PathBuf> {
 }
 
 pub(crate) fn install_torch() -> Result<()> {
-    provide("torch", &TORCH_PACKAGES, |place| {
+    provide("torch", &[&TORCH_PACKAGES[..], &TORCH_EXTRAS].concat(), |place| {
         let mut create = limited(900, "micromamba");
         create.args(["create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"]);
         shell::run(create.arg("--prefix").arg(place).args(TORCH_PACKAGES))
-            .context("cannot install PyTorch; see that micromamba is on the PATH")
+            .context("cannot install PyTorch; see that micromamba is on the PATH")?;
+        shell::run(pip_install(&with_torch()).args(TORCH_EXTRAS))
     })
 }
 
