@@ -1,0 +1,160 @@
+"""Averaging gradients in buckets, each as soon as backward has filled it.
+
+The parameters' own gradients stay as they are until the step is certain, so an average that a loss
+has split can be made again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from meshd import _native
+from meshd._calls import ELEMENTS, REDUCTIONS, Kind
+from meshd.torch._tensors import element, span
+
+BUCKET_BYTES = 8 << 20
+
+
+class _Slot:
+    """One parameter's place in a bucket."""
+
+    def __init__(self, parameter: Tensor, view: Tensor) -> None:
+        self.parameter, self.view = parameter, view
+        # How often backward has reached it in this step, and in the last.
+        self.passes, self.expected = 0, 1
+        # The gradient that is in the bucket, with its version.
+        self.copied: tuple[Tensor | None, int] = (None, 0)
+
+    def fill(self) -> None:
+        gradient = self.parameter.grad
+        if gradient is None:
+            self.view.zero_()
+        else:
+            self.view.copy_(gradient.detach().to_dense())
+        self.copied = (gradient, 0 if gradient is None else gradient._version)
+
+    def is_stale(self) -> bool:
+        (copied, version), gradient = self.copied, self.parameter.grad
+        return gradient is not copied or gradient is not None and gradient._version != version
+
+
+class _Bucket:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        first, size = parameters[0], sum(it.numel() for it in parameters)
+        self.flat = torch.empty(size, dtype=first.dtype, device="cpu", pin_memory=first.is_cuda)
+        self.slots, offset = [], 0
+        for parameter in parameters:
+            strides = torch.empty_like(parameter, device="meta").stride()
+            view = self.flat.as_strided(parameter.shape, strides, offset)
+            self.slots.append(_Slot(parameter, view))
+            offset += parameter.numel()
+        self.unready = len(parameters)
+        data, code = [span(self.flat)], element(first.dtype, is_additive=True)
+        self.call = (Kind.ALL_REDUCE, REDUCTIONS["average"], code, None, 0, data, data)
+
+
+class Gradients:
+    def __init__(
+        self, parameters: list[Tensor], begin: Callable[[], _native.FixedGroup | None]
+    ) -> None:
+        """`begin` gives the step's group during backward, or None if that must wait."""
+        self.parameters, self._begin = parameters, begin
+        # Backward reaches the last parameters first.
+        self._buckets = [_Bucket(some) for some in _partition(parameters[::-1])]
+        self._slots = [slot for bucket in self._buckets for slot in bucket.slots]
+        self._hooks = [
+            slot.parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, slot))
+            for bucket in self._buckets
+            for slot in bucket.slots
+        ]
+        self._calls: list[_native.Pending] = []
+        self._is_eager = True
+        # How many ranks have each gradient, how many have it sparse, and how many have any.
+        self._counts: list[int] = []
+
+    def close(self) -> None:
+        self._calls.clear()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note(self, bucket: _Bucket, slot: _Slot, _: Tensor) -> None:
+        group = self._begin()
+        slot.passes += 1
+        bucket.unready -= slot.passes == slot.expected
+        if group is not None and self._is_eager:
+            self._start(group, lambda bucket: bucket.unready == 0)
+
+    def _start(self, group: _native.FixedGroup, is_ready: Callable[[_Bucket], bool]) -> None:
+        # Every rank starts them in the same order, whatever its backward does.
+        while len(self._calls) < len(self._buckets):
+            bucket = self._buckets[len(self._calls)]
+            if not is_ready(bucket):
+                break
+            for slot in bucket.slots:
+                slot.fill()
+            self._calls.append(group.start(bucket.call, bucket.flat))
+
+    def average(self, group: _native.FixedGroup, timeout: float | None) -> bool:
+        """Says whether it stands, which it does not if a gradient has changed since it was sent."""
+        sent = [slot for bucket in self._buckets[: len(self._calls)] for slot in bucket.slots]
+        stale = [slot for slot in sent if slot.is_stale()]
+        # Code between backward and the step changes them, and will do so again.
+        self._is_eager &= all(slot.passes != slot.expected for slot in stale)
+        gradients = [slot.parameter.grad for slot in self._slots]
+        has = [it is not None for it in gradients]
+        is_sparse = [it is not None and it.is_sparse for it in gradients]
+        counts = torch.tensor([*has, *is_sparse, any(has)], dtype=torch.int32, device="cpu")
+        data = [span(counts)]
+        self._start(group, lambda _: True)
+        group.run(
+            (Kind.ALL_REDUCE, REDUCTIONS["sum"], ELEMENTS["i32"], None, 0, data, data), timeout
+        )
+        for call in self._calls:
+            call.wait(timeout, True)
+        self._counts = counts.tolist()
+        return not stale
+
+    def give_up(self) -> None:
+        """The next `average` starts from the parameters' own gradients."""
+        self._calls.clear()
+
+    def adopt(self, ranks: int) -> int:
+        """Makes the averages the parameters' gradients. Returns how many of the `ranks` had any."""
+        *counts, contributors = self._counts
+        if 0 < contributors < ranks:
+            for bucket in self._buckets:
+                bucket.flat.mul_(ranks / contributors)
+        for slot, users, sparse in zip(
+            self._slots, counts, counts[len(self._slots) :], strict=False
+        ):
+            gradient = slot.view.to(slot.parameter.device) if users else None
+            if gradient is not None and sparse == users:
+                gradient = gradient.to_sparse(1)
+            slot.parameter.grad = gradient
+            slot.passes, slot.expected, slot.copied = 0, max(slot.passes, 1), (None, 0)
+        for bucket in self._buckets:
+            bucket.unready = len(bucket.slots)
+        self._calls.clear()
+        return contributors
+
+    def drop(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def _partition(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Into buckets of one type, in the order in which they fill."""
+    open_: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+    for parameter in parameters:
+        some, size = open_.pop(parameter.dtype, ([], 0))
+        some.append(parameter)
+        if size + parameter.nbytes >= BUCKET_BYTES:
+            yield some
+        else:
+            open_[parameter.dtype] = (some, size + parameter.nbytes)
+    for some, _ in open_.values():
+        yield some
