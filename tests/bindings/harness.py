@@ -103,6 +103,12 @@ class Fleet:
         for member in range(size):
             self.await_status(member, lambda it: all(m.state == "up" for m in it.members))
 
+    def restart(self, member):
+        """With SIGKILL."""
+        self.daemons[member].kill()
+        self.daemons[member].wait(PATIENCE)
+        self.daemons[member] = self.processes.start(*self.daemons[member].args)
+
     def reserve_port(self):
         """A socket that is bound and does not listen keeps the port from other tests."""
         held = self.processes.stack.enter_context(socket.socket())
