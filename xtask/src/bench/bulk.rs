@@ -11,6 +11,7 @@ use mesh_core::MemberId;
 use mesh_core::status::MemberState;
 use mesh_rack::{Ledgers, Rack, monotonic_ns};
 use meshd_client::control::{Daemon, frame};
+use meshd_client::ranks::{Call, FixedGroup, RankSpec};
 use serde_json::{Value, json};
 
 use super::Bench;
@@ -25,8 +26,9 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     let ((from, to), (first, last)) = (connect()?, relay()?);
     let mut copy = Copy::new(&rack, if bench.smoke { 1 } else { 16 });
 
-    let [mut ours, mut bare, mut relayed, mut ratio, mut floor] =
-        [(); 5].map(|()| Spread::default());
+    let [sender, receiver] = join_ranks(&rack)?;
+    let [mut ours, mut bare, mut relayed, mut ratio, mut floor, mut fifo, mut fifo_ratio] =
+        [(); 7].map(|()| Spread::default());
     for _ in 0..bench.turns {
         let rates = [copy.rate(&near, &far)?, copy.rate(&from, &to)?, copy.rate(&first, &last)?];
         ours.add(rates[0]);
@@ -34,6 +36,9 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
         relayed.add(rates[2]);
         ratio.add(rates[0] / rates[1]);
         floor.add(rates[2] / rates[1]);
+        let rate = copy.rate(&sender, &receiver)?;
+        fifo.add(rate);
+        fifo_ratio.add(rate / rates[1]);
     }
     report.table("1 GiB, from memory to memory | GB/s | beside the bare socket");
     report.row(format!("a bare socket | {bare:.2} | "));
@@ -42,7 +47,12 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
         "a stream, encrypted, with nobody suspect | {ours:.2} | {:.2}",
         ratio.median()
     ));
+    report.row(format!(
+        "messages from rank to rank, likewise | {fifo:.2} | {:.2}",
+        fifo_ratio.median()
+    ));
 
+    drop((sender, receiver));
     let mut ledgers = Ledgers::start(&rack, "200us", 8)?;
     let began = monotonic_ns();
     thread::sleep(Duration::from_secs(1));
@@ -54,6 +64,34 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
         "the same beside attached rounds, whose p99 goes from {quiet:.0} to {busy:.0} µs | {rate:.2} | "
     ));
     Ok(())
+}
+
+/// One of two ranks. Each write is a message to the other.
+struct Rank(FixedGroup);
+
+impl Write for &Rank {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.run(Call::send(bytes, 1, 0)).map(|_| bytes.len()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for &Rank {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.run(Call::receive(bytes, Some(0), 0)).map(|it| it.len).map_err(io::Error::other)
+    }
+}
+
+fn join_ranks(rack: &Rack) -> Result<[Rank; 2]> {
+    let [first, second] = [0, 1].map(|rank| {
+        let mut spec = RankSpec::new("bulk", rank, 2);
+        (spec.dir, spec.timeout) = (rack.path(rank), Some(Duration::from_secs(60)));
+        thread::spawn(move || FixedGroup::join(&spec).map(Rank))
+    });
+    Ok([first.join().expect("nobody panics")?, second.join().expect("nobody panics")?])
 }
 
 fn connect() -> Result<(TcpStream, TcpStream)> {

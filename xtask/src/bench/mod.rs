@@ -16,6 +16,7 @@ mod report;
 mod rounds;
 mod scale;
 mod spread;
+mod torch;
 
 use std::path::PathBuf;
 
@@ -50,6 +51,8 @@ enum Suite {
     Bulk,
     /// A call from Python, and a tensor's all-reduce beside Gloo's
     Attached,
+    /// `torch.distributed` and Replicas, beside Gloo, DDP and torchft
+    Torch,
     /// 10 kHz beside a bare loop, a late member, and the cost of the tails
     Paced,
     /// Starting, ending and restarting a job, beside mpirun and torchrun
@@ -86,7 +89,8 @@ pub(crate) struct Bench {
 impl Bench {
     pub(crate) fn run(&self) -> Result<()> {
         if self.programs.is_relative() {
-            if self.suites.is_empty() || self.suites.contains(&Suite::Attached) {
+            let needs_wheel = |suite: &Suite| matches!(suite, Suite::Attached | Suite::Torch);
+            if self.suites.is_empty() || self.suites.iter().any(needs_wheel) {
                 bindings::install_wheel(if self.smoke { Profile::Dev } else { Profile::Release })?;
             }
             return enter(self.smoke, std::env::args().skip(2));
@@ -106,6 +110,7 @@ impl Bench {
                 Suite::Costs => costs::run,
                 Suite::Bulk => bulk::run,
                 Suite::Attached => attached::run,
+                Suite::Torch => torch::run,
                 Suite::Paced => paced::run,
                 Suite::Launch => launch::run,
                 Suite::Queue => queue::run,
