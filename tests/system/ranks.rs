@@ -135,7 +135,8 @@ fn what_a_rank_has_sent_arrives_after_it_has_left() {
             group.run(Call::broadcast(&mut data, 0)).unwrap();
             drop(group);
             fleet.await_status(1, "two ranks", |status| status["ranks"][0]["present"] == 2);
-            return drop(has_left.wait());
+            has_left.wait();
+            return;
         }
         has_left.wait();
         group.run(Call::broadcast(&mut data, 0)).unwrap();

@@ -160,8 +160,8 @@ pub unsafe extern "C" fn meshd_fixed_subgroup(
     count: usize,
     subgroup: Option<&mut *mut Fixed>,
 ) -> Code {
-    // SAFETY: the caller vouches for the name and the list.
     make(subgroup, || {
+        // SAFETY: the caller vouches for the name and the list.
         unsafe { required(group)?.0.subgroup(text(name)?, slice(ranks, count)?) }.map(Fixed)
     })
 }

@@ -18,6 +18,9 @@ use super::{Call, FixedGroup, Operation, RankSpec, Span};
 const EVERYONE: u64 = 0;
 const HAND_OVER: u64 = 1;
 
+/// How long an evicted rank that finds nobody inside waits for the others. They may have finished.
+const RESTART_WAIT: Duration = Duration::from_secs(60);
+
 /// Ranks that each hold the same state. When one is lost the others go on, and one that arrives is handed
 /// the state. Dropping it leaves the group.
 #[must_use = "the group waits for this rank until it is dropped"]
@@ -119,7 +122,8 @@ impl ElasticGroup {
     pub fn enter_bare(&mut self) -> Result<(), Error> {
         let progress = if self.has_state() { self.decision.progress } else { 0 };
         self.connection.leave(true);
-        let spec = RankSpec { start_timeout: None, ..self.connection.spec.clone() };
+        let mut spec = self.connection.spec.clone();
+        spec.start_timeout = Some(spec.timeout.map_or(RESTART_WAIT, |it| it.min(RESTART_WAIT)));
         self.connection = Connection::open(&spec, progress, true)?;
         self.connection.await_entry()?;
         self.take_decision();

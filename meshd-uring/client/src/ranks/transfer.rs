@@ -241,14 +241,10 @@ impl Transfer {
             reserved: 0,
         };
         // SAFETY: it is the call's, or scratch that earlier steps have filled.
-        match peers.send(
-            &rank,
-            &head,
-            unsafe { &*payload.bytes() },
-            self.done + payload.len == bytes.len,
-        ) {
+        let payload = unsafe { &*payload.bytes() };
+        match peers.send(&rank, &head, payload, self.done + head.len == bytes.len) {
             Ok(()) => {
-                self.done += payload.len;
+                self.done += head.len;
                 return Ok(self.done == bytes.len);
             }
             Err(Miss::Never) => return Err(Stop::Failed(Failure::Left(rank))),

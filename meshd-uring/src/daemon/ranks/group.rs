@@ -192,6 +192,8 @@ impl Group {
         self.locals.values_mut().for_each(|local| local.dismiss(notice.clone()));
         self.drop_fifos(engine);
         self.stage = Stage::Outside;
+        // If the others have finished meanwhile, an old table would show them as lost.
+        self.table = Table::new(self.table.seats.len().try_into().expect("it is within MAX_RANKS"));
         self.unstable.clear();
         self.leavers.clear();
         self.late.clear();

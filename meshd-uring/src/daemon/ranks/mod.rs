@@ -84,7 +84,7 @@ impl Ranks {
         engine.links.fifos.wake_ranks();
         match std::mem::take(&mut engine.links.fifos.moved) {
             0 => {}
-            ..LONG => engine.pace.worked(engine.now),
+            1..LONG => engine.pace.worked(engine.now),
             _ => engine.pace.rest(),
         }
         for (ends, file) in engine.links.fifos.arrivals.drain(..) {

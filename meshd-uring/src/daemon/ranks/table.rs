@@ -213,8 +213,9 @@ impl Table {
         let (donor, &best) = candidates
             .max_by_key(|&(rank, seat)| (seat.progress, seat.has_state, Reverse(rank)))?;
 
-        // Whoever is missing may have the only state that is worth keeping.
-        if best.progress == 0 && !self.seats.iter().all(Seat::is_taken) {
+        // Whoever is missing may have the only state that is worth keeping, or may have finished the work.
+        let is_missed = |seat: &Seat| seat.stage == VACANT || seat.is_lost() && best.progress == 0;
+        if !has_holder && self.seats.iter().any(is_missed) {
             for seat in self.seats.iter_mut().filter(|seat| seat.is_inside()) {
                 (seat.stage, seat.has_state) = (WAITING, 0);
             }
@@ -352,10 +353,12 @@ mod tests {
     }
 
     #[test]
-    fn the_most_recent_state_wins() {
+    fn the_most_recent_state_wins_and_an_old_one_does_not_go_on_alone() {
         let mut table = Table::new(2);
-        assert_eq!(round(&mut table, &[arrive(0, 5)]), Some((false, "0".into())));
-        assert_eq!(round(&mut table, &[arrive(1, 9), vote(0, true)]), Some((true, "+0 1".into())));
+        assert_eq!(round(&mut table, &[arrive(0, 5)]), None);
+        assert_eq!(round(&mut table, &[arrive(1, 9)]), Some((false, "+0 1".into())));
+        round(&mut table, &[lose(0), Update::depart(1, 1, false)]);
+        assert_eq!(round(&mut table, &[arrive(0, 5)]), None);
     }
 
     #[test]
