@@ -60,6 +60,10 @@ def test_calls_of_every_kind_and_a_rank_that_hangs_and_dies(up, tmp_path):
     assert job.finish(128 + signal.SIGKILL).count("survived") == 2, job.output()
 
 
+def test_habits_of_training_loops(up):
+    launch(up(2), "-n 2 --map-by node", SCRIPTS / "habits.py").finish()
+
+
 def test_parallel_training_gives_gloos_losses_and_the_same_bits_again(up, tmp_path):
     fleet = up(2, SLOTS)
     gloo, *ours = [

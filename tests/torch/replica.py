@@ -21,25 +21,33 @@ class Model(nn.Module):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Linear(64, 16))
         self.seldom = nn.Linear(16, 16)
+        self.body[0].requires_grad_(False)
+        self.register_buffer("offset", None, persistent=False)
+        self.double()
 
     def forward(self, data, is_seldom):
+        if self.offset is None:
+            self.offset = torch.ones(16).double()
+        data = data + self.offset
         return self.seldom(self.body(data)) if is_seldom else self.body(data)
 
 
 def build(seed):
     torch.manual_seed(seed)
     model = Model()
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    optimizer = torch.optim.NAdam(model.parameters(), 0.01)
     return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
 
 
 def backward(model, step, rank):
     """Some steps have two passes, and some leave a layer out on some ranks or on all."""
+    if step == 5:
+        model.requires_grad_(True)
     for turn in range(1 + (step % 7 == 3)):
         data = torch.randn(
             8, 16, generator=torch.Generator().manual_seed(64 * step + 8 * rank + turn)
         )
-        nn.functional.mse_loss(model(data, (step + rank) % 5 == 0), data).backward()
+        nn.functional.mse_loss(model(data, (step + rank) % 5 == 0), data.double()).backward()
 
 
 def digest(tensors):

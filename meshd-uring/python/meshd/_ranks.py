@@ -20,7 +20,7 @@ joined: weakref.WeakSet[_native.FixedGroup | _native.ElasticGroup] = weakref.Wea
 
 
 @atexit.register
-def _leave_all() -> None:
+def leave_all() -> None:
     has_failed = hasattr(sys, "last_value")
     for group in list(joined):
         group.leave(not has_failed)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
-from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+from torch._C._distributed_c10d import AllgatherOptions, Backend, _DistributedBackendOptions
 
 from meshd import _native
 from meshd._calls import REDUCTIONS, Kind
@@ -121,11 +121,11 @@ class MeshBackend(Backend):
         if cleanly and (last := self._last_collective()):
             with contextlib.suppress(Error):
                 last.wait(self._timeout, True)
-        self._finisher.stop()
         self._in_flight = InFlight()
         if not self._is_subgroup:
             self._group.leave(cleanly)
             _world = None if _world is self._group else _world
+        self._finisher.stop()
 
     def _launch(
         self, calls: Sequence[Call], staging: Staging, outputs: list[Tensor], opts: Any
@@ -225,7 +225,7 @@ class MeshBackend(Backend):
     def _gather_rows(self, own: Tensor, counts: list[int] | None) -> Tensor:
         counts = counts or [1] * self.size()
         rows = own.new_empty(sum(counts), *own.shape[1:])
-        waits = dist.distributed_c10d.AllgatherOptions()
+        waits = AllgatherOptions()
         waits.asyncOp = False
         self.allgather([list(rows.split(counts))], [own], waits)
         return rows

@@ -26,20 +26,28 @@ class _Slot:
         self.parameter, self.view = parameter, view
         # How often backward has reached it in this step, and in the last.
         self.passes, self.expected = 0, 1
-        # The gradient that is in the bucket, with its version.
-        self.copied: tuple[Tensor | None, int] = (None, 0)
+        # Of the gradient that is in the bucket.
+        self.fingerprint = ""
 
-    def fill(self) -> None:
+    def fill(self, *, is_early: bool) -> None:
         gradient = self.parameter.grad
         if gradient is None:
             self.view.zero_()
         else:
             self.view.copy_(gradient.detach().to_dense())
-        self.copied = (gradient, 0 if gradient is None else gradient._version)
+        if is_early:
+            self.fingerprint = _fingerprint(gradient)
 
     def is_stale(self) -> bool:
-        (copied, version), gradient = self.copied, self.parameter.grad
-        return gradient is not copied or gradient is not None and gradient._version != version
+        return self.fingerprint != _fingerprint(self.parameter.grad)
+
+
+def _fingerprint(gradient: Tensor | None) -> str:
+    """The version alone would miss a change through `.data`, or by a `GradScaler`."""
+    if gradient is None:
+        return ""
+    wide = torch.float32 if gradient.element_size() < 4 else None
+    return f"{id(gradient)} {gradient._version} {gradient.detach().sum(dtype=wide).item()}"
 
 
 class _Bucket:
@@ -70,6 +78,7 @@ class Gradients:
             slot.parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, slot))
             for bucket in self._buckets
             for slot in bucket.slots
+            if slot.parameter.requires_grad
         ]
         self._calls: list[_native.Pending] = []
         self._is_eager = True
@@ -78,6 +87,7 @@ class Gradients:
 
     def close(self) -> None:
         self._calls.clear()
+        self._is_eager = False
         for hook in self._hooks:
             hook.remove()
 
@@ -86,16 +96,16 @@ class Gradients:
         slot.passes += 1
         bucket.unready -= slot.passes == slot.expected
         if group is not None and self._is_eager:
-            self._start(group, lambda bucket: bucket.unready == 0)
+            self._start(group, is_early=True)
 
-    def _start(self, group: _native.FixedGroup, is_ready: Callable[[_Bucket], bool]) -> None:
+    def _start(self, group: _native.FixedGroup, *, is_early: bool) -> None:
         # Every rank starts them in the same order, whatever its backward does.
         while len(self._calls) < len(self._buckets):
             bucket = self._buckets[len(self._calls)]
-            if not is_ready(bucket):
+            if is_early and bucket.unready:
                 break
             for slot in bucket.slots:
-                slot.fill()
+                slot.fill(is_early=is_early)
             self._calls.append(group.start(bucket.call, bucket.flat))
 
     def average(self, group: _native.FixedGroup, timeout: float | None) -> bool:
@@ -109,7 +119,7 @@ class Gradients:
         is_sparse = [it is not None and it.is_sparse for it in gradients]
         counts = torch.tensor([*has, *is_sparse, any(has)], dtype=torch.int32, device="cpu")
         data = [span(counts)]
-        self._start(group, lambda _: True)
+        self._start(group, is_early=False)
         group.run(
             (Kind.ALL_REDUCE, REDUCTIONS["sum"], ELEMENTS["i32"], None, 0, data, data), timeout
         )
@@ -135,7 +145,7 @@ class Gradients:
             if gradient is not None and sparse == users:
                 gradient = gradient.to_sparse(1)
             slot.parameter.grad = gradient
-            slot.passes, slot.expected, slot.copied = 0, max(slot.passes, 1), (None, 0)
+            slot.passes, slot.expected = 0, max(slot.passes, 1)
         for bucket in self._buckets:
             bucket.unready = len(bucket.slots)
         self._calls.clear()

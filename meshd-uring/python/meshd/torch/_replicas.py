@@ -16,7 +16,7 @@ from meshd import _native
 from meshd._calls import Kind
 from meshd._errors import EvictedError, MisuseError, RankError
 from meshd._ranks import joined
-from meshd.torch import _state
+from meshd.torch import _state, _training_state
 from meshd.torch._gradients import Gradients
 from meshd.torch._tensors import span
 
@@ -28,6 +28,8 @@ _RESTART_WAIT = 60.0
 """How long a restarted rank that finds nobody training waits for the others to be restarted too."""
 _FINISHED_WAIT = 1.0
 """The same, once some rank has finished."""
+
+_open: set[Replicas] = set()
 
 
 class Stateful(Protocol):
@@ -73,7 +75,8 @@ class Replicas:
             model: The plain model, not wrapped in `DistributedDataParallel`.
             optimizer: Its `step` must need no closure.
             extra: Anything else with a `state_dict` that a restarted rank needs, by name.
-            name: Of the group, for a job that trains several models.
+                Change it only after `step` and before the loop's next turn.
+            name: Of the group, for a job that trains one model after another.
             timeout: A rank that keeps the others waiting for so many seconds is an error.
         """
         if isinstance(model, torch.nn.parallel.DistributedDataParallel):
@@ -83,7 +86,7 @@ class Replicas:
         self.rank, self.steps, self.size, self.ranks = _number("MESH_RANK"), 0, 0, ()
         self._joined: _native.ElasticGroup | None = None
         self._attempt: _native.FixedGroup | None = None
-        self._is_averaged = False
+        self._is_averaged = self._has_finished = False
         self._gradients = Gradients([], self._begin)
         self._parameters = [*model.parameters()]
         saved = model.state_dict().keys()
@@ -91,6 +94,11 @@ class Replicas:
         self._buffers = [(model.get_submodule(path), leaf) for path, _, leaf in buffers]
 
     def __enter__(self) -> Self:
+        if _open:
+            raise MisuseError(
+                "a rank can be in one Replicas at a time; put the models in one ModuleDict, and "
+                "further optimizers in `extra`"
+            )
         has_finished = _number("MESH_FINISHED_RANKS") > 0
         is_restart = _number("MESH_RANK_RESTART") > 0
         wait = (_FINISHED_WAIT if has_finished else _RESTART_WAIT) if is_restart else None
@@ -109,37 +117,49 @@ class Replicas:
                 )
                 raise SystemExit(0) from None
         joined.add(self._group)
+        _open.add(self)
         try:
             self._catch_up()
+            self._has_finished = False
         except BaseException:
             self._leave(cleanly=False)
             raise
         if is_restart and self.steps == 0:
             print(f"meshd: rank {self.rank} starts again from step 0", file=sys.stderr)
-        self.ranks = tuple(self._group.present())
-        self.size = len(self.ranks)
+        if not self.ranks:
+            self.ranks = tuple(self._group.present())
+            self.size = len(self.ranks)
         self._follow_parameters()
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
         try:
             if error is None and self._attempt is None:
+                self._has_finished = True
                 with contextlib.suppress(EvictedError, RankError):
                     self._linger()
         finally:
             self._leave(cleanly=error is None)
 
-    def step(self) -> None:
-        """Averages the ranks' gradients, steps the optimizer, and zeroes them."""
+    def step(self, *, optimize: bool = True) -> None:
+        """Averages the ranks' gradients, steps the optimizer, and zeroes them.
+
+        Args:
+            optimize: False leaves the optimizer alone, for code that has stepped it since
+                `average`, or that skips a step on what it found in the averages.
+        """
         self.average()
-        self._optimizer.step()
+        # A rank that was evicted may come back to find that the others have taken the last step.
+        if not self._has_finished:
+            if optimize:
+                self._optimizer.step()
+            self.steps += 1
         self._gradients.drop()
-        self._is_averaged = False
-        self.steps += 1
+        self._is_averaged = self._has_finished = False
 
     def average(self) -> None:
         """The first half of `step`, for code that clips or looks at the averaged gradients."""
-        while not self._is_averaged:
+        while not (self._is_averaged or self._has_finished):
             try:
                 self._try_to_average()
             except EvictedError:
@@ -159,6 +179,8 @@ class Replicas:
         self._gradients = Gradients([], self._begin)
         self._group.leave(cleanly)
         self._joined = self._attempt = None
+        self._has_finished = False
+        _open.discard(self)
 
     def _begin(self) -> _native.FixedGroup | None:
         """Newcomers get the state only now, so that it has what followed the last step."""
@@ -167,6 +189,7 @@ class Replicas:
         # Taking a state in the middle of backward would spoil that.
         while self._attempt is None and self._group.has_state():
             if not self._group.has_newcomers():
+                self._follow_parameters()
                 self._attempt = self._group.everyone()
                 break
             try:
@@ -178,6 +201,10 @@ class Replicas:
     def _try_to_average(self) -> None:
         while self._group.has_newcomers():
             self._hand_over()
+        if self._has_finished:
+            return
+        if self._attempt is None:
+            self._follow_parameters()
         group = self._attempt or self._group.everyone()
         ranks, buffers = self._group.present(), self._pack_buffers()
         is_done = False
@@ -185,8 +212,9 @@ class Replicas:
             is_current = self._gradients.average(group, self._timeout)
             if buffers is not None:
                 group.run((Kind.BROADCAST, 0, 0, 0, 0, [], [span(buffers)]), self._timeout)
-            # If other parameters are trained now, those were the wrong buckets.
-            is_done = is_current and not self._follow_parameters()
+            is_done = is_current
+        # If other parameters are trained now, those were the wrong buckets.
+        is_done &= not self._follow_parameters()
         if self._group.vote(is_done, self._timeout):
             self.ranks, self.size = tuple(ranks), self._gradients.adopt(len(ranks))
             self._is_averaged = True
@@ -197,7 +225,7 @@ class Replicas:
         """Says whether others are trained now than before."""
         groups = self._optimizer.param_groups
         everything = [*self._parameters, *(it for group in groups for it in group["params"])]
-        trained = {id(it): it for it in everything if it.requires_grad}
+        trained = {id(it): it for it in everything if it.requires_grad or it.grad is not None}
         has_changed = [*trained] != [id(it) for it in self._gradients.parameters]
         if has_changed:
             self._gradients.close()
@@ -240,32 +268,20 @@ class Replicas:
             is_done = True
         self._group.vote(is_done, self._timeout)
 
-    def _tensors(self) -> list[Tensor]:
-        """With those that a `state_dict` leaves out."""
-        trained = [it for group in self._optimizer.param_groups for it in group["params"]]
-        return [*self._model.buffers(), *trained]
-
     def _state(self) -> dict[str, Any]:
         return {
-            "steps": self.steps,
-            "model": self._model.state_dict(),
-            "tensors": self._tensors(),
-            "optimizer": self._optimizer.state_dict(),
+            "progress": (self.steps, self.size, self.ranks, self._has_finished),
+            "training": _training_state.describe(self._model, self._optimizer),
             "extra": {name: thing.state_dict() for name, thing in self._extra.items()},
         }
 
     def _load(self, state: dict[str, Any]) -> None:
         if state["extra"].keys() != self._extra.keys():
             raise ValueError(f"another rank has the extras {[*state['extra']]}; give all the same")
-        self._model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(state["optimizer"])
-        for own, theirs in zip(self._tensors(), state["tensors"], strict=True):
-            # A buffer that grows, such as a cache, is left for the model to make again.
-            if own.shape == theirs.shape:
-                own.detach().copy_(theirs)
+        _training_state.restore(self._model, self._optimizer, state["training"])
         for name, thing in self._extra.items():
             thing.load_state_dict(state["extra"][name])
-        self.steps = state["steps"]
+        self.steps, self.size, self.ranks, self._has_finished = state["progress"]
         # They are those of the weights that were just replaced.
         self._gradients.drop()
 

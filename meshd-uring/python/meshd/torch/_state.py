@@ -13,6 +13,8 @@ from meshd import _native
 from meshd._calls import Kind
 from meshd.torch._tensors import Staging
 
+_Sizes = tuple[int, ...]
+
 
 def give(group: _native.FixedGroup, state: object, timeout: float | None) -> None:
     """To all other ranks of `group`, which call `take`."""
@@ -28,18 +30,20 @@ def give(group: _native.FixedGroup, state: object, timeout: float | None) -> Non
 def take(group: _native.FixedGroup, donor: int, timeout: float | None) -> Any:
     """Its tensors are on the CPU."""
 
-    def receive(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        group.run((Kind.BROADCAST, 0, 0, donor, 0, [], [Staging().output(tensor)]), timeout)
+    def receive(shape: _Sizes, dtype: torch.dtype, strides: _Sizes = (1,)) -> Tensor:
+        # A fused optimizer needs its moments laid out as their parameters are.
+        tensor, staging = torch.empty_strided(shape, strides, dtype=dtype, device="cpu"), Staging()
+        group.run((Kind.BROADCAST, 0, 0, donor, 0, [], [staging.output(tensor)]), timeout)
+        staging.finish()
         return tensor
 
     tensors: list[Tensor] = []
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, pid: Any) -> Tensor:
-            number, shape, dtype = pid
+            number, *layout = pid
             if number == len(tensors):
-                tensors.append(receive(shape, dtype))
+                tensors.append(receive(*layout))
             return tensors[int(number)]
 
     text = receive((int(receive((1,), torch.int64)),), torch.uint8)
@@ -62,4 +66,4 @@ class _Pickler(pickle.Pickler):
         number = self._numbers.setdefault(view, len(self.tensors))
         if number == len(self.tensors):
             self.tensors.append(obj)
-        return number, tuple(obj.shape), obj.dtype
+        return number, tuple(obj.shape), obj.dtype, torch.empty_like(obj, device="meta").stride()

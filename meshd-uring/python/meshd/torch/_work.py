@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
+import weakref
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
@@ -13,10 +15,12 @@ from torch.futures import Future
 
 from meshd import _native
 from meshd._errors import Error
-from meshd._ranks import InFlight
+from meshd._ranks import InFlight, leave_all
 from meshd.torch._tensors import Staging
 
 _NO_TIMEOUT = timedelta(0)
+# In seconds, for a thread whose calls have ended.
+_LAST_WAIT = 1.0
 
 
 class Work(dist.Work):
@@ -90,7 +94,10 @@ class Work(dist.Work):
             if all(call.is_done() for call in self._calls):
                 start.set_result(None)
             elif self._finisher is None:
-                threading.Thread(target=start.set_result, args=[None], daemon=True).start()
+                # Messages end in any order, so each has a thread of its own.
+                finisher = Finisher()
+                finisher.add(start)
+                finisher.stop(wait=False)
             else:
                 self._finisher.add(start)
         return self._future
@@ -104,16 +111,34 @@ class Finisher:
         self._thread: threading.Thread | None = None
 
     def add(self, start: Future[Any]) -> None:
+        if threading.current_thread() is self._thread:
+            # A future's callback has made this call, and may wait for it, as PowerSGD's does.
+            start.set_result(None)
+            return
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="mesh-futures", daemon=True)
             self._thread.start()
+            _finishers.add(self)
         self._queue.put(start)
 
-    def stop(self) -> None:
+    def stop(self, *, wait: bool = True) -> None:
         self._queue.put(None)
+        if wait and self._thread and self._thread is not threading.current_thread():
+            self._thread.join(_LAST_WAIT)
 
     def _run(self) -> None:
         while (start := self._queue.get()) is not None:
             start.set_result(None)
             # It would keep the call's tensors until the next.
             del start
+
+
+_finishers: weakref.WeakSet[Finisher] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside PyTorch while Python ends would abort the process."""
+    leave_all()
+    for finisher in list(_finishers):
+        finisher.stop()

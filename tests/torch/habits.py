@@ -1,0 +1,55 @@
+"""What training loops do beside the usual, on two ranks. Each result is checked by arithmetic."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+import meshd
+import meshd.torch
+
+model = torch.nn.Embedding(2, 2, _weight=torch.zeros(2, 2), sparse=True)
+optimizer = torch.optim.SGD(model.parameters(), 1)
+with meshd.torch.Replicas(model, optimizer, name="sparse") as replicas:
+    model(torch.tensor([replicas.rank])).sum().backward()
+    replicas.average()
+    assert model.weight.grad.is_sparse
+    replicas.step()
+    assert model.weight.tolist() == [[-0.5] * 2] * 2
+
+model = torch.nn.Linear(1, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters(), 1)
+torch.nn.init.zeros_(model.weight)
+with meshd.torch.Replicas(model, optimizer) as replicas:
+    own = torch.tensor([2.0 + 4 * replicas.rank])
+    model(own).backward()
+    replicas.step()
+    assert model.weight == -4
+
+    for _ in range(2):
+        model(own).backward()
+        model.weight.grad.data.clamp_(max=4)
+        replicas.step()
+    assert model.weight == -10
+
+    model(own).backward()
+    replicas.step(optimize=False)
+    if replicas.rank == 1:
+        model(own).backward()
+    replicas.step()
+    assert (model.weight, model.weight.grad, replicas.steps, replicas.size) == (-16, None, 5, 1)
+
+    try:
+        meshd.torch.Replicas(model, optimizer, name="second").__enter__()
+        raise AssertionError("a second would deadlock after a restart")
+    except meshd.MisuseError:
+        pass
+
+# Its callbacks make collectives, and wait for them.
+dist.init_process_group("mesh")
+ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+ddp.register_comm_hook(powerSGD_hook.PowerSGDState(None, 1, 2), powerSGD_hook.powerSGD_hook)
+for _ in range(10):
+    ddp(torch.randn(4, 64)).sum().backward()
+gradients = [torch.empty(64, 64) for _ in range(2)]
+dist.all_gather(gradients, ddp.module.weight.grad)
+assert torch.equal(*gradients)
