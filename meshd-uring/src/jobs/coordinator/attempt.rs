@@ -12,6 +12,7 @@ use super::ending::{Ending, Kind};
 use super::exchange::{Exchange, Expired};
 use super::input::Input;
 use super::restarts::Vacancy;
+use super::search::InUse;
 use super::{Coordinator, LAST_WAIT, console};
 use crate::exec::Stream;
 use crate::jobs::agent::{ERR_NOT_FOUND, ERR_TIMEOUT};
@@ -32,6 +33,7 @@ pub(super) struct Attempt<'a> {
     /// By node, the ranks that have yet to start, with the next last.
     pub unstarted: Vec<Vec<Rank>>,
     pub vacancies: Vec<Vacancy>,
+    pub in_use: InUse,
     /// When the first rank began PMI or PMIx, until all have.
     init_began: Option<Instant>,
     has_told_of_init: bool,
@@ -71,6 +73,7 @@ impl Coordinator {
             input: Input { readers: job.members_of([self.spec.reader()]), busy: MemberSet::EMPTY },
             unstarted: unstarted.collect(),
             vacancies: Vec::new(),
+            in_use: InUse::new(self.agents.iter().map(|agent| agent.member).collect()),
             init_began: None,
             has_told_of_init: false,
             ending: None,
@@ -242,6 +245,9 @@ impl Attempt<'_> {
     }
 
     fn close(&mut self, node: usize, state: NodeState, ranks_state: RankState) {
+        if !self.deployment().nodes[node].is_final() {
+            self.in_use.release(self.coordinator.agents[node].member);
+        }
         let (member, deployment) = (self.first_member(node), self.deployment());
         deployment.nodes[node].advance(state);
         for process in deployment.namespace.on(NodeId(node.to_le_bytes()[0])) {

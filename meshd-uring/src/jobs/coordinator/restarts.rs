@@ -88,18 +88,7 @@ impl Attempt<'_> {
         let Some(what) = self.take_restarts(&ranks) else { return false };
         let nodes = self.deployment().nodes.clone();
         let coordinator = &mut *self.coordinator;
-        let living = || {
-            coordinator
-                .agents
-                .iter()
-                .zip(&nodes)
-                .filter(|(_, state)| !state.is_final())
-                .map(|(it, _)| it)
-        };
-        let (in_use, peer) = (
-            living().map(|it| it.member).collect(),
-            living().next().map(|it| it.status.address.clone()),
-        );
+        let living = coordinator.agents.iter().zip(&nodes).find(|(_, state)| !state.is_final());
         let spec = &coordinator.spec;
         let search = Search {
             daemons: coordinator.daemons.clone(),
@@ -107,8 +96,8 @@ impl Attempt<'_> {
             work: format!("node {node} of job {}", spec.id),
             grace: spec.grace(),
             ranks: all.len().try_into().expect("it is within MAX_RANKS"),
-            in_use,
-            peer,
+            in_use: self.in_use.clone(),
+            peer: living.map(|(agent, _)| agent.status.address.clone()),
             sync: spec.sync.clone().map(|root| (root, spec.unsynced.clone())),
             copies: coordinator
                 .copies

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -21,6 +23,30 @@ use crate::supervise::line::{Doubt, Line};
 /// Between two looks at the members, doubling.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
 
+/// The members that have nodes of a job. Its coordinator and its searches share it.
+#[derive(Clone)]
+pub(super) struct InUse(Arc<AtomicU64>);
+
+impl InUse {
+    pub(super) fn new(members: MemberSet) -> Self {
+        Self(Arc::new(members.bits().into()))
+    }
+
+    fn members(&self) -> MemberSet {
+        MemberSet::from_bits(self.0.load(Relaxed))
+    }
+
+    /// Says whether it was free.
+    fn claim(&self, member: MemberId) -> bool {
+        let before = self.0.fetch_or(MemberSet::EMPTY.with(member).bits(), Relaxed);
+        !MemberSet::from_bits(before).contains(member)
+    }
+
+    pub(super) fn release(&self, member: MemberId) {
+        self.0.fetch_and(!MemberSet::EMPTY.with(member).bits(), Relaxed);
+    }
+}
+
 pub(super) struct Search {
     pub daemons: Daemons,
     pub requirements: Requirements,
@@ -28,8 +54,8 @@ pub(super) struct Search {
     pub work: String,
     pub grace: Duration,
     pub ranks: u32,
-    /// The members that have the job's other nodes, and the address of one.
-    pub in_use: MemberSet,
+    pub in_use: InUse,
+    /// The address of another of the job's nodes.
     pub peer: Option<String>,
     /// What `--sync` copies and what it leaves out, and the copies that members have.
     pub sync: Option<(PathBuf, Vec<PathBuf>)>,
@@ -49,6 +75,7 @@ impl Search {
             if self.doubt.is_none()
                 && let Ok(status) = self.daemons.status()
                 && let Some(found) = self.look(&status)
+                && (self.in_use.claim(found.0.member) || self.requirements.per_node.is_none())
             {
                 return Some(found);
             }
@@ -61,11 +88,11 @@ impl Search {
     /// A member that fails us is passed over, and asked again at the next look.
     fn look(&mut self, status: &Status) -> Option<Found> {
         let mut chosen = self.requirements.chosen(status).ok()?;
-        let barred =
-            if self.requirements.per_node.is_some() { self.in_use } else { MemberSet::EMPTY };
+        let in_use = self.in_use.members();
+        let barred = if self.requirements.per_node.is_some() { in_use } else { MemberSet::EMPTY };
         chosen.retain(|(member, _)| (status.present() - barred).contains(member.member()));
         // Ranks on separate members do not die together.
-        chosen.sort_by_key(|(member, _)| self.in_use.contains(member.member()));
+        chosen.sort_by_key(|(member, _)| in_use.contains(member.member()));
         chosen.into_iter().find_map(|(member, listed)| self.ask(status, member, listed).ok()?)
     }
 
