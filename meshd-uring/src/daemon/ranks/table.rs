@@ -115,28 +115,30 @@ pub(super) enum Change {
 
 pub(super) struct Table {
     pub generation: u64,
+    /// Of this generation's state, which outlives a donor that is lost once it has given it.
+    progress: u64,
     /// By rank.
     pub seats: Vec<Seat>,
 }
 
 impl Table {
     pub(super) fn new(size: u32) -> Self {
-        Self { generation: 0, seats: vec![Seat::new_zeroed(); size as usize] }
+        Self { generation: 0, progress: 0, seats: vec![Seat::new_zeroed(); size as usize] }
     }
 
     pub(super) fn state_len(&self) -> usize {
-        size_of::<u64>() + self.seats.as_bytes().len()
+        size_of::<[u64; 2]>() + self.seats.as_bytes().len()
     }
 
     pub(super) fn store(&self, state: &mut [u8]) {
-        let (generation, seats) = state.split_at_mut(size_of::<u64>());
-        generation.copy_from_slice(self.generation.as_bytes());
+        let (counts, seats) = state.split_at_mut(size_of::<[u64; 2]>());
+        counts.copy_from_slice([self.generation, self.progress].as_bytes());
         seats.copy_from_slice(self.seats.as_bytes());
     }
 
     pub(super) fn load(&mut self, state: &[u8]) {
-        let (generation, seats) = state.split_at(size_of::<u64>());
-        self.generation.as_mut_bytes().copy_from_slice(generation);
+        let (counts, seats) = <[u64; 2]>::read_from_prefix(state).expect("it has `state_len`");
+        [self.generation, self.progress] = counts;
         self.seats.as_mut_bytes().copy_from_slice(seats);
     }
 
@@ -199,10 +201,8 @@ impl Table {
         let agreed = votes.reduce(|all, vote| all & vote);
         let is_committed = agreed.is_some_and(|vote| vote & IS_DONE != 0);
         if is_committed {
-            let progress =
-                self.seats.iter().filter(|it| it.is_inside()).map(|it| it.progress).max()? + 1;
             for seat in self.seats.iter_mut().filter(|seat| seat.is_inside()) {
-                (seat.progress, seat.has_state) = (progress, 1);
+                (seat.progress, seat.has_state) = (self.progress + 1, 1);
             }
         }
         // Newcomers enter after work that is done, or where nobody inside has a state to work on.
@@ -214,7 +214,8 @@ impl Table {
             .max_by_key(|&(rank, seat)| (seat.progress, seat.has_state, Reverse(rank)))?;
 
         // Whoever is missing may have the only state that is worth keeping, or may have finished the work.
-        let is_missed = |seat: &Seat| seat.stage == VACANT || seat.is_lost() && best.progress == 0;
+        let is_unproven = (best.progress, best.has_state) == (0, 0);
+        let is_missed = |seat: &Seat| seat.stage == VACANT || seat.is_lost() && is_unproven;
         if !has_holder && self.seats.iter().any(is_missed) {
             for seat in self.seats.iter_mut().filter(|seat| seat.is_inside()) {
                 (seat.stage, seat.has_state) = (WAITING, 0);
@@ -228,7 +229,7 @@ impl Table {
             seat.progress = if has_state { best.progress } else { 0 };
             ranks.push(Seated { rank, id: seat.id, member: seat.member, has_state });
         }
-        self.generation += 1;
+        (self.generation, self.progress) = (self.generation + 1, best.progress);
         let missing =
             self.seats.iter().map(|seat| u32::from(seat.is_lost() || seat.stage == WAITING)).sum();
         let decision = Decision {
@@ -359,6 +360,22 @@ mod tests {
         assert_eq!(round(&mut table, &[arrive(1, 9)]), Some((false, "+0 1".into())));
         round(&mut table, &[lose(0), Update::depart(1, 1, false)]);
         assert_eq!(round(&mut table, &[arrive(0, 5)]), None);
+    }
+
+    #[test]
+    fn a_state_keeps_its_age_when_its_donor_is_lost() {
+        let mut table = Table::new(2);
+        round(&mut table, &[arrive(0, 1000), arrive(1, 0)]);
+        round(&mut table, &[lose(0), vote(1, true)]);
+        assert_eq!(table.seats[1].progress, 1001);
+    }
+
+    #[test]
+    fn the_first_hand_over_goes_on_without_a_rank_that_is_lost() {
+        let mut table = Table::new(3);
+        round(&mut table, &[0, 1, 2].map(|it| arrive(it, 0)));
+        let next = round(&mut table, &[lose(2), vote(0, false), vote(1, false)]);
+        assert_eq!(next, Some((false, "0 +1".into())));
     }
 
     #[test]
