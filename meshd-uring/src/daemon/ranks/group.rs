@@ -14,7 +14,7 @@ use mesh_core::{
 };
 use meshd_base::fifo;
 use meshd_client::control::{RankGroupStatus, RankStatus};
-use meshd_client::ranks::protocol::{Notice, Request};
+use meshd_client::ranks::protocol::{Awaited, Notice, Request};
 use meshd_node::fifos::Ends;
 use meshd_node::node::Engine;
 use zerocopy::IntoBytes;
@@ -46,6 +46,8 @@ pub(super) struct Group {
     id: GroupId,
     pub table: Table,
     stage: Stage,
+    /// Why it is outside. The core says that once, and more ranks may come.
+    refusal: Option<Notice>,
     /// Of the last round.
     participants: MemberSet,
     /// What the last round changed.
@@ -70,6 +72,7 @@ impl Group {
             id: engine.join(&spec.with_state(table.state_len()))?,
             table,
             stage: Stage::Outside,
+            refusal: None,
             participants: MemberSet::EMPTY,
             unstable: Vec::new(),
             may_have_updates: true,
@@ -79,7 +82,10 @@ impl Group {
         })
     }
 
-    pub(super) fn add(&mut self, engine: &mut Engine, id: u64, local: Local) {
+    pub(super) fn add(&mut self, engine: &mut Engine, id: u64, mut local: Local) {
+        if let Some(refusal) = &self.refusal {
+            local.dismiss(refusal.clone());
+        }
         engine.links.fifos.add_rank(id, local.page.clone());
         self.locals.insert(id, local);
         self.may_have_updates = true;
@@ -104,6 +110,9 @@ impl Group {
             Request::Open(to) => return self.open(engine, Ends { from: id, to }),
             Request::Vote { generation, is_done, admits } => {
                 local.vote = Some(Vote { generation, is_done, admits })
+            }
+            Request::Wait(Some(Awaited::Rank(rank))) if rank as usize >= self.table.seats.len() => {
+                return;
             }
             Request::Wait(awaited) => {
                 local.waits_for = awaited;
@@ -172,12 +181,19 @@ impl Group {
                     self.table.load(engine.links.core.state(self.id));
                 }
                 (self.stage, self.participants) = (Stage::BetweenRounds, MemberSet::EMPTY);
+                self.refusal = None;
             }
-            Some(mesh_core::Notice::Completed(completion)) => self.complete(engine, &completion, failures),
-            Some(mesh_core::Notice::Refused(members)) => self.dismiss_all(engine, &Notice::Refused(format!(
-                "on members {members}, the group {:?} has another size or kind; give all its ranks the same, or choose another name",
-                self.name
-            ))),
+            Some(mesh_core::Notice::Completed(completion)) => {
+                self.complete(engine, &completion, failures)
+            }
+            Some(mesh_core::Notice::Refused(members)) => {
+                let refusal = Notice::Refused(format!(
+                    "on members {members}, the group {:?} has another size or kind; give all its ranks the same, or choose another name",
+                    self.name
+                ));
+                self.dismiss_all(engine, &refusal);
+                self.refusal = Some(refusal);
+            }
             Some(_) => self.dismiss_all(engine, &Notice::Evicted),
             None => {}
         }
