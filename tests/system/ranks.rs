@@ -126,6 +126,58 @@ fn ranks_that_all_send_before_they_receive_do_not_deadlock() {
 }
 
 #[test]
+fn a_rank_that_waits_for_one_sender_takes_what_blocks_another() {
+    let fleet = Fleet::up(2, &[]);
+    each(&fleet, &[0, 1, 1, 0], |spec| {
+        let (group, mut bytes) = (FixedGroup::join(&spec).unwrap(), vec![0; LONG]);
+        // 0 and 1 send a long message, then a short one. 2 and 3 want the short one first.
+        let (long, short) = ((spec.rank + 2) % 4, 3 - spec.rank);
+        if spec.rank < 2 {
+            group.run(Call::send(&bytes, long, 0)).unwrap();
+            group.run(Call::send(&[1], short, 0)).unwrap();
+        } else {
+            let mut receive =
+                |from| group.run(Call::receive(&mut bytes, Some(from), 0)).unwrap().len;
+            assert_eq!([receive(short), receive(long)], [1, LONG]);
+        }
+    });
+}
+
+#[test]
+fn a_fixed_group_that_has_started_says_so_to_a_latecomer() {
+    let fleet = Fleet::up(1, &[]);
+    let mut groups = each(&fleet, &[0, 0], |spec| FixedGroup::join(&spec).unwrap());
+    die(groups.pop());
+    let mut late = spec(&fleet, &[0, 0], 1);
+    late.timeout = Some(Duration::from_millis(500));
+    // A wait that ends before the daemon has found its cause names none.
+    eventually("the refusal", || {
+        matches!(FixedGroup::join(&late), Err(Error::Setup(why)) if why.contains("no new rank"))
+            .then_some(())
+    });
+}
+
+#[test]
+fn an_elastic_call_that_has_timed_out_is_not_mixed_with_the_next() {
+    let (fleet, has_failed) = (Fleet::up(1, &[]), Barrier::new(2));
+    each(&fleet, &[0, 0], |mut spec| {
+        if spec.rank == 0 {
+            (spec.start_timeout, spec.timeout) = (spec.timeout, Some(Duration::from_secs(2)));
+        }
+        let (mut group, mut number) = (ElasticGroup::join(&spec, vec![]).unwrap(), [5]);
+        if spec.rank == 0 {
+            blames(group.run([sum(&mut [100])]), RankErrorKind::Late, 1, 0);
+            assert!(matches!(group.run([sum(&mut [200])]), Err(Error::Misuse(_))));
+            has_failed.wait();
+        } else {
+            has_failed.wait();
+            let ranks = group.run([sum(&mut number)]).unwrap();
+            assert!(matches!((ranks, number), ([1], [5]) | ([0, 1], [105])), "{number:?}");
+        }
+    });
+}
+
+#[test]
 fn what_a_rank_has_sent_arrives_after_it_has_left() {
     let (fleet, has_left) = (Fleet::up(2, &[]), Barrier::new(3));
     each(&fleet, &[0, 0, 1], |spec| {

@@ -208,7 +208,13 @@ impl Connection {
             }
             ended => ended,
         };
-        entered.map_err(|failure| self.explain(failure))
+        let is_elastic = self.shared.lock().is_elastic;
+        entered.map_err(|failure| match failure {
+            Failure::TimedOut(_, Some(Blame::Late(_) | Blame::Cycle)) if !is_elastic => {
+                Error::Setup("a fixed group of this name has started, and takes no new rank; end its ranks, or choose another name".into())
+            }
+            failure => self.explain(failure),
+        })
     }
 
     /// The others take a rank that does not leave `cleanly` for lost.

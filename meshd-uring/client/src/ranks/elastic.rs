@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use meshd_base::{Error, RankError, RankErrorKind};
@@ -31,6 +32,8 @@ pub struct ElasticGroup {
     ranks: Vec<Seated>,
     /// The ranks of the last call.
     took_part: Vec<u32>,
+    /// Whether this generation's work has begun.
+    has_begun: AtomicBool,
 }
 
 impl ElasticGroup {
@@ -56,6 +59,8 @@ impl ElasticGroup {
     /// Makes the calls among the ranks that are there, and returns those ranks. The results are then stable,
     /// and the same on all. The calls are all-reduces, all-gathers, broadcasts and barriers. An all-gather's
     /// output has a part for every rank of the group, and those of absent ranks mean nothing.
+    ///
+    /// After a timeout, or calls that do not agree, the others take this rank for lost.
     pub fn run<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Result<&[u32], Error> {
         let RankSpec { rank, size, .. } = self.connection.spec;
         let (mut calls, mut copies) = (calls.into_iter().collect::<Vec<_>>(), Vec::new());
@@ -76,12 +81,12 @@ impl ElasticGroup {
         }
         loop {
             self.hand_over()?;
-            let group = self.everyone();
-            self.took_part = group.job_ranks();
+            self.took_part = self.present();
             let among_the_present = calls.iter().map(|call| among(call, &self.took_part));
             let attempts: Vec<_> = among_the_present.collect::<Result<_, _>>()?;
+            let group = self.everyone();
             let ran = attempts.into_iter().try_for_each(|call| group.run(call).map(drop));
-            if self.vote(survive(ran)?, true)? {
+            if self.vote(self.survive(ran)?, true)? {
                 return Ok(&self.took_part);
             }
         }
@@ -101,9 +106,17 @@ impl ElasticGroup {
                 }
                 None => Ok(()),
             };
-            self.vote(survive(copied)?, true)?;
+            self.vote(self.survive(copied)?, true)?;
         }
         Ok(())
+    }
+
+    /// Whether the work is done, or an error that doing it again would not mend.
+    fn survive(&self, worked: Result<(), Error>) -> Result<bool, Error> {
+        match worked {
+            Err(Error::Rank(error)) if error.kind == RankErrorKind::Lost => Ok(false),
+            worked => worked.map(|()| true).inspect_err(|_| self.leave(false)),
+        }
     }
 }
 
@@ -112,8 +125,8 @@ impl ElasticGroup {
 impl ElasticGroup {
     pub fn join_bare(spec: &RankSpec) -> Result<Self, Error> {
         let connection = Connection::open(spec, 0, true)?;
-        let (state, decision, ranks, took_part) = Default::default();
-        let mut this = Self { connection, state, decision, ranks, took_part };
+        let (state, decision, ranks, took_part, has_begun) = Default::default();
+        let mut this = Self { connection, state, decision, ranks, took_part, has_begun };
         this.connection.await_entry()?;
         this.take_decision();
         Ok(this)
@@ -124,16 +137,24 @@ impl ElasticGroup {
         self.connection.leave(true);
         let mut spec = self.connection.spec.clone();
         spec.start_timeout = Some(spec.timeout.map_or(RESTART_WAIT, |it| it.min(RESTART_WAIT)));
-        self.connection = Connection::open(&spec, progress, true)?;
-        self.connection.await_entry()?;
+        let connection = Connection::open(&spec, progress, true)?;
+        connection.await_entry()?;
+        self.connection = connection;
         self.take_decision();
         Ok(())
     }
 
     fn take_decision(&mut self) {
         let engine = self.connection.shared.lock();
-        self.decision = engine.decision;
+        (self.decision, self.has_begun) = (engine.decision, false.into());
         self.ranks.clone_from(&engine.ranks);
+    }
+
+    /// The others would take what a first try has sent for the bytes of a second, so that one fails.
+    fn begin(&self) {
+        if self.has_begun.swap(true, Relaxed) {
+            self.leave(false);
+        }
     }
 
     pub fn has_state(&self) -> bool {
@@ -154,14 +175,15 @@ impl ElasticGroup {
         self.decision.missing
     }
 
-    /// At most once in a generation.
     pub fn everyone(&self) -> FixedGroup {
+        self.begin();
         FixedGroup::of_generation(&self.connection, EVERYONE, |_| true)
             .expect("a decision has its rank")
     }
 
     /// The newcomers with their donor, and the donor's rank among them, if this rank is one of those.
     pub fn hand_over_group(&self) -> Option<(FixedGroup, u32)> {
+        self.begin();
         let donor = self.ranks.iter().find(|it| it.has_state)?.rank;
         let group = FixedGroup::of_generation(&self.connection, HAND_OVER, |it| {
             it.rank == donor || !it.has_state
@@ -196,14 +218,6 @@ impl ElasticGroup {
 
     pub fn leave(&self, cleanly: bool) {
         self.connection.leave(cleanly);
-    }
-}
-
-/// Whether the work is done, or an error that doing it again would not mend.
-fn survive(worked: Result<(), Error>) -> Result<bool, Error> {
-    match worked {
-        Err(Error::Rank(error)) if error.kind == RankErrorKind::Lost => Ok(false),
-        worked => worked.map(|()| true),
     }
 }
 

@@ -22,14 +22,14 @@ pub(super) struct Engine {
     /// Those of `ranks` whose going fails every call that they are in.
     losses: Vec<Failure>,
     /// Whether a rank that leaves counts as lost.
-    is_elastic: bool,
+    pub is_elastic: bool,
     /// Why no call can succeed any more.
     pub end: Option<Failure>,
     /// When a call last made progress.
     pub moved_at: Instant,
     has_told_of_wait: bool,
     pub blame: Option<Blame>,
-    /// The ranks are stuck in sends to each other, so we take all that is sent to us.
+    /// The ranks all wait, maybe in sends to each other, so we take all that is sent to us.
     is_draining: bool,
 }
 
@@ -105,10 +105,10 @@ impl Engine {
         pass.has_moved || self.clear_the_way(pass)
     }
 
-    fn clear_the_way(&mut self, Pass { in_the_way, expected, is_fifo_full, .. }: Pass) -> bool {
+    fn clear_the_way(&mut self, Pass { in_the_way, expected, .. }: Pass) -> bool {
         // To take more than that sooner would let a fast sender fill our memory.
-        self.is_draining |= is_fifo_full && self.blame == Some(Blame::Cycle);
-        let senders = if self.is_draining && is_fifo_full { &self.ranks } else { &in_the_way };
+        self.is_draining |= self.blame == Some(Blame::Cycle);
+        let senders = if self.is_draining { &self.ranks } else { &in_the_way };
         let mut has_moved = false;
         for rank in senders.iter().filter(|rank| !expected.contains(&rank.id)) {
             has_moved |= self.peers.set_aside(rank, self.decision.generation);

@@ -70,7 +70,6 @@ pub(super) struct Pass {
     pub in_the_way: Vec<Seated>,
     /// The ranks whose next fragment a call will take.
     pub expected: Vec<u64>,
-    pub is_fifo_full: bool,
 }
 
 pub(super) struct Transfer {
@@ -250,10 +249,7 @@ impl Transfer {
             Err(Miss::Never) => return Err(Stop::Failed(Failure::Left(rank))),
             Err(Miss::NotYet) => {}
             // It may be sending to us before it receives.
-            Err(Miss::Behind) => {
-                pass.in_the_way.push(rank);
-                pass.is_fifo_full = true;
-            }
+            Err(Miss::Behind) => pass.in_the_way.push(rank),
         }
         Err(Stop::Waiting(Some(to)))
     }
@@ -296,6 +292,10 @@ impl Transfer {
 
     fn receive_message(&mut self, into: Span, peers: &mut Peers, pass: &mut Pass) -> Progress {
         if let Lane::From(Some(from)) = self.lane {
+            // An earlier receive from any rank has the first claim.
+            if self.done == 0 && pass.busy.contains_key(&(self.key, Lane::From(None))) {
+                return Err(Stop::Waiting(Some(from)));
+            }
             return self.receive(from, into, None, false, peers, pass);
         }
         let (mut left, mut others) = (None, self.team.ranks.len() - 1);
