@@ -1,9 +1,10 @@
 """A rank of a job that times training. Each mode prints lines of JSON.
 
-    training.py steps TURNS WIDTH:STEPS...   a step under Replicas and under DDP on Gloo, by turns
-    training.py kill WAY rank|daemon STEPS   rank 2 of 3 is killed, or its daemon, after STEPS
+    training.py steps TURNS WIDTH:STEPS...       a step under Replicas and under DDP, by turns
+    training.py kill WAY rank|daemon STEPS FILE  rank 2 of 3 is killed, or its daemon, after STEPS
 
 A WAY is `replicas`, `torchft`, or `fixed` for all-reduces through `torch.distributed`.
+The time of the kill goes to FILE, since a member's last output is lost with its daemon.
 """
 
 import json
@@ -16,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -89,13 +91,17 @@ def with_torchft(stack: ExitStack, width: int) -> Step:
         replica_id=rank,
         hostname="127.0.0.1",
     )
-    wrapped = torchft.DistributedDataParallel(manager, net)
     managed = torchft.Optimizer(manager, optimizer)
 
     def step() -> int:
         before = manager.current_step()
         managed.zero_grad()
-        backward(wrapped, width)
+        backward(net, width)
+        # torchft's own DDP fails an assertion when a rank dies during its all-reduce.
+        gradients = [it.grad for it in net.parameters() if it.grad is not None]
+        flat = nn.utils.parameters_to_vector(gradients)
+        manager.allreduce(flat).wait()
+        nn.utils.vector_to_parameters(flat, gradients)
         managed.step()
         return int(manager.num_participants()) if manager.current_step() > before else 0
 
@@ -135,10 +141,10 @@ def time_steps(turns: int, cases: list[list[int]]) -> None:
     dist.destroy_process_group()
 
 
-def time_kill(way: str, victim: str, count: int) -> None:
+def time_kill(way: str, victim: str, count: int, file: Path) -> None:
     def kill() -> None:
         pid = os.getpid() if victim == "rank" else meshd.status().pid
-        print(json.dumps({"killed": time.monotonic() * 1e3}), flush=True)
+        file.write_text(str(time.monotonic() * 1e3))
         os.kill(pid, signal.SIGKILL)
 
     make = {"replicas": with_replicas, "torchft": with_torchft, "fixed": with_fixed}[way]
@@ -162,4 +168,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "steps":
         time_steps(int(sys.argv[2]), [[int(it) for it in case.split(":")] for case in sys.argv[3:]])
     else:
-        time_kill(sys.argv[2], sys.argv[3], int(sys.argv[4]))
+        time_kill(sys.argv[2], sys.argv[3], int(sys.argv[4]), Path(sys.argv[5]))

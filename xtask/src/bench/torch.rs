@@ -99,13 +99,16 @@ fn kills(bench: &Bench, report: &mut Report) -> Result<()> {
 fn kill(bench: &Bench, way: &str, victim: &str) -> Result<[f64; 2]> {
     let rack = Rack::up(&bench.programs, 3, None, "--transport=tcp --slots=1")?;
     let mut job = job(&rack, "-n 3 --keep-going", "training.py");
+    let file = tempfile::NamedTempFile::new()?;
+    job.args(["kill", way, victim, &bench.scaled(100).to_string()]).arg(file.path());
     // The job fails, with its rank.
-    let ended = job.args(["kill", way, victim, &bench.scaled(100).to_string()]).output()?;
+    let ended = job.output()?;
+    let killed = std::fs::read_to_string(&file)?.parse::<f64>();
     let lines: Vec<Value> =
         serde_json::Deserializer::from_slice(&ended.stdout).into_iter().flatten().collect();
     let all = |key| lines.iter().filter_map(|line| line[key].as_f64()).collect::<Vec<_>>();
-    let figures = match (&all("killed")[..], &all("resumed")[..]) {
-        (&[killed], &[first, second]) => Some([all("step")[0], first.max(second) - killed]),
+    let figures = match (killed, &all("resumed")[..]) {
+        (Ok(killed), &[first, second]) => Some([all("step")[0], first.max(second) - killed]),
         _ => None,
     };
     figures
