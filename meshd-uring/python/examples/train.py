@@ -27,7 +27,7 @@ class Trainer:
         self.model = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 64))
         initial = nn.utils.parameters_to_vector(self.model.parameters()).detach()
         # The first pass is slow, and the others wait for us once we have joined.
-        self.loss(images[:BATCH]).backward()  # type: ignore[no-untyped-call]
+        self.loss(images[:BATCH]).backward()
 
         size = initial.nbytes
         self.group = meshd.Group("digits", part_capacity=size, state_len=8 + 2 * size, timeout=600)
