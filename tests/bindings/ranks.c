@@ -23,13 +23,13 @@ int main(void) {
     uint32_t rank = meshd_fixed_rank(world), order[] = {2, 1, 0}, source;
     CHECK(meshd_fixed_subgroup(world, "reversed", order, 3, &reversed) == MESHD_OK);
 
-    int16_t one = (int16_t)(rank + 2), three[3];
+    int16_t one = (int16_t)(rank + 2), three[3], cubes[] = {64, 27, 8};
     meshd_span own = {&one, sizeof one}, all = {three, sizeof three};
     meshd_call gather = call(MESHD_CALL_ALL_GATHER, &own, &all);
     CHECK(meshd_fixed_run(reversed, &gather) == MESHD_OK && three[0] == 4 && three[2] == 2);
     meshd_call product = call(MESHD_CALL_REDUCE_SCATTER, &all, &own);
     product.reduction = MESHD_REDUCE_PRODUCT;
-    CHECK(meshd_fixed_run(world, &product) == MESHD_OK && one == (int16_t[]){64, 27, 8}[rank]);
+    CHECK(meshd_fixed_run(world, &product) == MESHD_OK && one == cubes[rank]);
 
     meshd_call receive = call(MESHD_CALL_RECEIVE, &own, &all), send = call(MESHD_CALL_SEND, &own, &all);
     meshd_pending *pending;
