@@ -122,6 +122,10 @@ fn ranks_that_all_send_before_they_receive_do_not_deadlock() {
                 assert!(message.source == previous && got[..message.len] == wanted);
             }
         });
+        // Until then the name keeps its size.
+        for member in 0..2 {
+            fleet.await_status(member, "no group", |status| status["groups"] == json!([]));
+        }
     }
 }
 
