@@ -122,10 +122,6 @@ fn ranks_that_all_send_before_they_receive_do_not_deadlock() {
                 assert!(message.source == previous && got[..message.len] == wanted);
             }
         });
-        // Until then the name keeps its size.
-        for member in 0..2 {
-            fleet.await_status(member, "no group", |status| status["groups"] == json!([]));
-        }
     }
 }
 
@@ -158,6 +154,48 @@ fn a_fixed_group_that_has_started_says_so_to_a_latecomer() {
     eventually("the refusal", || {
         matches!(FixedGroup::join(&late), Err(Error::Setup(why)) if why.contains("no new rank"))
             .then_some(())
+    });
+}
+
+#[test]
+fn a_name_takes_another_size_as_soon_as_its_ranks_have_left() {
+    let fleet = Fleet::up(2, &[]);
+    for members in [&[0, 1][..], &[1, 1, 0], &[0], &[1, 1]].repeat(5) {
+        each(&fleet, members, |spec| {
+            let mut count = [1];
+            FixedGroup::join(&spec).unwrap().run(sum(&mut count)).unwrap();
+            assert_eq!(count, [spec.size.into()]);
+        });
+    }
+}
+
+#[test]
+fn every_rank_of_another_size_than_on_another_member_is_refused() {
+    let fleet = Fleet::up(2, &[]);
+    let _first = FixedGroup::join(&spec(&fleet, &[0], 0)).unwrap();
+    each(&fleet, &[1, 1, 1], |spec| {
+        let joined = FixedGroup::join(&spec);
+        assert!(matches!(joined, Err(Error::Setup(why)) if why.contains("another size")));
+    });
+}
+
+#[test]
+fn a_receive_from_any_rank_has_the_first_claim_on_a_message() {
+    let fleet = Fleet::up(1, &[]);
+    each(&fleet, &[0, 0], |spec| {
+        let group = FixedGroup::join(&spec).unwrap();
+        for _ in 0..200 {
+            if spec.rank == 0 {
+                group.run(Call::barrier()).unwrap();
+                group.run_during([Call::send(&[1], 1, 0), Call::send(&[2], 1, 0)], || ()).unwrap();
+            } else {
+                let (mut first, mut second) = ([0], [0]);
+                let calls =
+                    [Call::receive(&mut first, None, 0), Call::receive(&mut second, Some(0), 0)];
+                group.run_during(calls, || group.run(Call::barrier()).unwrap()).unwrap();
+                assert_eq!((first, second), ([1], [2]));
+            }
+        }
     });
 }
 

@@ -33,6 +33,8 @@ const SPIN: Duration = Duration::from_micros(200);
 /// After so long without progress, a waiter tells the daemons whom it waits for. It also looks for an
 /// interruption this often.
 const LONG_WAIT: Duration = Duration::from_millis(50);
+/// How long a rank waits for its group's name, which the last group of that name may still have.
+const NAME_WAIT: Duration = Duration::from_secs(2);
 
 /// Dropping it leaves the group.
 pub(super) struct Connection {
@@ -63,12 +65,28 @@ pub(super) struct Patience {
 }
 
 impl Connection {
-    /// Takes the rank's seat. The first decision that has it is still to come.
-    pub(super) fn open(
+    /// Takes the rank's seat, and waits to be let in.
+    pub(super) fn join(
         spec: &RankSpec,
         progress: u64,
         is_elastic: bool,
     ) -> Result<Arc<Self>, Error> {
+        let (began, mut pause) = (clock::now(), Duration::from_millis(1));
+        loop {
+            let this = Self::open(spec, progress, is_elastic)?;
+            let Err(error) = this.await_entry() else { return Ok(this) };
+            let is_in_use = matches!(this.shared.lock().end, Some(Failure::NameInUse(_)));
+            if !is_in_use || clock::now() + pause - began > NAME_WAIT {
+                return Err(error);
+            }
+            // A seat would keep the other group from ending.
+            drop(this);
+            std::thread::sleep(pause);
+            pause *= 2;
+        }
+    }
+
+    fn open(spec: &RankSpec, progress: u64, is_elastic: bool) -> Result<Arc<Self>, Error> {
         let RankSpec { name, rank, size, dir, .. } = spec.clone();
         if rank >= size || size as usize > MAX_RANKS {
             return Err(Error::Misuse(
@@ -197,8 +215,7 @@ impl Connection {
         })
     }
 
-    /// Waits to be let in.
-    pub(super) fn await_entry(&self) -> Result<(), Error> {
+    fn await_entry(&self) -> Result<(), Error> {
         let RankSpec { timeout, start_timeout, .. } = self.spec;
         let entered = match self.await_decision(0, start_timeout.or(timeout)) {
             Err(Failure::TimedOut(_, blame))
@@ -312,7 +329,7 @@ impl Connection {
                     "the daemon has stopped; start it again, and join anew".into(),
                 );
             }
-            Failure::Refused(why) => return Error::Setup(why),
+            Failure::Refused(why) | Failure::NameInUse(why) => return Error::Setup(why),
         };
         RankError::new(kind, ranks, text).into()
     }

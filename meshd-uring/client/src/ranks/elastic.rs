@@ -124,10 +124,9 @@ impl ElasticGroup {
 #[doc(hidden)]
 impl ElasticGroup {
     pub fn join_bare(spec: &RankSpec) -> Result<Self, Error> {
-        let connection = Connection::open(spec, 0, true)?;
+        let connection = Connection::join(spec, 0, true)?;
         let (state, decision, ranks, took_part, has_begun) = Default::default();
         let mut this = Self { connection, state, decision, ranks, took_part, has_begun };
-        this.connection.await_entry()?;
         this.take_decision();
         Ok(this)
     }
@@ -137,9 +136,7 @@ impl ElasticGroup {
         self.connection.leave(true);
         let mut spec = self.connection.spec.clone();
         spec.start_timeout = Some(spec.timeout.map_or(RESTART_WAIT, |it| it.min(RESTART_WAIT)));
-        let connection = Connection::open(&spec, progress, true)?;
-        connection.await_entry()?;
-        self.connection = connection;
+        self.connection = Connection::join(&spec, progress, true)?;
         self.take_decision();
         Ok(())
     }

@@ -137,6 +137,7 @@ impl Engine {
             Notice::Blame(blame) => self.blame = Some(blame).filter(|_| self.has_told_of_wait),
             Notice::Evicted => self.finish(Failure::Evicted),
             Notice::Refused(why) => self.finish(Failure::Refused(why)),
+            Notice::NameInUse(why) => self.finish(Failure::NameInUse(why)),
         }
     }
 

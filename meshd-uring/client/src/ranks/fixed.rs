@@ -43,8 +43,7 @@ impl FixedGroup {
     /// Waits until all ranks have joined. A member can be in 32 groups that were joined so, and in any
     /// number of their subgroups.
     pub fn join(spec: &RankSpec) -> Result<Self, Error> {
-        let connection = Connection::open(spec, 0, false)?;
-        connection.await_entry()?;
+        let connection = Connection::join(spec, 0, false)?;
         Ok(Self::of_generation(&connection, 0, |_| true)
             .expect("a decision that is sent to a rank has it"))
     }

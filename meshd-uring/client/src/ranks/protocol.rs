@@ -55,6 +55,8 @@ pub enum Notice {
     Blame(Blame),
     Evicted,
     Refused(String),
+    /// By a group of another size or kind, which may be about to end.
+    NameInUse(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

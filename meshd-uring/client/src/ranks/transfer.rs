@@ -45,6 +45,7 @@ pub(super) enum Failure {
     Evicted,
     NoDaemon,
     Refused(String),
+    NameInUse(String),
 }
 
 /// Of a message: who sent it, and its length.

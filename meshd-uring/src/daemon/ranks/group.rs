@@ -187,7 +187,7 @@ impl Group {
                 self.complete(engine, &completion, failures)
             }
             Some(mesh_core::Notice::Refused(members)) => {
-                let refusal = Notice::Refused(format!(
+                let refusal = Notice::NameInUse(format!(
                     "on members {members}, the group {:?} has another size or kind; give all its ranks the same, or choose another name",
                     self.name
                 ));

@@ -48,17 +48,18 @@ impl Ranks {
             self.groups.push(Group::join(engine, name, *size)?);
         }
         let group = &mut self.groups[at];
-        let others = group.table.seats.len();
-        ensure!(
-            others == *size as usize,
-            "the group {name:?} has {others} ranks, not {size}; give all its ranks the same size"
-        );
         let (id, now) = (u64::from_le_bytes(random::bytes()).max(1), engine.now);
         let socket: BorrowedFd<'_> = engine.links.ring.fd(socket);
-        let local = Local::new(now, *rank, *progress, socket)
+        let mut local = Local::new(now, *rank, *progress, socket)
             .context("cannot take another rank; raise the daemon's `ulimit -n`")?;
         // Nothing has been sent on this socket, so it has room. If the rank has gone, the next receive says so.
         let _ = TakeSeat::reply_at_once(socket, &id, Some(&local.page_file));
+        let others = group.table.seats.len();
+        if others != *size as usize {
+            local.dismiss(Notice::NameInUse(format!(
+                "the group {name:?} has {others} ranks, not {size}; give all its ranks the same size"
+            )));
+        }
         group.add(engine, id, local);
         Ok(id)
     }
