@@ -10,7 +10,9 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 struct Mapping {
@@ -170,6 +172,10 @@ fn len_of(file: &OwnedFd) -> io::Result<usize> {
 }
 
 fn sealable(name: &str, len: usize) -> io::Result<OwnedFd> {
+    // Sizing the file past that limit would bring a signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|most| most < len as u64) {
+        return Err(Errno::FBIG.into());
+    }
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
     Ok(file)
@@ -323,6 +329,18 @@ impl ReadOnly {
 
     pub fn bytes(&self) -> *const [u8] {
         ptr::slice_from_raw_parts(self.0.base.as_ptr(), self.0.len)
+    }
+
+    /// Drops it without waiting.
+    pub fn release_aside(self) {
+        self.0.release_aside();
+    }
+
+    /// The writer may be changing the bytes, so the caller checks afterwards that it was not.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: both are valid for that length.
+        unsafe { copy(into.as_mut_ptr(), self.0.at(offset, into.len()), into.len()) }
     }
 
     /// For bytes that the writer has promised to leave alone.

@@ -90,7 +90,7 @@ impl Attached {
     ) -> Result<(Self, OwnedFd, Option<OwnedFd>)> {
         let spec = asked.spec();
         let mesh_core::Config { id, roster_size, dead_time, .. } = *engine.links.core.config();
-        let memory_len = spec.memory_len(roster_size)?;
+        spec.memory_len(roster_size)?;
         let (mut mailbox, file) =
             Server::create(id, roster_size, spec.part_capacity, spec.state_len)
                 .context("cannot make a mailbox; raise `ulimit -n` or `ulimit -v`")?;
@@ -99,12 +99,10 @@ impl Attached {
         agreed.writes_in_steps &= spec.deadline.is_none();
         agreed.borrows &=
             spec.deadline.is_none() && spec.part_capacity * roster_size >= LONG_RESULT;
-        let (group, loan, lent) = match agreed.borrows.then(|| Loan::new("mesh-group", memory_len))
-        {
-            Some(Ok((loan, memory, lent))) => {
-                (engine.join_in(&spec, memory)?, Some(loan), Some(lent))
-            }
-            _ => (engine.join(&spec)?, None, None),
+        let readable = if agreed.borrows { engine.join_readable(&spec)? } else { None };
+        let (group, loan, lent) = match readable {
+            Some((group, loan, lent)) => (group, Some(loan), Some(lent)),
+            None => (engine.join(&spec)?, None, None),
         };
         mailbox.agree_to(Extensions { borrows: loan.is_some(), ..agreed });
         let lateness =
@@ -164,7 +162,7 @@ impl Attached {
             self.take_state(engine, request, entry, done);
             return true;
         }
-        self.protect_lent_result(&mut engine.links.core);
+        self.protect_lent_result(engine);
         let has_started = self.start.take_if(|start| *start <= engine.now).is_some();
         if has_started {
             self.mailbox.mark_started();
@@ -191,12 +189,12 @@ impl Attached {
 
     /// Only after an eviction can the group write over a result before its participant's next part.
     /// That takes a roll call, for which our report has yet to leave.
-    fn protect_lent_result(&mut self, core: &mut Core) {
+    fn protect_lent_result(&mut self, engine: &mut Engine) {
         if self.is_result_lent
-            && core.peek_notice(self.group) == Some(Notice::Evicted)
+            && engine.links.core.peek_notice(self.group) == Some(Notice::Evicted)
             && let Some(loan) = self.loan.take()
         {
-            loan.end(core.memory(self.group));
+            engine.end_loan(self.group, loan);
         }
     }
 
@@ -303,7 +301,7 @@ impl Attached {
             return Some(Stage::Publishing(done));
         } else {
             let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
-            core.publish_step(now, self.group, operation, request.len as usize, read)
+            engine.publish_step(self.group, operation, request.len as usize, read)
         };
         match published {
             Ok(false) => Some(Stage::Publishing(done + STEP)),

@@ -33,7 +33,8 @@ pub use last_word::LastWord;
 use link::{Fault, Link};
 use problems::Problems;
 pub use sockets::bind;
-use transport::{Context, Transport};
+pub(crate) use transport::Lendable;
+use transport::{Context, Lender, Transport};
 
 pub type Core = mesh_core::Core<Pages, MAX_MEMBERS, MAX_GROUPS>;
 pub type Ring = crate::ring::Ring<Tag>;
@@ -84,6 +85,7 @@ pub struct Links {
     peers: Vec<Peer>,
     /// The peers whose round links use shared memory.
     sharing: MemberSet,
+    lender: Lender,
     connector: Box<Connector>,
     /// By the connector's numbers.
     connections: Vec<Connection>,
@@ -118,6 +120,7 @@ impl Links {
             credentials: Credentials { key, plain_rounds: plain },
             peers: roster.members().iter().map(peer).collect(),
             sharing: MemberSet::EMPTY,
+            lender: Lender::default(),
             connector,
             connections: (0..capacity).map(|_| Connection::None).collect(),
             listened_at: Instant::default(),
@@ -169,16 +172,17 @@ impl Links {
     }
 
     fn receive(&mut self, now: Instant, peer: MemberId, lane: Lane) {
-        let Self { ring, core, streams, fifos, .. } = self;
+        let Self { ring, core, streams, fifos, lender, .. } = self;
         let (id, received) = match (lane, &mut self.peers[peer.index()]) {
             (Lane::Round, Peer { round: Some(RoundLink { link, transport }), .. }) => {
-                let mut received = transport.receive(Context { link, ring, core, peer, now });
+                let mut received =
+                    transport.receive(Context { link, ring, core, lender, peer, now });
                 if let Some(successor) = transport.take_successor() {
                     *transport = successor;
                     if transport.shared_memory().is_some() {
                         self.sharing.insert(peer);
                     }
-                    received = transport.receive(Context { link, ring, core, peer, now });
+                    received = transport.receive(Context { link, ring, core, lender, peer, now });
                 }
                 (link.id, received)
             }
@@ -224,8 +228,8 @@ impl Links {
                     self.streams.forgo(peer);
                 }
                 self.problems.clear(peer);
-                let Self { ring, core, .. } = self;
-                let context = Context { link: &mut link, ring, core, peer, now };
+                let Self { ring, core, lender, .. } = self;
+                let context = Context { link: &mut link, ring, core, lender, peer, now };
                 let transport = transport::choose(context, both_have(Capabilities::SHARED_MEMORY));
                 self.peers[peer.index()].round = Some(RoundLink { link, transport });
             }
@@ -258,13 +262,13 @@ impl Links {
     /// Moves what the core, the streams and the fifos have to send into the ring, as far as there is room.
     /// Says whether more could go at once.
     pub(crate) fn transmit(&mut self, now: Instant) -> bool {
-        let Self { ring, core, streams, fifos, peers, .. } = self;
-        let mut more = false;
-        for peer in core.due().iter() {
+        let Self { ring, core, streams, fifos, lender, peers, .. } = self;
+        let (due, mut more) = (core.due(), false);
+        for peer in due.iter() {
             let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else {
                 continue;
             };
-            let has_left = transport.transmit(Context { link, ring, core, peer, now });
+            let has_left = transport.transmit(Context { link, ring, core, lender, peer, now });
             more |= has_left && core.due().contains(peer);
         }
         for peer in (streams.due() | fifos.due()).iter() {
@@ -284,6 +288,7 @@ impl Links {
             }
             link.flush(ring);
         }
+        self.wake_shared(due);
         more
     }
 

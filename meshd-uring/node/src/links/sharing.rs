@@ -3,10 +3,10 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
-use mesh_core::{Instant, MemberId, MemberSet};
+use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet};
 
 use super::transport::{Context, SharedMemory};
-use super::{Links, RoundLink};
+use super::{Fault, Lendable, Links, RoundLink};
 
 impl Links {
     /// The peers whose rounds go through shared memory.
@@ -14,11 +14,11 @@ impl Links {
         self.sharing
     }
 
-    fn each_shared(&mut self, mut work: impl FnMut(&mut SharedMemory)) {
-        for peer in self.sharing.iter() {
+    fn each_shared(&mut self, peers: MemberSet, mut work: impl FnMut(MemberId, &mut SharedMemory)) {
+        for peer in peers.iter() {
             let round = self.peers[peer.index()].round.as_mut();
             if let Some(shared) = round.and_then(|round| round.transport.shared_memory()) {
-                work(shared);
+                work(peer, shared);
             }
         }
     }
@@ -28,30 +28,72 @@ impl Links {
         if patience.is_zero() || self.sharing.is_empty() {
             return self.ring.enter(patience);
         }
-        self.each_shared(|shared| shared.set_asleep(true));
-        // Pairs with the fence in `SharedMemory::wake_peer`.
+        self.each_shared(self.sharing, |_, shared| shared.set_asleep(true));
+        // Pairs with the fence in `wake_shared`.
         fence(Ordering::SeqCst);
         let mut has_news = false;
-        self.each_shared(|shared| has_news |= shared.has_news());
+        self.each_shared(self.sharing, |_, shared| has_news |= shared.has_news());
         self.ring.enter(if has_news { Duration::ZERO } else { patience });
-        self.each_shared(|shared| shared.set_asleep(false));
+        self.each_shared(self.sharing, |_, shared| shared.set_asleep(false));
+    }
+
+    /// Wakes those of `peers` that sleep, and have new frames or new room.
+    #[inline]
+    pub(super) fn wake_shared(&mut self, peers: MemberSet) {
+        let peers = peers & self.sharing;
+        if !peers.is_empty() {
+            // Pairs with the fence in `wait`: one of us sees the other's store. One serves for all peers.
+            fence(Ordering::SeqCst);
+        }
+        for peer in peers.iter() {
+            if let Some(RoundLink { link, transport }) = &mut self.peers[peer.index()].round
+                && let Some(shared) = transport.shared_memory()
+            {
+                shared.wake_peer(link, &mut self.ring);
+            }
+        }
     }
 
     /// Gives the core what has come through shared memory, and says whether there was anything.
     pub(crate) fn poll_shared(&mut self, now: Instant) -> bool {
-        self.sharing.iter().filter(|&peer| self.poll_peer(now, peer)).count() > 0
+        // In a pass of its own, so that the cache misses overlap.
+        let mut senders = MemberSet::EMPTY;
+        self.each_shared(self.sharing, |peer, shared| {
+            if shared.has_frames() {
+                senders.insert(peer);
+            }
+        });
+        senders.iter().for_each(|peer| self.poll_peer(now, peer));
+        self.wake_shared(senders);
+        !senders.is_empty()
     }
 
-    pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId) -> bool {
-        let Self { ring, core, peers, .. } = self;
-        let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else {
-            return false;
-        };
-        let Some(shared) = transport.shared_memory() else { return false };
-        let (id, polled) = (link.id, shared.poll(Context { link, ring, core, peer, now }));
-        polled.unwrap_or_else(|fault| {
-            self.fail(now, peer, id, fault);
-            true
-        })
+    pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId) {
+        let Self { ring, core, lender, peers, .. } = self;
+        let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else { return };
+        let Some(shared) = transport.shared_memory() else { return };
+        let id = link.id;
+        if let Err(Malformed) = shared.poll(Context { link, ring, core, lender, peer, now }) {
+            self.fail(now, peer, id, Fault::Malformed);
+        }
+    }
+
+    /// Lets peers on this host read our long parts in the group's memory.
+    pub(crate) fn lend(&mut self, group: GroupId, memory: Lendable) {
+        self.lender.lend(group, memory);
+    }
+
+    /// Before the group leaves that memory.
+    pub(crate) fn end_loan(&mut self, group: GroupId) {
+        self.lender.end(group);
+    }
+
+    /// As [`Core::next_part`](super::Core::next_part). It comes before anything is written there.
+    #[inline]
+    pub(crate) fn reclaim_part(&mut self, group: GroupId) -> Option<&mut [u8]> {
+        if let Some((place, readers)) = self.lender.reclaim(group, self.core.next_part(group)?) {
+            self.each_shared(readers, |_, shared| shared.void(place));
+        }
+        self.core.next_part(group)
     }
 }

@@ -1,19 +1,21 @@
 //! The loop that an embedded node and the daemon both turn.
 
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use mesh_core::Notice;
+use mesh_core::mailbox::PART_STEP;
 use mesh_core::{Event, GroupId, GroupSpec, Incarnation, Instant, JoinError, Loss, MemberSet};
-use meshd_base::memory::Pages;
+use mesh_core::{Notice, Operation, PublishError};
+use meshd_base::memory::{Loan, Pages};
 use meshd_base::{clock, random};
 
-use super::Config;
 use super::journal::Journal;
 use super::pace::Pace;
 use super::status_file::StatusFile;
+use super::{Config, Transport};
 use crate::Key;
-use crate::links::{Core, Links, Tag};
+use crate::links::{Core, Lendable, Links, Tag};
 use crate::ring::Done;
 use crate::secure::Lane;
 use crate::timeline::Timelines;
@@ -21,6 +23,8 @@ use crate::timeline::Timelines;
 const RESTORE_PERIOD: Duration = Duration::from_secs(1);
 /// The most of a state that an entrant copies in one turn.
 pub(super) const STATE_STEP: usize = 1 << 20;
+/// From this capacity on, peers on this host read parts in their place.
+const LONG_PART: usize = 16 << 10;
 
 pub struct Engine {
     pub links: Links,
@@ -34,6 +38,8 @@ pub struct Engine {
     pub halted: bool,
     /// Whether our goodbye asks the fleet to stop.
     pub halt_fleet: bool,
+    /// Whether the roster has another member at our address, with which we may share memory.
+    has_neighbours: bool,
     restore_at: Instant,
     has_left: bool,
 }
@@ -47,6 +53,7 @@ impl Engine {
         let create = |dir| StatusFile::create(dir, now, &core, &timelines);
         let status = config.dir.as_deref().map(create).transpose()?;
         let key = config.key.clone().unwrap_or_else(Key::generate);
+        let is_here = |other| config.roster.host(other).name == config.roster.host(member.id).name;
         Ok(Self {
             links: Links::new(core, &config.roster, key, config.plain_rounds, config.io)?,
             status,
@@ -56,17 +63,44 @@ impl Engine {
             now: clock::now(),
             halted: false,
             halt_fleet: false,
+            has_neighbours: config.transport == Transport::Auto
+                && config.roster.members().without(member.id).iter().any(is_here),
             restore_at: now,
             has_left: false,
         })
     }
 
     pub fn join(&mut self, spec: &GroupSpec<'_>) -> Result<GroupId, JoinError> {
+        // Memory that can be lent has no huge pages, so it must be worth that.
+        if self.has_neighbours
+            && spec.part_capacity >= LONG_PART
+            && let Some((group, ..)) = self.join_readable(spec)?
+        {
+            return Ok(group);
+        }
         let len = spec.memory_len(self.links.core.config().roster_size)?;
         self.join_in(spec, Pages::new(len).map_err(|_| JoinError::Memory)?.prefer_huge())
     }
 
-    pub fn join_in(&mut self, spec: &GroupSpec<'_>, memory: Pages) -> Result<GroupId, JoinError> {
+    /// Joins in memory that other processes can read, if there is such, and returns its descriptor.
+    pub fn join_readable(
+        &mut self,
+        spec: &GroupSpec<'_>,
+    ) -> Result<Option<(GroupId, Loan, OwnedFd)>, JoinError> {
+        let len = spec.memory_len(self.links.core.config().roster_size)?;
+        let Ok((lendable, memory, loan, file)) = Lendable::new(len) else { return Ok(None) };
+        let group = self.join_in(spec, memory)?;
+        self.links.lend(group, lendable);
+        Ok(Some((group, loan, file)))
+    }
+
+    /// Moves the group to private memory. Others go on seeing its bytes as they are now.
+    pub fn end_loan(&mut self, group: GroupId, loan: Loan) {
+        self.links.end_loan(group);
+        loan.end(self.links.core.memory(group));
+    }
+
+    fn join_in(&mut self, spec: &GroupSpec<'_>, memory: Pages) -> Result<GroupId, JoinError> {
         let core = &mut self.links.core;
         let timeline =
             self.timelines.prepare(spec.name, MemberSet::first(core.config().roster_size));
@@ -79,8 +113,22 @@ impl Engine {
     }
 
     pub fn leave(&mut self, group: GroupId) {
+        self.links.end_loan(group);
         self.links.core.leave(group).release_aside();
         self.timelines.end(group);
+    }
+
+    /// As [`Core::publish_step`], with a step of [`PART_STEP`].
+    #[inline]
+    pub fn publish_step(
+        &mut self,
+        group: GroupId,
+        operation: Operation,
+        len: usize,
+        read: impl FnOnce(usize, &mut [u8]),
+    ) -> Result<bool, PublishError> {
+        self.links.reclaim_part(group);
+        self.links.core.publish_at_most(self.now, group, operation, (len, PART_STEP), read)
     }
 
     pub fn take_notice(&mut self, group: GroupId) -> Option<Notice> {

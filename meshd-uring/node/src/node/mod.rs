@@ -193,7 +193,7 @@ impl Node {
         let read =
             |offset: usize, place: &mut [u8]| place.copy_from_slice(&part[offset..][..place.len()]);
         self.await_start(group)?;
-        self.begin(group, |core, now, id| core.publish_step(now, id, operation, part.len(), read))?;
+        self.begin(group, |engine, id| engine.publish_step(id, operation, part.len(), read))?;
         self.finish(group)
     }
 
@@ -208,11 +208,13 @@ impl Node {
     ) -> Result<Outcome<'_>, Error> {
         self.await_start(group)?;
         // With no place, the publication fails or finds a notice waiting.
-        if let Some(place) = self.engine.links.core.next_part(group.id) {
+        if let Some(place) = self.engine.links.reclaim_part(group.id) {
             write(place.get_mut(..len).ok_or(PublishError::TooLong)?);
         }
         self.engine.now = clock::now();
-        self.begin(group, |core, now, id| core.publish_step(now, id, operation, len, |_, _| ()))?;
+        self.begin(group, |engine, id| {
+            engine.links.core.publish_step(engine.now, id, operation, len, |_, _| ())
+        })?;
         self.finish(group)
     }
 
@@ -227,7 +229,8 @@ impl Node {
     /// It stays, for the dead time at most, until the others are through the barrier too: nodes
     /// that left sooner could take the quorum with them.
     pub fn close(&mut self, group: &mut Group) -> Result<(), Error> {
-        let barrier = |core: &mut Core, now, id| core.close(now, id).map(|()| true);
+        let barrier =
+            |engine: &mut Engine, id| engine.links.core.close(engine.now, id).map(|()| true);
         self.engine.now = clock::now();
         self.begin(group, barrier)?;
         self.finish(group)?;
@@ -294,7 +297,7 @@ impl Node {
     fn begin(
         &mut self,
         group: &mut Group,
-        publish: impl Fn(&mut Core, mesh_core::Instant, GroupId) -> Result<bool, PublishError>,
+        publish: impl Fn(&mut Engine, GroupId) -> Result<bool, PublishError>,
     ) -> Result<(), Error> {
         let Stage::BetweenRounds(entry) = group.stage else {
             return Err(PublishError::OutOfTurn.into());
@@ -302,7 +305,7 @@ impl Node {
         let engine = &mut self.engine;
         engine.pace.worked(engine.now);
         loop {
-            match publish(&mut engine.links.core, engine.now, group.id) {
+            match publish(engine, group.id) {
                 Ok(false) => engine.turn(engine.now, |_, _| ()),
                 // Out of turn means that a notice has come first, which the wait reports.
                 Ok(true) | Err(PublishError::OutOfTurn) => break,

@@ -15,14 +15,16 @@ use super::{Core, Ring};
 use plain::Plain;
 use sealed::Sealed;
 use sealed_trailers::SealedTrailers;
+pub(crate) use shared::Lendable;
 use shared::Negotiation;
-pub(super) use shared::SharedMemory;
+pub(super) use shared::{Lender, SharedMemory};
 
 /// What a transport works on during one call.
 pub(super) struct Context<'a> {
     pub link: &'a mut Link,
     pub ring: &'a mut Ring,
     pub core: &'a mut Core,
+    pub lender: &'a mut Lender,
     pub peer: MemberId,
     pub now: Instant,
 }

@@ -21,7 +21,7 @@ pub(super) struct Plain {
 }
 
 impl Transport for Plain {
-    fn transmit(&mut self, Context { link, ring, core, peer, now }: Context<'_>) -> bool {
+    fn transmit(&mut self, Context { link, ring, core, peer, now, .. }: Context<'_>) -> bool {
         let mut room = link.room(ring);
         while let Some(frame) = core.poll_transmit_plain(now, peer, room) {
             let (head, payload) = (frame.head(), frame.payload());
@@ -38,7 +38,7 @@ impl Transport for Plain {
     }
 
     fn receive(&mut self, context: Context<'_>) -> Result<(), Fault> {
-        let Context { link, ring, core, peer, now } = context;
+        let Context { link, ring, core, peer, now, .. } = context;
         while self.finish_trailer(&link.socket, ring, core, now) {
             let handled =
                 link.next_frame(ring, |frame| core.handle_frame_plain(now, peer, frame))?;

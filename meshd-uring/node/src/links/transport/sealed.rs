@@ -7,7 +7,7 @@ use crate::secure::RECORD_OVERHEAD;
 pub(super) struct Sealed;
 
 impl Transport for Sealed {
-    fn transmit(&mut self, Context { link, ring, core, peer, now }: Context<'_>) -> bool {
+    fn transmit(&mut self, Context { link, ring, core, peer, now, .. }: Context<'_>) -> bool {
         let mut room = link.room(ring).min(BATCH);
         while let Some(frame) = core.poll_transmit(now, peer, room) {
             let (head, payload) = (frame.head(), frame.payload());
@@ -19,7 +19,7 @@ impl Transport for Sealed {
     }
 
     fn receive(&mut self, context: Context<'_>) -> Result<(), Fault> {
-        let Context { link, ring, core, peer, now } = context;
+        let Context { link, ring, core, peer, now, .. } = context;
         link.receive(ring, |frame| core.handle_frame(now, peer, frame))?;
         ring.receive(&link.socket);
         Ok(())

@@ -18,7 +18,7 @@ pub(super) struct SealedTrailers {
 }
 
 impl Transport for SealedTrailers {
-    fn transmit(&mut self, Context { link, ring, core, peer, now }: Context<'_>) -> bool {
+    fn transmit(&mut self, Context { link, ring, core, peer, now, .. }: Context<'_>) -> bool {
         let mut room = link.room(ring).saturating_sub(TAG_LEN).min(BATCH);
         while let Some(frame) = core.poll_transmit_long_trailing(now, peer, room.min(PIECE)) {
             let (head, payload) = (frame.head(), frame.payload());
@@ -38,7 +38,7 @@ impl Transport for SealedTrailers {
 
     fn receive(&mut self, mut context: Context<'_>) -> Result<(), Fault> {
         while self.finish_trailer(&mut context)? {
-            let Context { link, ring, core, peer, now } = &mut context;
+            let Context { link, ring, core, peer, now, .. } = &mut context;
             match link.next_frame(ring, |frame| core.handle_frame_plain(*now, *peer, frame))? {
                 Some(Some(long)) if long.remaining() > PIECE => return Err(Fault::Malformed),
                 Some(trailer) => self.trailer = trailer,

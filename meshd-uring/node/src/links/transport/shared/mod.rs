@@ -3,17 +3,22 @@
 //! The TCP connection keeps the heartbeats, and wakes a peer that sleeps. Its end is the end of the
 //! link. As on any link, every frame is a sign of life.
 
+mod lending;
 mod offer;
 mod pipe;
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use mesh_core::Malformed;
 use mesh_core::limits::MIN_FRAME;
+use mesh_core::{Instant, Malformed, Trailer};
 use meshd_base::memory::Shared;
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Context, Fault, Link, Ring, Transport};
+use super::{Context, Core, Fault, Link, Ring, Transport};
+pub(crate) use lending::Lendable;
+pub(in crate::links) use lending::Lender;
+use lending::{Incoming, Outgoing, Reference};
 pub(super) use offer::Negotiation;
 use pipe::{Place, Reader, Writer};
 
@@ -21,6 +26,8 @@ use pipe::{Place, Reader, Writer};
 const OFFER: u8 = 128;
 const ANSWER: u8 = 129;
 const WAKE: u8 = 130;
+const LEND: u8 = 131;
+const REFER: u8 = 132;
 
 /// Each word before the rings has two cache lines, since some processors fetch them in pairs.
 const SPACING: usize = 128;
@@ -35,13 +42,22 @@ fn memory_len(roster_size: usize) -> usize {
     RINGS_OFFSET + 2 * if roster_size <= 16 { 512 << 10 } else { 128 << 10 }
 }
 
-fn frame(kind: u8, head: &[u8]) -> Vec<u8> {
+/// What comes before the head of a frame.
+fn prefix(kind: u8, head: &[u8]) -> [u8; 4] {
     let len = u8::try_from(head.len()).expect("a head is short");
-    [&[len + 4, 0, kind, len], head].concat()
+    [len + 4, 0, kind, len]
+}
+
+fn frame(kind: u8, head: &[u8]) -> Vec<u8> {
+    [&prefix(kind, head), head].concat()
 }
 
 fn head_of(frame: &[u8], kind: u8) -> Result<&[u8], Malformed> {
     frame.get(4..).filter(|_| frame[2] == kind).ok_or(Malformed)
+}
+
+fn parse<T: FromBytes>(frame: &[u8], kind: u8) -> Result<T, Malformed> {
+    Ok(T::read_from_prefix(head_of(frame, kind)?).map_err(|_| Malformed)?.0)
 }
 
 pub(in crate::links) struct SharedMemory {
@@ -52,26 +68,43 @@ pub(in crate::links) struct SharedMemory {
     reader: Reader,
     /// The core has a frame for which the ring had no room.
     is_blocked: bool,
+    /// The peer may have to be woken, for these reasons.
+    news: u32,
     /// A frame is parsed only once it is out of the peer's reach.
     frame: Vec<u8>,
+    /// For the next frame, with its own count in the ring.
+    reference: Option<(Reference, usize)>,
+    lent: Outgoing,
+    borrowed: Incoming,
 }
 
 impl SharedMemory {
-    fn new(memory: Shared, is_lower: bool) -> Self {
+    fn new(memory: Shared, is_lower: bool, roster_size: usize) -> Self {
         let (side, len) = (usize::from(!is_lower), (memory.len() - RINGS_OFFSET) / 2);
         let from =
             |side| Place { start: RINGS_OFFSET + side * len, len, cursor: (2 + side) * SPACING };
-        let (writer, reader) = (Writer::new(from(side)), Reader::new(from(1 - side)));
-        Self { memory, side, writer, reader, is_blocked: false, frame: Vec::new() }
+        Self {
+            memory,
+            side,
+            writer: Writer::new(from(side), roster_size - 1),
+            reader: Reader::new(from(1 - side)),
+            is_blocked: false,
+            news: 0,
+            frame: Vec::new(),
+            reference: None,
+            lent: Outgoing::new(side),
+            borrowed: Incoming::new(side),
+        }
     }
 
     fn sleeper(&self, side: usize) -> &AtomicU32 {
         self.memory.word(side * SPACING)
     }
 
-    fn wake_peer(&self, reason: u32, link: &mut Link, ring: &mut Ring) {
-        // Pairs with the fence in `Links::wait`: one of us sees the other's store.
-        fence(SeqCst);
+    /// After a [`transmit`](Transport::transmit) or a [`poll`](Self::poll), and then a fence.
+    #[inline]
+    pub(in crate::links) fn wake_peer(&mut self, link: &mut Link, ring: &mut Ring) {
+        let reason = std::mem::take(&mut self.news);
         let sleeper = self.sleeper(1 - self.side);
         // With no room, the peer has enough on its way to wake it.
         if sleeper.load(Relaxed) & reason != 0
@@ -83,34 +116,81 @@ impl SharedMemory {
         }
     }
 
-    /// Gives the core what is in the ring, and says whether there was anything.
     #[inline]
-    pub(in crate::links) fn poll(&mut self, context: Context<'_>) -> Result<bool, Fault> {
-        if self.reader.is_empty(&self.memory) {
-            return Ok(false);
-        }
-        self.drain(context).map(|()| true).map_err(|Malformed| Fault::Malformed)
+    pub(in crate::links) fn has_frames(&self) -> bool {
+        self.reader.has_record(&self.memory)
     }
 
-    fn drain(&mut self, context: Context<'_>) -> Result<(), Malformed> {
-        let Context { link, ring, core, peer, now } = context;
-        let Self { memory, reader, frame, .. } = self;
-        let bound = reader.count() + memory.len() / 2;
-        while reader.count() < bound && reader.frame(memory, frame)? {
-            let trailer = core.handle_frame_plain(now, peer, frame)?;
+    /// Our part in `place` is about to be written over.
+    pub(in crate::links) fn void(&self, place: usize) {
+        self.lent.void(&self.memory, place, self.writer.count());
+    }
+
+    /// Gives the core what is in the ring.
+    pub(in crate::links) fn poll(&mut self, context: Context<'_>) -> Result<(), Malformed> {
+        let Context { core, peer, now, .. } = context;
+        let (bound, mut referred) = (self.reader.count() + self.memory.len() / 2, 0);
+        self.news |= FOR_ROOM;
+        while self.reader.count() + referred < bound
+            && self.reader.frame(&self.memory, &mut self.frame)?
+        {
+            let mut trailer = None;
+            match self.frame.get(2) {
+                Some(&LEND) => self.borrowed.take(&self.memory, parse(&self.frame, LEND)?)?,
+                Some(&REFER) => {
+                    self.reference = Some((parse(&self.frame, REFER)?, self.reader.count()))
+                }
+                _ => trailer = core.handle_frame_plain(now, peer, &self.frame)?,
+            }
+            if let Some(trailer) = trailer.take_if(|_| self.reference.is_some()) {
+                referred += trailer.remaining();
+                self.take_referred(core, now, trailer)?;
+            }
             let len = trailer.map_or(0, |it| it.remaining());
-            reader.finish(memory, (frame.len(), len), |at| {
+            self.reader.finish(&self.memory, (self.frame.len(), len), |at| {
                 let Some(mut trailer) = trailer else { return };
                 core.handle_trailer(now, &mut trailer, |place| {
                     if let Some(place) = place {
-                        memory.read(at, place);
+                        self.memory.read(at, place);
                     }
                     len
                 });
             })?;
         }
-        self.wake_peer(FOR_ROOM, link, ring);
         Ok(())
+    }
+
+    fn take_referred(
+        &mut self,
+        core: &mut Core,
+        now: Instant,
+        mut trailer: Trailer,
+    ) -> Result<(), Malformed> {
+        let reference = self
+            .reference
+            .take()
+            .filter(|_| trailer.remaining() <= pipe::PIECE)
+            .ok_or(Malformed)?;
+        let copy = |into: &mut [u8]| self.borrowed.copy(&self.memory, reference, into);
+        let (is_repeat, mut is_valid) = (core.is_repeat(&trailer), Ok(false));
+        core.handle_trailer(now, &mut trailer, |place| {
+            let Some(place) = place else { return 0 };
+            if is_repeat {
+                let mut bytes = vec![0; place.len()];
+                is_valid = copy(&mut bytes);
+                if is_valid == Ok(true) {
+                    place.copy_from_slice(&bytes);
+                }
+            } else {
+                is_valid = copy(place);
+            }
+            if is_valid == Ok(true) { place.len() } else { 0 }
+        });
+        is_valid.map(drop)
+    }
+
+    fn write_own(&mut self, kind: u8, head: &[u8]) {
+        self.writer.write(&self.memory, [&prefix(kind, head), head], &[]);
     }
 
     pub(in crate::links) fn set_asleep(&self, asleep: bool) {
@@ -120,18 +200,25 @@ impl SharedMemory {
 
     /// Whether the peer has done something for which it may not wake us.
     pub(in crate::links) fn has_news(&mut self) -> bool {
-        !self.reader.is_empty(&self.memory)
-            || self.is_blocked && self.writer.room(&self.memory) >= MIN_FRAME
+        self.has_frames() || self.is_blocked && self.writer.room(&self.memory) >= MIN_FRAME
     }
 }
 
 impl Transport for SharedMemory {
-    fn transmit(&mut self, Context { link, ring, core, peer, now }: Context<'_>) -> bool {
+    fn transmit(&mut self, context: Context<'_>) -> bool {
+        let Context { link, ring, core, lender, peer, now } = context;
         self.writer.keep_warm(&self.memory);
         let (mut budget, mut has_written) = (self.memory.len() / 2, false);
         loop {
             let room = self.writer.room(&self.memory);
             self.is_blocked = room < MIN_FRAME;
+            if !self.is_blocked
+                && let Some(lend) = self.lent.poll(lender)
+            {
+                self.write_own(LEND, lend.as_bytes());
+                has_written = true;
+                continue;
+            }
             let room = room.min(budget).min(link.room(ring));
             let Some(frame) = core.poll_transmit_plain(now, peer, room) else { break };
             let (head, payload) = (frame.head(), frame.payload());
@@ -139,16 +226,19 @@ impl Transport for SharedMemory {
                 link.put(ring, head, payload);
                 link.flush(ring);
                 continue;
-            } else if frame.payload_trails() {
-                self.writer.write(&self.memory, [head, &[]], payload);
-            } else {
+            } else if !frame.payload_trails() {
                 self.writer.write(&self.memory, [head, payload], &[]);
+            } else if let Some(reference) = self.lent.refer(&self.memory, lender, peer, payload) {
+                self.write_own(REFER, reference.as_bytes());
+                self.writer.write(&self.memory, [head, &[]], &[]);
+            } else {
+                self.writer.write(&self.memory, [head, &[]], payload);
             }
             (budget, has_written) = (budget - head.len() - payload.len(), true);
         }
         // A ring that has only wrapped needs its reader too.
         if has_written || self.is_blocked {
-            self.wake_peer(FOR_FRAMES, link, ring);
+            self.news |= FOR_FRAMES;
         }
         self.is_blocked &= core.due().contains(peer);
         budget < MIN_FRAME

@@ -14,52 +14,61 @@ use meshd_base::memory::Shared;
 use meshd_base::random;
 use rustix::fs::{Mode, OFlags, SealFlags};
 use rustix::net::{getpeername, getsockname};
-use rustix::process::{Resource, getrlimit};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{ANSWER, OFFER, SharedMemory, frame, head_of, memory_len};
 use crate::links::transport::{Context, Fault, Transport, over_tcp};
 
-/// All zeros offer nothing.
-#[derive(FromBytes, IntoBytes, Immutable)]
+const RINGS: &str = "mesh-link";
+
+/// Where a peer on this host finds a memory file of ours. All zeros offer nothing.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Offer {
+pub(super) struct Offer {
     pid: U32,
     fd: U32,
     name: [u8; 16],
 }
 
 impl Offer {
-    fn file_name(&self) -> String {
-        format!("mesh-link-{}", hex::encode(self.name))
-    }
-
-    fn make(len: usize) -> Option<(Self, Shared, OwnedFd)> {
-        // Sizing the file past that limit would bring a signal.
-        if getrlimit(Resource::Fsize).current.is_some_and(|most| most < len as u64) {
-            return None;
-        }
+    /// `create` makes the file under the name that it is given, which begins with `kind`.
+    pub(super) fn make<T>(
+        kind: &str,
+        create: impl FnOnce(&str) -> io::Result<(T, OwnedFd)>,
+    ) -> io::Result<(Self, T, OwnedFd)> {
         let mut offer =
             Self { pid: std::process::id().into(), fd: 0.into(), name: random::bytes() };
-        let (memory, file) = Shared::create(&offer.file_name(), len).ok()?;
+        let (memory, file) = create(&offer.file_name(kind))?;
         offer.fd = file.as_raw_fd().cast_unsigned().into();
-        Some((offer, memory, file))
+        Ok((offer, memory, file))
     }
 
-    fn map(&self, len: usize) -> io::Result<Shared> {
+    fn file_name(&self, kind: &str) -> String {
+        format!("{kind}-{}", hex::encode(self.name))
+    }
+
+    pub(super) fn open(&self, kind: &str, access: OFlags) -> io::Result<OwnedFd> {
         // From another host or pid namespace the path leads to anything, so this does not yet open it.
         let path = format!("/proc/{}/fd/{}", self.pid, self.fd);
         let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
-        if fs::read_link(&path)? != format!("/memfd:{} (deleted)", self.file_name()) {
+        if fs::read_link(&path)? != format!("/memfd:{} (deleted)", self.file_name(kind)) {
             return Err(io::ErrorKind::NotFound.into());
         }
-        let file = fs::File::options().read(true).write(true).open(path)?;
+        let file = rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty())?;
         if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        Shared::map(file, len)
+        Ok(file)
+    }
+
+    fn make_rings(len: usize) -> Option<(Self, Shared, OwnedFd)> {
+        Self::make(RINGS, |name| Shared::create(name, len)).ok()
+    }
+
+    fn map(&self, len: usize) -> io::Result<Shared> {
+        Shared::map(self.open(RINGS, OFlags::RDWR)?, len)
     }
 }
 
@@ -84,7 +93,7 @@ impl Negotiation {
         let (is_lower, len) = (core.config().id < peer, memory_len(core.config().roster_size));
         let mut offered = None;
         if is_lower {
-            let made = is_local(ring.fd(&link.socket)).then(|| Offer::make(len)).flatten();
+            let made = is_local(ring.fd(&link.socket)).then(|| Offer::make_rings(len)).flatten();
             let offer = made.map_or_else(Offer::new_zeroed, |(offer, memory, file)| {
                 offered = Some((memory, file));
                 offer
@@ -112,7 +121,7 @@ impl Transport for Negotiation {
         false
     }
 
-    fn receive(&mut self, Context { link, ring, .. }: Context<'_>) -> Result<(), Fault> {
+    fn receive(&mut self, Context { link, ring, core, .. }: Context<'_>) -> Result<(), Fault> {
         let Some(memory) = link.next_frame(ring, |frame| self.take(frame))? else {
             ring.receive(&link.socket);
             return Ok(());
@@ -122,7 +131,9 @@ impl Transport for Negotiation {
             link.flush(ring);
         }
         self.successor = Some(match memory {
-            Some(memory) => Box::new(SharedMemory::new(memory, self.is_lower)),
+            Some(memory) => {
+                Box::new(SharedMemory::new(memory, self.is_lower, core.config().roster_size))
+            }
             None => over_tcp(link),
         });
         Ok(())
@@ -135,7 +146,7 @@ impl Transport for Negotiation {
 
 #[test]
 fn only_the_file_that_was_offered_is_mapped_and_only_while_it_is_open() {
-    let (offer, memory, file) = Offer::make(4096).unwrap();
+    let (offer, memory, file) = Offer::make_rings(4096).unwrap();
     memory.write(0, b"same");
     assert_eq!(offer.map(4096).unwrap().load::<[u8; 4]>(0), *b"same");
 

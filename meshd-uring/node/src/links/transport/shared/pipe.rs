@@ -17,7 +17,7 @@ const WRAP: u32 = u32::MAX;
 pub(super) const PIECE: usize = (32 << 10) + LINE;
 /// What a record may take beyond that room, with the next record's length.
 const SLACK: usize = 3 * LINE;
-/// A ring whose reader keeps up uses only this much, which stays in the cache.
+/// While their readers keep up, a member's rings use only this much together, which stays in the cache.
 const WARM: usize = 16 << 10;
 
 /// Where a ring lies in the mapping.
@@ -39,14 +39,21 @@ impl Place {
 
 pub(super) struct Writer {
     place: Place,
+    /// Its share of [`WARM`].
+    warm: usize,
     written: usize,
     /// The reader's count, when we last looked.
     read: usize,
 }
 
 impl Writer {
-    pub(super) fn new(place: Place) -> Self {
-        Self { place, written: 0, read: 0 }
+    pub(super) fn new(place: Place, peers: usize) -> Self {
+        Self { place, warm: (WARM / peers).max(16 * LINE), written: 0, read: 0 }
+    }
+
+    /// Bytes that it has written.
+    pub(super) fn count(&self) -> usize {
+        self.written
     }
 
     fn free(&self) -> usize {
@@ -72,9 +79,9 @@ impl Writer {
 
     /// Before a burst of records.
     pub(super) fn keep_warm(&mut self, memory: &Shared) {
-        if self.place.wrapped(self.written) >= WARM {
+        if self.place.wrapped(self.written) >= self.warm {
             self.look(memory);
-            if self.written - self.read < WARM / 2 {
+            if self.written - self.read < self.warm / 2 {
                 self.wrap(memory);
             }
         }
@@ -128,8 +135,9 @@ impl Reader {
         memory.word(self.place.start + self.place.wrapped(self.read)).load(Acquire)
     }
 
-    pub(super) fn is_empty(&self, memory: &Shared) -> bool {
-        self.next_length(memory) == 0
+    #[inline]
+    pub(super) fn has_record(&self, memory: &Shared) -> bool {
+        self.next_length(memory) != 0
     }
 
     /// Copies the next frame out, if there is one. [`finish`](Self::finish) follows.
@@ -193,7 +201,7 @@ mod tests {
     #[test]
     fn records_come_out_whole_and_in_order_however_far_the_reader_lags() {
         let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(1));
-        let (mut writer, mut reader) = (Writer::new(PLACE), Reader::new(PLACE));
+        let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
         let (mut on_the_way, mut frame) = (VecDeque::new(), Vec::new());
         for turn in 0..20_000 {
             let (eagerness, longest) = (turn / 500 % 3 + 1, [100, PIECE][turn / 1500 % 2]);
@@ -203,7 +211,7 @@ mod tests {
                 }
                 let room = writer.room(&memory);
                 if room == 0 {
-                    assert!(!reader.is_empty(&memory), "it waits for a reader that is done");
+                    assert!(reader.has_record(&memory), "it waits for a reader that is done");
                     continue;
                 }
                 let len = if rng.bool() { rng.usize(1..=room) } else { room }.min(longest);
@@ -226,7 +234,7 @@ mod tests {
     #[test]
     fn a_ring_that_is_written_over_leads_neither_end_outside_it() {
         let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(2));
-        let (mut writer, mut reader) = (Writer::new(PLACE), Reader::new(PLACE));
+        let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
         let (mut frame, mut refused) = (Vec::new(), 0);
         for _ in 0..20_000 {
             let lengths = [WRAP, rng.u32(..), rng.u32(..40_000)];
