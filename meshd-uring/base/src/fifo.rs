@@ -68,6 +68,12 @@ impl Writer {
         self.memory.write(place(self.written) + at, bytes);
     }
 
+    /// The first `len` bytes of the room. An honest reader leaves them alone.
+    #[inline]
+    pub fn room(&mut self, len: usize) -> Option<*mut [u8]> {
+        self.has_room(len).then(|| self.memory.region(place(self.written), len))
+    }
+
     /// Shows the reader `len` more bytes.
     #[inline]
     pub fn commit(&mut self, len: usize) {

@@ -15,7 +15,7 @@ use mesh_core::limits::{MAX_FRAME, MIN_FRAME};
 use mesh_core::{Incarnation, Malformed, MemberId, MemberSet};
 use meshd_base::fifo::{self, NOTICE_STEP, Reader, Writer};
 use meshd_base::rank_page::RankPage;
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// In [`Head::flags`]. A stream's frame never has it.
@@ -24,8 +24,10 @@ const FIFO: u8 = 8;
 const ACKNOWLEDGES: u8 = 16;
 /// In [`Head::flags`]: the writer has no more, or from the reader's side that all of it has arrived.
 const LAST: u8 = 32;
+/// From this length on, a payload's own tag costs less than its copy.
+const WORTH_A_TRAILER: usize = 4096;
 
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Head {
     /// Its own, so that it can grow at the end.
@@ -35,6 +37,14 @@ struct Head {
     to: U64,
     /// The payload's offset, or in an acknowledgement the bytes consumed.
     count: U64,
+    /// The payload's length, if it trails the frame.
+    trailing: U16,
+}
+
+impl Head {
+    fn ends(&self) -> Ends {
+        Ends { from: self.from.get(), to: self.to.get() }
+    }
 }
 
 const HEAD_LEN: usize = size_of::<Head>();
@@ -74,6 +84,8 @@ struct Peer {
     incoming: BTreeMap<Ends, Incoming>,
     /// Whose bytes went last, so that fifos take turns.
     last_served: Option<Ends>,
+    /// The frame whose trailer comes next.
+    trailed: Option<Head>,
 }
 
 pub struct Fifos {
@@ -116,6 +128,7 @@ impl Fifos {
 
     pub(crate) fn link_up(&mut self, member: MemberId) {
         let peer = &mut self.peers[member.index()];
+        peer.trailed = None;
         for outgoing in peer.outgoing.values_mut() {
             outgoing.sent = 0;
             outgoing.end = if outgoing.end == End::Open { End::Open } else { End::Due };
@@ -173,13 +186,54 @@ impl Fifos {
     pub(crate) fn handle_frame(&mut self, from: MemberId, frame: &[u8]) -> Result<(), Malformed> {
         let (head, _) = Head::read_from_prefix(frame).map_err(|_| Malformed)?;
         let payload = frame.get(usize::from(head.len).max(HEAD_LEN)..).ok_or(Malformed)?;
-        let ends = Ends { from: head.from.get(), to: head.to.get() };
+        if head.trailing.get() > 0 {
+            self.peers[from.index()].trailed = Some(head);
+            return Ok(());
+        }
+        self.take(from, head, payload)
+    }
+
+    /// The length of the trailer that comes before the next frame.
+    pub(crate) fn awaited_trailer(&self, from: MemberId) -> Option<usize> {
+        self.peers[from.index()].trailed.map(|head| head.trailing.get().into())
+    }
+
+    /// Where that trailer belongs, if all of it is new. [`placed`](Self::placed) follows.
+    pub(crate) fn place(&mut self, from: MemberId) -> Option<&mut [u8]> {
+        let peer = &mut self.peers[from.index()];
+        let head = peer.trailed.filter(|head| head.flags == FIFO)?;
+        let writer = &mut peer.incoming.get_mut(&head.ends())?.writer;
+        let room = writer.room(head.trailing.get().into())?;
+        // SAFETY: the bytes are only written, so a rank that scribbles spoils its own at worst.
+        (writer.written() == head.count.get()).then(|| unsafe { &mut *room })
+    }
+
+    pub(crate) fn placed(&mut self, from: MemberId) {
+        let peer = &mut self.peers[from.index()];
+        let head = peer.trailed.take().expect("it had a place");
+        let len = head.trailing.get().into();
+        peer.incoming.get_mut(&head.ends()).expect("it had a place").writer.commit(len);
+        self.moved += len;
+        self.to_wake.push(head.to.get());
+    }
+
+    /// Takes a trailer that has no [`place`](Self::place).
+    pub(crate) fn handle_trailer(
+        &mut self,
+        from: MemberId,
+        payload: &[u8],
+    ) -> Result<(), Malformed> {
+        let head = self.peers[from.index()].trailed.take().ok_or(Malformed)?;
+        self.take(from, head, payload)
+    }
+
+    fn take(&mut self, from: MemberId, head: Head, payload: &[u8]) -> Result<(), Malformed> {
         let (count, is_last) = (head.count.get(), head.flags & LAST != 0);
         self.moved += payload.len();
         if head.flags & ACKNOWLEDGES == 0 {
-            self.take_bytes(from, ends, count, payload, is_last)
+            self.take_bytes(from, head.ends(), count, payload, is_last)
         } else {
-            self.take_acknowledgement(from, ends, count, is_last)
+            self.take_acknowledgement(from, head.ends(), count, is_last)
         }
     }
 
@@ -249,12 +303,13 @@ impl Fifos {
         }
     }
 
-    /// The next frame for `to`, of at most `room` bytes: its head and its payload.
+    /// The next frame for `to`, of at most `room` bytes.
     pub(crate) fn poll_transmit(
         &mut self,
         to: MemberId,
         room: usize,
-    ) -> Option<([u8; HEAD_LEN], &[u8])> {
+        may_trail: bool,
+    ) -> Option<Transmit<'_>> {
         if room < MIN_FRAME {
             return None;
         }
@@ -263,7 +318,8 @@ impl Fifos {
             let consumed = incoming.writer.consumed();
             if incoming.acknowledged.is_none_or(|it| it / NOTICE_STEP != consumed / NOTICE_STEP) {
                 incoming.acknowledged = Some(consumed);
-                return Some((head(ends, ACKNOWLEDGES, consumed, incoming.is_whole), &[]));
+                let head = head(ends, ACKNOWLEDGES, consumed, incoming.is_whole);
+                return Some(Transmit::new(head, &[], false));
             }
         }
         let ready = peer.outgoing.iter_mut().filter_map(|(&ends, outgoing)| {
@@ -289,18 +345,35 @@ impl Fifos {
         if is_last {
             outgoing.end = End::Sent;
         }
-        Some((head(ends, 0, offset, is_last), payload))
+        Some(Transmit::new(head(ends, 0, offset, is_last), payload, may_trail))
     }
 }
 
-fn head(Ends { from, to }: Ends, flags: u8, count: u64, is_last: bool) -> [u8; HEAD_LEN] {
-    zerocopy::transmute!(Head {
+pub(crate) struct Transmit<'a> {
+    pub head: [u8; HEAD_LEN],
+    pub payload: &'a [u8],
+    pub payload_trails: bool,
+}
+
+impl<'a> Transmit<'a> {
+    fn new(mut head: Head, payload: &'a [u8], may_trail: bool) -> Self {
+        let payload_trails = may_trail && payload.len() >= WORTH_A_TRAILER;
+        if payload_trails {
+            head.trailing = u16::try_from(payload.len()).expect("it is within MAX_FRAME").into();
+        }
+        Self { head: zerocopy::transmute!(head), payload, payload_trails }
+    }
+}
+
+fn head(Ends { from, to }: Ends, flags: u8, count: u64, is_last: bool) -> Head {
+    Head {
         len: u8::try_from(HEAD_LEN).expect("a head is short"),
         flags: FIFO | flags | if is_last { LAST } else { 0 },
         from: from.into(),
         to: to.into(),
         count: count.into(),
-    })
+        trailing: 0.into(),
+    }
 }
 
 #[cfg(test)]
@@ -339,12 +412,20 @@ mod tests {
                     }
                     20..30 => read_some(&mut sides[1], &mut reader, len, &mut read),
                     30..60 => {
-                        let frame = sides[from].poll_transmit(ids[1 - from], len);
-                        wires[from].extend(frame.map(|(head, bytes)| [&head, bytes].concat()));
+                        let may_trail = random.bool();
+                        if let Some(frame) =
+                            sides[from].poll_transmit(ids[1 - from], len, may_trail)
+                        {
+                            let pieces = [frame.head.to_vec(), frame.payload.to_vec()];
+                            wires[from].extend(if frame.payload_trails {
+                                pieces.into()
+                            } else {
+                                vec![pieces.concat()]
+                            });
+                        }
                     }
-                    _ if let Some(frame) = wires[from].pop_front() => {
-                        assert!(claims(&frame));
-                        sides[1 - from].handle_frame(ids[from], &frame).unwrap();
+                    _ if let Some(bytes) = wires[from].pop_front() => {
+                        deliver(&mut sides[1 - from], ids[from], &bytes);
                     }
                     _ => {}
                 }
@@ -352,6 +433,18 @@ mod tests {
             sides[1].remove_rank(ENDS.from);
             read_some(&mut sides[1], &mut reader, usize::MAX, &mut read);
             assert!(read == whole, "seed {seed}");
+        }
+    }
+
+    fn deliver(side: &mut Fifos, from: MemberId, bytes: &[u8]) {
+        if side.awaited_trailer(from).is_none() {
+            assert!(claims(bytes));
+            side.handle_frame(from, bytes).unwrap();
+        } else if let Some(place) = side.place(from) {
+            place.copy_from_slice(bytes);
+            side.placed(from);
+        } else {
+            side.handle_trailer(from, bytes).unwrap();
         }
     }
 

@@ -55,6 +55,14 @@ impl Link {
         ring.stage(&self.socket, len);
     }
 
+    /// Likewise, with the payload sealed apart behind the frame. It takes AEGIS.
+    pub(super) fn put_with_trailer(&mut self, ring: &mut Ring, head: &[u8], payload: &[u8]) {
+        self.put(ring, head, &[]);
+        let aegis = self.aegis.as_mut().expect("only it has trailers");
+        let len = aegis.seal_trailer(payload, ring.outbox(&self.socket));
+        ring.stage(&self.socket, len);
+    }
+
     pub(super) fn flush(&self, ring: &mut Ring) {
         ring.flush(&self.socket);
     }

@@ -1,6 +1,7 @@
 //! The two connections to each peer: making them, replacing them, and moving frames over them.
 
 mod addresses;
+mod bulk;
 mod connect;
 mod handshake;
 mod last_word;
@@ -22,11 +23,12 @@ use mesh_core::{Capabilities, Instant, Join, MemberId, MemberSet};
 use meshd_base::memory::Pages;
 
 use crate::Roster;
-use crate::fifos::{self, Fifos};
-use crate::ring::{BATCH, Done, Io, Socket};
+use crate::fifos::Fifos;
+use crate::ring::{Done, Io, Socket};
 use crate::secure::{Key, Lane};
 use crate::streams::Streams;
 use addresses::Addresses;
+use bulk::Bulk;
 use connect::Connection;
 use handshake::Credentials;
 pub use last_word::LastWord;
@@ -188,14 +190,7 @@ impl Links {
             }
             (Lane::Bulk, Peer { bulk: Some(link), .. }) => {
                 ring.watch(&link.socket);
-                let take = |frame: &[u8]| {
-                    if fifos::claims(frame) {
-                        fifos.handle_frame(peer, frame)
-                    } else {
-                        streams.handle_frame(peer, frame)
-                    }
-                };
-                (link.id, link.receive(ring, take))
+                (link.id, Bulk { link, ring, streams, fifos, peer }.receive())
             }
             _ => return,
         };
@@ -272,21 +267,9 @@ impl Links {
             more |= has_left && core.due().contains(peer);
         }
         for peer in (streams.due() | fifos.due()).iter() {
-            let Some(link) = &mut peers[peer.index()].bulk else { continue };
-            let spare = link.room(ring).saturating_sub(BATCH);
-            while let Some((head, payload)) =
-                streams.poll_transmit(peer, link.room(ring).saturating_sub(spare))
-            {
-                link.put(ring, &head, payload);
+            if let Some(link) = &mut peers[peer.index()].bulk {
+                Bulk { link, ring, streams, fifos, peer }.transmit();
             }
-            // A batch of their own, so that a busy stream does not starve them.
-            let spare = link.room(ring).saturating_sub(BATCH);
-            while let Some((head, payload)) =
-                fifos.poll_transmit(peer, link.room(ring).saturating_sub(spare))
-            {
-                link.put(ring, &head, payload);
-            }
-            link.flush(ring);
         }
         self.wake_shared(due);
         more

@@ -9,7 +9,6 @@ use crate::secure::{Forged, RECORD_OVERHEAD, TAG_LEN};
 
 /// The room for a frame and its trailer. Half an inbox holds that.
 const PIECE: usize = (64 << 10) + 64;
-const HAS_AEGIS: &str = "it was chosen for that";
 
 #[derive(Default)]
 pub(super) struct SealedTrailers {
@@ -23,10 +22,7 @@ impl Transport for SealedTrailers {
         while let Some(frame) = core.poll_transmit_long_trailing(now, peer, room.min(PIECE)) {
             let (head, payload) = (frame.head(), frame.payload());
             if frame.payload_trails() {
-                link.put(ring, head, &[]);
-                let aegis = link.aegis.as_mut().expect(HAS_AEGIS);
-                let len = aegis.seal_trailer(payload, ring.outbox(&link.socket));
-                ring.stage(&link.socket, len);
+                link.put_with_trailer(ring, head, payload);
             } else {
                 link.put(ring, head, payload);
             }
@@ -55,7 +51,8 @@ impl SealedTrailers {
     fn finish_trailer(&mut self, context: &mut Context<'_>) -> Result<bool, Fault> {
         let Context { link, ring, core, now, .. } = context;
         let Some(trailer) = &mut self.trailer else { return Ok(true) };
-        let (len, aegis) = (trailer.remaining(), link.aegis.as_mut().expect(HAS_AEGIS));
+        let (len, aegis) =
+            (trailer.remaining(), link.aegis.as_mut().expect("it was chosen for that"));
         let Some(sealed) = ring.inbox(&link.socket).get_mut(..len + TAG_LEN) else {
             return Ok(false);
         };
