@@ -1,7 +1,14 @@
 //! Builds the programs in kernels/ for the CPU backend, once for each level of vector instructions.
 //! `src/programs/backend/program.rs` names the results, and picks one at run time.
 
-const PROGRAMS: &[&str] = &["beamform", "kmeans", "nbody", "roll_call", "stopwatch"];
+/// With whether each computes enough to gain from wider vectors.
+const PROGRAMS: &[(&str, bool)] = &[
+    ("beamform", true),
+    ("kmeans", true),
+    ("nbody", true),
+    ("roll_call", false),
+    ("stopwatch", false),
+];
 
 fn main() {
     println!("cargo::rerun-if-changed=../kernels");
@@ -19,8 +26,8 @@ fn main() {
         Ok("x86_64") => &[("baseline", &[]), ("avx2", &["-mavx2"]), ("avx512", &["-mavx512f"])],
         _ => &[("baseline", &[])],
     };
-    for program in PROGRAMS {
-        for (level, flags) in levels {
+    for &(program, computes) in PROGRAMS {
+        for (level, flags) in if computes { levels } else { &levels[..1] } {
             let symbol = format!("mesh_{program}_{level}");
             cc::Build::new()
                 .file(format!("../kernels/{program}.cu"))

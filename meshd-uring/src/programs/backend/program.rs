@@ -47,15 +47,18 @@ macro_rules! cpu_build {
 
 macro_rules! program {
     ($name:literal) => {
+        program!($name, Avx2: "avx2", Avx512: "avx512")
+    };
+    ($name:literal, $($level:ident: $suffix:literal),*) => {
         BuiltIn {
             name: $name,
             cpu_builds: || {
                 let builds = [
                     Some(cpu_build!($name, "baseline")),
-                    #[cfg(target_arch = "x86_64")]
-                    Level::Avx2.runs_here().then(|| cpu_build!($name, "avx2")),
-                    #[cfg(target_arch = "x86_64")]
-                    Level::Avx512.runs_here().then(|| cpu_build!($name, "avx512")),
+                    $(
+                        #[cfg(target_arch = "x86_64")]
+                        Level::$level.runs_here().then(|| cpu_build!($name, $suffix)),
+                    )*
                 ];
                 builds.into_iter().flatten().collect()
             },
@@ -70,10 +73,10 @@ pub(super) static BUILT_IN: [BuiltIn; 3] =
 
 /// For checking a backend.
 #[cfg(any(test, feature = "cuda"))]
-pub(super) static ROLL_CALL: BuiltIn = program!("roll_call");
+pub(super) static ROLL_CALL: BuiltIn = program!("roll_call",);
 
 /// For `mesh bench rounds`.
-pub(super) static STOPWATCH: BuiltIn = program!("stopwatch");
+pub(super) static STOPWATCH: BuiltIn = program!("stopwatch",);
 
 pub(crate) struct Program {
     pub(super) name: String,
