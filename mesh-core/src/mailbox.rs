@@ -54,9 +54,6 @@ pub const PART_MISSING_OFFSET: usize = 0x10c;
 pub const BORROWS_OFFSET: usize = 0x110;
 /// A `u32` per member id: the length of its part in the latest all-gather.
 pub const LENGTHS_OFFSET: usize = 0x140;
-/// How much of a part a host takes at a time. It then stays in the cache until it is sent.
-#[doc(hidden)]
-pub const PART_STEP: usize = 256 << 10;
 /// The first byte past the fixed fields.
 pub const FIXED_SIZE: usize = LENGTHS_OFFSET + 4 * MAX_MEMBERS;
 

@@ -335,20 +335,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
-        self.publish_at_most(now, group, operation, (len, usize::MAX), read)
-    }
-
-    /// As [`publish_step`](Self::publish_step), with a step of at most `most` bytes.
-    #[doc(hidden)]
-    pub fn publish_at_most(
-        &mut self,
-        now: Instant,
-        group: GroupId,
-        operation: Operation,
-        (len, most): (usize, usize),
-        read: impl FnOnce(usize, &mut [u8]),
-    ) -> Result<bool, PublishError> {
-        self.groups.publish(now, group, Some(operation), (len, most), read)
+        self.groups.publish(now, group, Some(operation), len, read)
     }
 
     /// Between two rounds: the place of our next part, which holds what was published two rounds

@@ -160,9 +160,7 @@ impl Participant {
             return true;
         }
         let read = |at: usize, place: &mut [u8]| place.copy_from_slice(&part[at..][..place.len()]);
-        // Hosts differ in how much they take at a time.
-        let most = [usize::MAX, 192][core.config().id.index() % 2];
-        core.publish_at_most(now, self.group, operation, (part.len(), most), read) != Ok(false)
+        core.publish_step(now, self.group, operation, part.len(), read) != Ok(false)
     }
 
     fn take(&mut self, core: &Core, notice: Notice, ledger: &mut Ledger) {

@@ -330,11 +330,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         now: Instant,
         id: GroupId,
         operation: Option<Operation>,
-        (len, most): (usize, usize),
+        len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
         self.now = now;
-        let is_whole = self.get_mut(id).publish(now, operation, (len, most), read)?;
+        let is_whole = self.get_mut(id).publish(now, operation, len, read)?;
         self.data_due = self.data_due | self.get(id).participants.without(self.me);
         self.advance(id);
         Ok(is_whole)
@@ -345,7 +345,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     }
 
     pub(crate) fn close(&mut self, now: Instant, id: GroupId) -> Result<(), PublishError> {
-        self.publish(now, id, Some(Operation::Barrier), (0, 0), |_, _| ())?;
+        self.publish(now, id, Some(Operation::Barrier), 0, |_, _| ())?;
         self.get_mut(id).mark_closing();
         Ok(())
     }

@@ -25,7 +25,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// Publishes nothing in place of our part. The round completes without it, here too.
     pub fn skip(&mut self, now: Instant, group: GroupId) -> Result<(), PublishError> {
-        self.groups.publish(now, group, None, (0, 0), |_, _| ()).map(drop)
+        self.groups.publish(now, group, None, 0, |_, _| ()).map(drop)
     }
 
     /// Takes our participant out of its group until [`readmit`](Self::readmit). If it was in, its

@@ -24,7 +24,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         &mut self,
         now: Instant,
         operation: Option<Operation>,
-        (len, most): (usize, usize),
+        len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
         let len = match operation {
@@ -42,7 +42,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         let offset = self.inbox.begun(self.me, round).map_or(0, |slot| slot.head.offset);
         let computed = (now - self.start).into();
         let part = Part { offset, computed, ..Part::whole(ticket, round, operation, len) };
-        let end = len.min(offset + self.layout.step.min(most));
+        let end = len.min(offset + self.layout.step);
         if !self.inside || self.notice.is_some() || !self.inbox.wants(self.me, &part, end) {
             return Err(PublishError::OutOfTurn);
         }

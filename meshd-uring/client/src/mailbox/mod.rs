@@ -4,7 +4,6 @@ mod client;
 mod server;
 
 pub use client::Client;
-pub use mesh_core::mailbox::PART_STEP as STEP;
 pub use server::Server;
 
 /// An offset that does not fit is past any mapping.
@@ -12,3 +11,6 @@ pub use server::Server;
 pub fn offset(field: u64) -> usize {
     usize::try_from(field).unwrap_or(usize::MAX)
 }
+
+/// How much of a part a daemon takes at a time, which is a group's default `step_len`.
+pub const STEP: usize = 1 << 20;

@@ -55,7 +55,7 @@ impl Link {
         ring.stage(&self.socket, len);
     }
 
-    /// Likewise, with the payload sealed apart behind the frame. It takes AEGIS.
+    /// Likewise, with the payload sealed apart behind the frame. It needs AEGIS.
     pub(super) fn put_with_trailer(&mut self, ring: &mut Ring, head: &[u8], payload: &[u8]) {
         self.put(ring, head, &[]);
         let aegis = self.aegis.as_mut().expect("only it has trailers");

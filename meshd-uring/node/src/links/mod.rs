@@ -164,7 +164,7 @@ impl Links {
             }
             (Tag::Link(peer, lane), Done::Ended(_)) => {
                 // Its goodbye may be there.
-                self.poll_peer(now, peer);
+                self.poll_peer(now, peer, true);
                 if let Some(link) = self.peers[peer.index()].link(lane) {
                     self.end(now, link.id, End::Broken);
                 }
@@ -243,7 +243,7 @@ impl Links {
     fn close_link(&mut self, now: Instant, peer: MemberId, lane: Lane) {
         let link = match lane {
             Lane::Round => {
-                self.sharing.take(peer);
+                self.stop_sharing(peer);
                 self.peers[peer.index()].round.take().map(|round| round.link)
             }
             Lane::Bulk => self.peers[peer.index()].bulk.take(),

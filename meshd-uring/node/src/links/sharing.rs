@@ -3,6 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
+use mesh_core::limits::MAX_GROUPS;
 use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet};
 
 use super::transport::{Context, SharedMemory};
@@ -63,19 +64,30 @@ impl Links {
                 senders.insert(peer);
             }
         });
-        senders.iter().for_each(|peer| self.poll_peer(now, peer));
+        senders.iter().for_each(|peer| self.poll_peer(now, peer, false));
         self.wake_shared(senders);
         !senders.is_empty()
     }
 
-    pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId) {
+    /// `is_last` is for a link that is about to be closed.
+    pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId, is_last: bool) {
         let Self { ring, core, lender, peers, .. } = self;
         let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else { return };
         let Some(shared) = transport.shared_memory() else { return };
         let id = link.id;
-        if let Err(Malformed) = shared.poll(Context { link, ring, core, lender, peer, now }) {
+        if let Err(Malformed) =
+            shared.poll(Context { link, ring, core, lender, peer, now }, is_last)
+        {
             self.fail(now, peer, id, Fault::Malformed);
         }
+    }
+
+    /// Before its link is closed. The peer may read its ring long afterwards, when we can no longer void anything.
+    pub(super) fn stop_sharing(&mut self, peer: MemberId) {
+        self.each_shared(MemberSet::EMPTY.with(peer), |_, shared| {
+            (0..2 * MAX_GROUPS).for_each(|place| shared.void(place))
+        });
+        self.sharing.take(peer);
     }
 
     /// Lets peers on this host read our long parts in the group's memory.
@@ -84,11 +96,12 @@ impl Links {
     }
 
     /// Before the group leaves that memory.
-    pub(crate) fn end_loan(&mut self, group: GroupId) {
+    pub(crate) fn stop_lending(&mut self, group: GroupId) {
         self.lender.end(group);
     }
 
-    /// As [`Core::next_part`](super::Core::next_part). It comes before anything is written there.
+    /// As [`Core::next_part`](super::Core::next_part). Call it before writing there, since it voids
+    /// the peers' references to that place.
     #[inline]
     pub(crate) fn reclaim_part(&mut self, group: GroupId) -> Option<&mut [u8]> {
         if let Some((place, readers)) = self.lender.reclaim(group, self.core.next_part(group)?) {

@@ -1,17 +1,19 @@
-//! A node's links with a peer that the test plays.
+//! A node's links with peers that the test plays.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use mesh_core::connect::{ConnectionId, Stage};
-use mesh_core::{Config, GroupSpec, MemberId, MemberSet, Notice, Operation};
+use mesh_core::connect::{ConnectionId, End, Stage};
+use mesh_core::{Config, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
 use mesh_endpoint::{Connection, Endpoint, MIN_ROOM, Output};
 use meshd_base::clock;
 
 use super::sockets;
 use crate::Key;
 use crate::node::Engine;
+use crate::secure::Lane;
 
 const PART_LEN: usize = 100_000;
 const DEAD_TIME: Duration = Duration::from_secs(60);
@@ -61,12 +63,17 @@ impl Host {
     }
 }
 
-fn node_and_its_peers_port(key: &Key) -> (Engine, TcpListener) {
+fn reserve_port() -> (OwnedFd, SocketAddr) {
     let loopback = SocketAddr::from(([127, 0, 0, 1], 0));
     let reserved = sockets::tcp(loopback, rustix::net::SocketFlags::empty()).unwrap();
     rustix::net::bind(&reserved, &loopback).unwrap();
-    let ours = SocketAddr::try_from(rustix::net::getsockname(&reserved).unwrap()).unwrap();
-    let listener = TcpListener::bind(loopback).unwrap();
+    let address = rustix::net::getsockname(&reserved).unwrap().try_into().unwrap();
+    (reserved, address)
+}
+
+fn node_and_its_peers_port(key: &Key) -> (Engine, TcpListener) {
+    let (_reserved, ours) = reserve_port();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
 
     let roster = format!("{ours},{}", listener.local_addr().unwrap()).parse().unwrap();
@@ -116,6 +123,95 @@ fn a_small_member_gets_one_connection_with_frames_that_it_can_take() {
     assert_eq!((host.calls, engine.links.problems.current(engine.now).count()), (1, 0));
     let stream = engine.links.streams.open(small, false).unwrap();
     assert!(engine.links.streams.with(stream, |_| ()).is_none());
+}
+
+/// One of three members on this host, whose parts are all-gathered. Each is its round's number, repeated.
+struct Neighbour {
+    engine: Engine,
+    group: GroupId,
+    /// Once it is in.
+    completed: Option<u8>,
+    published: u8,
+}
+
+impl Neighbour {
+    fn turn(&mut self, last_round: u8) {
+        let (engine, group) = (&mut self.engine, self.group);
+        engine.turn(engine.now, |_, _| ());
+        match engine.take_notice(group) {
+            Some(Notice::Entered(_)) => self.completed = Some(0),
+            Some(Notice::Completed(_)) => {
+                let result = engine.links.core.result(group);
+                assert!(result.iter().all(|&byte| byte == self.published), "a wrong result");
+                self.completed = Some(self.published);
+            }
+            Some(_) => self.completed = None,
+            None => {}
+        }
+        if self.completed == Some(self.published) && self.published < last_round {
+            self.published += 1;
+            let fill = |_, place: &mut [u8]| place.fill(self.published);
+            assert!(engine.publish_step(group, Operation::AllGather, PART_LEN, fill).unwrap());
+            engine.links.transmit(engine.now);
+        }
+    }
+}
+
+fn turn_until(all: &mut [Neighbour], last_round: u8, is_done: impl Fn(&Neighbour) -> bool) {
+    let give_up = clock::now() + DEAD_TIME;
+    while !all.iter().all(&is_done) {
+        assert!(clock::now() < give_up, "no progress");
+        all.iter_mut().for_each(|it| it.turn(last_round));
+    }
+}
+
+#[test]
+fn a_member_that_was_left_out_takes_no_part_that_has_been_written_over() {
+    leave_out_the_last(false);
+    leave_out_the_last(true);
+}
+
+fn leave_out_the_last(closes_its_links: bool) {
+    let (key, ports) = (Key::generate(), [(); 3].map(|()| reserve_port()));
+    let roster = ports.each_ref().map(|(_, address)| address.to_string()).join(",");
+    let mut all = Vec::new();
+    for id in 0..3 {
+        let mut config = crate::Config::new(roster.parse().unwrap(), id, key.clone());
+        config.dead_time = Duration::from_secs(2);
+        let mut engine = Engine::start(&config, config.for_core().unwrap()).unwrap();
+        let group = engine.join(&GroupSpec::new("g", MemberSet::first(3), PART_LEN)).unwrap();
+        all.push(Neighbour { engine, group, completed: None, published: 0 });
+    }
+    let borrowed = || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        maps.lines().filter(|line| line.contains(" r--s ") && line.contains("mesh-group")).count()
+    };
+    turn_until(&mut all, 4, |it| it.completed == Some(4));
+    assert_eq!(borrowed(), 6);
+
+    // The last has references to round 5 in its rings when round 7 takes that place.
+    turn_until(&mut all[2..], 5, |it| it.published == 5);
+    turn_until(&mut all[..2], 5, |it| it.completed == Some(5));
+    for Neighbour { engine, .. } in all[..2].iter_mut().filter(|_| closes_its_links) {
+        let id = engine.links.peers[2].link(Lane::Round).unwrap().id;
+        engine.links.end(engine.now, id, End::Broken);
+    }
+    turn_until(&mut all[..2], 7, |it| it.completed == Some(7));
+    for peer in MemberSet::first(2).iter() {
+        let engine = &mut all[2].engine;
+        engine.links.poll_peer(engine.now, peer, false);
+    }
+    all[2].turn(5);
+    assert_ne!(all[2].completed, Some(5));
+
+    for Neighbour { engine, group, .. } in &mut all {
+        engine.leave(*group);
+    }
+    let give_up = clock::now() + DEAD_TIME;
+    while borrowed() > 0 {
+        assert!(clock::now() < give_up, "a group that was left is still mapped");
+        all.iter_mut().for_each(|it| it.engine.turn(it.engine.now, |_, _| ()));
+    }
 }
 
 /// Unoptimised, `Node::start` has three of them on its stack, and a thread has 2 MiB.

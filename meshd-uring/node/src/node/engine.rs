@@ -4,7 +4,6 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use mesh_core::mailbox::PART_STEP;
 use mesh_core::{Event, GroupId, GroupSpec, Incarnation, Instant, JoinError, Loss, MemberSet};
 use mesh_core::{Notice, Operation, PublishError};
 use meshd_base::memory::{Loan, Pages};
@@ -96,7 +95,7 @@ impl Engine {
 
     /// Moves the group to private memory. Others go on seeing its bytes as they are now.
     pub fn end_loan(&mut self, group: GroupId, loan: Loan) {
-        self.links.end_loan(group);
+        self.links.stop_lending(group);
         loan.end(self.links.core.memory(group));
     }
 
@@ -113,12 +112,13 @@ impl Engine {
     }
 
     pub fn leave(&mut self, group: GroupId) {
-        self.links.end_loan(group);
+        self.links.stop_lending(group);
         self.links.core.leave(group).release_aside();
         self.timelines.end(group);
     }
 
-    /// As [`Core::publish_step`], with a step of [`PART_STEP`].
+    /// As [`Core::publish_step`]. Peers may read such a part in its place, so every part of the group must
+    /// then come this way.
     #[inline]
     pub fn publish_step(
         &mut self,
@@ -128,7 +128,7 @@ impl Engine {
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
         self.links.reclaim_part(group);
-        self.links.core.publish_at_most(self.now, group, operation, (len, PART_STEP), read)
+        self.links.core.publish_step(self.now, group, operation, len, read)
     }
 
     pub fn take_notice(&mut self, group: GroupId) -> Option<Notice> {

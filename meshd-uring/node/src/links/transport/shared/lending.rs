@@ -7,7 +7,7 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use mesh_core::limits::MAX_GROUPS;
@@ -48,7 +48,7 @@ pub(super) struct Reference {
 
 /// One of the two places in which our parts lie by turns.
 #[derive(Default)]
-struct Place {
+struct PartPlace {
     addresses: Range<usize>,
     /// Those that were sent a reference to its present part.
     readers: MemberSet,
@@ -60,7 +60,7 @@ struct Lent {
     offer: Offer,
     _file: OwnedFd,
     base: usize,
-    places: [Place; 2],
+    places: [PartPlace; 2],
 }
 
 /// The groups of this member whose memory its peers may read.
@@ -116,11 +116,11 @@ impl Lender {
     ) -> Option<(usize, MemberSet)> {
         let lent = self.loans.iter_mut().find(|lent| lent.group == group)?;
         let addresses = addresses_of(place);
-        let is_it = |known: &Place| known.addresses == addresses || known.addresses.is_empty();
+        let is_it = |known: &PartPlace| known.addresses == addresses || known.addresses.is_empty();
         let which = lent.places.iter().position(is_it).expect("a group has two places");
         let before = std::mem::replace(
             &mut lent.places[which],
-            Place { addresses, readers: MemberSet::EMPTY },
+            PartPlace { addresses, readers: MemberSet::EMPTY },
         );
         Some((2 * group.index() + which, before.readers))
     }
@@ -203,8 +203,8 @@ impl Outgoing {
     /// Voids the references to `place` in the first `written` bytes of the ring.
     pub(super) fn void(&self, memory: &Shared, place: usize, written: usize) {
         void(memory, self.side, place).store(written as u64, Relaxed);
-        // Pairs with the fence in `Incoming::copy`.
-        fence(Release);
+        // Pairs with the fence in `Incoming::copy`. A weaker one would not order a large copy's streaming stores.
+        fence(SeqCst);
     }
 }
 

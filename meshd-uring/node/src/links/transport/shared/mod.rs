@@ -1,7 +1,7 @@
 //! Frames go through shared memory, between two members on one host.
 //!
 //! The TCP connection keeps the heartbeats, and wakes a peer that sleeps. Its end is the end of the
-//! link. As on any link, every frame is a sign of life.
+//! link.
 
 mod lending;
 mod offer;
@@ -69,7 +69,7 @@ pub(in crate::links) struct SharedMemory {
     /// The core has a frame for which the ring had no room.
     is_blocked: bool,
     /// The peer may have to be woken, for these reasons.
-    news: u32,
+    wakes_for: u32,
     /// A frame is parsed only once it is out of the peer's reach.
     frame: Vec<u8>,
     /// For the next frame, with its own count in the ring.
@@ -89,7 +89,7 @@ impl SharedMemory {
             writer: Writer::new(from(side), roster_size - 1),
             reader: Reader::new(from(1 - side)),
             is_blocked: false,
-            news: 0,
+            wakes_for: 0,
             frame: Vec::new(),
             reference: None,
             lent: Outgoing::new(side),
@@ -104,7 +104,7 @@ impl SharedMemory {
     /// After a [`transmit`](Transport::transmit) or a [`poll`](Self::poll), and then a fence.
     #[inline]
     pub(in crate::links) fn wake_peer(&mut self, link: &mut Link, ring: &mut Ring) {
-        let reason = std::mem::take(&mut self.news);
+        let reason = std::mem::take(&mut self.wakes_for);
         let sleeper = self.sleeper(1 - self.side);
         // With no room, the peer has enough on its way to wake it.
         if sleeper.load(Relaxed) & reason != 0
@@ -126,12 +126,17 @@ impl SharedMemory {
         self.lent.void(&self.memory, place, self.writer.count());
     }
 
-    /// Gives the core what is in the ring.
-    pub(in crate::links) fn poll(&mut self, context: Context<'_>) -> Result<(), Malformed> {
+    /// Gives the core what is in the ring, and copies a bounded amount. The last call reads on past that
+    /// bound, for a goodbye, and drops the pieces that it passes.
+    pub(in crate::links) fn poll(
+        &mut self,
+        context: Context<'_>,
+        is_last: bool,
+    ) -> Result<(), Malformed> {
         let Context { core, peer, now, .. } = context;
-        let (bound, mut referred) = (self.reader.count() + self.memory.len() / 2, 0);
-        self.news |= FOR_ROOM;
-        while self.reader.count() + referred < bound
+        let (first, most, mut referred) = (self.reader.count(), self.memory.len() / 2, 0);
+        self.wakes_for |= FOR_ROOM;
+        while self.reader.count() - first + if is_last { 0 } else { referred } < most
             && self.reader.frame(&self.memory, &mut self.frame)?
         {
             let mut trailer = None;
@@ -142,9 +147,12 @@ impl SharedMemory {
                 }
                 _ => trailer = core.handle_frame_plain(now, peer, &self.frame)?,
             }
-            if let Some(trailer) = trailer.take_if(|_| self.reference.is_some()) {
+            if let Some(reference) = self.reference.take_if(|_| trailer.is_some())
+                && let Some(trailer) = trailer.take()
+                && referred < most
+            {
                 referred += trailer.remaining();
-                self.take_referred(core, now, trailer)?;
+                self.take_referred(core, now, reference, trailer)?;
             }
             let len = trailer.map_or(0, |it| it.remaining());
             self.reader.finish(&self.memory, (self.frame.len(), len), |at| {
@@ -161,21 +169,21 @@ impl SharedMemory {
     }
 
     fn take_referred(
-        &mut self,
+        &self,
         core: &mut Core,
         now: Instant,
+        reference: (Reference, usize),
         mut trailer: Trailer,
     ) -> Result<(), Malformed> {
-        let reference = self
-            .reference
-            .take()
-            .filter(|_| trailer.remaining() <= pipe::PIECE)
-            .ok_or(Malformed)?;
+        if trailer.remaining() > pipe::PIECE {
+            return Err(Malformed);
+        }
         let copy = |into: &mut [u8]| self.borrowed.copy(&self.memory, reference, into);
         let (is_repeat, mut is_valid) = (core.is_repeat(&trailer), Ok(false));
         core.handle_trailer(now, &mut trailer, |place| {
             let Some(place) = place else { return 0 };
             if is_repeat {
+                // Some of the place is in use, so void bytes must not reach it.
                 let mut bytes = vec![0; place.len()];
                 is_valid = copy(&mut bytes);
                 if is_valid == Ok(true) {
@@ -238,7 +246,7 @@ impl Transport for SharedMemory {
         }
         // A ring that has only wrapped needs its reader too.
         if has_written || self.is_blocked {
-            self.news |= FOR_FRAMES;
+            self.wakes_for |= FOR_FRAMES;
         }
         self.is_blocked &= core.due().contains(peer);
         budget < MIN_FRAME
