@@ -82,7 +82,7 @@ impl Connection {
             // A seat would keep the other group from ending.
             drop(this);
             std::thread::sleep(pause);
-            pause *= 2;
+            pause = LONG_WAIT.min(2 * pause);
         }
     }
 
