@@ -164,7 +164,7 @@ fn a_name_takes_another_size_as_soon_as_its_ranks_have_left() {
         each(&fleet, members, |spec| {
             let mut count = [1];
             FixedGroup::join(&spec).unwrap().run(sum(&mut count)).unwrap();
-            assert_eq!(count, [spec.size.into()]);
+            assert_eq!(count, [i64::from(spec.size)]);
         });
     }
 }
@@ -368,4 +368,13 @@ fn a_rank_whose_member_was_evicted_enters_again() {
         assert_eq!(second.state(), [7]);
         second.run([Call::barrier()]).unwrap();
     });
+}
+
+#[test]
+fn a_rank_that_could_not_enter_again_makes_no_call() {
+    let mut fleet = Fleet::up(1, &[]);
+    let mut group = ElasticGroup::join(&spec(&fleet, &[0], 0), vec![]).unwrap();
+    fleet.signal(0, Signal::KILL);
+    assert!(matches!(group.enter(), Err(Error::NoDaemon(_))));
+    assert!(matches!(group.run([Call::barrier()]), Err(Error::Misuse(_) | Error::NoDaemon(_))));
 }

@@ -264,3 +264,38 @@ impl Drop for Incoming {
         }
     }
 }
+
+#[test]
+fn a_reference_holds_until_its_place_is_reclaimed() {
+    use mesh_core::{Config, Core, GroupSpec, Incarnation, Instant};
+
+    let (peer, now) = (MemberId::FIRST, Instant::default());
+    let spec = GroupSpec::new("g", MemberSet::first(1), 8);
+    let mut core = Core::<_, 1, 1>::new(Config::new(peer, 1), Incarnation(1), now);
+    let group = core.join(now, &spec, vec![0; spec.memory_len(1).unwrap()]).unwrap();
+
+    let (link, _file) = Shared::create("test", 4096).unwrap();
+    let (lendable, mut pages, ..) = Lendable::new(2 * LONG_PIECE).unwrap();
+    let (mut lender, mut outgoing, mut incoming) =
+        (Lender::default(), Outgoing::new(0), Incoming::new(1));
+    lender.lend(group, lendable);
+    pages.as_mut().fill(7);
+    let places: Vec<_> = pages.as_ref().chunks(LONG_PIECE).collect();
+    for place in &places {
+        assert!(lender.reclaim(group, place).unwrap().1.is_empty());
+    }
+    assert!(outgoing.refer(&link, &mut lender, peer, places[0]).is_none());
+    incoming.take(&link, outgoing.poll(&lender).unwrap()).unwrap();
+    let [first, second] =
+        [0, 1].map(|at| outgoing.refer(&link, &mut lender, peer, places[at]).unwrap());
+
+    let (place, readers) = lender.reclaim(group, places[0]).unwrap();
+    assert_eq!(readers, MemberSet::EMPTY.with(peer));
+    outgoing.void(&link, place, 128);
+    let mut bytes = vec![0; LONG_PIECE];
+    let beyond = Reference { offset: (second.offset.get() + 1).into(), ..second };
+    let copied = [(first, 64), (first, 128), (second, 64), (beyond, 64)]
+        .map(|reference| incoming.copy(&link, reference, &mut bytes));
+    assert_eq!(copied, [Ok(false), Ok(true), Ok(true), Err(Malformed)]);
+    assert_eq!(bytes, places[1]);
+}
