@@ -6,6 +6,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import meshd
 import meshd.torch
+from meshd.torch import _gradients
 
 model = torch.nn.Embedding(2, 2, _weight=torch.zeros(2, 2), sparse=True)
 optimizer = torch.optim.SGD(model.parameters(), 1)
@@ -43,6 +44,17 @@ with meshd.torch.Replicas(model, optimizer) as replicas:
         raise AssertionError("a second would deadlock after a restart")
     except meshd.MisuseError:
         pass
+
+# A gradient that was sent during backward, and is changed before the step.
+_gradients.BUCKET_BYTES = 1
+model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+with meshd.torch.Replicas(model, torch.optim.SGD(model.parameters(), 1), name="early") as replicas:
+    for _ in range(2):
+        ((model[0] + model[1]) * (2 + 4 * replicas.rank)).backward()
+        for parameter in model:
+            parameter.grad.data.clamp_(max=4)
+        replicas.step()
+    assert [it.item() for it in model] == [-6, -6]
 
 # Its callbacks make collectives, and wait for them.
 dist.init_process_group("mesh")

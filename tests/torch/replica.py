@@ -14,6 +14,10 @@ import torch
 from torch import nn
 
 import meshd.torch
+from meshd.torch import _gradients
+
+# So that some buckets are sent during backward.
+_gradients.BUCKET_BYTES = 2048
 
 
 class Model(nn.Module):

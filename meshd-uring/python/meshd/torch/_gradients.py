@@ -29,14 +29,12 @@ class _Slot:
         # Of the gradient that is in the bucket.
         self.fingerprint = ""
 
-    def fill(self, *, is_early: bool) -> None:
+    def fill(self) -> None:
         gradient = self.parameter.grad
         if gradient is None:
             self.view.zero_()
         else:
-            self.view.copy_(gradient.detach().to_dense())
-        if is_early:
-            self.fingerprint = _fingerprint(gradient)
+            self.view.copy_(gradient.to_dense())
 
     def is_stale(self) -> bool:
         return self.fingerprint != _fingerprint(self.parameter.grad)
@@ -63,6 +61,11 @@ class _Bucket:
         self.unready = len(parameters)
         data, code = [span(self.flat)], element(first.dtype, is_additive=True)
         self.call = (Kind.ALL_REDUCE, REDUCTIONS["average"], code, None, 0, data, data)
+
+    def fill(self) -> None:
+        with torch.no_grad():
+            for slot in self.slots:
+                slot.fill()
 
 
 class Gradients:
@@ -100,12 +103,15 @@ class Gradients:
 
     def _start(self, group: _native.FixedGroup, *, is_early: bool) -> None:
         # Every rank starts them in the same order, whatever its backward does.
-        while len(self._calls) < len(self._buckets):
+        # The last is left for `average`: backward is over by the time that it is full.
+        while len(self._calls) < len(self._buckets) - 1:
             bucket = self._buckets[len(self._calls)]
             if is_early and bucket.unready:
                 break
-            for slot in bucket.slots:
-                slot.fill(is_early=is_early)
+            bucket.fill()
+            if is_early:
+                for slot in bucket.slots:
+                    slot.fingerprint = _fingerprint(slot.parameter.grad)
             self._calls.append(group.start(bucket.call, bucket.flat))
 
     def average(self, group: _native.FixedGroup, timeout: float | None) -> bool:
@@ -120,6 +126,9 @@ class Gradients:
         counts = torch.tensor([*has, *is_sparse, any(has)], dtype=torch.int32, device="cpu")
         data = [span(counts)]
         self._start(group, is_early=False)
+        for last in self._buckets[-1:]:
+            last.fill()
+            group.run(last.call, timeout)
         group.run(
             (Kind.ALL_REDUCE, REDUCTIONS["sum"], ELEMENTS["i32"], None, 0, data, data), timeout
         )
