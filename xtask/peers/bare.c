@@ -6,15 +6,9 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <liburing.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sched.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include "workload.h"
+#include "pair.h"
 
-static int peer;
 static struct io_uring ring;
 
 // What is left to move in one direction.
@@ -69,32 +63,9 @@ static void swap_by_uring(workload *work) {
     }
 }
 
-// To the first of the allowed cores for rank 0, and to the second half's first for rank 1.
-static void pin(int rank) {
-    cpu_set_t allowed, chosen;
-    sched_getaffinity(0, sizeof allowed, &allowed);
-    int skip = rank * CPU_COUNT(&allowed) / 2, core = 0;
-    while (!CPU_ISSET(core, &allowed) || skip-- > 0) core++;
-    CPU_ZERO(&chosen);
-    CPU_SET(core, &chosen);
-    if (sched_setaffinity(0, sizeof chosen, &chosen) != 0) fail("cannot pin");
-}
-
 int main(int argc, char **argv) {
     if (argc < 4) fail("usage: bare sockets|uring BYTES ROUNDS [PERIOD_US]");
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    socklen_t len = sizeof address;
-    int listener = socket(AF_INET, SOCK_STREAM, 0), dialled = socket(AF_INET, SOCK_STREAM, 0);
-    if (bind(listener, (struct sockaddr *)&address, len) || listen(listener, 1) ||
-        getsockname(listener, (struct sockaddr *)&address, &len) ||
-        connect(dialled, (struct sockaddr *)&address, len))
-        fail("cannot connect over loopback");
-    int ends[2] = {accept(listener, NULL, NULL), dialled}, on = 1;
-    int rank = fork() == 0;
-    peer = ends[rank];
-    close(ends[1 - rank]);
-    setsockopt(peer, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    pin(rank);
+    int rank = fork_pair();
 
     bool uses_uring = strcmp(argv[1], "uring") == 0;
     unsigned flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN;
@@ -103,7 +74,5 @@ int main(int argc, char **argv) {
     work.period_us = argc > 4 ? atof(argv[4]) : 0;
     work.part = memcpy(work.result + rank * work.floats, work.part, work.floats * sizeof(float));
     time_rounds(&work, atol(argv[3]), uses_uring ? swap_by_uring : swap_by_sockets);
-    int status = 0;
-    if (rank == 0) wait(&status);
-    return status != 0;
+    return rank == 0 && await_peer();
 }

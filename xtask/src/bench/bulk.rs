@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use aegis::aegis128l::Aegis128L;
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 use mesh_core::status::MemberState;
@@ -42,7 +43,10 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     }
     report.table("1 GiB, from memory to memory | GB/s | beside the bare socket");
     report.row(format!("a bare socket | {bare:.2} | "));
-    report.row(format!("the same between two bare relays | {relayed:.2} | {:.2}", floor.median()));
+    report.row(format!(
+        "the same between two bare relays, with the cipher | {relayed:.2} | {:.2}",
+        floor.median()
+    ));
     report.row(format!(
         "a stream, encrypted, with nobody suspect | {ours:.2} | {:.2}",
         ratio.median()
@@ -99,20 +103,30 @@ fn connect() -> Result<(TcpStream, TcpStream)> {
     Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0))
 }
 
-/// The kernel's part of a stream: a Unix socket, TCP and another Unix socket, with nothing but copies
-/// between them. Those end once the ends that this returns are dropped.
+/// The kernel's and the cipher's part of a stream: a Unix socket, TCP and another Unix socket, with nothing
+/// but sealing and opening between them. That ends once the ends that this returns are dropped.
 fn relay() -> Result<(UnixStream, UnixStream)> {
-    fn pass_on(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
-        let mut buffer = vec![0; 256 << 10];
-        while let len @ 1.. = from.read(&mut buffer)? {
-            to.write_all(&buffer[..len])?;
+    const PIECE: usize = 256 << 10;
+    fn pass_on(mut from: impl Read, mut to: impl Write, seals: bool) -> Result<()> {
+        let (cipher, mut record) = (Aegis128L::<16>::new(&[7; 16], &[0; 16]), vec![0; PIECE + 16]);
+        loop {
+            if seals {
+                from.read_exact(&mut record[..PIECE])?;
+                let tag = cipher.encrypt_in_place(&mut record[..PIECE], &[]);
+                record[PIECE..].copy_from_slice(&tag);
+                to.write_all(&record)?;
+            } else {
+                from.read_exact(&mut record)?;
+                let (piece, tag) = record.split_last_chunk_mut().context("no tag")?;
+                cipher.decrypt_in_place(piece, tag, &[]).ok().context("a record did not open")?;
+                to.write_all(piece)?;
+            }
         }
-        Ok(())
     }
     let ((first, second), (third, fourth)) = (UnixStream::pair()?, connect()?);
     let (fifth, last) = UnixStream::pair()?;
-    thread::spawn(move || pass_on(second, third));
-    thread::spawn(move || pass_on(fourth, fifth));
+    thread::spawn(move || pass_on(second, third, true));
+    thread::spawn(move || pass_on(fourth, fifth, false));
     Ok((first, last))
 }
 

@@ -16,3 +16,12 @@ pub(super) fn time(bytes: usize) -> Result<f64> {
     }
     Ok(began.elapsed().as_secs_f64() * 1e6 * bytes as f64 / (passes * buffer.len()) as f64)
 }
+
+/// The C library that the `aegis` crate has built for this program.
+pub(super) fn library() -> Result<String> {
+    let builds = std::fs::read_dir(std::env::current_exe()?.with_file_name("build"))?;
+    let mut paths = builds.flatten().map(|build| build.path().join("out/libaegis.a"));
+    let path =
+        paths.find(|path| path.exists()).context("no libaegis.a; run this by `cargo xtask`")?;
+    Ok(path.display().to_string())
+}

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use mesh_rack::{Network, Rack};
 use tempfile::TempDir;
 
+use super::cipher;
 use crate::root;
 use crate::shell::{self, limited};
 
@@ -25,6 +26,10 @@ exec ip netns exec $member unshare --uts sh -c "hostname $member; $*"
 pub(super) enum Contender {
     BareSockets,
     BareUring,
+    /// With the cipher, and nothing else.
+    BareSealed,
+    /// The same, through a second process as a daemon.
+    BareRelayed,
     OpenMpi,
     OpenMpiShared,
     /// In shared memory too, for more ranks than cores.
@@ -65,8 +70,10 @@ pub(super) struct Contenders<'a> {
 impl<'a> Contenders<'a> {
     pub(super) fn build(programs: &Path, pair: Option<&'a Rack>) -> Result<Self> {
         let built = tempfile::tempdir()?;
+        let aegis = cipher::library()?;
         for (compiler, source, program, libraries) in [
             ("cc", "bare.c", "bare", &["-luring"][..]),
+            ("cc", "sealed.c", "sealed", &["-O3", "-march=native", &aegis]),
             ("mpicc.openmpi", "mpi.c", "openmpi", &[]),
             ("mpicc.mpich", "mpi.c", "mpich", &[]),
         ] {
@@ -125,6 +132,8 @@ impl<'a> Contenders<'a> {
         let words = match (contender, self.pair) {
             (Contender::BareSockets, _) => format!("{built}/bare sockets {bytes} {rounds}"),
             (Contender::BareUring, _) => format!("{built}/bare uring {bytes} {rounds}"),
+            (Contender::BareSealed, _) => format!("{built}/sealed direct {op} {bytes} {rounds}"),
+            (Contender::BareRelayed, _) => format!("{built}/sealed relayed {op} {bytes} {rounds}"),
             (Contender::OpenMpi, None) | (Contender::OpenMpiShared, _) => {
                 format!(
                     "{open_mpi} --bind-to core -n {members} {built}/openmpi {op} {bytes} {rounds}"

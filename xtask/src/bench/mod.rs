@@ -33,6 +33,8 @@ use report::Report;
 enum Suite {
     /// Two members over TCP, beside the bare loop, Open MPI and MPICH
     Rounds,
+    /// Long encrypted rounds, beside bare loops that have the same cipher
+    Floors,
     /// The same across a veth pair
     Veth,
     /// Two members in shared memory, beside Open MPI there
@@ -101,6 +103,7 @@ impl Bench {
             println!("\n## {name}\n");
             let run = match suite {
                 Suite::Rounds => rounds::loopback,
+                Suite::Floors => rounds::floors,
                 Suite::Veth => rounds::veth,
                 Suite::Shared => rounds::shared,
                 Suite::Groups => groups::run,

@@ -130,6 +130,22 @@ race.ratio(MeshPlain, &MPI, P99),
     Ok(())
 }
 
+pub(super) fn floors(bench: &Bench, report: &mut Report) -> Result<()> {
+    const ALL: [Contender; 6] =
+        [OpenMpi, Mpich, BareSealed, MeshEncrypted, BareRelayed, MeshAttached];
+    let contenders = Contenders::build(&bench.programs, None)?;
+    report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | bare, relayed / MPI | attached / MPI");
+    for (op, mib, rounds) in [("allgather", 1, 100), ("allreduce", 1, 100), ("allreduce", 25, 6)] {
+        let bytes = bench.scaled(mib << 20).next_multiple_of(64 << 10);
+        let race = Race::run(bench, &contenders, &ALL, Case { op, members: 2, bytes, rounds })?;
+        let [first, second] = MPI.map(|peer| race.spread(peer, P50).median());
+        let ratios: Vec<_> =
+            ALL[2..].iter().map(|&it| format!("{:.2}", race.ratio(it, &MPI, P50))).collect();
+        report.row(format!("{op} {mib} MiB | {:.0} | {}", first.min(second), ratios.join(" | ")));
+    }
+    Ok(())
+}
+
 pub(super) fn veth(bench: &Bench, report: &mut Report) -> Result<()> {
     const ALL: [Contender; 4] = [MeshPlain, OpenMpi, Mpich, MeshEncrypted];
     let rack = Rack::up(&bench.programs, 2, Some(Network::new(2)?), "")?;

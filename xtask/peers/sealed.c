@@ -1,0 +1,141 @@
+// sealed direct|relayed allgather|allreduce BYTES ROUNDS
+//
+// The least that an encrypted round of two takes: the kernel, AEGIS-128L, and one pass that makes the
+// result. Nothing is framed, or kept to be sent again. When `relayed`, a second process on each core owns
+// the socket, as a daemon does. The two meet in shared memory, and yield to each other.
+
+#define _GNU_SOURCE
+#include <errno.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#include "pair.h"
+
+// Of libaegis.
+int aegis_init(void);
+int aegis128l_encrypt_detached(void *text, void *tag, size_t tag_len, const void *message, size_t len,
+                               const void *more, size_t more_len, const void *nonce, const void *key);
+int aegis128l_decrypt_detached(void *message, const void *text, size_t len, const void *tag,
+                               size_t tag_len, const void *more, size_t more_len, const void *nonce,
+                               const void *key);
+
+// No other sizes were faster.
+enum { PIECE = 64 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 8 * PIECE };
+
+static const char zeros[16];
+static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE];
+static size_t out_start, out_end, in_start, in_end;
+
+// The counts are of bytes.
+static struct {
+    _Alignas(128) _Atomic size_t written, consumed;
+    _Alignas(128) _Atomic size_t sealed, flushed, opened;
+    _Alignas(128) char outgoing[RING], incoming[RING];
+} *shared;
+
+static bool can_seal(void) { return out_start == 0 && out_end < BATCH; }
+
+static void seal(const char *piece) {
+    char *text = outbox + out_end;
+    aegis128l_encrypt_detached(text, text + PIECE, 16, piece, PIECE, NULL, 0, zeros, zeros);
+    out_end += RECORD;
+}
+
+static bool can_open(void) { return in_end - in_start >= RECORD; }
+
+static void open_into(char *piece) {
+    const char *text = inbox + in_start;
+    if (aegis128l_decrypt_detached(piece, text, PIECE, text + PIECE, 16, NULL, 0, zeros, zeros) != 0)
+        fail("a record did not open");
+    in_start += RECORD;
+}
+
+// Says whether anything moved.
+static bool exchange(void) {
+    long sent = out_end ? send(peer, outbox + out_start, out_end - out_start, MSG_DONTWAIT) : 0;
+    if (sent < 0 && errno != EAGAIN) fail("the connection broke");
+    if (sent > 0) out_start += sent;
+    if (out_start == out_end) out_start = out_end = 0;
+    if (in_start == BATCH) in_start = in_end = 0;
+    long received = recv(peer, inbox + in_end, BATCH - in_end, MSG_DONTWAIT);
+    if (received > 0) in_end += received;
+    return sent > 0 || received > 0;
+}
+
+static char *place_of(workload *work, int rank, size_t at) {
+    return (char *)(work->result + rank * work->floats) + at;
+}
+
+static void keep_own(workload *work, size_t at) {
+    if (!work->reduces) memcpy(place_of(work, work->rank, at), (char *)work->part + at, PIECE);
+}
+
+static void add(workload *work, size_t at, const char *piece) {
+    float *restrict sums = (float *)place_of(work, 0, at);
+    const float *own = work->part + at / sizeof(float), *other = (const float *)piece;
+    for (size_t index = 0; index < PIECE / sizeof(float); index++) sums[index] = own[index] + other[index];
+}
+
+static void direct(workload *work) {
+    size_t len = work->floats * sizeof(float), sent = 0, received = 0;
+    while (sent < len || received < len || out_end > 0) {
+        for (; sent < len && can_seal(); sent += PIECE) {
+            keep_own(work, sent);
+            seal((char *)work->part + sent);
+        }
+        exchange();
+        for (; received < len && can_open(); received += PIECE) {
+            open_into(work->reduces ? opened : place_of(work, 1 - work->rank, received));
+            if (work->reduces) add(work, received, opened);
+        }
+    }
+}
+
+static void relay(void) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (;;) {
+        for (; shared->sealed < shared->written && can_seal(); shared->sealed += PIECE)
+            seal(shared->outgoing + shared->sealed % RING);
+        bool has_moved = exchange();
+        if (out_end == 0) shared->flushed = shared->sealed;
+        for (; shared->opened - shared->consumed < RING && can_open(); shared->opened += PIECE)
+            open_into(shared->incoming + shared->opened % RING);
+        if (!has_moved) sched_yield();
+    }
+}
+
+static void relayed(workload *work) {
+    size_t len = work->floats * sizeof(float), sent = 0, received = 0;
+    for (;; sched_yield()) {
+        for (; received < sent && shared->consumed < shared->opened; received += PIECE) {
+            const char *piece = shared->incoming + shared->consumed % RING;
+            if (work->reduces) add(work, received, piece);
+            else memcpy(place_of(work, 1 - work->rank, received), piece, PIECE);
+            shared->consumed += PIECE;
+        }
+        if (received == len) return;
+        for (; sent < len && shared->written - shared->sealed < RING; sent += PIECE) {
+            keep_own(work, sent);
+            memcpy(shared->outgoing + shared->written % RING, (char *)work->part + sent, PIECE);
+            shared->written += PIECE;
+        }
+    }
+}
+
+int main(int argc, char **argv) {
+    if (argc != 5 || atol(argv[3]) % PIECE != 0)
+        fail("usage: sealed direct|relayed allgather|allreduce BYTES ROUNDS, in multiples of 64 KiB");
+    aegis_init();
+    int rank = fork_pair();
+    bool is_relayed = strcmp(argv[1], "relayed") == 0;
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (shared == MAP_FAILED) fail("out of memory");
+    if (is_relayed && fork() == 0) relay();
+    workload work = make_workload(strcmp(argv[2], "allreduce") == 0, rank, 2, atol(argv[3]));
+    time_rounds(&work, atol(argv[4]), is_relayed ? relayed : direct);
+    // A relay ends with its parent, so it must have nothing left to send by then.
+    while (shared->flushed < shared->written) sched_yield();
+    return rank == 0 && await_peer();
+}
