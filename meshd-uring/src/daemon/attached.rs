@@ -90,6 +90,7 @@ impl Attached {
     ) -> Result<(Self, OwnedFd, Option<OwnedFd>)> {
         let spec = asked.spec();
         let mesh_core::Config { id, roster_size, dead_time, .. } = *engine.links.core.config();
+        // A spec past the limits gets no mailbox.
         spec.memory_len(roster_size)?;
         let (mut mailbox, file) =
             Server::create(id, roster_size, spec.part_capacity, spec.state_len)

@@ -164,7 +164,7 @@ impl Links {
             }
             (Tag::Link(peer, lane), Done::Ended(_)) => {
                 // Its goodbye may be there.
-                self.poll_peer(now, peer, true);
+                self.poll_peer(now, peer);
                 if let Some(link) = self.peers[peer.index()].link(lane) {
                     self.end(now, link.id, End::Broken);
                 }

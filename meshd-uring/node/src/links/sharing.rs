@@ -64,20 +64,17 @@ impl Links {
                 senders.insert(peer);
             }
         });
-        senders.iter().for_each(|peer| self.poll_peer(now, peer, false));
+        senders.iter().for_each(|peer| self.poll_peer(now, peer));
         self.wake_shared(senders);
         !senders.is_empty()
     }
 
-    /// `is_last` is for a link that is about to be closed.
-    pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId, is_last: bool) {
+    pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId) {
         let Self { ring, core, lender, peers, .. } = self;
         let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else { return };
         let Some(shared) = transport.shared_memory() else { return };
         let id = link.id;
-        if let Err(Malformed) =
-            shared.poll(Context { link, ring, core, lender, peer, now }, is_last)
-        {
+        if let Err(Malformed) = shared.poll(Context { link, ring, core, lender, peer, now }) {
             self.fail(now, peer, id, Fault::Malformed);
         }
     }

@@ -199,7 +199,7 @@ fn leave_out_the_last(closes_its_links: bool) {
     turn_until(&mut all[..2], 7, |it| it.completed == Some(7));
     for peer in MemberSet::first(2).iter() {
         let engine = &mut all[2].engine;
-        engine.links.poll_peer(engine.now, peer, false);
+        engine.links.poll_peer(engine.now, peer);
     }
     all[2].turn(5);
     assert_ne!(all[2].completed, Some(5));

@@ -126,19 +126,12 @@ impl SharedMemory {
         self.lent.void(&self.memory, place, self.writer.count());
     }
 
-    /// Gives the core what is in the ring, and copies a bounded amount. The last call reads on past that
-    /// bound, for a goodbye, and drops the pieces that it passes.
-    pub(in crate::links) fn poll(
-        &mut self,
-        context: Context<'_>,
-        is_last: bool,
-    ) -> Result<(), Malformed> {
+    /// Gives the core what is in the ring.
+    pub(in crate::links) fn poll(&mut self, context: Context<'_>) -> Result<(), Malformed> {
         let Context { core, peer, now, .. } = context;
-        let (first, most, mut referred) = (self.reader.count(), self.memory.len() / 2, 0);
+        let bound = self.reader.count() + self.memory.len() / 2;
         self.wakes_for |= FOR_ROOM;
-        while self.reader.count() - first + if is_last { 0 } else { referred } < most
-            && self.reader.frame(&self.memory, &mut self.frame)?
-        {
+        while self.reader.count() < bound && self.reader.frame(&self.memory, &mut self.frame)? {
             let mut trailer = None;
             match self.frame.get(2) {
                 Some(&LEND) => self.borrowed.take(&self.memory, parse(&self.frame, LEND)?)?,
@@ -147,14 +140,12 @@ impl SharedMemory {
                 }
                 _ => trailer = core.handle_frame_plain(now, peer, &self.frame)?,
             }
+            let len = trailer.map_or(0, |it| it.remaining());
             if let Some(reference) = self.reference.take_if(|_| trailer.is_some())
                 && let Some(trailer) = trailer.take()
-                && referred < most
             {
-                referred += trailer.remaining();
                 self.take_referred(core, now, reference, trailer)?;
             }
-            let len = trailer.map_or(0, |it| it.remaining());
             self.reader.finish(&self.memory, (self.frame.len(), len), |at| {
                 let Some(mut trailer) = trailer else { return };
                 core.handle_trailer(now, &mut trailer, |place| {
@@ -238,7 +229,8 @@ impl Transport for SharedMemory {
                 self.writer.write(&self.memory, [head, payload], &[]);
             } else if let Some(reference) = self.lent.refer(&self.memory, lender, peer, payload) {
                 self.write_own(REFER, reference.as_bytes());
-                self.writer.write(&self.memory, [head, &[]], &[]);
+                // It takes its room all the same, so that a peer never lags by more than it reads in one call.
+                self.writer.write_with_gap(&self.memory, [head, &[]], &[], payload.len());
             } else {
                 self.writer.write(&self.memory, [head, &[]], payload);
             }

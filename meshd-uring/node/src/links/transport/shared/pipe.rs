@@ -15,8 +15,8 @@ const LENGTH_LEN: usize = 4;
 const WRAP: u32 = u32::MAX;
 /// The room for a frame and its trailer. The reader copies one piece while the writer copies the next.
 pub(super) const PIECE: usize = (32 << 10) + LINE;
-/// What a record may take beyond that room, with the next record's length.
-const SLACK: usize = 3 * LINE;
+/// What a record may take beyond that room, with a reference before it and the next record's length.
+const SLACK: usize = 4 * LINE;
 /// While their readers keep up, a member's rings use only this much together, which stays in the cache.
 const WARM: usize = 16 << 10;
 
@@ -100,11 +100,23 @@ impl Writer {
     }
 
     /// Adds a record that the [`room`](Self::room) allows.
-    pub(super) fn write(&mut self, memory: &Shared, [head, payload]: [&[u8]; 2], trailer: &[u8]) {
+    pub(super) fn write(&mut self, memory: &Shared, frame: [&[u8]; 2], trailer: &[u8]) {
+        self.write_with_gap(memory, frame, trailer, 0);
+    }
+
+    /// Likewise, with room for `gap` more bytes of trailer, which stays untouched.
+    #[inline]
+    pub(super) fn write_with_gap(
+        &mut self,
+        memory: &Shared,
+        [head, payload]: [&[u8]; 2],
+        trailer: &[u8],
+        gap: usize,
+    ) {
         let start = self.place.start + self.place.wrapped(self.written);
         let len = head.len() + payload.len();
         let trailer_at = (start + LENGTH_LEN + len).next_multiple_of(LINE);
-        let end = (trailer_at + trailer.len()).next_multiple_of(LINE);
+        let end = (trailer_at + trailer.len() + gap).next_multiple_of(LINE);
         memory.word(end).store(0, Relaxed);
         memory.write(trailer_at, trailer);
         // The line that the reader watches is written last, so that it changes hands only once.
