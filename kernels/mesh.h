@@ -123,6 +123,14 @@ MESH_FN uint32_t mesh_sm(void);
 // This member's own clock, so nothing that the state may depend on.
 MESH_FN uint64_t mesh_nanoseconds(void);
 
+// In place of the C library's, these give the same bits on every backend. For any argument the error
+// is under one unit in the last place.
+MESH_FN double mesh_exp(double x);
+MESH_FN double mesh_log(double x);
+MESH_FN double mesh_sin(double x);
+MESH_FN double mesh_cos(double x);
+MESH_FN double mesh_tanh(double x);
+
 // Ports. Records are in host memory, so on a GPU read each once, and use no atomics on them.
 
 // The records of an in port that have yet to be taken, or the free places of an out port.
@@ -155,6 +163,7 @@ MESH_FN void mesh_take(mesh_context *m, mesh_records records, uint32_t count);
 MESH_FN void mesh_put(mesh_context *m, mesh_records records, uint32_t count);
 
 #include "runtime/lanes.h"
+#include "runtime/maths.h"
 
 #include "runtime/loop.h"
 #if MESH_CPU

@@ -20,7 +20,7 @@ macro_rules! headers {
 }
 
 /// An installed `mesh` needs no checkout to build against.
-const HEADERS: [(&str, &str); 13] = headers![
+const HEADERS: &[(&str, &str)] = &headers![
     "mesh.h",
     "mesh_abi.h",
     "runtime/cpu.h",
@@ -30,6 +30,7 @@ const HEADERS: [(&str, &str); 13] = headers![
     "runtime/job.h",
     "runtime/lanes.h",
     "runtime/loop.h",
+    "runtime/maths.h",
     "runtime/platform.h",
     "runtime/port.h",
     "runtime/ptx.h",
