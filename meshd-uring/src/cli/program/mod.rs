@@ -1,29 +1,25 @@
 //! `mesh program`: its arguments, and the commands that bring code to the fleet.
 
+mod launch;
 mod list;
 mod progress;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use meshd_client::control::{Daemons, Timing};
-use meshd_client::port::Spec;
-use progress::Progress;
+use anyhow::{Context, Result};
+use launch::Launch;
+use meshd_client::control::Daemons;
 
-use super::fleet::{Fleet, Target};
-use super::{group_name, note, period, status, wrong_call};
-use crate::programs::backend::{self, MAX_PORTS, Package};
+use super::fleet::Target;
+use super::{note, status, wrong_call};
+use crate::programs::backend::{self, Package};
 use crate::programs::compile::{self, Flags, Platforms, Source};
 use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
-use crate::programs::protocol::{Brief, Failure, Shape};
-use crate::programs::recipe::{Change, Recipe};
-use crate::programs::table::{self, Columns, Table};
-
-/// It leaves room in a group's name for what makes that unique.
-const MAX_NAME: usize = 48;
+use crate::programs::protocol::Failure;
+use crate::programs::recipe::Change;
+use crate::programs::table::{self, Table};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -99,47 +95,6 @@ pub(super) struct Code {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Launch {
-    #[command(flatten)]
-    code: Code,
-    /// A numeric table: CSV or .npy
-    #[arg(long, value_name = "FILE")]
-    input: Option<PathBuf>,
-    /// Read only these of its columns, by number from 1 or by name, such as 1-4,7
-    #[arg(long, value_name = "LIST", requires = "input")]
-    columns: Option<Columns>,
-    /// What the other commands call it [default: the file's name, less its ending]
-    #[arg(long, value_parser = name)]
-    name: Option<String>,
-    /// SMs or cores to take on each member [default: all that are free]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    sms: Option<u32>,
-    /// How long one step may take before the program counts as hung
-    #[arg(long, value_name = "TIME", default_value = "1min", value_parser = step_limit)]
-    step_limit: Duration,
-    /// A ring of records of SIZE bytes on each member, into or out of the program
-    #[arg(long = "port", value_name = "in|out:NAME:SIZE[:RECORDS]")]
-    ports: Vec<Spec>,
-    /// Start a round this often, rather than right after the last
-    #[arg(long, value_name = "TIME", value_parser = period)]
-    period: Option<Duration>,
-    /// How long the others wait for a member's part
-    #[arg(long, value_name = "TIME", value_parser = period)]
-    deadline: Option<Duration>,
-    /// What becomes of a member that misses the deadline
-    #[arg(long, default_value = "skip", requires = "deadline")]
-    on_late: OnLate,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum OnLate {
-    /// Rounds go on without its part until it has caught up
-    Skip,
-    /// It is taken out, and then enters again
-    Drop,
-}
-
-#[derive(clap::Args)]
 pub(super) struct Destination {
     /// Where the output goes, as CSV or .npy [default: standard output]
     #[arg(short, long, value_name = "FILE")]
@@ -149,34 +104,6 @@ pub(super) struct Destination {
 fn setting(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').context("write it as KEY=VALUE, such as k=10")?;
     Ok((key.trim().into(), value.into()))
-}
-
-fn name(text: &str) -> Result<String> {
-    ensure!(
-        (1..=MAX_NAME).contains(&text.len()) && !text.contains(char::is_control),
-        "a program's name is 1 to {MAX_NAME} bytes of text (MAX_NAME): give one with --name"
-    );
-    Ok(text.into())
-}
-
-fn step_limit(text: &str) -> Result<Duration> {
-    let limit = humantime::parse_duration(text)?;
-    ensure!(limit >= Duration::from_secs(1), "give 1s or more");
-    Ok(limit)
-}
-
-fn check_ports(ports: &[Spec]) -> Result<()> {
-    ensure!(
-        ports.len() <= MAX_PORTS,
-        "a program has at most {MAX_PORTS} ports (MAX_PORTS); join some"
-    );
-    for (index, Spec { name, .. }) in ports.iter().enumerate() {
-        ensure!(
-            ports[..index].iter().all(|port| port.name != *name),
-            "two ports are called {name}; rename one"
-        );
-    }
-    Ok(())
 }
 
 pub(super) fn main(target: &Target, command: Command) -> Result<()> {
@@ -198,7 +125,7 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
     match command {
         Command::Run { launch, output } => run(target, launch, &output),
         Command::Start(launch) => {
-            lasting().and_then(|_| self::launch(target, launch, Goal::Start)).map(drop)
+            lasting().and_then(|_| launch.start(target, Goal::Start)).map(drop)
         }
         Command::List { json } => list::print(&Programs::survey(&target.reach()?.daemons)?, json),
         Command::Output { name, output } => {
@@ -238,66 +165,9 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
     }
 }
 
-fn launch(target: &Target, launch: Launch, goal: Goal) -> Result<(Fleet, Option<Table>)> {
-    let Launch {
-        code: Code { program, settings, flags },
-        input,
-        columns,
-        name,
-        sms,
-        step_limit,
-        ports,
-        period,
-        deadline,
-        on_late,
-    } = launch;
-    check_ports(&ports).map_err(wrong_call)?;
-    let source = Source::find(&program)?;
-    let name = self::name(&name.unwrap_or_else(|| source.name())).map_err(wrong_call)?;
-    let read_input = || -> Result<Table> {
-        let input = input
-            .as_deref()
-            .map_or(Ok(Table::default()), |path| Table::read(path, columns.as_ref()))?;
-        // A user's own plan runs on the members only, where a crash can be reported.
-        if let Source::Built(package) = &source
-            && package.is_built_in()
-        {
-            backend::plan(package, input.borrowed(), &ports, &settings.clone().into())
-                .map_err(wrong_call)?;
-        }
-        Ok(input)
-    };
-    // A private fleet starts meanwhile, from this thread, since its daemons end with that.
-    let (input, fleet) = std::thread::scope(|scope| -> Result<_> {
-        let reading = meshd_base::threads::spawn_in(scope, read_input)?;
-        let fleet = target.reach();
-        Ok((reading.join().expect("nobody panics")?, fleet?))
-    })?;
-    let status = fleet.daemons.working_status()?;
-    if goal == Goal::Start {
-        Programs::survey(&fleet.daemons)?.check_free(&name)?;
-    }
-    let recipe = Recipe::new(source.package(&flags, &Platforms::of(&status))?, settings);
-    let brief = Brief {
-        group: group_name(&name),
-        name,
-        input: Shape::of(&input),
-        sms,
-        ports,
-        timing: Timing { period, deadline, drops: on_late == OnLate::Drop },
-        step_limit,
-        lasting: None,
-        shows_log: true,
-    };
-    let mut progress = Progress::new(&brief.name);
-    let launch = coordinator::Launch { brief, recipe, input };
-    let output = coordinator::run(&fleet.daemons, goal, launch, &mut progress)?;
-    Ok((fleet, output))
-}
-
 fn run(target: &Target, arguments: Launch, output: &Destination) -> Result<()> {
     output.check()?;
-    let (fleet, result) = launch(target, arguments, Goal::Finish)?;
+    let (fleet, result) = arguments.start(target, Goal::Finish)?;
     output.write(&result.expect("it has finished"))?;
     // The run has succeeded whether or not a daemon is left to describe it.
     let Ok(status) = fleet.daemons.status() else { return Ok(()) };

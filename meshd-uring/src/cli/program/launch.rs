@@ -1,0 +1,151 @@
+//! `mesh program run` and `start`: from their arguments to a program on the members.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use meshd_client::control::Timing;
+use meshd_client::port::Spec;
+
+use super::Code;
+use super::progress::Progress;
+use crate::cli::fleet::{Fleet, Target};
+use crate::cli::{group_name, period, wrong_call};
+use crate::programs::backend::{self, MAX_PORTS};
+use crate::programs::compile::{Platforms, Source};
+use crate::programs::coordinator::survey::Programs;
+use crate::programs::coordinator::{self, Goal};
+use crate::programs::protocol::{Brief, Shape};
+use crate::programs::recipe::Recipe;
+use crate::programs::table::{Columns, Table};
+
+/// It leaves room in a group's name for what makes that unique.
+const MAX_NAME: usize = 48;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Launch {
+    #[command(flatten)]
+    code: Code,
+    /// A numeric table: CSV or .npy
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// Read only these of its columns, by number from 1 or by name, such as 1-4,7
+    #[arg(long, value_name = "LIST", requires = "input")]
+    columns: Option<Columns>,
+    /// What the other commands call it [default: the file's name, less its ending]
+    #[arg(long, value_parser = name)]
+    name: Option<String>,
+    /// SMs or cores to take on each member [default: all that are free]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    sms: Option<u32>,
+    /// How long one step may take before the program counts as hung
+    #[arg(long, value_name = "TIME", default_value = "1min", value_parser = step_limit)]
+    step_limit: Duration,
+    /// A ring of records of SIZE bytes on each member, into or out of the program
+    #[arg(long = "port", value_name = "in|out:NAME:SIZE[:RECORDS]")]
+    ports: Vec<Spec>,
+    /// Start a round this often, rather than right after the last
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    period: Option<Duration>,
+    /// How long the others wait for a member's part
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    deadline: Option<Duration>,
+    /// What becomes of a member that misses the deadline
+    #[arg(long, default_value = "skip", requires = "deadline")]
+    on_late: OnLate,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum OnLate {
+    /// Rounds go on without its part until it has caught up
+    Skip,
+    /// It is taken out, and then enters again
+    Drop,
+}
+
+fn name(text: &str) -> Result<String> {
+    ensure!(
+        (1..=MAX_NAME).contains(&text.len()) && !text.contains(char::is_control),
+        "a program's name is 1 to {MAX_NAME} bytes of text (MAX_NAME): give one with --name"
+    );
+    Ok(text.into())
+}
+
+fn step_limit(text: &str) -> Result<Duration> {
+    let limit = humantime::parse_duration(text)?;
+    ensure!(limit >= Duration::from_secs(1), "give 1s or more");
+    Ok(limit)
+}
+
+fn check_ports(ports: &[Spec]) -> Result<()> {
+    ensure!(
+        ports.len() <= MAX_PORTS,
+        "a program has at most {MAX_PORTS} ports (MAX_PORTS); join some"
+    );
+    for (index, Spec { name, .. }) in ports.iter().enumerate() {
+        ensure!(
+            ports[..index].iter().all(|port| port.name != *name),
+            "two ports are called {name}; rename one"
+        );
+    }
+    Ok(())
+}
+
+impl Launch {
+    pub(super) fn start(self, target: &Target, goal: Goal) -> Result<(Fleet, Option<Table>)> {
+        let Self {
+            code: Code { program, settings, flags },
+            input,
+            columns,
+            name,
+            sms,
+            step_limit,
+            ports,
+            period,
+            deadline,
+            on_late,
+        } = self;
+        check_ports(&ports).map_err(wrong_call)?;
+        let source = Source::find(&program)?;
+        let name = self::name(&name.unwrap_or_else(|| source.name())).map_err(wrong_call)?;
+        let read_input = || -> Result<Table> {
+            let input = input
+                .as_deref()
+                .map_or(Ok(Table::default()), |path| Table::read(path, columns.as_ref()))?;
+            // A user's own plan runs on the members only, where a crash can be reported.
+            if let Source::Built(package) = &source
+                && package.is_built_in()
+            {
+                backend::plan(package, input.borrowed(), &ports, &settings.clone().into())
+                    .map_err(wrong_call)?;
+            }
+            Ok(input)
+        };
+        // A private fleet starts meanwhile, from this thread, since its daemons end with that.
+        let (input, fleet) = std::thread::scope(|scope| -> Result<_> {
+            let reading = meshd_base::threads::spawn_in(scope, read_input)?;
+            let fleet = target.reach();
+            Ok((reading.join().expect("nobody panics")?, fleet?))
+        })?;
+        let status = fleet.daemons.working_status()?;
+        if goal == Goal::Start {
+            Programs::survey(&fleet.daemons)?.check_free(&name)?;
+        }
+        let recipe = Recipe::new(source.package(&flags, &Platforms::of(&status))?, settings);
+        let brief = Brief {
+            group: group_name(&name),
+            name,
+            input: Shape::of(&input),
+            sms,
+            ports,
+            timing: Timing { period, deadline, drops: on_late == OnLate::Drop, skips_overruns: false },
+            step_limit,
+            lasting: None,
+            shows_log: true,
+        };
+        let mut progress = Progress::new(&brief.name);
+        let launch = coordinator::Launch { brief, recipe, input };
+        let output = coordinator::run(&fleet.daemons, goal, launch, &mut progress)?;
+        Ok((fleet, output))
+    }
+}
