@@ -24,6 +24,9 @@ impl Capabilities {
     /// Its groups go on through a roll call that does not concern them. The core does all that this
     /// takes, except where there is no operating system, so a host need only announce it.
     pub const STEADY_GROUPS: Self = Self(16);
+    /// Its agents know the options of a resident program that the first release lacks, such as named
+    /// inputs.
+    pub const PROGRAM_OPTIONS: Self = Self(32);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

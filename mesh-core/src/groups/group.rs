@@ -70,7 +70,7 @@ pub(crate) struct Group<M, const MEMBERS: usize> {
     /// Of the next round, and of the one that `position` names.
     pub start: Instant,
     last_start: Instant,
-    pub(super) schedule: Schedule,
+    pub schedule: Schedule,
     inbox: Inbox<MEMBERS>,
     scatter: Scatter<MEMBERS>,
     recovery: Recovery<MEMBERS>,

@@ -113,7 +113,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.slots[id.index()].as_ref().expect("the group was left")
     }
 
-    fn get_mut(&mut self, id: GroupId) -> &mut Group<M, MEMBERS> {
+    pub(crate) fn get_mut(&mut self, id: GroupId) -> &mut Group<M, MEMBERS> {
         self.slots[id.index()].as_mut().expect("the group was left")
     }
 

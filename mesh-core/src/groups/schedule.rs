@@ -14,7 +14,7 @@ use crate::{Instant, MemberId, MemberSet, Round};
 const MAX_ARREARS: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Schedule {
+pub(crate) struct Schedule {
     /// On our clock.
     origin: Option<u64>,
     /// The timekeeper, if that is another, and the origin on its clock.
@@ -22,12 +22,15 @@ pub(super) struct Schedule {
     /// As the timekeeper: the others, and those of them that have yet to be told.
     followers: Option<MemberSet>,
     untold: MemberSet,
+    /// Any start that a later one has overtaken is given up.
+    pub skips_overruns: bool,
 }
 
 impl Schedule {
     /// Each roll call chooses the timekeeper anew.
     pub(super) fn freeze(&mut self) {
-        *self = Self { origin: self.origin, ..Self::default() };
+        *self =
+            Self { origin: self.origin, skips_overruns: self.skips_overruns, ..Self::default() };
     }
 
     pub(super) fn keep_time_for(&mut self, followers: MemberSet) {
@@ -70,7 +73,8 @@ impl Schedule {
             return now + Duration::from_nanos(period.min(ahead.unsigned_abs()));
         }
         let arrears = ahead.unsigned_abs();
-        if let Some(followers) = self.followers.filter(|_| arrears > nanos(MAX_ARREARS)) {
+        let most = if self.skips_overruns { period } else { nanos(MAX_ARREARS) };
+        if let Some(followers) = self.followers.filter(|_| arrears > most) {
             *origin = origin.wrapping_add(arrears - arrears % period);
             self.untold = followers;
         }
@@ -93,5 +97,18 @@ mod tests {
         assert_eq!([start(300, 2), start(1350, 3)], [1300, 2300]);
         assert_eq!([start(4900, 4), start(4950, 5), start(5000, 6)], [4900, 4950, 5300]);
         assert_eq!([start(9_000_000, 7), start(9_000_010, 8)], [9_000_000, 9_000_300]);
+    }
+
+    #[test]
+    fn a_schedule_that_skips_overruns_makes_none_up() {
+        let mut schedule = Schedule { skips_overruns: true, ..Schedule::default() };
+        schedule.freeze();
+        schedule.keep_time_for(MemberSet::EMPTY);
+        let mut start = |now_us: u64, round| {
+            let paced = (Round(round), Duration::from_millis(1));
+            schedule.start(Instant(now_us * 1000), paced, &Clocks::<1>::new()).0 / 1000
+        };
+        assert_eq!([start(300, 2), start(1350, 3)], [1300, 2300]);
+        assert_eq!([start(9900, 4), start(9950, 5), start(10_350, 6)], [9900, 10_300, 11_300]);
     }
 }

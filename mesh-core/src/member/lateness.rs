@@ -12,6 +12,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         self.groups.get(group).start
     }
 
+    /// Makes a group that has fallen behind its period give the missed starts up, where it would run
+    /// those rounds back to back. It counts while this member keeps the group's time, so all ask for it.
+    pub fn skip_overruns(&mut self, group: GroupId) {
+        self.groups.get_mut(group).schedule.skips_overruns = true;
+    }
+
     /// After [`Notice::Completed`](crate::Notice::Completed): when that round started here, and
     /// its parts. Some are missing if the result was handed over.
     pub fn arrivals(&self, group: GroupId) -> (Instant, impl Iterator<Item = Arrival> + Clone) {

@@ -105,6 +105,9 @@ impl Attached {
             Some((group, loan, lent)) => (group, Some(loan), Some(lent)),
             None => (engine.join(&spec)?, None, None),
         };
+        if asked.timing.skips_overruns {
+            engine.links.core.skip_overruns(group);
+        }
         mailbox.agree_to(Extensions { borrows: loan.is_some(), ..agreed });
         let lateness =
             Lateness::new(&mut engine.links.core, group, spec.deadline, Backlog::default());

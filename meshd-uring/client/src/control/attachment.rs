@@ -42,6 +42,8 @@ pub struct Timing {
     pub deadline: Option<Duration>,
     /// Rather than skip.
     pub drops: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skips_overruns: bool,
 }
 
 impl From<&GroupSpec<'_>> for Attachment {
@@ -53,7 +55,12 @@ impl From<&GroupSpec<'_>> for Attachment {
             declared_in_view: spec.declared_in_view,
             part_capacity: spec.part_capacity,
             state_len: spec.state_len,
-            timing: Timing { period: spec.period, deadline, drops: on_late == Some(OnLate::Drop) },
+            timing: Timing {
+                period: spec.period,
+                deadline,
+                drops: on_late == Some(OnLate::Drop),
+                skips_overruns: false,
+            },
             extensions: Extensions::default(),
         }
     }

@@ -44,8 +44,10 @@ pub(super) fn main() -> Result<()> {
 fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     let config = config(flags)?;
     let mut member = config.for_core().map_err(wrong_call)?;
-    member.capabilities =
-        member.capabilities | Capabilities::LAST_WORD | Capabilities::BRACE_ESCAPE;
+    member.capabilities = member.capabilities
+        | Capabilities::LAST_WORD
+        | Capabilities::BRACE_ESCAPE
+        | Capabilities::PROGRAM_OPTIONS;
     let host = config.roster.host(member.id);
     check_descriptors(member.roster_size)?;
 
