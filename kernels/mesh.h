@@ -11,6 +11,7 @@
 #include "runtime/platform.h"
 
 #include "mesh_abi.h"
+#include "runtime/records.h"
 
 // Planning, which runs once on the host.
 
@@ -22,13 +23,34 @@ typedef struct {
     uint32_t bytes, slots; // it holds `slots` records of `bytes` each
 } mesh_port;
 
+// The types of elements, beside those that an all-reduce takes: MESH_I32, I64, F16, BF16, F32, F64.
+enum {
+    MESH_BOOL = 0x100000,
+    MESH_I8, MESH_I16, MESH_U8, MESH_U16, MESH_U32, MESH_U64,
+    MESH_F8_E4M3, MESH_F8_E5M2, MESH_C64, MESH_C128,
+    MESH_ANY_TYPE = 0x1fffff,
+};
+
+// Whether a member has all of an input, or only its share of the rows.
+enum { MESH_WHOLE, MESH_SHARED };
+
+// A named input, in C order. To use it in the other steps, keep this in the constants.
+typedef struct {
+    const void *data; // all of it, for the plan. The other steps call mesh_data
+    uint64_t rows, columns, row_bytes; // a row has the elements of every dimension but the first
+    uint32_t type, dimensions;
+    uint64_t shape[MESH_MAX_DIMENSIONS];
+    // The runtime's own.
+    uint32_t index, sharing;
+} mesh_array;
+
 typedef struct mesh_planner mesh_planner;
 struct mesh_planner {
     const double *input;
     uint64_t rows, columns; // 0 with no input
 
     // The plan fills in the rest. Each starts as zero.
-    uint64_t operation;     // of every round: MESH_ALL_GATHER, MESH_ALL_REDUCE(..), ...
+    uint64_t operation;     // of every round: MESH_ALL_GATHER, MESH_ALL_REDUCE(..), ... or MESH_ANY_OPERATION
     uint64_t part_bytes;    // the longest part
     uint64_t result_bytes;  // the longest result
     uint64_t state_bytes;   // replicated: a newcomer receives it
@@ -52,11 +74,20 @@ struct mesh_planner {
     // The port of that name, which goes MESH_IN or MESH_OUT. One that was not given fails the plan,
     // which meanwhile goes on with a port of 8 bytes.
     mesh_port (*port)(mesh_planner *, const char *name, uint32_t direction);
+
+    // The runtime's own.
+    uint64_t signature;
+    const struct mesh_plan_calls *calls;
 };
 
 #if MESH_CPU
 // Every member must reach the same plan from the same input and settings.
 static void mesh_plan(mesh_planner *plan);
+
+// The input of that name. One that was not given, or has another type, fails the plan, which meanwhile
+// goes on with an array of no rows. `sharing` is MESH_WHOLE or MESH_SHARED.
+MESH_FN mesh_array mesh_input(mesh_planner *plan, const char *name, uint32_t type, uint32_t sharing);
+MESH_FN bool mesh_has_input(mesh_planner *plan, const char *name);
 #endif
 
 #if !(MESH_CPU && defined(MESH_CUDA_ONLY))
@@ -75,6 +106,9 @@ typedef struct {
     uint64_t round; // the one that is contributed to, or whose result is applied
     uint64_t sharers; // bit k is set if member k has a share, and so is in a result that is applied
     uint32_t member;  // this member's id
+    // With MESH_ANY_OPERATION in the plan, mesh_contribute sets this in every thread. In mesh_apply it
+    // is that of the result.
+    uint32_t operation;
     uint32_t thread, threads;
     uint32_t block, blocks; // on the CPU a block is one thread
     uint32_t bank, banks;
@@ -97,6 +131,22 @@ MESH_FN bool mesh_apply(mesh_context *m, void *state, const void *result, uint64
 MESH_FN void mesh_output(mesh_context *m, const void *state, double *output);
 
 // What the steps may call.
+
+// An input's elements. Those of a shared one start with this member's first row, and only mesh_share
+// and mesh_contribute may read them.
+MESH_FN const void *mesh_data(const mesh_context *m, const mesh_array *input);
+
+// This member's share of anything with so many rows. It may be empty.
+typedef struct {
+    uint64_t first, count;
+} mesh_rows;
+MESH_FN mesh_rows mesh_share_of(const mesh_context *m, uint64_t rows);
+
+// How many are in a set such as `sharers`.
+MESH_FN uint32_t mesh_count_members(uint64_t set);
+
+// In mesh_apply after an all-gather: the length of a member's part, which is 0 if it has none.
+MESH_FN uint64_t mesh_part_length(const mesh_context *m, uint32_t member);
 
 // Waits for every thread of this member, and makes their writes visible. All must call it.
 MESH_FN void mesh_sync(mesh_context *m);
@@ -175,6 +225,7 @@ MESH_FN void mesh_put(mesh_context *m, mesh_records records, uint32_t count);
 #endif
 
 #if MESH_CPU
+#include "runtime/plan.h"
 #include "runtime/export.h"
 #endif
 

@@ -48,12 +48,15 @@ typedef struct {
     // The wishes that its round fulfils, where it does: a ballot, and an output that it makes stable.
     bool has_ballot, has_output;
     uint32_t ballot, output;
+    // Its part is the runtime's, and is made straight in the mailbox.
+    bool is_in_place;
+    uint64_t len;
 } mesh_request;
 
 // Makes a request whose part is in the mailbox already.
-MESH_FN void mesh_ask(const mesh_job *job, const mesh_request *request, uint64_t len) {
+MESH_FN void mesh_ask(const mesh_job *job, const mesh_request *request) {
     MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION) = request->operation;
-    MESH_FIELD(job, uint32_t, MESH_REQUEST_LEN) = (uint32_t)len;
+    MESH_FIELD(job, uint32_t, MESH_REQUEST_LEN) = (uint32_t)request->len;
     // On a GPU this covers the other threads' writes too, because a barrier came between.
     mesh_release(&MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE), request->sequence);
 }
@@ -90,9 +93,11 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     board->wants_ballot = ballots_wanted != ballots_held;
     board->wants_output = outputs_wanted != outputs_made;
     board->unfinished = false;
+    board->is_taken = is_relaunch && MESH_WORD(job, taken) == (uint64_t)request->sequence + 1;
+    if (is_relaunch) board->inputs = control->inputs;
     if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
     if (kind == MESH_KIND_HANDED_OVER) mesh_set_state_lags(job, false);
-    mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);
+    if (!board->is_taken) mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);
     if (kind == MESH_KIND_EVICTED) return;
 
     MESH_WORD(job, round) = round;

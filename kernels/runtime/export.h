@@ -13,7 +13,7 @@ typedef struct {
 #endif
 
 #ifdef MESH_CUDA_ONLY
-const mesh_cpu_program MESH_EXPORT = {mesh_plan, 0};
+const mesh_cpu_program MESH_EXPORT = {mesh_make_plan, 0};
 #else
-const mesh_cpu_program MESH_EXPORT = {mesh_plan, mesh_run};
+const mesh_cpu_program MESH_EXPORT = {mesh_make_plan, mesh_run};
 #endif

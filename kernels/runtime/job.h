@@ -1,7 +1,5 @@
 // What the loop works on. records.h has all that it shares with its runner.
 
-#include "records.h"
-
 // The runtime's part of the replicated state. The program's follows at MESH_PROGRAM_STATE.
 typedef struct {
     uint64_t edition; // 0 until there is a state
@@ -24,5 +22,7 @@ typedef struct mesh_board {
     uint32_t unfinished; // a thread wants another step
     uint32_t first_record, records; // of the latest look at a port
     uint32_t state_lags; // the mailbox has an older state than the job
+    uint32_t is_taken;   // the reply was acted on before a pause
+    const void *const *inputs;
 } mesh_board;
 MESH_ASSERT(sizeof(mesh_board) <= MESH_BOARD_BYTES);

@@ -3,6 +3,9 @@
 // It is launched with a request open, and all that it needs to go on is in the mailbox or the job's
 // memory. So a parked loop can be launched again.
 //
+// For what only its runner can do, it pauses: it exits between a reply and the next request, with its
+// state in the mailbox, and is launched again.
+//
 // A small state goes into the mailbox with every request. A large one goes only when the daemon asks
 // for it, or another edition's loop is to take this one's place.
 //
@@ -13,6 +16,7 @@
 // copies what is small on its way to or from one. What is large takes all threads, and another.
 
 #include "desk.h"
+#include "share.h"
 
 // What a GPU's block moves with one instruction.
 #define MESH_SMALL_BYTES 4096
@@ -51,34 +55,6 @@ MESH_FN void mesh_load_state(mesh_context *m, const uint8_t *from, uint64_t byte
     mesh_sync(m);
 }
 
-MESH_FN uint32_t mesh_count_members(uint64_t set) {
-    uint32_t count = 0;
-    for (; set != 0; set &= set - 1) count++;
-    return count;
-}
-
-// Sharers take equal runs of rows in the order of their ids. Anyone else takes none.
-MESH_FN void mesh_place_share(mesh_context *m, uint64_t sharers) {
-    uint64_t me = (uint64_t)1 << m->member;
-    m->sharers = sharers;
-    m->first_row = m->share_rows = 0;
-    if (sharers & me) {
-        uint32_t rank = mesh_count_members(sharers & (me - 1));
-        uint32_t count = mesh_count_members(sharers);
-        m->first_row = m->rows * rank / count;
-        m->share_rows = m->rows * (rank + 1) / count - m->first_row;
-    }
-}
-
-MESH_FN void mesh_take_share(mesh_context *m, uint64_t sharers) {
-    mesh_board *board = m->job->board;
-    if (m->sharers != sharers) mesh_place_share(m, sharers);
-    if (board->has_share && board->shared_over == sharers) return;
-    mesh_share(m);
-    mesh_sync(m);
-    if (m->thread == 0) board->has_share = true, board->shared_over = sharers;
-}
-
 MESH_FN void mesh_count_votes(mesh_context *m, mesh_progress *progress, const mesh_request *request,
                               const mesh_vote *votes) {
     const mesh_job *job = m->job;
@@ -89,6 +65,17 @@ MESH_FN void mesh_count_votes(mesh_context *m, mesh_progress *progress, const me
         MESH_WORD(job, edition) = progress->edition;
         mesh_release(&job->control->ballots_held, request->ballot);
     }
+}
+
+// The operation with which a member calls for a ballot. Where any other may be a step's, it is one
+// that says nothing: the minimum of no elements.
+MESH_FN uint32_t mesh_call(const mesh_job *job) {
+    if (job->operation == MESH_ANY_OPERATION) return MESH_ALL_REDUCE(MESH_MIN, MESH_BF16);
+    return job->operation == MESH_BARRIER ? MESH_ALL_GATHER : MESH_BARRIER;
+}
+
+MESH_FN uint64_t mesh_part_length(const mesh_context *m, uint32_t member) {
+    return m->sharers >> member & 1 ? MESH_FIELD(m->job, volatile uint32_t, MESH_LENGTHS + 4 * member) : 0;
 }
 
 // Acts on a round that has ended. Returns MESH_RUNNING, or why the loop must end.
@@ -109,7 +96,7 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
         mesh_sync(m);
         if (m->thread == 0) mesh_settle_ports(job, true);
         return MESH_FINISHED;
-    } else if (board->operation != job->operation) {
+    } else if (board->operation == mesh_call(job) && board->len == 0) {
         // All who were in time have called at once.
         progress->ballot = board->participants;
     } else if (board->participants != progress->sharers && !job->live) {
@@ -124,6 +111,7 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
             mesh_copy(m, job->result, result, board->len);
             mesh_sync(m);
         }
+        m->operation = board->operation;
         if (mesh_apply(m, job->state, job->result, board->len)) {
             *(volatile uint32_t *)&board->unfinished = true;
         }
@@ -135,23 +123,22 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
     return MESH_RUNNING;
 }
 
-// Chooses the next round's operation, and makes the part. Returns its length. A vote goes straight
-// into the mailbox's `part`, and any other part into the job's.
-MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, mesh_request *request,
+// Chooses the next round's operation, and makes the part. Returns MESH_RUNNING, or why the loop must
+// end or pause.
+MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, mesh_request *request,
                               uint8_t *part) {
     const mesh_job *job = m->job;
     mesh_control *control = job->control;
-    if (job->board->behind && !progress->done) {
-        // The round has gone on without us, so the request only fetches its result.
-        request->operation = (uint32_t)job->operation;
-        return 0;
-    }
+    request->operation = job->operation == MESH_ANY_OPERATION ? MESH_BARRIER : (uint32_t)job->operation;
+    // If the round has gone on without us, the request only fetches its result.
+    if (job->board->behind && !progress->done) return MESH_RUNNING;
     if (job->board->is_early) {
         if (m->thread == 0) mesh_await_start(m, request->sequence - 1);
         mesh_sync(m);
     }
     if (progress->ballot) {
         request->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
+        request->len = sizeof(mesh_vote);
         if (m->thread == 0) {
             request->ballot = mesh_acquire(&control->ballots_wanted);
             request->has_ballot = true;
@@ -161,19 +148,20 @@ MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
             vote->negated_offer = -offer;
             vote->called = request->ballot != control->ballots_held;
         }
-        return sizeof(mesh_vote);
+        return MESH_RUNNING;
     }
     if (progress->done) {
         // The barrier makes the round before it stable, and so the state fit for output.
         request->operation = MESH_BARRIER;
         if (m->thread == 0) mesh_release(&control->closing, true);
-        return 0;
+        return MESH_RUNNING;
     }
     if (job->board->wants_ballot) {
-        request->operation = job->operation == MESH_BARRIER ? MESH_ALL_GATHER : MESH_BARRIER;
-        return 0;
+        request->operation = mesh_call(job);
+        return MESH_RUNNING;
     }
 
+    if (mesh_lacks_inputs(m, progress->sharers)) return MESH_RESHARING;
     mesh_take_share(m, progress->sharers);
     if (job->board->wants_output) {
         if (m->thread == 0) {
@@ -184,8 +172,11 @@ MESH_FN uint64_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
         mesh_output(m, job->state, job->output);
         mesh_sync(m);
     }
-    request->operation = (uint32_t)job->operation;
-    return mesh_contribute(m, job->state, job->part);
+    m->operation = request->operation;
+    request->len = mesh_contribute(m, job->state, job->part);
+    request->is_in_place = false;
+    if (job->operation == MESH_ANY_OPERATION) request->operation = m->operation;
+    return request->len > job->part_bytes ? MESH_OVERRAN : MESH_RUNNING;
 }
 
 // Copies `len` bytes of the part into the mailbox, and `state_bytes` of the state. Thread 0 may then
@@ -212,6 +203,15 @@ MESH_FN void mesh_give_state(mesh_context *m, uint8_t *state) {
     if (m->thread == 0) mesh_set_state_lags(m->job, false);
 }
 
+// Leaves all that the runner and the next launch need, after the reply to request `sequence`.
+MESH_FN void mesh_pause(mesh_context *m, const mesh_progress *progress, uint8_t *replica,
+                        uint32_t sequence) {
+    mesh_give_state(m, replica + MESH_PROGRAM_STATE);
+    if (m->thread != 0) return;
+    *(mesh_progress *)replica = *progress;
+    MESH_WORD(m->job, taken) = (uint64_t)sequence + 1;
+}
+
 // Copies a small result out of the mailbox, once thread 0 has heard of it.
 MESH_FN void mesh_receive(mesh_context *m, const uint8_t *result) {
     const mesh_job *job = m->job;
@@ -234,7 +234,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
     uint8_t *result = mesh_region(job, MESH_HEADER_RESULT_OFFSET);
     uint8_t *replica = mesh_region(job, MESH_HEADER_STATE_OFFSET);
     mesh_request request = {MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE),
-                            MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION), false, false, 0, 0};
+                            MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION), false, false, 0, 0, true, 0};
     mesh_progress progress = {0, 0, 0, 0, 0, 0, 0};
     bool keeps_state =
         job->state_bytes > MESH_SMALL_BYTES && MESH_FIELD(job, uint32_t, MESH_ASKS_FOR_STATE);
@@ -257,7 +257,9 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         m->round = board->round;
 
         bool is_entry = mesh_is_entry(kind);
-        if (!is_entry && kind != MESH_KIND_EVICTED) {
+        if (board->is_taken) {
+            // It goes on after a pause.
+        } else if (!is_entry && kind != MESH_KIND_EVICTED) {
             uint32_t ending = mesh_take_round(m, &progress, &request, result);
             if (ending != MESH_RUNNING) return ending;
         } else if (is_entry && progress.edition == 0) {
@@ -284,14 +286,20 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         request.sequence++;
         request.operation = MESH_ENTER;
         request.has_ballot = request.has_output = false;
-        uint64_t len = kind == MESH_KIND_EVICTED ? 0 : mesh_prepare(m, &progress, &request, part);
-        if (len > job->part_bytes && !progress.ballot) return MESH_OVERRAN;
-        mesh_send(m, part, progress.ballot ? 0 : len, replica + MESH_PROGRAM_STATE,
+        request.is_in_place = true;
+        request.len = 0;
+        uint32_t ending = kind == MESH_KIND_EVICTED ? MESH_RUNNING : mesh_prepare(m, &progress, &request, part);
+        if (ending != MESH_RUNNING) {
+            mesh_pause(m, &progress, replica, request.sequence - 1);
+            if (m->thread == 0 && ending == MESH_RESHARING) board->has_share = false;
+            return ending;
+        }
+        mesh_send(m, part, request.is_in_place ? 0 : request.len, replica + MESH_PROGRAM_STATE,
                   keeps_state ? 0 : job->state_bytes);
         if (m->thread == 0) {
             if (keeps_state && !board->state_lags) mesh_set_state_lags(job, true);
             *(mesh_progress *)replica = progress;
-            mesh_ask(job, &request, len);
+            mesh_ask(job, &request);
         }
     }
 }

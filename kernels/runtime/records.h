@@ -5,6 +5,8 @@
 #define MESH_VOTE_BYTES 24u // The part in a ballot.
 #define MESH_BOARD_BYTES 256u // Room for the board.
 #define MESH_NO_SEAT 4294967295u // In place of a seat, on an SM that is not wanted or is full.
+#define MESH_MAX_DIMENSIONS 32u // Of an input.
+#define MESH_ANY_OPERATION 254u // In place of a plan's operation.
 
 // Why the loop left.
 enum {
@@ -17,6 +19,7 @@ enum {
     MESH_SUPERSEDED, // The group runs another edition.
     MESH_ORPHANED, // It came to join a group of which nothing is left.
     MESH_RESUMING, // It has come back from an eviction to find nobody with a better state.
+    MESH_RESHARING, // A pause, for the runner to bring a new share of the inputs.
 };
 
 // In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -40,8 +43,12 @@ typedef struct mesh_control {
     uint64_t _reserved; // The first release's runner keeps a flag of its own here.
     uint32_t seated; // On a GPU: every seat is taken.
     uint32_t others_left; // On a GPU: the blocks that found no seat have gone.
+    uint64_t taken; // After a pause: 1 more than the request whose reply has been acted on.
+    const void *const *inputs; // The runner's, from here on. On a GPU: by index.
+    uint64_t placed_over; // The sharers for which the shared inputs are in place.
+    uint64_t shares_inputs;
 } mesh_control;
-MESH_ASSERT(sizeof(mesh_control) == 104);
+MESH_ASSERT(sizeof(mesh_control) == 136);
 
 // A port.
 typedef struct mesh_ring {
@@ -114,6 +121,10 @@ MESH_ASSERT(offsetof(mesh_control, participants) == 80);
 MESH_ASSERT(offsetof(mesh_control, _reserved) == 88);
 MESH_ASSERT(offsetof(mesh_control, seated) == 96);
 MESH_ASSERT(offsetof(mesh_control, others_left) == 100);
+MESH_ASSERT(offsetof(mesh_control, taken) == 104);
+MESH_ASSERT(offsetof(mesh_control, inputs) == 112);
+MESH_ASSERT(offsetof(mesh_control, placed_over) == 120);
+MESH_ASSERT(offsetof(mesh_control, shares_inputs) == 128);
 MESH_ASSERT(offsetof(mesh_ring, memory) == 0);
 MESH_ASSERT(offsetof(mesh_ring, stride) == 8);
 MESH_ASSERT(offsetof(mesh_ring, slots) == 12);

@@ -2,6 +2,7 @@
 //!
 //! A built program holds the loop of its day, and meets runners of other releases. So no field ever
 //! moves. The control page may grow, but not a kernel's parameters, which an older runner would cut short.
+//! Such a runner leaves the rest of that page as zeros.
 
 use Kind::{Address, Rings, Size, U32, U64};
 
@@ -31,16 +32,18 @@ struct Record {
     fields: &'static [(usize, &'static str, Kind, &'static str)],
 }
 
-const CONSTANTS: [(&str, &str, u32, &str); 5] = [
+const CONSTANTS: &[(&str, &str, u32, &str)] = &[
     ("MAX_PORTS", "usize", 8, "Of one program."),
     ("PROGRAM_STATE", "usize", 128, "Where a program's state begins, behind the loop's own."),
     ("VOTE_BYTES", "usize", 24, "The part in a ballot."),
     ("BOARD_BYTES", "usize", 256, "Room for the board."),
     ("NO_SEAT", "u32", u32::MAX, "In place of a seat, on an SM that is not wanted or is full."),
+    ("MAX_DIMENSIONS", "usize", 32, "Of an input."),
+    ("ANY_OPERATION", "usize", 0xfe, "In place of a plan's operation."),
 ];
 
 /// Numbered from 1.
-const ENDINGS: [(&str, &str); 8] = [
+const ENDINGS: &[(&str, &str)] = &[
     ("Finished", ""),
     ("Parked", ""),
     ("Failed", "A round failed."),
@@ -49,15 +52,16 @@ const ENDINGS: [(&str, &str); 8] = [
     ("Superseded", "The group runs another edition."),
     ("Orphaned", "It came to join a group of which nothing is left."),
     ("Resuming", "It has come back from an eviction to find nobody with a better state."),
+    ("Resharing", "A pause, for the runner to bring a new share of the inputs."),
 ];
 
-const RECORDS: [Record; 4] = [
+const RECORDS: &[Record] = &[
     Record {
         c_name: "mesh_control",
         rust_name: "ControlWords",
         about: "In host memory. Each word has one writer. An edition is a program's code with its settings.",
         is_atomic: true,
-        bytes: 104,
+        bytes: 136,
         fields: &[
             (0, "park", U32, "The runner's, from here on. Leave at the next mailbox wait."),
             (4, "may_found", U32, "Start from mesh_init if nobody hands over a state."),
@@ -78,6 +82,20 @@ const RECORDS: [Record; 4] = [
             (88, "_reserved", U64, "The first release's runner keeps a flag of its own here."),
             (96, "seated", U32, "On a GPU: every seat is taken."),
             (100, "others_left", U32, "On a GPU: the blocks that found no seat have gone."),
+            (
+                104,
+                "taken",
+                U64,
+                "After a pause: 1 more than the request whose reply has been acted on.",
+            ),
+            (
+                112,
+                "inputs",
+                Address("const void *const"),
+                "The runner's, from here on. On a GPU: by index.",
+            ),
+            (120, "placed_over", U64, "The sharers for which the shared inputs are in place."),
+            (128, "shares_inputs", U64, ""),
         ],
     },
     Record {
@@ -167,7 +185,7 @@ pub(crate) fn c() -> String {
     let mut checks = String::new();
     for Record { c_name, about, bytes, fields, .. } in RECORDS {
         text += &format!("\n// {about}\ntypedef struct {c_name} {{\n");
-        for &(offset, name, kind, about) in fields {
+        for &(offset, name, kind, about) in *fields {
             let declaration = match kind {
                 U32 => format!("uint32_t {name}"),
                 U64 | Size => format!("uint64_t {name}"),
@@ -185,7 +203,8 @@ pub(crate) fn c() -> String {
 pub(crate) fn rust() -> String {
     let mut text =
         format!("//! {NOTICE}\n\n#![cfg_attr(not(feature = \"cuda\"), allow(dead_code))]\n\n");
-    text += "use std::mem::offset_of;\nuse std::sync::atomic::{AtomicU32, AtomicU64};\n\n";
+    text +=
+        "use std::mem::offset_of;\nuse std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};\n\n";
     for (name, ty, value, about) in CONSTANTS {
         text += &line(&format!("pub(crate) const {name}: {ty} = {value};"), about);
     }
@@ -194,20 +213,21 @@ pub(crate) fn rust() -> String {
     for (number, (name, about)) in (1..).zip(ENDINGS) {
         text += &line(&format!("    {name} = {number},"), about);
     }
-    let all = ENDINGS.map(|(name, _)| format!("    Ending::{name},\n")).concat();
+    let all = ENDINGS.iter().map(|(name, _)| format!("    Ending::{name},\n")).collect::<String>();
     text += &format!("}}\n\npub(super) const ENDINGS: [Ending; {}] = [\n{all}];\n", ENDINGS.len());
     let mut checks = String::new();
     for Record { c_name, rust_name, about, is_atomic, bytes, fields } in RECORDS {
         text += &format!("\n/// `{c_name}`. {about}\n");
-        text += if is_atomic { "" } else { "#[derive(Clone, Copy, Default)]\n" };
+        text += if *is_atomic { "" } else { "#[derive(Clone, Copy, Default)]\n" };
         text += &format!("#[repr(C)]\npub(super) struct {rust_name} {{\n");
-        for &(offset, name, kind, about) in fields {
-            let ty = match (kind, is_atomic) {
+        for &(offset, name, kind, about) in *fields {
+            let ty = match (kind, *is_atomic) {
                 (U32, true) => "AtomicU32",
                 (U64, true) => "AtomicU64",
                 (U32, false) => "u32",
                 (U64, false) => "u64",
-                (Size | Address(_), _) => "usize",
+                (Size | Address(_), true) => "AtomicUsize",
+                (Size | Address(_), false) => "usize",
                 (Rings, _) => "[PortRing; MAX_PORTS]",
             };
             text += &line(&format!("    pub {name}: {ty},"), about);

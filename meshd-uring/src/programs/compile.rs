@@ -31,6 +31,8 @@ const HEADERS: &[(&str, &str)] = &headers![
     "runtime/lanes.h",
     "runtime/loop.h",
     "runtime/maths.h",
+    "runtime/plan.h",
+    "runtime/share.h",
     "runtime/platform.h",
     "runtime/port.h",
     "runtime/ptx.h",

@@ -5,9 +5,11 @@
 //! runner to itself. On a GPU all share one, since processes there take turns.
 
 pub(crate) mod agent;
+pub(crate) mod arrays;
 pub(crate) mod backend;
 pub(crate) mod compile;
 pub(crate) mod coordinator;
+mod input;
 mod printing;
 pub(crate) mod probe;
 pub(crate) mod protocol;

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
-use meshd_client::control::Timing;
+use mesh_core::{Capabilities, MemberSet};
+use meshd_client::control::{MemberStatus, Status, Timing};
 use meshd_client::impl_call;
 use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
+use super::arrays::Array;
 use super::backend::Spoiled;
 use super::table::{MAX_VALUES, Table};
 
@@ -31,8 +33,40 @@ pub(crate) struct Brief {
     /// The command takes [`Report::Printed`].
     #[serde(default)]
     pub shows_log: bool,
+    #[serde(default)]
+    pub options: Options,
 }
 impl_call!(Brief as "Program" => Report);
+
+/// What only a member with [`Capabilities::PROGRAM_OPTIONS`] knows.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Options {
+    pub arrays: Vec<Array>,
+    /// They come before the table's values.
+    pub array_bytes: usize,
+    /// The members that may take part, if not all.
+    pub hosts: Option<u64>,
+}
+
+impl Brief {
+    /// The members that are up and wanted.
+    pub(crate) fn hosts(&self, status: &Status) -> MemberSet {
+        status.runners() & MemberSet::from_bits(self.options.hosts.unwrap_or(u64::MAX))
+    }
+
+    /// Those of them that would not pass over a part of this in silence.
+    pub(crate) fn takers(&self, status: &Status) -> MemberSet {
+        let is_plain = self.options == Options::default() && !self.timing.skips_overruns;
+        let understands = |member: &&MemberStatus| {
+            is_plain
+                || Capabilities::from_bits(member.capabilities)
+                    .covers(Capabilities::PROGRAM_OPTIONS)
+        };
+        self.hosts(status)
+            & status.members.iter().filter(understands).map(MemberStatus::member).collect()
+    }
+}
 
 /// Sent to an agent after its [`Start`], this makes the program outlive the command.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

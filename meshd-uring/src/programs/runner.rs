@@ -1,8 +1,5 @@
 //! The process in which the user's code runs, on the orders of its agent.
 
-#![allow(unsafe_code)]
-
-use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -11,7 +8,6 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use meshd_base::memory::ReadOnly;
 use meshd_client::control::call::Call;
 use meshd_client::control::{Attachment, Daemon, frame};
 use meshd_client::impl_call;
@@ -20,10 +16,11 @@ use serde::{Deserialize, Serialize};
 
 use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
 use super::backend::{Residence, Room, Settings, Spoiled};
+use super::input::MappedInput;
 use super::printing::{self, Tee};
-use super::protocol::{Failure, Shape, write_values};
+use super::protocol::{Failure, Options, Shape, write_values};
 use super::requests::final_output;
-use super::table::{Table, TableRef};
+use super::table::Table;
 use crate::process;
 
 pub(super) const GPU_RUNNER: &str = "the GPU's runner";
@@ -33,7 +30,7 @@ pub(super) const GPU_RUNNER: &str = "the GPU's runner";
 pub(super) struct ServeGpu;
 impl_call!(ServeGpu as "GpuRunner" => ());
 
-/// The first message, which comes with a file of the input's values. Then one brings each port's,
+/// The first message, which comes with a file of the inputs. Then one brings each port's,
 /// and one the pipe to the log.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RunnerBrief {
@@ -45,6 +42,8 @@ pub(super) struct RunnerBrief {
     pub is_trial: bool,
     #[serde(default)]
     pub step_limit: Duration,
+    #[serde(default)]
+    pub options: Options,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,8 +113,8 @@ pub(crate) fn serve_gpu(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
 struct Runner<'a> {
     agent: Mutex<&'a UnixStream>,
     tee: Option<&'a Tee>,
-    brief: RunnerBrief,
-    input: TableRef<'a>,
+    brief: &'a RunnerBrief,
+    input: &'a MappedInput,
 }
 
 /// An error goes to the agent, which would take a bare exit for the program's own doing.
@@ -126,13 +125,8 @@ fn serve(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
 
 fn follow_brief(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
     let (brief, file): (RunnerBrief, _) = frame::receive(agent)?;
-    let file = File::from(file.context("the input did not arrive; raise `ulimit -n`")?);
-    let (Shape { rows, columns }, count) = (brief.input, brief.input.values()?);
-    let memory = (count > 0).then(|| ReadOnly::map(&file, count * size_of::<f64>())).transpose()?;
-    let values = memory.as_ref().map_or(&[][..], |memory| {
-        // SAFETY: the file holds that many, any bits are a float, and its agent has done writing.
-        unsafe { std::slice::from_raw_parts(memory.bytes().cast(), count) }
-    });
+    let file = file.context("the input did not arrive; raise `ulimit -n`")?;
+    let input = MappedInput::new(&file, brief.input, &brief.options)?;
     let receive_port = |_| {
         let file = frame::receive::<()>(agent)?.1;
         Ring::map(&file.context("a port did not arrive; raise `ulimit -n`")?)
@@ -141,12 +135,12 @@ fn follow_brief(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
     let log =
         frame::receive::<()>(agent)?.1.context("the log did not arrive; raise `ulimit -n`")?;
     let _branch = tee.map(|tee| tee.add(log));
-    let runner = Runner { agent: agent.into(), tee, brief, input: Table { rows, columns, values } };
+    let runner = Runner { agent: agent.into(), tee, brief: &brief, input: &input };
 
     let residence = (!runner.brief.is_trial).then(|| {
         Residence::new(
             runner.brief.placement.clone(),
-            runner.input,
+            input.inputs(),
             &ports,
             runner.brief.step_limit,
         )
@@ -211,12 +205,17 @@ impl<'a> Runner<'a> {
             !code.is_cuda_only() || self.brief.placement.backend == Backend::Cuda,
             Failure::Unfit
         );
-        let plan = Plan::new(code, self.input, &self.brief.ports, settings)
+        let plan = Plan::new(code, self.input.inputs(), &self.brief.ports, settings)
             .map_err(|error| Failure::Refused(format!("{error:#}")))?;
         // A later version may do without one.
         if let (None, [port, ..]) = (room, &plan.unasked_ports[..]) {
             let refusal =
                 format!("{} has no port called {port}: leave that --port out", package.name);
+            return Err(Failure::Refused(refusal).into());
+        }
+        if let (None, Some(name)) = (room, &plan.unused_input) {
+            let refusal =
+                format!("{} asks for no input called {name}: leave that --input out", package.name);
             return Err(Failure::Refused(refusal).into());
         }
         let planned = Planned { room: plan.room(), settings: plan.settings.clone() };
@@ -259,6 +258,7 @@ impl<'a> Runner<'a> {
                 let agent = self.agent.lock().expect("nobody panics");
                 let _ = frame::send(*agent, &RunnerReport::Saved(edition), Some(&state));
             }
+            News::Reshared => self.input.forget_pages(),
             // The group may be empty because it has finished, and our steps would then differ.
             News::Resuming => {
                 finished_elsewhere = final_output(&daemon, &group);

@@ -1,23 +1,25 @@
 //! `mesh program run` and `start`: from their arguments to a program on the members.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use meshd_client::control::Timing;
+use mesh_core::MemberSet;
+use meshd_base::hosts;
+use meshd_client::control::{Status, Timing};
 use meshd_client::port::Spec;
 
 use super::Code;
+use super::input::{Input, InputFlags};
 use super::progress::Progress;
 use crate::cli::fleet::{Fleet, Target};
-use crate::cli::{group_name, period, wrong_call};
+use crate::cli::{group_name, note, period, wrong_call};
 use crate::programs::backend::{self, MAX_PORTS};
 use crate::programs::compile::{Platforms, Source};
 use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
-use crate::programs::protocol::{Brief, Shape};
+use crate::programs::protocol::{Brief, Options, Shape};
 use crate::programs::recipe::Recipe;
-use crate::programs::table::{Columns, Table};
+use crate::programs::table::Table;
 
 /// It leaves room in a group's name for what makes that unique.
 const MAX_NAME: usize = 48;
@@ -26,12 +28,11 @@ const MAX_NAME: usize = 48;
 pub(in crate::cli) struct Launch {
     #[command(flatten)]
     code: Code,
-    /// A numeric table: CSV or .npy
-    #[arg(long, value_name = "FILE")]
-    input: Option<PathBuf>,
-    /// Read only these of its columns, by number from 1 or by name, such as 1-4,7
-    #[arg(long, value_name = "LIST", requires = "input")]
-    columns: Option<Columns>,
+    #[command(flatten)]
+    input: InputFlags,
+    /// The members to run on, by host, address or id [default: all]
+    #[arg(long, value_name = "LIST")]
+    hosts: Option<String>,
     /// What the other commands call it [default: the file's name, less its ending]
     #[arg(long, value_parser = name)]
     name: Option<String>,
@@ -53,6 +54,9 @@ pub(in crate::cli) struct Launch {
     /// What becomes of a member that misses the deadline
     #[arg(long, default_value = "skip", requires = "deadline")]
     on_late: OnLate,
+    /// What becomes of the starts that a stall has made it miss
+    #[arg(long, default_value = "catch-up", requires = "period")]
+    on_overrun: OnOverrun,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -61,6 +65,14 @@ enum OnLate {
     Skip,
     /// It is taken out, and then enters again
     Drop,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum OnOverrun {
+    /// Those rounds run back to back, for up to a second's worth
+    CatchUp,
+    /// They are given up
+    Skip,
 }
 
 fn name(text: &str) -> Result<String> {
@@ -91,32 +103,32 @@ fn check_ports(ports: &[Spec]) -> Result<()> {
     Ok(())
 }
 
+fn members_named(list: &str, status: &Status) -> Result<u64> {
+    let mut members = MemberSet::EMPTY;
+    for host in hosts::parse_list(list)? {
+        status.named(&host)?.iter().for_each(|member| members.insert(member.member()));
+    }
+    let idle = members - status.runners();
+    ensure!(idle != members, "no member in --hosts is up and runs programs; see `mesh status`");
+    if !idle.is_empty() {
+        note(&format!("members {idle} are not up or run no programs, so it starts without them"));
+    }
+    Ok(members.bits())
+}
+
 impl Launch {
     pub(super) fn start(self, target: &Target, goal: Goal) -> Result<(Fleet, Option<Table>)> {
-        let Self {
-            code: Code { program, settings, flags },
-            input,
-            columns,
-            name,
-            sms,
-            step_limit,
-            ports,
-            period,
-            deadline,
-            on_late,
-        } = self;
-        check_ports(&ports).map_err(wrong_call)?;
-        let source = Source::find(&program)?;
-        let name = self::name(&name.unwrap_or_else(|| source.name())).map_err(wrong_call)?;
-        let read_input = || -> Result<Table> {
-            let input = input
-                .as_deref()
-                .map_or(Ok(Table::default()), |path| Table::read(path, columns.as_ref()))?;
+        let Code { program, settings, flags } = &self.code;
+        check_ports(&self.ports).map_err(wrong_call)?;
+        let source = Source::find(program)?;
+        let name = name(&self.name.clone().unwrap_or_else(|| source.name())).map_err(wrong_call)?;
+        let read_input = || -> Result<Input> {
+            let input = self.input.read()?;
             // A user's own plan runs on the members only, where a crash can be reported.
             if let Source::Built(package) = &source
                 && package.is_built_in()
             {
-                backend::plan(package, input.borrowed(), &ports, &settings.clone().into())
+                backend::plan(package, input.borrowed(), &self.ports, &settings.clone().into())
                     .map_err(wrong_call)?;
             }
             Ok(input)
@@ -131,21 +143,45 @@ impl Launch {
         if goal == Goal::Start {
             Programs::survey(&fleet.daemons)?.check_free(&name)?;
         }
-        let recipe = Recipe::new(source.package(&flags, &Platforms::of(&status))?, settings);
+        let brief = self.brief(name, &input, &status)?;
+        let recipe = Recipe::new(source.package(flags, &Platforms::of(&status))?, settings.clone());
+        let mut progress = Progress::new(&brief.name);
+        let launch =
+            coordinator::Launch { brief, recipe, arrays: input.arrays.bytes, input: input.table };
+        let output = coordinator::run(&fleet.daemons, goal, launch, &mut progress)?;
+        Ok((fleet, output))
+    }
+
+    fn brief(&self, name: String, input: &Input, status: &Status) -> Result<Brief> {
+        let hosts = self.hosts.as_ref().map(|list| members_named(list, status));
+        let options = Options {
+            arrays: input.arrays.list.clone(),
+            array_bytes: input.arrays.bytes.len(),
+            hosts: hosts.transpose().map_err(wrong_call)?,
+        };
+        let timing = Timing {
+            period: self.period,
+            deadline: self.deadline,
+            drops: self.on_late == OnLate::Drop,
+            skips_overruns: self.on_overrun == OnOverrun::Skip,
+        };
         let brief = Brief {
             group: group_name(&name),
             name,
-            input: Shape::of(&input),
-            sms,
-            ports,
-            timing: Timing { period, deadline, drops: on_late == OnLate::Drop, skips_overruns: false },
-            step_limit,
+            input: Shape::of(&input.table),
+            sms: self.sms,
+            ports: self.ports.clone(),
+            timing,
+            step_limit: self.step_limit,
             lasting: None,
             shows_log: true,
+            options,
         };
-        let mut progress = Progress::new(&brief.name);
-        let launch = coordinator::Launch { brief, recipe, input };
-        let output = coordinator::run(&fleet.daemons, goal, launch, &mut progress)?;
-        Ok((fleet, output))
+        let old = brief.hosts(status) - brief.takers(status);
+        ensure!(
+            old.is_empty(),
+            "members {old} run a release that lacks some of these options; upgrade them, or leave them out of --hosts"
+        );
+        Ok(brief)
     }
 }

@@ -1,5 +1,6 @@
 //! `mesh program`: its arguments, and the commands that bring code to the fleet.
 
+mod input;
 mod launch;
 mod list;
 mod progress;

@@ -47,7 +47,7 @@ struct Agent {
     pub daemon: Daemon,
     pub me: MemberId,
     pub brief: Brief,
-    /// The values, in memory that runners map.
+    /// The arrays and the table, in memory that runners map.
     pub input: OwnedFd,
     ports: Vec<HeldPort>,
     state: Mutex<State>,
@@ -123,7 +123,7 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
     let agent = Arc::new(Agent {
         daemon: daemon.clone(),
         me,
-        input: store_input(stream, brief.input)?,
+        input: store_input(stream, &brief)?,
         ports,
         state: state.into(),
         news: Condvar::new(),
@@ -140,9 +140,9 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
     agent.live(lease, stream)
 }
 
-fn store_input(from: &UnixStream, shape: Shape) -> Result<OwnedFd> {
+fn store_input(from: &UnixStream, brief: &Brief) -> Result<OwnedFd> {
     let mut file = File::from(memfd_create("mesh-input", MemfdFlags::CLOEXEC)?);
-    let bytes = (shape.values()? * size_of::<f64>()) as u64;
+    let bytes = (brief.options.array_bytes + brief.input.values()? * size_of::<f64>()) as u64;
     let mut from = io::BufReader::with_capacity(1 << 20, from.take(bytes));
     ensure!(io::copy(&mut from, &mut file)? == bytes, "the input was cut short");
     Ok(file.into())
@@ -189,7 +189,8 @@ impl Agent {
     fn start_runner(&self, placement: Placement, is_trial: bool) -> Result<RunnerHandle> {
         let (dir, ports) = (self.daemon.dir.clone(), self.brief.ports.clone());
         let Brief { input, step_limit, .. } = self.brief;
-        let brief = RunnerBrief { dir, input, ports, placement, is_trial, step_limit };
+        let options = self.brief.options.clone();
+        let brief = RunnerBrief { dir, input, ports, placement, is_trial, step_limit, options };
         let files = self.ports.iter().map(|port| &port.file);
         RunnerHandle::start(&brief, self.me, &self.input, files, &self.log)
     }

@@ -44,7 +44,7 @@ impl Agent {
             let subscribe = || Views::subscribe(&self.daemon.clone().into(), || {}).ok();
             views = if leads { views.or_else(subscribe) } else { None };
             let Some(Ok(status)) = views.as_ref().map(Views::latest) else { continue };
-            let missing = status.runners() - participants;
+            let missing = self.brief.takers(&status) - participants;
             // A new view or edition may be what a member was waiting for.
             let seen = (status.view, self.state().recipe.edition);
             let is_news = std::mem::replace(&mut last_seen, seen) != seen;

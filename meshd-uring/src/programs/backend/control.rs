@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use meshd_base::memory::Shared;
 use serde::{Deserialize, Serialize};
 
+use super::Plan;
 use super::records::{ControlWords, ENDINGS, Ending};
 
 pub(super) struct Control {
@@ -75,6 +76,13 @@ impl Control {
 
     pub(super) fn allow_resuming(&self, request: u32) {
         self.may_resume.store(request, Release);
+    }
+
+    /// Only while no loop runs.
+    pub(super) fn bring_in(&self, plan: &Plan) {
+        let shares_inputs = plan.used_inputs.iter().any(|input| input.is_shared);
+        self.shares_inputs.store(shares_inputs.into(), Release);
+        self.placed_over.store(0, Release);
     }
 
     pub(super) fn set_offer(&self, edition: u64) {

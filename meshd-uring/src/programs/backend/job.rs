@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use mesh_core::MemberId;
 use mesh_core::mailbox::{REPLY_OFFSET, REQUEST_OFFSET};
 use meshd_client::mailbox::Client;
 
@@ -25,6 +26,10 @@ pub(super) fn step_under_way(client: &Client) -> Option<u32> {
         [REQUEST_OFFSET, REPLY_OFFSET].map(|at| client.memory().word(at).load(Ordering::Acquire));
     (request == reply && client.latest_reply().start_ns <= meshd_base::clock::now().0)
         .then_some(request)
+}
+
+pub(super) fn member_of(client: &Client) -> MemberId {
+    MemberId::new(client.header().member as usize).expect("a daemon has no other ids")
 }
 
 /// Where the loop's buffers lie in one block of zeroed memory.

@@ -7,12 +7,14 @@ mod cuda;
 mod job;
 mod package;
 mod plan;
+mod planner;
 mod program;
 #[rustfmt::skip]
 mod records;
 mod residence;
 pub(crate) mod saved;
 mod settings;
+mod share;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +24,7 @@ use meshd_client::mailbox::Client;
 use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 
+use super::arrays::Array;
 use super::table::{Table, TableRef};
 
 pub(crate) use control::Pulse;
@@ -32,7 +35,7 @@ pub(crate) use meshd_client::control::{Backend, Placement};
 pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
 pub(crate) use plan::{Plan, Room};
 pub(crate) use program::Program;
-pub(crate) use records::MAX_PORTS;
+pub(crate) use records::{MAX_DIMENSIONS, MAX_PORTS};
 use residence::Edition;
 pub(crate) use residence::{End, News, Residence};
 pub(crate) use settings::Settings;
@@ -46,6 +49,26 @@ pub(crate) struct Device {
     pub cc: u32,
     /// On CUDA the indices from 0, and on the CPU the cores that this process may run on.
     pub sms: Vec<u32>,
+}
+
+/// All that a program reads: the `--input` with no name, and those with one.
+#[derive(Clone, Copy)]
+pub(crate) struct Inputs<'a> {
+    pub table: TableRef<'a>,
+    pub arrays: &'a [Array],
+    pub bytes: &'a [u8],
+}
+
+impl<'a> From<TableRef<'a>> for Inputs<'a> {
+    fn from(table: TableRef<'a>) -> Self {
+        Self { table, arrays: &[], bytes: &[] }
+    }
+}
+
+impl<'a> Inputs<'a> {
+    fn bytes_of(&self, array: &Array) -> &'a [u8] {
+        &self.bytes[array.offset..][..array.layout.bytes()]
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -112,13 +135,13 @@ pub(crate) fn is_built_in(name: &str) -> bool {
 }
 
 /// Checks a program's settings and input. Every member and backend gets the same answer.
-pub(crate) fn plan(
+pub(crate) fn plan<'a>(
     package: &Package,
-    input: TableRef<'_>,
+    inputs: impl Into<Inputs<'a>>,
     ports: &[Spec],
     settings: &Settings,
 ) -> Result<Plan> {
-    Plan::new(Program::load(package)?, input, ports, settings)
+    Plan::new(Program::load(package)?, inputs, ports, settings)
 }
 
 /// The plan of kernels/stopwatch.cu, which reads nothing of its input.
@@ -141,7 +164,7 @@ pub(crate) fn run(
     residence.offer(1, plan.clone())?;
     let tell = |news| match news {
         News::Pulse(pulse) => progress(pulse.steps),
-        News::Output(..) | News::Resuming | News::Saved(..) => {}
+        News::Output(..) | News::Resuming | News::Saved(..) | News::Reshared => {}
     };
     match residence.run(&attach()?, true, tell)? {
         End::Finished(outcome) => Ok(outcome),

@@ -17,7 +17,7 @@ use super::package::Level;
 use super::package::{GpuArch, Package, Target};
 use meshd_base::user_text::excerpt;
 
-use super::plan::Planner;
+use super::planner::Planner;
 
 /// `mesh_cpu_program` in kernels/runtime/export.h.
 #[derive(Clone, Copy)]

@@ -3,13 +3,15 @@
 #![cfg_attr(not(feature = "cuda"), allow(dead_code))]
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 pub(crate) const MAX_PORTS: usize = 8; // Of one program.
 pub(crate) const PROGRAM_STATE: usize = 128; // Where a program's state begins, behind the loop's own.
 pub(crate) const VOTE_BYTES: usize = 24; // The part in a ballot.
 pub(crate) const BOARD_BYTES: usize = 256; // Room for the board.
 pub(crate) const NO_SEAT: u32 = 4294967295; // In place of a seat, on an SM that is not wanted or is full.
+pub(crate) const MAX_DIMENSIONS: usize = 32; // Of an input.
+pub(crate) const ANY_OPERATION: usize = 254; // In place of a plan's operation.
 
 /// Why the loop left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +24,10 @@ pub(super) enum Ending {
     Superseded = 6, // The group runs another edition.
     Orphaned = 7, // It came to join a group of which nothing is left.
     Resuming = 8, // It has come back from an eviction to find nobody with a better state.
+    Resharing = 9, // A pause, for the runner to bring a new share of the inputs.
 }
 
-pub(super) const ENDINGS: [Ending; 8] = [
+pub(super) const ENDINGS: [Ending; 9] = [
     Ending::Finished,
     Ending::Parked,
     Ending::Failed,
@@ -33,6 +36,7 @@ pub(super) const ENDINGS: [Ending; 8] = [
     Ending::Superseded,
     Ending::Orphaned,
     Ending::Resuming,
+    Ending::Resharing,
 ];
 
 /// `mesh_control`. In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -57,6 +61,10 @@ pub(super) struct ControlWords {
     pub _reserved: AtomicU64, // The first release's runner keeps a flag of its own here.
     pub seated: AtomicU32, // On a GPU: every seat is taken.
     pub others_left: AtomicU32, // On a GPU: the blocks that found no seat have gone.
+    pub taken: AtomicU64, // After a pause: 1 more than the request whose reply has been acted on.
+    pub inputs: AtomicUsize, // The runner's, from here on. On a GPU: by index.
+    pub placed_over: AtomicU64, // The sharers for which the shared inputs are in place.
+    pub shares_inputs: AtomicU64,
 }
 
 /// `mesh_ring`. A port.
@@ -132,7 +140,11 @@ const _: () = {
     assert!(offset_of!(ControlWords, _reserved) == 88);
     assert!(offset_of!(ControlWords, seated) == 96);
     assert!(offset_of!(ControlWords, others_left) == 100);
-    assert!(size_of::<ControlWords>() == 104);
+    assert!(offset_of!(ControlWords, taken) == 104);
+    assert!(offset_of!(ControlWords, inputs) == 112);
+    assert!(offset_of!(ControlWords, placed_over) == 120);
+    assert!(offset_of!(ControlWords, shares_inputs) == 128);
+    assert!(size_of::<ControlWords>() == 136);
     assert!(offset_of!(PortRing, memory) == 0);
     assert!(offset_of!(PortRing, stride) == 8);
     assert!(offset_of!(PortRing, slots) == 12);

@@ -18,10 +18,12 @@ use meshd_client::mailbox::{Client, offset};
 use meshd_client::port::Ring;
 
 use super::control::{Control, Pulse};
-use super::job::step_under_way;
+use super::job::{member_of, step_under_way};
 use super::records::Ending;
-use super::{Backend, DaemonStopped, Outcome, Placement, Plan, Room, cpu, cuda, saved};
-use crate::programs::table::{Table, TableRef};
+use super::saved::Progress;
+use super::share::share_of;
+use super::{Backend, DaemonStopped, Inputs, Outcome, Placement, Plan, Room, cpu, cuda, saved};
+use crate::programs::table::Table;
 
 /// The fields are in the order in which they must be dropped.
 pub(crate) struct Residence<'a> {
@@ -31,7 +33,7 @@ pub(crate) struct Residence<'a> {
     gpu_program: Option<cuda::GpuProgram>,
     control: Arc<Control>,
     placement: Placement,
-    input: TableRef<'a>,
+    inputs: Inputs<'a>,
     ports: &'a [Ring],
     /// How long a step may last. After a dismissal, a GPU is given up only for one that is longer.
     step_limit: Duration,
@@ -59,6 +61,8 @@ pub(crate) enum News {
     Saved(u64, OwnedFd),
     /// After an eviction it is about to go on from its own state, unless it is dismissed now.
     Resuming,
+    /// It has a new share of the inputs, and no longer reads the old one.
+    Reshared,
 }
 
 pub(crate) enum End {
@@ -73,7 +77,7 @@ pub(crate) enum End {
 impl<'a> Residence<'a> {
     pub(crate) fn new(
         placement: Placement,
-        input: TableRef<'a>,
+        inputs: impl Into<Inputs<'a>>,
         ports: &'a [Ring],
         step_limit: Duration,
     ) -> Result<Self> {
@@ -83,11 +87,11 @@ impl<'a> Residence<'a> {
             "the SM list {:?} is empty or has a repeat: name each SM once in --sms",
             placement.sms
         );
-        let control = Arc::new(Control::new()?);
+        let (inputs, control) = (inputs.into(), Arc::new(Control::new()?));
         let gpu_program = match placement.backend {
             Backend::Cuda => {
                 // SAFETY: `Self` borrows the ports for as long as it keeps this.
-                Some(unsafe { cuda::GpuProgram::new(&placement, input, ports, &control) }?)
+                Some(unsafe { cuda::GpuProgram::new(&placement, inputs.table, ports, &control) }?)
             }
             Backend::Cpu => None,
         };
@@ -97,7 +101,7 @@ impl<'a> Residence<'a> {
             gpu_program,
             control,
             placement,
-            input,
+            inputs,
             ports,
             step_limit,
         })
@@ -106,7 +110,7 @@ impl<'a> Residence<'a> {
     /// Loads the edition to start with, or one to go over to if a ballot finds that all offer it.
     /// `id` is from 1 to `i64::MAX`.
     pub(crate) fn offer(&self, id: u64, plan: Arc<Plan>) -> Result<()> {
-        plan.check_input(self.input)?;
+        plan.check_input(self.inputs.table)?;
         let shapes = plan.ports.iter().map(|port| port.shape);
         ensure!(shapes.eq(self.ports.iter().map(Ring::shape)), "the plan was made for other ports");
         let values = plan.needs.output_rows * plan.needs.output_columns;
@@ -114,7 +118,7 @@ impl<'a> Residence<'a> {
         let loaded = match &self.gpu_program {
             Some(program) => {
                 // SAFETY: both go into an edition, which drops the output last.
-                Loaded::Cuda(unsafe { program.load(&self.placement, &plan, &output) }?)
+                Loaded::Cuda(unsafe { program.load(&self.placement, &plan, self.inputs, &output) }?)
             }
             None => Loaded::Cpu(cpu::Loaded::new(&self.placement.sms, &plan)?),
         };
@@ -179,6 +183,7 @@ impl<'a> Residence<'a> {
         // A new mailbox's operation is ENTER, and the loop starts by waiting for the reply.
         client.memory().word(REQUEST_OFFSET).store(1, Ordering::Release);
         let mut had_output = 0;
+        self.control.bring_in(&edition.plan);
         loop {
             room.check_holds(edition.plan.room())?;
             let mut tick = || {
@@ -196,14 +201,14 @@ impl<'a> Residence<'a> {
                     loaded.reside(
                         &self.placement,
                         &edition,
-                        (self.input, self.ports, &self.control, client),
+                        (self.inputs.table, self.ports, &self.control, client),
                         &mut tick,
                     )?;
                 }
                 (Loaded::Cuda(loaded), Some(gpu_program)) => gpu_program.reside(
                     loaded,
                     &edition,
-                    self.input,
+                    self.inputs.table,
                     client,
                     self.step_limit,
                     &mut tick,
@@ -211,15 +216,22 @@ impl<'a> Residence<'a> {
                 (Loaded::Cuda(_), None) => unreachable!("the GPU's program loaded it"),
             }
             tick();
-            if self.control.ending() == Some(Ending::Resuming) {
-                tell(News::Resuming);
-                if self.control.is_dismissed() {
-                    return Ok(End::Dismissed);
+            match self.control.ending() {
+                Some(Ending::Superseded) => {}
+                Some(Ending::Resuming) => {
+                    tell(News::Resuming);
+                    if self.control.is_dismissed() {
+                        return Ok(End::Dismissed);
+                    }
+                    self.control.allow_resuming(client.requested());
+                    continue;
                 }
-                self.control.allow_resuming(client.requested());
-                continue;
-            } else if self.control.ending() != Some(Ending::Superseded) {
-                return self.end(&edition, client);
+                Some(Ending::Resharing) => {
+                    self.reshare(&mut edition, client)?;
+                    tell(News::Reshared);
+                    continue;
+                }
+                _ => return self.end(&edition, client),
             }
             let wanted = self.control.pulse(None).edition;
             self.has_switched.store(true, Ordering::Relaxed);
@@ -230,7 +242,21 @@ impl<'a> Residence<'a> {
                 tell(News::Saved(edition.id, state));
             }
             edition = next;
+            self.control.bring_in(&edition.plan);
         }
+    }
+
+    /// On the CPU the loop finds its share in the whole input, of which it touches no more.
+    fn reshare(&self, edition: &mut Edition, client: &Client) -> Result<()> {
+        let sharers = MemberSet::from_bits(Progress::read(client).sharers);
+        if let (Loaded::Cuda(loaded), Some(program)) = (&mut edition.loaded, &self.gpu_program) {
+            let me = member_of(client);
+            program.place_inputs(loaded, &edition.plan, self.inputs, &|rows| {
+                share_of(me, sharers, rows)
+            })?;
+        }
+        self.control.placed_over.store(sharers.bits(), Ordering::Release);
+        Ok(())
     }
 
     fn pulse(&self, client: &Client) -> Pulse {
@@ -280,8 +306,8 @@ fn explain(reply: &Reply) -> String {
     let culprits = MemberSet::from_bits(reply.culprits);
     match ReplyKind::ALL.get(reply.kind as usize) {
         Some(ReplyKind::Mismatch) => format!(
-            "members {culprits} publish parts of another length or run another program: \
-             an all-reduce needs one length from all"
+            "members {culprits} publish another operation, or parts of another length: \
+             an all-reduce needs one length from all, and --check finds where states come apart"
         ),
         Some(ReplyKind::Refused) => format!(
             "members {culprits} have planned other sizes: make mesh_plan depend on the input and \
@@ -290,7 +316,7 @@ fn explain(reply: &Reply) -> String {
         Some(ReplyKind::RootLost) => "the root of its broadcast has left".into(),
         Some(ReplyKind::TooLarge) => "a round's result is over the limit: use less data".into(),
         Some(ReplyKind::Invalid) => {
-            "its part is not a whole number of elements: check mesh_contribute".into()
+            "its operation is not valid, or its part is no whole number of elements: check mesh_contribute".into()
         }
         _ => format!("the daemon answered with code {}: run one version of mesh", reply.kind),
     }

@@ -16,20 +16,27 @@ const PIECE: usize = 256 << 10;
 /// `mesh_progress` in kernels/runtime/job.h, which every built program has.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Progress {
-    edition: u64,
-    state_bytes: u64,
-    sharers: u64,
-    steps: u64,
-    done: u64,
+pub(super) struct Progress {
+    pub edition: u64,
+    pub state_bytes: u64,
+    pub sharers: u64,
+    pub steps: u64,
+    pub done: u64,
     ballot: u64,
     discord: u64,
+}
+
+impl Progress {
+    /// While no loop runs.
+    pub(super) fn read(client: &Client) -> Self {
+        client.memory().load(offset(client.header().state_offset))
+    }
 }
 
 /// While no loop runs. `None` if the mailbox no longer has a state of `edition`.
 pub(super) fn save(client: &Client, edition: u64) -> io::Result<Option<OwnedFd>> {
     let (memory, start) = (client.memory(), offset(client.header().state_offset));
-    let progress: Progress = memory.load(start);
+    let progress = Progress::read(client);
     if progress.edition != edition {
         return Ok(None);
     }

@@ -8,6 +8,7 @@ pub(crate) mod survey;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -39,6 +40,7 @@ pub(crate) enum Goal {
 pub(crate) struct Launch {
     pub brief: Brief,
     pub recipe: Recipe,
+    pub arrays: Vec<u8>,
     pub input: Table,
 }
 
@@ -95,7 +97,12 @@ pub(crate) fn run(
     let status = daemons.working_status()?;
     let mut this = Coordinator {
         daemons,
-        run: Run::new(&launch.brief.name, launch.brief.input, goal, view_of(&status)),
+        run: Run::new(
+            &launch.brief.name,
+            launch.brief.input,
+            goal,
+            view_of(&status, &launch.brief),
+        ),
         launch: launch.into(),
         observer,
         status: Ok(status),
@@ -139,15 +146,15 @@ pub(crate) fn run(
     }
 }
 
-fn view_of(status: &Status) -> View {
-    View { number: status.view, has_quorum: status.quorum, runners: status.runners() }
+fn view_of(status: &Status, brief: &Brief) -> View {
+    View { number: status.view, has_quorum: status.quorum, runners: brief.takers(status) }
 }
 
 impl<O: Observer> Coordinator<'_, O> {
     fn follow(&mut self, status: Result<Status>) -> Result<()> {
         match status {
             Ok(ref status) => {
-                self.run.handle_view(view_of(status))?;
+                self.run.handle_view(view_of(status, &self.launch.brief))?;
                 ensure!(
                     status.quorum || !self.daemons.is_doomed(),
                     "too many members of the private fleet have died for a quorum; run it again"
@@ -253,6 +260,7 @@ fn listen(
             Report::Accepted { sms } => {
                 let _ = to.send(News::Agent(member, Event::Leased(sms)));
                 launch.recipe.write(&stream)?;
+                (&stream).write_all(&launch.arrays)?;
                 write_values(&stream, &launch.input)?;
                 continue;
             }

@@ -1,7 +1,7 @@
 //! Numeric tables: the input and output of resident programs.
 
 mod columns;
-mod npy;
+pub(super) mod npy;
 mod output;
 mod text;
 
@@ -85,7 +85,7 @@ fn read_file(path: &Path, columns: Option<&Columns>) -> Result<Table> {
 pub(crate) fn decode(mut file: impl Read, size: u64, columns: Option<&Columns>) -> Result<Table> {
     // A pipe has no telling name and cannot rewind, so the first bytes decide and are kept.
     let mut bytes = Vec::new();
-    (&mut file).take(npy::PREFIX_BYTES).read_to_end(&mut bytes)?;
+    (&mut file).take(npy::MAGIC.len() as u64).read_to_end(&mut bytes)?;
     if bytes.starts_with(npy::MAGIC) {
         return npy::read(&bytes, BufReader::new(file), columns);
     }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use meshd_client::mailbox::Client;
 use meshd_client::port::Ring;
 
 use super::control::Control;
-use super::{Device, Edition, NoGpus, Placement, Plan};
+use super::{Device, Edition, Inputs, NoGpus, Placement, Plan};
 use crate::programs::table::TableRef;
 
 const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`";
@@ -41,7 +42,23 @@ impl GpuProgram {
         bail!(ABSENT)
     }
 
-    pub(super) unsafe fn load(&self, _: &Placement, _: &Plan, _: &Pages) -> Result<Loaded> {
+    pub(super) unsafe fn load(
+        &self,
+        _: &Placement,
+        _: &Plan,
+        _: Inputs<'_>,
+        _: &Pages,
+    ) -> Result<Loaded> {
+        match *self {}
+    }
+
+    pub(super) fn place_inputs(
+        &self,
+        _: &mut Loaded,
+        _: &Plan,
+        _: Inputs<'_>,
+        _: &dyn Fn(usize) -> Range<usize>,
+    ) -> Result<()> {
         match *self {}
     }
 

@@ -5,10 +5,12 @@
 pub(super) mod check;
 mod driver;
 mod gpu;
+mod inputs;
 mod jit;
 mod residents;
 mod seating;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::{self, ScopedJoinHandle};
@@ -23,11 +25,12 @@ use meshd_client::port::Ring;
 use super::control::Control;
 use super::job::{Addresses, TICK, Workspace, step_under_way};
 use super::records::{Chart, ControlWords, Job};
-use super::{Edition, Placement, Plan, Program};
+use super::{Edition, Inputs, Placement, Plan, Program};
 use crate::programs::table::TableRef;
 pub(crate) use gpu::check_free;
 use gpu::{Buffer, Code, Gpu, Kernel, Mapped, argument};
 pub(super) use gpu::{list, probe};
+use inputs::DeviceInputs;
 use residents::{Launch, Residents, Resource};
 use seating::Seating;
 
@@ -48,7 +51,10 @@ pub(super) struct GpuProgram {
 }
 
 /// What one edition has of its own.
-pub(super) struct Loaded(Resource<Arc<LoadedKernel>>);
+pub(super) struct Loaded {
+    seat: Resource<Arc<LoadedKernel>>,
+    inputs: Option<Resource<DeviceInputs>>,
+}
 
 pub(super) struct LoadedKernel {
     code: Code,
@@ -101,6 +107,7 @@ impl GpuProgram {
         &self,
         placement: &Placement,
         plan: &Plan,
+        inputs: Inputs<'_>,
         output: &Pages,
     ) -> Result<Loaded> {
         let gpu = &self.residents.gpu;
@@ -137,7 +144,23 @@ impl GpuProgram {
                 says_when_seated,
             }))
         });
-        seat.map(Loaded)
+        let mut loaded = Loaded { seat: seat?, inputs: None };
+        if !plan.used_inputs.is_empty() {
+            loaded.inputs = Some(self.residents.allocate(|| DeviceInputs::new(plan, inputs))?);
+        }
+        Ok(loaded)
+    }
+
+    /// Between two launches. `share` picks this member's from so many rows.
+    pub(super) fn place_inputs(
+        &self,
+        loaded: &mut Loaded,
+        plan: &Plan,
+        inputs: Inputs<'_>,
+        share: &dyn Fn(usize) -> Range<usize>,
+    ) -> Result<()> {
+        let on_device = loaded.inputs.as_mut().expect("it has inputs to share");
+        on_device.change(|on_device| on_device.place(plan, inputs, share))
     }
 
     /// A first launch may have to wait for other kernels, as the driver finds it memory. So it is
@@ -154,7 +177,7 @@ impl GpuProgram {
     /// Runs the kernel until it ends, and meanwhile calls `tick`.
     pub(super) fn reside(
         &self,
-        Loaded(seat): &Loaded,
+        Loaded { seat, inputs }: &Loaded,
         edition: &Edition,
         input: TableRef<'_>,
         client: &Client,
@@ -174,6 +197,7 @@ impl GpuProgram {
             mailbox: mailbox.address,
             ports: self.kept.2.iter().map(|port| port.address).collect(),
         };
+        self.control.inputs.store(inputs.as_ref().map_or(0, |it| it.address()), Ordering::Release);
         let job = Job::new(edition, input, &seat.workspace.0, &addresses);
         let launch = Launch { seat: Arc::clone(seat), job, control: self.control.clone() };
         let unless_it_leaves = Dismissal(&self.control);

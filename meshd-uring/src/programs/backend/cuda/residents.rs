@@ -199,6 +199,14 @@ pub(super) struct Resource<T> {
     residents: Arc<Residents>,
 }
 
+impl<T> Resource<T> {
+    /// Works on it while all kernels are parked.
+    pub(super) fn change<R>(&mut self, work: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
+        let thing = self.thing.as_mut().expect("only `drop` takes it");
+        self.residents.while_parked(|_| work(thing))
+    }
+}
+
 impl<T> Deref for Resource<T> {
     type Target = T;
 

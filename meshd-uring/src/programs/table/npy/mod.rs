@@ -9,21 +9,27 @@ use npyz::{DType, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriterBuilde
 
 use super::{Columns, MAX_VALUES, Table};
 
-pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
+pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 /// The magic, the version and the longest form of the header's length.
-pub(super) const PREFIX_BYTES: u64 = 12;
+const PREFIX_BYTES: usize = 12;
 const MAX_HEADER_BYTES: u32 = 1 << 16;
 
 const DAMAGED: &str = "its .npy header is damaged; save it again with numpy.save";
 
-/// Reads the array whose first [`PREFIX_BYTES`] are `prefix`.
-pub(super) fn read(prefix: &[u8], rest: impl Read, chosen: Option<&Columns>) -> Result<Table> {
+pub(crate) fn read_header(mut from: impl Read) -> Result<NpyHeader> {
+    let mut prefix = [0; PREFIX_BYTES];
+    ensure!(from.read_exact(&mut prefix).is_ok(), DAMAGED);
     // npyz allocates whatever length a header claims, and after version 1 that can be 4 GiB.
-    if let [_, _, _, _, _, _, 2..=255, _, a, b, c, d] = *prefix {
+    if let [_, _, _, _, _, _, 2..=255, _, a, b, c, d] = prefix {
         ensure!(u32::from_le_bytes([a, b, c, d]) <= MAX_HEADER_BYTES, DAMAGED);
     }
+    NpyHeader::from_reader(prefix.chain(from)).ok().context(DAMAGED)
+}
+
+/// Reads the array whose first bytes are `prefix`.
+pub(super) fn read(prefix: &[u8], rest: impl Read, chosen: Option<&Columns>) -> Result<Table> {
     let mut input = prefix.chain(rest);
-    let header = NpyHeader::from_reader(&mut input).ok().context(DAMAGED)?;
+    let header = read_header(&mut input)?;
     let (rows, columns) = dimensions(header.shape())?;
     let order = header.order();
     let places = chosen.map(|chosen| chosen.find(columns, &[])).transpose()?;
@@ -63,7 +69,10 @@ fn dimensions(shape: &[u64]) -> Result<(usize, usize)> {
     let (rows, columns) = match *shape {
         [rows] => (rows, 1),
         [rows, columns] => (rows, columns),
-        _ => bail!("the array has {} dimensions; reshape it to (rows, columns)", shape.len()),
+        _ => bail!(
+            "the array has {} dimensions; reshape it to (rows, columns), or name it: --input NAME=FILE",
+            shape.len()
+        ),
     };
     ensure!(rows > 0 && columns > 0, "the array is empty ({rows} x {columns}); give it a value");
     ensure!(

@@ -7,7 +7,7 @@ fn npy(element: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
 }
 
 fn parse(bytes: &[u8]) -> Result<Table> {
-    let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES.try_into().unwrap()));
+    let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
     read(prefix, rest, None)
 }
 
