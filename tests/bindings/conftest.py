@@ -17,6 +17,6 @@ from harness import Fleet, Processes
 
 @pytest.fixture
 def up(tmp_path):
-    """Starts a fleet, given its size and its daemons' flags."""
+    """Starts a fleet of a size, with its daemons' flags. Members in `gpus` have the stand-in."""
     with contextlib.ExitStack() as stack:
-        yield lambda size, *flags: Fleet(Processes(stack, tmp_path), size, flags)
+        yield lambda size, *flags, gpus=(): Fleet(Processes(stack, tmp_path), size, flags, gpus)

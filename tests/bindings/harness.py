@@ -14,6 +14,12 @@ PATIENCE = 90
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(os.environ["MESH_TEST_PROGRAMS"])
 PREFIX = Path(os.environ["MESH_TEST_PREFIX"])
+WITH_A_GPU = {
+    "LD_LIBRARY_PATH": os.environ["MESH_TEST_STAND_IN"],
+    "CUDA_VISIBLE_DEVICES": "0",
+    "STAND_IN_VERSION": "13000",
+    "NVCC": str(Path(os.environ["MESH_TEST_CUDA"]) / "bin/nvcc"),
+}
 
 
 def eventually(what, condition):
@@ -88,8 +94,8 @@ class Processes:
 class Fleet:
     """With every member up. Unless `flags` say otherwise, a busy machine evicts nobody."""
 
-    def __init__(self, processes, size, flags):
-        self.processes, root = processes, processes.root
+    def __init__(self, processes, size, flags, gpus=()):
+        self.processes, self.gpus, root = processes, gpus, processes.root
         self.dirs = [root / str(member) for member in range(size)]
         run(PROGRAMS / "mesh", "keygen", root / "key")
         members = ",".join(self.reserve_port() for _ in self.dirs)
@@ -97,17 +103,25 @@ class Fleet:
         if not any(flag.startswith("--dead-time") for flag in flags):
             usual.append("--dead-time=300s")
         self.daemons = [
-            processes.start(*usual, f"--id={member}", f"--dir={dir}", f"--state-dir={dir}-state")
+            self.start_daemon(
+                member, *usual, f"--id={member}", f"--dir={dir}", f"--state-dir={dir}-state"
+            )
             for member, dir in enumerate(self.dirs)
         ]
         for member in range(size):
             self.await_status(member, lambda it: all(m.state == "up" for m in it.members))
 
-    def restart(self, member):
-        """With SIGKILL."""
+    def start_daemon(self, member, *command):
+        return self.processes.start(*command, **(WITH_A_GPU if member in self.gpus else {}))
+
+    def kill(self, member):
         self.daemons[member].kill()
         self.daemons[member].wait(PATIENCE)
-        self.daemons[member] = self.processes.start(*self.daemons[member].args)
+
+    def restart(self, member):
+        """With SIGKILL."""
+        self.kill(member)
+        self.daemons[member] = self.start_daemon(member, *self.daemons[member].args)
 
     def reserve_port(self):
         """A socket that is bound and does not listen keeps the port from other tests."""

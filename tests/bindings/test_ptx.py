@@ -3,22 +3,15 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PATIENCE, PROGRAMS, ROOT, eventually
+from harness import PATIENCE, PROGRAMS, ROOT, WITH_A_GPU, eventually
 
 MESH = PROGRAMS / "mesh"
 DIGITS = ROOT / "tests/data/digits.csv"
 HISTOGRAM = ROOT / "kernels/examples/histogram.cu"
 COUNTER = ROOT / "tests/data/counter.cu"
-WITH_A_GPU = {
-    "LD_LIBRARY_PATH": os.environ["MESH_TEST_STAND_IN"],
-    "CUDA_VISIBLE_DEVICES": "0",
-    "STAND_IN_VERSION": "13000",
-    "NVCC": str(Path(os.environ["MESH_TEST_CUDA"]) / "bin/nvcc"),
-}
 
 
 def attempt(*command, **variables):
