@@ -29,7 +29,9 @@ def attempt(*arguments, gpus=(), **variables):
 
 def succeed(*arguments, **options):
     ended = attempt(*arguments, **options)
+    # A run gives the same output when it has left a member out.
     assert ended.returncode == 0, ended.stderr
+    assert "without member" not in ended.stderr
     return ended
 
 

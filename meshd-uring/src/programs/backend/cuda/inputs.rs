@@ -34,7 +34,7 @@ impl DeviceInputs {
         for (buffer, UsedInput { array, .. }) in all.filter(|(_, input)| input.is_shared) {
             let (rows, row_bytes) = (share(array.layout.rows()), array.layout.row_bytes());
             // The old share goes first, since the GPU may not hold both.
-            *buffer = Buffer::zeroed(0)?;
+            *buffer = Buffer::copy_of::<u8>(&[])?;
             *buffer = Buffer::copy_of(
                 &inputs.bytes_of(array)[rows.start * row_bytes..rows.end * row_bytes],
             )?;
