@@ -5,6 +5,10 @@
 int sched_getcpu(void);
 int sched_yield(void);
 
+#ifdef MESH_GUARDS
+#include "guards.h"
+#endif
+
 // meshd-uring/src/programs/backend/cpu/ mirrors it.
 typedef struct mesh_cpu_job {
     const void *team;
@@ -26,6 +30,10 @@ MESH_FN void mesh_sync(mesh_context *m) {
 MESH_FN void mesh_sync_block(void) {}
 
 MESH_FN void mesh_add(int64_t *sum, int64_t term) { *sum += term; }
+
+MESH_FN void mesh_add_atomically(uint64_t *sum, uint64_t term) {
+    __atomic_fetch_add(sum, term, __ATOMIC_RELAXED);
+}
 
 MESH_FN uint32_t mesh_sm(void) { return (uint32_t)sched_getcpu(); }
 
@@ -61,5 +69,8 @@ static void mesh_run(const mesh_cpu_job *cpu, uint32_t thread, uint32_t threads)
     mesh_context m;
     m.thread = m.block = m.bank = thread;
     m.threads = m.blocks = m.banks = threads;
+#ifdef MESH_GUARDS
+    mesh_guarded = &cpu->job;
+#endif
     mesh_reside(&m, &cpu->job);
 }

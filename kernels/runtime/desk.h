@@ -11,6 +11,8 @@ MESH_FN void mesh_idle(uint64_t waited_ns);
 MESH_FN void mesh_sync_block(void);
 MESH_FN uint32_t mesh_acquire(const uint32_t *word);
 MESH_FN void mesh_release(uint32_t *word, uint32_t value);
+// Unlike mesh_add, on a sum that all threads share.
+MESH_FN void mesh_add_atomically(uint64_t *sum, uint64_t term);
 
 #define MESH_FIELD(job, type, offset) (*(type *)((job)->mailbox + (offset)))
 #define MESH_WORD(job, name) (*(volatile uint64_t *)&(job)->control->name)
@@ -94,7 +96,12 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     board->wants_output = outputs_wanted != outputs_made;
     board->unfinished = false;
     board->is_taken = is_relaunch && MESH_WORD(job, taken) == (uint64_t)request->sequence + 1;
-    if (is_relaunch) board->inputs = control->inputs;
+    if (is_relaunch) board->inputs = control->inputs, board->checks = control->checks;
+    if (board->wants_output) {
+        board->wants_save = mesh_acquire(&control->outputs_wanted) == MESH_PEEK(job, saves) &&
+                            MESH_WORD(job, saved) != (uint64_t)request->sequence + 1;
+        board->output_after = MESH_WORD(job, output_after);
+    }
     if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
     if (kind == MESH_KIND_HANDED_OVER) mesh_set_state_lags(job, false);
     if (!board->is_taken) mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);

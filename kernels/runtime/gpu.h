@@ -30,6 +30,8 @@ MESH_FN void mesh_add(int64_t *sum, int64_t term) {
     if (term != 0) atomicAdd((unsigned long long *)sum, (unsigned long long)term);
 }
 
+MESH_FN void mesh_add_atomically(uint64_t *sum, uint64_t term) { mesh_add((int64_t *)sum, (int64_t)term); }
+
 MESH_FN bool mesh_watch(const mesh_job *job, uint32_t offset, uint32_t sequence) {
     for (uint32_t polls = 0;; polls++) {
         uint32_t park = 0, wanted = ~sequence;

@@ -1,5 +1,8 @@
 // What the loop works on. records.h has all that it shares with its runner.
 
+// What the next round is for, unless it is a ballot.
+enum { MESH_FOR_STEP, MESH_FOR_COMPARISON, MESH_FOR_DIGESTS };
+
 // The runtime's part of the replicated state. The program's follows at MESH_PROGRAM_STATE.
 typedef struct {
     uint64_t edition; // 0 until there is a state
@@ -9,6 +12,7 @@ typedef struct {
     uint64_t done;
     uint64_t ballot;  // if the next round is one: the participants when it was called
     uint64_t discord; // nobody had called the last ballot, so the parts really differed
+    uint64_t purpose; // the first release has no such word, and only steps
 } mesh_progress;
 MESH_ASSERT(sizeof(mesh_progress) <= MESH_PROGRAM_STATE);
 
@@ -24,5 +28,8 @@ typedef struct mesh_board {
     uint32_t state_lags; // the mailbox has an older state than the job
     uint32_t is_taken;   // the reply was acted on before a pause
     const void *const *inputs;
+    uint32_t checks, wants_save;
+    uint64_t output_after;
+    uint64_t digest;
 } mesh_board;
 MESH_ASSERT(sizeof(mesh_board) <= MESH_BOARD_BYTES);

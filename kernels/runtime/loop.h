@@ -12,11 +12,18 @@
 // A member that wants a ballot publishes the wrong operation. Everyone gets that round's error
 // alike, and votes in the next, so the other rounds carry nothing for it.
 //
+// The states are compared after the last step, and with `--check` after each. The minimum of a digest
+// and of its complement shows whether all have the same. If not, they gather the digests, and end.
+//
 // A step has three barriers: after the reply, after mesh_apply and after mesh_contribute. Block 0
 // copies what is small on its way to or from one. What is large takes all threads, and another.
 
 #include "desk.h"
 #include "share.h"
+
+typedef uint64_t __attribute__((may_alias)) mesh_word;
+
+#include "digest.h"
 
 // What a GPU's block moves with one instruction.
 #define MESH_SMALL_BYTES 4096
@@ -48,9 +55,9 @@ MESH_FN void mesh_copy_small(mesh_context *m, void *to, const void *from, uint64
 }
 
 // What a shorter state of an earlier edition lacks reads as zeros.
-MESH_FN void mesh_load_state(mesh_context *m, const uint8_t *from, uint64_t bytes) {
+MESH_UNGUARDED MESH_FN void mesh_load_state(mesh_context *m, const uint8_t *from, uint64_t bytes) {
     MESH_FOR(m, word, m->job->state_bytes / 8) {
-        ((uint64_t *)m->job->state)[word] = word < bytes / 8 ? ((const uint64_t *)from)[word] : 0;
+        ((mesh_word *)m->job->state)[word] = word < bytes / 8 ? ((const mesh_word *)from)[word] : 0;
     }
     mesh_sync(m);
 }
@@ -78,12 +85,30 @@ MESH_FN uint64_t mesh_part_length(const mesh_context *m, uint32_t member) {
     return m->sharers >> member & 1 ? MESH_FIELD(m->job, volatile uint32_t, MESH_LENGTHS + 4 * member) : 0;
 }
 
+// A loop of the first release ends with a barrier instead. That shows as a mismatch for which nobody
+// has called, after which the others use a barrier too.
+MESH_FN bool mesh_compares(const mesh_progress *progress) {
+    return progress->purpose == MESH_FOR_COMPARISON || (progress->done && !progress->discord);
+}
+
+MESH_FN void mesh_offer_digest(mesh_context *m, const mesh_progress *progress, mesh_request *request,
+                               mesh_word *part) {
+    uint64_t digest = mesh_digest(m, m->job->state, m->job->state_bytes) + progress->done;
+    if (m->thread == 0) part[0] = digest, part[1] = ~digest;
+    bool gathers = progress->purpose == MESH_FOR_DIGESTS;
+    request->operation = gathers ? MESH_ALL_GATHER : MESH_ALL_REDUCE(MESH_MIN, MESH_I64);
+    request->len = gathers ? 8 : 16;
+}
+
 // Acts on a round that has ended. Returns MESH_RUNNING, or why the loop must end.
 MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
                                  const mesh_request *request, const uint8_t *result) {
     const mesh_job *job = m->job;
     mesh_board *board = job->board;
-    if (board->kind == MESH_KIND_MISMATCH && !progress->discord && !progress->ballot) {
+    const mesh_word *least = (const mesh_word *)result;
+    if (progress->purpose == MESH_FOR_DIGESTS) {
+        return MESH_DIVERGED;
+    } else if (board->kind == MESH_KIND_MISMATCH && !progress->discord && !progress->ballot) {
         progress->ballot = board->participants;
     } else if (board->kind == MESH_KIND_EMPTY || (board->kind == MESH_KIND_ROOT_LOST && job->live)) {
         // Lateness has left nothing to apply.
@@ -91,6 +116,10 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
         return MESH_FAILED;
     } else if (progress->ballot) {
         mesh_count_votes(m, progress, request, (const mesh_vote *)result);
+    } else if (mesh_compares(progress) && least[0] != ~least[1]) {
+        progress->purpose = MESH_FOR_DIGESTS;
+    } else if (progress->purpose == MESH_FOR_COMPARISON && !progress->done) {
+        progress->purpose = MESH_FOR_STEP;
     } else if (progress->done) {
         mesh_output(m, job->state, job->output);
         mesh_sync(m);
@@ -119,6 +148,7 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
         progress->steps++;
         progress->done = !board->unfinished;
         progress->discord = false;
+        if (board->checks) progress->purpose = MESH_FOR_COMPARISON;
     }
     return MESH_RUNNING;
 }
@@ -150,10 +180,13 @@ MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
         }
         return MESH_RUNNING;
     }
-    if (progress->done) {
-        // The barrier makes the round before it stable, and so the state fit for output.
+    if (progress->done || progress->purpose != MESH_FOR_STEP) {
+        // After the last step, this round makes it stable, and so the state fit for output.
+        if (m->thread == 0 && progress->done) mesh_release(&control->closing, true);
         request->operation = MESH_BARRIER;
-        if (m->thread == 0) mesh_release(&control->closing, true);
+        if (mesh_compares(progress) || progress->purpose == MESH_FOR_DIGESTS) {
+            mesh_offer_digest(m, progress, request, (mesh_word *)part);
+        }
         return MESH_RUNNING;
     }
     if (job->board->wants_ballot) {
@@ -163,8 +196,11 @@ MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
 
     if (mesh_lacks_inputs(m, progress->sharers)) return MESH_RESHARING;
     mesh_take_share(m, progress->sharers);
-    if (job->board->wants_output) {
+    if (job->board->wants_output && progress->steps >= job->board->output_after) {
+        if (job->board->wants_save) return MESH_SAVING;
+        uint64_t digest = mesh_digest(m, job->state, job->state_bytes);
         if (m->thread == 0) {
+            MESH_WORD(job, output_digest) = digest | 1;
             request->output = mesh_acquire(&control->outputs_wanted);
             request->has_output = true;
             MESH_WORD(job, output_steps) = progress->steps;
@@ -235,7 +271,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
     uint8_t *replica = mesh_region(job, MESH_HEADER_STATE_OFFSET);
     mesh_request request = {MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE),
                             MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION), false, false, 0, 0, true, 0};
-    mesh_progress progress = {0, 0, 0, 0, 0, 0, 0};
+    mesh_progress progress = {0, 0, 0, 0, 0, 0, 0, 0};
     bool keeps_state =
         job->state_bytes > MESH_SMALL_BYTES && MESH_FIELD(job, uint32_t, MESH_ASKS_FOR_STATE);
     mesh_place_share(m, board->shared_over);
@@ -268,6 +304,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
             mesh_init(m, job->state);
             mesh_sync(m);
             progress.edition = job->edition;
+            if (board->checks) progress.purpose = MESH_FOR_COMPARISON;
         } else if (kind == MESH_KIND_ENTERED && job->control->may_resume != request.sequence) {
             return MESH_RESUMING;
         }

@@ -27,5 +27,8 @@ MESH_FN bool mesh_has_input(mesh_planner *plan, const char *name) {
 
 static void mesh_make_plan(mesh_planner *plan) {
     mesh_plan(plan);
+#if defined(MESH_GUARDS) && !defined(MESH_CUDA_ONLY)
+    mesh_planned = *plan;
+#endif
     if (plan->operation == MESH_ANY_OPERATION) mesh_needs_calls(plan);
 }

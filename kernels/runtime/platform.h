@@ -32,6 +32,12 @@ typedef unsigned long long uint64_t;
 #define MESH_ASSERT(condition) _Static_assert(condition, #condition)
 #endif
 
+#ifdef MESH_GUARDS
+#define MESH_UNGUARDED __attribute__((no_sanitize_address))
+#else
+#define MESH_UNGUARDED
+#endif
+
 #ifdef __FAST_MATH__
 #error "members must compute the same bits: build without -ffast-math"
 #endif

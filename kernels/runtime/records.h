@@ -7,6 +7,7 @@
 #define MESH_NO_SEAT 4294967295u // In place of a seat, on an SM that is not wanted or is full.
 #define MESH_MAX_DIMENSIONS 32u // Of an input.
 #define MESH_ANY_OPERATION 254u // In place of a plan's operation.
+#define MESH_GUARD_BYTES 16777216u // On either side of a buffer, in a build with guards.
 
 // Why the loop left.
 enum {
@@ -20,6 +21,8 @@ enum {
     MESH_ORPHANED, // It came to join a group of which nothing is left.
     MESH_RESUMING, // It has come back from an eviction to find nobody with a better state.
     MESH_RESHARING, // A pause, for the runner to bring a new share of the inputs.
+    MESH_DIVERGED, // The members' states differ. The last result has the digest of each.
+    MESH_SAVING, // A pause, for the runner to copy the state.
 };
 
 // In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -47,8 +50,13 @@ typedef struct mesh_control {
     const void *const *inputs; // The runner's, from here on. On a GPU: by index.
     uint64_t placed_over; // The sharers for which the shared inputs are in place.
     uint64_t shares_inputs;
+    uint32_t checks; // Compare the states after every step.
+    uint32_t saves; // The output that is wanted with its state.
+    uint64_t saved; // What `taken` was when that state was copied.
+    uint64_t output_after; // The fewest steps for the output that is wanted.
+    uint64_t output_digest; // The loop's. Of the state behind the output.
 } mesh_control;
-MESH_ASSERT(sizeof(mesh_control) == 136);
+MESH_ASSERT(sizeof(mesh_control) == 168);
 
 // A port.
 typedef struct mesh_ring {
@@ -125,6 +133,11 @@ MESH_ASSERT(offsetof(mesh_control, taken) == 104);
 MESH_ASSERT(offsetof(mesh_control, inputs) == 112);
 MESH_ASSERT(offsetof(mesh_control, placed_over) == 120);
 MESH_ASSERT(offsetof(mesh_control, shares_inputs) == 128);
+MESH_ASSERT(offsetof(mesh_control, checks) == 136);
+MESH_ASSERT(offsetof(mesh_control, saves) == 140);
+MESH_ASSERT(offsetof(mesh_control, saved) == 144);
+MESH_ASSERT(offsetof(mesh_control, output_after) == 152);
+MESH_ASSERT(offsetof(mesh_control, output_digest) == 160);
 MESH_ASSERT(offsetof(mesh_ring, memory) == 0);
 MESH_ASSERT(offsetof(mesh_ring, stride) == 8);
 MESH_ASSERT(offsetof(mesh_ring, slots) == 12);

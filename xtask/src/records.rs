@@ -40,6 +40,7 @@ const CONSTANTS: &[(&str, &str, u32, &str)] = &[
     ("NO_SEAT", "u32", u32::MAX, "In place of a seat, on an SM that is not wanted or is full."),
     ("MAX_DIMENSIONS", "usize", 32, "Of an input."),
     ("ANY_OPERATION", "usize", 0xfe, "In place of a plan's operation."),
+    ("GUARD_BYTES", "usize", 16 << 20, "On either side of a buffer, in a build with guards."),
 ];
 
 /// Numbered from 1.
@@ -53,6 +54,8 @@ const ENDINGS: &[(&str, &str)] = &[
     ("Orphaned", "It came to join a group of which nothing is left."),
     ("Resuming", "It has come back from an eviction to find nobody with a better state."),
     ("Resharing", "A pause, for the runner to bring a new share of the inputs."),
+    ("Diverged", "The members' states differ. The last result has the digest of each."),
+    ("Saving", "A pause, for the runner to copy the state."),
 ];
 
 const RECORDS: &[Record] = &[
@@ -61,7 +64,7 @@ const RECORDS: &[Record] = &[
         rust_name: "ControlWords",
         about: "In host memory. Each word has one writer. An edition is a program's code with its settings.",
         is_atomic: true,
-        bytes: 136,
+        bytes: 168,
         fields: &[
             (0, "park", U32, "The runner's, from here on. Leave at the next mailbox wait."),
             (4, "may_found", U32, "Start from mesh_init if nobody hands over a state."),
@@ -96,6 +99,11 @@ const RECORDS: &[Record] = &[
             ),
             (120, "placed_over", U64, "The sharers for which the shared inputs are in place."),
             (128, "shares_inputs", U64, ""),
+            (136, "checks", U32, "Compare the states after every step."),
+            (140, "saves", U32, "The output that is wanted with its state."),
+            (144, "saved", U64, "What `taken` was when that state was copied."),
+            (152, "output_after", U64, "The fewest steps for the output that is wanted."),
+            (160, "output_digest", U64, "The loop's. Of the state behind the output."),
         ],
     },
     Record {

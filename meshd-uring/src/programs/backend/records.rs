@@ -12,6 +12,7 @@ pub(crate) const BOARD_BYTES: usize = 256; // Room for the board.
 pub(crate) const NO_SEAT: u32 = 4294967295; // In place of a seat, on an SM that is not wanted or is full.
 pub(crate) const MAX_DIMENSIONS: usize = 32; // Of an input.
 pub(crate) const ANY_OPERATION: usize = 254; // In place of a plan's operation.
+pub(crate) const GUARD_BYTES: usize = 16777216; // On either side of a buffer, in a build with guards.
 
 /// Why the loop left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,9 +26,11 @@ pub(super) enum Ending {
     Orphaned = 7, // It came to join a group of which nothing is left.
     Resuming = 8, // It has come back from an eviction to find nobody with a better state.
     Resharing = 9, // A pause, for the runner to bring a new share of the inputs.
+    Diverged = 10, // The members' states differ. The last result has the digest of each.
+    Saving = 11, // A pause, for the runner to copy the state.
 }
 
-pub(super) const ENDINGS: [Ending; 9] = [
+pub(super) const ENDINGS: [Ending; 11] = [
     Ending::Finished,
     Ending::Parked,
     Ending::Failed,
@@ -37,6 +40,8 @@ pub(super) const ENDINGS: [Ending; 9] = [
     Ending::Orphaned,
     Ending::Resuming,
     Ending::Resharing,
+    Ending::Diverged,
+    Ending::Saving,
 ];
 
 /// `mesh_control`. In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -65,6 +70,11 @@ pub(super) struct ControlWords {
     pub inputs: AtomicUsize, // The runner's, from here on. On a GPU: by index.
     pub placed_over: AtomicU64, // The sharers for which the shared inputs are in place.
     pub shares_inputs: AtomicU64,
+    pub checks: AtomicU32, // Compare the states after every step.
+    pub saves: AtomicU32, // The output that is wanted with its state.
+    pub saved: AtomicU64, // What `taken` was when that state was copied.
+    pub output_after: AtomicU64, // The fewest steps for the output that is wanted.
+    pub output_digest: AtomicU64, // The loop's. Of the state behind the output.
 }
 
 /// `mesh_ring`. A port.
@@ -144,7 +154,12 @@ const _: () = {
     assert!(offset_of!(ControlWords, inputs) == 112);
     assert!(offset_of!(ControlWords, placed_over) == 120);
     assert!(offset_of!(ControlWords, shares_inputs) == 128);
-    assert!(size_of::<ControlWords>() == 136);
+    assert!(offset_of!(ControlWords, checks) == 136);
+    assert!(offset_of!(ControlWords, saves) == 140);
+    assert!(offset_of!(ControlWords, saved) == 144);
+    assert!(offset_of!(ControlWords, output_after) == 152);
+    assert!(offset_of!(ControlWords, output_digest) == 160);
+    assert!(size_of::<ControlWords>() == 168);
     assert!(offset_of!(PortRing, memory) == 0);
     assert!(offset_of!(PortRing, stride) == 8);
     assert!(offset_of!(PortRing, slots) == 12);
