@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use meshd_base::user_text::note;
 use meshd_client::control::Status;
 
 use super::backend::{self, GpuArch, Level, MAX_PACKAGE, Package, Target};
 use super::protocol::Failure;
+use super::requests::Debugging;
 
 macro_rules! headers {
     ($($path:literal),*) => {
@@ -25,6 +27,8 @@ const HEADERS: &[(&str, &str)] = &headers![
     "mesh_abi.h",
     "runtime/cpu.h",
     "runtime/desk.h",
+    "runtime/digest.h",
+    "runtime/guards.h",
     "runtime/export.h",
     "runtime/gpu.h",
     "runtime/job.h",
@@ -41,6 +45,21 @@ const HEADERS: &[(&str, &str)] = &headers![
 
 /// Diagnostic 177 is for unused functions, and no program uses all of mesh.h.
 const NVCC_FLAGS: [&str; 4] = ["-x", "cu", "--fmad=false", "-diag-suppress=177"];
+
+/// What GCC needs for runtime/guards.h: a call before each store, and none of its own library.
+const GUARD_FLAGS: [&str; 8] = [
+    "-DMESH_GUARDS",
+    "-O1",
+    "-fsanitize=kernel-address",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-instrument-reads=0",
+    "-fno-builtin",
+    "-U_FORTIFY_SOURCE",
+    "-Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset",
+];
+
+/// Where a build's debugging information says that our headers are.
+pub(super) const HEADERS_PLACE: &str = "/mesh";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -62,11 +81,12 @@ pub(crate) struct Platforms {
     pub cuda: bool,
     /// The compute capabilities to make machine code for, in case a driver is older than nvcc.
     pub gpus: BTreeSet<u32>,
+    pub debugging: Debugging,
 }
 
 impl Platforms {
     /// Members that are absent count too, since they may return.
-    pub(crate) fn of(status: &Status) -> Self {
+    pub(crate) fn of(status: &Status, debugging: Debugging) -> Self {
         let members = || status.members.iter().filter(|member| member.sms > 0);
         let with_gpus = members().filter(|member| member.backend.as_deref() == Some("cuda"));
         let gpus: BTreeSet<_> = with_gpus.map(|member| member.cc).collect();
@@ -74,6 +94,7 @@ impl Platforms {
             hosts: members().map(|member| member.arch.clone()).collect(),
             cuda: !gpus.is_empty(),
             gpus,
+            debugging,
         }
     }
 }
@@ -128,11 +149,16 @@ impl Source {
         fs::create_dir(dir.path().join("runtime"))?;
         HEADERS.iter().try_for_each(|(name, text)| fs::write(dir.path().join(name), text))?;
 
-        let compile = |(index, target): (usize, Target)| -> Result<Option<(Target, Vec<u8>)>> {
+        let compile = |(index, target): (usize, Target),
+                       guards: bool|
+         -> Result<Option<(Target, Vec<u8>)>> {
             let (mut command, output) = (compiler(&target), dir.path().join(index.to_string()));
             // The builds for the CPU all have the same to say.
-            if index > 0 && matches!(target, Target::Host { .. }) {
-                command.arg("-w");
+            if matches!(target, Target::Host { .. }) {
+                command
+                    .args((index > 0).then_some("-w"))
+                    .args(GUARD_FLAGS.iter().filter(|_| guards));
+                command.arg(format!("-fdebug-prefix-map={}={HEADERS_PLACE}", dir.path().display()));
             }
             let includes =
                 [dir.path()].into_iter().chain(flags.include.iter().map(PathBuf::as_path));
@@ -141,7 +167,7 @@ impl Source {
             command.arg("-o").arg(&output).arg(&path).arg("-lm").stdin(Stdio::null());
             command.stdout(std::io::stderr());
             // An nvcc that does not know a GPU is older than its driver, which then takes the PTX.
-            let is_optional = matches!(target, Target::Cubin(_));
+            let is_optional = guards || matches!(target, Target::Cubin(_));
             if is_optional {
                 command.stdout(Stdio::null()).stderr(Stdio::null());
             }
@@ -157,10 +183,22 @@ impl Source {
         };
         // The first alone, so that an error in the source is shown once.
         let mut targets = targets(flags, platforms).into_iter().enumerate();
-        let mut builds =
-            Vec::from_iter(compile(targets.next().context("there is nothing to build for")?)?);
-        for build in meshd_base::threads::each(targets, compile) {
+        let mut builds = Vec::from_iter(compile(
+            targets.next().context("there is nothing to build for")?,
+            false,
+        )?);
+        for build in meshd_base::threads::each(targets, |target| compile(target, false)) {
             builds.extend(build?);
+        }
+        let hosts = builds.iter_mut().filter(|(target, _)| matches!(target, Target::Host { .. }));
+        for build in hosts.filter(|_| platforms.debugging.checks) {
+            match compile((0, build.0.clone()), true)? {
+                Some(guarded) => *build = guarded,
+                None => note(&format!(
+                    "{name} has no guards, which need GCC; name it in {}",
+                    compiler_name(&build.0).0
+                )),
+            }
         }
         let bytes: usize = builds.iter().map(|(_, bytes)| bytes.len()).sum();
         ensure!(
@@ -175,7 +213,11 @@ impl Source {
 fn targets(flags: &Flags, platforms: &Platforms) -> Vec<Target> {
     let mut targets = Vec::new();
     for arch in &platforms.hosts {
-        let wide: &[_] = if arch == "x86_64" { &[Level::Avx2, Level::Avx512] } else { &[] };
+        let wide: &[_] = if arch == "x86_64" && !platforms.debugging.checks {
+            &[Level::Avx2, Level::Avx512]
+        } else {
+            &[]
+        };
         let levels = [Level::Baseline].iter().chain(wide);
         targets.extend(levels.map(|&level| Target::Host { arch: arch.clone(), level }));
     }
@@ -208,7 +250,14 @@ fn compiler(target: &Target) -> Command {
     // A fused multiply-add rounds once, so members that had one would disagree.
     match target {
         Target::Host { level, .. } => {
-            command.args(["-xc", "-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno"]);
+            command.args([
+                "-xc",
+                "-std=gnu11",
+                "-O3",
+                "-g",
+                "-ffp-contract=off",
+                "-fno-math-errno",
+            ]);
             // As on x86. On Arm `char` would be unsigned.
             command.arg("-fsigned-char");
             command.args([

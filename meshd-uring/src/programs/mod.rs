@@ -9,13 +9,14 @@ pub(crate) mod arrays;
 pub(crate) mod backend;
 pub(crate) mod compile;
 pub(crate) mod coordinator;
-mod input;
+pub(crate) mod input;
 mod printing;
 pub(crate) mod probe;
 pub(crate) mod protocol;
 pub(crate) mod recipe;
 pub(crate) mod requests;
 pub(crate) mod runner;
+pub(crate) mod save;
 pub(crate) mod table;
 
 #[test]

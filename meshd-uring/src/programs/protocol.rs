@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::time::Duration;
 
 use mesh_core::{Capabilities, MemberSet};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use super::arrays::Array;
-use super::backend::Spoiled;
+use super::backend::{Diverged, Spoiled};
 use super::table::{MAX_VALUES, Table};
 
 /// Makes a helper an agent, whose reports are the replies. Once it reports [`Report::Accepted`], a
@@ -47,6 +48,10 @@ pub(crate) struct Options {
     pub array_bytes: usize,
     /// The members that may take part, if not all.
     pub hosts: Option<u64>,
+    /// Compare the states after every step.
+    pub checks: bool,
+    /// Where among those bytes the state is that it starts from, behind all arrays.
+    pub saved_state: Option<Range<usize>>,
 }
 
 impl Brief {
@@ -122,12 +127,17 @@ pub(crate) enum Failure {
     Lost(String),
     #[error("{0}")]
     Fatal(String),
+    /// On every member. A command of the first release is told that it is fatal.
+    #[error("{0}")]
+    Diverged(String),
 }
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         if let Some(failure) = error.downcast_ref::<Self>() {
             return failure.clone();
+        } else if let Some(Diverged(cause)) = error.downcast_ref() {
+            return Self::Diverged(cause.clone());
         }
         match error.downcast_ref::<Spoiled>() {
             Some(spoiled) if !spoiled.is_our_doing => Self::Lost(format!("{error:#}")),

@@ -42,7 +42,7 @@ pub(crate) enum Change {
 }
 
 impl Recipe {
-    pub(crate) fn new(package: Package, settings: Vec<(String, String)>) -> Self {
+    pub(crate) fn new(package: Package, settings: impl Into<Settings>) -> Self {
         Self {
             edition: Self::fresh_edition(),
             room: None,

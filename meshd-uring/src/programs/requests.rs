@@ -10,8 +10,8 @@ use meshd_client::control::{Daemon, Presence, frame};
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
-use super::backend::Outcome;
-use super::protocol::Shape;
+use super::backend::{Outcome, Wanted};
+use super::protocol::{Brief, Shape};
 use super::recipe::Change;
 
 /// For a reply that takes no work.
@@ -35,6 +35,29 @@ impl_call!(GetSummary as "Summary" => Summary);
 #[derive(Serialize)]
 pub(super) struct GetOutput;
 impl_call!(GetOutput as "Output" => (u64, Shape));
+
+/// As [`GetOutput`], with a say in which step it is from. The values follow if they are wanted, and
+/// then the state if that is.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Capture {
+    pub wanted: Wanted,
+    pub has_values: bool,
+}
+impl_call!(Capture as "Capture" => Captured);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Captured {
+    pub steps: u64,
+    /// `None` once the program has finished, and from a build of the first release.
+    pub digest: Option<u64>,
+    pub shape: Shape,
+    pub state_len: Option<usize>,
+}
+
+/// The reply is the agent's brief, and its input follows.
+#[derive(Serialize)]
+pub(super) struct GetInput;
+impl_call!(GetInput as "Input" => Brief);
 
 /// The reply comes once the change is loaded. It is dropped if the visitor then hangs up.
 #[derive(Serialize, Deserialize)]
@@ -97,6 +120,8 @@ pub(super) enum Request {
     Rejoin(Rejoin),
     Log(GetLog),
     FallBack(FallBack),
+    Capture(Capture),
+    Input,
     /// The real visitor's socket comes with it.
     #[serde(rename = "Ushered")]
     Forwarded,
@@ -130,6 +155,16 @@ pub(crate) struct Summary {
     pub steps: u64,
     pub rate: f64,
     pub busy: Duration,
+    /// `None` from an agent of the first release, which takes no [`Capture`].
+    #[serde(default)]
+    pub debugging: Option<Debugging>,
+}
+
+/// What new code for a program has to be built for.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Debugging {
+    pub checks: bool,
 }
 
 /// An agent's name at its daemon.
@@ -174,5 +209,5 @@ pub(super) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
 
 pub(super) fn fetch_output(agent: &UnixStream) -> Result<Outcome> {
     let (steps, shape) = GetOutput.call(agent)?;
-    Ok(Outcome { output: shape.read_table(agent)?, steps })
+    Ok(Outcome { output: shape.read_table(agent)?, steps, digest: None })
 }

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use meshd_client::control::call::Call;
 use meshd_client::control::{Attachment, Daemon, frame};
 use meshd_client::impl_call;
@@ -15,7 +15,7 @@ use meshd_client::port::{Ring, Spec};
 use serde::{Deserialize, Serialize};
 
 use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
-use super::backend::{Residence, Room, Settings, Spoiled};
+use super::backend::{Residence, Room, Settings, Spoiled, Wanted};
 use super::input::MappedInput;
 use super::printing::{self, Tee};
 use super::protocol::{Failure, Options, Shape, write_values};
@@ -62,11 +62,12 @@ pub(super) enum Order {
     },
     Ballot(u32),
     Output(u32),
+    Capture(u32, Wanted),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum RunnerReport {
-    /// The file for [`Pulse::read`] comes with it.
+    /// The file for [`Remains::read`](backend::Remains::read) comes with it.
     Began,
     Loaded(u64, Result<Planned, Failure>),
     Pulse(Pulse),
@@ -75,7 +76,11 @@ pub(super) enum RunnerReport {
         number: Option<u32>,
         steps: u64,
         shape: Shape,
+        #[serde(default)]
+        digest: Option<u64>,
     },
+    /// The state behind the next output comes with it.
+    State,
     /// The last state of this edition comes with it.
     Saved(u64),
     Stale,
@@ -93,6 +98,7 @@ pub(super) struct Planned {
 pub(crate) fn main() -> Result<()> {
     process::end_with_parent(rustix::process::Signal::KILL)?;
     printing::unbuffer();
+    backend::trace_crashes()?;
     serve(&std::io::stdin().as_fd().try_clone_to_owned()?.into(), None)
 }
 
@@ -180,7 +186,12 @@ impl<'a> Runner<'a> {
                 (_, None) => break,
                 (Order::Withdraw, Some(residence)) => residence.withdraw_offer(),
                 (Order::Ballot(number), Some(residence)) => residence.want_ballot(number),
-                (Order::Output(number), Some(residence)) => residence.want_output(number),
+                (Order::Output(number), Some(residence)) => {
+                    residence.want_output(number, Wanted::default())
+                }
+                (Order::Capture(number, wanted), Some(residence)) => {
+                    residence.want_output(number, wanted)
+                }
                 (Order::Enter { attachment, may_found }, Some(residence)) => {
                     meshd_base::threads::spawn_in(scope, move || {
                         self.run(residence, attachment, may_found, file)
@@ -205,18 +216,27 @@ impl<'a> Runner<'a> {
             !code.is_cuda_only() || self.brief.placement.backend == Backend::Cuda,
             Failure::Unfit
         );
+        let refuse = |why: &str| Failure::Refused(format!("{} {why}", package.name));
+        ensure!(
+            !(code.is_of_first_release() && self.brief.options.checks),
+            refuse("was built by a release that has no --check: build it again")
+        );
         let plan = Plan::new(code, self.input.inputs(), &self.brief.ports, settings)
             .map_err(|error| Failure::Refused(format!("{error:#}")))?;
-        // A later version may do without one.
-        if let (None, [port, ..]) = (room, &plan.unasked_ports[..]) {
-            let refusal =
-                format!("{} has no port called {port}: leave that --port out", package.name);
-            return Err(Failure::Refused(refusal).into());
-        }
-        if let (None, Some(name)) = (room, &plan.unused_input) {
-            let refusal =
-                format!("{} asks for no input called {name}: leave that --input out", package.name);
-            return Err(Failure::Refused(refusal).into());
+        let saved_len = self.input.saved_state().map(<[u8]>::len);
+        // A later version may do without a port or an input, and has its room checked instead.
+        if room.is_none() {
+            if let [port, ..] = &plan.unasked_ports[..] {
+                bail!(refuse(&format!("has no port called {port}: leave that --port out")));
+            } else if let Some(name) = plan.unused_input.as_ref().filter(|_| saved_len.is_none()) {
+                bail!(refuse(&format!("asks for no input called {name}: leave that --input out")));
+            }
+            ensure!(
+                saved_len.is_none_or(|len| len == plan.state_len),
+                refuse(
+                    "has a state of another size than the saved one: keep its code and settings"
+                )
+            );
         }
         let planned = Planned { room: plan.room(), settings: plan.settings.clone() };
         room.map_or(Ok(()), |room| room.check_holds(planned.room))?;
@@ -243,10 +263,15 @@ impl<'a> Runner<'a> {
         let (client, mut finished_elsewhere) = (daemon.attach(attachment)?, None);
         if let Some(saved) = saved {
             backend::saved::restore(&client, saved)?;
+        } else if let Some(state) = self.input.saved_state().filter(|_| may_found) {
+            residence.resume(&client, state);
         }
-        let tell_output = |number, Outcome { output, steps }| {
+        if self.brief.options.checks {
+            residence.check_every_step();
+        }
+        let tell_output = |number, Outcome { output, steps, digest }| {
             self.tell(
-                &RunnerReport::Output { number, steps, shape: Shape::of(&output) },
+                &RunnerReport::Output { number, steps, shape: Shape::of(&output), digest },
                 Some(&output),
             )
         };
@@ -254,10 +279,8 @@ impl<'a> Runner<'a> {
         let end = residence.run(&client, may_found, |news| match news {
             News::Pulse(pulse) => drop(self.tell(&RunnerReport::Pulse(pulse), None)),
             News::Output(number, outcome) => drop(tell_output(Some(number), outcome)),
-            News::Saved(edition, state) => {
-                let agent = self.agent.lock().expect("nobody panics");
-                let _ = frame::send(*agent, &RunnerReport::Saved(edition), Some(&state));
-            }
+            News::Saved(edition, state) => self.hand_over(&RunnerReport::Saved(edition), &state),
+            News::State(state) => self.hand_over(&RunnerReport::State, &state),
             News::Reshared => self.input.forget_pages(),
             // The group may be empty because it has finished, and our steps would then differ.
             News::Resuming => {
@@ -281,6 +304,10 @@ impl<'a> Runner<'a> {
         let agent = self.agent.lock().expect("nobody panics");
         frame::write(*agent, word)?;
         Ok(values.map_or(Ok(()), |table| write_values(*agent, table))?)
+    }
+
+    fn hand_over(&self, report: &RunnerReport, file: &OwnedFd) {
+        let _ = frame::send(*self.agent.lock().expect("nobody panics"), report, Some(file));
     }
 
     fn fail(&self, error: anyhow::Error) -> Result<()> {

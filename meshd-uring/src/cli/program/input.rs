@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::cli::{note, wrong_call};
-use crate::programs::arrays::{self, Arrays};
-use crate::programs::backend::Inputs;
+use crate::programs::arrays;
+use crate::programs::input::Input;
 use crate::programs::table::{Columns, Table};
 
 #[derive(clap::Args)]
@@ -19,22 +19,6 @@ pub(super) struct InputFlags {
     /// Read only these of the table's columns, by number from 1 or by name, such as 1-4,7
     #[arg(long, value_name = "LIST", requires = "input")]
     columns: Option<Columns>,
-}
-
-#[derive(Default, PartialEq)]
-pub(super) struct Input {
-    pub table: Table,
-    pub arrays: Arrays,
-}
-
-impl Input {
-    pub(super) fn borrowed(&self) -> Inputs<'_> {
-        Inputs {
-            table: self.table.borrowed(),
-            arrays: &self.arrays.list,
-            bytes: &self.arrays.bytes,
-        }
-    }
 }
 
 /// The name, or none for a table. A file's own name may have a `=` too.
@@ -48,6 +32,10 @@ fn split(flag: &Path) -> (Option<&str>, &Path) {
 }
 
 impl InputFlags {
+    pub(super) fn is_empty(&self) -> bool {
+        self.input.is_empty()
+    }
+
     pub(super) fn read(&self) -> Result<Input> {
         let flags: Vec<_> = self.input.iter().map(|flag| split(flag)).collect();
         let tables = flags.iter().filter(|(name, _)| name.is_none()).count();

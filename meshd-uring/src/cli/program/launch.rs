@@ -1,5 +1,6 @@
 //! `mesh program run` and `start`: from their arguments to a program on the members.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -9,25 +10,38 @@ use meshd_client::control::{Status, Timing};
 use meshd_client::port::Spec;
 
 use super::Code;
-use super::input::{Input, InputFlags};
+use super::input::InputFlags;
 use super::progress::Progress;
 use crate::cli::fleet::{Fleet, Target};
 use crate::cli::{group_name, note, period, wrong_call};
-use crate::programs::backend::{self, MAX_PORTS};
+use crate::programs::backend::{self, MAX_PORTS, Settings};
 use crate::programs::compile::{Platforms, Source};
 use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
+use crate::programs::input::Input;
 use crate::programs::protocol::{Brief, Options, Shape};
 use crate::programs::recipe::Recipe;
+use crate::programs::requests::Debugging;
+use crate::programs::save::Save;
 use crate::programs::table::Table;
 
 /// It leaves room in a group's name for what makes that unique.
 const MAX_NAME: usize = 48;
+const MIN_PERIOD: Duration = Duration::from_micros(1);
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Launch {
+    /// beamform, kmeans, nbody, a .cu file, or what `build` made of one
+    #[arg(required_unless_present = "from")]
+    program: Option<PathBuf>,
     #[command(flatten)]
     code: Code,
+    /// Go on from what `save` wrote, with its code, settings and inputs
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+    /// Compare the members' states after every step, and on the CPU guard the program's memory
+    #[arg(long)]
+    check: bool,
     #[command(flatten)]
     input: InputFlags,
     /// The members to run on, by host, address or id [default: all]
@@ -118,23 +132,30 @@ fn members_named(list: &str, status: &Status) -> Result<u64> {
 
 impl Launch {
     pub(super) fn start(self, target: &Target, goal: Goal) -> Result<(Fleet, Option<Table>)> {
-        let Code { program, settings, flags } = &self.code;
         check_ports(&self.ports).map_err(wrong_call)?;
-        let source = Source::find(program)?;
+        let save = self.from.as_deref().map(Save::read).transpose()?;
+        let source = match (&self.program, &save) {
+            (Some(program), _) => Source::find(program)?,
+            (None, save) => {
+                Source::Built(save.as_ref().expect("clap requires one").package.clone())
+            }
+        };
         let name = name(&self.name.clone().unwrap_or_else(|| source.name())).map_err(wrong_call)?;
-        let read_input = || -> Result<Input> {
-            let input = self.input.read()?;
+        let inherited = save.as_ref().map_or(Vec::new(), |save| save.settings.clone());
+        let settings = Settings { given: self.code.settings.clone(), inherited };
+        let read_input = || -> Result<_> {
+            let (input, options) = self.read_input(&name, save)?;
             // A user's own plan runs on the members only, where a crash can be reported.
             if let Source::Built(package) = &source
                 && package.is_built_in()
             {
-                backend::plan(package, input.borrowed(), &self.ports, &settings.clone().into())
+                backend::plan(package, input.borrowed(), &self.ports, &settings)
                     .map_err(wrong_call)?;
             }
-            Ok(input)
+            Ok((input, options))
         };
         // A private fleet starts meanwhile, from this thread, since its daemons end with that.
-        let (input, fleet) = std::thread::scope(|scope| -> Result<_> {
+        let ((input, options), fleet) = std::thread::scope(|scope| -> Result<_> {
             let reading = meshd_base::threads::spawn_in(scope, read_input)?;
             let fleet = target.reach();
             Ok((reading.join().expect("nobody panics")?, fleet?))
@@ -143,24 +164,58 @@ impl Launch {
         if goal == Goal::Start {
             Programs::survey(&fleet.daemons)?.check_free(&name)?;
         }
-        let brief = self.brief(name, &input, &status)?;
-        let recipe = Recipe::new(source.package(flags, &Platforms::of(&status))?, settings.clone());
+        let brief = self.brief(name, &input, options, &status)?;
+        if self.check && matches!(&source, Source::Built(package) if !package.is_built_in()) {
+            note(&format!(
+                "{} is built already, so --check adds no guards; give its source for those",
+                brief.name
+            ));
+        }
+        let platforms = Platforms::of(&status, Debugging { checks: self.check });
+        let recipe = Recipe::new(source.package(&self.code.flags, &platforms)?, settings);
         let mut progress = Progress::new(&brief.name);
-        let launch =
-            coordinator::Launch { brief, recipe, arrays: input.arrays.bytes, input: input.table };
+        let launch = coordinator::Launch { brief, recipe, input };
         let output = coordinator::run(&fleet.daemons, goal, launch, &mut progress)?;
         Ok((fleet, output))
     }
 
-    fn brief(&self, name: String, input: &Input, status: &Status) -> Result<Brief> {
+    /// With the options that say what is in it.
+    fn read_input(&self, name: &str, save: Option<Save>) -> Result<(Input, Options)> {
+        let given = self.input.read()?;
+        let Some(save) = save else {
+            let options = given.options();
+            return Ok((given, options));
+        };
+        if !self.input.is_empty() && given != save.input {
+            return Err(wrong_call(
+                "the save was made with other inputs, and holds them; leave --input out",
+            ));
+        }
+        note(&format!("{name}: going on from step {}", save.steps()));
+        let Save { mut input, state, .. } = save;
+        let saved_state = Some(input.arrays.append(&state));
+        let options = Options { saved_state, ..input.options() };
+        Ok((input, options))
+    }
+
+    fn brief(
+        &self,
+        name: String,
+        input: &Input,
+        options: Options,
+        status: &Status,
+    ) -> Result<Brief> {
         let hosts = self.hosts.as_ref().map(|list| members_named(list, status));
         let options = Options {
-            arrays: input.arrays.list.clone(),
-            array_bytes: input.arrays.bytes.len(),
             hosts: hosts.transpose().map_err(wrong_call)?,
+            checks: self.check,
+            ..options
         };
         let timing = Timing {
-            period: self.period,
+            // A checked step takes two rounds.
+            period: self
+                .period
+                .map(|period| if self.check { MIN_PERIOD.max(period / 2) } else { period }),
             deadline: self.deadline,
             drops: self.on_late == OnLate::Drop,
             skips_overruns: self.on_overrun == OnOverrun::Skip,

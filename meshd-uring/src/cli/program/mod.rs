@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use launch::Launch;
+use mesh_core::MemberId;
 use meshd_client::control::Daemons;
 
 use super::fleet::Target;
@@ -20,6 +21,7 @@ use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
 use crate::programs::protocol::Failure;
 use crate::programs::recipe::Change;
+use crate::programs::requests::Debugging;
 use crate::programs::table::{self, Table};
 
 #[derive(clap::Subcommand)]
@@ -43,9 +45,14 @@ pub(super) enum Command {
     /// Write a program's latest stable output
     Output {
         name: String,
+        /// Take it from this member, even if the members' states differ
+        #[arg(long, value_name = "ID", value_parser = member)]
+        member: Option<MemberId>,
         #[command(flatten)]
         output: Destination,
     },
+    /// Write a running program's stable state, with its code, settings and inputs, for --from
+    Save { name: String, file: PathBuf },
     /// Print what a program has printed on each member
     Logs {
         name: String,
@@ -62,6 +69,8 @@ pub(super) enum Command {
     /// Swap a running program's code between two rounds, and keep its state
     Upgrade {
         name: String,
+        /// A built-in program, a .cu file, or what `build` made of one
+        program: PathBuf,
         #[command(flatten)]
         code: Code,
     },
@@ -86,8 +95,6 @@ pub(super) enum Command {
 
 #[derive(clap::Args)]
 pub(super) struct Code {
-    /// beamform, kmeans, nbody, a .cu file, or what `build` made of one
-    program: PathBuf,
     /// One of the program's settings
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = setting)]
     settings: Vec<(String, String)>,
@@ -105,6 +112,10 @@ pub(super) struct Destination {
 fn setting(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').context("write it as KEY=VALUE, such as k=10")?;
     Ok((key.trim().into(), value.into()))
+}
+
+fn member(text: &str) -> Result<MemberId> {
+    text.parse().ok().and_then(MemberId::new).context("give an id from `mesh status`")
 }
 
 pub(super) fn main(target: &Target, command: Command) -> Result<()> {
@@ -129,11 +140,19 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
             lasting().and_then(|_| launch.start(target, Goal::Start)).map(drop)
         }
         Command::List { json } => list::print(&Programs::survey(&target.reach()?.daemons)?, json),
-        Command::Output { name, output } => {
+        Command::Output { name, member, output } => {
             output.check()?;
-            let outcome = Programs::survey(&lasting()?)?.find(&name)?.output()?;
+            let outcome = Programs::survey(&lasting()?)?.find(&name)?.output(member)?;
             note(&format!("{name}: the output after {} steps", outcome.steps));
             output.write(&outcome.output)
+        }
+        Command::Save { name, file } => {
+            table::check_output(&file)?;
+            let program = Programs::survey(&lasting()?)?.find(&name)?;
+            let save = program.save().with_context(|| format!("cannot save {name}"))?;
+            save.write(&file)?;
+            note(&format!("{name}: saved after {} steps", save.steps()));
+            Ok(())
         }
         Command::Logs { name, follow } => {
             Programs::survey(&lasting()?)?.find(&name)?.read_logs(follow, |member, lines| {
@@ -145,10 +164,11 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
         Command::Set { name, settings } => {
             coordinator::change::make(&lasting()?, &name, &Change::Set(settings), None)
         }
-        Command::Upgrade { name, code } => {
-            let (source, daemons) = (Source::find(&code.program)?, lasting()?);
-            Programs::survey(&daemons)?.find(&name)?;
-            let package = source.package(&code.flags, &Platforms::of(&daemons.status()?))?;
+        Command::Upgrade { name, program, code } => {
+            let (source, daemons) = (Source::find(&program)?, lasting()?);
+            let debugging = Programs::survey(&daemons)?.find(&name)?.lead().debugging;
+            let platforms = Platforms::of(&daemons.status()?, debugging.unwrap_or_default());
+            let package = source.package(&code.flags, &platforms)?;
             coordinator::change::make(
                 &daemons,
                 &name,
@@ -194,6 +214,7 @@ fn build(file: &Path, flags: &Flags, hosts: Vec<String>, output: Option<PathBuf>
         cuda: !flags.arch.is_empty() || compile::has_cuda_compiler(),
         hosts: hosts.into_iter().collect(),
         gpus: flags.arch.iter().map(|arch| arch.cc).collect(),
+        debugging: Debugging::default(),
     };
     let package: Package = source.package(flags, &platforms)?;
     table::write_file(&output, |file| Ok(package.write(file)?))?;

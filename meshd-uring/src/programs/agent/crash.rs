@@ -10,13 +10,21 @@ use crate::programs::protocol::Failure;
 
 /// As the dynamic loader ends a process.
 const LOADER_FAILED: i32 = 127;
+/// How kernels/runtime/guards.h begins its last line.
+const GUARD: &str = "mesh: it wrote ";
 
 /// `pulse` and `last_line` are the runner's last. The C library tells its causes only in words.
-pub(super) fn explain(status: ExitStatus, pulse: Option<Pulse>, last_line: &str) -> Failure {
-    let when = match pulse.filter(|pulse| pulse.edition != 0) {
+pub(super) fn explain(
+    status: ExitStatus,
+    pulse: Option<Pulse>,
+    source_line: Option<String>,
+    last_line: &str,
+) -> Failure {
+    let step = match pulse.filter(|pulse| pulse.edition != 0) {
         Some(pulse) => format!("at step {}", pulse.steps),
         None => "before its first step".into(),
     };
+    let when = source_line.map_or(step.clone(), |line| format!("{step}, in {line}"));
     let after = if last_line.is_empty() {
         String::new()
     } else {
@@ -39,9 +47,12 @@ pub(super) fn explain(status: ExitStatus, pulse: Option<Pulse>, last_line: &str)
                 "it overflowed its stack {when}; look for endless recursion, and keep large arrays in scratch"
             )
         }
+        Some(Signal::ABORT) if let Some(deed) = last_line.strip_prefix(GUARD) => {
+            format!("{when}, it wrote {deed}; check that index against its mesh_plan")
+        }
         Some(Signal::ABORT) if last_line.contains("Assertion") => {
             let assertion = last_line.strip_prefix(crate::process::RUNNER).unwrap_or(last_line);
-            format!("an assert failed {when}: {}", assertion.trim_start_matches([':', ' ']))
+            format!("an assert failed {step}: {}", assertion.trim_start_matches([':', ' ']))
         }
         Some(Signal::ABORT) => format!("it crashed in abort() {when}{after}"),
         Some(_) => crashed("see what sent that signal"),

@@ -3,9 +3,11 @@
 mod crash;
 mod fallback;
 mod log;
+mod output;
 mod ports;
 mod recruit;
 mod runner_handle;
+mod source_line;
 mod visits;
 mod watch;
 
@@ -24,6 +26,7 @@ use meshd_client::control::{Daemon, frame};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::backend::{Outcome, Placement};
+use super::input;
 use super::protocol::{Brief, Failure, Lasting, Report, Shape, Start, write_values};
 use super::recipe::Recipe;
 use super::requests::{Phase, registered_name};
@@ -77,6 +80,8 @@ struct State {
     pub wishes: u32,
     /// The latest stable output, and the wish that it answers.
     pub output: Option<(u32, Arc<Outcome>)>,
+    /// The state behind it, if that was wanted too.
+    pub output_state: Option<OwnedFd>,
     pub lasting: Option<Lasting>,
     /// A thread listens to the command, and ends the process with it.
     is_started: bool,
@@ -107,6 +112,7 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         meter: Meter::default(),
         wishes: 0,
         output: None,
+        output_state: None,
         lasting: brief.lasting.clone(),
         is_started: false,
     };
@@ -178,6 +184,11 @@ impl Agent {
         meshd_base::threads::spawn(move || work(&agent)).map(drop)
     }
 
+    /// By offset, since several may be sent it at once.
+    fn send_input(&self, to: &UnixStream) -> Result<()> {
+        Ok(input::send(&self.input, to)?)
+    }
+
     /// If the command has gone, the thread that listens to it ends the process.
     fn tell_command(&self, report: &Report, outcome: Option<&Outcome>) {
         if let Some(command) = &*self.command.lock().expect("nobody panics") {
@@ -247,7 +258,13 @@ impl Agent {
                 RunEnd::Failed(_) if self.daemon.status().is_err() => return Ok(()),
                 RunEnd::Failed(failure) => {
                     self.announce_failure(&failure);
-                    self.tell_command(&Report::Failed(failure.clone()), None);
+                    let told = match &failure {
+                        Failure::Diverged(cause) if !self.brief.shows_log => {
+                            Failure::Fatal(cause.clone())
+                        }
+                        failure => failure.clone(),
+                    };
+                    self.tell_command(&Report::Failed(told), None);
                     if matches!(failure, Failure::Unfit) {
                         Phase::Unfit
                     } else {

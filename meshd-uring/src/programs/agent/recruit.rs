@@ -1,9 +1,6 @@
 //! Bringing a lasting program to the members that lack it. The lowest participant does it.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -90,17 +87,10 @@ impl Agent {
         }
     }
 
-    fn ship(&self, mut helper: &UnixStream) -> Result<()> {
+    fn ship(&self, helper: &UnixStream) -> Result<()> {
         let (recipe, lasting) = self.update(|state| (state.recipe.clone(), state.lasting.clone()));
         Brief { lasting, ..self.brief.clone() }.call(helper)?;
         recipe.write(helper)?;
-        // By offset, since several members may be sent it at once.
-        let (input, mut piece, mut sent) =
-            (File::from(self.input.try_clone()?), vec![0; 1 << 20], 0);
-        while let len @ 1.. = input.read_at(&mut piece, sent)? {
-            helper.write_all(&piece[..len])?;
-            sent += len as u64;
-        }
-        Ok(())
+        self.send_input(helper)
     }
 }

@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::crash;
 use super::log::Log;
 use crate::process;
-use crate::programs::backend::{Backend, Pulse};
+use crate::programs::backend::{Backend, Remains};
 use crate::programs::protocol::Failure;
 use crate::programs::recipe::Recipe;
 use crate::programs::runner::{GPU_RUNNER, Order, Planned, RunnerBrief, RunnerReport, ServeGpu};
@@ -39,8 +39,8 @@ pub(super) struct RunnerHandle {
     /// With the number of this runner's first piece.
     log: (Arc<Log>, usize),
     pulse_file: Option<OwnedFd>,
-    /// What came with the last [`RunnerReport::Saved`].
-    pub saved: Option<OwnedFd>,
+    /// What came with the last report.
+    pub file: Option<OwnedFd>,
 }
 
 impl RunnerHandle {
@@ -69,7 +69,7 @@ impl RunnerHandle {
             drained,
             log: (log.clone(), first_piece),
             pulse_file: None,
-            saved: None,
+            file: None,
         };
         // If it has gone already, hearing it says so.
         let _ = frame::send(&runner.socket, brief, Some(input));
@@ -80,21 +80,23 @@ impl RunnerHandle {
     }
 
     /// The next word, if one comes within a tick, and the time that this took. A pause of the whole
-    /// machine does not count as time.
-    pub(super) fn hear(&mut self) -> Result<(Option<RunnerReport>, Duration), Failure> {
+    /// machine does not count as time. `find_line` is for a crash.
+    pub(super) fn hear(
+        &mut self,
+        find_line: impl Fn(&Remains) -> Option<String>,
+    ) -> Result<(Option<RunnerReport>, Duration), Failure> {
         let (start, tick) = (Instant::now(), Timespec::try_from(TICK).expect("it is short"));
         let (word, file) = match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&tick))
         {
             Ok(1) => frame::receive(&self.socket)
                 .map(|(word, file)| (Some(word), file))
-                .map_err(|_| self.cause_of_end())?,
+                .map_err(|_| self.cause_of_end(find_line))?,
             _ => (None, None),
         };
         match word {
             Some(RunnerReport::Failed(failure)) => return Err(failure),
             Some(RunnerReport::Began) => self.pulse_file = file,
-            Some(RunnerReport::Saved(_)) => self.saved = file,
-            _ => {}
+            _ => self.file = file,
         }
         Ok((word, start.elapsed().min(2 * TICK)))
     }
@@ -102,9 +104,10 @@ impl RunnerHandle {
     /// For a runner that has not entered, and so has nothing else to say.
     pub(super) fn load(&mut self, recipe: &Recipe) -> Result<Planned, Failure> {
         order_load(&self.socket, recipe);
+
         let mut waited = Duration::ZERO;
         while waited < LOAD_LIMIT {
-            match self.hear()? {
+            match self.hear(|_| None)? {
                 (Some(RunnerReport::Loaded(_, planned)), _) => return planned,
                 (_, took) => waited += took,
             }
@@ -114,7 +117,7 @@ impl RunnerHandle {
         )))
     }
 
-    fn cause_of_end(&mut self) -> Failure {
+    fn cause_of_end(&mut self, find_line: impl Fn(&Remains) -> Option<String>) -> Failure {
         let Some(Ok(status)) = self.child.as_mut().map(Child::wait) else {
             return Failure::Lost(
                 "the GPU's runner ended, as it does when any program on it faults".into(),
@@ -124,8 +127,10 @@ impl RunnerHandle {
         let (log, first_piece) = &mut self.log;
         let last_piece = log.read(first_piece, Duration::ZERO).pop().unwrap_or_default();
         let last_line = last_piece.lines().last().unwrap_or_default();
-        let pulse = self.pulse_file.take().and_then(Pulse::read);
-        crash::explain(status, pulse, &last_line[..last_line.floor_char_boundary(MAX_QUOTE)])
+        let remains = self.pulse_file.take().and_then(Remains::read);
+        let line = remains.as_ref().and_then(find_line);
+        let pulse = remains.map(|remains| remains.pulse);
+        crash::explain(status, pulse, line, &last_line[..last_line.floor_char_boundary(MAX_QUOTE)])
     }
 }
 

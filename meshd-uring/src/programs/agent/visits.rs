@@ -1,7 +1,6 @@
 //! Serving the requests of commands and other members.
 
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,11 +11,9 @@ use meshd_client::control::frame;
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
 use super::{Agent, State};
 use crate::process;
-use crate::programs::backend::Outcome;
-use crate::programs::protocol::{Shape, write_values};
 use crate::programs::recipe::{Change, Recipe};
-use crate::programs::requests::{FallBack, GetLog, Request, Stop, Summary};
-use crate::programs::requests::{GetOutput, GetSummary, HoldBallot, LoadChange, Phase, Rejoin};
+use crate::programs::requests::{Debugging, FallBack, GetLog, Request, Stop, Summary};
+use crate::programs::requests::{GetInput, GetSummary, HoldBallot, LoadChange, Phase, Rejoin};
 use crate::programs::runner::Order;
 use crate::supervise::channel::is_readable;
 
@@ -40,10 +37,11 @@ impl Agent {
     fn serve(&self, visitor: &UnixStream, request: Request) -> Result<()> {
         match request {
             Request::Summary => Ok(GetSummary::reply(visitor, &self.summary())?),
-            Request::Output => {
-                let outcome = self.stable_output()?;
-                GetOutput::reply(visitor, &(outcome.steps, Shape::of(&outcome.output)))?;
-                Ok(write_values(visitor, &outcome.output)?)
+            Request::Output => self.send_output(visitor),
+            Request::Capture(capture) => self.send_capture(visitor, capture),
+            Request::Input => {
+                GetInput::reply(visitor, &self.brief)?;
+                self.send_input(visitor)
             }
             Request::Change(LoadChange { from, to, change }) => {
                 let was_changing =
@@ -125,6 +123,7 @@ impl Agent {
             steps: meter.pulse.steps,
             rate: meter.rate,
             busy: meter.busy,
+            debugging: Some(Debugging { checks: self.brief.options.checks }),
         }
     }
 
@@ -141,7 +140,7 @@ impl Agent {
     }
 
     /// Returns its number. Numbers reach the runner in their order.
-    fn wish(&self, wish: fn(u32) -> Order) -> u32 {
+    pub(super) fn wish(&self, wish: impl FnOnce(u32) -> Order) -> u32 {
         let mut number = u32::MAX;
         self.with_runner(|runner| {
             number = self.update(|state| {
@@ -156,21 +155,6 @@ impl Agent {
     /// A wish takes up to four rounds, and each of them a period.
     pub(super) fn round_timeout(&self) -> Duration {
         OUTPUT_TIMEOUT + 4 * self.brief.timing.period.unwrap_or_default()
-    }
-
-    fn stable_output(&self) -> Result<Arc<Outcome>> {
-        let wish = self.wish(Order::Output);
-        let fresh = |state: &mut State| match &state.output {
-            Some((number, outcome)) if *number >= wish => Some(Some(outcome.clone())),
-            _ => (state.phase != Phase::Running).then_some(None),
-        };
-        let timeout = self.round_timeout();
-        let outcome = self.wait_for(timeout, fresh).with_context(|| {
-            format!(
-                "no round made its state stable in {timeout:?}; see whom `mesh status` waits for"
-            )
-        })?;
-        outcome.context("it is not running there; see `mesh program list`")
     }
 
     /// Returns the version that is then in force.

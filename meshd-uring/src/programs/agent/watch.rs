@@ -9,10 +9,10 @@ use mesh_core::MemberSet;
 use meshd_client::control::call::Call;
 use meshd_client::control::{Attachment, Extensions, frame};
 
-use super::Agent;
 use super::fallback::Fallback;
 use super::runner_handle::RunnerHandle;
-use crate::programs::backend::{Backend, Outcome, Placement, Pulse, Room};
+use super::{Agent, source_line};
+use crate::programs::backend::{Backend, Outcome, Placement, Pulse, Remains, Room};
 use crate::programs::protocol::{Failure, Report, Start};
 use crate::programs::recipe::Recipe;
 use crate::programs::requests::{GetRecipe, Phase, visit};
@@ -148,24 +148,30 @@ impl Agent {
 
     /// Returns the output, or `None` if there was no group to join.
     fn follow(&self, mut runner: RunnerHandle) -> Result<Option<Outcome>> {
+        let mut output_state = None;
         loop {
-            let (word, took) = runner.hear()?;
+            let (word, took) = runner.hear(|remains| self.line_of_crash(remains))?;
             self.state().meter.busy += took;
             match word {
                 Some(RunnerReport::Pulse(pulse)) => self.take_pulse(pulse),
+                Some(RunnerReport::State) => output_state = runner.file.take(),
                 Some(RunnerReport::Loaded(edition, planned)) => {
                     self.update(|state| state.loaded = Some((edition, planned)))
                 }
-                Some(RunnerReport::Output { number, steps, shape }) => {
-                    let outcome = Outcome { output: shape.read_table(&runner.socket)?, steps };
+                Some(RunnerReport::Output { number, steps, shape, digest }) => {
+                    let outcome =
+                        Outcome { output: shape.read_table(&runner.socket)?, steps, digest };
                     let Some(number) = number else { return Ok(Some(outcome)) };
-                    self.update(|state| state.output = Some((number, outcome.into())));
+                    self.update(|state| {
+                        (state.output, state.output_state) =
+                            (Some((number, outcome.into())), output_state.take());
+                    });
                 }
                 Some(RunnerReport::Saved(edition)) => {
                     if let Some(fallback) =
                         self.state().fallback.as_mut().filter(|it| it.recipe.edition == edition)
                     {
-                        fallback.state = runner.saved.take();
+                        fallback.state = runner.file.take();
                     }
                 }
                 Some(RunnerReport::Orphaned) => return Ok(None),
@@ -188,6 +194,13 @@ impl Agent {
                 humantime::format_duration(limit)
             );
         }
+    }
+
+    /// A change that is staged may have come in force since the last pulse.
+    fn line_of_crash(&self, Remains { pulse, frames }: &Remains) -> Option<String> {
+        let state = self.state();
+        let staged = state.staged.as_ref().filter(|staged| staged.edition == pulse.edition);
+        source_line::find(staged.unwrap_or(&state.recipe).package().host_build()?, frames)
     }
 
     fn take_pulse(&self, pulse: Pulse) {

@@ -124,6 +124,14 @@ impl Arrays {
         }
     }
 
+    /// Adds bytes that are no input, and says where they are.
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> std::ops::Range<usize> {
+        let start = self.bytes.len();
+        self.bytes.extend(bytes);
+        self.align();
+        start..start + bytes.len()
+    }
+
     fn align(&mut self) {
         self.bytes.resize(self.bytes.len().next_multiple_of(ALIGNMENT), 0);
     }

@@ -5,14 +5,21 @@
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use anyhow::{Context, Result};
 use meshd_base::memory::Shared;
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
 use super::records::{ControlWords, ENDINGS, Ending};
+use super::{Outcome, Plan};
+use crate::programs::table::Table;
+
+/// Behind the words is the place of a crash: offsets in the program's library, from the innermost frame.
+const FRAMES_OFFSET: usize = 2048;
+const MAX_FRAMES: usize = 16;
+const PAGE_BYTES: usize = FRAMES_OFFSET + 8 * MAX_FRAMES;
+const _: () = assert!(size_of::<ControlWords>() <= FRAMES_OFFSET);
 
 pub(super) struct Control {
     /// The [`ControlWords`], on a page of their own, which a GPU can map.
@@ -37,19 +44,42 @@ pub(crate) struct Pulse {
     pub busy_after: Option<u32>,
 }
 
-impl Pulse {
-    /// From the file of a [`Control`], whether or not its runner lives.
+/// What a runner that has ended has left in the file of its [`Control`].
+pub(crate) struct Remains {
+    pub pulse: Pulse,
+    /// Empty unless it crashed in the program's library.
+    pub frames: Vec<u64>,
+}
+
+impl Remains {
     pub(crate) fn read(file: OwnedFd) -> Option<Self> {
-        let page = Shared::map(&file, size_of::<ControlWords>()).ok()?;
-        Some(Control { page, file, dismissed: false.into() }.pulse(None))
+        let control =
+            Control { page: Shared::map(&file, PAGE_BYTES).ok()?, file, dismissed: false.into() };
+        let frames = control.crash_frames().iter().map(|frame| frame.load(Relaxed));
+        Some(Self {
+            pulse: control.pulse(None),
+            frames: frames.take_while(|&at| at != 0).collect(),
+        })
     }
+}
+
+/// What an output is wanted with.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Wanted {
+    /// The fewest steps, so that several members can make one from the same state.
+    pub after: u64,
+    pub saves: bool,
 }
 
 impl Control {
     pub(super) fn new() -> Result<Self> {
-        let (page, file) = Shared::create("mesh-control", size_of::<ControlWords>())
+        let (page, file) = Shared::create("mesh-control", PAGE_BYTES)
             .context("cannot map a page; raise `ulimit -n`")?;
         Ok(Self { page, file, dismissed: false.into() })
+    }
+
+    pub(super) fn crash_frames(&self) -> &[AtomicU64] {
+        self.page.long_words(FRAMES_OFFSET, MAX_FRAMES)
     }
 
     /// A parked loop leaves at its next mailbox wait.
@@ -98,7 +128,9 @@ impl Control {
         self.ballots_held.store(self.ballots_wanted.load(Acquire), Release);
     }
 
-    pub(super) fn want_output(&self, number: u32) {
+    pub(super) fn want_output(&self, number: u32, Wanted { after, saves }: Wanted) {
+        self.output_after.store(after, Relaxed);
+        self.saves.store(if saves { number } else { 0 }, Relaxed);
         self.outputs_wanted.store(number, Release);
     }
 
@@ -123,16 +155,18 @@ impl Control {
         Pulse { edition, steps, round, participants, ballot, busy_after }
     }
 
-    /// If the output wanted is stable and is not `had`: its number, its steps, and what `copy` made.
-    pub(super) fn take_output<T>(
+    /// If the output wanted is stable and is not `had`: its number, and it with the table that `copy` made.
+    pub(super) fn take_output(
         &self,
         had: u32,
-        copy: impl FnOnce() -> T,
-    ) -> Option<(u32, u64, T)> {
+        copy: impl FnOnce() -> Table,
+    ) -> Option<(u32, Outcome)> {
         let made = self.outputs_made.load(Acquire);
         let is_wanted = || made == self.outputs_wanted.load(Acquire);
-        let taken =
-            (made != had && is_wanted()).then(|| (made, self.output_steps.load(Relaxed), copy()));
+        let taken = (made != had && is_wanted()).then(|| {
+            let digest = Some(self.output_digest.load(Relaxed)).filter(|&digest| digest != 0);
+            (made, Outcome { output: copy(), steps: self.output_steps.load(Relaxed), digest })
+        });
         // The loop may have begun another over it meanwhile.
         fence(Acquire);
         taken.filter(|_| is_wanted() && self.closing.load(Acquire) == 0)

@@ -7,7 +7,7 @@ use mesh_core::MemberId;
 use mesh_core::mailbox::{REPLY_OFFSET, REQUEST_OFFSET};
 use meshd_client::mailbox::Client;
 
-use super::records::{BOARD_BYTES, Job, MAX_PORTS, PortRing};
+use super::records::{BOARD_BYTES, GUARD_BYTES, Job, MAX_PORTS, PortRing};
 use super::{Edition, Plan};
 use crate::programs::table::TableRef;
 
@@ -44,21 +44,23 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    pub(super) fn new(plan: &Plan, banks: usize) -> Self {
+    pub(super) fn new(plan: &Plan, banks: usize, is_on_cpu: bool) -> Self {
         let needs = &plan.needs;
         let mut end = 0;
-        let mut reserve = |bytes: usize| {
-            let start = end;
-            end += bytes.next_multiple_of(ALIGNMENT);
+        let has_guards = plan.program.extension.is_some_and(|it| it.has_guards != 0);
+        let mut reserve = |bytes: usize, is_guarded: bool| {
+            let guard = if is_guarded && has_guards && is_on_cpu { GUARD_BYTES } else { 0 };
+            let start = end + guard;
+            end = start + bytes.next_multiple_of(ALIGNMENT) + guard;
             start
         };
         Self {
-            state: reserve(needs.state_bytes),
-            part: reserve(needs.part_bytes),
-            result: reserve(needs.result_bytes),
-            scratch: reserve(needs.scratch_bytes),
-            banks: reserve(needs.bank_bytes * banks),
-            board: reserve(BOARD_BYTES),
+            state: reserve(needs.state_bytes, true),
+            part: reserve(needs.part_bytes, true),
+            result: reserve(needs.result_bytes, false),
+            scratch: reserve(needs.scratch_bytes, true),
+            banks: reserve(needs.bank_bytes * banks, false),
+            board: reserve(BOARD_BYTES, false),
             bytes: end,
         }
     }

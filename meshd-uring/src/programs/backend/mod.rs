@@ -4,6 +4,7 @@ mod control;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod ending;
 mod job;
 mod package;
 mod plan;
@@ -27,10 +28,12 @@ use serde::{Deserialize, Serialize};
 use super::arrays::Array;
 use super::table::{Table, TableRef};
 
-pub(crate) use control::Pulse;
+pub(crate) use control::{Pulse, Remains, Wanted};
+pub(crate) use cpu::fault::trace_crashes;
 #[cfg(feature = "cuda")]
 pub use cuda::check::{gpu_check, gpu_check_main};
 pub(crate) use cuda::check_free;
+pub(crate) use ending::{Diverged, describe_states};
 pub(crate) use meshd_client::control::{Backend, Placement};
 pub(crate) use package::{GpuArch, Level, MAX_PACKAGE, Package, Target};
 pub(crate) use plan::{Plan, Room};
@@ -71,10 +74,12 @@ impl<'a> Inputs<'a> {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Outcome {
     pub output: Table,
     pub steps: u64,
+    /// Of the state, if the members have yet to compare it.
+    pub digest: Option<u64>,
 }
 
 /// The GPU is of no more use to this process, which has to end.
@@ -162,9 +167,10 @@ pub(crate) fn run(
 ) -> Result<Outcome> {
     let residence = Residence::new(placement.clone(), input.borrowed(), &[], Duration::ZERO)?;
     residence.offer(1, plan.clone())?;
-    let tell = |news| match news {
-        News::Pulse(pulse) => progress(pulse.steps),
-        News::Output(..) | News::Resuming | News::Saved(..) | News::Reshared => {}
+    let tell = |news| {
+        if let News::Pulse(pulse) = news {
+            progress(pulse.steps);
+        }
     };
     match residence.run(&attach()?, true, tell)? {
         End::Finished(outcome) => Ok(outcome),

@@ -157,6 +157,17 @@ impl Package {
         self.builds.is_empty()
     }
 
+    /// The fastest library that this processor can run.
+    pub(crate) fn host_build(&self) -> Option<&[u8]> {
+        let runnable = self.builds.iter().filter_map(|(target, bytes)| match target {
+            Target::Host { arch, level } if arch == std::env::consts::ARCH && level.runs_here() => {
+                Some((level, bytes))
+            }
+            _ => None,
+        });
+        runnable.max_by_key(|&(level, _)| level).map(|(_, bytes)| &bytes[..])
+    }
+
     pub(crate) fn write(&self, mut to: impl Write) -> std::io::Result<()> {
         let entry = |(target, bytes): &(Target, Vec<u8>)| Entry {
             target: target.clone(),

@@ -28,20 +28,28 @@ pub(super) struct CpuCode {
     pub run: Option<unsafe extern "C" fn(job: *const CpuJob, thread: u32, threads: u32)>,
 }
 
+/// `mesh_cpu_extension` there.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Extension {
+    pub has_guards: usize,
+}
+
 pub(super) struct BuiltIn {
     pub name: &'static str,
     /// The builds that this processor can run, the fastest last. All compute the same bits.
     pub cpu_builds: fn() -> Vec<CpuCode>,
+    pub extension: fn() -> Extension,
     pub ptx: &'static str,
 }
 
-macro_rules! cpu_build {
-    ($program:literal, $level:literal) => {{
+macro_rules! export {
+    ($type:ty, $program:literal, $level:literal) => {{
         unsafe extern "C" {
             #[link_name = concat!("mesh_", $program, "_", $level)]
-            safe static CODE: CpuCode;
+            safe static EXPORT: $type;
         }
-        CODE
+        EXPORT
     }};
 }
 
@@ -54,14 +62,15 @@ macro_rules! program {
             name: $name,
             cpu_builds: || {
                 let builds = [
-                    Some(cpu_build!($name, "baseline")),
+                    Some(export!(CpuCode, $name, "baseline")),
                     $(
                         #[cfg(target_arch = "x86_64")]
-                        Level::$level.runs_here().then(|| cpu_build!($name, $suffix)),
+                        Level::$level.runs_here().then(|| export!(CpuCode, $name, $suffix)),
                     )*
                 ];
                 builds.into_iter().flatten().collect()
             },
+            extension: || export!(Extension, $name, "baseline_extension"),
             ptx: include_str!(concat!("../../../../ptx/", $name, ".ptx")),
         }
     };
@@ -81,6 +90,8 @@ pub(super) static STOPWATCH: BuiltIn = program!("stopwatch",);
 pub(crate) struct Program {
     pub(super) name: String,
     pub(super) cpu: CpuCode,
+    /// `None` in a build of the first release.
+    pub(super) extension: Option<Extension>,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(super) ptx: Vec<(GpuArch, Cow<'static, str>)>,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
@@ -94,6 +105,7 @@ impl From<&BuiltIn> for Program {
         Self {
             name: built_in.name.into(),
             cpu: (built_in.cpu_builds)().pop().expect("the baseline runs everywhere"),
+            extension: Some((built_in.extension)()),
             ptx: vec![(GpuArch::OLDEST, built_in.ptx.into())],
             cubins: Vec::new(),
             _library: None,
@@ -104,6 +116,10 @@ impl From<&BuiltIn> for Program {
 impl Program {
     pub(crate) fn is_cuda_only(&self) -> bool {
         self.cpu.run.is_none()
+    }
+
+    pub(crate) fn is_of_first_release(&self) -> bool {
+        self.extension.is_none()
     }
 
     /// This runs the user's code, so a package that is not built in is loaded in a runner only.
@@ -119,22 +135,18 @@ impl Program {
                 )
             });
         }
-        let (mut libraries, mut ptx, mut cubins) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut ptx, mut cubins) = (Vec::new(), Vec::new());
         let here = std::env::consts::ARCH;
         for (target, bytes) in builds {
             match target {
-                Target::Host { arch, level } if arch == here && level.runs_here() => {
-                    libraries.push((level, bytes));
-                }
                 Target::Host { .. } => {}
                 Target::Cubin(arch) => cubins.push((*arch, bytes.clone())),
                 Target::Ptx(arch) => ptx.push((*arch, String::from_utf8(bytes.clone())?.into())),
             }
         }
-        let (_, bytes) =
-            libraries.into_iter().max_by_key(|&(level, _)| level).with_context(|| {
-                format!("{name} has no build for {here}: build it with --host-arch {here}")
-            })?;
+        let bytes = package.host_build().with_context(|| {
+            format!("{name} has no build for {here}: build it with --host-arch {here}")
+        })?;
 
         // A file in memory, since /dev/shm and /tmp are often mounted noexec.
         let mut file = File::from(memfd_create("mesh-program", MemfdFlags::CLOEXEC)?);
@@ -156,6 +168,17 @@ impl Program {
             let library = Library::new(path).map_err(unloadable)?;
             (**library.get::<*const CpuCode>("mesh_program").map_err(unloadable)?, library)
         };
-        Ok(Self { name: name.clone(), cpu, ptx, cubins, _library: Some((library, file)) })
+        // SAFETY: and this one that type.
+        let extension = unsafe {
+            library.get::<*const Extension>("mesh_program_extension").ok().map(|it| **it)
+        };
+        Ok(Self {
+            name: name.clone(),
+            cpu,
+            extension,
+            ptx,
+            cubins,
+            _library: Some((library, file)),
+        })
     }
 }

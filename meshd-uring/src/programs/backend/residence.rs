@@ -10,19 +10,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
-use mesh_core::mailbox::{REQUEST_OFFSET, Reply, ReplyKind};
+use mesh_core::mailbox::REQUEST_OFFSET;
 use meshd_base::memory::Pages;
 use meshd_client::mailbox::{Client, offset};
 use meshd_client::port::Ring;
 
-use super::control::{Control, Pulse};
+use super::control::{Control, Pulse, Wanted};
 use super::job::{member_of, step_under_way};
 use super::records::Ending;
 use super::saved::Progress;
 use super::share::share_of;
-use super::{Backend, DaemonStopped, Inputs, Outcome, Placement, Plan, Room, cpu, cuda, saved};
+use super::{Backend, Inputs, Outcome, Placement, Plan, Room, cpu, cuda, ending, saved};
 use crate::programs::table::Table;
 
 /// The fields are in the order in which they must be dropped.
@@ -61,6 +61,8 @@ pub(crate) enum News {
     Saved(u64, OwnedFd),
     /// After an eviction it is about to go on from its own state, unless it is dismissed now.
     Resuming,
+    /// The state behind the next output, which is wanted with it.
+    State(OwnedFd),
     /// It has a new share of the inputs, and no longer reads the old one.
     Reshared,
 }
@@ -133,7 +135,7 @@ impl<'a> Residence<'a> {
         Ok(())
     }
 
-    /// For [`Pulse::read`].
+    /// For [`Remains::read`](super::Remains::read).
     pub(crate) fn pulse_file(&self) -> &OwnedFd {
         &self.control.file
     }
@@ -152,8 +154,19 @@ impl<'a> Residence<'a> {
         }
     }
 
-    pub(crate) fn want_output(&self, number: u32) {
-        self.control.want_output(number);
+    pub(crate) fn want_output(&self, number: u32, wanted: Wanted) {
+        self.control.want_output(number, wanted);
+    }
+
+    /// Before it runs: the states are to be compared after every step.
+    pub(crate) fn check_every_step(&self) {
+        self.control.checks.store(1, Ordering::Relaxed);
+    }
+
+    /// Before it runs as a founder: the edition on offer is to go on from a saved state.
+    pub(crate) fn resume(&self, client: &Client, state: &[u8]) {
+        saved::resume(client, self.control.offer.load(Ordering::Relaxed), state);
+        self.control.allow_resuming(1);
     }
 
     /// Ends [`run`](Self::run) at the next mailbox wait.
@@ -188,11 +201,11 @@ impl<'a> Residence<'a> {
             room.check_holds(edition.plan.room())?;
             let mut tick = || {
                 tell(News::Pulse(self.pulse(client)));
-                if let Some((number, steps, output)) =
+                if let Some((number, outcome)) =
                     self.control.take_output(had_output, || edition.copy_output())
                 {
                     had_output = number;
-                    tell(News::Output(number, Outcome { output, steps }));
+                    tell(News::Output(number, outcome));
                 }
             };
             self.control.forget_launch();
@@ -231,6 +244,16 @@ impl<'a> Residence<'a> {
                     tell(News::Reshared);
                     continue;
                 }
+                Some(Ending::Saving) => {
+                    // Without the memory for it, the output comes alone.
+                    if let Ok(Some(state)) = saved::save(client, edition.id) {
+                        tell(News::State(state));
+                    }
+                    self.control
+                        .saved
+                        .store(self.control.taken.load(Ordering::Relaxed), Ordering::Relaxed);
+                    continue;
+                }
                 _ => return self.end(&edition, client),
             }
             let wanted = self.control.pulse(None).edition;
@@ -264,27 +287,15 @@ impl<'a> Residence<'a> {
     }
 
     fn end(&self, edition: &Edition, client: &Client) -> Result<End> {
-        let name = &edition.plan.program.name;
         match self.control.ending() {
             Some(Ending::Finished) => {
                 let steps = self.control.pulse(None).steps;
-                Ok(End::Finished(Outcome { output: edition.copy_output(), steps }))
+                Ok(End::Finished(Outcome { output: edition.copy_output(), steps, digest: None }))
             }
             Some(Ending::Orphaned) => Ok(End::Orphaned),
             Some(Ending::Parked) if client.check_daemon().is_ok() => Ok(End::Dismissed),
-            Some(Ending::Parked) => {
-                bail!(DaemonStopped { program: name.to_string() })
-            }
-            Some(Ending::Failed) => {
-                bail!("{name} cannot go on: {}", explain(&client.latest_reply()))
-            }
-            Some(Ending::Overran) => bail!(
-                "{name} met a longer part or result than its mesh_plan allows for: raise part_bytes or result_bytes"
-            ),
-            Some(Ending::Unseated) => bail!(
-                "{name} could not get its blocks onto the chosen SMs: stop what else holds the GPU"
-            ),
-            _ => bail!("{name} left its loop without saying why"),
+
+            ending => Err(ending::explain(&edition.plan, ending, &self.control, client)),
         }
     }
 }
@@ -299,25 +310,5 @@ impl Edition {
         let values =
             words.iter().map(|word| f64::from_bits(word.load(Ordering::Relaxed))).collect();
         Table { rows, columns, values }
-    }
-}
-
-fn explain(reply: &Reply) -> String {
-    let culprits = MemberSet::from_bits(reply.culprits);
-    match ReplyKind::ALL.get(reply.kind as usize) {
-        Some(ReplyKind::Mismatch) => format!(
-            "members {culprits} publish another operation, or parts of another length: \
-             an all-reduce needs one length from all, and --check finds where states come apart"
-        ),
-        Some(ReplyKind::Refused) => format!(
-            "members {culprits} have planned other sizes: make mesh_plan depend on the input and \
-             the settings alone"
-        ),
-        Some(ReplyKind::RootLost) => "the root of its broadcast has left".into(),
-        Some(ReplyKind::TooLarge) => "a round's result is over the limit: use less data".into(),
-        Some(ReplyKind::Invalid) => {
-            "its operation is not valid, or its part is no whole number of elements: check mesh_contribute".into()
-        }
-        _ => format!("the daemon answered with code {}: run one version of mesh", reply.kind),
     }
 }

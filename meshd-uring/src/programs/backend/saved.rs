@@ -1,4 +1,4 @@
-//! A copy of the state as it was at a change, to go on from if the new edition fails everywhere.
+//! Copies of the state: at a change, in case the new edition fails everywhere, and for `program save`.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,9 +14,9 @@ use super::records::PROGRAM_STATE;
 const PIECE: usize = 256 << 10;
 
 /// `mesh_progress` in kernels/runtime/job.h, which every built program has.
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Progress {
+pub(crate) struct Progress {
     pub edition: u64,
     pub state_bytes: u64,
     pub sharers: u64,
@@ -24,9 +24,15 @@ pub(super) struct Progress {
     pub done: u64,
     ballot: u64,
     discord: u64,
+    purpose: u64,
 }
 
 impl Progress {
+    /// At the start of a saved state.
+    pub(crate) fn of(state: &[u8]) -> Self {
+        Self::read_from_prefix(state).expect("a state has one").0
+    }
+
     /// While no loop runs.
     pub(super) fn read(client: &Client) -> Self {
         client.memory().load(offset(client.header().state_offset))
@@ -61,4 +67,12 @@ pub(crate) fn restore(client: &Client, saved: OwnedFd) -> io::Result<()> {
         at += len;
     }
     Ok(())
+}
+
+/// Into a new mailbox: a state that another run has saved, as that of `edition`.
+pub(super) fn resume(client: &Client, edition: u64, state: &[u8]) {
+    let (start, Progress { state_bytes, steps, .. }) =
+        (offset(client.header().state_offset), Progress::of(state));
+    client.memory().write(start, state);
+    client.memory().store(start, &Progress { edition, state_bytes, steps, ..Progress::default() });
 }

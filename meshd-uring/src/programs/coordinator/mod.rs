@@ -2,13 +2,13 @@
 //! program runs and they can be left to it. A thread listens to each agent, and [`Run`] decides.
 
 pub(crate) mod change;
+mod output;
 mod run;
 pub(crate) mod survey;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -19,7 +19,8 @@ use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::call::{Call, CallError, Cause};
 use meshd_client::control::{Daemons, Status, frame};
 
-use super::protocol::{Brief, Failure, Report, write_values};
+use super::input::Input;
+use super::protocol::{Brief, Failure, Report};
 use super::recipe::Recipe;
 use super::table::Table;
 use crate::supervise::views::Views;
@@ -40,8 +41,7 @@ pub(crate) enum Goal {
 pub(crate) struct Launch {
     pub brief: Brief,
     pub recipe: Recipe,
-    pub arrays: Vec<u8>,
-    pub input: Table,
+    pub input: Input,
 }
 
 /// Shows a run to the user.
@@ -260,8 +260,7 @@ fn listen(
             Report::Accepted { sms } => {
                 let _ = to.send(News::Agent(member, Event::Leased(sms)));
                 launch.recipe.write(&stream)?;
-                (&stream).write_all(&launch.arrays)?;
-                write_values(&stream, &launch.input)?;
+                launch.input.write(&stream)?;
                 continue;
             }
             Report::Printed(lines) => {

@@ -195,6 +195,7 @@ impl Run {
             self.start.is_some_and(|start| !MemberSet::from_bits(start.members).contains(member));
         match failure {
             Failure::Refused(_) => bail!(failure),
+            Failure::Diverged(_) => bail!("{name}: {failure}"),
             Failure::Unfit => ensure!(
                 !self.able().without(member).is_empty(),
                 "{name} is CUDA-only, and no member that is up has a GPU"

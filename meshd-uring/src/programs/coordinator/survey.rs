@@ -9,10 +9,7 @@ use meshd_base::user_text::{excerpt, note};
 use meshd_client::control::call::{self, Call, CallError, Cause};
 use meshd_client::control::{Daemons, Presence, each};
 
-use crate::programs::backend::Outcome;
-use crate::programs::requests::{
-    GetLog, ListPrograms, Phase, Stop, Summary, TIMEOUT, fetch_output, visit,
-};
+use crate::programs::requests::{GetLog, ListPrograms, Phase, Stop, Summary, TIMEOUT, visit};
 
 pub(crate) struct Programs {
     /// In the order of their ids, which start with their names.
@@ -20,7 +17,7 @@ pub(crate) struct Programs {
 }
 
 pub(crate) struct Program {
-    daemons: Daemons,
+    pub(super) daemons: Daemons,
     /// Never empty, and in the order of their ids.
     pub agents: Vec<(MemberId, Summary)>,
 }
@@ -93,18 +90,6 @@ impl Program {
         Ok(stream)
     }
 
-    pub(crate) fn output(&self) -> Result<Outcome> {
-        let (member, lead) =
-            self.agents.iter().max_by_key(|(_, summary)| rank(summary)).expect("there is an agent");
-        let fetch = || -> Result<_> {
-            if let Phase::Failed(cause) | Phase::Lost(cause) = &lead.phase {
-                bail!("{cause}");
-            }
-            fetch_output(&self.reach(*member)?)
-        };
-        fetch().with_context(|| format!("{} has no output on member {member}", lead.name))
-    }
-
     /// Gives `show` whole lines: one member's after another's, or to follow them as they come.
     pub(crate) fn read_logs(
         &self,
@@ -161,7 +146,7 @@ impl Program {
     }
 }
 
-fn rank(summary: &Summary) -> (u8, u64) {
+pub(super) fn rank(summary: &Summary) -> (u8, u64) {
     let stage = match summary.phase {
         Phase::Done => 5,
         Phase::Running => 4,

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod barrier;
+pub(crate) mod fault;
 
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -79,7 +80,7 @@ pub(super) struct Loaded {
 
 impl Loaded {
     pub(super) fn new(cores: &[u32], plan: &Plan) -> Result<Self> {
-        let workspace = Workspace::new(plan, cores.len());
+        let workspace = Workspace::new(plan, cores.len(), true);
         let memory = Pages::new(workspace.bytes).with_context(|| {
             format!("cannot map {} MiB of working memory: raise `ulimit -v`", workspace.bytes >> 20)
         })?;
@@ -130,7 +131,7 @@ fn on_every_core(
             let thread = move || {
                 let _ = report.send(settle(core, placement.tuning.priority));
                 if *all_pinned.wait() {
-                    work(index);
+                    fault::traced(control, || work(index));
                 }
             };
             thread::Builder::new()

@@ -129,7 +129,7 @@ impl GpuProgram {
                 chosen => chosen,
             };
             let seating = Seating::new(gpu, &code, &kernel, &placement.sms, seats_per_sm)?;
-            let workspace = Workspace::new(plan, 1);
+            let workspace = Workspace::new(plan, 1, false);
             let (constants, memory) =
                 (Buffer::copy_of(&plan.constants)?, Buffer::zeroed(workspace.bytes)?);
             // SAFETY: the caller's promise.

@@ -38,7 +38,11 @@ fn textbook(input: &Table, k: usize) -> Outcome {
             }
         }
         if centroids == before {
-            return Outcome { output: table(input.columns, &centroids.concat()), steps };
+            return Outcome {
+                output: table(input.columns, &centroids.concat()),
+                steps,
+                digest: None,
+            };
         }
     }
     unreachable!()

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 
 use super::{FOREVER, lone_daemon};
+use crate::programs::backend::Wanted;
 use crate::programs::backend::{End, News, Outcome, Placement, Plan, Pulse, Residence};
 use crate::programs::table::Table;
 
@@ -56,7 +57,7 @@ impl Running<'_> {
 
     /// It takes a round, and so shows that the program runs now. Each needs a `number` of its own.
     pub(super) fn output(&self, number: u32) -> Result<Outcome> {
-        self.residence.want_output(number);
+        self.residence.want_output(number, Wanted::default());
         self.hear(|news| match news {
             News::Output(made, outcome) => (made == number).then_some(outcome),
             _ => None,

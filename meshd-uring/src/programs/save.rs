@@ -1,0 +1,95 @@
+//! What `mesh program save` writes, and `--from` goes on from. docs/formats.md has the layout.
+
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Read, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use flate2::{CrcReader, CrcWriter};
+use meshd_client::control::frame;
+use serde::{Deserialize, Serialize};
+
+use super::arrays::Array;
+use super::backend::Package;
+use super::backend::saved::Progress;
+use super::input::Input;
+use super::protocol::{Options, Shape};
+use super::table;
+
+const MAGIC: &[u8; 8] = b"MESHSAVE";
+const FORMAT: u32 = 1;
+const DAMAGED: &str = "it is cut short or damaged; copy it again";
+
+pub(crate) struct Save {
+    pub package: Package,
+    pub settings: Vec<(String, String)>,
+    pub input: Input,
+    /// As it is in a mailbox, with the loop's own record first.
+    pub state: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    settings: Vec<(String, String)>,
+    arrays: Vec<Array>,
+    array_bytes: usize,
+    table: Shape,
+    state_bytes: u64,
+}
+
+impl Save {
+    pub(crate) fn steps(&self) -> u64 {
+        Progress::of(&self.state).steps
+    }
+
+    /// A failure leaves an existing file intact.
+    pub(crate) fn write(&self, path: &Path) -> Result<()> {
+        let Options { arrays, array_bytes, .. } = self.input.options();
+        let (settings, table) = (self.settings.clone(), Shape::of(&self.input.table));
+        let header =
+            Header { settings, arrays, array_bytes, table, state_bytes: self.state.len() as u64 };
+        table::write_file(path, |file| {
+            let mut to = CrcWriter::new(BufWriter::new(file));
+            to.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
+            frame::write(&mut to, &header)?;
+            self.package.write(&mut to)?;
+            self.input.write(&mut to)?;
+            to.write_all(&self.state)?;
+            to.write_all(&to.crc().sum().to_le_bytes())?;
+            Ok(to.flush()?)
+        })
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(|error| anyhow!("{error}; check the path"));
+        file.and_then(|file| Self::decode(BufReader::new(file)))
+            .with_context(|| format!("cannot go on from {path:?}"))
+    }
+
+    fn decode(from: impl Read) -> Result<Self> {
+        let (mut from, mut magic, mut word) = (CrcReader::new(from), [0; 8], [0; 4]);
+        ensure!(
+            from.read_exact(&mut magic).is_ok() && magic == *MAGIC,
+            "it is no saved program; give what `mesh program save` wrote"
+        );
+        from.read_exact(&mut word).ok().context(DAMAGED)?;
+        ensure!(u32::from_le_bytes(word) == FORMAT, "a later mesh saved it; upgrade this one");
+        let mut read_rest = || -> Result<Self> {
+            let Header { settings, arrays, array_bytes, table, state_bytes } =
+                frame::read(&mut from)?;
+            let package = Package::read(&mut from)?;
+            let input = Input::read(
+                table,
+                &Options { arrays, array_bytes, ..Options::default() },
+                &mut from,
+            )?;
+            let mut state = Vec::new();
+            (&mut from).take(state_bytes).read_to_end(&mut state)?;
+            let sum = from.crc().sum();
+            from.read_exact(&mut word)?;
+            ensure!(u32::from_le_bytes(word) == sum);
+            Ok(Self { package, settings, input, state })
+        };
+        read_rest().ok().context(DAMAGED)
+    }
+}
