@@ -4,6 +4,8 @@
 //
 // A program that defines MESH_CUDA_ONLY first keeps all but its plan within `#if !MESH_CPU`, and
 // may use CUDA C++ there.
+//
+// A program that defines MESH_WITH_FIELD first has a field, and no mesh_output. docs/fields.md has the rest.
 
 #ifndef MESH_H
 #define MESH_H
@@ -88,6 +90,11 @@ static void mesh_plan(mesh_planner *plan);
 // goes on with an array of no rows. `sharing` is MESH_WHOLE or MESH_SHARED.
 MESH_FN mesh_array mesh_input(mesh_planner *plan, const char *name, uint32_t type, uint32_t sharing);
 MESH_FN bool mesh_has_input(mesh_planner *plan, const char *name);
+
+// With MESH_WITH_FIELD, the plan calls one of these. A share has `halo` more rows on either side.
+MESH_FN mesh_array mesh_field_from_input(mesh_planner *plan, const char *name, uint32_t type, uint32_t halo);
+MESH_FN mesh_array mesh_field_of_zeros(mesh_planner *plan, uint64_t rows, uint64_t columns, uint32_t type,
+                                       uint32_t halo);
 #endif
 
 #if !(MESH_CPU && defined(MESH_CUDA_ONLY))
@@ -95,6 +102,18 @@ MESH_FN bool mesh_has_input(mesh_planner *plan, const char *name);
 #include "runtime/job.h"
 
 // The other steps. Every thread runs each of them, and all finish one before any starts the next.
+
+// This member's share of the field. mesh_contribute reads `now`, halos too, and writes all of `next`.
+typedef struct {
+    const void *now; // its first row. Halo rows beyond the field's ends are zeros
+    void *next;
+    uint64_t rows, columns; // of the whole field
+    uint64_t first_row, share_rows;
+
+    // The runtime's own.
+    uint64_t halo, row_bytes;
+    uint8_t *even, *odd;
+} mesh_field;
 
 typedef struct {
     const double *input; // the whole table, row after row
@@ -112,6 +131,7 @@ typedef struct {
     uint32_t thread, threads;
     uint32_t block, blocks; // on the CPU a block is one thread
     uint32_t bank, banks;
+    mesh_field field;
 
     // The runtime's own.
     const struct mesh_job *job;

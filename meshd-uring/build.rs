@@ -4,6 +4,7 @@
 /// With whether each computes enough to gain from wider vectors.
 const PROGRAMS: &[(&str, bool)] = &[
     ("beamform", true),
+    ("heat", true),
     ("kmeans", true),
     ("nbody", true),
     ("roll_call", false),

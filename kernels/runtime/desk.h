@@ -63,6 +63,20 @@ MESH_FN void mesh_ask(const mesh_job *job, const mesh_request *request) {
     mesh_release(&MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE), request->sequence);
 }
 
+// A share is of no use after an entry, and the runner has just put one in place after a pause.
+MESH_FN void mesh_watch_field(const mesh_job *job, uint32_t kind) {
+    mesh_board *board = job->board;
+    uint64_t now = mesh_nanoseconds();
+    if (board->is_taken) {
+        board->has_field = true;
+        board->copy_at_ns = now + MESH_WORD(job, copy_after_ns);
+    } else if (mesh_is_entry(kind) || kind == MESH_KIND_EVICTED) {
+        board->has_field = false;
+        MESH_WORD(job, entries) = MESH_WORD(job, entries) + 1;
+    }
+    board->wants_copy = !board->has_field || now >= board->copy_at_ns;
+}
+
 // Waits for the reply, and posts it on the board with the runner's wishes.
 MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_progress *replica,
                        bool is_relaunch) {
@@ -104,6 +118,7 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     }
     if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
     if (kind == MESH_KIND_HANDED_OVER) mesh_set_state_lags(job, false);
+    if (MESH_HAS_FIELD) mesh_watch_field(job, kind);
     if (!board->is_taken) mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);
     if (kind == MESH_KIND_EVICTED) return;
 

@@ -9,7 +9,7 @@ typedef struct {
 
 // A build of the first release lacks this one.
 typedef struct {
-    uint64_t has_guards;
+    uint64_t has_guards, has_field;
 } mesh_cpu_extension;
 
 // A build may name it, so that many can share a binary.
@@ -31,4 +31,4 @@ const mesh_cpu_program MESH_EXPORT = {mesh_make_plan, mesh_run};
 
 #define MESH_JOIN(first, second) first##second
 #define MESH_EXTENSION(name) MESH_JOIN(name, _extension)
-const mesh_cpu_extension MESH_EXTENSION(MESH_EXPORT) = {MESH_HAS_GUARDS};
+const mesh_cpu_extension MESH_EXTENSION(MESH_EXPORT) = {MESH_HAS_GUARDS, MESH_HAS_FIELD};

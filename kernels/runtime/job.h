@@ -1,7 +1,13 @@
 // What the loop works on. records.h has all that it shares with its runner.
 
 // What the next round is for, unless it is a ballot.
-enum { MESH_FOR_STEP, MESH_FOR_COMPARISON, MESH_FOR_DIGESTS };
+enum {
+    MESH_FOR_STEP,
+    MESH_FOR_COMPARISON,
+    MESH_FOR_DIGESTS,
+    MESH_FOR_PART, // of a step whose halos have had their round
+    MESH_FOR_COPY, // of the field. The runners take part themselves
+};
 
 // The runtime's part of the replicated state. The program's follows at MESH_PROGRAM_STATE.
 typedef struct {
@@ -31,5 +37,8 @@ typedef struct mesh_board {
     uint32_t checks, wants_save;
     uint64_t output_after;
     uint64_t digest;
+    uint32_t has_field, wants_copy;
+    uint64_t copy_at_ns;
+    uint32_t part_len, part_operation; // while the halos have their round
 } mesh_board;
 MESH_ASSERT(sizeof(mesh_board) <= MESH_BOARD_BYTES);

@@ -18,20 +18,12 @@
 // A step has three barriers: after the reply, after mesh_apply and after mesh_contribute. Block 0
 // copies what is small on its way to or from one. What is large takes all threads, and another.
 
+#include "copy.h"
 #include "desk.h"
+#include "digest.h"
 #include "share.h"
 
-typedef uint64_t __attribute__((may_alias)) mesh_word;
-
-#include "digest.h"
-
-// What a GPU's block moves with one instruction.
-#define MESH_SMALL_BYTES 4096
-
-// The most that a thread moves with one.
-typedef struct __attribute__((aligned(16), may_alias)) {
-    uint64_t low, high;
-} mesh_chunk;
+#include "field.h"
 
 // The maximum of the votes shows whether all make the same offer.
 typedef struct {
@@ -39,19 +31,11 @@ typedef struct {
 } mesh_vote;
 MESH_ASSERT(sizeof(mesh_vote) == MESH_VOTE_BYTES);
 
+// In `called`, where 1 is for a change.
+#define MESH_CALLED_FOR_COPY 2
+
 MESH_FN int64_t *mesh_bank(const mesh_context *m, uint32_t bank) {
     return (int64_t *)(m->job->banks + bank * m->job->bank_bytes);
-}
-
-MESH_FN void mesh_copy(mesh_context *m, void *to, const void *from, uint64_t bytes) {
-    MESH_FOR(m, i, (bytes + 15) / 16) ((mesh_chunk *)to)[i] = ((const mesh_chunk *)from)[i];
-}
-
-// For block 0 alone, and at most MESH_SMALL_BYTES.
-MESH_FN void mesh_copy_small(mesh_context *m, void *to, const void *from, uint64_t bytes) {
-    MESH_NO_UNROLL for (uint32_t i = m->thread; 16 * i < (uint32_t)bytes; i += MESH_BLOCK_THREADS) {
-        ((mesh_chunk *)to)[i] = ((const mesh_chunk *)from)[i];
-    }
 }
 
 // What a shorter state of an earlier edition lacks reads as zeros.
@@ -68,6 +52,8 @@ MESH_FN void mesh_count_votes(mesh_context *m, mesh_progress *progress, const me
     if (votes->offer != 0 && votes->offer == -votes->negated_offer) progress->edition = votes->offer;
     progress->discord = !votes->called && job->board->participants == progress->ballot;
     progress->ballot = 0;
+    if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_PART) progress->purpose = MESH_FOR_STEP;
+    if (MESH_HAS_FIELD && votes->called == MESH_CALLED_FOR_COPY) progress->purpose = MESH_FOR_COPY;
     if (m->thread == 0 && request->has_ballot) {
         MESH_WORD(job, edition) = progress->edition;
         mesh_release(&job->control->ballots_held, request->ballot);
@@ -77,7 +63,7 @@ MESH_FN void mesh_count_votes(mesh_context *m, mesh_progress *progress, const me
 // The operation with which a member calls for a ballot. Where any other may be a step's, it is one
 // that says nothing: the minimum of no elements.
 MESH_FN uint32_t mesh_call(const mesh_job *job) {
-    if (job->operation == MESH_ANY_OPERATION) return MESH_ALL_REDUCE(MESH_MIN, MESH_BF16);
+    if (MESH_HAS_FIELD || job->operation == MESH_ANY_OPERATION) return MESH_ALL_REDUCE(MESH_MIN, MESH_BF16);
     return job->operation == MESH_BARRIER ? MESH_ALL_GATHER : MESH_BARRIER;
 }
 
@@ -100,55 +86,120 @@ MESH_FN void mesh_offer_digest(mesh_context *m, const mesh_progress *progress, m
     request->len = gathers ? 8 : 16;
 }
 
+// Acts on a result that has every share. Returns MESH_RUNNING, or why the loop must end.
+MESH_FN uint32_t mesh_take_result(mesh_context *m, mesh_progress *progress, const uint8_t *result) {
+    const mesh_job *job = m->job;
+    mesh_board *board = job->board;
+    uint64_t len = board->len;
+    m->operation = board->operation;
+    progress->sharers = board->participants;
+    if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
+    if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_STEP) {
+        mesh_take_halos(m, result);
+        // Their round serves as a barrier, and any other operation has the next.
+        if (board->part_operation != MESH_BARRIER) {
+            progress->purpose = MESH_FOR_PART;
+            return MESH_RUNNING;
+        }
+        len = 0, m->operation = MESH_BARRIER;
+    }
+    if (len > job->result_bytes) return MESH_OVERRAN;
+    if (len > MESH_SMALL_BYTES) {
+        mesh_copy(m, job->result, result, len);
+        mesh_sync(m);
+    }
+    if (mesh_apply(m, job->state, job->result, len)) *(volatile uint32_t *)&board->unfinished = true;
+    mesh_sync(m);
+    progress->steps++;
+    progress->done = !board->unfinished;
+    progress->discord = false;
+    progress->purpose = board->checks ? MESH_FOR_COMPARISON : MESH_FOR_STEP;
+    if (MESH_HAS_FIELD && progress->done) progress->purpose = MESH_FOR_COPY;
+    return MESH_RUNNING;
+}
+
 // Acts on a round that has ended. Returns MESH_RUNNING, or why the loop must end.
 MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
                                  const mesh_request *request, const uint8_t *result) {
     const mesh_job *job = m->job;
     mesh_board *board = job->board;
     const mesh_word *least = (const mesh_word *)result;
+    uint32_t kind = board->kind;
+    bool has_run = kind == MESH_KIND_RESULT || kind == MESH_KIND_MISMATCH || kind == MESH_KIND_ROOT_LOST ||
+                   kind == MESH_KIND_EMPTY;
     if (progress->purpose == MESH_FOR_DIGESTS) {
         return MESH_DIVERGED;
-    } else if (board->kind == MESH_KIND_MISMATCH && !progress->discord && !progress->ballot) {
+    } else if (MESH_HAS_FIELD && has_run && board->participants != progress->sharers) {
+        progress->purpose = MESH_FOR_COPY;
+    } else if (kind == MESH_KIND_MISMATCH && !progress->discord && !progress->ballot) {
         progress->ballot = board->participants;
-    } else if (board->kind == MESH_KIND_EMPTY || (board->kind == MESH_KIND_ROOT_LOST && job->live)) {
+    } else if (kind == MESH_KIND_EMPTY || (kind == MESH_KIND_ROOT_LOST && job->live)) {
         // Lateness has left nothing to apply.
-    } else if (board->kind != MESH_KIND_RESULT) {
+    } else if (kind != MESH_KIND_RESULT) {
         return MESH_FAILED;
     } else if (progress->ballot) {
         mesh_count_votes(m, progress, request, (const mesh_vote *)result);
+    } else if ((MESH_HAS_FIELD || !progress->done) && board->operation == mesh_call(job) && board->len == 0) {
+        // All who were in time have called at once.
+        progress->ballot = board->participants;
     } else if (mesh_compares(progress) && least[0] != ~least[1]) {
         progress->purpose = MESH_FOR_DIGESTS;
-    } else if (progress->purpose == MESH_FOR_COMPARISON && !progress->done) {
-        progress->purpose = MESH_FOR_STEP;
     } else if (progress->done) {
         mesh_output(m, job->state, job->output);
         mesh_sync(m);
         if (m->thread == 0) mesh_settle_ports(job, true);
         return MESH_FINISHED;
-    } else if (board->operation == mesh_call(job) && board->len == 0) {
-        // All who were in time have called at once.
-        progress->ballot = board->participants;
+    } else if (progress->purpose == MESH_FOR_COMPARISON) {
+        progress->purpose = MESH_FOR_STEP;
     } else if (board->participants != progress->sharers && !job->live) {
         // A share is missing, or a newcomer has none: share out again, and repeat the step.
         progress->sharers = board->participants;
-    } else if (board->len > job->result_bytes) {
-        return MESH_OVERRAN;
     } else {
-        progress->sharers = board->participants;
-        if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
-        if (board->len > MESH_SMALL_BYTES) {
-            mesh_copy(m, job->result, result, board->len);
-            mesh_sync(m);
-        }
-        m->operation = board->operation;
-        if (mesh_apply(m, job->state, job->result, board->len)) {
-            *(volatile uint32_t *)&board->unfinished = true;
-        }
-        mesh_sync(m);
-        progress->steps++;
-        progress->done = !board->unfinished;
-        progress->discord = false;
-        if (board->checks) progress->purpose = MESH_FOR_COMPARISON;
+        return mesh_take_result(m, progress, result);
+    }
+    return MESH_RUNNING;
+}
+
+MESH_FN void mesh_offer_vote(mesh_context *m, mesh_request *request, mesh_vote *vote, bool wants_copy) {
+    mesh_control *control = m->job->control;
+    request->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
+    request->len = sizeof(mesh_vote);
+    if (m->thread != 0) return;
+    request->ballot = mesh_acquire(&control->ballots_wanted);
+    request->has_ballot = true;
+    int64_t offer = MESH_WORD(m->job, offer);
+    vote->offer = offer;
+    vote->negated_offer = -offer;
+    vote->called = wants_copy ? MESH_CALLED_FOR_COPY : request->ballot != control->ballots_held;
+}
+
+// The round that follows makes it stable.
+MESH_FN void mesh_make_output(mesh_context *m, mesh_request *request) {
+    const mesh_job *job = m->job;
+    uint64_t digest = mesh_digest(m, job->state, job->state_bytes);
+    if (m->thread == 0) {
+        request->output = mesh_acquire(&job->control->outputs_wanted);
+        request->has_output = true;
+        MESH_WORD(job, output_steps) = m->steps;
+        MESH_WORD(job, output_digest) = digest | 1;
+    }
+    mesh_output(m, job->state, job->output);
+    mesh_sync(m);
+}
+
+// Returns MESH_RUNNING, or why the loop must end.
+MESH_FN uint32_t mesh_offer_step(mesh_context *m, mesh_request *request, uint8_t *part) {
+    const mesh_job *job = m->job;
+    m->operation = request->operation;
+    request->len = mesh_contribute(m, job->state, job->part);
+    if (request->len > job->part_bytes) return MESH_OVERRAN;
+    if (job->operation == MESH_ANY_OPERATION) request->operation = m->operation;
+    request->is_in_place = MESH_HAS_FIELD;
+    if (MESH_HAS_FIELD) {
+        if (m->thread == 0) job->board->part_len = (uint32_t)request->len;
+        if (m->thread == 0) job->board->part_operation = request->operation;
+        request->operation = MESH_ALL_GATHER;
+        request->len = mesh_offer_halos(m, part);
     }
     return MESH_RUNNING;
 }
@@ -158,61 +209,45 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
 MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, mesh_request *request,
                               uint8_t *part) {
     const mesh_job *job = m->job;
-    mesh_control *control = job->control;
+    const mesh_board *board = job->board;
     request->operation = job->operation == MESH_ANY_OPERATION ? MESH_BARRIER : (uint32_t)job->operation;
     // If the round has gone on without us, the request only fetches its result.
-    if (job->board->behind && !progress->done) return MESH_RUNNING;
-    if (job->board->is_early) {
+    if (board->behind && !progress->done) return MESH_RUNNING;
+    if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_COPY) return MESH_COPYING;
+    if (board->is_early) {
         if (m->thread == 0) mesh_await_start(m, request->sequence - 1);
         mesh_sync(m);
     }
+    bool owes_output = board->wants_output && progress->steps >= board->output_after;
+    bool wants_copy = MESH_HAS_FIELD && (board->wants_copy || owes_output);
     if (progress->ballot) {
-        request->operation = MESH_ALL_REDUCE(MESH_MAX, MESH_I64);
-        request->len = sizeof(mesh_vote);
-        if (m->thread == 0) {
-            request->ballot = mesh_acquire(&control->ballots_wanted);
-            request->has_ballot = true;
-            mesh_vote *vote = (mesh_vote *)part;
-            int64_t offer = MESH_WORD(job, offer);
-            vote->offer = offer;
-            vote->negated_offer = -offer;
-            vote->called = request->ballot != control->ballots_held;
-        }
-        return MESH_RUNNING;
-    }
-    if (progress->done || progress->purpose != MESH_FOR_STEP) {
+        mesh_offer_vote(m, request, (mesh_vote *)part, wants_copy);
+    } else if (MESH_HAS_FIELD && !board->has_field && progress->purpose != MESH_FOR_DIGESTS) {
+        request->operation = mesh_call(job);
+    } else if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_PART) {
+        request->operation = board->part_operation, request->len = board->part_len;
+        request->is_in_place = false;
+    } else if (progress->done || progress->purpose != MESH_FOR_STEP) {
         // After the last step, this round makes it stable, and so the state fit for output.
-        if (m->thread == 0 && progress->done) mesh_release(&control->closing, true);
+        if (m->thread == 0 && progress->done) mesh_release(&job->control->closing, true);
         request->operation = MESH_BARRIER;
         if (mesh_compares(progress) || progress->purpose == MESH_FOR_DIGESTS) {
             mesh_offer_digest(m, progress, request, (mesh_word *)part);
         }
-        return MESH_RUNNING;
-    }
-    if (job->board->wants_ballot) {
+    } else if (board->wants_ballot || wants_copy) {
         request->operation = mesh_call(job);
-        return MESH_RUNNING;
+    } else if (mesh_lacks_inputs(m, progress->sharers)) {
+        return MESH_RESHARING;
+    } else if (owes_output && board->wants_save) {
+        return MESH_SAVING;
+    } else {
+        if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
+        if (MESH_HAS_FIELD) mesh_place_field(m);
+        mesh_take_share(m);
+        if (!MESH_HAS_FIELD && owes_output) mesh_make_output(m, request);
+        return mesh_offer_step(m, request, part);
     }
-
-    if (mesh_lacks_inputs(m, progress->sharers)) return MESH_RESHARING;
-    mesh_take_share(m, progress->sharers);
-    if (job->board->wants_output && progress->steps >= job->board->output_after) {
-        if (job->board->wants_save) return MESH_SAVING;
-        uint64_t digest = mesh_digest(m, job->state, job->state_bytes);
-        if (m->thread == 0) {
-            MESH_WORD(job, output_digest) = digest | 1;
-            request->output = mesh_acquire(&control->outputs_wanted);
-            request->has_output = true;
-            MESH_WORD(job, output_steps) = progress->steps;
-        }
-        mesh_output(m, job->state, job->output);
-        mesh_sync(m);
-    }
-    m->operation = request->operation;
-    request->len = mesh_contribute(m, job->state, job->part);
-    request->is_in_place = false;
-    if (job->operation == MESH_ANY_OPERATION) request->operation = m->operation;
-    return request->len > job->part_bytes ? MESH_OVERRAN : MESH_RUNNING;
+    return MESH_RUNNING;
 }
 
 // Copies `len` bytes of the part into the mailbox, and `state_bytes` of the state. Thread 0 may then
@@ -293,6 +328,8 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         m->round = board->round;
 
         bool is_entry = mesh_is_entry(kind);
+        // A field that has gone back to its start needs the first state too.
+        bool begins = MESH_HAS_FIELD && board->is_taken && progress.steps == 0;
         if (board->is_taken) {
             // It goes on after a pause.
         } else if (!is_entry && kind != MESH_KIND_EVICTED) {
@@ -301,12 +338,16 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         } else if (is_entry && progress.edition == 0) {
             if (!job->control->may_found) return MESH_ORPHANED;
             // Nobody shares the input until a first result has told everyone alike who is there.
-            mesh_init(m, job->state);
-            mesh_sync(m);
             progress.edition = job->edition;
-            if (board->checks) progress.purpose = MESH_FOR_COMPARISON;
+            begins = !MESH_HAS_FIELD;
         } else if (kind == MESH_KIND_ENTERED && job->control->may_resume != request.sequence) {
             return MESH_RESUMING;
+        }
+        if (begins) {
+            if (MESH_HAS_FIELD) mesh_load_state(m, replica, 0);
+            mesh_init(m, job->state);
+            mesh_sync(m);
+            if (board->checks) progress.purpose = MESH_FOR_COMPARISON;
         }
         if (m->thread == 0) {
             MESH_WORD(job, steps) = progress.steps;
@@ -350,6 +391,7 @@ MESH_FN void mesh_reside(mesh_context *m, const mesh_job *job) {
     m->constants = job->constants;
     m->scratch = job->scratch;
     m->member = MESH_FIELD(job, uint32_t, MESH_HEADER_MEMBER);
+    if (MESH_HAS_FIELD) mesh_find_field(m, job->control);
     uint32_t ending = mesh_take_part(m);
     if (m->thread == 0) mesh_release(&job->control->ending, ending);
 }

@@ -32,6 +32,12 @@ typedef unsigned long long uint64_t;
 #define MESH_ASSERT(condition) _Static_assert(condition, #condition)
 #endif
 
+#ifdef MESH_WITH_FIELD
+#define MESH_HAS_FIELD true
+#else
+#define MESH_HAS_FIELD false
+#endif
+
 #ifdef MESH_GUARDS
 #define MESH_UNGUARDED __attribute__((no_sanitize_address))
 #else

@@ -23,6 +23,7 @@ enum {
     MESH_RESHARING, // A pause, for the runner to bring a new share of the inputs.
     MESH_DIVERGED, // The members' states differ. The last result has the digest of each.
     MESH_SAVING, // A pause, for the runner to copy the state.
+    MESH_COPYING, // A pause, for the runner to copy the field or share it out.
 };
 
 // In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -55,8 +56,16 @@ typedef struct mesh_control {
     uint64_t saved; // What `taken` was when that state was copied.
     uint64_t output_after; // The fewest steps for the output that is wanted.
     uint64_t output_digest; // The loop's. Of the state behind the output.
+    uint64_t entries; // It grows whenever the loop may have missed steps of the field.
+    uint8_t *even_field; // The runner's. The share's first row after an even count of steps.
+    uint8_t *odd_field;
+    uint64_t field_rows;
+    uint64_t field_columns;
+    uint64_t field_row_bytes;
+    uint64_t field_halo; // In rows.
+    uint64_t copy_after_ns; // From a launch until the next copy of the field.
 } mesh_control;
-MESH_ASSERT(sizeof(mesh_control) == 168);
+MESH_ASSERT(sizeof(mesh_control) == 232);
 
 // A port.
 typedef struct mesh_ring {
@@ -138,6 +147,14 @@ MESH_ASSERT(offsetof(mesh_control, saves) == 140);
 MESH_ASSERT(offsetof(mesh_control, saved) == 144);
 MESH_ASSERT(offsetof(mesh_control, output_after) == 152);
 MESH_ASSERT(offsetof(mesh_control, output_digest) == 160);
+MESH_ASSERT(offsetof(mesh_control, entries) == 168);
+MESH_ASSERT(offsetof(mesh_control, even_field) == 176);
+MESH_ASSERT(offsetof(mesh_control, odd_field) == 184);
+MESH_ASSERT(offsetof(mesh_control, field_rows) == 192);
+MESH_ASSERT(offsetof(mesh_control, field_columns) == 200);
+MESH_ASSERT(offsetof(mesh_control, field_row_bytes) == 208);
+MESH_ASSERT(offsetof(mesh_control, field_halo) == 216);
+MESH_ASSERT(offsetof(mesh_control, copy_after_ns) == 224);
 MESH_ASSERT(offsetof(mesh_ring, memory) == 0);
 MESH_ASSERT(offsetof(mesh_ring, stride) == 8);
 MESH_ASSERT(offsetof(mesh_ring, slots) == 12);

@@ -11,11 +11,18 @@ MESH_FN uint32_t mesh_rank(const mesh_context *m) {
     return mesh_count_members(m->sharers & (((uint64_t)1 << m->member) - 1));
 }
 
-// Sharers take equal runs of rows. Anyone else takes none.
+// Only the first so many take rows, since a share of a field is at least as long as a halo.
+MESH_FN uint32_t mesh_count_owners(const mesh_context *m) {
+    uint32_t count = mesh_count_members(m->sharers);
+    if (!MESH_HAS_FIELD || count * m->field.halo <= m->field.rows) return count;
+    return m->field.rows < m->field.halo ? 1 : (uint32_t)(m->field.rows / m->field.halo);
+}
+
+// They take equal runs of rows. Anyone else takes none.
 MESH_FN mesh_rows mesh_share_of(const mesh_context *m, uint64_t rows) {
     mesh_rows share = {0, 0};
-    uint32_t rank = mesh_rank(m), count = mesh_count_members(m->sharers);
-    if (m->sharers >> m->member & 1) {
+    uint32_t rank = mesh_rank(m), count = mesh_count_owners(m);
+    if (m->sharers >> m->member & 1 && rank < count) {
         share.first = rows * rank / count;
         share.count = rows * (rank + 1) / count - share.first;
     }
@@ -38,13 +45,13 @@ MESH_FN bool mesh_lacks_inputs(const mesh_context *m, uint64_t sharers) {
            MESH_WORD(m->job, placed_over) != sharers;
 }
 
-MESH_FN void mesh_take_share(mesh_context *m, uint64_t sharers) {
+// Once it has been placed.
+MESH_FN void mesh_take_share(mesh_context *m) {
     mesh_board *board = m->job->board;
-    if (m->sharers != sharers) mesh_place_share(m, sharers);
-    if (mesh_has_share(m, sharers)) return;
+    if (mesh_has_share(m, m->sharers)) return;
     mesh_share(m);
     mesh_sync(m);
-    if (m->thread == 0) board->has_share = true, board->shared_over = sharers;
+    if (m->thread == 0) board->has_share = true, board->shared_over = m->sharers;
 }
 
 MESH_FN const void *mesh_data(const mesh_context *m, const mesh_array *input) {

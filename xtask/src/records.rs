@@ -56,6 +56,7 @@ const ENDINGS: &[(&str, &str)] = &[
     ("Resharing", "A pause, for the runner to bring a new share of the inputs."),
     ("Diverged", "The members' states differ. The last result has the digest of each."),
     ("Saving", "A pause, for the runner to copy the state."),
+    ("Copying", "A pause, for the runner to copy the field or share it out."),
 ];
 
 const RECORDS: &[Record] = &[
@@ -64,7 +65,7 @@ const RECORDS: &[Record] = &[
         rust_name: "ControlWords",
         about: "In host memory. Each word has one writer. An edition is a program's code with its settings.",
         is_atomic: true,
-        bytes: 168,
+        bytes: 232,
         fields: &[
             (0, "park", U32, "The runner's, from here on. Leave at the next mailbox wait."),
             (4, "may_found", U32, "Start from mesh_init if nobody hands over a state."),
@@ -104,6 +105,19 @@ const RECORDS: &[Record] = &[
             (144, "saved", U64, "What `taken` was when that state was copied."),
             (152, "output_after", U64, "The fewest steps for the output that is wanted."),
             (160, "output_digest", U64, "The loop's. Of the state behind the output."),
+            (168, "entries", U64, "It grows whenever the loop may have missed steps of the field."),
+            (
+                176,
+                "even_field",
+                Address("uint8_t"),
+                "The runner's. The share's first row after an even count of steps.",
+            ),
+            (184, "odd_field", Address("uint8_t"), ""),
+            (192, "field_rows", Size, ""),
+            (200, "field_columns", Size, ""),
+            (208, "field_row_bytes", Size, ""),
+            (216, "field_halo", Size, "In rows."),
+            (224, "copy_after_ns", U64, "From a launch until the next copy of the field."),
         ],
     },
     Record {

@@ -28,9 +28,10 @@ pub(super) enum Ending {
     Resharing = 9, // A pause, for the runner to bring a new share of the inputs.
     Diverged = 10, // The members' states differ. The last result has the digest of each.
     Saving = 11, // A pause, for the runner to copy the state.
+    Copying = 12, // A pause, for the runner to copy the field or share it out.
 }
 
-pub(super) const ENDINGS: [Ending; 11] = [
+pub(super) const ENDINGS: [Ending; 12] = [
     Ending::Finished,
     Ending::Parked,
     Ending::Failed,
@@ -42,6 +43,7 @@ pub(super) const ENDINGS: [Ending; 11] = [
     Ending::Resharing,
     Ending::Diverged,
     Ending::Saving,
+    Ending::Copying,
 ];
 
 /// `mesh_control`. In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -75,6 +77,14 @@ pub(super) struct ControlWords {
     pub saved: AtomicU64, // What `taken` was when that state was copied.
     pub output_after: AtomicU64, // The fewest steps for the output that is wanted.
     pub output_digest: AtomicU64, // The loop's. Of the state behind the output.
+    pub entries: AtomicU64, // It grows whenever the loop may have missed steps of the field.
+    pub even_field: AtomicUsize, // The runner's. The share's first row after an even count of steps.
+    pub odd_field: AtomicUsize,
+    pub field_rows: AtomicUsize,
+    pub field_columns: AtomicUsize,
+    pub field_row_bytes: AtomicUsize,
+    pub field_halo: AtomicUsize, // In rows.
+    pub copy_after_ns: AtomicU64, // From a launch until the next copy of the field.
 }
 
 /// `mesh_ring`. A port.
@@ -159,7 +169,15 @@ const _: () = {
     assert!(offset_of!(ControlWords, saved) == 144);
     assert!(offset_of!(ControlWords, output_after) == 152);
     assert!(offset_of!(ControlWords, output_digest) == 160);
-    assert!(size_of::<ControlWords>() == 168);
+    assert!(offset_of!(ControlWords, entries) == 168);
+    assert!(offset_of!(ControlWords, even_field) == 176);
+    assert!(offset_of!(ControlWords, odd_field) == 184);
+    assert!(offset_of!(ControlWords, field_rows) == 192);
+    assert!(offset_of!(ControlWords, field_columns) == 200);
+    assert!(offset_of!(ControlWords, field_row_bytes) == 208);
+    assert!(offset_of!(ControlWords, field_halo) == 216);
+    assert!(offset_of!(ControlWords, copy_after_ns) == 224);
+    assert!(size_of::<ControlWords>() == 232);
     assert!(offset_of!(PortRing, memory) == 0);
     assert!(offset_of!(PortRing, stride) == 8);
     assert!(offset_of!(PortRing, slots) == 12);
