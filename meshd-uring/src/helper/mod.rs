@@ -25,7 +25,7 @@ use trace::ListRecordings;
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    Program(programs::protocol::Brief),
+    Program(Box<programs::protocol::Brief>),
     GpuRunner,
     Visit(ReachAgent),
     Survey,
@@ -57,7 +57,7 @@ pub(crate) fn main() -> Result<()> {
 
 fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
     match frame::read(stream).context("it does not know this request; run one release of mesh")? {
-        Request::Program(brief) => programs::agent::serve(daemon, stream, brief)?,
+        Request::Program(brief) => programs::agent::serve(daemon, stream, *brief)?,
         Request::GpuRunner => programs::runner::serve_gpu(daemon, stream)?,
         Request::Visit(ReachAgent(group)) => programs::requests::forward(daemon, stream, &group)?,
         Request::Survey => ListPrograms::reply(stream, &programs::requests::list(daemon)?)?,

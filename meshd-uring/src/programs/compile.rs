@@ -25,6 +25,8 @@ macro_rules! headers {
 const HEADERS: &[(&str, &str)] = &headers![
     "mesh.h",
     "mesh_abi.h",
+    "runtime/copy.h",
+    "runtime/field.h",
     "runtime/cpu.h",
     "runtime/desk.h",
     "runtime/digest.h",

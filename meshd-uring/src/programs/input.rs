@@ -13,6 +13,7 @@ use zerocopy::FromBytes;
 
 use super::arrays::Arrays;
 use super::backend::Inputs;
+use super::backend::field::SavedField;
 use super::protocol::{Options, Shape, write_values};
 use super::table::Table;
 
@@ -94,6 +95,11 @@ impl MappedInput {
 
     pub(super) fn saved_state(&self) -> Option<&[u8]> {
         Some(&self.inputs().bytes[self.options.saved_state.clone()?])
+    }
+
+    pub(super) fn saved_field(&self) -> Option<SavedField<'_>> {
+        let (_, range) = self.options.saved_field.as_ref()?;
+        Some(SavedField { state: self.saved_state()?, rows: &self.inputs().bytes[range.clone()] })
     }
 
     /// Takes the arrays out of this process's memory. What it reads again comes back from the file.

@@ -10,6 +10,7 @@ pub(crate) mod backend;
 pub(crate) mod compile;
 pub(crate) mod coordinator;
 pub(crate) mod input;
+pub(crate) mod output;
 mod printing;
 pub(crate) mod probe;
 pub(crate) mod protocol;

@@ -12,7 +12,8 @@ use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
-use super::arrays::Array;
+use super::arrays::{Array, Layout};
+use super::backend::field::FieldOutput;
 use super::backend::{Diverged, Spoiled};
 use super::table::{MAX_VALUES, Table};
 
@@ -52,6 +53,8 @@ pub(crate) struct Options {
     pub checks: bool,
     /// Where among those bytes the state is that it starts from, behind all arrays.
     pub saved_state: Option<Range<usize>>,
+    /// And behind that, its field.
+    pub saved_field: Option<(Layout, Range<usize>)>,
 }
 
 impl Brief {
@@ -107,6 +110,8 @@ pub(crate) enum Report {
         finishers: u64,
         /// A line for each port here that lost records.
         losses: Vec<String>,
+        #[serde(default)]
+        field: Option<FieldOutput>,
     },
     /// Whole lines.
     Printed(String),

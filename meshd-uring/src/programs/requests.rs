@@ -10,6 +10,7 @@ use meshd_client::control::{Daemon, Presence, frame};
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
+use super::backend::field::FieldOutput;
 use super::backend::{Outcome, Wanted};
 use super::protocol::{Brief, Shape};
 use super::recipe::Change;
@@ -52,12 +53,18 @@ pub(super) struct Captured {
     pub digest: Option<u64>,
     pub shape: Shape,
     pub state_len: Option<usize>,
+    pub field: Option<FieldOutput>,
 }
 
 /// The reply is the agent's brief, and its input follows.
 #[derive(Serialize)]
 pub(super) struct GetInput;
 impl_call!(GetInput as "Input" => Brief);
+
+/// Requests for bytes of a field's pieces follow, in place of a reply.
+#[derive(Serialize)]
+struct ServePieces;
+impl_call!(ServePieces as "Pieces" => ());
 
 /// The reply comes once the change is loaded. It is dropped if the visitor then hangs up.
 #[derive(Serialize, Deserialize)]
@@ -122,6 +129,7 @@ pub(super) enum Request {
     FallBack(FallBack),
     Capture(Capture),
     Input,
+    Pieces,
     /// The real visitor's socket comes with it.
     #[serde(rename = "Ushered")]
     Forwarded,
@@ -177,6 +185,13 @@ pub(super) fn visit(helper: UnixStream, group: &str) -> Result<(Presence, UnixSt
     Ok((ReachAgent(group.into()).call_within(TIMEOUT, &helper)?, helper))
 }
 
+pub(super) fn reach_pieces(helper: UnixStream, group: &str) -> Result<UnixStream> {
+    let (presence, agent) = visit(helper, group)?;
+    ensure!(presence == Presence::Here, "the program has ended there");
+    ServePieces.send(&agent)?;
+    Ok(agent)
+}
+
 /// The helper's side of [`visit`].
 pub(crate) fn forward(daemon: &Daemon, stream: &UnixStream, group: &str) -> Result<()> {
     let (presence, agent) = daemon.visit(&registered_name(group))?;
@@ -201,13 +216,22 @@ pub(crate) fn list(daemon: &Daemon) -> Result<Vec<Summary>> {
 pub(super) fn final_output(daemon: &Daemon, group: &str) -> Option<Outcome> {
     let agent = |member| -> Result<UnixStream> { Ok(visit(daemon.open(member)?, group)?.1) };
     let fetch = |member| -> Result<Outcome> {
-        ensure!(GetSummary.call(&agent(member)?)?.phase == Phase::Done);
-        fetch_output(&agent(member)?)
+        let summary = GetSummary.call(&agent(member)?)?;
+        ensure!(summary.phase == Phase::Done);
+        fetch_output(&agent(member)?, &summary)
     };
     daemon.status().ok()?.runners().iter().find_map(|member| fetch(member).ok())
 }
 
-pub(super) fn fetch_output(agent: &UnixStream) -> Result<Outcome> {
-    let (steps, shape) = GetOutput.call(agent)?;
-    Ok(Outcome { output: shape.read_table(agent)?, steps, digest: None })
+/// With no comparison of states.
+pub(super) fn fetch_output(agent: &UnixStream, summary: &Summary) -> Result<Outcome> {
+    let (steps, shape, field) = if summary.debugging.is_some() {
+        let Captured { steps, shape, field, .. } =
+            Capture { wanted: Wanted::default(), has_values: true }.call(agent)?;
+        (steps, shape, field)
+    } else {
+        let (steps, shape) = GetOutput.call(agent)?;
+        (steps, shape, None)
+    };
+    Ok(Outcome { output: shape.read_table(agent)?, steps, digest: None, field })
 }

@@ -14,12 +14,14 @@ use meshd_client::impl_call;
 use meshd_client::port::{Ring, Spec};
 use serde::{Deserialize, Serialize};
 
+use super::arrays::Layout;
+use super::backend::field::{FieldOutput, Piece};
 use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
 use super::backend::{Residence, Room, Settings, Spoiled, Wanted};
 use super::input::MappedInput;
 use super::printing::{self, Tee};
 use super::protocol::{Failure, Options, Shape, write_values};
-use super::requests::final_output;
+use super::requests::{final_output, reach_pieces};
 use super::table::Table;
 use crate::process;
 
@@ -44,6 +46,8 @@ pub(super) struct RunnerBrief {
     pub step_limit: Duration,
     #[serde(default)]
     pub options: Options,
+    #[serde(default)]
+    pub group: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,7 +82,13 @@ pub(super) enum RunnerReport {
         shape: Shape,
         #[serde(default)]
         digest: Option<u64>,
+        #[serde(default)]
+        field: Option<FieldOutput>,
     },
+    /// Its file comes with it.
+    Piece(Piece),
+    PiecesKept(Vec<Piece>),
+    Note(String),
     /// The state behind the next output comes with it.
     State,
     /// The last state of this edition comes with it.
@@ -92,6 +102,9 @@ pub(super) enum RunnerReport {
 pub(super) struct Planned {
     pub room: Room,
     pub settings: Vec<(String, String)>,
+    /// With its halo.
+    #[serde(default)]
+    pub field: Option<(Layout, usize)>,
 }
 
 /// The `main` of an agent's own runner.
@@ -143,6 +156,8 @@ fn follow_brief(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
     let _branch = tee.map(|tee| tee.add(log));
     let runner = Runner { agent: agent.into(), tee, brief: &brief, input: &input };
 
+    let daemon = Daemon { dir: brief.dir.clone() };
+    let open = |member| reach_pieces(daemon.open(member)?, &brief.group);
     let residence = (!runner.brief.is_trial).then(|| {
         Residence::new(
             runner.brief.placement.clone(),
@@ -150,6 +165,7 @@ fn follow_brief(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
             &ports,
             runner.brief.step_limit,
         )
+        .map(|residence| residence.with_field_sources(&open, input.saved_field()))
     });
     match residence.transpose() {
         Ok(residence) => thread::scope(|scope| {
@@ -238,7 +254,15 @@ impl<'a> Runner<'a> {
                 )
             );
         }
-        let planned = Planned { room: plan.room(), settings: plan.settings.clone() };
+        let field = plan.field.as_ref().map(|field| (field.layout.clone(), field.halo));
+        if let (None, Some(_)) = (room, saved_len) {
+            let saved = self.brief.options.saved_field.as_ref().map(|(layout, _)| layout);
+            ensure!(
+                saved == field.as_ref().map(|(layout, _)| layout),
+                refuse("has another field than the saved one: keep its code and settings")
+            );
+        }
+        let planned = Planned { field, room: plan.room(), settings: plan.settings.clone() };
         room.map_or(Ok(()), |room| room.check_holds(planned.room))?;
         residence.map_or(Ok(()), |residence| residence.offer(edition, plan.into()))?;
         Ok(planned)
@@ -269,9 +293,9 @@ impl<'a> Runner<'a> {
         if self.brief.options.checks {
             residence.check_every_step();
         }
-        let tell_output = |number, Outcome { output, steps, digest }| {
+        let tell_output = |number, Outcome { output, steps, digest, field }| {
             self.tell(
-                &RunnerReport::Output { number, steps, shape: Shape::of(&output), digest },
+                &RunnerReport::Output { number, steps, shape: Shape::of(&output), digest, field },
                 Some(&output),
             )
         };
@@ -281,6 +305,9 @@ impl<'a> Runner<'a> {
             News::Output(number, outcome) => drop(tell_output(Some(number), outcome)),
             News::Saved(edition, state) => self.hand_over(&RunnerReport::Saved(edition), &state),
             News::State(state) => self.hand_over(&RunnerReport::State, &state),
+            News::Piece(piece, file) => self.hand_over(&RunnerReport::Piece(piece), &file),
+            News::PiecesKept(pieces) => drop(self.tell(&RunnerReport::PiecesKept(pieces), None)),
+            News::Note(line) => drop(self.tell(&RunnerReport::Note(line), None)),
             News::Reshared => self.input.forget_pages(),
             // The group may be empty because it has finished, and our steps would then differ.
             News::Resuming => {

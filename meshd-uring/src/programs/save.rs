@@ -9,7 +9,7 @@ use flate2::{CrcReader, CrcWriter};
 use meshd_client::control::frame;
 use serde::{Deserialize, Serialize};
 
-use super::arrays::Array;
+use super::arrays::{Array, Layout};
 use super::backend::Package;
 use super::backend::saved::Progress;
 use super::input::Input;
@@ -26,6 +26,7 @@ pub(crate) struct Save {
     pub input: Input,
     /// As it is in a mailbox, with the loop's own record first.
     pub state: Vec<u8>,
+    pub field: Option<(Layout, Vec<u8>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,6 +36,7 @@ struct Header {
     array_bytes: usize,
     table: Shape,
     state_bytes: u64,
+    field: Option<Layout>,
 }
 
 impl Save {
@@ -46,8 +48,14 @@ impl Save {
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
         let Options { arrays, array_bytes, .. } = self.input.options();
         let (settings, table) = (self.settings.clone(), Shape::of(&self.input.table));
-        let header =
-            Header { settings, arrays, array_bytes, table, state_bytes: self.state.len() as u64 };
+        let header = Header {
+            settings,
+            arrays,
+            array_bytes,
+            table,
+            state_bytes: self.state.len() as u64,
+            field: self.field.as_ref().map(|(layout, _)| layout.clone()),
+        };
         table::write_file(path, |file| {
             let mut to = CrcWriter::new(BufWriter::new(file));
             to.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
@@ -55,6 +63,7 @@ impl Save {
             self.package.write(&mut to)?;
             self.input.write(&mut to)?;
             to.write_all(&self.state)?;
+            self.field.iter().try_for_each(|(_, bytes)| to.write_all(bytes))?;
             to.write_all(&to.crc().sum().to_le_bytes())?;
             Ok(to.flush()?)
         })
@@ -75,7 +84,7 @@ impl Save {
         from.read_exact(&mut word).ok().context(DAMAGED)?;
         ensure!(u32::from_le_bytes(word) == FORMAT, "a later mesh saved it; upgrade this one");
         let mut read_rest = || -> Result<Self> {
-            let Header { settings, arrays, array_bytes, table, state_bytes } =
+            let Header { settings, arrays, array_bytes, table, state_bytes, field } =
                 frame::read(&mut from)?;
             let package = Package::read(&mut from)?;
             let input = Input::read(
@@ -83,12 +92,18 @@ impl Save {
                 &Options { arrays, array_bytes, ..Options::default() },
                 &mut from,
             )?;
-            let mut state = Vec::new();
-            (&mut from).take(state_bytes).read_to_end(&mut state)?;
+            let mut read = |len| {
+                let mut bytes = Vec::new();
+                (&mut from).take(len).read_to_end(&mut bytes).map(|_| bytes)
+            };
+            let state = read(state_bytes)?;
+            let field = field.map(|it| Layout::new(it.element, it.shape)).transpose()?;
+            let field =
+                field.map(|it| read(it.bytes() as u64).map(|bytes| (it, bytes))).transpose()?;
             let sum = from.crc().sum();
             from.read_exact(&mut word)?;
             ensure!(u32::from_le_bytes(word) == sum);
-            Ok(Self { package, settings, input, state })
+            Ok(Self { package, settings, input, state, field })
         };
         read_rest().ok().context(DAMAGED)
     }

@@ -36,8 +36,10 @@ impl InputFlags {
         self.input.is_empty()
     }
 
-    pub(super) fn read(&self) -> Result<Input> {
-        let flags: Vec<_> = self.input.iter().map(|flag| split(flag)).collect();
+    /// `usual_name` is for one that has none, and would otherwise be the table.
+    pub(super) fn read(&self, usual_name: Option<&str>) -> Result<Input> {
+        let flags = self.input.iter().map(|flag| split(flag));
+        let flags: Vec<_> = flags.map(|(name, path)| (name.or(usual_name), path)).collect();
         let tables = flags.iter().filter(|(name, _)| name.is_none()).count();
         if tables > 1 {
             return Err(wrong_call(

@@ -14,16 +14,16 @@ use super::input::InputFlags;
 use super::progress::Progress;
 use crate::cli::fleet::{Fleet, Target};
 use crate::cli::{group_name, note, period, wrong_call};
-use crate::programs::backend::{self, MAX_PORTS, Settings};
+use crate::programs::backend::{self, MAX_PORTS, Package, Settings};
 use crate::programs::compile::{Platforms, Source};
 use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
 use crate::programs::input::Input;
+use crate::programs::output::Output;
 use crate::programs::protocol::{Brief, Options, Shape};
 use crate::programs::recipe::Recipe;
 use crate::programs::requests::Debugging;
 use crate::programs::save::Save;
-use crate::programs::table::Table;
 
 /// It leaves room in a group's name for what makes that unique.
 const MAX_NAME: usize = 48;
@@ -31,7 +31,7 @@ const MIN_PERIOD: Duration = Duration::from_micros(1);
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Launch {
-    /// beamform, kmeans, nbody, a .cu file, or what `build` made of one
+    /// beamform, heat, kmeans, nbody, a .cu file, or what `build` made of one
     #[arg(required_unless_present = "from")]
     program: Option<PathBuf>,
     #[command(flatten)]
@@ -131,7 +131,7 @@ fn members_named(list: &str, status: &Status) -> Result<u64> {
 }
 
 impl Launch {
-    pub(super) fn start(self, target: &Target, goal: Goal) -> Result<(Fleet, Option<Table>)> {
+    pub(super) fn start(self, target: &Target, goal: Goal) -> Result<(Fleet, Option<Output>)> {
         check_ports(&self.ports).map_err(wrong_call)?;
         let save = self.from.as_deref().map(Save::read).transpose()?;
         let source = match (&self.program, &save) {
@@ -144,7 +144,7 @@ impl Launch {
         let inherited = save.as_ref().map_or(Vec::new(), |save| save.settings.clone());
         let settings = Settings { given: self.code.settings.clone(), inherited };
         let read_input = || -> Result<_> {
-            let (input, options) = self.read_input(&name, save)?;
+            let (input, options) = self.read_input(&name, &source, save)?;
             // A user's own plan runs on the members only, where a crash can be reported.
             if let Source::Built(package) = &source
                 && package.is_built_in()
@@ -180,8 +180,19 @@ impl Launch {
     }
 
     /// With the options that say what is in it.
-    fn read_input(&self, name: &str, save: Option<Save>) -> Result<(Input, Options)> {
-        let given = self.input.read()?;
+    fn read_input(
+        &self,
+        name: &str,
+        source: &Source,
+        save: Option<Save>,
+    ) -> Result<(Input, Options)> {
+        // Its one input needs no name, and is converted as a table is.
+        let is_heat =
+            matches!(source, Source::Built(package) if *package == Package::built_in("heat"));
+        let mut given = self.input.read(is_heat.then_some("grid"))?;
+        if is_heat {
+            given.arrays.widen();
+        }
         let Some(save) = save else {
             let options = given.options();
             return Ok((given, options));
@@ -192,9 +203,10 @@ impl Launch {
             ));
         }
         note(&format!("{name}: going on from step {}", save.steps()));
-        let Save { mut input, state, .. } = save;
+        let Save { mut input, state, field, .. } = save;
         let saved_state = Some(input.arrays.append(&state));
-        let options = Options { saved_state, ..input.options() };
+        let saved_field = field.map(|(layout, bytes)| (layout, input.arrays.append(&bytes)));
+        let options = Options { saved_state, saved_field, ..input.options() };
         Ok((input, options))
     }
 

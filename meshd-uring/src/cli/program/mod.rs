@@ -19,10 +19,11 @@ use crate::programs::backend::{self, Package};
 use crate::programs::compile::{self, Flags, Platforms, Source};
 use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
+use crate::programs::output::Output;
 use crate::programs::protocol::Failure;
 use crate::programs::recipe::Change;
 use crate::programs::requests::Debugging;
-use crate::programs::table::{self, Table};
+use crate::programs::table;
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -142,9 +143,9 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
         Command::List { json } => list::print(&Programs::survey(&target.reach()?.daemons)?, json),
         Command::Output { name, member, output } => {
             output.check()?;
-            let outcome = Programs::survey(&lasting()?)?.find(&name)?.output(member)?;
-            note(&format!("{name}: the output after {} steps", outcome.steps));
-            output.write(&outcome.output)
+            let (steps, outcome) = Programs::survey(&lasting()?)?.find(&name)?.output(member)?;
+            note(&format!("{name}: the output after {steps} steps"));
+            output.write(&outcome)
         }
         Command::Save { name, file } => {
             table::check_output(&file)?;
@@ -234,10 +235,10 @@ impl Destination {
         self.output.as_deref().map_or(Ok(()), table::check_output)
     }
 
-    fn write(&self, table: &Table) -> Result<()> {
+    fn write(&self, output: &Output) -> Result<()> {
         match &self.output {
-            Some(path) => table.write(path),
-            None => table.write_csv(io::stdout().lock()).context(super::NO_STDOUT),
+            Some(path) => output.write(path),
+            None => output.write_csv(io::stdout().lock()).context(super::NO_STDOUT),
         }
     }
 }

@@ -65,7 +65,7 @@ impl Log {
         }
     }
 
-    fn add(&self, lines: &str) {
+    pub(super) fn add(&self, lines: &str) {
         let _ = io::stderr().write_all(lines.as_bytes());
         (self.pass_on)(lines);
         let mut kept = self.kept();

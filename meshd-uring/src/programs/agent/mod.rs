@@ -11,6 +11,7 @@ mod source_line;
 mod visits;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
@@ -25,6 +26,8 @@ use meshd_client::control::protocol::{Lease, NoteFailure, Retire};
 use meshd_client::control::{Daemon, frame};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::arrays::Layout;
+use super::backend::field::Piece;
 use super::backend::{Outcome, Placement};
 use super::input;
 use super::protocol::{Brief, Failure, Lasting, Report, Shape, Start, write_values};
@@ -82,6 +85,9 @@ struct State {
     pub output: Option<(u32, Arc<Outcome>)>,
     /// The state behind it, if that was wanted too.
     pub output_state: Option<OwnedFd>,
+    /// The field and the halo in force, which no change may alter, and the pieces of it that are here.
+    pub field: Option<(Layout, usize)>,
+    pub pieces: BTreeMap<Piece, Arc<OwnedFd>>,
     pub lasting: Option<Lasting>,
     /// A thread listens to the command, and ends the process with it.
     is_started: bool,
@@ -113,6 +119,8 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         wishes: 0,
         output: None,
         output_state: None,
+        field: None,
+        pieces: BTreeMap::new(),
         lasting: brief.lasting.clone(),
         is_started: false,
     };
@@ -201,7 +209,16 @@ impl Agent {
         let (dir, ports) = (self.daemon.dir.clone(), self.brief.ports.clone());
         let Brief { input, step_limit, .. } = self.brief;
         let options = self.brief.options.clone();
-        let brief = RunnerBrief { dir, input, ports, placement, is_trial, step_limit, options };
+        let brief = RunnerBrief {
+            dir,
+            input,
+            ports,
+            placement,
+            is_trial,
+            step_limit,
+            options,
+            group: self.brief.group.clone(),
+        };
         let files = self.ports.iter().map(|port| &port.file);
         RunnerHandle::start(&brief, self.me, &self.input, files, &self.log)
     }
@@ -242,7 +259,13 @@ impl Agent {
                     let finishers = self.state().meter.pulse.participants;
                     let losses = self.ports.iter().filter_map(HeldPort::close).collect();
                     self.tell_command(
-                        &Report::Done { steps, output, finishers, losses },
+                        &Report::Done {
+                            steps,
+                            output,
+                            finishers,
+                            losses,
+                            field: outcome.field.clone(),
+                        },
                         Some(&outcome),
                     );
                     Phase::Done

@@ -39,6 +39,7 @@ impl Agent {
             Request::Summary => Ok(GetSummary::reply(visitor, &self.summary())?),
             Request::Output => self.send_output(visitor),
             Request::Capture(capture) => self.send_capture(visitor, capture),
+            Request::Pieces => self.serve_pieces(visitor),
             Request::Input => {
                 GetInput::reply(visitor, &self.brief)?;
                 self.send_input(visitor)
@@ -179,6 +180,10 @@ impl Agent {
         ensure!(
             !only_sets || planned.room.state_len == state_len,
             "those settings change the size of its state; stop it, and start it anew with them"
+        );
+        ensure!(
+            planned.field == self.state().field,
+            "its field would have another shape, type or halo; stop it, and start it anew"
         );
         next.settle(planned.settings, planned.room);
         self.update(|state| state.staged = Some(next));

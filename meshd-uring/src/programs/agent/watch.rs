@@ -120,6 +120,14 @@ impl Agent {
         }
         let mut runner = self.start_runner(placement.clone(), false)?;
         let planned = runner.load(&recipe)?;
+        anyhow::ensure!(
+            planned.field.is_none() || self.brief.timing.deadline.is_none(),
+            Failure::Refused(format!(
+                "{} has a field, and needs every member in each step: leave --deadline out",
+                self.brief.name
+            ))
+        );
+        self.state().field = planned.field;
         recipe.settle(planned.settings, planned.room);
         let Room { part_capacity, state_len } = recipe.room.context("it is settled")?;
         if let Some(command) = command.take() {
@@ -158,9 +166,9 @@ impl Agent {
                 Some(RunnerReport::Loaded(edition, planned)) => {
                     self.update(|state| state.loaded = Some((edition, planned)))
                 }
-                Some(RunnerReport::Output { number, steps, shape, digest }) => {
+                Some(RunnerReport::Output { number, steps, shape, digest, field }) => {
                     let outcome =
-                        Outcome { output: shape.read_table(&runner.socket)?, steps, digest };
+                        Outcome { output: shape.read_table(&runner.socket)?, steps, digest, field };
                     let Some(number) = number else { return Ok(Some(outcome)) };
                     self.update(|state| {
                         (state.output, state.output_state) =
@@ -174,6 +182,19 @@ impl Agent {
                         fallback.state = runner.file.take();
                     }
                 }
+                Some(RunnerReport::Piece(piece)) => {
+                    let file = runner
+                        .file
+                        .take()
+                        .context("a piece of its field did not arrive; raise `ulimit -n`")?;
+                    self.update(|state| state.pieces.insert(piece, file.into()));
+                }
+                Some(RunnerReport::PiecesKept(kept)) => {
+                    // Freeing them takes a while, so not under the lock.
+                    let _dropped: Vec<_> =
+                        self.state().pieces.extract_if(.., |it, _| !kept.contains(it)).collect();
+                }
+                Some(RunnerReport::Note(line)) => self.log.add(&format!("mesh: {line}\n")),
                 Some(RunnerReport::Orphaned) => return Ok(None),
                 Some(RunnerReport::Stale) => {
                     drop(runner);

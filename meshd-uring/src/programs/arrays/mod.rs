@@ -16,6 +16,7 @@ use zerocopy::IntoBytes;
 use super::backend::MAX_DIMENSIONS;
 use super::table::{self, Columns, Table};
 pub(crate) use element::Element;
+pub(super) use npy::write as write_npy;
 
 /// Their list goes to an agent in one message.
 const MAX_ARRAYS: usize = 1024;
@@ -94,7 +95,7 @@ pub(crate) fn is_bundle(path: &Path) -> bool {
     has_ending(path, "npz") || has_ending(path, "safetensors")
 }
 
-fn has_ending(path: &Path, wanted: &str) -> bool {
+pub(super) fn has_ending(path: &Path, wanted: &str) -> bool {
     path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(wanted))
 }
 

@@ -1,13 +1,13 @@
 //! NumPy's `.npy` and `.npz`, with the elements as they are.
 
-use std::io::{Read, Seek};
+use std::io::{Read, Seek, Write};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use meshd_base::user_text::excerpt;
 use npyz::{DType, Order};
 
 use super::{Adder, Element, Layout};
-use crate::programs::table::npy::read_header;
+use crate::programs::table::npy::{MAGIC, read_header};
 
 #[derive(Debug, thiserror::Error)]
 #[error("its elements are {0}, which are no numbers; convert it with astype")]
@@ -58,4 +58,20 @@ pub(super) fn read_bundle(from: impl Read + Seek, adder: &mut Adder<'_>) -> Resu
         }
     }
     Ok(())
+}
+
+/// A type that NumPy lacks is written as unsigned integers with the same bits.
+pub(crate) fn write(
+    Layout { element, shape }: &Layout,
+    bytes: &[u8],
+    mut to: impl Write,
+) -> Result<()> {
+    let kind = element.numpy().unwrap_or(format!("u{}", element.bytes()));
+    let shape: String = shape.iter().map(|len| format!("{len}, ")).collect();
+    let header = format!("{{'descr': '<{kind}', 'fortran_order': False, 'shape': ({shape}), }}");
+    // After the magic, the version and this length, it ends at a multiple of 64.
+    let len = (10 + header.len() + 1).next_multiple_of(64) - 10;
+    to.write_all(&[MAGIC, &[1, 0], &u16::try_from(len)?.to_le_bytes()].concat())?;
+    to.write_all(format!("{header:<0$}\n", len - 1).as_bytes())?;
+    Ok(to.write_all(bytes)?)
 }

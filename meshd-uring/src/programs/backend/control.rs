@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use meshd_base::memory::Shared;
 use serde::{Deserialize, Serialize};
 
+use super::field::FieldPlan;
 use super::records::{ControlWords, ENDINGS, Ending};
 use super::{Outcome, Plan};
 use crate::programs::table::Table;
@@ -113,6 +114,12 @@ impl Control {
         let shares_inputs = plan.used_inputs.iter().any(|input| input.is_shared);
         self.shares_inputs.store(shares_inputs.into(), Release);
         self.placed_over.store(0, Release);
+        if let Some(FieldPlan { layout, halo, .. }) = &plan.field {
+            self.field_rows.store(layout.rows(), Release);
+            self.field_columns.store(layout.columns(), Release);
+            self.field_row_bytes.store(layout.row_bytes(), Release);
+            self.field_halo.store(*halo, Release);
+        }
     }
 
     pub(super) fn set_offer(&self, edition: u64) {
@@ -165,7 +172,15 @@ impl Control {
         let is_wanted = || made == self.outputs_wanted.load(Acquire);
         let taken = (made != had && is_wanted()).then(|| {
             let digest = Some(self.output_digest.load(Relaxed)).filter(|&digest| digest != 0);
-            (made, Outcome { output: copy(), steps: self.output_steps.load(Relaxed), digest })
+            (
+                made,
+                Outcome {
+                    output: copy(),
+                    steps: self.output_steps.load(Relaxed),
+                    digest,
+                    field: None,
+                },
+            )
         });
         // The loop may have begun another over it meanwhile.
         fence(Acquire);

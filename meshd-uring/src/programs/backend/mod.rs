@@ -5,6 +5,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod ending;
+pub(crate) mod field;
 mod job;
 mod package;
 mod plan;
@@ -80,6 +81,8 @@ pub(crate) struct Outcome {
     pub steps: u64,
     /// Of the state, if the members have yet to compare it.
     pub digest: Option<u64>,
+    /// In place of `output`.
+    pub field: Option<field::FieldOutput>,
 }
 
 /// The GPU is of no more use to this process, which has to end.

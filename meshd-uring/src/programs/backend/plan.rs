@@ -7,6 +7,7 @@ use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 
 use super::Inputs;
+use super::field::{FieldPlan, HOLDING_BYTES};
 use super::planner::{self, Answers, Needs, UsedInput};
 use super::program::Program;
 use super::records::{ANY_OPERATION, PROGRAM_STATE, VOTE_BYTES};
@@ -64,6 +65,7 @@ pub(crate) struct Plan {
     /// An array of an `--input` from which it asked for none.
     pub unused_input: Option<String>,
     pub(super) used_inputs: Vec<UsedInput>,
+    pub field: Option<FieldPlan>,
     pub(super) program: Program,
     pub(super) needs: Needs,
     pub(super) constants: Vec<u64>,
@@ -87,9 +89,12 @@ impl Plan {
             "{} needs a table of up to {MAX_VALUES} finite numbers: check --input",
             program.name
         );
-        let Answers { mut needs, settings, constants, unasked_ports, used_inputs } =
+        let Answers { mut needs, settings, constants, unasked_ports, used_inputs, field } =
             planner::ask(&program, inputs, ports, settings)?;
-        let is_used = |source| used_inputs.iter().any(|used| used.array.source == source);
+        let start = field.as_ref().and_then(|field| field.start.as_ref());
+        let is_used = |source| {
+            used_inputs.iter().map(|used| &used.array).chain(start).any(|it| it.source == source)
+        };
         let unused_input =
             inputs.arrays.iter().find(|it| !is_used(it.source)).map(|it| it.name.clone());
         ensure!(
@@ -98,6 +103,7 @@ impl Plan {
             program.name
         );
         needs.check_limits(&program.name)?;
+        let field_part = check_field(&program, field.as_ref(), &needs, ports)?;
 
         // The loop copies whole words, and threads must not share a cache line of their banks.
         for bytes in [&mut needs.part_bytes, &mut needs.result_bytes, &mut needs.state_bytes] {
@@ -105,12 +111,13 @@ impl Plan {
         }
         needs.bank_bytes = needs.bank_bytes.next_multiple_of(128);
         Ok(Self {
-            part_capacity: needs.part_bytes.max(VOTE_BYTES),
+            part_capacity: needs.part_bytes.max(VOTE_BYTES).max(field_part),
             state_len: PROGRAM_STATE + needs.state_bytes,
             settings,
             unasked_ports,
             unused_input,
             used_inputs,
+            field,
             program,
             needs,
             constants,
@@ -128,6 +135,36 @@ impl Plan {
         ensure!(self.input == Fingerprint::of(input), "the plan was made for another input");
         Ok(())
     }
+}
+
+/// Returns the longest part that the field needs.
+fn check_field(
+    program: &Program,
+    field: Option<&FieldPlan>,
+    needs: &Needs,
+    ports: &[Spec],
+) -> Result<usize> {
+    let name = &program.name;
+    ensure!(
+        field.is_some() == program.extension.is_some_and(|it| it.has_field != 0),
+        "{name} must both define MESH_WITH_FIELD and plan a field, or do neither"
+    );
+    let Some(FieldPlan { layout, halo, .. }) = field else { return Ok(0) };
+    ensure!(
+        needs.live == 0 && ports.is_empty(),
+        "{name} has a field, so it can neither be live nor have ports: going back would repeat their records"
+    );
+    ensure!(
+        needs.output_rows == 0,
+        "{name} has a field, which is its output: leave output_rows at 0"
+    );
+    let halos = halo.saturating_mul(2 * layout.row_bytes());
+    ensure!(
+        halos <= MAX_RESULT,
+        "{name}'s two halos are over {} MiB: give its field more rows, and shorter ones",
+        MAX_RESULT >> 20
+    );
+    Ok(halos.max(HOLDING_BYTES))
 }
 
 impl Needs {

@@ -5,14 +5,15 @@
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use meshd_client::port::Spec;
 
 use super::Inputs;
+use super::field::FieldPlan;
 use super::program::Program;
 use super::records::MAX_DIMENSIONS;
 use super::settings::{Inquiry, Settings};
-use crate::programs::arrays::{Array, Element};
+use crate::programs::arrays::{Array, Element, Layout};
 
 /// `MESH_PLANNER_SIGNATURE`
 const SIGNATURE: u64 = u64::from_be_bytes(*b"mesh pln");
@@ -29,6 +30,7 @@ pub(super) struct Answers {
     pub unasked_ports: Vec<String>,
     /// By the index in `mesh_array`.
     pub used_inputs: Vec<UsedInput>,
+    pub field: Option<FieldPlan>,
 }
 
 pub(super) struct UsedInput {
@@ -53,8 +55,9 @@ pub(super) fn ask(
         allocate_constants: Planner::allocate_constants,
         port: Planner::port,
         signature: SIGNATURE,
-        calls: &Calls { input, has_input },
+        calls: &Calls { input, has_input, field },
         inputs,
+        field: None,
         used_inputs: Vec::new(),
         ports,
         unasked_ports: ports.iter().map(|port| port.name.clone()).collect(),
@@ -63,13 +66,14 @@ pub(super) fn ask(
     };
     // SAFETY: the inputs have the shapes that the planner states, and outlive the call.
     unsafe { (program.cpu.plan)(&mut planner) };
-    let Planner { needs, inquiry, constants, unasked_ports, used_inputs, .. } = planner;
+    let Planner { needs, inquiry, constants, unasked_ports, used_inputs, field, .. } = planner;
     Ok(Answers {
         needs,
         settings: inquiry.finish(&program.name)?,
         constants,
         unasked_ports,
         used_inputs,
+        field,
     })
 }
 
@@ -116,6 +120,7 @@ struct PlannedArray {
 struct Calls {
     input: unsafe extern "C" fn(&mut Planner<'_>, Text, u32, u32, &mut PlannedArray),
     has_input: unsafe extern "C" fn(&mut Planner<'_>, Text) -> bool,
+    field: unsafe extern "C" fn(&mut Planner<'_>, Text, u32, u32, &mut PlannedArray),
 }
 
 /// `mesh_planner` in kernels/mesh.h, and after it what the callbacks need.
@@ -134,6 +139,7 @@ pub(super) struct Planner<'a> {
     calls: &'static Calls,
 
     inputs: Inputs<'a>,
+    field: Option<FieldPlan>,
     used_inputs: Vec<UsedInput>,
     ports: &'a [Spec],
     unasked_ports: Vec<String>,
@@ -221,20 +227,64 @@ extern "C" fn input(
             return;
         }
     };
-    let small = |number: usize| number.try_into().expect("a plan asks for fewer");
-    let layout = &array.layout;
     *found = PlannedArray {
-        data: planner.inputs.bytes_of(array).as_ptr().expose_provenance(),
-        rows: layout.rows(),
-        columns: layout.columns(),
-        row_bytes: layout.row_bytes(),
-        element: layout.element.code(),
-        dimensions: small(layout.shape.len()),
-        shape: std::array::from_fn(|at| layout.shape.get(at).copied().unwrap_or(0)),
-        index: small(planner.used_inputs.len()),
+        index: planner.used_inputs.len().try_into().expect("a plan asks for fewer"),
         sharing: (sharing != 0).into(),
+        data: planner.inputs.bytes_of(array).as_ptr().expose_provenance(),
+        ..PlannedArray::of(&array.layout)
     };
     planner.used_inputs.push(UsedInput { array: array.clone(), is_shared: sharing != 0 });
+}
+
+extern "C" fn field(
+    planner: &mut Planner<'_>,
+    name: Text,
+    element: u32,
+    halo: u32,
+    field: &mut PlannedArray,
+) {
+    let planned = if name.0.is_null() {
+        let element =
+            Element::from_code(element).context("it has no valid type: give one such as MESH_F32");
+        let layout =
+            element.and_then(|element| Layout::new(element, vec![field.rows, field.columns]));
+        layout.map(|layout| (layout, None)).map_err(|error| format!("its field is wrong: {error}"))
+    } else {
+        let found = find_input(planner.inputs.arrays, &name.read(), element);
+        found.map(|array| (array.layout.clone(), Some(array.clone())))
+    };
+    let refusal = match planned {
+        _ if planner.field.is_some() => {
+            "it plans two fields: make them one, with more columns".into()
+        }
+        Ok((layout, _)) if layout.bytes() == 0 => {
+            "its field is empty: give it a row and a column".into()
+        }
+        Ok((layout, start)) => {
+            let data = start
+                .as_ref()
+                .map_or(0, |it| planner.inputs.bytes_of(it).as_ptr().expose_provenance());
+            *field = PlannedArray { data, ..PlannedArray::of(&layout) };
+            planner.field = Some(FieldPlan { layout, halo: halo as usize, start });
+            return;
+        }
+        Err(refusal) => refusal,
+    };
+    planner.inquiry.refusal.get_or_insert(refusal);
+}
+
+impl PlannedArray {
+    fn of(layout: &Layout) -> Self {
+        Self {
+            rows: layout.rows(),
+            columns: layout.columns(),
+            row_bytes: layout.row_bytes(),
+            element: layout.element.code(),
+            dimensions: layout.shape.len().try_into().expect("it is within MAX_DIMENSIONS"),
+            shape: std::array::from_fn(|at| layout.shape.get(at).copied().unwrap_or(0)),
+            ..Self::default()
+        }
+    }
 }
 
 fn find_input<'a>(arrays: &'a [Array], name: &str, element: u32) -> Result<&'a Array, String> {

@@ -33,6 +33,7 @@ pub(super) struct CpuCode {
 #[repr(C)]
 pub(super) struct Extension {
     pub has_guards: usize,
+    pub has_field: usize,
 }
 
 pub(super) struct BuiltIn {
@@ -77,8 +78,8 @@ macro_rules! program {
 }
 
 /// The programs that people can name.
-pub(super) static BUILT_IN: [BuiltIn; 3] =
-    [program!("kmeans"), program!("nbody"), program!("beamform")];
+pub(super) static BUILT_IN: [BuiltIn; 4] =
+    [program!("kmeans"), program!("nbody"), program!("beamform"), program!("heat")];
 
 /// For checking a backend.
 #[cfg(any(test, feature = "cuda"))]

@@ -7,10 +7,10 @@
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
 use mesh_core::mailbox::REQUEST_OFFSET;
 use meshd_base::memory::Pages;
@@ -18,7 +18,8 @@ use meshd_client::mailbox::{Client, offset};
 use meshd_client::port::Ring;
 
 use super::control::{Control, Pulse, Wanted};
-use super::job::{member_of, step_under_way};
+use super::field::{Field, Open, Pause, Piece, SavedField};
+use super::job::{TICK, member_of, step_under_way};
 use super::records::Ending;
 use super::saved::Progress;
 use super::share::share_of;
@@ -37,6 +38,8 @@ pub(crate) struct Residence<'a> {
     ports: &'a [Ring],
     /// How long a step may last. After a dismissal, a GPU is given up only for one that is longer.
     step_limit: Duration,
+    /// How to reach the others' pieces of a field, and the save that it goes on from.
+    field_sources: (Open<'a>, Option<SavedField<'a>>),
 }
 
 /// A plan with all that it needs to run, so that going over to it cannot fail for want of anything.
@@ -63,6 +66,11 @@ pub(crate) enum News {
     Resuming,
     /// The state behind the next output, which is wanted with it.
     State(OwnedFd),
+    /// A piece of the field that others may ask for, and those that they still may.
+    Piece(Piece, OwnedFd),
+    PiecesKept(Vec<Piece>),
+    /// For the user.
+    Note(String),
     /// It has a new share of the inputs, and no longer reads the old one.
     Reshared,
 }
@@ -106,7 +114,12 @@ impl<'a> Residence<'a> {
             inputs,
             ports,
             step_limit,
+            field_sources: (&|_| bail!("there is no other member"), None),
         })
+    }
+
+    pub(crate) fn with_field_sources(self, open: Open<'a>, saved: Option<SavedField<'a>>) -> Self {
+        Self { field_sources: (open, saved), ..self }
     }
 
     /// Loads the edition to start with, or one to go over to if a ballot finds that all offer it.
@@ -195,14 +208,15 @@ impl<'a> Residence<'a> {
         self.control.allow_founding(may_found);
         // A new mailbox's operation is ENTER, and the loop starts by waiting for the reply.
         client.memory().word(REQUEST_OFFSET).store(1, Ordering::Release);
-        let mut had_output = 0;
+        let (mut had_output, mut field) = (0, Field::new(self.field_sources.0));
         self.control.bring_in(&edition.plan);
         loop {
             room.check_holds(edition.plan.room())?;
             let mut tick = || {
                 tell(News::Pulse(self.pulse(client)));
-                if let Some((number, outcome)) =
-                    self.control.take_output(had_output, || edition.copy_output())
+                if edition.plan.field.is_none()
+                    && let Some((number, outcome)) =
+                        self.control.take_output(had_output, || edition.copy_output())
                 {
                     had_output = number;
                     tell(News::Output(number, outcome));
@@ -254,7 +268,11 @@ impl<'a> Residence<'a> {
                         .store(self.control.taken.load(Ordering::Relaxed), Ordering::Relaxed);
                     continue;
                 }
-                _ => return self.end(&edition, client),
+                Some(Ending::Copying) => {
+                    self.copy_field(&mut field, &edition.plan, client, &mut tell)?;
+                    continue;
+                }
+                _ => return self.end(&edition, &field, client),
             }
             let wanted = self.control.pulse(None).edition;
             self.has_switched.store(true, Ordering::Relaxed);
@@ -274,23 +292,58 @@ impl<'a> Residence<'a> {
         let sharers = MemberSet::from_bits(Progress::read(client).sharers);
         if let (Loaded::Cuda(loaded), Some(program)) = (&mut edition.loaded, &self.gpu_program) {
             let me = member_of(client);
+            let owners = edition.plan.field.as_ref().map_or(sharers, |field| field.owners(sharers));
             program.place_inputs(loaded, &edition.plan, self.inputs, &|rows| {
-                share_of(me, sharers, rows)
+                share_of(me, owners, rows)
             })?;
         }
         self.control.placed_over.store(sharers.bits(), Ordering::Release);
         Ok(())
     }
 
+    /// On a thread of its own, so that the pulses go on.
+    fn copy_field(
+        &self,
+        field: &mut Field<'_>,
+        plan: &Plan,
+        client: &Client,
+        mut tell: impl FnMut(News),
+    ) -> Result<()> {
+        let (plan, (sender, inbox)) =
+            (plan.field.as_ref().context("it has no field")?, mpsc::channel());
+        let (inputs, saved, gpu) = (self.inputs, self.field_sources.1, self.gpu_program.as_ref());
+        std::thread::scope(|scope| {
+            let copying = meshd_base::threads::spawn_in(scope, move || {
+                let tell = &|news| _ = sender.send(news);
+                field.copy(Pause { plan, inputs, saved, client, control: &self.control, gpu, tell })
+            })?;
+            loop {
+                match inbox.recv_timeout(TICK) {
+                    Ok(news) => tell(news),
+                    Err(mpsc::RecvTimeoutError::Timeout) => tell(News::Pulse(self.pulse(client))),
+                    Err(mpsc::RecvTimeoutError::Disconnected) => {
+                        return copying.join().expect("nobody panics");
+                    }
+                }
+            }
+        })
+    }
+
     fn pulse(&self, client: &Client) -> Pulse {
         self.control.pulse(step_under_way(client).filter(|_| self.control.ending().is_none()))
     }
 
-    fn end(&self, edition: &Edition, client: &Client) -> Result<End> {
+    fn end(&self, edition: &Edition, field: &Field<'_>, client: &Client) -> Result<End> {
         match self.control.ending() {
             Some(Ending::Finished) => {
                 let steps = self.control.pulse(None).steps;
-                Ok(End::Finished(Outcome { output: edition.copy_output(), steps, digest: None }))
+                let field = edition.plan.field.as_ref().and_then(|plan| field.output(plan));
+                Ok(End::Finished(Outcome {
+                    output: edition.copy_output(),
+                    steps,
+                    digest: None,
+                    field,
+                }))
             }
             Some(Ending::Orphaned) => Ok(End::Orphaned),
             Some(Ending::Parked) if client.check_daemon().is_ok() => Ok(End::Dismissed),

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
+use mesh_core::MemberSet;
 use meshd_client::mailbox::{Client, offset};
 use rustix::fs::{MemfdFlags, memfd_create};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -75,4 +76,27 @@ pub(super) fn resume(client: &Client, edition: u64, state: &[u8]) {
         (offset(client.header().state_offset), Progress::of(state));
     client.memory().write(start, state);
     client.memory().store(start, &Progress { edition, state_bytes, steps, ..Progress::default() });
+}
+
+/// While no loop runs, and with the loop's own record.
+pub(super) fn read(client: &Client) -> Vec<u8> {
+    let mut state = vec![0; PROGRAM_STATE + offset(Progress::read(client).state_bytes)];
+    client.memory().read(offset(client.header().state_offset), &mut state);
+    state
+}
+
+/// After a field's pause: the edition in force goes on among `sharers`, from `state` if there is one.
+pub(super) fn go_on(client: &Client, state: Option<&[u8]>, sharers: MemberSet) {
+    let (start, edition) = (offset(client.header().state_offset), Progress::read(client).edition);
+    client.memory().write(start, state.unwrap_or_default());
+    let Progress { state_bytes, steps, done, .. } = Progress::read(client);
+    let progress = Progress {
+        edition,
+        state_bytes,
+        sharers: sharers.bits(),
+        steps,
+        done,
+        ..Progress::default()
+    };
+    client.memory().store(start, &progress);
 }

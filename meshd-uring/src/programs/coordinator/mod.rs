@@ -19,7 +19,9 @@ use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::call::{Call, CallError, Cause};
 use meshd_client::control::{Daemons, Status, frame};
 
+use super::backend::field::FieldOutput;
 use super::input::Input;
+use super::output::Output;
 use super::protocol::{Brief, Failure, Report};
 use super::recipe::Recipe;
 use super::table::Table;
@@ -72,6 +74,7 @@ enum News {
 struct Finish {
     steps: u64,
     output: Table,
+    field: Option<FieldOutput>,
     finishers: MemberSet,
     losses: Vec<String>,
 }
@@ -92,7 +95,7 @@ pub(crate) fn run(
     goal: Goal,
     launch: Launch,
     observer: &mut impl Observer,
-) -> Result<Option<Table>> {
+) -> Result<Option<Output>> {
     let (sender, inbox) = mpsc::channel();
     let status = daemons.working_status()?;
     let mut this = Coordinator {
@@ -134,7 +137,7 @@ pub(crate) fn run(
             News::Done(member, _) if goal == Goal::Start => {
                 this.run.handle(now, member, Event::Done)
             }
-            News::Done(member, finish) => return Ok(Some(this.finish(member, finish, &inbox))),
+            News::Done(member, finish) => return this.finish(member, finish, &inbox).map(Some),
         };
         let is_released = handled.and_then(|()| this.run.advance(now));
         // Also before an error, which what it has to say may explain.
@@ -199,7 +202,7 @@ impl<O: Observer> Coordinator<'_, O> {
     }
 
     /// The output can overtake the news of a crash, since the others go on at once.
-    fn finish(&self, first: MemberId, finish: Finish, inbox: &Receiver<News>) -> Table {
+    fn finish(&self, first: MemberId, finish: Finish, inbox: &Receiver<News>) -> Result<Output> {
         // The end of this command would cut short a member that has yet to fill its ports, or to print.
         let needs_all =
             !self.launch.brief.ports.is_empty() || !self.launch.recipe.package().is_built_in();
@@ -229,8 +232,10 @@ impl<O: Observer> Coordinator<'_, O> {
             };
             unheard.take(member);
         }
+        let output =
+            Output::new(finish.output, finish.field, self.daemons, &self.launch.brief.group)?;
         self.observer.finish(finish.steps);
-        finish.output
+        Ok(output)
     }
 
     fn tell_losses(&self, member: MemberId, finish: &Finish) {
@@ -273,10 +278,10 @@ fn listen(
             Report::Progress { steps, busy } => {
                 News::Agent(member, Event::Progress { steps, busy })
             }
-            Report::Done { steps, output, finishers, losses } => {
+            Report::Done { steps, output, finishers, losses, field } => {
                 let output = output.read_table(&stream)?;
                 let finishers = MemberSet::from_bits(finishers);
-                News::Done(member, Finish { steps, output, finishers, losses })
+                News::Done(member, Finish { steps, output, field, finishers, losses })
             }
             Report::Released => return Ok(Event::Released),
             Report::Stopped => return Ok(Event::Stopped),

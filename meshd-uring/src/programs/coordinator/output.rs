@@ -14,28 +14,32 @@ use super::survey::{Program, rank};
 use crate::programs::backend::saved::Progress;
 use crate::programs::backend::{Outcome, Wanted, describe_states};
 use crate::programs::input::Input;
+use crate::programs::output::Output;
 use crate::programs::recipe::Recipe;
 use crate::programs::requests::{
     Capture, Captured, GetInput, GetRecipe, GetSummary, Phase, Summary, fetch_output,
 };
 use crate::programs::save::Save;
+use crate::programs::table::Table;
 
 /// How many seconds ahead the step is, in each attempt. A summary's count is up to 50 ms old.
 const LEADS: [f64; 3] = [0.1, 0.4, 1.6];
 
 impl Program {
     /// With a `member`, it is that one's even if the states differ.
-    pub(crate) fn output(&self, member: Option<MemberId>) -> Result<Outcome> {
+    pub(crate) fn output(&self, member: Option<MemberId>) -> Result<(u64, Output)> {
         let (giver, summary) = self.giver(member)?;
         let fetch = || {
             if summary.phase != Phase::Running || summary.debugging.is_none() {
-                return fetch_output(&self.reach(giver)?);
+                return fetch_output(&self.reach(giver)?, summary);
             }
-            let (Captured { steps, shape, .. }, stream) =
+            let (Captured { steps, shape, field, .. }, stream) =
                 self.capture(giver, false, member.is_some())?;
-            Ok(Outcome { output: shape.read_table(stream)?, steps, digest: None })
+            Ok(Outcome { output: shape.read_table(stream)?, steps, digest: None, field })
         };
-        fetch().with_context(|| format!("{} has no output on member {giver}", summary.name))
+        let Outcome { output, steps, field, .. } =
+            fetch().with_context(|| format!("{} has no output on member {giver}", summary.name))?;
+        Ok((steps, Output::new(output, field, &self.daemons, &summary.group)?))
     }
 
     pub(crate) fn save(&self) -> Result<Save> {
@@ -43,7 +47,8 @@ impl Program {
         const FINISHED: &str = "it has finished; use `mesh program output`";
         ensure!(*phase != Phase::Done, FINISHED);
         ensure!(debugging.is_some(), "its members run a release that cannot save; upgrade them");
-        let (Captured { state_len, digest, .. }, mut stream) = self.capture(giver, true, false)?;
+        let (Captured { state_len, digest, field, .. }, mut stream) =
+            self.capture(giver, true, false)?;
         ensure!(
             digest.is_some(),
             "it has just finished, or was built by a release that cannot save; see `mesh program list`, \
@@ -53,6 +58,10 @@ impl Program {
             state_len.context("another command took its turn, or memory ran out; try again")?;
         let mut state = vec![0; state_len];
         stream.read_exact(&mut state)?;
+        let field = match Output::new(Table::default(), field, &self.daemons, &self.lead().group)? {
+            Output::Field(layout, bytes) => Some((layout, bytes)),
+            Output::Table(_) => None,
+        };
 
         let stream = self.reach(giver)?;
         GetRecipe.send(&stream)?;
@@ -66,7 +75,7 @@ impl Program {
         let input = Input::read(brief.input, &brief.options, &stream)?;
         let (package, settings) =
             (recipe.package().clone(), recipe.version().settings.given.clone());
-        Ok(Save { package, settings, input, state })
+        Ok(Save { package, settings, input, state, field })
     }
 
     fn giver(&self, member: Option<MemberId>) -> Result<(MemberId, &Summary)> {

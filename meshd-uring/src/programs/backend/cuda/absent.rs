@@ -19,6 +19,17 @@ const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`
 
 pub(super) enum GpuProgram {}
 pub(super) enum Loaded {}
+pub(super) enum DeviceMemory {}
+
+impl DeviceMemory {
+    pub(super) fn address(&self) -> usize {
+        match *self {}
+    }
+
+    pub(super) fn read(&mut self, _: Range<usize>) -> Result<Vec<u8>> {
+        match *self {}
+    }
+}
 
 pub(super) fn probe(_: u32) -> Result<Device> {
     bail!(ABSENT)
@@ -49,6 +60,10 @@ impl GpuProgram {
         _: Inputs<'_>,
         _: &Pages,
     ) -> Result<Loaded> {
+        match *self {}
+    }
+
+    pub(super) fn copy_of(&self, _: &[u8]) -> Result<DeviceMemory> {
         match *self {}
     }
 

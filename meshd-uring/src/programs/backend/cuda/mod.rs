@@ -56,6 +56,20 @@ pub(super) struct Loaded {
     inputs: Option<Resource<DeviceInputs>>,
 }
 
+/// Memory on the GPU that outlasts editions.
+pub(super) struct DeviceMemory(Resource<Buffer>);
+
+impl DeviceMemory {
+    pub(super) fn address(&self) -> usize {
+        self.0.address()
+    }
+
+    pub(super) fn read(&mut self, range: Range<usize>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len()];
+        self.0.change(|buffer| buffer.read(range.start, &mut bytes)).map(|()| bytes)
+    }
+}
+
 pub(super) struct LoadedKernel {
     code: Code,
     seating: Seating,
@@ -149,6 +163,10 @@ impl GpuProgram {
             loaded.inputs = Some(self.residents.allocate(|| DeviceInputs::new(plan, inputs))?);
         }
         Ok(loaded)
+    }
+
+    pub(super) fn copy_of(&self, bytes: &[u8]) -> Result<DeviceMemory> {
+        self.residents.allocate(|| Buffer::copy_of(bytes)).map(DeviceMemory)
     }
 
     /// Between two launches. `share` picks this member's from so many rows.

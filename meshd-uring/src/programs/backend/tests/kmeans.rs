@@ -41,7 +41,7 @@ fn textbook(input: &Table, k: usize) -> Outcome {
             return Outcome {
                 output: table(input.columns, &centroids.concat()),
                 steps,
-                digest: None,
+                ..Outcome::default()
             };
         }
     }
