@@ -136,6 +136,7 @@ typedef struct {
     // The runtime's own.
     const struct mesh_job *job;
     uint32_t *barrier, arrivals;
+    bool is_recorded, has_gap;
 } mesh_context;
 
 // Makes the first state out of zeros.

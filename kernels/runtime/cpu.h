@@ -16,6 +16,8 @@ typedef struct mesh_cpu_job {
     bool (*await_reply)(const void *team, uint32_t sequence);
     void (*await_start)(const void *team);
     mesh_job job;
+    // Only in a replay.
+    void (*look)(const void *team, uint32_t port);
 } mesh_cpu_job;
 
 MESH_FN const mesh_cpu_job *mesh_cpu_job_of(const mesh_context *m) {
@@ -65,12 +67,44 @@ MESH_FN void mesh_idle(uint64_t waited_ns) {
     waited_ns < 100000 ? sched_yield() : nanosleep(&nap, NULL);
 }
 
-static void mesh_run(const mesh_cpu_job *cpu, uint32_t thread, uint32_t threads) {
+MESH_FN void mesh_before_look(mesh_context *m, uint32_t port) {
+    const mesh_cpu_job *cpu = mesh_cpu_job_of(m);
+    if (m->job->control->replays) cpu->look(cpu->team, port);
+}
+
+MESH_FN mesh_context mesh_cpu_context(const mesh_cpu_job *cpu, uint32_t thread, uint32_t threads) {
     mesh_context m;
     m.thread = m.block = m.bank = thread;
     m.threads = m.blocks = m.banks = threads;
 #ifdef MESH_GUARDS
     mesh_guarded = &cpu->job;
 #endif
-    mesh_reside(&m, &cpu->job);
+    mesh_fill_context(&m, &cpu->job);
+    return m;
+}
+
+static void mesh_run(const mesh_cpu_job *cpu, uint32_t thread, uint32_t threads) {
+    mesh_context m = mesh_cpu_context(cpu, thread, threads);
+    mesh_reside(&m);
+}
+
+// Does on one thread what an event stands for, and returns the digest that the next one should have.
+// With no event it writes the output. The runner has put the event's bytes in their places.
+static uint64_t mesh_replay(const mesh_cpu_job *cpu, const mesh_event *event) {
+    mesh_context context = mesh_cpu_context(cpu, 0, 1), *m = &context;
+    const mesh_job *job = m->job;
+    m->steps = event->steps, m->round = event->round, m->operation = event->operation;
+    mesh_place_share(m, event->sharers);
+    if (MESH_HAS_FIELD) mesh_place_field(m);
+    job->control->steps = m->steps;
+    if (event->kind == MESH_EVENT_CONTRIBUTE) {
+        mesh_take_share(m);
+        m->operation = job->operation == MESH_ANY_OPERATION ? MESH_BARRIER : (uint32_t)job->operation;
+        uint64_t len = mesh_contribute(m, job->state, job->part);
+        return mesh_digest(m, job->part, len <= job->part_bytes ? len : 0);
+    }
+    if (event->kind == MESH_EVENT_INIT) mesh_init(m, job->state);
+    if (event->kind == MESH_EVENT_APPLY) mesh_apply(m, job->state, job->result, event->first_len);
+    if (event->kind == MESH_NO_EVENT) mesh_output(m, job->state, job->output);
+    return mesh_digest(m, job->state, job->state_bytes);
 }

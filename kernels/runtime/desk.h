@@ -7,6 +7,8 @@ MESH_FN bool mesh_await(mesh_context *m, uint32_t sequence);
 MESH_FN void mesh_await_start(mesh_context *m, uint32_t sequence);
 // One pause in a wait that has lasted so long.
 MESH_FN void mesh_idle(uint64_t waited_ns);
+// In a replay, it makes the port as it was at this look.
+MESH_FN void mesh_before_look(mesh_context *m, uint32_t port);
 // A barrier among the MESH_BLOCK_THREADS threads of this block.
 MESH_FN void mesh_sync_block(void);
 MESH_FN uint32_t mesh_acquire(const uint32_t *word);
@@ -110,7 +112,10 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     board->wants_output = outputs_wanted != outputs_made;
     board->unfinished = false;
     board->is_taken = is_relaunch && MESH_WORD(job, taken) == (uint64_t)request->sequence + 1;
-    if (is_relaunch) board->inputs = control->inputs, board->checks = control->checks;
+    if (is_relaunch) {
+        board->inputs = control->inputs, board->checks = control->checks;
+        board->recording = control->recording;
+    }
     if (board->wants_output) {
         board->wants_save = mesh_acquire(&control->outputs_wanted) == MESH_PEEK(job, saves) &&
                             MESH_WORD(job, saved) != (uint64_t)request->sequence + 1;

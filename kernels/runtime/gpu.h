@@ -55,6 +55,8 @@ MESH_FN void mesh_await_start(mesh_context *m, uint32_t sequence) {
 
 MESH_FN void mesh_idle(uint64_t waited_ns) {}
 
+MESH_FN void mesh_before_look(mesh_context *m, uint32_t port) {}
+
 // One thread of each block calls it. Either every seat is returned to some block, or none is.
 MESH_FN uint32_t mesh_claim_seat(const mesh_seating *seating, mesh_control *control) {
     uint32_t sm = mesh_sm();
@@ -103,7 +105,8 @@ MESH_KERNEL mesh_resident(mesh_job job, mesh_seating seating) {
     m.banks = 1;
     m.barrier = seating.barrier;
     m.arrivals = 0;
-    mesh_reside(&m, &job);
+    mesh_fill_context(&m, &job);
+    mesh_reside(&m);
 }
 
 // Finds the SMs' ids, which can have gaps, by filling the device in the same way.

@@ -34,6 +34,7 @@ typedef struct mesh_board {
     uint32_t state_lags; // the mailbox has an older state than the job
     uint32_t is_taken;   // the reply was acted on before a pause
     const void *const *inputs;
+    uint8_t *recording;
     uint32_t checks, wants_save;
     uint64_t output_after;
     uint64_t digest;
@@ -41,4 +42,4 @@ typedef struct mesh_board {
     uint64_t copy_at_ns;
     uint32_t part_len, part_operation; // while the halos have their round
 } mesh_board;
-MESH_ASSERT(sizeof(mesh_board) <= MESH_BOARD_BYTES);
+MESH_ASSERT(sizeof(mesh_board) <= MESH_BOARD_BYTES / 2);

@@ -24,6 +24,7 @@
 #include "share.h"
 
 #include "field.h"
+#include "recorder.h"
 
 // The maximum of the votes shows whether all make the same offer.
 typedef struct {
@@ -96,6 +97,7 @@ MESH_FN uint32_t mesh_take_result(mesh_context *m, mesh_progress *progress, cons
     if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
     if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_STEP) {
         mesh_take_halos(m, result);
+        mesh_record_halos(m);
         // Their round serves as a barrier, and any other operation has the next.
         if (board->part_operation != MESH_BARRIER) {
             progress->purpose = MESH_FOR_PART;
@@ -108,8 +110,10 @@ MESH_FN uint32_t mesh_take_result(mesh_context *m, mesh_progress *progress, cons
         mesh_copy(m, job->result, result, len);
         mesh_sync(m);
     }
+    mesh_record_result(m, len);
     if (mesh_apply(m, job->state, job->result, len)) *(volatile uint32_t *)&board->unfinished = true;
     mesh_sync(m);
+    mesh_record_end_of_step(m);
     progress->steps++;
     progress->done = !board->unfinished;
     progress->discord = false;
@@ -193,6 +197,7 @@ MESH_FN uint32_t mesh_offer_step(mesh_context *m, mesh_request *request, uint8_t
     m->operation = request->operation;
     request->len = mesh_contribute(m, job->state, job->part);
     if (request->len > job->part_bytes) return MESH_OVERRAN;
+    mesh_record_digest(m, MESH_EVENT_PART, job->part, request->len);
     if (job->operation == MESH_ANY_OPERATION) request->operation = m->operation;
     request->is_in_place = MESH_HAS_FIELD;
     if (MESH_HAS_FIELD) {
@@ -243,6 +248,8 @@ MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
     } else {
         if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
         if (MESH_HAS_FIELD) mesh_place_field(m);
+        mesh_record_state(m);
+        mesh_record_call(m, MESH_EVENT_CONTRIBUTE, 0);
         mesh_take_share(m);
         if (!MESH_HAS_FIELD && owes_output) mesh_make_output(m, request);
         return mesh_offer_step(m, request, part);
@@ -328,6 +335,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         m->round = board->round;
 
         bool is_entry = mesh_is_entry(kind);
+        if (is_entry) m->is_recorded = false;
         // A field that has gone back to its start needs the first state too.
         bool begins = MESH_HAS_FIELD && board->is_taken && progress.steps == 0;
         if (board->is_taken) {
@@ -345,8 +353,10 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         }
         if (begins) {
             if (MESH_HAS_FIELD) mesh_load_state(m, replica, 0);
+            if (!MESH_HAS_FIELD) mesh_record_start(m);
             mesh_init(m, job->state);
             mesh_sync(m);
+            mesh_record_digest(m, MESH_EVENT_DIGEST, job->state, job->state_bytes);
             if (board->checks) progress.purpose = MESH_FOR_COMPARISON;
         }
         if (m->thread == 0) {
@@ -382,9 +392,10 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
     }
 }
 
-// Runs the job on a thread whose place the backend has filled in.
-MESH_FN void mesh_reside(mesh_context *m, const mesh_job *job) {
+// All but the thread's place, which is the backend's to fill in.
+MESH_FN void mesh_fill_context(mesh_context *m, const mesh_job *job) {
     m->job = job;
+    m->is_recorded = m->has_gap = false;
     m->input = job->input;
     m->rows = job->rows;
     m->columns = job->columns;
@@ -392,6 +403,9 @@ MESH_FN void mesh_reside(mesh_context *m, const mesh_job *job) {
     m->scratch = job->scratch;
     m->member = MESH_FIELD(job, uint32_t, MESH_HEADER_MEMBER);
     if (MESH_HAS_FIELD) mesh_find_field(m, job->control);
+}
+
+MESH_FN void mesh_reside(mesh_context *m) {
     uint32_t ending = mesh_take_part(m);
-    if (m->thread == 0) mesh_release(&job->control->ending, ending);
+    if (m->thread == 0) mesh_release(&m->job->control->ending, ending);
 }

@@ -18,11 +18,14 @@ MESH_FN mesh_record *mesh_record_at(mesh_records records, uint64_t index) {
 
 MESH_FN void *mesh_bytes(mesh_record *record) { return record + 1; }
 
+MESH_FN void mesh_record_look(mesh_context *m, uint32_t port, mesh_records records);
+
 MESH_FN mesh_records mesh_look(mesh_context *m, uint32_t port, uint32_t least, uint64_t patience_ns) {
     mesh_ring ring = mesh_ring_of(m->job, port);
     mesh_board *board = m->job->board;
     // The others may still be reading what the last call left on the board.
     mesh_sync(m);
+    mesh_before_look(m, port);
     for (uint64_t began = 0; m->thread == 0;) {
         // Only the other end's cursor needs ordering, so a GPU reads both at once.
         uint32_t our_place = ring.is_out ? MESH_PROGRESS_WRITTEN : MESH_PORT_READ;
@@ -41,6 +44,7 @@ MESH_FN mesh_records mesh_look(mesh_context *m, uint32_t port, uint32_t least, u
     }
     mesh_sync(m);
     mesh_records records = {board->records, board->first_record, ring};
+    mesh_record_look(m, port, records);
     return records;
 }
 

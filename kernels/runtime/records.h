@@ -3,11 +3,16 @@
 #define MESH_MAX_PORTS 8u // Of one program.
 #define MESH_PROGRAM_STATE 128u // Where a program's state begins, behind the loop's own.
 #define MESH_VOTE_BYTES 24u // The part in a ballot.
-#define MESH_BOARD_BYTES 256u // Room for the board.
+#define MESH_BOARD_BYTES 512u // Room for the board. The first release gives it half.
 #define MESH_NO_SEAT 4294967295u // In place of a seat, on an SM that is not wanted or is full.
 #define MESH_MAX_DIMENSIONS 32u // Of an input.
 #define MESH_ANY_OPERATION 254u // In place of a plan's operation.
 #define MESH_GUARD_BYTES 16777216u // On either side of a buffer, in a build with guards.
+#define MESH_RECORDING_UNIT 64u // Of a ring of events. A head takes one, and each span whole ones.
+#define MESH_RECORDING_WRITTEN 0u // In that ring, the loop's cursor: a 32-bit count of units.
+#define MESH_RECORDING_LOST 8u // The loop's 64-bit count of the steps that did not fit.
+#define MESH_RECORDING_READ 128u // The agent's cursor.
+#define MESH_RECORDING_EVENTS 256u // The first unit.
 
 // Why the loop left.
 enum {
@@ -24,6 +29,20 @@ enum {
     MESH_DIVERGED, // The members' states differ. The last result has the digest of each.
     MESH_SAVING, // A pause, for the runner to copy the state.
     MESH_COPYING, // A pause, for the runner to copy the field or share it out.
+};
+
+// What a recording holds.
+enum {
+    MESH_NO_EVENT,
+    MESH_EVENT_GAP, // Its span fills the ring's end.
+    MESH_EVENT_STATE, // The state, and any share of a field with its halos. The detail is the edition.
+    MESH_EVENT_INIT, // mesh_init is called, on zeros. The detail is the edition.
+    MESH_EVENT_CONTRIBUTE, // mesh_share is called if that is due, and then mesh_contribute.
+    MESH_EVENT_LOOK, // A port's new records. The detail has its count and first, and the operation its index.
+    MESH_EVENT_PART, // The detail is the part's digest.
+    MESH_EVENT_HALOS, // The rows above and below the next step's share.
+    MESH_EVENT_APPLY, // mesh_apply is called, with the result and any lengths of an all-gather.
+    MESH_EVENT_DIGEST, // The detail is the state's digest.
 };
 
 // In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -64,8 +83,11 @@ typedef struct mesh_control {
     uint64_t field_row_bytes;
     uint64_t field_halo; // In rows.
     uint64_t copy_after_ns; // From a launch until the next copy of the field.
+    uint8_t *recording; // The ring for its events, if it is recorded.
+    uint32_t recording_units; // A power of two.
+    uint32_t replays;
 } mesh_control;
-MESH_ASSERT(sizeof(mesh_control) == 232);
+MESH_ASSERT(sizeof(mesh_control) == 248);
 
 // A port.
 typedef struct mesh_ring {
@@ -117,6 +139,20 @@ typedef struct mesh_seating {
 } mesh_seating;
 MESH_ASSERT(sizeof(mesh_seating) == 64);
 
+// The head of an event in a recording. Two spans of bytes follow it.
+typedef struct mesh_event {
+    uint32_t kind;
+    uint32_t operation;
+    uint64_t first_len;
+    uint64_t second_len;
+    uint64_t steps;
+    uint64_t round;
+    uint64_t sharers;
+    uint64_t detail;
+    uint64_t member;
+} mesh_event;
+MESH_ASSERT(sizeof(mesh_event) == 64);
+
 // NVRTC has no offsetof.
 #ifndef __CUDACC_RTC__
 MESH_ASSERT(offsetof(mesh_control, park) == 0);
@@ -155,6 +191,9 @@ MESH_ASSERT(offsetof(mesh_control, field_columns) == 200);
 MESH_ASSERT(offsetof(mesh_control, field_row_bytes) == 208);
 MESH_ASSERT(offsetof(mesh_control, field_halo) == 216);
 MESH_ASSERT(offsetof(mesh_control, copy_after_ns) == 224);
+MESH_ASSERT(offsetof(mesh_control, recording) == 232);
+MESH_ASSERT(offsetof(mesh_control, recording_units) == 240);
+MESH_ASSERT(offsetof(mesh_control, replays) == 244);
 MESH_ASSERT(offsetof(mesh_ring, memory) == 0);
 MESH_ASSERT(offsetof(mesh_ring, stride) == 8);
 MESH_ASSERT(offsetof(mesh_ring, slots) == 12);
@@ -190,4 +229,13 @@ MESH_ASSERT(offsetof(mesh_seating, barrier) == 40);
 MESH_ASSERT(offsetof(mesh_seating, sm_ids) == 48);
 MESH_ASSERT(offsetof(mesh_seating, seats_per_sm) == 52);
 MESH_ASSERT(offsetof(mesh_seating, seats) == 56);
+MESH_ASSERT(offsetof(mesh_event, kind) == 0);
+MESH_ASSERT(offsetof(mesh_event, operation) == 4);
+MESH_ASSERT(offsetof(mesh_event, first_len) == 8);
+MESH_ASSERT(offsetof(mesh_event, second_len) == 16);
+MESH_ASSERT(offsetof(mesh_event, steps) == 24);
+MESH_ASSERT(offsetof(mesh_event, round) == 32);
+MESH_ASSERT(offsetof(mesh_event, sharers) == 40);
+MESH_ASSERT(offsetof(mesh_event, detail) == 48);
+MESH_ASSERT(offsetof(mesh_event, member) == 56);
 #endif

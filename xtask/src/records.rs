@@ -36,11 +36,21 @@ const CONSTANTS: &[(&str, &str, u32, &str)] = &[
     ("MAX_PORTS", "usize", 8, "Of one program."),
     ("PROGRAM_STATE", "usize", 128, "Where a program's state begins, behind the loop's own."),
     ("VOTE_BYTES", "usize", 24, "The part in a ballot."),
-    ("BOARD_BYTES", "usize", 256, "Room for the board."),
+    ("BOARD_BYTES", "usize", 512, "Room for the board. The first release gives it half."),
     ("NO_SEAT", "u32", u32::MAX, "In place of a seat, on an SM that is not wanted or is full."),
     ("MAX_DIMENSIONS", "usize", 32, "Of an input."),
     ("ANY_OPERATION", "usize", 0xfe, "In place of a plan's operation."),
     ("GUARD_BYTES", "usize", 16 << 20, "On either side of a buffer, in a build with guards."),
+    (
+        "RECORDING_UNIT",
+        "usize",
+        64,
+        "Of a ring of events. A head takes one, and each span whole ones.",
+    ),
+    ("RECORDING_WRITTEN", "usize", 0, "In that ring, the loop's cursor: a 32-bit count of units."),
+    ("RECORDING_LOST", "usize", 8, "The loop's 64-bit count of the steps that did not fit."),
+    ("RECORDING_READ", "usize", 128, "The agent's cursor."),
+    ("RECORDING_EVENTS", "usize", 256, "The first unit."),
 ];
 
 /// Numbered from 1.
@@ -59,13 +69,29 @@ const ENDINGS: &[(&str, &str)] = &[
     ("Copying", "A pause, for the runner to copy the field or share it out."),
 ];
 
+/// What a recording holds, numbered from 1. A recording is stored, so none ever changes.
+const EVENTS: &[(&str, &str)] = &[
+    ("Gap", "Its span fills the ring's end."),
+    ("State", "The state, and any share of a field with its halos. The detail is the edition."),
+    ("Init", "mesh_init is called, on zeros. The detail is the edition."),
+    ("Contribute", "mesh_share is called if that is due, and then mesh_contribute."),
+    (
+        "Look",
+        "A port's new records. The detail has its count and first, and the operation its index.",
+    ),
+    ("Part", "The detail is the part's digest."),
+    ("Halos", "The rows above and below the next step's share."),
+    ("Apply", "mesh_apply is called, with the result and any lengths of an all-gather."),
+    ("Digest", "The detail is the state's digest."),
+];
+
 const RECORDS: &[Record] = &[
     Record {
         c_name: "mesh_control",
         rust_name: "ControlWords",
         about: "In host memory. Each word has one writer. An edition is a program's code with its settings.",
         is_atomic: true,
-        bytes: 232,
+        bytes: 248,
         fields: &[
             (0, "park", U32, "The runner's, from here on. Leave at the next mailbox wait."),
             (4, "may_found", U32, "Start from mesh_init if nobody hands over a state."),
@@ -118,6 +144,9 @@ const RECORDS: &[Record] = &[
             (208, "field_row_bytes", Size, ""),
             (216, "field_halo", Size, "In rows."),
             (224, "copy_after_ns", U64, "From a launch until the next copy of the field."),
+            (232, "recording", Address("uint8_t"), "The ring for its events, if it is recorded."),
+            (240, "recording_units", U32, "A power of two."),
+            (244, "replays", U32, ""),
         ],
     },
     Record {
@@ -187,6 +216,24 @@ const RECORDS: &[Record] = &[
             (56, "seats", U32, ""),
         ],
     },
+    Record {
+        c_name: "mesh_event",
+        rust_name: "Event",
+        about: "The head of an event in a recording. Two spans of bytes follow it.",
+        is_atomic: false,
+        bytes: 64,
+        fields: &[
+            (0, "kind", U32, ""),
+            (4, "operation", U32, ""),
+            (8, "first_len", Size, ""),
+            (16, "second_len", Size, ""),
+            (24, "steps", U64, ""),
+            (32, "round", U64, ""),
+            (40, "sharers", U64, ""),
+            (48, "detail", U64, ""),
+            (56, "member", U64, ""),
+        ],
+    },
 ];
 
 /// A line, with its comment behind it.
@@ -202,6 +249,10 @@ pub(crate) fn c() -> String {
     text += "\n// Why the loop left.\nenum {\n    MESH_RUNNING,\n";
     for (name, about) in ENDINGS {
         text += &line(&format!("    MESH_{},", name.to_uppercase()), about);
+    }
+    text += "};\n\n// What a recording holds.\nenum {\n    MESH_NO_EVENT,\n";
+    for (name, about) in EVENTS {
+        text += &line(&format!("    MESH_EVENT_{},", name.to_uppercase()), about);
     }
     text += "};\n";
     let mut checks = String::new();
@@ -222,25 +273,33 @@ pub(crate) fn c() -> String {
     text + &format!("\n// NVRTC has no offsetof.\n#ifndef __CUDACC_RTC__\n{checks}#endif\n")
 }
 
+fn rust_enum(about: &str, name: &str, variants: &[(&str, &str)]) -> String {
+    let mut text = format!(
+        "\n/// {about}\n#[derive(Clone, Copy, Debug, PartialEq, Eq)]\npub(super) enum {name} {{\n"
+    );
+    for (number, (variant, about)) in (1..).zip(variants) {
+        text += &line(&format!("    {variant} = {number},"), about);
+    }
+    let all: String =
+        variants.iter().map(|(variant, _)| format!("        Self::{variant},\n")).collect();
+    text + &format!(
+        "}}\n\nimpl {name} {{\n    pub(super) const ALL: &[Self] = &[\n{all}    ];\n}}\n"
+    )
+}
+
 pub(crate) fn rust() -> String {
     let mut text =
         format!("//! {NOTICE}\n\n#![cfg_attr(not(feature = \"cuda\"), allow(dead_code))]\n\n");
-    text +=
-        "use std::mem::offset_of;\nuse std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};\n\n";
+    text += "use std::mem::offset_of;\nuse std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};\n\nuse zerocopy::FromBytes;\n\n";
     for (name, ty, value, about) in CONSTANTS {
         text += &line(&format!("pub(crate) const {name}: {ty} = {value};"), about);
     }
-    text += "\n/// Why the loop left.\n#[derive(Clone, Copy, Debug, PartialEq, Eq)]\n";
-    text += "pub(super) enum Ending {\n";
-    for (number, (name, about)) in (1..).zip(ENDINGS) {
-        text += &line(&format!("    {name} = {number},"), about);
-    }
-    let all = ENDINGS.iter().map(|(name, _)| format!("    Ending::{name},\n")).collect::<String>();
-    text += &format!("}}\n\npub(super) const ENDINGS: [Ending; {}] = [\n{all}];\n", ENDINGS.len());
+    text += &rust_enum("Why the loop left.", "Ending", ENDINGS);
+    text += &rust_enum("What a recording holds.", "EventKind", EVENTS);
     let mut checks = String::new();
     for Record { c_name, rust_name, about, is_atomic, bytes, fields } in RECORDS {
         text += &format!("\n/// `{c_name}`. {about}\n");
-        text += if *is_atomic { "" } else { "#[derive(Clone, Copy, Default)]\n" };
+        text += if *is_atomic { "" } else { "#[derive(Clone, Copy, Default, FromBytes)]\n" };
         text += &format!("#[repr(C)]\npub(super) struct {rust_name} {{\n");
         for &(offset, name, kind, about) in *fields {
             let ty = match (kind, *is_atomic) {

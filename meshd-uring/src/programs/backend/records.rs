@@ -5,14 +5,21 @@
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
+use zerocopy::FromBytes;
+
 pub(crate) const MAX_PORTS: usize = 8; // Of one program.
 pub(crate) const PROGRAM_STATE: usize = 128; // Where a program's state begins, behind the loop's own.
 pub(crate) const VOTE_BYTES: usize = 24; // The part in a ballot.
-pub(crate) const BOARD_BYTES: usize = 256; // Room for the board.
+pub(crate) const BOARD_BYTES: usize = 512; // Room for the board. The first release gives it half.
 pub(crate) const NO_SEAT: u32 = 4294967295; // In place of a seat, on an SM that is not wanted or is full.
 pub(crate) const MAX_DIMENSIONS: usize = 32; // Of an input.
 pub(crate) const ANY_OPERATION: usize = 254; // In place of a plan's operation.
 pub(crate) const GUARD_BYTES: usize = 16777216; // On either side of a buffer, in a build with guards.
+pub(crate) const RECORDING_UNIT: usize = 64; // Of a ring of events. A head takes one, and each span whole ones.
+pub(crate) const RECORDING_WRITTEN: usize = 0; // In that ring, the loop's cursor: a 32-bit count of units.
+pub(crate) const RECORDING_LOST: usize = 8; // The loop's 64-bit count of the steps that did not fit.
+pub(crate) const RECORDING_READ: usize = 128; // The agent's cursor.
+pub(crate) const RECORDING_EVENTS: usize = 256; // The first unit.
 
 /// Why the loop left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,20 +38,50 @@ pub(super) enum Ending {
     Copying = 12, // A pause, for the runner to copy the field or share it out.
 }
 
-pub(super) const ENDINGS: [Ending; 12] = [
-    Ending::Finished,
-    Ending::Parked,
-    Ending::Failed,
-    Ending::Overran,
-    Ending::Unseated,
-    Ending::Superseded,
-    Ending::Orphaned,
-    Ending::Resuming,
-    Ending::Resharing,
-    Ending::Diverged,
-    Ending::Saving,
-    Ending::Copying,
-];
+impl Ending {
+    pub(super) const ALL: &[Self] = &[
+        Self::Finished,
+        Self::Parked,
+        Self::Failed,
+        Self::Overran,
+        Self::Unseated,
+        Self::Superseded,
+        Self::Orphaned,
+        Self::Resuming,
+        Self::Resharing,
+        Self::Diverged,
+        Self::Saving,
+        Self::Copying,
+    ];
+}
+
+/// What a recording holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum EventKind {
+    Gap = 1, // Its span fills the ring's end.
+    State = 2, // The state, and any share of a field with its halos. The detail is the edition.
+    Init = 3, // mesh_init is called, on zeros. The detail is the edition.
+    Contribute = 4, // mesh_share is called if that is due, and then mesh_contribute.
+    Look = 5, // A port's new records. The detail has its count and first, and the operation its index.
+    Part = 6, // The detail is the part's digest.
+    Halos = 7, // The rows above and below the next step's share.
+    Apply = 8, // mesh_apply is called, with the result and any lengths of an all-gather.
+    Digest = 9, // The detail is the state's digest.
+}
+
+impl EventKind {
+    pub(super) const ALL: &[Self] = &[
+        Self::Gap,
+        Self::State,
+        Self::Init,
+        Self::Contribute,
+        Self::Look,
+        Self::Part,
+        Self::Halos,
+        Self::Apply,
+        Self::Digest,
+    ];
+}
 
 /// `mesh_control`. In host memory. Each word has one writer. An edition is a program's code with its settings.
 #[repr(C)]
@@ -85,10 +122,13 @@ pub(super) struct ControlWords {
     pub field_row_bytes: AtomicUsize,
     pub field_halo: AtomicUsize, // In rows.
     pub copy_after_ns: AtomicU64, // From a launch until the next copy of the field.
+    pub recording: AtomicUsize, // The ring for its events, if it is recorded.
+    pub recording_units: AtomicU32, // A power of two.
+    pub replays: AtomicU32,
 }
 
 /// `mesh_ring`. A port.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
 pub(super) struct PortRing {
     pub memory: usize,
@@ -98,7 +138,7 @@ pub(super) struct PortRing {
 }
 
 /// `mesh_job`. Every length is a multiple of 8, and every buffer has room for a multiple of 16.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
 pub(super) struct Job {
     pub input: usize,
@@ -126,7 +166,7 @@ pub(super) struct Job {
 }
 
 /// `mesh_seating`. How a GPU's blocks find their SMs. The counters start as zeros.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
 pub(super) struct Chart {
     pub first_seat: usize, // By SM id.
@@ -138,6 +178,21 @@ pub(super) struct Chart {
     pub sm_ids: u32,
     pub seats_per_sm: u32,
     pub seats: u32,
+}
+
+/// `mesh_event`. The head of an event in a recording. Two spans of bytes follow it.
+#[derive(Clone, Copy, Default, FromBytes)]
+#[repr(C)]
+pub(super) struct Event {
+    pub kind: u32,
+    pub operation: u32,
+    pub first_len: usize,
+    pub second_len: usize,
+    pub steps: u64,
+    pub round: u64,
+    pub sharers: u64,
+    pub detail: u64,
+    pub member: u64,
 }
 
 const _: () = {
@@ -177,7 +232,10 @@ const _: () = {
     assert!(offset_of!(ControlWords, field_row_bytes) == 208);
     assert!(offset_of!(ControlWords, field_halo) == 216);
     assert!(offset_of!(ControlWords, copy_after_ns) == 224);
-    assert!(size_of::<ControlWords>() == 232);
+    assert!(offset_of!(ControlWords, recording) == 232);
+    assert!(offset_of!(ControlWords, recording_units) == 240);
+    assert!(offset_of!(ControlWords, replays) == 244);
+    assert!(size_of::<ControlWords>() == 248);
     assert!(offset_of!(PortRing, memory) == 0);
     assert!(offset_of!(PortRing, stride) == 8);
     assert!(offset_of!(PortRing, slots) == 12);
@@ -216,4 +274,14 @@ const _: () = {
     assert!(offset_of!(Chart, seats_per_sm) == 52);
     assert!(offset_of!(Chart, seats) == 56);
     assert!(size_of::<Chart>() == 64);
+    assert!(offset_of!(Event, kind) == 0);
+    assert!(offset_of!(Event, operation) == 4);
+    assert!(offset_of!(Event, first_len) == 8);
+    assert!(offset_of!(Event, second_len) == 16);
+    assert!(offset_of!(Event, steps) == 24);
+    assert!(offset_of!(Event, round) == 32);
+    assert!(offset_of!(Event, sharers) == 40);
+    assert!(offset_of!(Event, detail) == 48);
+    assert!(offset_of!(Event, member) == 56);
+    assert!(size_of::<Event>() == 64);
 };
