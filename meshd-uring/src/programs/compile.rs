@@ -12,8 +12,7 @@ use meshd_base::user_text::note;
 use meshd_client::control::Status;
 
 use super::backend::{self, GpuArch, Level, MAX_PACKAGE, Package, Target};
-use super::protocol::Failure;
-use super::requests::Debugging;
+use super::protocol::{Debugging, Failure};
 
 macro_rules! headers {
     ($($path:literal),*) => {
@@ -38,11 +37,23 @@ const HEADERS: &[(&str, &str)] = &headers![
     "runtime/loop.h",
     "runtime/maths.h",
     "runtime/plan.h",
+    "runtime/recorder.h",
     "runtime/share.h",
     "runtime/platform.h",
     "runtime/port.h",
     "runtime/ptx.h",
     "runtime/records.h"
+];
+
+/// For a replay under a debugger.
+const BUILT_IN_SOURCES: &[(&str, &str)] = &headers![
+    "beamform.cu",
+    "heat.cu",
+    "kmeans.cu",
+    "kmeans/exact_sum.h",
+    "kmeans/nearest.h",
+    "kmeans/plan.h",
+    "nbody.cu"
 ];
 
 /// Diagnostic 177 is for unused functions, and no program uses all of mesh.h.
@@ -61,9 +72,11 @@ const GUARD_FLAGS: [&str; 8] = [
 ];
 
 /// Where a build's debugging information says that our headers are.
-pub(super) const HEADERS_PLACE: &str = "/mesh";
+pub(crate) const HEADERS_PLACE: &str = "/mesh";
+/// Apart from the headers, so that a user's own `kmeans/plan.h` is never taken for ours.
+const BUILT_IN_PLACE: &str = "built-in";
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub(crate) struct Flags {
     /// A GPU architecture to build for [default: PTX for sm_75, which runs on every later one]
     #[arg(long, value_name = "sm_XY", value_delimiter = ',')]
@@ -105,6 +118,8 @@ impl Platforms {
 pub(crate) enum Source {
     Built(Package),
     Text(PathBuf),
+    /// The source of the built-in program of this name.
+    BuiltInText(String),
 }
 
 impl Source {
@@ -132,6 +147,7 @@ impl Source {
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Built(package) => package.name.clone(),
+            Self::BuiltInText(name) => name.clone(),
             Self::Text(path) => path.file_stem().unwrap_or_default().to_string_lossy().into(),
         }
     }
@@ -139,24 +155,25 @@ impl Source {
     /// The compilers write to standard error themselves.
     pub(crate) fn package(self, flags: &Flags, platforms: &Platforms) -> Result<Package> {
         let name = self.name();
+        if let Self::Built(package) = self {
+            return Ok(package);
+        }
+        let dir = unpack_sources()?;
         let path = match self {
-            Self::Built(package) => return Ok(package),
             // A name that starts with a dash must not pass for an option.
             Self::Text(path) if path.to_string_lossy().starts_with(['-', '@']) => {
                 Path::new(".").join(path)
             }
             Self::Text(path) => path,
+            _ => dir.path().join(BUILT_IN_PLACE).join(format!("{name}.cu")),
         };
-        let dir = tempfile::tempdir().context("cannot make a directory to build in; set TMPDIR")?;
-        fs::create_dir(dir.path().join("runtime"))?;
-        HEADERS.iter().try_for_each(|(name, text)| fs::write(dir.path().join(name), text))?;
 
         let compile = |(index, target): (usize, Target),
                        guards: bool|
          -> Result<Option<(Target, Vec<u8>)>> {
             let (mut command, output) = (compiler(&target), dir.path().join(index.to_string()));
             // The builds for the CPU all have the same to say.
-            if matches!(target, Target::Host { .. }) {
+            if matches!(target, Target::Host { .. } | Target::Debug { .. }) {
                 command
                     .args((index > 0).then_some("-w"))
                     .args(GUARD_FLAGS.iter().filter(|_| guards));
@@ -212,6 +229,24 @@ impl Source {
     }
 }
 
+/// A directory with the headers and the built-in programs.
+pub(crate) fn unpack_sources() -> Result<tempfile::TempDir> {
+    let dir = tempfile::tempdir().context("cannot make a directory to build in; set TMPDIR")?;
+    for (name, text) in HEADERS {
+        write_below(dir.path(), name, text)?;
+    }
+    for (name, text) in BUILT_IN_SOURCES {
+        write_below(&dir.path().join(BUILT_IN_PLACE), name, text)?;
+    }
+    Ok(dir)
+}
+
+fn write_below(dir: &Path, name: &str, text: &str) -> std::io::Result<()> {
+    let path = dir.join(name);
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::write(path, text)
+}
+
 fn targets(flags: &Flags, platforms: &Platforms) -> Vec<Target> {
     let mut targets = Vec::new();
     for arch in &platforms.hosts {
@@ -222,6 +257,9 @@ fn targets(flags: &Flags, platforms: &Platforms) -> Vec<Target> {
         };
         let levels = [Level::Baseline].iter().chain(wide);
         targets.extend(levels.map(|&level| Target::Host { arch: arch.clone(), level }));
+    }
+    if platforms.debugging.records {
+        targets.push(Target::Debug { arch: std::env::consts::ARCH.into() });
     }
     if platforms.cuda {
         let usual = flags.arch.is_empty().then_some(GpuArch::OLDEST);
@@ -236,6 +274,7 @@ fn targets(flags: &Flags, platforms: &Platforms) -> Vec<Target> {
 /// The variable that names a target's compiler, and the usual one.
 fn compiler_name(target: &Target) -> (String, String) {
     match target {
+        Target::Debug { .. } => ("CC".into(), "cc".into()),
         Target::Host { arch, .. } if arch == std::env::consts::ARCH => ("CC".into(), "cc".into()),
         Target::Host { arch, .. } => (format!("CC_{arch}"), format!("{arch}-linux-gnu-gcc")),
         Target::Ptx(_) | Target::Cubin(_) => ("NVCC".into(), "nvcc".into()),
@@ -251,7 +290,7 @@ fn compiler(target: &Target) -> Command {
     command.args(words);
     // A fused multiply-add rounds once, so members that had one would disagree.
     match target {
-        Target::Host { level, .. } => {
+        Target::Host { .. } | Target::Debug { .. } => {
             command.args([
                 "-xc",
                 "-std=gnu11",
@@ -268,10 +307,11 @@ fn compiler(target: &Target) -> Command {
                 "-Wl,-z,defs",
                 "-Werror=implicit-function-declaration",
             ]);
-            command.args(match level {
-                Level::Baseline => None,
-                Level::Avx2 => Some("-mavx2"),
-                Level::Avx512 => Some("-mavx512f"),
+            command.args(match target {
+                Target::Host { level: Level::Avx2, .. } => Some("-mavx2"),
+                Target::Host { level: Level::Avx512, .. } => Some("-mavx512f"),
+                Target::Debug { .. } => Some("-O0"),
+                _ => None,
             })
         }
         Target::Ptx(arch) => {
@@ -286,7 +326,9 @@ fn compiler(target: &Target) -> Command {
 
 fn missing(target: &Target, command: &Command, error: &std::io::Error) -> anyhow::Error {
     let (purpose, variable) = match target {
-        Target::Host { arch, .. } => (arch.as_str(), compiler_name(target).0),
+        Target::Host { arch, .. } | Target::Debug { arch } => {
+            (arch.as_str(), compiler_name(target).0)
+        }
         Target::Ptx(_) | Target::Cubin(_) => ("CUDA", compiler_name(target).0),
     };
     if error.kind() == ErrorKind::WouldBlock {

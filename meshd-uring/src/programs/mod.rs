@@ -15,6 +15,8 @@ mod printing;
 pub(crate) mod probe;
 pub(crate) mod protocol;
 pub(crate) mod recipe;
+pub(crate) mod recording;
+pub(crate) mod replay;
 pub(crate) mod requests;
 pub(crate) mod runner;
 pub(crate) mod save;

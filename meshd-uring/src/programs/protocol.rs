@@ -55,6 +55,22 @@ pub(crate) struct Options {
     pub saved_state: Option<Range<usize>>,
     /// And behind that, its field.
     pub saved_field: Option<(Layout, Range<usize>)>,
+    /// The member that is recorded, and the file there.
+    pub record: Option<(usize, String)>,
+}
+
+/// What new code for a program has to be built for.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Debugging {
+    pub checks: bool,
+    pub records: bool,
+}
+
+impl Options {
+    pub(crate) fn debugging(&self) -> Debugging {
+        Debugging { checks: self.checks, records: self.record.is_some() }
+    }
 }
 
 impl Brief {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backend::field::FieldOutput;
 use super::backend::{Outcome, Wanted};
-use super::protocol::{Brief, Shape};
+use super::protocol::{Brief, Debugging, Shape};
 use super::recipe::Change;
 
 /// For a reply that takes no work.
@@ -166,13 +166,9 @@ pub(crate) struct Summary {
     /// `None` from an agent of the first release, which takes no [`Capture`].
     #[serde(default)]
     pub debugging: Option<Debugging>,
-}
-
-/// What new code for a program has to be built for.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Debugging {
-    pub checks: bool,
+    /// The steps that its recording lacks.
+    #[serde(default)]
+    pub unrecorded: u64,
 }
 
 /// An agent's name at its daemon.

@@ -48,6 +48,8 @@ pub(super) struct RunnerBrief {
     pub options: Options,
     #[serde(default)]
     pub group: String,
+    #[serde(default)]
+    pub records: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +91,8 @@ pub(super) enum RunnerReport {
     Piece(Piece),
     PiecesKept(Vec<Piece>),
     Note(String),
+    /// The ring of its events comes with it.
+    Recording,
     /// The state behind the next output comes with it.
     State,
     /// The last state of this edition comes with it.
@@ -234,8 +238,9 @@ impl<'a> Runner<'a> {
         );
         let refuse = |why: &str| Failure::Refused(format!("{} {why}", package.name));
         ensure!(
-            !(code.is_of_first_release() && self.brief.options.checks),
-            refuse("was built by a release that has no --check: build it again")
+            !(code.is_of_first_release()
+                && (self.brief.options.checks || self.brief.options.record.is_some())),
+            refuse("was built by a release that has no --check or --record: build it again")
         );
         let plan = Plan::new(code, self.input.inputs(), &self.brief.ports, settings)
             .map_err(|error| Failure::Refused(format!("{error:#}")))?;
@@ -289,6 +294,9 @@ impl<'a> Runner<'a> {
             backend::saved::restore(&client, saved)?;
         } else if let Some(state) = self.input.saved_state().filter(|_| may_found) {
             residence.resume(&client, state);
+        }
+        if self.brief.records {
+            self.hand_over(&RunnerReport::Recording, &residence.record(&client)?);
         }
         if self.brief.options.checks {
             residence.check_every_step();

@@ -1,9 +1,9 @@
 //! `mesh program run` and `start`: from their arguments to a program on the members.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
 use meshd_base::hosts;
 use meshd_client::control::{Status, Timing};
@@ -22,8 +22,8 @@ use crate::programs::input::Input;
 use crate::programs::output::Output;
 use crate::programs::protocol::{Brief, Options, Shape};
 use crate::programs::recipe::Recipe;
-use crate::programs::requests::Debugging;
 use crate::programs::save::Save;
+use crate::programs::{recording, table};
 
 /// It leaves room in a group's name for what makes that unique.
 const MAX_NAME: usize = 48;
@@ -42,6 +42,9 @@ pub(in crate::cli) struct Launch {
     /// Compare the members' states after every step, and on the CPU guard the program's memory
     #[arg(long)]
     check: bool,
+    /// Write down all that the steps on this member see, for `replay`
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
     #[command(flatten)]
     input: InputFlags,
     /// The members to run on, by host, address or id [default: all]
@@ -130,6 +133,20 @@ fn members_named(list: &str, status: &Status) -> Result<u64> {
     Ok(members.bits())
 }
 
+/// As an agent can use it.
+fn whole_path(path: &Path) -> Result<String> {
+    ensure!(
+        path.is_file() || !path.exists(),
+        "{path:?} is no plain file, and a recording needs one; choose another path"
+    );
+    table::check_output(path)?;
+    let whole = std::path::absolute(path)?;
+    Ok(whole
+        .to_str()
+        .with_context(|| format!("{whole:?} is not UTF-8; choose another path"))?
+        .into())
+}
+
 impl Launch {
     pub(super) fn start(self, target: &Target, goal: Goal) -> Result<(Fleet, Option<Output>)> {
         check_ports(&self.ports).map_err(wrong_call)?;
@@ -171,8 +188,12 @@ impl Launch {
                 brief.name
             ));
         }
-        let platforms = Platforms::of(&status, Debugging { checks: self.check });
+        let platforms = Platforms::of(&status, brief.options.debugging());
         let recipe = Recipe::new(source.package(&self.code.flags, &platforms)?, settings);
+        if let Some(path) = &self.record {
+            // A new file, in case an earlier program still writes to the old one.
+            table::write_file(path, |file| recording::begin(&brief, &input, file))?;
+        }
         let mut progress = Progress::new(&brief.name);
         let launch = coordinator::Launch { brief, recipe, input };
         let output = coordinator::run(&fleet.daemons, goal, launch, &mut progress)?;
@@ -221,6 +242,11 @@ impl Launch {
         let options = Options {
             hosts: hosts.transpose().map_err(wrong_call)?,
             checks: self.check,
+            record: self
+                .record
+                .as_deref()
+                .map(|path| anyhow::Ok((status.id, whole_path(path)?)))
+                .transpose()?,
             ..options
         };
         let timing = Timing {
@@ -248,6 +274,10 @@ impl Launch {
         ensure!(
             old.is_empty(),
             "members {old} run a release that lacks some of these options; upgrade them, or leave them out of --hosts"
+        );
+        ensure!(
+            self.record.is_none() || brief.takers(status).iter().any(|it| it.index() == status.id),
+            "--record is for this machine's member, which takes no part; give the command on one that does"
         );
         Ok(brief)
     }

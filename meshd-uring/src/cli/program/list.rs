@@ -39,10 +39,12 @@ fn state(summary: &Summary) -> &'static str {
 }
 
 fn trouble(summary: &Summary) -> Option<String> {
+    let unrecorded = (summary.unrecorded > 0)
+        .then(|| format!("its recording lacks {} steps", summary.unrecorded));
     match &summary.phase {
         Phase::Waiting(cause) | Phase::Lost(cause) | Phase::Failed(cause) => Some(cause.clone()),
-        Phase::Starting | Phase::Running => stuck_for(summary.busy),
-        Phase::Done | Phase::Unfit => None,
+        Phase::Starting | Phase::Running => stuck_for(summary.busy).or(unrecorded),
+        Phase::Done | Phase::Unfit => unrecorded,
     }
 }
 

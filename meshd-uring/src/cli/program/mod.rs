@@ -4,6 +4,7 @@ mod input;
 mod launch;
 mod list;
 mod progress;
+mod replay;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -20,9 +21,8 @@ use crate::programs::compile::{self, Flags, Platforms, Source};
 use crate::programs::coordinator::survey::Programs;
 use crate::programs::coordinator::{self, Goal};
 use crate::programs::output::Output;
-use crate::programs::protocol::Failure;
+use crate::programs::protocol::{Debugging, Failure};
 use crate::programs::recipe::Change;
-use crate::programs::requests::Debugging;
 use crate::programs::table;
 
 #[derive(clap::Subcommand)]
@@ -54,6 +54,8 @@ pub(super) enum Command {
     },
     /// Write a running program's stable state, with its code, settings and inputs, for --from
     Save { name: String, file: PathBuf },
+    /// Take the steps in a recording again, on this machine alone, and write their output
+    Replay(replay::Arguments),
     /// Print what a program has printed on each member
     Logs {
         name: String,
@@ -155,6 +157,7 @@ fn carry_out(target: &Target, command: Command) -> Result<()> {
             note(&format!("{name}: saved after {} steps", save.steps()));
             Ok(())
         }
+        Command::Replay(arguments) => arguments.run(),
         Command::Logs { name, follow } => {
             Programs::survey(&lasting()?)?.find(&name)?.read_logs(follow, |member, lines| {
                 io::stdout()
@@ -222,7 +225,7 @@ fn build(file: &Path, flags: &Flags, hosts: Vec<String>, output: Option<PathBuf>
 
     let gpus = package.builds.iter().filter_map(|(target, _)| match target {
         backend::Target::Ptx(arch) => Some(format!("sm_{arch}")),
-        backend::Target::Host { .. } | backend::Target::Cubin(_) => None,
+        _ => None,
     });
     let built = platforms.hosts.iter().cloned().chain(gpus).collect::<Vec<_>>().join(", ");
     let lack = if platforms.cuda { "" } else { ", and for no GPU: there is no nvcc on the PATH" };

@@ -14,7 +14,7 @@ const LOADER_FAILED: i32 = 127;
 const GUARD: &str = "mesh: it wrote ";
 
 /// `pulse` and `last_line` are the runner's last. The C library tells its causes only in words.
-pub(super) fn explain(
+pub(crate) fn explain(
     status: ExitStatus,
     pulse: Option<Pulse>,
     source_line: Option<String>,

@@ -1,13 +1,14 @@
 //! A program's agent: what its threads share, and its life from the brief to the end.
 
-mod crash;
+pub(super) mod crash;
 mod fallback;
 mod log;
 mod output;
 mod ports;
+mod recorder;
 mod recruit;
 mod runner_handle;
-mod source_line;
+pub(super) mod source_line;
 mod visits;
 mod watch;
 
@@ -41,6 +42,7 @@ use log::Log;
 use meshd_base::user_text::note;
 use meshd_client::control::call::Call;
 use ports::HeldPort;
+use recorder::Recorder;
 use runner_handle::RunnerHandle;
 use watch::{Meter, RunEnd};
 
@@ -61,6 +63,7 @@ struct Agent {
     /// The command that the program ends with, if there still is one.
     command: Arc<Mutex<Option<UnixStream>>>,
     log: Arc<Log>,
+    recorder: Option<Recorder>,
 }
 
 struct State {
@@ -99,6 +102,8 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
     // A founder that cannot have its SMs says so before the input is sent.
     let lease = || retry_briefly(|| Ok(daemon.hold(&Lease { sms: brief.sms })?));
     let lease = brief.lasting.is_none().then(lease).transpose()?;
+    let recording = brief.options.record.as_ref().filter(|(member, _)| *member == me.index());
+    let recorder = recording.map(|(_, path)| Recorder::open(path)).transpose()?;
     let ports = brief.ports.iter().map(|spec| HeldPort::create(daemon, spec));
     let ports = ports.collect::<Result<_>>()?;
     let sms = lease.as_ref().map_or(0, |(placement, _)| placement.sms.len());
@@ -143,6 +148,7 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         news: Condvar::new(),
         command,
         log,
+        recorder,
         brief,
     });
     agent.spawn(move |agent| {
@@ -151,6 +157,9 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         }
     })?;
     agent.spawn(|agent| agent.recruit())?;
+    if agent.recorder.is_some() {
+        agent.spawn(|agent| agent.keep_recording())?;
+    }
     agent.live(lease, stream)
 }
 
@@ -218,6 +227,7 @@ impl Agent {
             step_limit,
             options,
             group: self.brief.group.clone(),
+            records: self.recorder.is_some(),
         };
         let files = self.ports.iter().map(|port| &port.file);
         RunnerHandle::start(&brief, self.me, &self.input, files, &self.log)
@@ -251,13 +261,22 @@ impl Agent {
             });
             let end = self.watch(&placement, command.take());
             drop(lease);
+            self.record(Recorder::drain);
             let phase = match end {
                 RunEnd::Finished(outcome) => {
                     let outcome = Arc::new(outcome);
                     self.update(|state| state.output = Some((u32::MAX, outcome.clone())));
                     let (steps, output) = (outcome.steps, Shape::of(&outcome.output));
                     let finishers = self.state().meter.pulse.participants;
-                    let losses = self.ports.iter().filter_map(HeldPort::close).collect();
+                    let unrecorded =
+                        self.recorder.as_ref().map(Recorder::lost).filter(|&steps| steps > 0);
+                    let unrecorded = unrecorded.map(|steps| {
+                        format!(
+                            "the recording lacks {steps} steps; use a faster disk, or a --period"
+                        )
+                    });
+                    let losses =
+                        self.ports.iter().filter_map(HeldPort::close).chain(unrecorded).collect();
                     self.tell_command(
                         &Report::Done {
                             steps,
@@ -347,6 +366,7 @@ impl Agent {
 
     /// Ends the program on this member for good.
     fn retire(&self) {
+        self.record(Recorder::drain);
         let _ = self.daemon.call(&Retire(registered_name(&self.brief.group)));
         self.tell_command(&Report::Stopped, None);
     }

@@ -6,7 +6,7 @@ use elf::ElfBytes;
 use crate::programs::compile::HEADERS_PLACE;
 
 /// `frames` are offsets in `library`, from the innermost. It gives the first line that is not ours.
-pub(super) fn find(library: &[u8], frames: &[u64]) -> Option<String> {
+pub(crate) fn find(library: &[u8], frames: &[u64]) -> Option<String> {
     let file = ElfBytes::<elf::endian::LittleEndian>::minimal_parse(library).ok()?;
     let section = |id: SectionId| -> Result<_, elf::ParseError> {
         let found =

@@ -8,11 +8,12 @@ use mesh_core::MemberSet;
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::frame;
 
+use super::recorder::Recorder;
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
 use super::{Agent, State};
 use crate::process;
 use crate::programs::recipe::{Change, Recipe};
-use crate::programs::requests::{Debugging, FallBack, GetLog, Request, Stop, Summary};
+use crate::programs::requests::{FallBack, GetLog, Request, Stop, Summary};
 use crate::programs::requests::{GetInput, GetSummary, HoldBallot, LoadChange, Phase, Rejoin};
 use crate::programs::runner::Order;
 use crate::supervise::channel::is_readable;
@@ -124,7 +125,8 @@ impl Agent {
             steps: meter.pulse.steps,
             rate: meter.rate,
             busy: meter.busy,
-            debugging: Some(Debugging { checks: self.brief.options.checks }),
+            debugging: Some(self.brief.options.debugging()),
+            unrecorded: self.recorder.as_ref().map_or(0, Recorder::lost),
         }
     }
 
@@ -168,6 +170,7 @@ impl Agent {
         ensure!(recipe.edition == from, "it was changed meanwhile; try again");
         self.try_out(&placement.context(ENDED)?, &next)?;
 
+        self.record(|recorder| recorder.add_edition(&next));
         self.with_runner(|runner| order_load(runner, &next));
         let loaded = |state: &mut State| match &state.loaded {
             Some((edition, planned)) if *edition == to => Some(Some(planned.clone())),

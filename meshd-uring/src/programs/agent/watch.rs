@@ -119,6 +119,7 @@ impl Agent {
             self.try_out(placement, &recipe)?;
         }
         let mut runner = self.start_runner(placement.clone(), false)?;
+        self.record(|recorder| recorder.add_edition(&recipe));
         let planned = runner.load(&recipe)?;
         anyhow::ensure!(
             planned.field.is_none() || self.brief.timing.deadline.is_none(),
@@ -195,6 +196,13 @@ impl Agent {
                         self.state().pieces.extract_if(.., |it, _| !kept.contains(it)).collect();
                 }
                 Some(RunnerReport::Note(line)) => self.log.add(&format!("mesh: {line}\n")),
+                Some(RunnerReport::Recording) => {
+                    let ring = runner
+                        .file
+                        .take()
+                        .context("its recording did not arrive; raise `ulimit -n`")?;
+                    self.record(|recorder| recorder.take_ring(&ring));
+                }
                 Some(RunnerReport::Orphaned) => return Ok(None),
                 Some(RunnerReport::Stale) => {
                     drop(runner);

@@ -12,7 +12,7 @@ use meshd_base::memory::Shared;
 use serde::{Deserialize, Serialize};
 
 use super::field::FieldPlan;
-use super::records::{ControlWords, ENDINGS, Ending};
+use super::records::{ControlWords, Ending};
 use super::{Outcome, Plan};
 use crate::programs::table::Table;
 
@@ -54,8 +54,7 @@ pub(crate) struct Remains {
 
 impl Remains {
     pub(crate) fn read(file: OwnedFd) -> Option<Self> {
-        let control =
-            Control { page: Shared::map(&file, PAGE_BYTES).ok()?, file, dismissed: false.into() };
+        let control = Control::map(file).ok()?;
         let frames = control.crash_frames().iter().map(|frame| frame.load(Relaxed));
         Some(Self {
             pulse: control.pulse(None),
@@ -77,6 +76,10 @@ impl Control {
         let (page, file) = Shared::create("mesh-control", PAGE_BYTES)
             .context("cannot map a page; raise `ulimit -n`")?;
         Ok(Self { page, file, dismissed: false.into() })
+    }
+
+    pub(super) fn map(file: OwnedFd) -> Result<Self> {
+        Ok(Self { page: Shared::map(&file, PAGE_BYTES)?, file, dismissed: false.into() })
     }
 
     pub(super) fn crash_frames(&self) -> &[AtomicU64] {
@@ -143,7 +146,7 @@ impl Control {
 
     pub(super) fn ending(&self) -> Option<Ending> {
         let code = self.ending.load(Acquire);
-        ENDINGS.into_iter().find(|&ending| ending as u32 == code)
+        Ending::ALL.iter().copied().find(|&ending| ending as u32 == code)
     }
 
     /// Only while no loop runs.

@@ -7,8 +7,8 @@ use mesh_core::MemberId;
 use mesh_core::mailbox::{REPLY_OFFSET, REQUEST_OFFSET};
 use meshd_client::mailbox::Client;
 
+use super::Plan;
 use super::records::{BOARD_BYTES, GUARD_BYTES, Job, MAX_PORTS, PortRing};
-use super::{Edition, Plan};
 use crate::programs::table::TableRef;
 
 // C has `uint64_t` and pointers where this module has `usize`.
@@ -34,9 +34,9 @@ pub(super) fn member_of(client: &Client) -> MemberId {
 
 /// Where the loop's buffers lie in one block of zeroed memory.
 pub(super) struct Workspace {
-    state: usize,
+    pub state: usize,
     part: usize,
-    result: usize,
+    pub result: usize,
     scratch: usize,
     banks: usize,
     board: usize,
@@ -79,12 +79,13 @@ pub(super) struct Addresses {
 
 impl Job {
     pub(super) fn new(
-        edition: &Edition,
+        edition: u64,
+        plan: &Plan,
         input: TableRef<'_>,
         workspace: &Workspace,
         at: &Addresses,
     ) -> Self {
-        let (plan, mut rings) = (&edition.plan, [PortRing::default(); MAX_PORTS]);
+        let mut rings = [PortRing::default(); MAX_PORTS];
         for ((ring, spec), &memory) in rings.iter_mut().zip(&plan.ports).zip(&at.ports) {
             let [stride, slots] = [spec.shape.stride(), spec.shape.slots]
                 .map(|number| number.try_into().expect("a port is within MAX_PORT"));
@@ -97,7 +98,7 @@ impl Job {
             constants: at.constants,
             operation: plan.needs.operation,
             live: plan.needs.live,
-            edition: edition.id,
+            edition,
             state: at.workspace + workspace.state,
             part: at.workspace + workspace.part,
             result: at.workspace + workspace.result,

@@ -32,10 +32,14 @@ pub(crate) enum Target {
     Ptx(GpuArch),
     /// Machine code for one kind of GPU.
     Cubin(GpuArch),
+    /// A host build that is not optimised, for a replay under a debugger.
+    Debug {
+        arch: String,
+    },
 }
 
-/// A target in the manifest. A cubin stands there as a host build for the processor `sm_90`, say.
-/// The first release passes over those, and would refuse a kind of target that it does not know.
+/// A target in the manifest. A cubin stands there as a host build for the processor `sm_90`, say, and
+/// a debug build as one for `x86_64-debug`. The first release passes over those, and would refuse a kind of target that it does not know.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Listed {
@@ -48,6 +52,9 @@ impl From<Target> for Listed {
         match target {
             Target::Host { arch, level } => Self::Host { arch, level },
             Target::Ptx(arch) => Self::Ptx(arch),
+            Target::Debug { arch } => {
+                Self::Host { arch: format!("{arch}-debug"), level: Level::Baseline }
+            }
             Target::Cubin(arch) => {
                 Self::Host { arch: format!("sm_{arch}"), level: Level::Baseline }
             }
@@ -58,6 +65,9 @@ impl From<Target> for Listed {
 impl From<Listed> for Target {
     fn from(listed: Listed) -> Self {
         match listed {
+            Listed::Host { ref arch, .. } if let Some(arch) = arch.strip_suffix("-debug") => {
+                Self::Debug { arch: arch.into() }
+            }
             Listed::Host { arch, level } => {
                 arch.parse().map_or(Self::Host { arch, level }, Self::Cubin)
             }
@@ -166,6 +176,17 @@ impl Package {
             _ => None,
         });
         runnable.max_by_key(|&(level, _)| level).map(|(_, bytes)| &bytes[..])
+    }
+
+    /// With only its debug build, in the place of the others, if it has one for this processor.
+    pub(crate) fn for_debugger(&self) -> Option<Self> {
+        let arch = String::from(std::env::consts::ARCH);
+        let (_, bytes) = self
+            .builds
+            .iter()
+            .find(|(target, _)| *target == Target::Debug { arch: arch.clone() })?;
+        let builds = vec![(Target::Host { arch, level: Level::Baseline }, bytes.clone())];
+        Some(Self { name: self.name.clone(), builds })
     }
 
     pub(crate) fn write(&self, mut to: impl Write) -> std::io::Result<()> {

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::borrow::Cow;
+use std::ffi::c_void;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -11,21 +12,21 @@ use anyhow::{Context, Result, anyhow};
 use libloading::Library;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::cpu::CpuJob;
 #[cfg(target_arch = "x86_64")]
 use super::package::Level;
 use super::package::{GpuArch, Package, Target};
+use super::records::Event;
 use meshd_base::user_text::excerpt;
 
 use super::planner::Planner;
 
-/// `mesh_cpu_program` in kernels/runtime/export.h.
+/// `mesh_cpu_program` in kernels/runtime/export.h. A `job` is a [`CpuJob`](super::cpu::CpuJob).
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct CpuCode {
     pub plan: unsafe extern "C" fn(planner: *mut Planner),
     /// `None` in a CUDA-only program.
-    pub run: Option<unsafe extern "C" fn(job: *const CpuJob, thread: u32, threads: u32)>,
+    pub run: Option<unsafe extern "C" fn(job: *const c_void, thread: u32, threads: u32)>,
 }
 
 /// `mesh_cpu_extension` there.
@@ -34,6 +35,8 @@ pub(super) struct CpuCode {
 pub(super) struct Extension {
     pub has_guards: usize,
     pub has_field: usize,
+    /// `None` in a CUDA-only program.
+    pub replay: Option<unsafe extern "C" fn(job: *const c_void, event: &Event) -> u64>,
 }
 
 pub(super) struct BuiltIn {
@@ -140,7 +143,7 @@ impl Program {
         let here = std::env::consts::ARCH;
         for (target, bytes) in builds {
             match target {
-                Target::Host { .. } => {}
+                Target::Host { .. } | Target::Debug { .. } => {}
                 Target::Cubin(arch) => cubins.push((*arch, bytes.clone())),
                 Target::Ptx(arch) => ptx.push((*arch, String::from_utf8(bytes.clone())?.into())),
             }

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,6 +18,7 @@ use meshd_client::mailbox::{Client, offset};
 use meshd_client::port::Ring;
 
 use super::control::{Control, Pulse, Wanted};
+use super::events::EventRing;
 use super::field::{Field, Open, Pause, Piece, SavedField};
 use super::job::{TICK, member_of, step_under_way};
 use super::records::Ending;
@@ -33,6 +34,7 @@ pub(crate) struct Residence<'a> {
     has_switched: AtomicBool,
     gpu_program: Option<cuda::GpuProgram>,
     control: Arc<Control>,
+    recording: OnceLock<EventRing>,
     placement: Placement,
     inputs: Inputs<'a>,
     ports: &'a [Ring],
@@ -110,6 +112,7 @@ impl<'a> Residence<'a> {
             has_switched: false.into(),
             gpu_program,
             control,
+            recording: OnceLock::new(),
             placement,
             inputs,
             ports,
@@ -176,6 +179,24 @@ impl<'a> Residence<'a> {
         self.control.checks.store(1, Ordering::Relaxed);
     }
 
+    /// Before it runs: its steps are to be recorded, in the ring that this returns.
+    pub(crate) fn record(&self, client: &Client) -> Result<OwnedFd> {
+        let offered = self.offered.lock().expect("nobody panics");
+        let field = offered
+            .as_ref()
+            .and_then(|it| it.plan.field.as_ref())
+            .map_or(0, |it| it.layout.bytes());
+        let ports = self.ports.iter().map(|port| port.memory().len()).max().unwrap_or(0);
+        let (state, result) =
+            (offset(client.header().state_len), offset(client.header().result_capacity));
+        let (ring, file) = EventRing::create((state + field).max(result).max(ports))?;
+        self.control.recording_units.store(ring.units().try_into()?, Ordering::Relaxed);
+        // A GPU has another address for it.
+        self.control.recording.store(ring.memory.base().expose_provenance(), Ordering::Relaxed);
+        self.recording.get_or_init(|| ring);
+        Ok(file)
+    }
+
     /// Before it runs as a founder: the edition on offer is to go on from a saved state.
     pub(crate) fn resume(&self, client: &Client, state: &[u8]) {
         saved::resume(client, self.control.offer.load(Ordering::Relaxed), state);
@@ -236,7 +257,7 @@ impl<'a> Residence<'a> {
                     loaded,
                     &edition,
                     self.inputs.table,
-                    client,
+                    (client, self.recording.get().map(|ring| &ring.memory)),
                     self.step_limit,
                     &mut tick,
                 )?,

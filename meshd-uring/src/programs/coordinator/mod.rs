@@ -203,9 +203,10 @@ impl<O: Observer> Coordinator<'_, O> {
 
     /// The output can overtake the news of a crash, since the others go on at once.
     fn finish(&self, first: MemberId, finish: Finish, inbox: &Receiver<News>) -> Result<Output> {
-        // The end of this command would cut short a member that has yet to fill its ports, or to print.
-        let needs_all =
-            !self.launch.brief.ports.is_empty() || !self.launch.recipe.package().is_built_in();
+        // The end of this command would cut short a member that has yet to fill its ports, to print or to record.
+        let needs_all = !self.launch.brief.ports.is_empty()
+            || self.launch.brief.options.record.is_some()
+            || !self.launch.recipe.package().is_built_in();
         let heard = if needs_all { MemberSet::EMPTY.with(first) } else { finish.finishers };
         let mut unheard = self.run.running_in_view() - heard;
         self.tell_losses(first, &finish);

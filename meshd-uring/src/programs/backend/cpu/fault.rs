@@ -55,17 +55,18 @@ pub(crate) fn trace_crashes() -> Result<()> {
 }
 
 /// Without the memory for a stack, a crash in `work` just names no line.
-pub(super) fn traced(control: &Control, work: impl FnOnce()) {
+pub(in crate::programs::backend) fn traced<T>(control: &Control, work: impl FnOnce() -> T) -> T {
     let Ok(memory) = Pages::new(SIGNAL_STACK) else { return work() };
     let stack = libc::stack_t { ss_sp: memory.base().cast(), ss_flags: 0, ss_size: SIGNAL_STACK };
     let mut earlier = stack;
     // SAFETY: the earlier stack is put back before the memory goes.
     unsafe { libc::sigaltstack(&stack, &mut earlier) };
     FRAMES.set(control.crash_frames());
-    work();
+    let worked = work();
     FRAMES.set(&[]);
     // SAFETY: it is still this thread's.
     unsafe { libc::sigaltstack(&earlier, std::ptr::null_mut()) };
+    worked
 }
 
 extern "C" fn handle(number: c_int, about: *mut libc::siginfo_t, _: *mut c_void) {

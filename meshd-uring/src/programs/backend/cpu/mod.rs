@@ -5,6 +5,7 @@
 mod barrier;
 pub(crate) mod fault;
 
+use std::ffi::c_void;
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -42,12 +43,19 @@ fn model_name() -> Option<String> {
 
 /// `mesh_cpu_job` in kernels/runtime/cpu.h.
 #[repr(C)]
-pub(super) struct CpuJob<'a> {
-    team: &'a Team<'a>,
-    sync: extern "C" fn(&Team),
-    await_reply: extern "C" fn(&Team, u32) -> bool,
-    await_start: extern "C" fn(&Team),
-    job: Job,
+pub(super) struct CpuJob<'a, T> {
+    pub team: &'a T,
+    pub sync: extern "C" fn(&T),
+    pub await_reply: Option<extern "C" fn(&T, u32) -> bool>,
+    pub await_start: Option<extern "C" fn(&T)>,
+    pub job: Job,
+    pub look: Option<extern "C" fn(&T, u32)>,
+}
+
+impl<T> CpuJob<'_, T> {
+    pub(super) fn address(&self) -> *const c_void {
+        std::ptr::from_ref(self).cast()
+    }
 }
 
 /// What the threads wait on.
@@ -107,11 +115,23 @@ impl Loaded {
             ports: ports.iter().map(|ring| ring.memory().base().expose_provenance()).collect(),
         };
         let team = Team { barrier: Barrier::new(threads), control, client };
-        let job = Job::new(edition, input, &self.workspace, &addresses);
-        let job = CpuJob { team: &team, sync, await_reply, await_start, job };
+        let job = Job::new(edition.id, plan, input, &self.workspace, &addresses);
+        let job = CpuJob {
+            team: &team,
+            sync,
+            await_reply: Some(await_reply),
+            await_start: Some(await_start),
+            job,
+            look: None,
+        };
         // SAFETY: the input and the mailbox match the plan, every buffer has the size that the plan
         // asked for and outlives the threads, and each thread has an index of its own.
-        on_every_core(placement, control, |thread| unsafe { run(&job, thread, threads) }, tick)
+        on_every_core(
+            placement,
+            control,
+            |thread| unsafe { run(job.address(), thread, threads) },
+            tick,
+        )
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use meshd_base::memory::Pages;
+use meshd_base::memory::{Pages, Shared};
 use meshd_client::mailbox::Client;
 use meshd_client::port::Ring;
 
@@ -82,7 +82,7 @@ impl GpuProgram {
         _: &Loaded,
         _: &Edition,
         _: TableRef<'_>,
-        _: &Client,
+        _: (&Client, Option<&Shared>),
         _: Duration,
         _: impl FnMut(),
     ) -> Result<()> {

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use mesh_core::mailbox::REQUEST_OFFSET;
-use meshd_base::memory::Pages;
+use meshd_base::memory::{Pages, Shared};
 use meshd_client::mailbox::Client;
 use meshd_client::port::Ring;
 
@@ -198,14 +198,19 @@ impl GpuProgram {
         Loaded { seat, inputs }: &Loaded,
         edition: &Edition,
         input: TableRef<'_>,
-        client: &Client,
+        (client, recording): (&Client, Option<&Shared>),
         step_limit: Duration,
         tick: impl FnMut(),
     ) -> Result<()> {
-        // SAFETY: `client` owns the mapping, and outlives this call.
-        let mailbox = self
+        // SAFETY: the caller owns both mappings, and they outlive this call.
+        let map = |memory: &Shared| unsafe { Mapped::new(memory.base(), memory.len()) };
+        let mapped = self
             .residents
-            .allocate(|| unsafe { Mapped::new(client.memory().base(), client.memory().len()) })?;
+            .allocate(|| Ok((map(client.memory())?, recording.map(map).transpose()?)))?;
+        let (mailbox, recording) = &*mapped;
+        self.control
+            .recording
+            .store(recording.as_ref().map_or(0, |it| it.address), Ordering::Release);
         let addresses = Addresses {
             input: self.kept.0.address(),
             constants: seat.constants.address(),
@@ -216,11 +221,11 @@ impl GpuProgram {
             ports: self.kept.2.iter().map(|port| port.address).collect(),
         };
         self.control.inputs.store(inputs.as_ref().map_or(0, |it| it.address()), Ordering::Release);
-        let job = Job::new(edition, input, &seat.workspace.0, &addresses);
+        let job = Job::new(edition.id, &edition.plan, input, &seat.workspace.0, &addresses);
         let launch = Launch { seat: Arc::clone(seat), job, control: self.control.clone() };
         let unless_it_leaves = Dismissal(&self.control);
-        // SAFETY: all that the job names is ours, the edition's or `mailbox`. Either the kernel has
-        // left when we return, or it is dismissed, and dropping `mailbox` then parks it for good.
+        // SAFETY: all that the job names is ours, the edition's or `mapped`. Either the kernel has
+        // left when we return, or it is dismissed, and dropping `mapped` then parks it for good.
         unsafe { self.residents.launch(launch) }?;
         thread::scope(|scope| self.attend(scope, seat, client, step_limit, tick))?;
         std::mem::forget(unless_it_leaves);

@@ -54,14 +54,25 @@ impl Share {
     }
 
     /// Before it has gone to a GPU.
-    pub(in crate::programs::backend) fn rows_mut(
-        &mut self,
-        steps: u64,
-        rows: Range<usize>,
-    ) -> &mut [u8] {
+    pub(super) fn rows_mut(&mut self, steps: u64, rows: Range<usize>) -> &mut [u8] {
         let range = self.range(steps, rows);
         let Place::Host(pages) = &mut self.place else { unreachable!("it is filled first") };
         &mut pages.as_mut()[range]
+    }
+
+    /// In a replay: `len` bytes from `offset` on, which counts from the first row of the halo above.
+    pub(in crate::programs::backend) fn bytes_mut(
+        &mut self,
+        steps: u64,
+        halo: usize,
+        offset: usize,
+        len: usize,
+    ) -> Option<&mut [u8]> {
+        let Range { start, end } = self.range(steps, self.rows.clone());
+        let (Place::Host(pages), halo) = (&mut self.place, halo * self.row_bytes) else {
+            return None;
+        };
+        pages.as_mut()[start - halo..end + halo].get_mut(offset..)?.get_mut(..len)
     }
 
     pub(super) fn move_to(&mut self, gpu: &cuda::GpuProgram) -> Result<()> {

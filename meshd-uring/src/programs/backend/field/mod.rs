@@ -69,7 +69,7 @@ impl FieldPlan {
     }
 
     /// A share with its halos, as far as the field goes.
-    pub(super) fn with_halos(&self, rows: &std::ops::Range<usize>) -> std::ops::Range<usize> {
+    fn with_halos(&self, rows: &std::ops::Range<usize>) -> std::ops::Range<usize> {
         let halo = if rows.is_empty() { 0 } else { self.halo };
         rows.start.saturating_sub(halo)..self.layout.rows().min(rows.end + halo)
     }
