@@ -11,7 +11,7 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::backend::field::FieldOutput;
-use super::backend::{Outcome, Wanted};
+use super::backend::{Copies, Outcome, Wanted};
 use super::protocol::{Brief, Debugging, Shape};
 use super::recipe::Change;
 
@@ -169,6 +169,8 @@ pub(crate) struct Summary {
     /// The steps that its recording lacks.
     #[serde(default)]
     pub unrecorded: u64,
+#[serde(default)]
+pub copies: Copies,
 }
 
 /// An agent's name at its daemon.

@@ -97,6 +97,8 @@ fn json_of(program: &Program) -> Value {
         "round": lead.round,
         "rate": lead.rate,
         "steps": lead.steps,
+        "copies": lead.copies.count,
+        "copying_s": lead.copies.time.as_secs_f64(),
         "members": program.agents.iter().map(member).collect::<Vec<_>>(),
     })
 }

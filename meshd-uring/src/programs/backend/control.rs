@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::time::Duration;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -43,6 +44,15 @@ pub(crate) struct Pulse {
     pub ballot: u32,
     /// While it computes: the number of its last request. `None` while it waits.
     pub busy_after: Option<u32>,
+    #[serde(default)]
+    pub copies: Copies,
+}
+
+/// This runner's pauses for its field.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Copies {
+    pub count: u64,
+    pub time: Duration,
 }
 
 /// What a runner that has ended has left in the file of its [`Control`].
@@ -162,7 +172,7 @@ impl Control {
         let [edition, steps, round, participants] =
             [&self.edition, &self.steps, &self.round, &self.participants]
                 .map(|word| word.load(Relaxed));
-        Pulse { edition, steps, round, participants, ballot, busy_after }
+        Pulse { edition, steps, round, participants, ballot, busy_after, copies: Copies::default() }
     }
 
     /// If the output wanted is stable and is not `had`: its number, and it with the table that `copy` made.

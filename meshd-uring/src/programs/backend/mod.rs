@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 use super::arrays::Array;
 use super::table::{Table, TableRef};
 
-pub(crate) use control::{Pulse, Remains, Wanted};
+pub(crate) use control::{Copies, Pulse, Remains, Wanted};
 pub(crate) use cpu::fault::trace_crashes;
 #[cfg(feature = "cuda")]
 pub use cuda::check::{gpu_check, gpu_check_main};

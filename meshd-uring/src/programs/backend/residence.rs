@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberSet;
@@ -17,7 +17,7 @@ use meshd_base::memory::Pages;
 use meshd_client::mailbox::{Client, offset};
 use meshd_client::port::Ring;
 
-use super::control::{Control, Pulse, Wanted};
+use super::control::{Control, Copies, Pulse, Wanted};
 use super::events::EventRing;
 use super::field::{Field, Open, Pause, Piece, SavedField};
 use super::job::{TICK, member_of, step_under_way};
@@ -35,6 +35,7 @@ pub(crate) struct Residence<'a> {
     gpu_program: Option<cuda::GpuProgram>,
     control: Arc<Control>,
     recording: OnceLock<EventRing>,
+    copies: Mutex<Copies>,
     placement: Placement,
     inputs: Inputs<'a>,
     ports: &'a [Ring],
@@ -113,6 +114,7 @@ impl<'a> Residence<'a> {
             gpu_program,
             control,
             recording: OnceLock::new(),
+copies: Mutex::default(),
             placement,
             inputs,
             ports,
@@ -290,7 +292,10 @@ impl<'a> Residence<'a> {
                     continue;
                 }
                 Some(Ending::Copying) => {
-                    self.copy_field(&mut field, &edition.plan, client, &mut tell)?;
+let began = Instant::now();
+self.copy_field(&mut field, &edition.plan, client, &mut tell)?;
+let mut copies = self.copies.lock().expect("nobody panics");
+*copies = Copies { count: copies.count + 1, time: copies.time + began.elapsed() };
                     continue;
                 }
                 _ => return self.end(&edition, &field, client),
@@ -351,7 +356,8 @@ impl<'a> Residence<'a> {
     }
 
     fn pulse(&self, client: &Client) -> Pulse {
-        self.control.pulse(step_under_way(client).filter(|_| self.control.ending().is_none()))
+let busy_after = step_under_way(client).filter(|_| self.control.ending().is_none());
+Pulse { copies: *self.copies.lock().expect("nobody panics"), ..self.control.pulse(busy_after) }
     }
 
     fn end(&self, edition: &Edition, field: &Field<'_>, client: &Client) -> Result<End> {
