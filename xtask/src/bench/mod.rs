@@ -11,6 +11,7 @@ mod groups;
 mod launch;
 mod paced;
 mod plot;
+mod programs;
 mod queue;
 mod report;
 mod rounds;
@@ -26,7 +27,7 @@ use clap::builder::RangedU64ValueParser;
 use mesh_rack::namespaces;
 
 use crate::bindings::{self, Profile};
-use crate::{programs, shell};
+use crate::shell;
 use report::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -57,6 +58,8 @@ enum Suite {
     Torch,
     /// 10 kHz beside a bare loop, a late member, and the cost of the tails
     Paced,
+    /// `heat` beside a plain MPI program, and the cost of recording
+    Programs,
     /// Starting, ending and restarting a job, beside mpirun and torchrun
     Launch,
     /// The work queue beside xargs and GNU parallel, and at scale
@@ -115,6 +118,7 @@ impl Bench {
                 Suite::Attached => attached::run,
                 Suite::Torch => torch::run,
                 Suite::Paced => paced::run,
+                Suite::Programs => programs::run,
                 Suite::Launch => launch::run,
                 Suite::Queue => queue::run,
                 Suite::Failover => failover::run,
@@ -146,7 +150,7 @@ pub(crate) fn smoke() -> Result<()> {
 
 /// Builds outside the namespaces, where cargo has a network, and starts again inside them.
 fn enter(is_smoke: bool, arguments: impl IntoIterator<Item = String>) -> Result<()> {
-    let programs = if is_smoke { programs::debug()? } else { programs::release()? };
+    let programs = if is_smoke { crate::programs::debug()? } else { crate::programs::release()? };
     shell::run(shell::cargo().args([
         "build",
         "--profile=sim",
