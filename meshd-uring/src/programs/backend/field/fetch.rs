@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
@@ -82,6 +82,8 @@ impl<'a> Fetcher<'a> {
     /// Makes a piece of `len` bytes one of those that are here.
     pub(super) fn take(&mut self, piece: Piece, len: usize, mut file: File) -> Result<()> {
         self.ask_holders(piece, 0..len, MemberSet::EMPTY.with(piece.owner()), |stream| {
+            // An earlier attempt may have written some.
+            file.rewind()?;
             let copied = io::copy(
                 &mut BufReader::with_capacity(BUFFER, stream.take(len as u64)),
                 &mut file,
