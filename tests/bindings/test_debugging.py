@@ -90,6 +90,12 @@ def test_a_crash_names_its_step_and_line(tmp_path, statement):
     assert f"at step 2, {line_of(program, statement)}" in fail(1, *local(1), "run", program)
 
 
+def test_a_smashed_stack_is_a_crash_and_no_hang(tmp_path):
+    smash = "volatile char own[8]; for (uint64_t i = 0; i < 200 + m->rows; i++) own[i] = 65; abort();"
+    program = source(tmp_path / "smash.cu", contribute=smash, top="#include <stdlib.h>")
+    assert "it crashed" in fail(1, *local(1), "run", program)
+
+
 @on_both_backends
 def test_a_save_goes_on_to_the_same_result_on_other_members(up, tmp_path, gpus):
     bodies = np.random.default_rng(5).normal(size=(30, 7))

@@ -45,8 +45,12 @@ unsafe extern "C" {
 
 /// For a process that runs one program.
 pub(crate) fn trace_crashes() -> Result<()> {
-    let action =
-        SigAction::new(SigHandler::SigAction(handle), SaFlags::SA_ONSTACK, SigSet::empty());
+    // A smashed stack makes the unwinder fault too, which must end the process and not come back here.
+    let action = SigAction::new(
+        SigHandler::SigAction(handle),
+        SaFlags::SA_ONSTACK,
+        SigSet::from_iter(FAULTS),
+    );
     // SAFETY: the handler allocates nothing, and the process ends after it.
     let replace = |signal| Ok((signal, unsafe { sigaction(signal, &action) }?));
     let earlier = FAULTS.into_iter().map(replace).collect::<Result<_>>()?;
