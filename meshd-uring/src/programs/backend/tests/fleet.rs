@@ -143,13 +143,19 @@ impl Fleet {
     /// Completes a round among `ids`, whose states must be the same. Others are left waiting.
     pub(super) fn round_among(&mut self, ids: &[usize]) {
         let first = self.members[&ids[0]].request();
-        let [sum, max] =
-            [Reduction::Sum, Reduction::Max].map(|how| Operation::AllReduce(how, ElementType::I64));
-        assert!([sum, max, Operation::Barrier].map(Operation::code).contains(&first.operation));
+        let Some(Operation::AllReduce(reduction, ElementType::I64)) =
+            Operation::from_code(first.operation)
+        else {
+            panic!("{first:?} is no step, vote or comparison");
+        };
+        let (nothing, fold): (_, fn(i64, i64) -> i64) = match reduction {
+            Reduction::Min => (i64::MAX, i64::min),
+            Reduction::Max => (i64::MIN, i64::max),
+            _ => (0, i64::wrapping_add),
+        };
         // One that is alone is left to keep its state.
         let state = (ids.len() > 1).then(|| self.state(ids[0]));
-        let is_vote = first.operation == max.code();
-        let mut result = vec![if is_vote { i64::MIN } else { 0 }; first.len as usize / 8];
+        let mut result = vec![nothing; first.len as usize / 8];
         let mut part = result.clone();
         for id in ids {
             let request = self.members[id].request();
@@ -159,9 +165,7 @@ impl Fleet {
                 "{id} has another state"
             );
             self.members[id].server.read_part(0, part.as_mut_bytes());
-            result.iter_mut().zip(&part).for_each(|(total, &term)| {
-                *total = if is_vote { term.max(*total) } else { *total + term }
-            });
+            result.iter_mut().zip(&part).for_each(|(total, &term)| *total = fold(*total, term));
         }
         let participants = ids.iter().map(|id| 1 << id).sum();
         for id in ids {
@@ -183,15 +187,15 @@ impl Fleet {
         (0..rounds).for_each(|_| self.round_among(&everyone));
     }
 
-    pub(super) fn play_to_barrier(&mut self) {
-        while self.next_operation() != Operation::Barrier {
+    pub(super) fn play_to_comparison(&mut self) {
+        while self.next_operation() != Operation::AllReduce(Reduction::Min, ElementType::I64) {
             self.play(1);
         }
     }
 
     /// Plays to the end, and returns the outcome that all share.
     pub(super) fn finish(&mut self) -> Outcome {
-        self.play_to_barrier();
+        self.play_to_comparison();
         self.play(1);
         let mut outcomes = std::mem::take(&mut self.members)
             .into_values()

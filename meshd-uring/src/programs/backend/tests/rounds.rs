@@ -23,7 +23,7 @@ scripts![
     a_loss_before_the_first_step_costs_one_round,
     a_newcomer_takes_the_state_and_then_a_share,
     a_restarted_member_takes_up_its_old_share,
-    a_newcomer_at_the_closing_barrier_has_the_output,
+    a_newcomer_at_the_closing_round_has_the_output,
     an_evicted_member_drops_a_result_that_was_not_stable,
     an_evicted_member_can_resume_with_its_own_state,
     a_large_state_is_copied_out_only_when_it_is_wanted,
@@ -40,7 +40,7 @@ fn undisturbed() -> Outcome {
     digits(on_cpu, &[1]).finish()
 }
 
-/// One round to learn who is there, one for each step, and the barrier.
+/// One round to learn who is there, one for each step, and the comparison.
 fn assert_finishes(mut fleet: Fleet, extra_rounds: u64) {
     let outcome = fleet.finish();
     assert_same(&outcome, &undisturbed());
@@ -89,9 +89,9 @@ fn a_restarted_member_takes_up_its_old_share(places: Places) {
     assert_finishes(fleet, 0);
 }
 
-fn a_newcomer_at_the_closing_barrier_has_the_output(places: Places) {
+fn a_newcomer_at_the_closing_round_has_the_output(places: Places) {
     let mut fleet = digits(places, &[0]);
-    fleet.play_to_barrier();
+    fleet.play_to_comparison();
     fleet.start(1);
     fleet.hand_over(0, 1);
     assert_finishes(fleet, 0);
@@ -113,7 +113,7 @@ fn an_evicted_member_can_resume_with_its_own_state(places: Places) {
     fleet.play(4);
     fleet.tell(0, ReplyKind::Evicted, 0);
     fleet.enter(0);
-    fleet.play_to_barrier();
+    fleet.play_to_comparison();
     fleet.tell(0, ReplyKind::Evicted, 0);
     fleet.enter(0);
     assert_finishes(fleet, 0);
@@ -138,7 +138,7 @@ fn the_daemons_death_is_an_error(places: Places) {
     fleet.start(1);
     assert_refused(fleet.kill(1), "the daemon stopped");
     // With the last step applied, but not yet stable.
-    fleet.play_to_barrier();
+    fleet.play_to_comparison();
     assert_refused(fleet.kill(0), "the daemon stopped");
 }
 
