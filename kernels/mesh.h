@@ -104,6 +104,7 @@ MESH_FN mesh_array mesh_field_of_zeros(mesh_planner *plan, uint64_t rows, uint64
 // The other steps. Every thread runs each of them, and all finish one before any starts the next.
 
 // This member's share of the field. mesh_contribute reads `now`, halos too, and writes all of `next`.
+// No other step may use either.
 typedef struct {
     const void *now; // its first row. Halo rows beyond the field's ends are zeros
     void *next;
@@ -112,7 +113,7 @@ typedef struct {
 
     // The runtime's own.
     uint64_t halo, row_bytes;
-    uint8_t *even, *odd;
+    uint8_t *even, *odd, *above, *below;
 } mesh_field;
 
 typedef struct {

@@ -103,6 +103,7 @@ static uint64_t mesh_replay(const mesh_cpu_job *cpu, const mesh_event *event) {
         uint64_t len = mesh_contribute(m, job->state, job->part);
         return mesh_digest(m, job->part, len <= job->part_bytes ? len : 0);
     }
+    if (event->kind == MESH_EVENT_FIELD) return mesh_digest(m, m->field.next, m->field.share_rows * m->field.row_bytes);
     if (event->kind == MESH_EVENT_INIT) mesh_init(m, job->state);
     if (event->kind == MESH_EVENT_APPLY) mesh_apply(m, job->state, job->result, event->first_len);
     if (event->kind == MESH_NO_EVENT) mesh_output(m, job->state, job->output);

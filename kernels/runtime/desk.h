@@ -31,10 +31,8 @@ MESH_FN bool mesh_is_entry(uint32_t kind) {
     return kind == MESH_KIND_ENTERED || kind == MESH_KIND_HANDED_OVER;
 }
 
-// The region of the mailbox whose offset is in the given field of its header.
-MESH_FN uint8_t *mesh_region(const mesh_job *job, uint64_t field) {
-    return job->mailbox + MESH_FIELD(job, uint64_t, field);
-}
+// The region of a mailbox whose offset is in the given field of its header.
+MESH_FN uint8_t *mesh_region(uint8_t *mailbox, uint64_t field) { return mailbox + *(uint64_t *)(mailbox + field); }
 
 MESH_FN void mesh_set_state_lags(const mesh_job *job, bool lags) {
     job->board->state_lags = lags;
@@ -55,6 +53,7 @@ typedef struct {
     // Its part is the runtime's, and is made straight in the mailbox.
     bool is_in_place;
     uint64_t len;
+    bool may_be_step;
 } mesh_request;
 
 // Makes a request whose part is in the mailbox already.
@@ -63,20 +62,6 @@ MESH_FN void mesh_ask(const mesh_job *job, const mesh_request *request) {
     MESH_FIELD(job, uint32_t, MESH_REQUEST_LEN) = (uint32_t)request->len;
     // On a GPU this covers the other threads' writes too, because a barrier came between.
     mesh_release(&MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE), request->sequence);
-}
-
-// A share is of no use after an entry, and the runner has just put one in place after a pause.
-MESH_FN void mesh_watch_field(const mesh_job *job, uint32_t kind) {
-    mesh_board *board = job->board;
-    uint64_t now = mesh_nanoseconds();
-    if (board->is_taken) {
-        board->has_field = true;
-        board->copy_at_ns = now + MESH_WORD(job, copy_after_ns);
-    } else if (mesh_is_entry(kind) || kind == MESH_KIND_EVICTED) {
-        board->has_field = false;
-        MESH_WORD(job, entries) = MESH_WORD(job, entries) + 1;
-    }
-    board->wants_copy = !board->has_field || now >= board->copy_at_ns;
 }
 
 // Waits for the reply, and posts it on the board with the runner's wishes.
@@ -123,7 +108,6 @@ MESH_FN void mesh_hear(mesh_context *m, const mesh_request *request, const mesh_
     }
     if (is_relaunch || kind == MESH_KIND_HANDED_OVER) board->progress = *replica;
     if (kind == MESH_KIND_HANDED_OVER) mesh_set_state_lags(job, false);
-    if (MESH_HAS_FIELD) mesh_watch_field(job, kind);
     if (!board->is_taken) mesh_settle_ports(job, !mesh_is_entry(kind) && kind != MESH_KIND_EVICTED);
     if (kind == MESH_KIND_EVICTED) return;
 

@@ -1,8 +1,7 @@
 // For `--check` on the CPU. The compiler calls a function before every store, which ends the program if
 // that falls beside its state, scratch or part. The runner leaves those places unused.
 
-#include <stdio.h>
-#include <stdlib.h>
+int dprintf(int file, const char *format, ...);
 
 #ifdef __clang__
 #error "clang's checks are inline, and need a shadow memory"
@@ -17,10 +16,10 @@ MESH_UNGUARDED static void mesh_guard_one(const char *name, const void *start, u
     int64_t offset = (int64_t)((uintptr_t)at - (uintptr_t)start);
     if (offset < -(int64_t)MESH_GUARD_BYTES || offset >= (int64_t)(bytes + MESH_GUARD_BYTES)) return;
     if (len == 0 || (offset >= 0 && offset + len <= bytes)) return;
-    fprintf(stderr, "\nmesh: it wrote %s its %s of %llu bytes: %llu bytes from offset %lld\n",
+    dprintf(2, "\nmesh: it wrote %s its %s of %llu bytes: %llu bytes from offset %lld\n",
             offset < 0 ? "before" : "past", name, (unsigned long long)bytes, (unsigned long long)len,
             (long long)offset);
-    abort();
+    __builtin_abort();
 }
 
 MESH_UNGUARDED static void mesh_guard(const void *at, uint64_t len) {

@@ -5,7 +5,6 @@ enum {
     MESH_FOR_STEP,
     MESH_FOR_COMPARISON,
     MESH_FOR_DIGESTS,
-    MESH_FOR_PART, // of a step whose halos have had their round
     MESH_FOR_COPY, // of the field. The runners take part themselves
 };
 
@@ -38,8 +37,8 @@ typedef struct mesh_board {
     uint32_t checks, wants_save;
     uint64_t output_after;
     uint64_t digest;
-    uint32_t has_field, wants_copy;
+    uint32_t has_field, has_neighbours, has_halos, wants_copy;
+    uint32_t has_called; // for a ballot, in its latest request
     uint64_t copy_at_ns;
-    uint32_t part_len, part_operation; // while the halos have their round
 } mesh_board;
 MESH_ASSERT(sizeof(mesh_board) <= MESH_BOARD_BYTES / 2);

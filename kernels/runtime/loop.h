@@ -32,8 +32,8 @@ typedef struct {
 } mesh_vote;
 MESH_ASSERT(sizeof(mesh_vote) == MESH_VOTE_BYTES);
 
-// In `called`, where 1 is for a change.
-#define MESH_CALLED_FOR_COPY 2
+// In `called`. Beside a loop of the first release, which has no field, any call is for a change.
+enum { MESH_CALLED_FOR_COPY = 1, MESH_CALLED_FOR_CHANGE };
 
 MESH_FN int64_t *mesh_bank(const mesh_context *m, uint32_t bank) {
     return (int64_t *)(m->job->banks + bank * m->job->bank_bytes);
@@ -50,10 +50,11 @@ MESH_UNGUARDED MESH_FN void mesh_load_state(mesh_context *m, const uint8_t *from
 MESH_FN void mesh_count_votes(mesh_context *m, mesh_progress *progress, const mesh_request *request,
                               const mesh_vote *votes) {
     const mesh_job *job = m->job;
-    if (votes->offer != 0 && votes->offer == -votes->negated_offer) progress->edition = votes->offer;
+    // A copy may be called at any time, also while an agent has yet to accept what its runner offers.
+    bool may_change = !MESH_HAS_FIELD || votes->called == MESH_CALLED_FOR_CHANGE;
+    if (may_change && votes->offer != 0 && votes->offer == -votes->negated_offer) progress->edition = votes->offer;
     progress->discord = !votes->called && job->board->participants == progress->ballot;
     progress->ballot = 0;
-    if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_PART) progress->purpose = MESH_FOR_STEP;
     if (MESH_HAS_FIELD && votes->called == MESH_CALLED_FOR_COPY) progress->purpose = MESH_FOR_COPY;
     if (m->thread == 0 && request->has_ballot) {
         MESH_WORD(job, edition) = progress->edition;
@@ -95,15 +96,13 @@ MESH_FN uint32_t mesh_take_result(mesh_context *m, mesh_progress *progress, cons
     m->operation = board->operation;
     progress->sharers = board->participants;
     if (m->sharers != progress->sharers) mesh_place_share(m, progress->sharers);
-    if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_STEP) {
-        mesh_take_halos(m, result);
+    if (MESH_HAS_FIELD && board->has_halos) {
+        mesh_place_field(m);
+        mesh_take_halos(m);
         mesh_record_halos(m);
-        // Their round serves as a barrier, and any other operation has the next.
-        if (board->part_operation != MESH_BARRIER) {
-            progress->purpose = MESH_FOR_PART;
-            return MESH_RUNNING;
-        }
-        len = 0, m->operation = MESH_BARRIER;
+    } else if (MESH_HAS_FIELD && m->thread == 0) {
+        // A neighbour has died since it published its part. The state goes on with the others'.
+        mesh_give_up_share(job);
     }
     if (len > job->result_bytes) return MESH_OVERRAN;
     if (len > MESH_SMALL_BYTES) {
@@ -146,7 +145,7 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
     } else if ((MESH_HAS_FIELD || !progress->done) && board->operation == mesh_call(job) && board->len == 0) {
         // All who were in time have called at once.
         progress->ballot = board->participants;
-    } else if (mesh_compares(progress) && least[0] != ~least[1]) {
+    } else if (mesh_compares(progress) && board->len == 16 && least[0] != ~least[1]) {
         progress->purpose = MESH_FOR_DIGESTS;
     } else if (progress->done) {
         mesh_output(m, job->state, job->output);
@@ -174,7 +173,7 @@ MESH_FN void mesh_offer_vote(mesh_context *m, mesh_request *request, mesh_vote *
     int64_t offer = MESH_WORD(m->job, offer);
     vote->offer = offer;
     vote->negated_offer = -offer;
-    vote->called = wants_copy ? MESH_CALLED_FOR_COPY : request->ballot != control->ballots_held;
+    vote->called = request->ballot != control->ballots_held ? MESH_CALLED_FOR_CHANGE : wants_copy;
 }
 
 // The round that follows makes it stable.
@@ -192,19 +191,17 @@ MESH_FN void mesh_make_output(mesh_context *m, mesh_request *request) {
 }
 
 // Returns MESH_RUNNING, or why the loop must end.
-MESH_FN uint32_t mesh_offer_step(mesh_context *m, mesh_request *request, uint8_t *part) {
+MESH_FN uint32_t mesh_offer_step(mesh_context *m, mesh_request *request) {
     const mesh_job *job = m->job;
     m->operation = request->operation;
     request->len = mesh_contribute(m, job->state, job->part);
     if (request->len > job->part_bytes) return MESH_OVERRAN;
     mesh_record_digest(m, MESH_EVENT_PART, job->part, request->len);
     if (job->operation == MESH_ANY_OPERATION) request->operation = m->operation;
-    request->is_in_place = MESH_HAS_FIELD;
+    request->is_in_place = false;
     if (MESH_HAS_FIELD) {
-        if (m->thread == 0) job->board->part_len = (uint32_t)request->len;
-        if (m->thread == 0) job->board->part_operation = request->operation;
-        request->operation = MESH_ALL_GATHER;
-        request->len = mesh_offer_halos(m, part);
+        mesh_record_digest(m, MESH_EVENT_FIELD, m->field.next, m->field.share_rows * m->field.row_bytes);
+        mesh_offer_halos(m);
     }
     return MESH_RUNNING;
 }
@@ -224,14 +221,12 @@ MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
         mesh_sync(m);
     }
     bool owes_output = board->wants_output && progress->steps >= board->output_after;
-    bool wants_copy = MESH_HAS_FIELD && (board->wants_copy || owes_output);
+    bool lacks_field = MESH_HAS_FIELD && !board->has_field;
+    request->may_be_step = !progress->ballot && !progress->done && progress->purpose == MESH_FOR_STEP;
     if (progress->ballot) {
-        mesh_offer_vote(m, request, (mesh_vote *)part, wants_copy);
-    } else if (MESH_HAS_FIELD && !board->has_field && progress->purpose != MESH_FOR_DIGESTS) {
+        mesh_offer_vote(m, request, (mesh_vote *)part, lacks_field || (MESH_HAS_FIELD && board->has_called));
+    } else if (lacks_field && progress->purpose != MESH_FOR_DIGESTS) {
         request->operation = mesh_call(job);
-    } else if (MESH_HAS_FIELD && progress->purpose == MESH_FOR_PART) {
-        request->operation = board->part_operation, request->len = board->part_len;
-        request->is_in_place = false;
     } else if (progress->done || progress->purpose != MESH_FOR_STEP) {
         // After the last step, this round makes it stable, and so the state fit for output.
         if (m->thread == 0 && progress->done) mesh_release(&job->control->closing, true);
@@ -239,7 +234,7 @@ MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
         if (mesh_compares(progress) || progress->purpose == MESH_FOR_DIGESTS) {
             mesh_offer_digest(m, progress, request, (mesh_word *)part);
         }
-    } else if (board->wants_ballot || wants_copy) {
+    } else if (board->wants_ballot || (MESH_HAS_FIELD && (board->wants_copy || owes_output))) {
         request->operation = mesh_call(job);
     } else if (mesh_lacks_inputs(m, progress->sharers)) {
         return MESH_RESHARING;
@@ -252,7 +247,7 @@ MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
         mesh_record_call(m, MESH_EVENT_CONTRIBUTE, 0);
         mesh_take_share(m);
         if (!MESH_HAS_FIELD && owes_output) mesh_make_output(m, request);
-        return mesh_offer_step(m, request, part);
+        return mesh_offer_step(m, request);
     }
     return MESH_RUNNING;
 }
@@ -308,12 +303,12 @@ MESH_FN void mesh_receive(mesh_context *m, const uint8_t *result) {
 MESH_FN uint32_t mesh_take_part(mesh_context *m) {
     const mesh_job *job = m->job;
     mesh_board *board = job->board;
-    uint8_t *part = mesh_region(job, MESH_HEADER_PART_OFFSET);
-    uint8_t *result = mesh_region(job, MESH_HEADER_RESULT_OFFSET);
-    uint8_t *replica = mesh_region(job, MESH_HEADER_STATE_OFFSET);
-    mesh_request request = {MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE),
-                            MESH_FIELD(job, uint32_t, MESH_REQUEST_OPERATION), false, false, 0, 0, true, 0};
-    mesh_progress progress = {0, 0, 0, 0, 0, 0, 0, 0};
+    uint8_t *part = mesh_region(job->mailbox, MESH_HEADER_PART_OFFSET);
+    uint8_t *result = mesh_region(job->mailbox, MESH_HEADER_RESULT_OFFSET);
+    uint8_t *replica = mesh_region(job->mailbox, MESH_HEADER_STATE_OFFSET);
+    mesh_request request = {0};
+    request.sequence = MESH_FIELD(job, uint32_t, MESH_REQUEST_SEQUENCE);
+    mesh_progress progress = {0};
     bool keeps_state =
         job->state_bytes > MESH_SMALL_BYTES && MESH_FIELD(job, uint32_t, MESH_ASKS_FOR_STATE);
     mesh_place_share(m, board->shared_over);
@@ -322,6 +317,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         uint32_t kind;
         do {
             if (m->thread == 0) mesh_hear(m, &request, (const mesh_progress *)replica, is_relaunch);
+            if (MESH_HAS_FIELD && m->thread == 0) mesh_watch_field(m);
             mesh_receive(m, result);
             kind = board->kind;
             if (kind == MESH_GIVE_STATE) mesh_give_state(m, replica + MESH_PROGRAM_STATE);
@@ -373,7 +369,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         progress.state_bytes = job->state_bytes;
         request.sequence++;
         request.operation = MESH_ENTER;
-        request.has_ballot = request.has_output = false;
+        request.has_ballot = request.has_output = request.may_be_step = false;
         request.is_in_place = true;
         request.len = 0;
         uint32_t ending = kind == MESH_KIND_EVICTED ? MESH_RUNNING : mesh_prepare(m, &progress, &request, part);
@@ -387,6 +383,8 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
         if (m->thread == 0) {
             if (keeps_state && !board->state_lags) mesh_set_state_lags(job, true);
             *(mesh_progress *)replica = progress;
+            if (MESH_HAS_FIELD) board->has_called = request.operation == mesh_call(job) && request.len == 0;
+            if (MESH_HAS_FIELD && request.may_be_step) mesh_ask_neighbours(m, board->has_called ? 0 : mesh_halo_bytes(m));
             mesh_ask(job, &request);
         }
     }

@@ -43,6 +43,7 @@ enum {
     MESH_EVENT_HALOS, // The rows above and below the next step's share.
     MESH_EVENT_APPLY, // mesh_apply is called, with the result and any lengths of an all-gather.
     MESH_EVENT_DIGEST, // The detail is the state's digest.
+    MESH_EVENT_FIELD, // The detail is the digest of the next step's share.
 };
 
 // In host memory. Each word has one writer. An edition is a program's code with its settings.
@@ -75,7 +76,7 @@ typedef struct mesh_control {
     uint64_t saved; // What `taken` was when that state was copied.
     uint64_t output_after; // The fewest steps for the output that is wanted.
     uint64_t output_digest; // The loop's. Of the state behind the output.
-    uint64_t entries; // It grows whenever the loop may have missed steps of the field.
+    uint64_t shares_given_up; // It grows whenever the loop's share of the field becomes useless.
     uint8_t *even_field; // The runner's. The share's first row after an even count of steps.
     uint8_t *odd_field;
     uint64_t field_rows;
@@ -86,8 +87,11 @@ typedef struct mesh_control {
     uint8_t *recording; // The ring for its events, if it is recorded.
     uint32_t recording_units; // A power of two.
     uint32_t replays;
+    uint64_t field_sharers; // Those over which the field is shared out.
+    uint8_t *above; // The mailboxes of the groups with its two neighbours, where it has them.
+    uint8_t *below;
 } mesh_control;
-MESH_ASSERT(sizeof(mesh_control) == 248);
+MESH_ASSERT(sizeof(mesh_control) == 272);
 
 // A port.
 typedef struct mesh_ring {
@@ -183,7 +187,7 @@ MESH_ASSERT(offsetof(mesh_control, saves) == 140);
 MESH_ASSERT(offsetof(mesh_control, saved) == 144);
 MESH_ASSERT(offsetof(mesh_control, output_after) == 152);
 MESH_ASSERT(offsetof(mesh_control, output_digest) == 160);
-MESH_ASSERT(offsetof(mesh_control, entries) == 168);
+MESH_ASSERT(offsetof(mesh_control, shares_given_up) == 168);
 MESH_ASSERT(offsetof(mesh_control, even_field) == 176);
 MESH_ASSERT(offsetof(mesh_control, odd_field) == 184);
 MESH_ASSERT(offsetof(mesh_control, field_rows) == 192);
@@ -194,6 +198,9 @@ MESH_ASSERT(offsetof(mesh_control, copy_after_ns) == 224);
 MESH_ASSERT(offsetof(mesh_control, recording) == 232);
 MESH_ASSERT(offsetof(mesh_control, recording_units) == 240);
 MESH_ASSERT(offsetof(mesh_control, replays) == 244);
+MESH_ASSERT(offsetof(mesh_control, field_sharers) == 248);
+MESH_ASSERT(offsetof(mesh_control, above) == 256);
+MESH_ASSERT(offsetof(mesh_control, below) == 264);
 MESH_ASSERT(offsetof(mesh_ring, memory) == 0);
 MESH_ASSERT(offsetof(mesh_ring, stride) == 8);
 MESH_ASSERT(offsetof(mesh_ring, slots) == 12);

@@ -7,7 +7,7 @@ import signal
 
 import numpy as np
 import pytest
-from harness import eventually
+from harness import ROOT, eventually
 from resident import await_steps, fail, local, on, on_both_backends, start_run, succeed
 
 # Sums of bytes with a wide halo, and an all-reduce in each step that feeds the next.
@@ -163,4 +163,20 @@ def test_a_lasting_field_is_read_changed_saved_and_resumed(up, tmp_path, gpus):
     eventually("its end", lambda: " done " in succeed(*on(fleet), "list").stdout)
     fleet.kill(1)
     steps = int(succeed(*on(fleet), "output", "heat", output).stderr.split()[-2])
+    assert_output(tmp_path, heated(grid, steps))
+
+
+def test_a_change_that_fails_everywhere_keeps_the_field(up, tmp_path):
+    fleet, (grid, given) = up(3), grid_of(tmp_path, 40, 30)
+    succeed(*on(fleet), "start", "heat", *given, "--set=steps=0", "--period=2ms")
+    before = await_steps(fleet, [0, 1, 2], more=200)
+    text = (ROOT / "kernels/heat.cu").read_text()
+    (tmp_path / "wide.cu").write_text(text.replace("MESH_F64, 1)", "MESH_F64, 2)"))
+    assert "another shape, type or halo" in fail(1, *on(fleet), "upgrade", "heat", tmp_path / "wide.cu")
+    (tmp_path / "bad.cu").write_text(text.replace("return 0;", "__builtin_trap();"))
+    assert "version 1 goes on as it was" in fail(1, *on(fleet), "upgrade", "heat", tmp_path / "bad.cu")
+    await_steps(fleet, [0, 1, 2])
+    said = succeed(*on(fleet), "output", "heat", f"--output={tmp_path}/out.npy").stderr
+    assert "goes back" not in succeed(*on(fleet), "logs", "heat").stdout
+    assert (steps := int(said.split()[-2])) > before
     assert_output(tmp_path, heated(grid, steps))

@@ -40,8 +40,10 @@ def test_a_replay_gives_the_runs_steps_and_output(tmp_path):
     ]
 
     whole = (tmp_path / "record").read_bytes()
-    (tmp_path / "record").write_bytes(whole[:1000])
-    assert "cut short" in fail(1, *REPLAY, tmp_path / "record")
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (1000, len(whole) - 1)]
+    for damaged in [whole[:1000], *flipped]:
+        (tmp_path / "record").write_bytes(damaged)
+        assert "cut short or damaged" in fail(1, *REPLAY, tmp_path / "record")
     assert "no recording" in fail(1, *REPLAY, COUNTER)
 
 
@@ -63,6 +65,7 @@ def test_beamform_on_a_gpu_replays_on_the_cpu_through_a_kill_and_an_upgrade(up, 
                 number, block = next(blocks)
                 assert first.write(block[0], number)
                 assert second.write(block[1], number)
+            for _ in range(12):
                 beam.wait(PATIENCE)
                 beam.read(np.empty(8, "f4"))
 
@@ -94,6 +97,8 @@ def test_a_field_replays(tmp_path, gpus):
     assert succeed(*REPLAY, tmp_path / "record").stderr.splitlines() == [
         "replayed 30 steps, from step 0 to step 29: every state is as recorded"
     ]
+    (tmp_path / "own.cu").write_text(text.replace("- 4 * u[0]", "- 3 * u[0]"))
+    assert "at step 0" in fail(1, *REPLAY, tmp_path / "record", f"--program={tmp_path}/own.cu")
 
 
 def test_a_recording_goes_on_after_its_own_member_has_died(up, tmp_path):
@@ -144,7 +149,7 @@ def test_a_replay_names_a_crash_or_a_state_that_differs(crash):
     program, record = crash
     assert f"at step 3, in {program}:9" in fail(1, *REPLAY, record)
     other = fail(1, *REPLAY, record, f"--program={program}", "-DSTRIDE=(1 + m->steps / 2)")
-    assert "at step 2 the state comes out unlike" in other
+    assert "at step 2 the state or the field comes out unlike" in other
 
 
 def debug(record, step, orders):

@@ -83,6 +83,7 @@ const EVENTS: &[(&str, &str)] = &[
     ("Halos", "The rows above and below the next step's share."),
     ("Apply", "mesh_apply is called, with the result and any lengths of an all-gather."),
     ("Digest", "The detail is the state's digest."),
+    ("Field", "The detail is the digest of the next step's share."),
 ];
 
 const RECORDS: &[Record] = &[
@@ -91,7 +92,7 @@ const RECORDS: &[Record] = &[
         rust_name: "ControlWords",
         about: "In host memory. Each word has one writer. An edition is a program's code with its settings.",
         is_atomic: true,
-        bytes: 248,
+        bytes: 272,
         fields: &[
             (0, "park", U32, "The runner's, from here on. Leave at the next mailbox wait."),
             (4, "may_found", U32, "Start from mesh_init if nobody hands over a state."),
@@ -131,7 +132,12 @@ const RECORDS: &[Record] = &[
             (144, "saved", U64, "What `taken` was when that state was copied."),
             (152, "output_after", U64, "The fewest steps for the output that is wanted."),
             (160, "output_digest", U64, "The loop's. Of the state behind the output."),
-            (168, "entries", U64, "It grows whenever the loop may have missed steps of the field."),
+            (
+                168,
+                "shares_given_up",
+                U64,
+                "It grows whenever the loop's share of the field becomes useless.",
+            ),
             (
                 176,
                 "even_field",
@@ -147,6 +153,14 @@ const RECORDS: &[Record] = &[
             (232, "recording", Address("uint8_t"), "The ring for its events, if it is recorded."),
             (240, "recording_units", U32, "A power of two."),
             (244, "replays", U32, ""),
+            (248, "field_sharers", U64, "Those over which the field is shared out."),
+            (
+                256,
+                "above",
+                Address("uint8_t"),
+                "The mailboxes of the groups with its two neighbours, where it has them.",
+            ),
+            (264, "below", Address("uint8_t"), ""),
         ],
     },
     Record {

@@ -55,7 +55,7 @@ impl Input {
         {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        bytes.truncate(options.saved_state.as_ref().map_or(usize::MAX, |state| state.start));
+        bytes.truncate(options.saved_state.map_or(usize::MAX, |[start, _]| start));
         Ok(Self {
             arrays: Arrays { list: options.arrays.clone(), bytes },
             table: table.read_table(from)?,
@@ -94,12 +94,12 @@ impl MappedInput {
     }
 
     pub(super) fn saved_state(&self) -> Option<&[u8]> {
-        Some(&self.inputs().bytes[self.options.saved_state.clone()?])
+        self.options.saved_state.map(|[start, end]| &self.inputs().bytes[start..end])
     }
 
     pub(super) fn saved_field(&self) -> Option<SavedField<'_>> {
-        let (_, range) = self.options.saved_field.as_ref()?;
-        Some(SavedField { state: self.saved_state()?, rows: &self.inputs().bytes[range.clone()] })
+        let &(_, [start, end]) = self.options.saved_field.as_ref()?;
+        Some(SavedField { state: self.saved_state()?, rows: &self.inputs().bytes[start..end] })
     }
 
     /// Takes the arrays out of this process's memory. What it reads again comes back from the file.

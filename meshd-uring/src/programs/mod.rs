@@ -20,6 +20,7 @@ pub(crate) mod replay;
 pub(crate) mod requests;
 pub(crate) mod runner;
 pub(crate) mod save;
+mod stored;
 pub(crate) mod table;
 
 #[test]
@@ -39,6 +40,10 @@ fn the_messages_are_as_released() {
             ("first message to a runner", golden::message::<runner::RunnerBrief>),
             ("order to a runner", golden::message::<runner::Order>),
             ("report of a runner", golden::message::<runner::RunnerReport>),
+            ("options", golden::message::<protocol::Options>),
+            ("what was captured", golden::message::<requests::Captured>),
+            ("request for bytes of a field", golden::message::<backend::field::GetBytes>),
+            ("entry of a recording", golden::message::<recording::Entry>),
         ],
     );
 }

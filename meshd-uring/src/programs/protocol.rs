@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::ops::Range;
 use std::time::Duration;
 
 use mesh_core::{Capabilities, MemberSet};
@@ -32,7 +31,7 @@ pub(crate) struct Brief {
     pub step_limit: Duration,
     /// Set for one that joins a lasting program. Any other ends with its stream, until released.
     pub lasting: Option<Lasting>,
-    /// The command takes [`Report::Printed`].
+    /// The command is later than the first release, and so takes [`Report::Printed`] and all since.
     #[serde(default)]
     pub shows_log: bool,
     #[serde(default)]
@@ -51,10 +50,10 @@ pub(crate) struct Options {
     pub hosts: Option<u64>,
     /// Compare the states after every step.
     pub checks: bool,
-    /// Where among those bytes the state is that it starts from, behind all arrays.
-    pub saved_state: Option<Range<usize>>,
+    /// The start and the end, among those bytes, of the state that it goes on from.
+    pub saved_state: Option<[usize; 2]>,
     /// And behind that, its field.
-    pub saved_field: Option<(Layout, Range<usize>)>,
+    pub saved_field: Option<(Layout, [usize; 2])>,
     /// The member that is recorded, and the file there.
     pub record: Option<(usize, String)>,
 }

@@ -8,28 +8,31 @@ use meshd_client::control::frame;
 use meshd_client::port::Spec;
 use serde::{Deserialize, Serialize};
 
-use super::arrays::Array;
 use super::backend::Settings;
 use super::input::Input;
-use super::protocol::{Brief, Shape};
+use super::protocol::Brief;
+use super::stored::{DAMAGED, Format, StoredInput, checksum};
 
-const MAGIC: &[u8; 8] = b"MESHRCRD";
-const FORMAT: u32 = 1;
-pub(super) const DAMAGED: &str = "it is damaged; copy it again";
+const FORMAT: Format = Format {
+    magic: b"MESHRCRD",
+    version: 1,
+    otherwise: "it is no recording; give what --record wrote",
+};
 
 /// The input follows it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Header {
+    /// The id of the program.
+    pub group: String,
     pub ports: Vec<Spec>,
-    pub arrays: Vec<Array>,
-    pub array_bytes: usize,
-    pub table: Shape,
+    pub input: StoredInput,
 }
 
 /// So many bytes follow each.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Entry {
     pub len: u64,
+    pub crc32: u32,
     pub content: Content,
 }
 
@@ -44,12 +47,15 @@ pub(super) enum Content {
 
 /// The command writes this much, and its member's agents add the entries.
 pub(crate) fn begin(brief: &Brief, input: &Input, to: impl Write) -> Result<()> {
-    let (ports, arrays) = (brief.ports.clone(), input.arrays.list.clone());
     let mut to = BufWriter::new(to);
-    to.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
+    FORMAT.write(&mut to)?;
     frame::write(
         &mut to,
-        &Header { ports, arrays, array_bytes: input.arrays.bytes.len(), table: brief.input },
+        &Header {
+            group: brief.group.clone(),
+            ports: brief.ports.clone(),
+            input: StoredInput::of(input),
+        },
     )?;
     input.write(&mut to)?;
     Ok(to.flush()?)
@@ -67,19 +73,13 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn new(file: File) -> Result<Self> {
-        let (len, mut file, mut magic, mut format) =
-            (file.metadata()?.len(), BufReader::new(file), [0; 8], [0; 4]);
-        ensure!(
-            file.read_exact(&mut magic).is_ok() && magic == *MAGIC,
-            "it is no recording; give what --record wrote"
-        );
-        file.read_exact(&mut format).ok().context(DAMAGED)?;
-        ensure!(u32::from_le_bytes(format) == FORMAT, "a later mesh recorded it; upgrade this one");
+        let len = file.metadata()?.len();
+        let mut file = BufReader::new(file);
+        FORMAT.check(&mut file)?;
         let header: Header = frame::read(&mut file).ok().context(DAMAGED)?;
         let input_at = file.stream_position()?;
-        let table = (header.table.values().ok().context(DAMAGED)? * size_of::<f64>()) as u64;
-        let at = (header.array_bytes as u64).saturating_add(input_at + table);
-        ensure!(at <= len, "it is cut short; copy it again");
+        let at = input_at.saturating_add(header.input.len()?);
+        ensure!(at <= len, DAMAGED);
         Ok(Self { file, header, input_at, at, len })
     }
 
@@ -94,6 +94,14 @@ impl Reader {
         let end = self.file.stream_position()?.saturating_add(entry.len);
         self.at = if end <= self.len { end } else { return Ok(None) };
         Ok(Some(entry))
+    }
+
+    /// Adds the bytes of the entry that was just found.
+    pub(super) fn read(&mut self, entry: &Entry, into: &mut Vec<u8>) -> Result<()> {
+        let start = into.len();
+        (&mut self.file).take(entry.len).read_to_end(into)?;
+        ensure!(checksum(&[&into[start..]]) == entry.crc32, DAMAGED);
+        Ok(())
     }
 
     /// After the last entry.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::ExitStatus;
@@ -16,9 +16,9 @@ use super::agent::{crash, source_line};
 use super::backend::{
     self, Finding, Inputs, Package, Recorded, Remains, ReplayPage, Replayer, Settings, read_event,
 };
-use super::input::Input;
-use super::protocol::{Failure, Options};
-use super::recording::{Content, DAMAGED, Reader};
+use super::protocol::Failure;
+use super::recording::{Content, Reader};
+use super::stored::DAMAGED;
 use super::table::Table;
 
 pub(crate) struct Replay<'a> {
@@ -37,7 +37,8 @@ pub(crate) struct Replayed {
     pub editions: usize,
     pub lost: u64,
     pub first_other_part: Option<u64>,
-    pub output: Table,
+    /// `None` for a field.
+    pub output: Option<Table>,
 }
 
 struct Player<'a> {
@@ -56,14 +57,9 @@ fn open(path: &Path) -> Result<Reader> {
 impl Replay<'_> {
     pub(crate) fn run(self, path: &Path) -> Result<Replayed> {
         let mut reader = open(path)?;
-        let (header, ports) = (&reader.header, reader.header.ports.clone());
-        let options = Options {
-            arrays: header.arrays.clone(),
-            array_bytes: header.array_bytes,
-            ..Options::default()
-        };
+        let ports = reader.header.ports.clone();
         reader.file.seek(SeekFrom::Start(reader.input_at))?;
-        let input = Input::read(reader.header.table, &options, &mut reader.file)?;
+        let input = reader.header.input.read(&mut reader.file)?;
         // On a member, arrays are aligned.
         let mut aligned = Pages::new(input.arrays.bytes.len())?;
         aligned.as_mut()[..input.arrays.bytes.len()].copy_from_slice(&input.arrays.bytes);
@@ -75,14 +71,13 @@ impl Replay<'_> {
         // A call waits here until the looks within it have been read too.
         let mut pending = Vec::new();
         while let Some(entry) = reader.next_entry()? {
-            let mut bytes = (&mut reader.file).take(entry.len);
             match entry.content {
                 Content::Edition { id, settings } => {
-                    _ = player.editions.insert(id, (Package::read(bytes)?, settings))
+                    _ = player.editions.insert(id, (Package::read(&mut reader.file)?, settings))
                 }
                 Content::Events { lost } => {
                     player.replayed.lost += lost;
-                    bytes.read_to_end(&mut pending)?;
+                    reader.read(&entry, &mut pending)?;
                     let played = player.play(&pending, false)?;
                     pending.drain(..played);
                 }
@@ -142,7 +137,7 @@ impl Player<'_> {
             }
             Finding::OtherPart => _ = self.replayed.first_other_part.get_or_insert(step),
             Finding::OtherState => bail!(
-                "at step {step} the state comes out unlike the recorded one; see that step with --debug --step {step}"
+                "at step {step} the state or the field comes out unlike the recorded one; see that step with --debug --step {step}"
             ),
         }
         Ok(())

@@ -169,8 +169,8 @@ pub(crate) struct Summary {
     /// The steps that its recording lacks.
     #[serde(default)]
     pub unrecorded: u64,
-#[serde(default)]
-pub copies: Copies,
+    #[serde(default)]
+    pub copies: Copies,
 }
 
 /// An agent's name at its daemon.

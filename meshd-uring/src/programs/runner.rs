@@ -15,7 +15,8 @@ use meshd_client::port::{Ring, Spec};
 use serde::{Deserialize, Serialize};
 
 use super::arrays::Layout;
-use super::backend::field::{FieldOutput, Piece};
+use super::backend::field::{FieldOutput, Members, Piece, Snapshot};
+use super::backend::saved::Progress;
 use super::backend::{self, Backend, End, News, Outcome, Package, Placement, Plan, Program, Pulse};
 use super::backend::{Residence, Room, Settings, Spoiled, Wanted};
 use super::input::MappedInput;
@@ -65,6 +66,9 @@ pub(super) enum Order {
     Enter {
         attachment: Attachment,
         may_found: bool,
+        /// The field that goes with that state.
+        #[serde(default)]
+        fallback: Option<Snapshot>,
     },
     Ballot(u32),
     Output(u32),
@@ -162,6 +166,7 @@ fn follow_brief(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
 
     let daemon = Daemon { dir: brief.dir.clone() };
     let open = |member| reach_pieces(daemon.open(member)?, &brief.group);
+    let members = Members { group: &brief.group, open: &open, attach: &|it| daemon.attach(it) };
     let residence = (!runner.brief.is_trial).then(|| {
         Residence::new(
             runner.brief.placement.clone(),
@@ -169,7 +174,7 @@ fn follow_brief(agent: &UnixStream, tee: Option<&Tee>) -> Result<()> {
             &ports,
             runner.brief.step_limit,
         )
-        .map(|residence| residence.with_field_sources(&open, input.saved_field()))
+        .map(|residence| residence.among(members, input.saved_field()))
     });
     match residence.transpose() {
         Ok(residence) => thread::scope(|scope| {
@@ -212,7 +217,10 @@ impl<'a> Runner<'a> {
                 (Order::Capture(number, wanted), Some(residence)) => {
                     residence.want_output(number, wanted)
                 }
-                (Order::Enter { attachment, may_found }, Some(residence)) => {
+                (Order::Enter { attachment, may_found, fallback }, Some(residence)) => {
+                    if let Some(snapshot) = fallback {
+                        residence.fall_back_to(snapshot);
+                    }
                     meshd_base::threads::spawn_in(scope, move || {
                         self.run(residence, attachment, may_found, file)
                             .or_else(|error| self.fail(error))
@@ -244,23 +252,25 @@ impl<'a> Runner<'a> {
         );
         let plan = Plan::new(code, self.input.inputs(), &self.brief.ports, settings)
             .map_err(|error| Failure::Refused(format!("{error:#}")))?;
-        let saved_len = self.input.saved_state().map(<[u8]>::len);
+        let saved = self.input.saved_state();
         // A later version may do without a port or an input, and has its room checked instead.
         if room.is_none() {
             if let [port, ..] = &plan.unasked_ports[..] {
                 bail!(refuse(&format!("has no port called {port}: leave that --port out")));
-            } else if let Some(name) = plan.unused_input.as_ref().filter(|_| saved_len.is_none()) {
+            } else if let Some(name) = plan.unused_input.as_ref().filter(|_| saved.is_none()) {
                 bail!(refuse(&format!("asks for no input called {name}: leave that --input out")));
             }
             ensure!(
-                saved_len.is_none_or(|len| len == plan.state_len),
+                // A field that is saved before its first step has no state yet.
+                saved.is_none_or(|it| it.len() == plan.state_len
+                    || Progress::of(it).state_bytes == 0 && Progress::of(it).steps == 0),
                 refuse(
                     "has a state of another size than the saved one: keep its code and settings"
                 )
             );
         }
         let field = plan.field.as_ref().map(|field| (field.layout.clone(), field.halo));
-        if let (None, Some(_)) = (room, saved_len) {
+        if let (None, Some(_)) = (room, saved) {
             let saved = self.brief.options.saved_field.as_ref().map(|(layout, _)| layout);
             ensure!(
                 saved == field.as_ref().map(|(layout, _)| layout),

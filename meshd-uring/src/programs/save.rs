@@ -9,16 +9,18 @@ use flate2::{CrcReader, CrcWriter};
 use meshd_client::control::frame;
 use serde::{Deserialize, Serialize};
 
-use super::arrays::{Array, Layout};
+use super::arrays::Layout;
 use super::backend::Package;
 use super::backend::saved::Progress;
 use super::input::Input;
-use super::protocol::{Options, Shape};
+use super::stored::{DAMAGED, Format, StoredInput};
 use super::table;
 
-const MAGIC: &[u8; 8] = b"MESHSAVE";
-const FORMAT: u32 = 1;
-const DAMAGED: &str = "it is cut short or damaged; copy it again";
+const FORMAT: Format = Format {
+    magic: b"MESHSAVE",
+    version: 1,
+    otherwise: "it is no saved program; give what `mesh program save` wrote",
+};
 
 pub(crate) struct Save {
     pub package: Package,
@@ -32,9 +34,7 @@ pub(crate) struct Save {
 #[derive(Serialize, Deserialize)]
 struct Header {
     settings: Vec<(String, String)>,
-    arrays: Vec<Array>,
-    array_bytes: usize,
-    table: Shape,
+    input: StoredInput,
     state_bytes: u64,
     field: Option<Layout>,
 }
@@ -46,19 +46,15 @@ impl Save {
 
     /// A failure leaves an existing file intact.
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
-        let Options { arrays, array_bytes, .. } = self.input.options();
-        let (settings, table) = (self.settings.clone(), Shape::of(&self.input.table));
         let header = Header {
-            settings,
-            arrays,
-            array_bytes,
-            table,
+            settings: self.settings.clone(),
+            input: StoredInput::of(&self.input),
             state_bytes: self.state.len() as u64,
             field: self.field.as_ref().map(|(layout, _)| layout.clone()),
         };
         table::write_file(path, |file| {
             let mut to = CrcWriter::new(BufWriter::new(file));
-            to.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
+            FORMAT.write(&mut to)?;
             frame::write(&mut to, &header)?;
             self.package.write(&mut to)?;
             self.input.write(&mut to)?;
@@ -76,22 +72,12 @@ impl Save {
     }
 
     fn decode(from: impl Read) -> Result<Self> {
-        let (mut from, mut magic, mut word) = (CrcReader::new(from), [0; 8], [0; 4]);
-        ensure!(
-            from.read_exact(&mut magic).is_ok() && magic == *MAGIC,
-            "it is no saved program; give what `mesh program save` wrote"
-        );
-        from.read_exact(&mut word).ok().context(DAMAGED)?;
-        ensure!(u32::from_le_bytes(word) == FORMAT, "a later mesh saved it; upgrade this one");
+        let mut from = CrcReader::new(from);
+        FORMAT.check(&mut from)?;
         let mut read_rest = || -> Result<Self> {
-            let Header { settings, arrays, array_bytes, table, state_bytes, field } =
-                frame::read(&mut from)?;
+            let Header { settings, input, state_bytes, field } = frame::read(&mut from)?;
             let package = Package::read(&mut from)?;
-            let input = Input::read(
-                table,
-                &Options { arrays, array_bytes, ..Options::default() },
-                &mut from,
-            )?;
+            let input = input.read(&mut from)?;
             let mut read = |len| {
                 let mut bytes = Vec::new();
                 (&mut from).take(len).read_to_end(&mut bytes).map(|_| bytes)
@@ -101,8 +87,9 @@ impl Save {
             let field =
                 field.map(|it| read(it.bytes() as u64).map(|bytes| (it, bytes))).transpose()?;
             let sum = from.crc().sum();
+            let mut word = [0; 4];
             from.read_exact(&mut word)?;
-            ensure!(u32::from_le_bytes(word) == sum);
+            ensure!(u32::from_le_bytes(word) == sum && state.len() >= size_of::<Progress>());
             Ok(Self { package, settings, input, state, field })
         };
         read_rest().ok().context(DAMAGED)

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::Destination;
@@ -116,7 +116,11 @@ impl Arguments {
                 "mesh_contribute makes another part here than it did there, first at step {step}"
             ));
         }
-        self.output.write(&Output::Table(output))
+        ensure!(
+            output.is_some() || self.output.output.is_none(),
+            "it has only one share of its field, and so no output; leave --output out"
+        );
+        output.map_or(Ok(()), |table| self.output.write(&Output::Table(table)))
     }
 
     fn code(&self, recorded: Package) -> Result<Package> {

@@ -58,7 +58,8 @@ impl Agent {
         let (version, steps) = self.update(|state| {
             let edition = state.recipe.edition;
             let may = matches!(state.phase, Phase::Failed(_) | Phase::Lost(_))
-                && wanted.is_none_or(|it| it == edition);
+                && wanted.is_none_or(|it| it == edition)
+                && (state.field.is_none() || state.field_at_change().is_some());
             let fallback =
                 state.fallback.take_if(|it| may && it.to == edition && it.state.is_some())?;
             state.recipe = fallback.recipe.reinstated(&state.recipe);

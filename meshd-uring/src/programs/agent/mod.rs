@@ -28,7 +28,7 @@ use meshd_client::control::{Daemon, frame};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::arrays::Layout;
-use super::backend::field::Piece;
+use super::backend::field::{Piece, Snapshot};
 use super::backend::{Outcome, Placement};
 use super::input;
 use super::protocol::{Brief, Failure, Lasting, Report, Shape, Start, write_values};
@@ -76,6 +76,8 @@ struct State {
     pub fallback: Option<Fallback>,
     /// The state that the next runner is to resume from.
     pub saved: Option<OwnedFd>,
+    /// The steps at the last change. The pieces of that step stay, to go back to.
+    pub steps_at_change: Option<u64>,
     pub placement: Option<Placement>,
     /// While the program runs: where its orders go, one writer at a time.
     pub runner: Option<Arc<Mutex<UnixStream>>>,
@@ -102,8 +104,6 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
     // A founder that cannot have its SMs says so before the input is sent.
     let lease = || retry_briefly(|| Ok(daemon.hold(&Lease { sms: brief.sms })?));
     let lease = brief.lasting.is_none().then(lease).transpose()?;
-    let recording = brief.options.record.as_ref().filter(|(member, _)| *member == me.index());
-    let recorder = recording.map(|(_, path)| Recorder::open(path)).transpose()?;
     let ports = brief.ports.iter().map(|spec| HeldPort::create(daemon, spec));
     let ports = ports.collect::<Result<_>>()?;
     let sms = lease.as_ref().map_or(0, |(placement, _)| placement.sms.len());
@@ -117,6 +117,7 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         is_changing: false,
         fallback: None,
         saved: None,
+        steps_at_change: None,
         placement: None,
         runner: None,
         state_len: 0,
@@ -138,6 +139,11 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         {
             let _ = Brief::reply(command, &Report::Printed(lines.into()));
         }
+    });
+    let recording = brief.options.record.as_ref().filter(|(member, _)| *member == me.index());
+    let recorder = recording.and_then(|(_, path)| {
+        let gone = |error| log.add(&format!("mesh: it goes on with no recording: {error:#}\n"));
+        Recorder::open(path, &brief.group).map_err(gone).ok()
     });
     let agent = Arc::new(Agent {
         daemon: daemon.clone(),
@@ -169,6 +175,16 @@ fn store_input(from: &UnixStream, brief: &Brief) -> Result<OwnedFd> {
     let mut from = io::BufReader::with_capacity(1 << 20, from.take(bytes));
     ensure!(io::copy(&mut from, &mut file)? == bytes, "the input was cut short");
     Ok(file.into())
+}
+
+impl State {
+    /// The field as it was at the last change, if a piece of it is here.
+    fn field_at_change(&self) -> Option<Snapshot> {
+        self.pieces
+            .keys()
+            .map(|piece| piece.snapshot)
+            .rfind(|it| Some(it.steps) == self.steps_at_change)
+    }
 }
 
 impl Agent {

@@ -56,11 +56,11 @@ impl Agent {
 
     /// Until the visitor hangs up.
     pub(super) fn serve_pieces(&self, visitor: &UnixStream) -> Result<()> {
-        while let Ok(GetBytes { piece, range }) = frame::read(visitor) {
+        while let Ok(GetBytes { piece, start, end }) = frame::read(visitor) {
             let file = self.wait_for(PIECE_TIMEOUT, |state| state.pieces.get(&piece).cloned());
             GetBytes::reply(visitor, &file.is_some())?;
             // A refusal would pass for more of the bytes.
-            if file.is_some_and(|file| input::send_range(file, range, visitor).is_err()) {
+            if file.is_some_and(|file| input::send_range(file, start..end, visitor).is_err()) {
                 break;
             }
         }

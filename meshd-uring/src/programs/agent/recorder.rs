@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use meshd_client::control::frame;
 
 use super::Agent;
 use crate::programs::backend::EventRing;
 use crate::programs::recipe::Recipe;
 use crate::programs::recording::{Content, Entry, Reader};
+use crate::programs::stored::checksum;
 
 const DRAIN_PERIOD: Duration = Duration::from_millis(20);
 
@@ -33,9 +34,10 @@ struct Open {
 
 impl Recorder {
     /// Goes on behind the last whole entry, since an earlier agent may have died within one.
-    pub(super) fn open(path: &str) -> Result<Self> {
+    pub(super) fn open(path: &str, group: &str) -> Result<Self> {
         let open = || -> Result<_> {
             let mut reader = Reader::new(File::open(path)?)?;
+            ensure!(reader.header.group == group, "another program has recorded to it since");
             while reader.next_entry()?.is_some() {}
             let file = File::options().append(true).open(path)?;
             file.set_len(reader.at)?;
@@ -82,14 +84,17 @@ impl Recorder {
     /// After a failure the ring fills, and so the steps are counted as lost.
     fn write(&self, write: impl FnOnce(&mut Open) -> Result<()>) -> Result<()> {
         let mut open = self.open.lock().expect("nobody panics");
-        open.as_mut().map_or(Ok(()), write).inspect_err(|_| *open = None)
+        open.as_mut()
+            .map_or(Ok(()), write)
+            .inspect_err(|_| *open = None)
+            .map_err(|error| anyhow!("{error:#}; make room for it"))
     }
 }
 
 impl Open {
     fn add(&mut self, content: Content, pieces: &[&[u8]]) -> Result<()> {
         let len = pieces.iter().map(|piece| piece.len() as u64).sum();
-        frame::write(&self.file, &Entry { len, content })?;
+        frame::write(&self.file, &Entry { len, crc32: checksum(pieces), content })?;
         Ok(pieces.iter().try_for_each(|piece| self.file.write_all(piece))?)
     }
 }
@@ -98,7 +103,7 @@ impl Agent {
     /// The program goes on whatever becomes of its recording.
     pub(super) fn record(&self, work: impl FnOnce(&Recorder) -> Result<()>) {
         if let Some(Err(error)) = self.recorder.as_ref().map(work) {
-            self.log.add(&format!("mesh: the recording ends here: {error:#}; make room for it\n"));
+            self.log.add(&format!("mesh: the recording ends here: {error:#}\n"));
         }
     }
 

@@ -125,7 +125,7 @@ impl Agent {
             steps: meter.pulse.steps,
             rate: meter.rate,
             busy: meter.busy,
-copies: meter.pulse.copies,
+            copies: meter.pulse.copies,
             debugging: Some(self.brief.options.debugging()),
             unrecorded: self.recorder.as_ref().map_or(0, Recorder::lost),
         }

@@ -12,6 +12,7 @@ use meshd_client::control::{Attachment, Extensions, frame};
 use super::fallback::Fallback;
 use super::runner_handle::RunnerHandle;
 use super::{Agent, source_line};
+use crate::programs::backend::field::Piece;
 use crate::programs::backend::{Backend, Outcome, Placement, Pulse, Remains, Room};
 use crate::programs::protocol::{Failure, Report, Start};
 use crate::programs::recipe::Recipe;
@@ -128,6 +129,13 @@ impl Agent {
                 self.brief.name
             ))
         );
+        anyhow::ensure!(
+            planned.field.is_none() || self.brief.shows_log,
+            Failure::Refused(format!(
+                "{} has a field, which this `mesh` cannot gather: use a later one",
+                self.brief.name
+            ))
+        );
         self.state().field = planned.field;
         recipe.settle(planned.settings, planned.room);
         let Room { part_capacity, state_len } = recipe.room.context("it is settled")?;
@@ -143,8 +151,9 @@ impl Agent {
             timing: self.brief.timing,
             extensions: Extensions { keeps_state: true, ..Extensions::default() },
         };
-        let (enter, saved) =
-            (Order::Enter { attachment, may_found: start.is_some() }, self.state().saved.take());
+        let saved = self.state().saved.take();
+        let fallback = self.state().field_at_change().filter(|_| saved.is_some());
+        let enter = Order::Enter { attachment, may_found: start.is_some(), fallback };
         // If it has gone, hearing it says so.
         let _ = frame::send(&runner.socket, &enter, saved.as_ref());
         let orders = Arc::new(Mutex::new(runner.socket.try_clone()?));
@@ -191,9 +200,12 @@ impl Agent {
                     self.update(|state| state.pieces.insert(piece, file.into()));
                 }
                 Some(RunnerReport::PiecesKept(kept)) => {
+                    let steps_at_change = self.state().steps_at_change;
+                    let goes = |it: &Piece, _: &mut _| {
+                        !kept.contains(it) && Some(it.snapshot.steps) != steps_at_change
+                    };
                     // Freeing them takes a while, so not under the lock.
-                    let _dropped: Vec<_> =
-                        self.state().pieces.extract_if(.., |it, _| !kept.contains(it)).collect();
+                    let _dropped: Vec<_> = self.state().pieces.extract_if(.., goes).collect();
                 }
                 Some(RunnerReport::Note(line)) => self.log.add(&format!("mesh: {line}\n")),
                 Some(RunnerReport::Recording) => {
@@ -238,6 +250,7 @@ impl Agent {
             if let Some(recipe) = state.staged.take_if(|staged| staged.edition == pulse.edition) {
                 let replaced = std::mem::replace(&mut state.recipe, recipe);
                 state.fallback = Some(Fallback::new(replaced, pulse));
+                state.steps_at_change = Some(pulse.steps);
                 if let Some((_, Ok(planned))) = &state.loaded {
                     state.state_len = planned.room.state_len;
                 }

@@ -125,12 +125,12 @@ impl Arrays {
         }
     }
 
-    /// Adds bytes that are no input, and says where they are.
-    pub(crate) fn append(&mut self, bytes: &[u8]) -> std::ops::Range<usize> {
+    /// Adds bytes that are no input, and returns their start and their end.
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> [usize; 2] {
         let start = self.bytes.len();
         self.bytes.extend(bytes);
         self.align();
-        start..start + bytes.len()
+        [start, start + bytes.len()]
     }
 
     fn align(&mut self) {

@@ -2,11 +2,11 @@
 
 #![allow(unsafe_code)]
 
-use std::time::Duration;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use meshd_base::memory::Shared;
@@ -127,6 +127,8 @@ impl Control {
         let shares_inputs = plan.used_inputs.iter().any(|input| input.is_shared);
         self.shares_inputs.store(shares_inputs.into(), Release);
         self.placed_over.store(0, Release);
+        // A loop of the first release leaves it alone.
+        self.output_digest.store(0, Release);
         if let Some(FieldPlan { layout, halo, .. }) = &plan.field {
             self.field_rows.store(layout.rows(), Release);
             self.field_columns.store(layout.columns(), Release);

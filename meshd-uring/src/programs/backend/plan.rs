@@ -164,7 +164,7 @@ fn check_field(
         "{name}'s two halos are over {} MiB: give its field more rows, and shorter ones",
         MAX_RESULT >> 20
     );
-    Ok(halos.max(HOLDING_BYTES))
+    Ok(HOLDING_BYTES)
 }
 
 impl Needs {

@@ -67,6 +67,7 @@ pub(super) enum EventKind {
     Halos = 7, // The rows above and below the next step's share.
     Apply = 8, // mesh_apply is called, with the result and any lengths of an all-gather.
     Digest = 9, // The detail is the state's digest.
+    Field = 10, // The detail is the digest of the next step's share.
 }
 
 impl EventKind {
@@ -80,6 +81,7 @@ impl EventKind {
         Self::Halos,
         Self::Apply,
         Self::Digest,
+        Self::Field,
     ];
 }
 
@@ -114,7 +116,7 @@ pub(super) struct ControlWords {
     pub saved: AtomicU64, // What `taken` was when that state was copied.
     pub output_after: AtomicU64, // The fewest steps for the output that is wanted.
     pub output_digest: AtomicU64, // The loop's. Of the state behind the output.
-    pub entries: AtomicU64, // It grows whenever the loop may have missed steps of the field.
+    pub shares_given_up: AtomicU64, // It grows whenever the loop's share of the field becomes useless.
     pub even_field: AtomicUsize, // The runner's. The share's first row after an even count of steps.
     pub odd_field: AtomicUsize,
     pub field_rows: AtomicUsize,
@@ -125,6 +127,9 @@ pub(super) struct ControlWords {
     pub recording: AtomicUsize, // The ring for its events, if it is recorded.
     pub recording_units: AtomicU32, // A power of two.
     pub replays: AtomicU32,
+    pub field_sharers: AtomicU64, // Those over which the field is shared out.
+    pub above: AtomicUsize, // The mailboxes of the groups with its two neighbours, where it has them.
+    pub below: AtomicUsize,
 }
 
 /// `mesh_ring`. A port.
@@ -224,7 +229,7 @@ const _: () = {
     assert!(offset_of!(ControlWords, saved) == 144);
     assert!(offset_of!(ControlWords, output_after) == 152);
     assert!(offset_of!(ControlWords, output_digest) == 160);
-    assert!(offset_of!(ControlWords, entries) == 168);
+    assert!(offset_of!(ControlWords, shares_given_up) == 168);
     assert!(offset_of!(ControlWords, even_field) == 176);
     assert!(offset_of!(ControlWords, odd_field) == 184);
     assert!(offset_of!(ControlWords, field_rows) == 192);
@@ -235,7 +240,10 @@ const _: () = {
     assert!(offset_of!(ControlWords, recording) == 232);
     assert!(offset_of!(ControlWords, recording_units) == 240);
     assert!(offset_of!(ControlWords, replays) == 244);
-    assert!(size_of::<ControlWords>() == 248);
+    assert!(offset_of!(ControlWords, field_sharers) == 248);
+    assert!(offset_of!(ControlWords, above) == 256);
+    assert!(offset_of!(ControlWords, below) == 264);
+    assert!(size_of::<ControlWords>() == 272);
     assert!(offset_of!(PortRing, memory) == 0);
     assert!(offset_of!(PortRing, stride) == 8);
     assert!(offset_of!(PortRing, slots) == 12);

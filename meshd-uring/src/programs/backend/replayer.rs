@@ -176,7 +176,9 @@ impl<'a> Replayer<'a> {
                 self.place_field(&head, second)?;
                 self.latest = head;
             }
-            EventKind::Init => self.memory.as_mut()[self.workspace.state..][..needs.state_bytes].fill(0),
+            EventKind::Init => {
+                self.memory.as_mut()[self.workspace.state..][..needs.state_bytes].fill(0)
+            }
             EventKind::Halos => {
                 let (plan, share) =
                     self.plan.field.as_ref().zip(self.field.as_mut()).context(MISFIT)?;
@@ -196,6 +198,9 @@ impl<'a> Replayer<'a> {
                 );
                 self.memory.as_mut()[self.workspace.result..][..first.len()].copy_from_slice(first);
                 self.mailbox.as_mut()[LENGTHS_OFFSET..][..second.len()].copy_from_slice(second);
+            }
+            EventKind::Field if head.detail != self.call(&head, &[]) => {
+                return Ok(Finding::OtherState);
             }
             EventKind::Part if head.detail != self.digest => return Ok(Finding::OtherPart),
             EventKind::Digest if head.detail != self.digest => return Ok(Finding::OtherState),
@@ -260,12 +265,12 @@ impl<'a> Replayer<'a> {
     }
 
     /// That of the latest state. A field has none, since a recording has only one share of it.
-    pub(crate) fn output(&mut self) -> Table {
+    pub(crate) fn output(&mut self) -> Option<Table> {
         self.call(&Event { kind: 0, ..self.latest }, &[]);
         let (rows, columns) = (self.plan.needs.output_rows, self.plan.needs.output_columns);
         let values = <[f64]>::ref_from_bytes(&self.output.as_ref()[..8 * rows * columns])
             .expect("pages are aligned");
-        Table { rows, columns, values: values.into() }
+        self.plan.field.is_none().then(|| Table { rows, columns, values: values.into() })
     }
 }
 
@@ -276,7 +281,9 @@ extern "C" fn look(looks: &Looks<'_>, port: u32) {
     let mut left = looks.left.borrow_mut();
     let is_it = |it: &Recorded<'_>| it.kind == EventKind::Look && it.head.operation == port;
     let passed = left.iter().position(is_it).and_then(|at| left.split_off(..=at));
-    passed.into_iter().flatten().for_each(|look| arrange(looks.ports, look));
+    for look in passed.unwrap_or_default() {
+        arrange(looks.ports, look);
+    }
 }
 
 /// Makes a port as a look found it.

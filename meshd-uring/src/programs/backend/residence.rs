@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mesh_core::MemberSet;
 use mesh_core::mailbox::REQUEST_OFFSET;
 use meshd_base::memory::Pages;
@@ -19,7 +19,7 @@ use meshd_client::port::Ring;
 
 use super::control::{Control, Copies, Pulse, Wanted};
 use super::events::EventRing;
-use super::field::{Field, Open, Pause, Piece, SavedField};
+use super::field::{Field, Members, Pause, Piece, SavedField, Snapshot};
 use super::job::{TICK, member_of, step_under_way};
 use super::records::Ending;
 use super::saved::Progress;
@@ -41,8 +41,9 @@ pub(crate) struct Residence<'a> {
     ports: &'a [Ring],
     /// How long a step may last. After a dismissal, a GPU is given up only for one that is longer.
     step_limit: Duration,
-    /// How to reach the others' pieces of a field, and the save that it goes on from.
-    field_sources: (Open<'a>, Option<SavedField<'a>>),
+    members: Members<'a>,
+    saved_field: Option<SavedField<'a>>,
+    fallback: OnceLock<Snapshot>,
 }
 
 /// A plan with all that it needs to run, so that going over to it cannot fail for want of anything.
@@ -114,17 +115,25 @@ impl<'a> Residence<'a> {
             gpu_program,
             control,
             recording: OnceLock::new(),
-copies: Mutex::default(),
+            copies: Mutex::default(),
             placement,
             inputs,
             ports,
             step_limit,
-            field_sources: (&|_| bail!("there is no other member"), None),
+            members: Members::NONE,
+            saved_field: None,
+            fallback: OnceLock::new(),
         })
     }
 
-    pub(crate) fn with_field_sources(self, open: Open<'a>, saved: Option<SavedField<'a>>) -> Self {
-        Self { field_sources: (open, saved), ..self }
+    /// What a program with a field needs.
+    pub(crate) fn among(self, members: Members<'a>, saved_field: Option<SavedField<'a>>) -> Self {
+        Self { members, saved_field, ..self }
+    }
+
+    /// Before it runs: its field is to go on from before a change that has failed.
+    pub(crate) fn fall_back_to(&self, snapshot: Snapshot) {
+        self.fallback.get_or_init(|| snapshot);
     }
 
     /// Loads the edition to start with, or one to go over to if a ballot finds that all offer it.
@@ -231,7 +240,8 @@ copies: Mutex::default(),
         self.control.allow_founding(may_found);
         // A new mailbox's operation is ENTER, and the loop starts by waiting for the reply.
         client.memory().word(REQUEST_OFFSET).store(1, Ordering::Release);
-        let (mut had_output, mut field) = (0, Field::new(self.field_sources.0));
+        let mut had_output = 0;
+        let mut field = Field::new(self.members, self.fallback.get().copied());
         self.control.bring_in(&edition.plan);
         loop {
             room.check_holds(edition.plan.room())?;
@@ -292,10 +302,15 @@ copies: Mutex::default(),
                     continue;
                 }
                 Some(Ending::Copying) => {
-let began = Instant::now();
-self.copy_field(&mut field, &edition.plan, client, &mut tell)?;
-let mut copies = self.copies.lock().expect("nobody panics");
-*copies = Copies { count: copies.count + 1, time: copies.time + began.elapsed() };
+                    let began = Instant::now();
+                    self.copy_field(&mut field, &edition.plan, client, &mut tell)?;
+                    let mut copies = self.copies.lock().expect("nobody panics");
+                    *copies =
+                        Copies { count: copies.count + 1, time: copies.time + began.elapsed() };
+                    // A launch on a GPU would clear the flag, and take the runners' reply for its own.
+                    if self.control.is_dismissed() {
+                        return Ok(End::Dismissed);
+                    }
                     continue;
                 }
                 _ => return self.end(&edition, &field, client),
@@ -335,9 +350,9 @@ let mut copies = self.copies.lock().expect("nobody panics");
         client: &Client,
         mut tell: impl FnMut(News),
     ) -> Result<()> {
-        let (plan, (sender, inbox)) =
-            (plan.field.as_ref().context("it has no field")?, mpsc::channel());
-        let (inputs, saved, gpu) = (self.inputs, self.field_sources.1, self.gpu_program.as_ref());
+        let plan = plan.field.as_ref().context("it has no field")?;
+        let (sender, inbox) = mpsc::channel();
+        let (inputs, saved, gpu) = (self.inputs, self.saved_field, self.gpu_program.as_ref());
         std::thread::scope(|scope| {
             let copying = meshd_base::threads::spawn_in(scope, move || {
                 let tell = &|news| _ = sender.send(news);
@@ -356,8 +371,11 @@ let mut copies = self.copies.lock().expect("nobody panics");
     }
 
     fn pulse(&self, client: &Client) -> Pulse {
-let busy_after = step_under_way(client).filter(|_| self.control.ending().is_none());
-Pulse { copies: *self.copies.lock().expect("nobody panics"), ..self.control.pulse(busy_after) }
+        let busy_after = step_under_way(client).filter(|_| self.control.ending().is_none());
+        Pulse {
+            copies: *self.copies.lock().expect("nobody panics"),
+            ..self.control.pulse(busy_after)
+        }
     }
 
     fn end(&self, edition: &Edition, field: &Field<'_>, client: &Client) -> Result<End> {

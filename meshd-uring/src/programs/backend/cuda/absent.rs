@@ -20,6 +20,7 @@ const ABSENT: &str = "this build has no CUDA backend: turn on its feature `cuda`
 pub(super) enum GpuProgram {}
 pub(super) enum Loaded {}
 pub(super) enum DeviceMemory {}
+pub(super) type MappedMailbox = DeviceMemory;
 
 impl DeviceMemory {
     pub(super) fn address(&self) -> usize {
@@ -64,6 +65,10 @@ impl GpuProgram {
     }
 
     pub(super) fn copy_of(&self, _: &[u8]) -> Result<DeviceMemory> {
+        match *self {}
+    }
+
+    pub(super) unsafe fn map(&self, _: &Shared) -> Result<MappedMailbox> {
         match *self {}
     }
 

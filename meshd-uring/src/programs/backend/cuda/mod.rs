@@ -70,6 +70,14 @@ impl DeviceMemory {
     }
 }
 
+pub(super) struct MappedMailbox(Resource<Mapped>);
+
+impl MappedMailbox {
+    pub(super) fn address(&self) -> usize {
+        self.0.address
+    }
+}
+
 pub(super) struct LoadedKernel {
     code: Code,
     seating: Seating,
@@ -167,6 +175,15 @@ impl GpuProgram {
 
     pub(super) fn copy_of(&self, bytes: &[u8]) -> Result<DeviceMemory> {
         self.residents.allocate(|| Buffer::copy_of(bytes)).map(DeviceMemory)
+    }
+
+    /// # Safety
+    /// What it returns is dropped before `mailbox`.
+    pub(super) unsafe fn map(&self, mailbox: &Shared) -> Result<MappedMailbox> {
+        // SAFETY: the caller's promise.
+        self.residents
+            .allocate(|| unsafe { Mapped::new(mailbox.base(), mailbox.len()) })
+            .map(MappedMailbox)
     }
 
     /// Between two launches. `share` picks this member's from so many rows.

@@ -15,6 +15,7 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::holding::{Piece, Snapshot};
+use crate::programs::arrays::Layout;
 use crate::programs::backend::share::share_of;
 
 /// Of silence. A member that has died is out of the view long before.
@@ -25,7 +26,8 @@ const BUFFER: usize = 256 << 10;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct GetBytes {
     pub piece: Piece,
-    pub range: Range<u64>,
+    pub start: u64,
+    pub end: u64,
 }
 impl_call!(GetBytes => bool);
 
@@ -44,15 +46,16 @@ impl<'a> Fetcher<'a> {
         Self { pieces: BTreeMap::new(), open, streams: BTreeMap::new() }
     }
 
-    /// Fills `into` with whole rows from `first` on, in a field of `[rows, row_bytes]`.
+    /// Fills `into` with whole rows from `first` on, from holders that are `among` these.
     pub(crate) fn rows(
         &mut self,
         snapshot: Snapshot,
-        [rows, row_bytes]: [usize; 2],
+        layout: &Layout,
         first: usize,
         into: &mut [u8],
         among: MemberSet,
     ) -> Result<()> {
+        let (rows, row_bytes) = (layout.rows(), layout.row_bytes());
         let wanted = first * row_bytes..first * row_bytes + into.len();
         for piece in snapshot.pieces() {
             let share = share_of(piece.owner(), MemberSet::from_bits(snapshot.owners), rows);
@@ -101,7 +104,7 @@ impl<'a> Fetcher<'a> {
         among: MemberSet,
         mut read: impl FnMut(&UnixStream) -> io::Result<()>,
     ) -> Result<()> {
-        let request = GetBytes { piece, range: range.start as u64..range.end as u64 };
+        let request = GetBytes { piece, start: range.start as u64, end: range.end as u64 };
         let mut ask = |stream: UnixStream| -> Result<UnixStream> {
             stream.set_read_timeout(Some(TIMEOUT))?;
             ensure!(request.call(&stream)?, "it no longer has that copy");

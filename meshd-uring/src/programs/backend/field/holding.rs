@@ -28,9 +28,9 @@ pub(super) const MAX_PIECES: usize = 8;
 )]
 #[repr(C)]
 pub(crate) struct Snapshot {
-    pub steps: u64,
-    /// In which the field was shared out. Steps that are taken again may give other bits.
+    /// In which the field was shared out. A later sharing wins, since it has abandoned the steps of any other.
     pub round: u64,
+    pub steps: u64,
     pub epoch: u64,
     /// The participants then, and those of them that have rows. Neither is empty.
     pub sharers: u64,
@@ -66,6 +66,8 @@ pub(crate) struct Piece {
 pub(super) struct Holding {
     /// Of which its loop has a share.
     pub live: Snapshot,
+    /// What to go on from after a change has failed. Agents hold it, whose runners may not be here.
+    pub fallback: Snapshot,
     /// Whether it is about to give an output, for which all keep the snapshot a while.
     pub wants_output: usize,
     pub pieces: [Piece; MAX_PIECES],
@@ -121,7 +123,9 @@ pub(super) fn decide(holdings: &[(MemberId, Holding)]) -> Next {
                 newest.pieces().all(|piece| piece.holders().iter().all(|&it| holds(it, piece)));
             if is_doubled { Next::GoOn(newest) } else { Next::Double(newest) }
         }
-        newest => Next::Share(newest),
+        newest => Next::Share(
+            newest.or(holdings.iter().map(|(_, it)| it.fallback).find(|it| it.owners != 0)),
+        ),
     }
 }
 
@@ -142,8 +146,8 @@ mod tests {
             me,
             Holding {
                 live,
-                wants_output: 0,
                 pieces: [(); _].map(|()| held.next().unwrap_or_default()),
+                ..Holding::default()
             },
         )
     }
@@ -163,6 +167,16 @@ mod tests {
         assert_eq!(decide(&[a, member(1, none, none), c]), Next::Share(Some(old)));
         assert_eq!(decide(&[a, b, c, member(3, none, none)]), Next::Share(Some(new)));
         assert_eq!(decide(&[a]), Next::Share(None));
+    }
+
+    #[test]
+    fn steps_that_a_later_sharing_has_abandoned_never_come_back() {
+        let abandoned =
+            Snapshot { steps: 900, round: 1, sharers: 0b11, owners: 0b11, ..Snapshot::default() };
+        let current =
+            Snapshot { steps: 700, round: 2, sharers: 1, owners: 1, ..Snapshot::default() };
+        let holdings = [member(0, current, current), member(1, Snapshot::default(), abandoned)];
+        assert_eq!(decide(&holdings), Next::Share(Some(current)));
     }
 
     #[test]
