@@ -138,6 +138,7 @@ typedef struct {
     const struct mesh_job *job;
     uint32_t *barrier, arrivals;
     bool is_recorded, has_gap;
+    uint32_t part_len;
 } mesh_context;
 
 // Makes the first state out of zeros.

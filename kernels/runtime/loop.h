@@ -196,7 +196,7 @@ MESH_FN uint32_t mesh_offer_step(mesh_context *m, mesh_request *request) {
     m->operation = request->operation;
     request->len = mesh_contribute(m, job->state, job->part);
     if (request->len > job->part_bytes) return MESH_OVERRAN;
-    mesh_record_digest(m, MESH_EVENT_PART, job->part, request->len);
+    m->part_len = m->is_recorded ? (uint32_t)request->len : 0;
     if (job->operation == MESH_ANY_OPERATION) request->operation = m->operation;
     request->is_in_place = false;
     if (MESH_HAS_FIELD) {
@@ -394,6 +394,7 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
 MESH_FN void mesh_fill_context(mesh_context *m, const mesh_job *job) {
     m->job = job;
     m->is_recorded = m->has_gap = false;
+    m->part_len = 0;
     m->input = job->input;
     m->rows = job->rows;
     m->columns = job->columns;

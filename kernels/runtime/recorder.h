@@ -2,6 +2,7 @@
 // event that finds no room is dropped, and so is each one after it, until there is room for a state.
 
 #define MESH_NO_ROOM 0xffffffffu
+#define MESH_UNITS_AHEAD 256
 
 // It lies in the half of the board that only a runner which records provides.
 typedef struct {
@@ -114,6 +115,7 @@ MESH_FN void mesh_record_state(mesh_context *m) {
     const mesh_job *job = m->job;
     if (m->is_recorded || !job->board->recording) return;
     if (m->thread == 0) mesh_open_recording(m);
+    m->part_len = 0;
     mesh_span field = mesh_span_of(0, 0);
     if (MESH_HAS_FIELD && m->field.share_rows > 0) {
         field.bytes = (const uint8_t *)m->field.now - m->field.halo * m->field.row_bytes;
@@ -155,11 +157,20 @@ MESH_FN void mesh_record_result(mesh_context *m, uint64_t len) {
                       mesh_span_of(m->job->mailbox + MESH_LENGTHS, lengths));
 }
 
+// It does all that can wait until now, when a paced program is idle.
 MESH_FN void mesh_record_end_of_step(mesh_context *m) {
+    if (m->part_len > 0) mesh_record_digest(m, MESH_EVENT_PART, m->job->part, m->part_len);
+    m->part_len = 0;
     mesh_record_digest(m, MESH_EVENT_DIGEST, m->job->state, m->job->state_bytes);
     if (m->thread == 0 && m->job->board->recording && (m->has_gap || !m->is_recorded)) {
         volatile uint64_t *lost = &MESH_RING_WORD(m->job->board, uint64_t, MESH_RECORDING_LOST);
         *lost = *lost + 1;
     }
     m->has_gap = false;
+#if MESH_CPU
+    // The ring is too long to stay in a cache.
+    for (uint32_t unit = 0; m->is_recorded && m->thread == 0 && unit < MESH_UNITS_AHEAD; unit++) {
+        __builtin_prefetch(mesh_unit(m, mesh_recorder_of(m)->written + unit), 1);
+    }
+#endif
 }

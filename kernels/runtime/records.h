@@ -39,7 +39,7 @@ enum {
     MESH_EVENT_INIT, // mesh_init is called, on zeros. The detail is the edition.
     MESH_EVENT_CONTRIBUTE, // mesh_share is called if that is due, and then mesh_contribute.
     MESH_EVENT_LOOK, // A port's new records. The detail has its count and first, and the operation its index.
-    MESH_EVENT_PART, // The detail is the part's digest.
+    MESH_EVENT_PART, // The detail is the digest of the latest mesh_contribute's part.
     MESH_EVENT_HALOS, // The rows above and below the next step's share.
     MESH_EVENT_APPLY, // mesh_apply is called, with the result and any lengths of an all-gather.
     MESH_EVENT_DIGEST, // The detail is the state's digest.

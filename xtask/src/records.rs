@@ -79,7 +79,7 @@ const EVENTS: &[(&str, &str)] = &[
         "Look",
         "A port's new records. The detail has its count and first, and the operation its index.",
     ),
-    ("Part", "The detail is the part's digest."),
+    ("Part", "The detail is the digest of the latest mesh_contribute's part."),
     ("Halos", "The rows above and below the next step's share."),
     ("Apply", "mesh_apply is called, with the result and any lengths of an all-gather."),
     ("Digest", "The detail is the state's digest."),

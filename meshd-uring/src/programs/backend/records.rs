@@ -63,7 +63,7 @@ pub(super) enum EventKind {
     Init = 3, // mesh_init is called, on zeros. The detail is the edition.
     Contribute = 4, // mesh_share is called if that is due, and then mesh_contribute.
     Look = 5, // A port's new records. The detail has its count and first, and the operation its index.
-    Part = 6, // The detail is the part's digest.
+    Part = 6, // The detail is the digest of the latest mesh_contribute's part.
     Halos = 7, // The rows above and below the next step's share.
     Apply = 8, // mesh_apply is called, with the result and any lengths of an all-gather.
     Digest = 9, // The detail is the state's digest.

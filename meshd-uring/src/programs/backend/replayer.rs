@@ -103,8 +103,9 @@ pub(crate) struct Replayer<'a> {
     mailbox: Pages,
     ports: Vec<Port>,
     field: Option<Share>,
-    /// What the latest call has made, and its event.
-    digest: u64,
+    /// What the latest calls have made, and the event of the last.
+    part_digest: u64,
+    state_digest: u64,
     latest: Event,
 }
 
@@ -157,7 +158,8 @@ impl<'a> Replayer<'a> {
             mailbox,
             ports,
             field: None,
-            digest: 0,
+            part_digest: 0,
+            state_digest: 0,
             latest,
         })
     }
@@ -202,12 +204,19 @@ impl<'a> Replayer<'a> {
             EventKind::Field if head.detail != self.call(&head, &[]) => {
                 return Ok(Finding::OtherState);
             }
-            EventKind::Part if head.detail != self.digest => return Ok(Finding::OtherPart),
-            EventKind::Digest if head.detail != self.digest => return Ok(Finding::OtherState),
+            EventKind::Part if head.detail != self.part_digest => return Ok(Finding::OtherPart),
+            EventKind::Digest if head.detail != self.state_digest => {
+                return Ok(Finding::OtherState);
+            }
             _ => {}
         }
         if event.is_call() {
-            self.digest = self.call(&head, looks);
+            let digest = self.call(&head, looks);
+            if kind == EventKind::Contribute {
+                self.part_digest = digest;
+            } else {
+                self.state_digest = digest;
+            }
             self.latest = Event { steps: head.steps + u64::from(kind == EventKind::Apply), ..head };
         } else {
             [event].iter().chain(looks).for_each(|look| arrange(&self.ports, look));
