@@ -2,10 +2,22 @@
 
 import numpy as np
 import pytest
-from resident import COUNTER, attempt, await_steps, fail, local, on, on_both_backends, source, succeed
+from harness import ROOT
+from resident import (
+    COUNTER,
+    attempt,
+    await_steps,
+    fail,
+    local,
+    on,
+    on_both_backends,
+    source,
+    succeed,
+)
 
 SIZES = """plan->operation = MESH_ALL_GATHER, plan->output_rows = plan->output_columns = 1;
-    plan->state_bytes = 8, plan->part_bytes = 12, plan->result_bytes = 768, plan->scratch_bytes = 5;"""
+    plan->state_bytes = 8, plan->part_bytes = 12, plan->result_bytes = 768;
+    plan->scratch_bytes = 5;"""
 
 
 def drifter(tmp_path, goes_on="m->steps < 9"):
@@ -91,7 +103,9 @@ def test_a_crash_names_its_step_and_line(tmp_path, statement):
 
 
 def test_a_smashed_stack_is_a_crash_and_no_hang(tmp_path):
-    smash = "volatile char own[8]; for (uint64_t i = 0; i < 200 + m->rows; i++) own[i] = 65; abort();"
+    smash = (
+        "volatile char own[8]; for (uint64_t i = 0; i < 200 + m->rows; i++) own[i] = 65; abort();"
+    )
     program = source(tmp_path / "smash.cu", contribute=smash, top="#include <stdlib.h>")
     assert "it crashed" in fail(1, *local(1), "run", program)
 
@@ -128,3 +142,13 @@ def test_a_wrong_save_is_refused(up, tmp_path):
         saved.write_bytes(damaged)
         assert "cut short or damaged" in fail(1, *run)
     assert "no saved program" in attempt(*local(1), "run", f"--from={COUNTER}").stderr
+
+
+def test_version_1_of_a_save_and_of_a_recording_opens():
+    """Both are of nbody on these bodies, with dt=0.25."""
+    golden, bodies = ROOT / "tests/data/golden", ROOT / "tests/data/golden/bodies.csv"
+    run = [*local(1), "run", "nbody", f"--input={bodies}", "--set=dt=0.25"]
+    resumed = succeed(*local(1), "run", f"--from={golden}/nbody-1.save", "--set=steps=99")
+    assert resumed.stdout == succeed(*run, "--set=steps=99").stdout
+    replayed = succeed("program", "replay", golden / "nbody-1.record")
+    assert replayed.stdout == succeed(*run, "--set=steps=2").stdout

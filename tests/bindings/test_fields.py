@@ -1,6 +1,7 @@
 """Fields, beside NumPy: undisturbed, and with members killed under them."""
 
 import itertools
+import os
 import random
 import re
 import signal
@@ -32,7 +33,8 @@ MESH_FN uint64_t mesh_contribute(mesh_context *m, const void *state, void *part)
     const uint8_t *w = (const uint8_t *)mesh_data(m, &((const given *)m->constants)->w);
     int64_t cells = 3 * m->field.share_rows, sum = 0;
     MESH_FOR(m, i, cells) {
-        ((uint8_t *)m->field.next)[i] = now[(int64_t)i - 9] + 3 * now[i + 9] + w[i] + *(const int64_t *)state;
+        int64_t rest = now[(int64_t)i - 9] + 3 * now[i + 9] + w[i];
+        ((uint8_t *)m->field.next)[i] = rest + *(const int64_t *)state;
     }
     for (int64_t i = 0; m->thread == 0 && i < cells; i++) sum += now[i];
     if (m->thread == 0) *(int64_t *)part = sum;
@@ -90,7 +92,13 @@ def assert_output(tmp_path, expected):
 
 @pytest.mark.parametrize(
     ("members", "shape", "gpus"),
-    [(1, (9, 7), ()), (2, (64, 33), (0,)), (3, (101, 1), ()), (5, (3, 40), ()), (5, (300, 200), ())],
+    [
+        (1, (9, 7), ()),
+        (2, (64, 33), (0,)),
+        (3, (101, 1), ()),
+        (5, (3, 40), ()),
+        (5, (300, 200), ()),
+    ],
 )
 def test_heat_has_numpys_bits(tmp_path, members, shape, gpus):
     grid, given = grid_of(tmp_path, *shape)
@@ -172,11 +180,33 @@ def test_a_change_that_fails_everywhere_keeps_the_field(up, tmp_path):
     before = await_steps(fleet, [0, 1, 2], more=200)
     text = (ROOT / "kernels/heat.cu").read_text()
     (tmp_path / "wide.cu").write_text(text.replace("MESH_F64, 1)", "MESH_F64, 2)"))
-    assert "another shape, type or halo" in fail(1, *on(fleet), "upgrade", "heat", tmp_path / "wide.cu")
+    assert "another shape, type or halo" in fail(
+        1, *on(fleet), "upgrade", "heat", tmp_path / "wide.cu"
+    )
     (tmp_path / "bad.cu").write_text(text.replace("return 0;", "__builtin_trap();"))
-    assert "version 1 goes on as it was" in fail(1, *on(fleet), "upgrade", "heat", tmp_path / "bad.cu")
+    assert "version 1 goes on as it was" in fail(
+        1, *on(fleet), "upgrade", "heat", tmp_path / "bad.cu"
+    )
     await_steps(fleet, [0, 1, 2])
     said = succeed(*on(fleet), "output", "heat", f"--output={tmp_path}/out.npy").stderr
     assert "goes back" not in succeed(*on(fleet), "logs", "heat").stdout
-    assert (steps := int(said.split()[-2])) > before
+    steps = int(said.split()[-2])
+    assert steps > before
     assert_output(tmp_path, heated(grid, steps))
+
+
+@pytest.mark.skipif("MESH_TEST_LONG" not in os.environ, reason="it takes minutes")
+@pytest.mark.parametrize(
+    ("members", "side"), [(1, 4096), (2, 4096), (3, 4096), (5, 4096), (2, 8192)]
+)
+def test_a_large_grid_has_numpys_bits_while_members_die(up, tmp_path, members, side):
+    fleet, (grid, given) = up(members), grid_of(tmp_path, side, side)
+    everyone, chance = list(range(members)), random.Random(members)
+    run = start_run(fleet, 0, "heat", *given, "--set=steps=0", f"--output={tmp_path}/out.npy")
+    for _ in range(4 if members > 1 else 0):
+        await_steps(fleet, everyone, more=1)
+        fleet.restart(chance.randrange(1, members))
+        fleet.await_status(members - 1, lambda it: all(m.state == "up" for m in it.members))
+    await_steps(fleet, everyone)
+    assert_output(tmp_path, heated(grid, end(fleet, "heat", run)))
+    assert ("goes back" in run.output()) == (members > 1)

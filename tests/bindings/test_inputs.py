@@ -3,13 +3,14 @@
 import json
 import threading
 
-import meshd
 import numpy as np
 import pytest
 import safetensors.numpy
 import scipy.sparse
 from harness import PATIENCE, ROOT, eventually
 from resident import await_steps, fail, local, on, on_both_backends, source, succeed
+
+import meshd
 
 EXAMPLES = ROOT / "kernels/examples"
 TYPES = {"?": "BOOL", "i1": "I8", "i2": "I16", "i4": "I32", "i8": "I64", "u1": "U8", "u2": "U16"}

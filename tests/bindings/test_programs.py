@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import resident
 from harness import PATIENCE, PROGRAMS, ROOT, run
 
 MESH = PROGRAMS / "mesh"
@@ -107,3 +108,24 @@ def test_an_error_that_only_nvcc_sees_is_in_its_words(tmp_path):
     assert ended.returncode == 1
     assert 'error: identifier "nowhere" is undefined' in ended.stderr
     assert not (tmp_path / "wrong.mesh").exists()
+
+
+def test_missed_starts_are_given_up_with_on_overrun_skip(tmp_path):
+    """The output is when each step began. Without the flag, a stall under a second is made up."""
+    stalls = """if (m->thread == 0) ((uint64_t *)m->scratch)[m->steps] = mesh_nanoseconds();
+        if (m->steps == 2) usleep(600000);
+        return 0;"""
+    program = resident.source(
+        tmp_path / "stall.cu",
+        "plan->scratch_bytes = 96, plan->output_rows = 12, plan->output_columns = 1;",
+        stalls,
+        "return m->steps < 11;",
+        "MESH_FOR(m, i, 12) output[i] = ((uint64_t *)m->scratch)[i] - *(uint64_t *)m->scratch;",
+        top="#include <unistd.h>",
+    )
+    ended = resident.succeed(
+        *resident.local(2), "run", program, "--period=40ms", "--on-overrun=skip"
+    )
+    began = np.array(ended.stdout.split(), float) / 40e6
+    # A busy machine only makes steps later. One that caught up would take them all at once.
+    assert began[11] > 2 + 15 + 5

@@ -6,7 +6,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-import meshd
 import numpy as np
 import pytest
 from harness import PATIENCE, ROOT, eventually
@@ -21,6 +20,8 @@ from resident import (
     source,
     succeed,
 )
+
+import meshd
 
 REPLAY = "program", "replay"
 
@@ -40,7 +41,9 @@ def test_a_replay_gives_the_runs_steps_and_output(tmp_path):
     ]
 
     whole = (tmp_path / "record").read_bytes()
-    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (1000, len(whole) - 1)]
+    flipped = [
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (1000, len(whole) - 1)
+    ]
     for damaged in [whole[:1000], *flipped]:
         (tmp_path / "record").write_bytes(damaged)
         assert "cut short or damaged" in fail(1, *REPLAY, tmp_path / "record")
@@ -87,7 +90,8 @@ def test_a_field_replays(tmp_path, gpus):
     np.save(tmp_path / "grid.npy", np.random.default_rng(9).normal(size=(20, 9)))
     # Its part comes from the halo below, and a replay says if that differs.
     text = (ROOT / "kernels/heat.cu").read_text()
-    check = """if (m->thread == 0) *(double *)part = ((const double *)grid.now)[(grid.share_rows + 1) * grid.columns - 2];
+    check = """const double *halo = (const double *)grid.now + grid.share_rows * grid.columns;
+        if (m->thread == 0) *(double *)part = halo[4];
         return 8;"""
     sizes = "MESH_ALL_REDUCE(MESH_SUM, MESH_F64), planner->part_bytes = planner->result_bytes = 8;"
     text = text.replace("return 0;", check).replace("MESH_BARRIER;", sizes)
@@ -131,7 +135,9 @@ def test_what_finds_no_room_is_counted_and_holds_nothing_up(up, tmp_path):
     await_steps(fleet, [0], more=5)
     succeed(*on(fleet), "stop", "big")
     said = succeed(*REPLAY, record).stderr
-    kept, last, lost = map(int, re.search(r"(\d+) steps.* to step (\d+).*\n(\d+) more", said).groups())
+    kept, last, lost = map(
+        int, re.search(r"(\d+) steps.* to step (\d+).*\n(\d+) more", said).groups()
+    )
     assert kept <= last + 1 <= kept + lost
 
 

@@ -25,13 +25,14 @@ const COMMIT: &str = "f664b212b8a6fad443ba22eb7e698e635a9b262a";
 
 type Check = fn(&Builds) -> Result<()>;
 
-const CHECKS: [(&str, Check); 12] = [
+const CHECKS: [(&str, Check); 13] = [
     ("a mixed fleet runs a program", mixed::program),
     ("a mixed fleet runs a job", mixed::job),
     ("a mixed fleet runs a batch", mixed::batch),
     ("a rolling upgrade keeps a program's state", rolling::check),
     ("a program that the release built runs on new daemons", programs::released_file),
     ("a program that the new mesh builds runs on a mixed fleet", programs::present_source),
+    ("a mixed fleet refuses what only new members can run", programs::new_options),
     ("each one's PTX runs under the other's runner", gpu::check),
     ("the released wheel works with new daemons", libraries::wheel),
     ("the released firmware examples work with new daemons", libraries::firmware),

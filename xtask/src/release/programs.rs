@@ -54,3 +54,24 @@ pub(super) fn present_source(builds: &Builds) -> Result<()> {
         expect_centroids(&fleet.client(released, 0), &file)
     })
 }
+
+/// A released member would pass over an option in silence, and its runner lacks the planner's new calls.
+pub(super) fn new_options(builds: &Builds) -> Result<()> {
+    let place = tempfile::tempdir()?;
+    let source = place.path().join("any.cu");
+    let counter = fs::read_to_string(root().join("tests/data/counter.cu"))?;
+    fs::write(
+        &source,
+        counter.replace("MESH_ALL_REDUCE(MESH_MAX, MESH_I64)", "MESH_ANY_OPERATION"),
+    )?;
+    Fleet::mixed(builds, |fleet| {
+        let refuses = |words: &str, code, cause: &str| -> Result<()> {
+            let mut mesh = fleet.client(&builds.present, 0).mesh(words);
+            let (_, said) = expect_exit(mesh.current_dir(root()), code)?;
+            ensure!(said.contains(cause), "`{words}` said: {said}");
+            Ok(())
+        };
+        refuses("program run heat --input tests/data/digits.csv", 1, "upgrade them")?;
+        refuses(&format!("program run {}", source.display()), 2, "too old for it")
+    })
+}
