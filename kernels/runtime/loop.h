@@ -73,10 +73,11 @@ MESH_FN uint64_t mesh_part_length(const mesh_context *m, uint32_t member) {
     return m->sharers >> member & 1 ? MESH_FIELD(m->job, volatile uint32_t, MESH_LENGTHS + 4 * member) : 0;
 }
 
-// A loop of the first release ends with a barrier instead. That shows as a mismatch for which nobody
-// has called, after which the others use a barrier too.
-MESH_FN bool mesh_compares(const mesh_progress *progress) {
-    return progress->purpose == MESH_FOR_COMPARISON || (progress->done && !progress->discord);
+// A built-in loop of the first release ends with a barrier instead. That shows as a mismatch for which
+// nobody has called, after which the others use a barrier too. They must not where a step could be one.
+MESH_FN bool mesh_compares(const mesh_job *job, const mesh_progress *progress) {
+    bool yields = progress->discord && job->operation != MESH_BARRIER && job->operation != MESH_ANY_OPERATION;
+    return progress->purpose == MESH_FOR_COMPARISON || (progress->done && !yields);
 }
 
 MESH_FN void mesh_offer_digest(mesh_context *m, const mesh_progress *progress, mesh_request *request,
@@ -145,7 +146,7 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
     } else if ((MESH_HAS_FIELD || !progress->done) && board->operation == mesh_call(job) && board->len == 0) {
         // All who were in time have called at once.
         progress->ballot = board->participants;
-    } else if (mesh_compares(progress) && board->len == 16 && least[0] != ~least[1]) {
+    } else if (mesh_compares(job, progress) && board->len == 16 && least[0] != ~least[1]) {
         progress->purpose = MESH_FOR_DIGESTS;
     } else if (progress->done) {
         mesh_output(m, job->state, job->output);
@@ -231,7 +232,7 @@ MESH_FN uint32_t mesh_prepare(mesh_context *m, const mesh_progress *progress, me
         // After the last step, this round makes it stable, and so the state fit for output.
         if (m->thread == 0 && progress->done) mesh_release(&job->control->closing, true);
         request->operation = MESH_BARRIER;
-        if (mesh_compares(progress) || progress->purpose == MESH_FOR_DIGESTS) {
+        if (mesh_compares(job, progress) || progress->purpose == MESH_FOR_DIGESTS) {
             mesh_offer_digest(m, progress, request, (mesh_word *)part);
         }
     } else if (board->wants_ballot || (MESH_HAS_FIELD && (board->wants_copy || owes_output))) {

@@ -36,8 +36,10 @@ def test_states_that_differ_give_no_output_and_check_names_the_step(tmp_path, gp
     assert succeed(*run, "--check", "--hosts=0,2", gpus=gpus).stdout == "0.0\n"
 
 
-def test_a_member_that_would_end_before_the_others_gives_no_output(tmp_path):
+@pytest.mark.parametrize("operation", ["MESH_ALL_GATHER", "MESH_BARRIER"])
+def test_a_member_that_would_end_before_the_others_gives_no_output(tmp_path, operation):
     program = drifter(tmp_path, "*(int64_t *)state < 2 && m->steps < 9")
+    program.write_text(program.read_text().replace("MESH_ALL_GATHER", operation))
     fail(1, *local(3), "run", program)
 
 
