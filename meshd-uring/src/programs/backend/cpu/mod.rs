@@ -7,11 +7,13 @@ pub(crate) mod fault;
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use mesh_core::mailbox::REPLY_OFFSET;
 use meshd_base::memory::Pages;
 use meshd_client::mailbox::Client;
 use meshd_client::port::Ring;
@@ -24,6 +26,10 @@ use super::records::Job;
 use super::{Backend, Device, Placement, Plan};
 use crate::programs::table::TableRef;
 use barrier::Barrier;
+
+/// A field's members often wait a little for each other. One that slept then would be the late one in the
+/// next step, wherever an idle core wakes slowly, and so they would go on by turns.
+const AWAKE: Duration = Duration::from_millis(2);
 
 pub(super) fn probe() -> Result<Device> {
     let allowed =
@@ -63,6 +69,7 @@ struct Team<'a> {
     barrier: Barrier,
     control: &'a Control,
     client: &'a Client,
+    stays_awake: bool,
 }
 
 extern "C" fn sync(team: &Team) {
@@ -71,6 +78,12 @@ extern "C" fn sync(team: &Team) {
 
 extern "C" fn await_reply(team: &Team, sequence: u32) -> bool {
     team.client.nudge();
+    if team.stays_awake {
+        let (began, reply) = (Instant::now(), team.client.memory().word(REPLY_OFFSET));
+        while reply.load(Ordering::Relaxed) != sequence && began.elapsed() < AWAKE {
+            thread::yield_now();
+        }
+    }
     let gives_up = || team.control.is_parked() || team.client.is_state_wanted(sequence);
     team.client.await_reply_unless(sequence, gives_up).unwrap_or(false)
 }
@@ -114,7 +127,12 @@ impl Loaded {
             mailbox: client.memory().base().expose_provenance(),
             ports: ports.iter().map(|ring| ring.memory().base().expose_provenance()).collect(),
         };
-        let team = Team { barrier: Barrier::new(threads), control, client };
+        let team = Team {
+            barrier: Barrier::new(threads),
+            control,
+            client,
+            stays_awake: plan.field.is_some(),
+        };
         let job = Job::new(edition.id, plan, input, &self.workspace, &addresses);
         let job = CpuJob {
             team: &team,
