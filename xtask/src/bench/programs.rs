@@ -63,7 +63,7 @@ impl Drop for Local<'_> {
 }
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
-    let cases: &[_] = if bench.smoke { &[(64, 20)] } else { &[(512, 30_000), (4096, 600)] };
+    let cases: &[_] = if bench.smoke { &[(64, 20)] } else { &[(512, 20_000), (4096, 500)] };
     report.table(
         "`heat` on two members | a step in MPI, µs | in mesh | ratio | the whole commands' ratio",
     );
@@ -150,7 +150,7 @@ fn costs(bench: &Bench, report: &mut Report, members: usize) -> Result<()> {
     // Between two samples with no copy in them, all traffic is that of steps.
     let (began, first, mut per_step) = (Instant::now(), sample()?, Spread::default());
     let mut samples = vec![first];
-    while began.elapsed() < Duration::from_millis(bench.scaled(30_000) as u64) {
+    while began.elapsed() < Duration::from_millis(bench.scaled(20_000) as u64) {
         std::thread::sleep(Duration::from_millis(500));
         samples.push(sample()?);
     }
@@ -181,7 +181,7 @@ fn costs(bench: &Bench, report: &mut Report, members: usize) -> Result<()> {
 }
 
 fn recording(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (fleet, steps) = (Local::up(bench, 2)?, bench.scaled(4000));
+    let (fleet, steps) = (Local::up(bench, 2)?, bench.scaled(500));
     shell::read(fleet.mesh("program build").arg(root().join("xtask/peers/live.cu")))?;
     let median = |flags: &str| -> Result<f64> {
         let feed = |dir: &str| -> Result<Process> {
@@ -197,7 +197,8 @@ fn recording(bench: &Bench, report: &mut Report) -> Result<()> {
         Ok(laps.lines().map(str::parse).collect::<Result<Spread, _>>()?.median())
     };
     let [mut plain, mut recorded, mut ratio] = [(); 3].map(|()| Spread::default());
-    for _ in 0..bench.turns {
+    // Many short turns, since the machine's speed swings by far more than this effect.
+    for _ in 0..if bench.smoke { 1 } else { 8 * bench.turns } {
         let medians = [median("")?, median("--record record")?];
         let said = String::from_utf8(fleet.mesh("program replay record").output()?.stderr)?;
         ensure!(said.starts_with(&format!("replayed {steps} steps")), "steps were lost: {said}");
