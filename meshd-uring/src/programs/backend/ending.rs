@@ -90,7 +90,7 @@ fn explain_reply(reply: &Reply) -> String {
     let culprits = MemberSet::from_bits(reply.culprits);
     match ReplyKind::ALL.get(reply.kind as usize) {
         Some(ReplyKind::Mismatch) => format!(
-            "members {culprits} publish parts of another length, or another operation: \
+            "members {culprits} publish another length or operation, or run another program: \
              an all-reduce needs one length from all, and --check finds where states come apart"
         ),
         Some(ReplyKind::Refused) => format!(
