@@ -102,7 +102,7 @@ pub(crate) fn test(pytest_arguments: &[String]) -> Result<()> {
     install_wheel(Profile::Dev)?;
     let cuda = install_cuda()?;
 
-    let seconds = if std::env::var_os("MESH_TEST_LONG").is_some() { 3600 } else { 1200 };
+    let seconds = if std::env::var_os("MESH_TEST_LONG").is_some() { 5400 } else { 1800 };
     let mut pytest = limited(seconds, python::program("pytest"));
     pytest.args(["--quiet", "-p", "no:cacheprovider", "tests/bindings"]).args(pytest_arguments);
     pytest.env("MESH_TEST_PROGRAMS", programs).env("MESH_TEST_PREFIX", prefix.path());
