@@ -354,8 +354,13 @@ MESH_FN uint32_t mesh_take_part(mesh_context *m) {
             mesh_init(m, job->state);
             mesh_sync(m);
             mesh_record_digest(m, MESH_EVENT_DIGEST, job->state, job->state_bytes);
-            if (board->checks) progress.purpose = MESH_FOR_COMPARISON;
+            // Not for a field, which comes here after pauses that the others do not make.
+            if (board->checks && !MESH_HAS_FIELD) progress.purpose = MESH_FOR_COMPARISON;
         }
+#if MESH_CPU
+        // Any thread may crash in the next step before thread 0 has come here.
+        if (MESH_WORD(job, steps) != progress.steps) MESH_WORD(job, steps) = progress.steps;
+#endif
         if (m->thread == 0) {
             MESH_WORD(job, steps) = progress.steps;
             if (progress.edition != 0) MESH_WORD(job, edition) = progress.edition;
