@@ -58,7 +58,10 @@ def await_steps(fleet, members, more=2):
     """Until just those members run the one program, and it has then taken so many more steps."""
 
     def look():
-        for program in json.loads(succeed(*on(fleet, members[-1]), "list", "--json").stdout):
+        # That member may still be starting again.
+        for program in json.loads(
+            attempt(*on(fleet, members[-1]), "list", "--json").stdout or "[]"
+        ):
             if [it["id"] for it in program["members"] if it["state"] == "running"] == members:
                 return program["steps"]
         return 0
