@@ -24,7 +24,8 @@ fn gdb_gives_a_backtrace_through_the_programs_code() -> Result<()> {
         let (_rack, runner) = with_counter(setup, "")?;
         let mut gdb = limited(120, "gdb");
         gdb.args(["-nx", "-batch", "-ex", "thread apply all backtrace", "-p", &runner]);
-        expect(gdb.env("DEBUGINFOD_URLS", ""), 0, &[" in mesh_run"]).map(drop)
+        // A frame into which others are inlined has no address, and so no "in" before its name.
+        expect(gdb.env("DEBUGINFOD_URLS", ""), 0, &[" mesh_run (", "/runtime/cpu.h:"]).map(drop)
     })
 }
 
