@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use meshd_base::run_dir;
 use serde::{Deserialize, Serialize};
 
-use super::sync::{FILES, LOCK};
+use super::released::{FILES, LOCK};
 
 /// Files, links and directories in one copy.
 const MAX_SYNC_FILES: usize = 1_000_000;

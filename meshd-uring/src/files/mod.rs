@@ -2,4 +2,4 @@
 
 mod beneath;
 pub(crate) mod listing;
-pub(crate) mod sync;
+pub(crate) mod released;

@@ -16,7 +16,7 @@ use meshd_client::control::call::{self, Call};
 use meshd_client::control::{Daemon, frame};
 use serde::{Deserialize, Serialize};
 
-use crate::files::sync::{self, RemoveCopy, UpdateCopy};
+use crate::files::released::{self, RemoveCopy, UpdateCopy};
 use crate::programs::requests::{ListPrograms, ReachAgent};
 use crate::queue::requests::ReachServer;
 use crate::{jobs, process, programs, queue};
@@ -65,11 +65,11 @@ fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
         Request::Bench(benchmark) => bench::run(daemon, stream, &benchmark)?,
         Request::JobAgent(start) => jobs::agent::serve(daemon, stream.try_clone()?, &start.0),
         Request::Sync(UpdateCopy(name)) => {
-            sync::receive(&sync::place(daemon.stock()?.state_dir.as_ref(), &name), stream)?
+            released::receive(&released::place(daemon.stock()?.state_dir.as_ref(), &name), stream)?
         }
         Request::Unsync(RemoveCopy(name)) => {
-            let place = sync::place(daemon.stock()?.state_dir.as_ref(), &name);
-            RemoveCopy::reply(stream, &sync::remove(&place))?
+            let place = released::place(daemon.stock()?.state_dir.as_ref(), &name);
+            RemoveCopy::reply(stream, &released::remove(&place))?
         }
         Request::Jobs(request) => jobs::requests::serve(daemon, request, stream)?,
         Request::Watch => overview::keep_sending(daemon, stream)?,

@@ -15,7 +15,7 @@ use meshd_client::queue::segment::Segment;
 use super::coordinator::News;
 use super::log::Log;
 use super::recipe::Recipe;
-use crate::files::sync::{self, RemoveCopy};
+use crate::files::released::{self, RemoveCopy};
 use crate::supervise::inbox::Post;
 
 /// What belongs to a slot and does not fit it.
@@ -71,7 +71,7 @@ impl SharedState {
 
     pub(super) fn remove_snapshot(&self, recipe: &Recipe) {
         if let Some(name) = &recipe.snapshot {
-            let _ = std::fs::remove_dir_all(sync::place(&self.state_dir, name));
+            let _ = std::fs::remove_dir_all(released::place(&self.state_dir, name));
         }
     }
 }

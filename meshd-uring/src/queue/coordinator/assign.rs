@@ -14,7 +14,7 @@ use super::choice::{Bid, Need};
 use super::review::holder;
 use super::{Briefing, Coordinator, News, OpenBatch, Running, SECOND_CHANCE};
 use crate::files::listing::Listing;
-use crate::files::sync;
+use crate::files::released;
 use crate::queue::protocol::{Brief, Order, Run};
 use crate::queue::recipe::Tasks;
 use crate::queue::shared::lock;
@@ -246,7 +246,7 @@ impl Coordinator<'_> {
         self.agents[index].briefings.insert(batch, Briefing::Syncing);
         let (shared, member) = (self.shared.clone(), self.agents[index].member);
         let started = meshd_base::threads::spawn(move || {
-            let listing = Listing::of_copy(&sync::place(&shared.state_dir, &snapshot));
+            let listing = Listing::of_copy(&released::place(&shared.state_dir, &snapshot));
             let name = shared.copy_name(batch, &snapshot);
             let copy =
                 listing.and_then(|listing| listing.send(&name, &shared.daemon.open(member)?));
