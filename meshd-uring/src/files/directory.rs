@@ -1,0 +1,316 @@
+//! A directory as the destination of a transfer. A file gets its name only once it is whole.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use meshd_base::run_dir;
+use tempfile::{NamedTempFile, TempDir};
+
+use super::beneath::Beneath;
+use super::hashes::{Hashes, hash_file};
+use super::manifest::{Entry, FileInfo, Hash, Kind, Manifest};
+use super::partial::{self, Partial};
+use super::transfer::{Output, Sink, Source, read_range};
+use super::walk::{Found, PART_PREFIX, Stamp, open_file, unless_gone};
+
+/// Small files get their names in batches of this many bytes, so that one sync serves each batch.
+const BATCH: u64 = 256 << 20;
+/// Up to this many, each is synced alone. That does not wait for other programs' writes.
+const FEW: usize = 32;
+
+/// A directory whose files are compared with manifests.
+pub(super) struct Directory {
+    pub root: PathBuf,
+    inside: Beneath,
+    pub hashes: Hashes,
+}
+
+/// What a path holds.
+pub(super) enum There {
+    Nothing,
+    /// A socket, a device or a pipe.
+    Special,
+    Found(Found),
+}
+
+impl Directory {
+    pub(super) fn open(root: &Path, hashes: Hashes) -> Result<Self> {
+        let inside = Beneath::open(root).with_context(|| format!("cannot open {root:?}"))?;
+        Ok(Self { root: root.into(), inside, hashes })
+    }
+
+    /// Makes it if need be. The user has named it, so it may be a link.
+    pub(super) fn named(root: &Path, hashes: Hashes) -> Result<Self> {
+        let made = fs::create_dir_all(root).and_then(|()| root.canonicalize());
+        Self::open(&made.with_context(|| format!("cannot make the directory {root:?}"))?, hashes)
+    }
+
+    /// A name for `path` that holds until the next call.
+    pub(super) fn reach(&mut self, path: &OsStr) -> io::Result<PathBuf> {
+        self.inside.reach(path.as_ref())
+    }
+
+    pub(super) fn look(&mut self, path: &OsStr) -> Result<There> {
+        let found = self.reach(path).and_then(|at| Found::new(path, &at, &at.symlink_metadata()?));
+        let found = unless_gone(found);
+        Ok(match found.with_context(|| format!("cannot read {:?}", self.root.join(path)))? {
+            None => There::Nothing,
+            Some(None) => There::Special,
+            Some(Some(found)) => There::Found(found),
+        })
+    }
+
+    /// Whether what was found has the content of `kind`. Dates and modes do not count.
+    pub(super) fn is_same(&mut self, found: &Found, kind: &Kind) -> bool {
+        match (&found.entry.kind, kind) {
+            (Kind::Directory { .. }, Kind::Directory { .. }) => true,
+            (Kind::Link(there), Kind::Link(wanted)) => there == wanted,
+            (Kind::File(there), Kind::File(wanted)) => {
+                there.len == wanted.len && self.hash(found) == Some(wanted.hash)
+            }
+            _ => false,
+        }
+    }
+
+    /// `None` if it cannot be read, or is being written.
+    pub(super) fn hash(&mut self, Found { entry, stamp }: &Found) -> Option<Hash> {
+        if let Some(hash) = self.hashes.get(*stamp) {
+            return Some(hash);
+        }
+        let (seen, file) = (SystemTime::now(), open_file(&self.reach(&entry.path).ok()?).ok()?);
+        let hash = hash_file(&file, stamp.len, &mut |_| {}).ok().filter(|_| stamp.fits(&file))?;
+        self.hashes.note(*stamp, hash, seen);
+        Some(hash)
+    }
+
+    /// A directory that is not empty stays.
+    pub(super) fn remove(&mut self, Entry { path, kind }: &Entry) -> Result<()> {
+        let remove = if kind.is_directory() { fs::remove_dir } else { fs::remove_file };
+        let removed = unless_gone(self.reach(path).and_then(remove));
+        match removed {
+            Err(_) if kind.is_directory() => Ok(()),
+            removed => removed
+                .map(drop)
+                .with_context(|| format!("cannot remove {:?}", self.root.join(path))),
+        }
+    }
+
+    /// With `is_durable`, a power cut leaves no file cut short under its own name.
+    pub(super) fn receive<'a>(
+        &'a mut self,
+        manifest: &'a Manifest,
+        is_durable: bool,
+    ) -> Arrival<'a> {
+        let (places, repeats, staged) = Default::default();
+        let (staging, staged_len) = (None, 0);
+        Arrival { to: self, manifest, is_durable, places, repeats, staging, staged, staged_len }
+    }
+}
+
+/// One transfer into a directory. Files are named by their indices in the manifest.
+pub(super) struct Arrival<'a> {
+    to: &'a mut Directory,
+    manifest: &'a Manifest,
+    is_durable: bool,
+    /// For each content, a file that has it or is about to.
+    places: HashMap<Hash, usize>,
+    /// Files that are copied from those at the end.
+    repeats: Vec<usize>,
+    /// Holds the `staged` files, and is locked against removal.
+    staging: Option<(TempDir, File)>,
+    staged: Vec<usize>,
+    staged_len: u64,
+}
+
+pub(super) fn set_attributes(open: &File, file: &FileInfo) -> io::Result<()> {
+    open.set_permissions(Permissions::from_mode(file.mode.into()))?;
+    open.set_modified(file.modified_at())
+}
+
+impl Arrival<'_> {
+    fn cannot_write(&self, index: usize) -> String {
+        format!("cannot write {:?}", self.to.root.join(&self.manifest.entries()[index].path))
+    }
+
+    /// Makes a directory or a link at once. Says whether the entry is now as it should be.
+    fn prepare(&mut self, Entry { path, kind }: &Entry) -> Result<bool> {
+        let there = self.to.look(path)?;
+        if let There::Found(found) = &there
+            && self.to.is_same(found, kind)
+        {
+            if let (Kind::File(there), Kind::File(file)) = (&found.entry.kind, kind)
+                && (there.modified, there.mode) != (file.modified, file.mode)
+            {
+                let open = open_file(&self.to.reach(path)?)?;
+                set_attributes(&open, file)?;
+                self.to.hashes.note(Stamp::of(&open.metadata()?), file.hash, SystemTime::now());
+            }
+            return Ok(true);
+        }
+        let is_taken = !matches!(there, There::Nothing);
+        if matches!(there, There::Found(found) if found.entry.kind.is_directory()) {
+            bail!("it is a directory here, and not at the source; move it away");
+        }
+        match kind {
+            Kind::Directory { .. } if is_taken => {
+                bail!("it is a directory at the source, and a link or a file here; move it away")
+            }
+            &Kind::Directory { mode } => {
+                let at = self.to.reach(path)?;
+                // Another member may share this disk.
+                DirBuilder::new().recursive(true).mode(u32::from(mode) | 0o700).create(at)?
+            }
+            Kind::Link(target) => {
+                let at = self.to.reach(path)?;
+                let draft = tempfile::Builder::new()
+                    .prefix(PART_PREFIX)
+                    .make_in(beside(&at), |it| std::os::unix::fs::symlink(target, it))?;
+                draft.persist(&at).map_err(|error| error.error)?
+            }
+            Kind::File(_) => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn staged_path(&mut self, index: usize) -> io::Result<PathBuf> {
+        while self.staging.is_none() {
+            let made = tempfile::Builder::new().prefix(PART_PREFIX).tempdir_in(&self.to.root)?;
+            // Until it is locked, it may be taken for an abandoned one.
+            let Some(lock) = unless_gone(File::open(&made))? else { continue };
+            lock.lock()?;
+            self.staging = run_dir::is_at(&lock.metadata()?, made.path()).then_some((made, lock));
+        }
+        let (staging, _) = self.staging.as_ref().expect("the loop has ended");
+        Ok(staging.path().join(index.to_string()))
+    }
+
+    fn stage(
+        &mut self,
+        index: usize,
+        file: &FileInfo,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result<()> {
+        let written = self.staged_path(index).and_then(|path| {
+            let mut open = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+            fill(&mut open).and_then(|()| set_attributes(&open, file))
+        });
+        written.with_context(|| self.cannot_write(index))?;
+        self.staged.push(index);
+        self.staged_len += file.len;
+        if self.staged_len < BATCH { Ok(()) } else { self.name_staged() }
+    }
+
+    fn name_staged(&mut self) -> Result<()> {
+        let staged = std::mem::take(&mut self.staged);
+        self.staged_len = 0;
+        let syncs_each = self.is_durable && staged.len() <= FEW;
+        if let Some((_, lock)) = self.staging.as_ref().filter(|_| self.is_durable && !syncs_each) {
+            rustix::fs::syncfs(lock)
+                .with_context(|| format!("cannot write to {:?}", self.to.root))?;
+        }
+        for index in staged {
+            let from = self.staged_path(index)?;
+            let synced = if syncs_each { File::open(&from)?.sync_data() } else { Ok(()) };
+            synced.with_context(|| self.cannot_write(index))?;
+            self.name(&from, index).with_context(|| self.cannot_write(index))?;
+        }
+        Ok(())
+    }
+
+    fn name(&mut self, from: &Path, index: usize) -> Result<()> {
+        let (path, file) = self.manifest.file(index)?;
+        let at = self.to.reach(path)?;
+        match fs::rename(from, &at) {
+            // Another disk is mounted below the root.
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+                let mut draft = draft_beside(&at)?;
+                io::copy(&mut File::open(from)?, draft.as_file_mut())?;
+                set_attributes(draft.as_file(), file)?;
+                draft.as_file().sync_data()?;
+                draft.persist(&at)?;
+                fs::remove_file(from)?;
+            }
+            renamed => renamed?,
+        }
+        let stamp = Stamp::of(&at.symlink_metadata()?);
+        if (stamp.len, stamp.modified) == (file.len, file.modified) {
+            self.to.hashes.note(stamp, file.hash, SystemTime::now());
+        }
+        Ok(())
+    }
+
+    fn open_content(&mut self, file: &FileInfo) -> Result<File> {
+        let (path, _) = self.manifest.file(self.places[&file.hash])?;
+        let open = self.to.reach(path).and_then(|at| open_file(&at));
+        open.with_context(|| format!("cannot read {:?}", self.to.root.join(path)))
+    }
+}
+
+fn beside(path: &Path) -> &Path {
+    path.parent().expect("it was reached through its parent")
+}
+
+pub(super) fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new().prefix(PART_PREFIX).tempfile_in(beside(path))
+}
+
+impl Source for Arrival<'_> {
+    fn read(&mut self, _: &OsStr, file: &FileInfo, from: u64, to: Output<'_>) -> Result<()> {
+        read_range(&self.open_content(file)?, from..file.len, to)
+    }
+}
+
+impl Sink for Arrival<'_> {
+    fn lacking(&mut self, manifest: &Manifest) -> Result<Vec<usize>> {
+        let mut missing = Vec::new();
+        for (index, entry) in manifest.entries().iter().enumerate() {
+            let is_there = self.prepare(entry).with_context(|| self.cannot_write(index))?;
+            match entry.kind.file() {
+                Some(file) if is_there => _ = self.places.insert(file.hash, index),
+                Some(file) => missing.push((index, file.hash)),
+                None => {}
+            }
+        }
+        let mut lacking = Vec::new();
+        for (index, hash) in missing {
+            let is_first = *self.places.entry(hash).or_insert(index) == index;
+            if is_first { &mut lacking } else { &mut self.repeats }.push(index);
+        }
+        Ok(lacking)
+    }
+
+    fn partials(&self) -> (PathBuf, bool) {
+        (self.to.root.clone(), self.is_durable)
+    }
+
+    fn put_small(&mut self, index: usize, file: &FileInfo, bytes: &[u8]) -> Result<()> {
+        self.stage(index, file, |open| open.write_all(bytes))
+    }
+
+    fn put_large(&mut self, index: usize, file: &FileInfo, partial: &Partial) -> Result<()> {
+        let synced = if self.is_durable { partial.file.sync_data() } else { Ok(()) };
+        let ready = synced.and_then(|()| set_attributes(&partial.file, file));
+        ready.with_context(|| self.cannot_write(index))?;
+        self.name(&partial.path, index).with_context(|| self.cannot_write(index))
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        self.name_staged()?;
+        for index in std::mem::take(&mut self.repeats) {
+            let (_, file) = self.manifest.file(index)?;
+            let mut from = self.open_content(file)?;
+            self.stage(index, file, |open| io::copy(&mut from, open).map(drop))?;
+        }
+        self.name_staged()?;
+        self.staging = None;
+        partial::remove_abandoned(&self.to.root);
+        self.to.hashes.save();
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! A directory as the source of a transfer.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+
+use super::hashes::{Hashes, hash_file};
+use super::manifest::{FileInfo, Kind, Manifest};
+use super::transfer::{Output, SMALL, Source, read_range};
+use super::walk::{Found, open_file, unless_gone};
+
+/// Files that are held open at once.
+const MAX_PINS: usize = 256;
+/// Bytes of small files that are held in memory.
+const MAX_HELD: usize = 32 << 20;
+/// A file that was written this lately may be written again before it is sent.
+const LIVE_TIME: Duration = Duration::from_secs(600);
+
+/// A file was written or removed after it was listed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} changed while it was read; try again")]
+pub(super) struct Changed(PathBuf);
+
+pub(crate) struct Origin {
+    root: PathBuf,
+    /// Files that can still be read once they are renamed or removed.
+    pins: HashMap<OsString, File>,
+    /// Small files that can be sent as they were once they are written again.
+    held: HashMap<OsString, Vec<u8>>,
+    /// The bytes that `held` may yet take.
+    room: usize,
+    /// A file must still be as it was listed when it is read. Otherwise it is taken as it then is.
+    is_strict: bool,
+}
+
+impl Origin {
+    pub(super) fn new(root: &Path) -> Self {
+        Self {
+            root: root.into(),
+            pins: HashMap::new(),
+            held: HashMap::new(),
+            room: MAX_HELD,
+            is_strict: false,
+        }
+    }
+
+    /// For a cut.
+    pub(super) fn strict(root: &Path) -> Self {
+        Self { is_strict: true, ..Self::new(root) }
+    }
+
+    pub(super) fn pin_as(&mut self, path: &OsStr, file: File) {
+        self.pins.insert(path.into(), file);
+    }
+
+    pub(super) fn pin(&mut self, path: &OsStr, file: &FileInfo) {
+        if file.len > SMALL
+            && self.pins.len() < MAX_PINS
+            && !self.pins.contains_key(path)
+            && let Ok(file) = open_file(&self.root.join(path))
+        {
+            self.pin_as(path, file);
+        }
+    }
+
+    /// Reads the files that `hashes` does not know.
+    pub(super) fn manifest(
+        &mut self,
+        mut all: Vec<Found>,
+        hashes: &mut Hashes,
+    ) -> Result<Manifest> {
+        let mut unread = Vec::new();
+        for Found { entry, stamp } in &mut all {
+            let Kind::File(file) = &mut entry.kind else { continue };
+            match hashes.get(*stamp) {
+                Some(hash) => file.hash = hash,
+                None => unread.push((&*entry.path, file, *stamp)),
+            }
+        }
+        if self.is_strict {
+            unread.iter().for_each(|(path, file, _)| self.pin(path, file));
+            // Small files are the ones that are written often.
+            unread.sort_by_key(|(_, file, _)| file.len.max(SMALL));
+        }
+        for (path, file, stamp) in unread {
+            let seen = SystemTime::now();
+            let is_live = !seen.duration_since(file.modified_at()).is_ok_and(|age| age > LIVE_TIME);
+            let room = if is_live || self.is_strict { SMALL.min(self.room as u64) } else { 0 };
+            let mut bytes = Vec::new();
+            let is_as_listed = self.with_file(path, |open| {
+                // It may have been written anew.
+                if !self.is_strict && file.len <= SMALL && is_live {
+                    file.len = open.metadata()?.len();
+                }
+                let is_held = file.len <= room;
+                let hold = &mut |piece: &[u8]| bytes.extend(if is_held { piece } else { &[] });
+                let (hash, is_as_listed) =
+                    (hash_file(open, file.len, hold), stamp.fits(open) && file.len == stamp.len);
+                if !is_as_listed && (self.is_strict || hash.is_err()) {
+                    return Ok(None);
+                }
+                file.hash = hash?;
+                Ok(Some(is_as_listed))
+            })?;
+            if is_as_listed {
+                hashes.note(stamp, file.hash, seen);
+            }
+            if !bytes.is_empty() {
+                self.room -= bytes.len();
+                self.held.insert(path.into(), bytes);
+            }
+        }
+        Ok(all.into_iter().map(|found| found.entry).collect())
+    }
+
+    /// `read` gives `None` if the file has changed.
+    fn with_file<T>(
+        &self,
+        path: &OsStr,
+        read: impl FnOnce(&File) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let at = self.root.join(path);
+        let outcome = match self.pins.get(path) {
+            Some(file) => read(file),
+            None => match unless_gone(open_file(&at)) {
+                Ok(Some(file)) => read(&file),
+                Ok(None) => Ok(None),
+                Err(error) => Err(error.into()),
+            },
+        };
+        outcome.with_context(|| format!("cannot read {at:?}"))?.ok_or_else(|| Changed(at).into())
+    }
+}
+
+impl Source for Origin {
+    /// The receiver checks the hash. So a file that has only grown is still sent as it was listed.
+    fn read(&mut self, path: &OsStr, file: &FileInfo, from: u64, to: Output<'_>) -> Result<()> {
+        if let Some(bytes) = self.held.get(path) {
+            return to(bytes);
+        }
+        self.with_file(path, |open| match read_range(open, from..file.len, to) {
+            Err(_) if open.metadata()?.len() < file.len => Ok(None),
+            read => read.map(Some),
+        })
+    }
+}
