@@ -27,6 +27,8 @@ impl Capabilities {
     /// Its agents know the options of a resident program that the first release lacks, such as named
     /// inputs.
     pub const PROGRAM_OPTIONS: Self = Self(32);
+    /// It has a store of files, and takes part in transfers.
+    pub const FILES: Self = Self(64);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {
