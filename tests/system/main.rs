@@ -4,6 +4,7 @@ mod attached;
 mod block;
 mod clients;
 mod commands;
+mod copying;
 mod cuda;
 mod embedded;
 mod epoll;

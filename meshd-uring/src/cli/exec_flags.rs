@@ -14,6 +14,8 @@ use meshd_client::control::{Daemon, Daemons};
 
 use super::wrong_call;
 use crate::exec::{AttributeList, environment, limits};
+use crate::files::kept::Kept;
+use crate::files::listing::Selection;
 
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
 
@@ -31,9 +33,15 @@ pub(super) struct ExecFlags {
     /// The working directory on the members [default: this one]
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
-    /// Copy this directory to the members, less what .gitignore names, and run in the copy
+    /// Run in a copy of this directory as it is now, less what .gitignore names
     #[arg(long, value_name = "DIR")]
     sync: Option<PathBuf>,
+    /// Copy what this matches too, though .gitignore names it. It is written as a line of that file
+    #[arg(long, value_name = "PATTERN", requires = "sync")]
+    include: Vec<String>,
+    /// Save this directory on two members as it is written, and restore it for each new attempt
+    #[arg(long, value_name = "DIR")]
+    keep: Vec<PathBuf>,
     /// How long a member may be silent before what runs on it is given up
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = grace)]
     pub grace: Duration,
@@ -133,8 +141,12 @@ impl ExecFlags {
         ))
     }
 
-    /// Returns the directory to copy.
-    pub(super) fn describe(&self, to: &mut AttributeList) -> Result<Option<PathBuf>> {
+    pub(super) fn kept(&self) -> Result<Kept> {
+        Kept::new(&self.keep).map_err(wrong_call)
+    }
+
+    /// Returns what to copy, with none of mesh's own directories named yet.
+    pub(super) fn describe(&self, to: &mut AttributeList) -> Result<Option<Selection>> {
         for (name, value) in environment::portable() {
             let inherited = Attribute::Variable(Edit::Inherit, name.as_bytes(), value.as_bytes());
             to.add(Owner::Job, Scope::Sent, inherited);
@@ -153,7 +165,7 @@ impl ExecFlags {
         let directory = self.directory(root.as_deref())?;
         to.add(Owner::Job, Scope::Sent, Attribute::Directory(directory.as_os_str().as_bytes()));
         to.add(Owner::Job, Scope::Local, Attribute::Grace(self.grace));
-        Ok(root)
+        Ok(root.map(|root| Selection { root, includes: self.include.clone(), own: Vec::new() }))
     }
 
     /// It is relative if it is in the copy of `root`.

@@ -1,31 +1,46 @@
-//! `mesh jobs`, `logs`, `kill` and `drain`. A job's record is on the member that it was launched from.
+//! `mesh jobs`, `logs`, `wait`, `kill` and `drain`. A job's record is on the member that it was launched from.
 
+use std::collections::HashMap;
 use std::io::{self, Read, Write};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use mesh_core::MemberId;
+use mesh_core::job::Exit;
 use meshd_base::hosts;
 use meshd_base::user_text::{excerpt, printable};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::{Daemons, each};
 
 use super::fleet::{Target, note_absent};
-use super::{NO_STDOUT, note, print, status, wrong_call};
+use super::{NO_STDOUT, end_with, note, print, status, wrong_call};
 use crate::exec::Stream;
 use crate::jobs::record::{RankRecord, Record, Summary};
 use crate::jobs::requests::{Drain, JobList, Kill, List, Logs, Show};
 use crate::supervise::CALL_TIMEOUT;
 
+/// Between two looks at a job that is waited for, doubling.
+const WAIT_PAUSES: std::ops::Range<Duration> =
+    Duration::from_millis(10)..Duration::from_millis(500);
+
 /// With the member that has its record.
 type Job = (MemberId, Summary);
 
-/// Every job, the oldest first, and the drained members.
-fn survey(daemons: &Daemons) -> Result<(Vec<Job>, Vec<String>)> {
+struct Survey {
+    /// The oldest first.
+    jobs: Vec<Job>,
+    drained: Vec<String>,
+    /// Every member has answered.
+    is_whole: bool,
+}
+
+fn survey(daemons: &Daemons) -> Result<Survey> {
     let status = daemons.status()?;
     let members: Vec<_> = status.members.iter().filter(|it| status.is_present(it)).collect();
     let surveys = each(members.iter(), |member| -> Result<JobList> {
         Ok(List.call_within(CALL_TIMEOUT, &daemons.open(member.member())?)?)
     });
+    let is_whole = surveys.iter().flatten().count() == status.members.len();
     let (mut jobs, mut drained) = (Vec::new(), Vec::new());
     for (member, survey) in members.into_iter().zip(surveys) {
         match survey {
@@ -43,12 +58,12 @@ fn survey(daemons: &Daemons) -> Result<(Vec<Job>, Vec<String>)> {
         (job.started.clone(), job.id.clone(), member.index() != job.member)
     });
     jobs.dedup_by(|(_, later), (_, job)| later.id == job.id);
-    Ok((jobs, drained))
+    Ok(Survey { jobs, drained, is_whole })
 }
 
 /// By its id, or by its name: the one that has not ended, or else the latest.
 fn find(daemons: &Daemons, name: &str) -> Result<Job> {
-    let (mut jobs, _) = survey(daemons)?;
+    let mut jobs = survey(daemons)?.jobs;
     let is_id = jobs.iter().any(|(_, job)| job.id == name);
     jobs.retain(|(_, job)| if is_id { job.id == name } else { job.name == name });
     let living: Vec<_> = jobs.iter().filter(|(_, job)| !job.is_over()).collect();
@@ -62,6 +77,20 @@ fn find(daemons: &Daemons, name: &str) -> Result<Job> {
     );
     let found = living.first().copied().or(jobs.last()).cloned();
     found.with_context(|| format!("no job in reach is called {}; see `mesh jobs`", excerpt(name)))
+}
+
+/// What a job has kept may outlast its record, so any word in the shape of an id passes.
+pub(super) fn id_of(daemons: &Daemons, name: &str) -> Result<String> {
+    let is_id = name.len() == 8 && name.bytes().all(|it| it.is_ascii_hexdigit());
+    find(daemons, name)
+        .map(|(_, job)| job.id)
+        .or_else(|error| if is_id { Ok(name.into()) } else { Err(error) })
+}
+
+/// The jobs by their ids, and whether those are all that there are.
+pub(super) fn states(daemons: &Daemons) -> Result<(HashMap<String, Summary>, bool)> {
+    let Survey { jobs, is_whole, .. } = survey(daemons)?;
+    Ok((jobs.into_iter().map(|(_, job)| (job.id.clone(), job)).collect(), is_whole))
 }
 
 pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()> {
@@ -88,7 +117,7 @@ pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()>
 }
 
 fn list(daemons: &Daemons, json: bool) -> Result<()> {
-    let (jobs, drained) = survey(daemons)?;
+    let Survey { jobs, drained, .. } = survey(daemons)?;
     note_absent(&daemons.status()?, "jobs");
     let jobs: Vec<_> = jobs.into_iter().map(|(_, job)| job).collect();
     if json {
@@ -108,13 +137,20 @@ fn table<'a>(jobs: impl Iterator<Item = &'a Summary>) -> String {
             job.size.to_string(),
             job.hostlist.len().to_string(),
             job.started.get(..19).unwrap_or_default().to_owned() + "Z",
+            job.newest_cut.as_deref().and_then(age).unwrap_or_default(),
             job.cause.clone().unwrap_or_default(),
         ]
     };
     status::table(
-        ["job", "name", "state", "exit", "ranks", "nodes", "started", "cause"],
+        ["job", "name", "state", "exit", "ranks", "nodes", "started", "cut", "cause"],
         jobs.map(row),
     )
+}
+
+fn age(time: &str) -> Option<String> {
+    let seconds = humantime::parse_rfc3339(time).ok()?.elapsed().unwrap_or_default().as_secs();
+    let age = humantime::format_duration(Duration::from_secs(seconds)).to_string();
+    Some(format!("{} ago", age.split(' ').next()?))
 }
 
 pub(super) fn map(record: &Record) -> String {
@@ -155,6 +191,29 @@ pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
     let job = if follows { Show(job.id).call(&fleet.daemons.open(member)?)?.summary } else { job };
     super::warn(job.missing_output);
     Ok(())
+}
+
+pub(super) fn wait(target: &Target, name: &str) -> Result<()> {
+    let fleet = target.reach()?;
+    let ((member, mut job), mut pause) = (find(&fleet.daemons, name)?, WAIT_PAUSES.start);
+    let mut failing_since = None;
+    while !job.is_over() {
+        std::thread::sleep(pause);
+        pause = WAIT_PAUSES.end.min(2 * pause);
+        let ask = || -> Result<_> {
+            Ok(Show(job.id.clone()).call_within(CALL_TIMEOUT, &fleet.daemons.open(member)?)?)
+        };
+        match ask() {
+            Ok(record) => (job, failing_since) = (record.summary, None),
+            // The job outlasts a restart of its member's daemon.
+            Err(_) if failing_since.get_or_insert_with(Instant::now).elapsed() < CALL_TIMEOUT => {}
+            Err(error) => {
+                return Err(error.context(format!("cannot ask member {member} for job {}", job.id)));
+            }
+        }
+    }
+    job.cause.iter().for_each(|cause| note(&format!("mesh: job {} ended: {cause}", job.id)));
+    end_with(Exit::Code(job.exit_code.unwrap_or(1)))
 }
 
 pub(super) fn kill(target: &Target, name: &str) -> Result<()> {

@@ -11,7 +11,7 @@ use meshd_node::Key;
 
 use super::fleet::Target;
 use super::{bench, doctor, events, jobs, local, port, print, program, queue, run, status, top};
-use super::{spellings, trace, up, wrong_arguments, wrong_call};
+use super::{files, gc, spellings, trace, up, wrong_arguments, wrong_call};
 
 /// Make a rack of Linux machines act as one
 #[derive(Parser)]
@@ -102,10 +102,41 @@ enum Command {
         #[arg(short, long)]
         follow: bool,
     },
+    /// Wait for a job to end, and exit with its code
+    Wait {
+        /// An id or a name
+        job: String,
+    },
     /// End a job, and wait until nothing of it is left
     Kill {
         /// An id or a name
         job: String,
+    },
+    /// Copy a job's or a batch's kept directories to this machine
+    Fetch {
+        /// A job's id or name, or a batch's id
+        work: String,
+        /// The directory to put them in
+        #[arg(default_value = ".")]
+        dest: PathBuf,
+    },
+    /// Copy a file or a directory to the members
+    Cp {
+        /// On this machine
+        source: PathBuf,
+        /// The path that it gets on each member. End it with / to put a file into that directory
+        dest: PathBuf,
+        /// The members, by name, address or id [default: all]
+        #[arg(long, value_name = "LIST")]
+        hosts: Option<String>,
+    },
+    /// Show what takes the room on each member, and free what nothing needs
+    Gc {
+        /// Also remove what ranks wrote under these names, even its only copy
+        names: Vec<String>,
+        /// Only show it
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Start no more ranks or tasks on a member
     Drain {
@@ -176,6 +207,12 @@ pub(super) fn main() -> Result<()> {
         Command::Run(arguments) => run::main(&target, &arguments),
         Command::Jobs { job, json } => jobs::show(&target, job.as_deref(), json),
         Command::Logs { job, follow } => jobs::logs(&target, &job, follow),
+        Command::Wait { job } => jobs::wait(&target, &job),
+        Command::Fetch { work, dest } => files::fetch(&target, &work, &dest),
+        Command::Cp { source, dest, hosts } => {
+            files::copy(&target, &source, &dest, hosts.as_deref())
+        }
+        Command::Gc { names, dry_run } => gc::main(&target, &names, dry_run),
         Command::Kill { job } => jobs::kill(&target, &job),
         Command::Drain { host, undo } => jobs::drain(&target, &host, undo),
         Command::Queue(command) => queue::main(&target, command),

@@ -5,7 +5,9 @@ pub(crate) mod daemon;
 mod doctor;
 mod events;
 mod exec_flags;
+mod files;
 mod fleet;
+mod gc;
 mod jobs;
 mod local;
 mod memory;
@@ -85,6 +87,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::QUEUE_SERVER) => server::main,
         Some(process::METRICS) => crate::helper::metrics::main,
         Some(process::TASK_PARENT) => crate::exec::parent::main,
+        Some(process::KEEP) => || end_with(crate::queue::agent::keep::main()?),
         Some(process::PROBE) => probe::main,
         _ => usual,
     };

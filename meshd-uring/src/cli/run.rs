@@ -144,8 +144,8 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     spec.requirements.is_nested = spec.caller.is_some();
     let fleet = target.reach()?;
     let daemons = fleet.daemons.clone();
-    if spec.sync.is_some() {
-        spec.unsynced = fleet.own_directories()?;
+    if let Some(selection) = &mut spec.sync {
+        selection.own = fleet.own_directories()?;
     }
     if let Some(hosts) = &spec.requirements.hosts {
         let status: Status = daemons.working_status()?;
@@ -262,6 +262,10 @@ impl Arguments {
             is_nested: false,
             loan: None,
         };
+        let directory = attributes.directory();
+        let counterpart =
+            sync.as_ref().filter(|_| directory.is_relative()).map(|it| it.root.join(directory));
+        let home = (!self.detach).then(|| counterpart.unwrap_or(".".into()));
         let id = JobId(u32::from_le_bytes(meshd_base::random::bytes()) % JobId::WILDCARD.0);
         Ok(Spec {
             id,
@@ -269,7 +273,8 @@ impl Arguments {
             requirements,
             caller: None,
             sync,
-            unsynced: Vec::new(),
+            kept: self.exec.kept()?,
+            home,
             warning: None,
             kill_after: self.kill_after,
             init_timeout: self.init_timeout,

@@ -1,5 +1,9 @@
 //! A list of attributes that grows.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
 use mesh_core::job::{Attribute, Attributes, Entry, Owner, Scope};
 
 #[derive(Clone, Default)]
@@ -20,6 +24,13 @@ impl AttributeList {
 
     pub(crate) fn has(&self, attribute: Attribute<'_>) -> bool {
         self.entries().any(|entry| entry.attribute == attribute)
+    }
+
+    /// A relative one is in the copy that `--sync` makes.
+    pub(crate) fn directory(&self) -> PathBuf {
+        let named =
+            self.find(|it| if let Attribute::Directory(path) = it { Some(path) } else { None });
+        OsStr::from_bytes(named.unwrap_or_default()).into()
     }
 
     pub(crate) fn sent(&self) -> Vec<u8> {

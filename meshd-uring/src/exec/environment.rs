@@ -103,7 +103,7 @@ impl Environment {
         Self { limits, ..Self::new(base) }
     }
 
-    pub(super) fn of_this_process() -> Self {
+    pub(crate) fn of_this_process() -> Self {
         Self::new(
             std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
         )

@@ -2,14 +2,16 @@
 //!
 //! Each is locked for as long as its agent lives, so those that a killed agent left can be told apart.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use meshd_base::{random, run_dir};
 use nix::libc::{O_DIRECTORY, O_NOFOLLOW};
+
+use crate::files::walk::remove_tree;
 
 /// The first release's directories, which have no lock, start otherwise.
 const PREFIX: &str = "mesh-tmp-";
@@ -46,7 +48,7 @@ impl Scratch {
                 && lock.metadata().is_ok_and(|it| it.uid() == user)
                 && lock.try_lock().is_ok()
             {
-                remove(&entry.path());
+                remove_tree(&entry.path());
             }
         }
     }
@@ -64,7 +66,7 @@ impl Directory {
                     return Ok(Self { path, _lock: lock });
                 }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    remove(&path);
+                    remove_tree(&path);
                     return Err(error);
                 }
                 _ => {}
@@ -79,7 +81,7 @@ impl Directory {
 
 impl Drop for Directory {
     fn drop(&mut self) {
-        remove(&self.path);
+        remove_tree(&self.path);
     }
 }
 
@@ -87,23 +89,11 @@ fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(path)
 }
 
-/// Even where a process has made its directories read-only, as Go and pip do.
-fn remove(path: &Path) {
-    if fs::remove_dir(path).or_else(|_| fs::remove_dir_all(path)).is_ok() {
-        return;
-    }
-    let mut pending = vec![path.to_owned()];
-    while let Some(next) = pending.pop() {
-        if fs::symlink_metadata(&next).is_ok_and(|it| it.is_dir()) {
-            let _ = fs::set_permissions(&next, Permissions::from_mode(0o700));
-            pending.extend(fs::read_dir(&next).into_iter().flatten().flatten().map(|it| it.path()));
-        }
-    }
-    let _ = fs::remove_dir_all(path);
-}
-
 #[test]
 fn a_tree_goes_whatever_its_modes_and_what_it_links_to_stays() {
+    use std::fs::Permissions;
+    use std::os::unix::fs::PermissionsExt;
+
     use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
     // Or root would pass anyway. It holds for this thread alone.

@@ -1,54 +1,26 @@
 //! What `--sync` takes of a directory, and what it has to say of the rest.
 
-use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::io;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use ignore::gitignore::GitignoreBuilder;
 use meshd_base::run_dir;
-use serde::{Deserialize, Serialize};
+use meshd_base::user_text::plural;
 
-use super::released::{FILES, LOCK};
+use super::manifest::Kind;
+use super::trees::{FILES, LOCK};
+use super::walk::{self, Walk};
+use super::{aside, store};
 
-/// Files, links and directories in one copy.
-const MAX_SYNC_FILES: usize = 1_000_000;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Kind {
-    Directory,
-    Link(OsString),
-    File { len: u64, modified: SystemTime, mode: u32 },
-}
-
-impl Kind {
-    /// `None` for a socket, a device or a pipe.
-    pub(super) fn of(path: &Path) -> io::Result<Option<Self>> {
-        let it = fs::symlink_metadata(path)?;
-        Ok(match it.file_type() {
-            kind if kind.is_dir() => Some(Self::Directory),
-            kind if kind.is_symlink() => Some(Self::Link(fs::read_link(path)?.into())),
-            kind if kind.is_file() => Some(Self::File {
-                len: it.len(),
-                // The list cannot hold an earlier time.
-                modified: it.modified()?.max(SystemTime::UNIX_EPOCH),
-                mode: it.mode() & 0o777,
-            }),
-            _ => None,
-        })
-    }
-}
-
-/// It does not wait if the file has become a pipe.
-pub(super) fn open_file(path: &Path) -> io::Result<File> {
-    File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)
-}
+/// Counting what is left out stops here, since it may be a whole data set.
+const MAX_COUNTED: u32 = 10_000;
 
 /// Why a path will not be on the members as it is here.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,17 +32,29 @@ enum Gap {
     NoGit,
 }
 
-/// A directory as it was at one moment. Parents come before what they hold.
+/// What `--sync` is to take.
+#[derive(Clone)]
+pub(crate) struct Selection {
+    pub root: PathBuf,
+    /// Patterns for what `.gitignore` would leave out.
+    pub includes: Vec<String>,
+    /// mesh's own directories.
+    pub own: Vec<PathBuf>,
+}
+
+/// A directory as it was at one moment.
 pub(crate) struct Listing {
     pub(super) root: PathBuf,
-    pub(super) entries: Vec<(OsString, Kind)>,
+    pub(super) walk: Walk,
     gaps: Vec<(Gap, PathBuf)>,
+    /// Further lines for the user.
+    remarks: Vec<String>,
 }
 
 impl Listing {
-    /// What `.gitignore` files leave of `root`, in a repository or not, and all that git tracks.
-    /// mesh's `own` directories are left out.
-    pub(crate) fn of(root: &Path, own: &[PathBuf]) -> Result<Self> {
+    /// What `.gitignore` files leave of `root`, in a repository or not, all that git tracks,
+    /// and all that the `includes` match. mesh's `own` directories are left out.
+    pub(crate) fn of(Selection { root, includes, own }: &Selection) -> Result<Self> {
         let in_repository = root.ancestors().any(|place| place.join(".git").exists());
         for place in root.ancestors().take(if in_repository { usize::MAX } else { 1 }) {
             ensure!(
@@ -83,85 +67,107 @@ impl Listing {
         let skipped = Arc::new(Mutex::new(Vec::new()));
         let mut walk = ignore::WalkBuilder::new(root);
         walk.hidden(false).ignore(false).git_global(false).require_git(in_repository);
-        let noted = skipped.clone();
+        let (noted, unlisted) = (skipped.clone(), own.clone());
         walk.parents(in_repository).filter_entry(move |entry| {
             let path = entry.path();
             let gap = match entry.file_type().is_some_and(|kind| kind.is_dir()) {
-                true if own.iter().any(|dir| dir == path) || is_copy(path) => Gap::State,
+                true if is_state(path, &unlisted) => Gap::State,
                 true if has_unreadable_rules(path) => Gap::UnreadableRules,
-                _ => return entry.file_name() != ".git",
+                _ => return entry.file_name() != ".git" && !walk::is_part(entry.file_name()),
             };
             noted.lock().expect("nobody panics").push((gap, path.to_owned()));
             false
         });
-        let mut listing = Self::walk(root, &walk)?;
-        listing.gaps.append(&mut skipped.lock().expect("nobody panics"));
-        if in_repository {
-            listing.add_tracked()?;
-        }
-        Ok(listing)
-    }
-
-    /// All of a copy that a member has at `place`.
-    pub(crate) fn of_copy(place: &Path) -> Result<Self> {
-        let root = place.join(FILES);
-        Self::walk(&root, ignore::WalkBuilder::new(&root).standard_filters(false))
-    }
-
-    fn walk(root: &Path, walk: &ignore::WalkBuilder) -> Result<Self> {
-        let mut listing = Self { root: root.into(), entries: Vec::new(), gaps: Vec::new() };
+        let mut listing = Self::new(root, Walk::default());
         for entry in walk.build().skip(1) {
             let entry = entry.context("cannot list what to copy; put it in .gitignore")?;
-            listing.add(entry.path().strip_prefix(root)?)?;
+            listing.walk.add(root, entry.path().strip_prefix(root)?)?;
         }
+        listing.gaps.append(&mut skipped.lock().expect("nobody panics"));
+        let mut named = listing.included(includes, &own)?;
+        if in_repository {
+            named.extend(listing.tracked());
+        }
+        listing.add_with_parents(&named)?;
+        listing.walk = listing.walk.sorted();
+        listing.count_left_out();
         Ok(listing)
     }
 
-    /// Says whether it is a directory.
-    fn add(&mut self, relative: &Path) -> Result<bool> {
-        let path = self.root.join(relative);
-        let kind = match Kind::of(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            kind => kind.with_context(|| format!("cannot read {path:?}"))?,
+    /// All that is in `root`.
+    pub(crate) fn whole(root: &Path) -> Result<Self> {
+        Ok(Self::new(root, Walk::of(root)?))
+    }
+
+    fn new(root: &Path, walk: Walk) -> Self {
+        Self { root: root.into(), walk, gaps: Vec::new(), remarks: Vec::new() }
+    }
+
+    /// The same for every run from this directory of this machine.
+    pub(super) fn copy_name(&self) -> String {
+        let source =
+            [meshd_base::hosts::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
+        hex::encode(&ring::digest::digest(&ring::digest::SHA256, &source).as_ref()[..8])
+    }
+
+    /// The paths that any of the patterns matches.
+    fn included(&mut self, patterns: &[String], own: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let rule = |pattern: &String| {
+            // To git, `./data` would be a directory called `.`.
+            let line = pattern.strip_prefix("./").map_or(pattern.clone(), |it| format!("/{it}"));
+            let rule = GitignoreBuilder::new("").add_line(None, &line).and_then(|it| it.build());
+            rule.with_context(|| {
+                format!("--include {pattern:?} is no pattern as .gitignore has them")
+            })
         };
-        match &kind {
-            None => self.gaps.push((Gap::Special, path)),
-            Some(Kind::Link(target)) if leaves(relative, target.as_ref()) => {
-                self.gaps.push((Gap::OutwardLink, path))
-            }
-            _ => {}
+        let rules = patterns.iter().map(rule).collect::<Result<Vec<_>>>()?;
+        let (mut paths, mut has_matched) = (Vec::new(), vec![false; rules.len()]);
+        if !rules.is_empty() {
+            walk::visit(&self.root, Path::new(""), &mut |path, metadata| {
+                let (at, is_directory) =
+                    (self.root.join(path), metadata.is_ok_and(|it| it.is_dir()));
+                if path.ends_with(".git") || is_directory && is_state(&at, own) {
+                    return Ok(false);
+                }
+                for (rule, has_matched) in rules.iter().zip(&mut has_matched) {
+                    if rule.matched_path_or_any_parents(path, is_directory).is_ignore() {
+                        *has_matched = true;
+                        paths.push(path.into());
+                    }
+                }
+                Ok(is_directory && rustix::fs::access(&at, rustix::fs::Access::READ_OK).is_ok())
+            })?;
         }
-        let is_directory = kind == Some(Kind::Directory);
-        self.entries.extend(kind.map(|kind| (relative.into(), kind)));
-        ensure!(
-            self.entries.len() <= MAX_SYNC_FILES,
-            "{:?} has over {MAX_SYNC_FILES} files (MAX_SYNC_FILES); put some in .gitignore",
-            self.root
-        );
-        Ok(is_directory)
+        let unmatched = patterns.iter().zip(has_matched).filter(|(_, has_matched)| !has_matched);
+        self.remarks.extend(unmatched.map(|(it, _)| format!("--include {it:?} matches nothing")));
+        Ok(paths)
     }
 
     /// `.gitignore` says nothing of those.
-    fn add_tracked(&mut self) -> Result<()> {
+    fn tracked(&mut self) -> Vec<PathBuf> {
         let mut git = Command::new("git");
         git.args(["ls-files", "-z", "--recurse-submodules"])
             .current_dir(&self.root)
             .stdin(Stdio::null());
         let Some(said) = git.output().ok().filter(|said| said.status.success()) else {
             self.gaps.push((Gap::NoGit, self.root.clone()));
-            return Ok(());
+            return Vec::new();
         };
-        let is_directory =
-            |(path, kind): &(OsString, Kind)| (PathBuf::from(path), *kind == Kind::Directory);
-        let mut known: BTreeMap<_, _> = self.entries.iter().map(is_directory).collect();
-        for tracked in said.stdout.split(|&byte| byte == 0) {
+        said.stdout.split(|&byte| byte == 0).map(|path| OsStr::from_bytes(path).into()).collect()
+    }
+
+    fn add_with_parents(&mut self, paths: &[PathBuf]) -> Result<()> {
+        let known = self.walk.found.iter().filter(|_| !paths.is_empty());
+        let mut is_directory: HashMap<_, _> =
+            known.map(|it| (it.entry.path.clone(), it.entry.kind.is_directory())).collect();
+        for named in paths {
             let mut path = PathBuf::new();
-            for part in Path::new(OsStr::from_bytes(tracked)) {
+            for part in named {
                 path.push(part);
-                if !known.contains_key(&path) {
-                    known.insert(path.clone(), self.add(&path)?);
+                if !is_directory.contains_key(path.as_os_str()) {
+                    is_directory.insert(path.clone().into(), self.walk.add(&self.root, &path)?);
                 }
-                if !known[&path] {
+                if !is_directory[path.as_os_str()] {
                     break;
                 }
             }
@@ -169,8 +175,46 @@ impl Listing {
         Ok(())
     }
 
-    /// A line for each kind of thing that the members will lack.
-    pub(crate) fn warnings(&mut self) -> Vec<String> {
+    fn count_left_out(&mut self) {
+        let taken: HashSet<&OsStr> = self.walk.found.iter().map(|it| &*it.entry.path).collect();
+        let (mut first, mut count, mut size) = (None::<PathBuf>, 0, 0);
+        let directories = self.walk.found.iter().filter(|it| it.entry.kind.is_directory());
+        let mut pending: Vec<PathBuf> =
+            directories.map(|it| it.entry.path.clone().into()).collect();
+        pending.push(PathBuf::new());
+        while let Some(directory) = pending.pop().filter(|_| count < MAX_COUNTED) {
+            for inside in fs::read_dir(self.root.join(&directory)).into_iter().flatten().flatten() {
+                let path = directory.join(inside.file_name());
+                let is_named = || self.gaps.iter().any(|(_, gap)| *gap == inside.path());
+                if taken.contains(path.as_os_str()) || path.ends_with(".git") || is_named() {
+                    continue;
+                }
+                match inside.metadata() {
+                    Ok(it) if it.is_dir() => pending.push(path),
+                    Ok(it) if it.is_file() && count < MAX_COUNTED => {
+                        (count, size) = (count + 1, size + it.len());
+                        first.get_or_insert(path);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let over = if count == MAX_COUNTED { "over " } else { "" };
+        self.remarks.extend(first.map(|first| {
+            let (files, size) = (plural(count, "file"), ByteSize(size));
+            format!(".gitignore leaves out {over}{files} of {size}, such as {first:?}; --include takes them")
+        }));
+    }
+
+    /// A line for each kind of thing that the members will lack. `what` is the flag or the command.
+    pub(crate) fn warnings(&mut self, what: &str) -> Vec<String> {
+        self.gaps.extend(self.walk.special.drain(..).map(|path| (Gap::Special, path)));
+        for found in &self.walk.found {
+            let path = Path::new(&found.entry.path);
+            if matches!(&found.entry.kind, Kind::Link(target) if leaves(path, target.as_ref())) {
+                self.gaps.push((Gap::OutwardLink, self.root.join(path)));
+            }
+        }
         self.gaps.sort();
         self.gaps.dedup();
         let line = |gaps: &[(Gap, PathBuf)]| {
@@ -191,9 +235,10 @@ impl Listing {
                     "cannot be listed by `git ls-files`, so tracked files that .gitignore names are left out"
                 }
             };
-            format!("mesh: --sync: {first:?}{more} {why}")
+            format!("{first:?}{more} {why}")
         };
-        self.gaps.chunk_by(|a, b| a.0 == b.0).map(line).collect()
+        let lines = self.gaps.chunk_by(|a, b| a.0 == b.0).map(line).chain(self.remarks.drain(..));
+        lines.map(|line| format!("mesh: {what}: {line}")).collect()
     }
 }
 
@@ -202,10 +247,16 @@ fn has_unreadable_rules(directory: &Path) -> bool {
     fs::metadata(directory.join(".gitignore")).is_ok_and(|it| !it.is_file() && !it.is_dir())
 }
 
-/// Whether a member on this machine keeps a copy there.
-fn is_copy(directory: &Path) -> bool {
-    directory.parent().is_some_and(|above| above.ends_with(run_dir::COPIES))
-        && [FILES, LOCK].iter().all(|name| directory.join(name).exists())
+/// Whether it is one of mesh's `own`, or another member on this machine keeps files there.
+fn is_state(directory: &Path, own: &[PathBuf]) -> bool {
+    let Some(above) = directory.parent() else { return false };
+    let is_place = above.ends_with(run_dir::COPIES)
+        && [FILES, LOCK].iter().all(|name| directory.join(name).exists());
+    let is_beside_store =
+        directory == store::directory(above) || directory.ends_with(aside::DIRECTORY);
+    own.iter().any(|it| it == directory)
+        || is_place
+        || is_beside_store && store::Store::exists(above)
 }
 
 /// Whether a link at `relative` leads out of the root, and so elsewhere from a copy.

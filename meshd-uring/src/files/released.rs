@@ -1,15 +1,16 @@
-//! Copying a directory to a member: only what has changed.
+//! Copying a directory as the first release does, for its members and its commands.
 //!
-//! The copy lives in the member's state directory, so no file of the user's is ever replaced.
+//! It has no hashes and no snapshots. It writes into the first tree of a place, and keeps a list of
+//! what it last sent.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use meshd_client::control::call::Call;
@@ -18,12 +19,45 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::beneath::Beneath;
-use super::listing::{Kind, Listing, open_file};
+use super::directory::{Directory, There};
+use super::manifest::{self, Entry, FileInfo, Hash, Manifest};
+use super::trees::{self, FILES, LOCK, Place};
+use super::walk::{Found, open_file, unless_gone};
+use crate::supervise::retry_briefly;
 
-/// In a copy's place: the copy, and what was last sent.
-pub(super) const FILES: &str = "files";
-pub(super) const LIST: &str = "list";
-pub(super) const LOCK: &str = "lock";
+/// In a place: what was last sent.
+const LIST: &str = "list";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Kind {
+    Directory,
+    Link(OsString),
+    File { len: u64, modified: SystemTime, mode: u32 },
+}
+
+impl From<&manifest::Kind> for Kind {
+    fn from(kind: &manifest::Kind) -> Self {
+        match kind {
+            manifest::Kind::Directory { .. } => Self::Directory,
+            manifest::Kind::Link(target) => Self::Link(target.clone()),
+            manifest::Kind::File(file) => {
+                Self::File { len: file.len, modified: file.modified_at(), mode: file.mode.into() }
+            }
+        }
+    }
+}
+
+impl Kind {
+    /// `None` for a socket, a device or a pipe.
+    fn of(path: &Path) -> io::Result<Option<Self>> {
+        let found = Found::new(path.as_os_str(), path, &path.symlink_metadata()?)?;
+        Ok(found.map(|found| (&found.entry.kind).into()))
+    }
+}
+
+fn listed(Entry { path, kind }: &Entry) -> (OsString, Kind) {
+    (path.clone(), kind.into())
+}
 
 /// Brings the copy of this name up to date. The entries follow it, and after the reply comes a bit
 /// for each, set for the files that are wanted.
@@ -42,56 +76,83 @@ impl_call!(RemoveCopy as "Unsync" => Option<OsString>);
 struct Contents;
 impl_call!(Contents => OsString);
 
-/// Where a member keeps the copy of that name.
-pub(crate) fn place(state_dir: &Path, name: &str) -> PathBuf {
-    state_dir.join(meshd_base::run_dir::COPIES).join(name)
+/// Brings the copy called `name` up to date with what was `found` in `root`, through a new helper.
+/// Returns where it is.
+pub(super) fn send(
+    root: &Path,
+    found: &[Found],
+    name: &str,
+    helper: &UnixStream,
+) -> Result<OsString> {
+    let entries: Vec<_> = found.iter().map(|found| listed(&found.entry)).collect();
+    let mut to = BufWriter::new(helper);
+    let sent = (|| -> Result<()> {
+        UpdateCopy(name.into()).send(&mut to)?;
+        write_entries(&mut to, &entries)?;
+        // A bit for each entry.
+        let mut wanted = vec![0u8; entries.len().div_ceil(8)];
+        UpdateCopy::read_reply(helper)?;
+        (&mut &*helper).read_exact(&mut wanted)?;
+        for (index, (path, kind)) in entries.iter().enumerate() {
+            if let (Kind::File { len, .. }, 1) = (kind, wanted[index / 8] >> (index % 8) & 1) {
+                let path = root.join(path);
+                let file = open_file(&path).with_context(|| format!("cannot read {path:?}"))?;
+                let copied = io::copy(&mut file.take(*len), &mut to)?;
+                ensure!(copied == *len, "{path:?} changed while it was copied; run it again");
+            }
+        }
+        Ok(to.flush()?)
+    })();
+    let is_hang_up = |error: &anyhow::Error| {
+        error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe)
+    };
+    match sent {
+        Err(error) if !is_hang_up(&error) => Err(error),
+        // A helper that hung up has said why.
+        _ => Ok(Contents::read_reply(helper)?),
+    }
 }
 
-impl Listing {
-    /// The same for every run from this directory of this machine.
-    pub(crate) fn copy_name(&self) -> String {
-        let source =
-            [meshd_base::hosts::hostname().as_bytes(), self.root.as_os_str().as_bytes()].join(&0);
-        hex::encode(&ring::digest::digest(&ring::digest::SHA256, &source).as_ref()[..8])
-    }
-
-    /// Brings the copy called `name` up to date, through a new helper. Returns where it is.
-    pub(crate) fn send(&self, name: &str, helper: &UnixStream) -> Result<OsString> {
-        let mut to = BufWriter::new(helper);
-        let sent = (|| -> Result<()> {
-            UpdateCopy(name.into()).send(&mut to)?;
-            write_entries(&mut to, &self.entries)?;
-            // A bit for each entry.
-            let mut wanted = vec![0u8; self.entries.len().div_ceil(8)];
-            UpdateCopy::read_reply(helper)?;
-            (&mut &*helper).read_exact(&mut wanted)?;
-            for (index, (path, kind)) in self.entries.iter().enumerate() {
-                if let (Kind::File { len, .. }, 1) = (kind, wanted[index / 8] >> (index % 8) & 1) {
-                    let path = self.root.join(path);
-                    let file = open_file(&path).with_context(|| format!("cannot read {path:?}"))?;
-                    let copied = io::copy(&mut file.take(*len), &mut to)?;
-                    ensure!(copied == *len, "{path:?} changed while it was copied; run it again");
-                }
-            }
-            Ok(to.flush()?)
-        })();
-        let is_hang_up = |error: &anyhow::Error| {
-            error
-                .downcast_ref()
-                .is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe)
-        };
-        match sent {
-            Err(error) if !is_hang_up(&error) => Err(error),
-            // A helper that hung up has said why.
-            _ => Ok(Contents::read_reply(helper)?),
-        }
-    }
+fn read_list(place: &Path) -> Option<Vec<(OsString, Kind)>> {
+    open_file(&place.join(LIST)).and_then(|list| read_entries(BufReader::new(list))).ok()
 }
 
 fn last_sent(place: &Path) -> Vec<(OsString, Kind)> {
-    open_file(&place.join(LIST))
-        .and_then(|list| read_entries(BufReader::new(list)))
-        .unwrap_or_default()
+    let of_snapshot =
+        || trees::stored_manifest(&place.join(FILES)).entries().iter().map(listed).collect();
+    read_list(place).unwrap_or_else(of_snapshot)
+}
+
+/// The place of a tree that this protocol writes into.
+fn place_of(root: &Path) -> Option<&Path> {
+    root.parent().filter(|_| root.ends_with(FILES))
+}
+
+/// What this protocol last sent to a tree, if it was the last to. A file that has changed since has
+/// no hash.
+pub(super) fn sent_to(tree: &mut Directory) -> Result<Option<Manifest>> {
+    let Some(list) = place_of(&tree.root).and_then(read_list) else { return Ok(None) };
+    let mut entries = Vec::new();
+    for (path, kind) in list {
+        let kind = match &kind {
+            Kind::Directory => manifest::Kind::USUAL_DIRECTORY,
+            Kind::Link(target) => manifest::Kind::Link(target.clone()),
+            &Kind::File { len, .. } => {
+                let hash = match tree.look(&path)? {
+                    There::Found(found) if listed(&found.entry).1 == kind => tree.hash(&found),
+                    _ => None,
+                };
+                let hash = hash.unwrap_or(Hash::UNKNOWN);
+                manifest::Kind::File(FileInfo { hash, len, modified: 0, mode: 0 })
+            }
+        };
+        entries.push(Entry { path, kind });
+    }
+    Ok(Some(entries.into_iter().collect()))
+}
+
+pub(super) fn forget_list(root: &Path) -> io::Result<()> {
+    place_of(root).map_or(Ok(()), |place| unless_gone(fs::remove_file(place.join(LIST))).map(drop))
 }
 
 /// Entries, and then none.
@@ -180,21 +241,21 @@ pub(crate) fn receive(place: &Path, stream: &UnixStream) -> Result<()> {
     let _ = fs::remove_file(&part);
     write_entries(BufWriter::new(File::create(&part)?), &entries)?;
     fs::rename(part, list)?;
+    trees::forget_manifest(&copy)?;
     Ok(Contents::reply(stream, &copy.into())?)
 }
 
 /// The helper's side of [`RemoveCopy`].
-pub(crate) fn remove(place: &Path) -> Option<OsString> {
-    let copy = place.join(FILES);
-    let mut inside = Beneath::open(&copy).ok()?;
-    for (name, kind) in last_sent(place).into_iter().rev() {
-        if let Ok(path) = inside.reach(name.as_ref())
-            && Kind::of(&path).is_ok_and(|there| there == Some(kind))
-        {
-            let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir(&path));
-        }
+pub(crate) fn remove(state_dir: &Path, name: &str) -> Result<Option<OsString>> {
+    let place = trees::place(state_dir, name);
+    if !place.exists() {
+        return Ok(None);
     }
-    fs::remove_dir(&copy).and_then(|()| fs::remove_dir_all(place)).is_err().then(|| copy.into())
+    let copy = place.join(FILES);
+    // The agent may be yet to hear that the batch is over.
+    let _ = retry_briefly(|| Place::is_idle(&copy).then_some(()).context("it is in use"));
+    let stays = Place::lock(state_dir, name)?.strip(false)?;
+    Ok(stays.then(|| if copy.exists() { copy } else { place }.into()))
 }
 
 #[test]

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::released::{self, RemoveCopy, UpdateCopy};
 use crate::programs::requests::{ListPrograms, ReachAgent};
 use crate::queue::requests::ReachServer;
-use crate::{jobs, process, programs, queue};
+use crate::{files, jobs, process, programs, queue};
 use dial::Dial;
 use trace::ListRecordings;
 
@@ -41,6 +41,7 @@ enum Request {
     Queue(ReachServer),
     #[serde(rename = "Foreman")]
     QueueAgent(queue::protocol::StartAgent),
+    Files(files::helper::Request),
 }
 
 pub(crate) fn main() -> Result<()> {
@@ -64,13 +65,15 @@ fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
         Request::Trace(ListRecordings(prefix)) => trace::send(daemon, &prefix, stream)?,
         Request::Bench(benchmark) => bench::run(daemon, stream, &benchmark)?,
         Request::JobAgent(start) => jobs::agent::serve(daemon, stream.try_clone()?, &start.0),
-        Request::Sync(UpdateCopy(name)) => {
-            released::receive(&released::place(daemon.stock()?.state_dir.as_ref(), &name), stream)?
-        }
-        Request::Unsync(RemoveCopy(name)) => {
-            let place = released::place(daemon.stock()?.state_dir.as_ref(), &name);
-            RemoveCopy::reply(stream, &released::remove(&place))?
-        }
+        Request::Sync(UpdateCopy(name)) => released::receive(
+            &files::trees::place(daemon.stock()?.state_dir.as_ref(), &name),
+            stream,
+        )?,
+        Request::Unsync(RemoveCopy(name)) => RemoveCopy::reply(
+            stream,
+            &released::remove(daemon.stock()?.state_dir.as_ref(), &name)?,
+        )?,
+        Request::Files(request) => files::helper::serve(daemon, request, stream)?,
         Request::Jobs(request) => jobs::requests::serve(daemon, request, stream)?,
         Request::Watch => overview::keep_sending(daemon, stream)?,
         Request::Dial(Dial(address)) => Dial::reply(stream, &dial::dial(&address)?)?,

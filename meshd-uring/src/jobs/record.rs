@@ -28,6 +28,11 @@ pub(crate) struct Summary {
     /// How many times a rank was started again alone.
     #[serde(default)]
     pub rank_restarts: u32,
+    /// Its `--keep` directories, and when their newest cut was made.
+    #[serde(default)]
+    pub kept: Vec<String>,
+    #[serde(default)]
+    pub newest_cut: Option<String>,
 }
 
 /// The states of a job whose coordinator is stopped, and of one whose coordinator died.

@@ -8,6 +8,8 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use crate::exec::Stream;
+use crate::files::kept::Kept;
+use crate::files::manifest::Hash;
 use crate::supervise::agent::Terms;
 
 /// Makes a helper an agent. In place of a reply, the stream becomes a channel.
@@ -33,6 +35,20 @@ pub(super) struct Brief {
     pub command: Vec<Vec<u8>>,
     /// The copy that `--sync` made, where relative directories start.
     pub root: Option<OsString>,
+    #[serde(default)]
+    pub keeping: Option<Keeping>,
+}
+
+/// For a batch with `--keep`, whose tasks each run in a tree of their own.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Keeping {
+    pub kept: Kept,
+    pub place: String,
+    /// The owner of the snapshot's holds.
+    pub owner: String,
+    pub snapshot: Hash,
+    /// The queue's member.
+    pub home: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +62,9 @@ pub(super) struct Run {
     /// It is sent ahead, and may wait a moment for another task's slot.
     #[serde(default)]
     pub is_ahead: bool,
+    /// What users call it.
+    #[serde(default)]
+    pub number: u64,
 }
 
 #[derive(Serialize, Deserialize)]

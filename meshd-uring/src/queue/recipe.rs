@@ -1,5 +1,6 @@
 //! What a batch is. It is stored as JSON, so a new field needs a default.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use mesh_core::{MemberId, MemberSet};
@@ -7,6 +8,9 @@ use meshd_base::hosts;
 use serde::{Deserialize, Serialize};
 
 use crate::exec::AttributeList;
+use crate::files::kept::Kept;
+use crate::files::manifest::Hash;
+use crate::files::store::Hold;
 
 /// Tasks in a batch.
 pub(crate) const MAX_TASKS: u32 = 100_000_000;
@@ -32,10 +36,27 @@ pub(crate) struct Recipe {
     pub gpus: Option<u32>,
     pub gpu_memory: u64,
     pub grace: Duration,
-    /// The name of the directory that `--sync` copied to the queue's member.
+    /// With `--sync`, a name for the batch's copies. Without `synced`, the queue's member has a copy
+    /// of that name, as in the first release.
     pub snapshot: Option<String>,
+    #[serde(default)]
+    pub synced: Option<Synced>,
+    #[serde(default)]
+    pub kept: Kept,
     /// Its app had no version when it came, so its own words are its command for good.
     pub stands_alone: bool,
+}
+
+/// A batch's snapshot, which the store of the queue's member holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Synced {
+    /// Its own, and the one as its directory's latest.
+    pub holds: Vec<Hold>,
+    pub manifest: Hash,
+    /// What it was taken of, for `--resync`.
+    pub host: String,
+    pub root: OsString,
+    pub includes: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

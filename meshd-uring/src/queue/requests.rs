@@ -3,7 +3,7 @@
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
-use super::recipe::Recipe;
+use super::recipe::{Recipe, Synced};
 use crate::exec::Stream;
 
 /// Has a helper pass its stream on to its member's server. The reply says whether there is one.
@@ -61,6 +61,15 @@ impl_call!(Cancel as "Cancel" => u32);
 pub(crate) struct Retry(pub u32);
 impl_call!(Retry as "Retry" => u32);
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GetSynced(pub u32);
+impl_call!(GetSynced as "Synced" => Option<Synced>);
+
+/// Gives a batch that has ended another snapshot.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Resync(pub u32, pub Box<Synced>);
+impl_call!(Resync as "Resync" => ());
+
 /// The reply is followed by a list of lines that say what stays, except from the first release.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Remove(pub u32);
@@ -78,6 +87,8 @@ pub(super) enum Request {
     Cancel(Cancel),
     Retry(Retry),
     Remove(Remove),
+    Synced(GetSynced),
+    Resync(Resync),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::Result;
-use mesh_core::MemberId;
+use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::call::Call;
 use meshd_client::control::{Daemon, MemberStatus, each};
 use meshd_client::queue::segment::Segment;
@@ -15,7 +15,9 @@ use meshd_client::queue::segment::Segment;
 use super::coordinator::News;
 use super::log::Log;
 use super::recipe::Recipe;
-use crate::files::released::{self, RemoveCopy};
+use crate::files::released::RemoveCopy;
+use crate::files::store::Hold;
+use crate::files::{holds, trees};
 use crate::supervise::inbox::Post;
 
 /// What belongs to a slot and does not fit it.
@@ -66,12 +68,19 @@ impl SharedState {
                 }
             })
         };
-        Ok(each(status.members.iter(), remove).into_iter().flatten().collect())
+        recipe.synced.iter().for_each(|synced| self.release(&synced.holds));
+        let kept = (!recipe.kept.is_empty())
+            .then(|| format!("what its tasks kept stays until `mesh gc {}-{batch}`", self.member));
+        Ok(each(status.members.iter(), remove).into_iter().flatten().chain(kept).collect())
+    }
+
+    pub(super) fn release(&self, holds: &[Hold]) {
+        holds::release(&self.daemon.clone().into(), MemberSet::first(self.roster.len()), holds);
     }
 
     pub(super) fn remove_snapshot(&self, recipe: &Recipe) {
         if let Some(name) = &recipe.snapshot {
-            let _ = std::fs::remove_dir_all(released::place(&self.state_dir, name));
+            let _ = std::fs::remove_dir_all(trees::place(&self.state_dir, name));
         }
     }
 }

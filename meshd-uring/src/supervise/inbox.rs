@@ -24,7 +24,7 @@ impl<T> Inbox<T> {
     }
 
     pub(crate) fn post(&self) -> Post<T> {
-        Post { news: self.post.news.clone(), bell: self.post.bell.clone() }
+        self.post.clone()
     }
 
     pub(crate) fn take(&self) -> Vec<T> {
@@ -36,6 +36,12 @@ impl<T> Inbox<T> {
 impl<T> AsFd for Inbox<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.post.bell.as_fd()
+    }
+}
+
+impl<T> Clone for Post<T> {
+    fn clone(&self) -> Self {
+        Self { news: self.news.clone(), bell: self.bell.clone() }
     }
 }
 

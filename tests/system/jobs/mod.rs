@@ -2,6 +2,7 @@
 
 mod endings;
 pub mod gpus;
+mod keeping;
 mod lasting;
 mod placement;
 mod pmi;
@@ -59,7 +60,7 @@ impl Fleet {
 
     /// What the ranks print, sorted.
     #[track_caller]
-    fn lines(&self, flags: &str, script: &str) -> Vec<String> {
+    pub fn lines(&self, flags: &str, script: &str) -> Vec<String> {
         sorted(&run(&mut self.script(flags, script)).success())
     }
 
@@ -81,6 +82,12 @@ impl Fleet {
         self.await_lines(file, 1)[0].parse().unwrap()
     }
 
+    /// The files in a member's store.
+    pub fn large_contents(&self, id: usize) -> Vec<PathBuf> {
+        let files = fs::read_dir(self.state_dir(id).join("store/large")).into_iter().flatten();
+        files.map(|it| it.unwrap().path()).collect()
+    }
+
     /// Returns once all of its processes are there.
     fn linger(&self, ranks: usize, flags: &str) -> Process {
         let job = Process::start(&mut self.script(&format!("-n {ranks} {flags}"), LINGER));
@@ -100,4 +107,11 @@ pub fn sorted(text: &str) -> Vec<String> {
     let mut lines: Vec<_> = text.lines().map(String::from).collect();
     lines.sort();
     lines
+}
+
+/// The folder that a line of `stderr` names.
+#[track_caller]
+pub fn set_aside(stderr: &str) -> PathBuf {
+    let (_, rest) = stderr.split_once("the other version is in \"").expect(stderr);
+    rest.split('"').next().unwrap().into()
 }

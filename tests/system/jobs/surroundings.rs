@@ -129,12 +129,14 @@ fn sync_changes_nothing_through_a_link_that_a_job_left() {
 }
 
 #[test]
-fn a_restart_and_a_later_run_find_the_checkpoint_that_a_rank_wrote_over_a_copied_file() {
+fn what_a_rank_wrote_over_a_copied_file_lasts_for_its_job_and_is_then_set_aside() {
     let fleet = fleet(1);
     fs::write(fleet.work().join("step"), "0").unwrap();
     let script = "n=$(cat step); echo $n; echo $((n + 1)) > step; [ $n != 0 ]";
     assert_eq!(fleet.lines("-n 1 --sync . --restarts 1", script), ["0", "1"]);
-    assert_eq!(fleet.lines("-n 1 --sync .", script), ["2"]);
+    let later = run(&mut fleet.call("run -n 1 --sync . cat step"));
+    assert_eq!(fs::read_to_string(super::set_aside(&later.stderr).join("step")).unwrap(), "2\n");
+    assert_eq!(later.success(), "0");
 }
 
 #[test]

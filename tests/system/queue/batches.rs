@@ -210,3 +210,29 @@ fn a_listing_of_nothing_is_empty() {
     assert_eq!(fleet.queue(&format!("list {batch} --failed")).lines().count(), 1);
     assert_eq!(fleet.queue(&format!("output {batch}")), "");
 }
+
+#[test]
+fn each_task_keeps_a_directory_of_its_own_and_its_next_attempt_finds_it_on_any_member() {
+    let fleet = fleet(2);
+    let script =
+        "mkdir -p out; echo {} $MESH_ATTEMPT >> out/log; [ $MESH_ATTEMPT = 2 ] || [ {} = 5 ]";
+    let batch = fleet.submit("--wait --array 1,2,3,5 --retries 1 --sync . --keep out", script);
+    let lines = ["1 1", "1 2", "2 1", "2 2", "3 1", "3 2", "5 1"]
+        .map(|it| format!("{}/out/log:{it}", &it[..1]));
+    fleet.await_cut(&batch, &lines.each_ref().map(String::as_str));
+    let ended = run(&mut fleet.call("queue submit --keep out true"));
+    assert!(ended.code == Some(2) && ended.stderr.contains("give --sync"), "{ended:?}");
+}
+
+#[test]
+fn a_retry_runs_the_mended_code_only_with_resync() {
+    let fleet = fleet(2);
+    fleet.write("code", "echo broken; exit 1");
+    let batch = fleet.submit("--sync . --on 1", "sh code");
+    run(&mut fleet.call(&format!("queue wait {batch}")));
+    fleet.write("code", "echo mended");
+    for (flag, said) in [("", "broken\n"), ("--resync", "mended\n")] {
+        run(&mut fleet.call(&format!("queue retry {batch} --wait {flag}")));
+        assert_eq!(fleet.queue(&format!("output {batch}")), said);
+    }
+}

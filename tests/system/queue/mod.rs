@@ -52,7 +52,7 @@ impl Fleet {
         })
     }
 
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
         fs::write(self.work().join(name), bytes).unwrap();
     }
 

@@ -131,5 +131,8 @@ fn go_on_with_batches(client: &Client<'_>) -> Result<()> {
 fn go_on_with_copies(client: &Client<'_>, project: &Path) -> Result<()> {
     let mut mesh = client.mesh("run -n 1 --hosts 0 --sync . sh -c");
     mesh.arg("grep -s '' edited made removed untouched; true").current_dir(project);
-    expect_lines(&mut mesh, &["edited:second", "made:from a rank", "untouched:from a rank"])
+    expect_lines(&mut mesh, &["edited:second", "made:from a rank", "untouched:from the project"])?;
+    let mut set_aside = client.mesh("run -n 1 --hosts 0 sh -c");
+    set_aside.arg(format!("cat {:?}/0/replaced/*/*", client.rack.state.path()));
+    expect_lines(&mut set_aside, &["from a rank"])
 }

@@ -47,7 +47,8 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
     member.capabilities = member.capabilities
         | Capabilities::LAST_WORD
         | Capabilities::BRACE_ESCAPE
-        | Capabilities::PROGRAM_OPTIONS;
+        | Capabilities::PROGRAM_OPTIONS
+        | Capabilities::FILES;
     let host = config.roster.host(member.id);
     check_descriptors(member.roster_size)?;
 

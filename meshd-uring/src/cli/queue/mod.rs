@@ -4,6 +4,7 @@ mod apps;
 mod list;
 mod slots;
 mod submit;
+pub(super) mod syncing;
 mod tasks;
 mod visit;
 mod wait;
@@ -66,6 +67,9 @@ pub(super) enum Command {
     Retry {
         /// As `submit` printed it
         batch: BatchId,
+        /// First take its --sync directory anew, as it is now
+        #[arg(long)]
+        resync: bool,
         /// Then wait for it
         #[arg(long)]
         wait: bool,
@@ -144,7 +148,10 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
             note(&format!("batch {batch}: {} cancelled", plural(count, "task")));
             Ok(())
         }
-        Command::Retry { batch, wait } => {
+        Command::Retry { batch, resync, wait } => {
+            if resync {
+                syncing::resync(&fleet, batch)?;
+            }
             let count = Visit::about(daemons, batch, &Retry(batch.number))?.reply()?;
             note(&format!("batch {batch}: {} to run again", plural(count, "task")));
             if wait { wait::main(daemons, batch) } else { Ok(()) }

@@ -9,21 +9,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::job::{Attribute, Owner, Scope};
-use mesh_core::{Capabilities, MemberSet};
+use mesh_core::{Capabilities, MemberId, MemberSet};
 use meshd_base::hosts;
 use meshd_client::control::{Daemons, frame};
 
 use super::tasks::{self, Array};
-use super::{Visit, app_name, home, wait};
+use super::{Visit, app_name, home, syncing, wait};
 use crate::cli::exec_flags::{self, ExecFlags};
 use crate::cli::fleet::Target;
 use crate::cli::{note, print, unused, warn, wrong_call};
 use crate::exec::AttributeList;
-use crate::files::listing::Listing;
+use crate::files::kept::Kept;
+use crate::files::listing::Selection;
 use crate::queue::recipe::{
     DEFAULT_APP, MAX_TASK_LINE, MAX_TASKS, Recipe, Run, Tasks, around_escapes,
 };
-use crate::queue::requests::Submit;
+use crate::queue::requests::{BatchListing, Submit};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
@@ -95,13 +96,39 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     let is_many = arguments.array.is_some() || !matches!(recipe.tasks, Tasks::Array(_));
     let (tasks, flags) = (is_many.then_some(&recipe.tasks), arguments.exec.verbatim());
     let warnings = unused::of_batch(tasks, &arguments.command, &flags, arguments.app.is_some());
-    if let Some(root) = sync {
-        let name = crate::cli::group_name("source");
-        let mut listing = Listing::of(&root, &fleet.own_directories()?)?;
-        listing.warnings().iter().for_each(|line| note(line));
-        listing.send(&name, &daemons.open(member)?).context("--sync fails")?;
-        recipe.snapshot = Some(name);
+    recipe.kept = arguments.exec.kept()?;
+    if !recipe.kept.is_empty() && (sync.is_none() || attributes.directory().is_absolute()) {
+        return Err(wrong_call(
+            "--keep needs a directory for each task, so give --sync and run in its copy",
+        ));
     }
+    if let Some(selection) = sync {
+        syncing::take(
+            &fleet,
+            Selection { own: fleet.own_directories()?, ..selection },
+            &mut recipe,
+        )?;
+    }
+    let synced = recipe.synced.clone();
+    let submitted = submit(daemons, member, recipe, &attributes, lines);
+    let batch = submitted
+        .inspect_err(|error| syncing::release_unless_in_doubt(daemons, synced.as_ref(), error))?;
+    warn(warnings.into_iter().chain(arguments.exec.unused_gpu_choice(daemons)));
+    print(&batch.id)?;
+    if arguments.wait {
+        return wait::main(daemons, batch.id.parse()?);
+    }
+    batch.why.iter().for_each(|why| note(&format!("mesh: the batch waits: {why}")));
+    Ok(())
+}
+
+fn submit(
+    daemons: &Daemons,
+    member: MemberId,
+    recipe: Recipe,
+    attributes: &AttributeList,
+    lines: Option<(&Path, Box<dyn Read>)>,
+) -> Result<BatchListing> {
     let mut visit = Visit::making(daemons, member, &Submit(recipe.into()))?;
     let mut is_heard = true;
     let mut send = |block: &[u8]| {
@@ -117,14 +144,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     });
     // A server that has hung up has said why.
     sent.or_else(|error| if is_heard { Err(error) } else { Ok(()) })?;
-    let batch = visit.reply()?;
-    warn(warnings.into_iter().chain(arguments.exec.unused_gpu_choice(daemons)));
-    print(&batch.id)?;
-    if arguments.wait {
-        return wait::main(daemons, batch.id.parse()?);
-    }
-    batch.why.iter().for_each(|why| note(&format!("mesh: the batch waits: {why}")));
-    Ok(())
+    visit.reply()
 }
 
 fn open(path: &Path) -> Result<Box<dyn Read>> {
@@ -208,6 +228,8 @@ impl Arguments {
             gpu_memory,
             grace: self.exec.grace,
             snapshot: None,
+            synced: None,
+            kept: Kept::default(),
             stands_alone: false,
         })
     }

@@ -20,11 +20,12 @@ use meshd_client::control::{Daemon, Grant, Holder, Stock};
 use super::Namespace;
 use super::protocol::{Launch, Offer, Order, Report, Reservation};
 use crate::exec::{self, Executor, Pieces, Scratch};
+use crate::files::trees;
 use crate::supervise::agent::{self, Signals, Terms};
 use crate::supervise::channel::Channel;
 pub(crate) use pmix::version as pmix_version;
 pub(super) use pmix::{ERR_NOT_FOUND, ERR_TIMEOUT};
-use running::Agent;
+use running::{Agent, Holdings};
 
 /// All that is settled before the first rank starts.
 struct LocalJob<'a> {
@@ -120,6 +121,7 @@ fn launch_ranks(
     let replaced = launch.replaces.as_ref().map(|&(node, _)| NodeId(node));
     let node = replaced.or(here.map(|node| node.id)).context("the job has no rank here")?;
     let scratch = Scratch::new(&namespace.job().to_string())?;
+    let tree = launch.root.as_ref().map(|root| trees::occupy(root.as_ref())).transpose()?;
     let job = LocalJob {
         attributes: Attributes::parse(attributes).ok().context("its attributes are malformed")?,
         daemon_dir: daemon.dir.clone(),
@@ -136,5 +138,5 @@ fn launch_ranks(
     let pieces = if is_tagged { Pieces::WholeLines } else { Pieces::Prompt };
     // Both processes hold the directories and the grant, so the survivor frees them last of all.
     let Some(executor) = Executor::new(channel, signals, pieces)? else { return Ok(()) };
-    Agent::new(&job, executor, (scratch, grant_socket))?.run()
+    Agent::new(&job, executor, Holdings { scratch, grant_socket, tree })?.run()
 }

@@ -1,5 +1,6 @@
 //! The agent's loop, from the launch until the coordinator hangs up.
 
+use std::fs::File;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -25,12 +26,20 @@ const GROUP_CHECK: Duration = Duration::from_millis(20);
 /// The key of the one set-up that a job has.
 const SETUP: u32 = 0;
 
+/// The agent's other process has them too.
+pub(super) struct Holdings {
+    pub scratch: Scratch,
+    pub grant_socket: UnixStream,
+    /// The lock on the tree that the ranks run in.
+    pub tree: Option<File>,
+}
+
 pub(super) struct Agent<'a> {
     job: &'a LocalJob<'a>,
     /// Before `holdings`, so that it is dropped first.
     executor: Executor<'a>,
     /// Until the last process is gone.
-    holdings: Option<(Scratch, UnixStream)>,
+    holdings: Option<Holdings>,
     ranks: Ranks<'a>,
     input: Input,
     unwritten: usize,
@@ -46,7 +55,7 @@ impl<'a> Agent<'a> {
     pub(super) fn new(
         job: &'a LocalJob<'a>,
         executor: Executor<'a>,
-        holdings: (Scratch, UnixStream),
+        holdings: Holdings,
     ) -> Result<Self> {
         Ok(Self {
             job,
@@ -218,9 +227,11 @@ impl<'a> Agent<'a> {
             && self.ranks.groups.iter().any(|&it| process_tree::has_group(it));
         let may_sweep =
             !is_saving && (self.is_stopping || has_lingered || self.executor.pipes.is_empty());
-        if let Some((scratch, grant_socket)) = self.holdings.take_if(|_| may_sweep) {
+        if let Some(Holdings { scratch, grant_socket, tree }) = self.holdings.take_if(|_| may_sweep)
+        {
             self.executor.sweep(&[]);
             drop(scratch);
+            tree.iter().try_for_each(File::unlock)?;
             grant_socket.shutdown(Shutdown::Both)?;
         }
         if self.holdings.is_none() && self.executor.pipes.is_empty() && !self.is_done {

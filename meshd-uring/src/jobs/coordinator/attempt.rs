@@ -52,7 +52,7 @@ impl Coordinator {
         let launch = Launch {
             setup: agent.listed.as_ref().and_then(|host| host.setup.clone()),
             terminal_size: console::terminal_size(),
-            root: self.copies.get(&agent.member).and_then(|it| it.as_ref().ok()).cloned(),
+            root: self.roots.get(&agent.member).cloned(),
             replaces: restarts.map(|restarts| (node.to_le_bytes()[0], restarts)),
             ..deployment.launch.clone()
         };
@@ -288,8 +288,21 @@ impl Attempt<'_> {
         // Without our own daemon there is no way to the others.
         if matches!(loss, Loss::OwnDaemon { .. }) || !self.replace_node(node, &failure) {
             self.fail(failure);
+            self.cut_without(node);
         }
         self.note_if_running();
+    }
+
+    /// If the job goes on without a node, so do its cuts.
+    pub(super) fn cut_without(&mut self, node: usize) {
+        let Coordinator { agents, cutting, state, .. } = &*self.coordinator;
+        let member = agents[node].member;
+        let has_other_node = agents.iter().any(|it| it.member == member && it.line.is_some());
+        if let Some(cutting) =
+            cutting.as_ref().filter(|_| *state != JobState::Stopping && !has_other_node)
+        {
+            cutting.forget(member);
+        }
     }
 
     pub(super) fn fail(&mut self, failure: Ending) {

@@ -10,10 +10,9 @@ use meshd_client::control::{Holder, MemberStatus, Status};
 
 use super::agent_handle::AgentHandle;
 use super::deployment::Deployment;
-use super::ending::{Ending, Kind};
+use super::ending::Ending;
 use super::fit::{Candidate, Fit};
 use super::{Caller, Coordinator, News};
-use crate::files::listing::Listing;
 use crate::jobs::protocol::{Order, Report, StartAgent};
 use crate::supervise::channel::Gone;
 use crate::supervise::line::{Line, Loss};
@@ -30,7 +29,7 @@ const DEADLOCK_TIME: Duration = Duration::from_secs(2);
 impl Coordinator {
     /// Leaves an agent with a reservation for each node, and the deployment.
     pub(super) fn gather(&mut self) -> Result<(), Ending> {
-        let (began, mut pause, mut hopeless_since) = (Instant::now(), PAUSES.start, None);
+        let (mut began, mut pause, mut hopeless_since) = (Instant::now(), PAUSES.start, None);
         let is_first = self.summary.restarts == 0;
         let mut status =
             if is_first { self.daemons.working_status() } else { self.daemons.status() };
@@ -43,6 +42,11 @@ impl Coordinator {
                 Err(error) if is_first || self.daemons.were_stopped() => return Err(error.into()),
                 Err(error) => Fit::Never(format!("{error:#}")),
             };
+            // The offers are stale by the time that it is stored.
+            if !matches!(fit, Fit::Never(_)) && self.take_snapshot()? {
+                (began, status) = (Instant::now(), self.daemons.status());
+                continue;
+            }
             let claims = matches!(fit, Fit::Later { after: Holder::Task, .. });
             let is_in_deadlock = matches!(fit, Fit::Later { .. }) && self.is_in_deadlock();
             deadlock_since = is_in_deadlock.then(|| deadlock_since.unwrap_or_else(Instant::now));
@@ -186,7 +190,7 @@ impl Coordinator {
     }
 
     /// Waits once. Gives the members that have answered or are gone, with what went wrong.
-    fn listen(
+    pub(super) fn listen(
         &mut self,
         until: Option<Instant>,
     ) -> Result<Vec<(mesh_core::MemberId, Option<Loss>)>, Ending> {
@@ -299,44 +303,9 @@ impl Coordinator {
             self.warn(&format!("mesh: {warning}"));
         }
         self.reserve_room();
-        self.sync()?;
+        self.prepare_files()?;
+        self.has_run = true;
         self.advance(JobState::Launching);
         Ok(())
-    }
-
-    /// A member that an earlier attempt ran on has the job's code already.
-    fn sync(&mut self) -> Result<(), Ending> {
-        let Some(root) = self.spec.sync.clone() else { return Ok(()) };
-        self.copies.retain(|_, copy| copy.is_ok());
-        let members: Vec<_> = self.agents.iter().map(|it| it.member).collect();
-        let lacking: Vec<_> =
-            members.iter().copied().filter(|it| !self.copies.contains_key(it)).collect();
-        let (daemons, post) = (self.daemons.clone(), self.inbox.post());
-        let (unsynced, is_first) = (self.spec.unsynced.clone(), self.summary.restarts == 0);
-        meshd_base::threads::spawn(move || {
-            let mut listing = Listing::of(&root, &unsynced);
-            for line in listing.iter_mut().filter(|_| is_first).flat_map(Listing::warnings) {
-                post.send(News::Warning(line));
-            }
-            meshd_client::control::each(lacking.into_iter(), |member| {
-                let listing = listing.as_ref().map_err(|error| anyhow!("{error:#}"));
-                let copy = listing.and_then(|it| it.send(&it.copy_name(), &daemons.open(member)?));
-                post.send(News::Synced { member, copy });
-            });
-        })?;
-        while !members.iter().all(|member| self.copies.contains_key(member)) {
-            if let Some((member, Some(loss))) =
-                self.listen(None)?.into_iter().find(|it| it.1.is_some())
-            {
-                let lost = format!("member {member} during --sync");
-                return Err(Ending::of_loss(&loss, &lost, self.summary.member));
-            }
-        }
-        let failure = self
-            .agents
-            .iter()
-            .find_map(|it| Some((&it.label, self.copies[&it.member].as_ref().err()?)));
-        let Some((label, error)) = failure else { return Ok(()) };
-        Err(Ending::new(Kind::LostNode, 1, format!("--sync to {label}: {error:#}")))
     }
 }

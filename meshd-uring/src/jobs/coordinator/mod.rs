@@ -7,6 +7,7 @@ mod console;
 mod deployment;
 mod ending;
 mod exchange;
+mod files;
 mod fit;
 mod gather;
 mod input;
@@ -23,7 +24,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixListener;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use mesh_core::MemberId;
@@ -37,6 +38,7 @@ use super::folder::Folder;
 use super::protocol::{Order, output_cost};
 use super::record::{Record, SUSPENDED, Summary};
 use crate::exec::Stream;
+use crate::files::kept::Cutting;
 use crate::supervise::channel::{self, readable};
 use crate::supervise::inbox::Inbox;
 use crate::supervise::line::Doubt;
@@ -46,6 +48,7 @@ pub(crate) use caller::Caller;
 use console::Console;
 use deployment::Deployment;
 use ending::{Ending, Kind, TIMED_OUT};
+use files::{Files, SharedFiles};
 use records::{Gaps, UPKEEP_PERIOD};
 pub(crate) use spec::{Requirements, Spec};
 
@@ -63,17 +66,15 @@ const SOUND_RUN: Duration = Duration::from_secs(60);
 enum News {
     /// The view has changed.
     View,
-    /// A search for room has ended.
-    Searched,
+    /// A search for room, or some work on the files, has ended.
+    Done,
+    /// When the newest cut was made.
+    Cut(SystemTime),
     Warning(String),
     /// A rank's output has its node, its stream and its length.
     Written {
         output: Option<(usize, Stream, usize)>,
         outcome: io::Result<()>,
-    },
-    Synced {
-        member: MemberId,
-        copy: Result<OsString>,
     },
 }
 
@@ -100,8 +101,12 @@ pub(crate) struct Coordinator {
     deployment: Option<Deployment>,
     /// The members on which the last attempt's ranks may still run.
     doubts: Vec<(MemberStatus, Doubt)>,
-    /// Where `--sync` has put its directory.
-    copies: BTreeMap<MemberId, Result<OsString>>,
+    files: Option<SharedFiles>,
+    /// The trees of this attempt's members.
+    roots: BTreeMap<MemberId, OsString>,
+    /// During an attempt with kept directories.
+    cutting: Option<Cutting>,
+    has_run: bool,
     deadline: Option<Instant>,
     /// Not yet acted on. It ends the job for good, and gives the ranks this signal.
     interruption: Option<(Ending, Signal)>,
@@ -127,6 +132,7 @@ impl Coordinator {
             detached: starter.is_some(),
             command: spec.attributes.command(Owner::App(0)),
             started: timestamp(),
+            kept: spec.kept.paths().map(|path| path.display().to_string()).collect(),
             ..Summary::default()
         };
         Ok(Self {
@@ -141,7 +147,10 @@ impl Coordinator {
             deployment: None,
             doubts: Vec::new(),
             views: None,
-            copies: BTreeMap::new(),
+            files: Files::of(&spec, &daemons, inbox.post()),
+            roots: BTreeMap::new(),
+            cutting: None,
+            has_run: false,
             interruption: None,
             is_interrupted: false,
             is_registered: false,
@@ -163,7 +172,7 @@ impl Coordinator {
     pub(crate) fn run(mut self) -> Result<Exit> {
         let mut pause = Duration::ZERO;
         let mut next_pause = Duration::ZERO;
-        let ending = loop {
+        let mut ending = loop {
             let gathered = self.rest(pause).and_then(|()| self.gather());
             let began = Instant::now();
             self.views = None;
@@ -172,6 +181,7 @@ impl Coordinator {
                 Err(ending) => Some(ending),
             };
             self.agents.clear();
+            self.cutting = None;
             let may_restart = self.summary.restarts < self.spec.restarts() && !self.is_interrupted;
             let Some(failure) = ending.as_ref().filter(|it| may_restart && it.may_pass()) else {
                 break ending;
@@ -194,6 +204,13 @@ impl Coordinator {
         };
         // It would cut short the writing of the cause.
         self.deadline = None;
+        if let Err(error) = self.conclude_files() {
+            let failure = Ending::new(Kind::Struck, 1, format!("--keep: {error:#}"));
+            if ending.is_some() {
+                self.console.note(&format!("mesh: {}", failure.cause));
+            }
+            ending.get_or_insert(failure);
+        }
         let code = ending.as_ref().map_or(0, |ending| ending.code);
         // A script goes on after a command that merely exits on Ctrl-C.
         let by_ctrl_c = Ending::by_signal(Signal::SIGINT);
@@ -361,7 +378,10 @@ impl Coordinator {
 
     fn take_news(&mut self, news: News) {
         match news {
-            News::View | News::Searched => {}
+            News::View | News::Done => {}
+            News::Cut(at) => {
+                self.summary.newest_cut = Some(humantime::format_rfc3339_millis(at).to_string())
+            }
             News::Warning(line) => self.warn(&line),
             News::Written { output, outcome } => {
                 self.console.unwritten -= 1;
@@ -380,7 +400,6 @@ impl Coordinator {
                     self.interrupt(Ending::new(Kind::Interrupted, 1, cause), Signal::SIGKILL);
                 }
             }
-            News::Synced { member, copy } => _ = self.copies.insert(member, copy),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! `--restart-ranks`: a failed rank starts again under its agent, and a lost node's ranks under a new one.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use mesh_core::job::{Exit, JobState, NodeId, NodeState, Rank, RankState};
@@ -83,9 +84,11 @@ impl Attempt<'_> {
         if self.coordinator.spec.restart_ranks == 0 || loss.kind != Kind::LostNode {
             return false;
         } else if ranks.is_empty() {
+            self.cut_without(node);
             return true;
         }
         let Some(what) = self.take_restarts(&ranks) else { return false };
+        self.cut_without(node);
         let nodes = self.deployment().nodes.clone();
         let coordinator = &mut *self.coordinator;
         let living = coordinator.agents.iter().zip(&nodes).find(|(_, state)| !state.is_final());
@@ -98,12 +101,8 @@ impl Attempt<'_> {
             ranks: all.len().try_into().expect("it is within MAX_RANKS"),
             in_use: self.in_use.clone(),
             peer: living.map(|(agent, _)| agent.status.address.clone()),
-            sync: spec.sync.clone().map(|root| (root, spec.unsynced.clone())),
-            copies: coordinator
-                .copies
-                .iter()
-                .filter_map(|(&member, copy)| Some((member, copy.as_ref().ok()?.clone())))
-                .collect(),
+            files: coordinator.files.clone(),
+            ready: BTreeMap::new(),
             doubt: coordinator.agents[node].doubt.clone(),
         };
         let searched = Arc::default();
@@ -112,7 +111,7 @@ impl Attempt<'_> {
             let found = search.run(|| answer.strong_count() > 0);
             if let Some(answer) = answer.upgrade() {
                 *Mutex::lock(&answer).expect("nobody panics") = Some(found);
-                post.send(News::Searched);
+                post.send(News::Done);
             }
         });
         if started.is_ok() {
@@ -136,7 +135,7 @@ impl Attempt<'_> {
         }
     }
 
-    fn fill(&mut self, &Vacancy { node, ref ranks, .. }: &Vacancy, (agent, copy): Found) {
+    fn fill(&mut self, &Vacancy { node, ref ranks, .. }: &Vacancy, (agent, root): Found) {
         let restarts = ranks.iter().map(|&rank| self.make_pending(node, rank)).collect();
         let deployment = self.deployment();
         (deployment.nodes[node], deployment.hosts[node]) = (NodeState::Reserved, agent.node());
@@ -148,7 +147,7 @@ impl Attempt<'_> {
             list_ranks(ranks.iter().copied()),
             agent.label
         ));
-        coordinator.copies.extend(copy.map(|copy| (agent.member, Ok(copy))));
+        coordinator.roots.extend(root.map(|root| (agent.member, root)));
         coordinator.agents[node] = agent;
         coordinator.launch(node, Some(restarts));
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -14,8 +13,8 @@ use meshd_client::control::{Daemons, Holder, MemberStatus, Status};
 
 use super::Requirements;
 use super::agent_handle::AgentHandle;
+use super::files::{SharedFiles, lock};
 use super::fit::Candidate;
-use crate::files::listing::Listing;
 use crate::jobs::protocol::{Order, Report, StartAgent};
 use crate::supervise::channel;
 use crate::supervise::line::{Doubt, Line};
@@ -57,13 +56,13 @@ pub(super) struct Search {
     pub in_use: InUse,
     /// The address of another of the job's nodes.
     pub peer: Option<String>,
-    /// What `--sync` copies and what it leaves out, and the copies that members have.
-    pub sync: Option<(PathBuf, Vec<PathBuf>)>,
-    pub copies: BTreeMap<MemberId, OsString>,
+    pub files: Option<SharedFiles>,
+    /// The members that have just been given their files, with their trees.
+    pub ready: BTreeMap<MemberId, Option<OsString>>,
     pub doubt: Option<Doubt>,
 }
 
-/// An agent with its reservation, and its member's copy.
+/// An agent with its reservation, and its member's tree.
 pub(super) type Found = (AgentHandle, Option<OsString>);
 
 impl Search {
@@ -114,14 +113,11 @@ impl Search {
         if !fits || !offer.restarts_ranks {
             return Ok(None);
         }
-        if let Some((root, unsynced)) =
-            self.sync.as_ref().filter(|_| !self.copies.contains_key(&agent.member))
-        {
+        let root = self.ready.remove(&agent.member);
+        if let Some(files) = self.files.as_ref().filter(|_| root.is_none()) {
             // The agent would give us up during a long copy, so the next look starts another.
             drop(agent);
-            let listing = Listing::of(root, unsynced)?;
-            let copy = listing.send(&listing.copy_name(), &self.daemons.open(member.member())?)?;
-            self.copies.insert(member.member(), copy);
+            self.ready.insert(member.member(), lock(files).add(member.member())?);
             return Ok(None);
         }
         let demand = self.requirements.demand(&offer, self.ranks);
@@ -130,7 +126,7 @@ impl Search {
             return Ok(None);
         };
         (agent.offer, agent.reservation) = (*offer, reservation);
-        Ok(Some((agent, self.copies.remove(&member.member()))))
+        Ok(Some((agent, root.flatten())))
     }
 }
 

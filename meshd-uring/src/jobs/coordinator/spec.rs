@@ -10,15 +10,18 @@ use meshd_client::control::{MemberStatus, Status};
 
 use super::Caller;
 use crate::exec::AttributeList;
+use crate::files::kept::Kept;
+use crate::files::listing::Selection;
 
 pub(crate) struct Spec {
     pub id: JobId,
     pub attributes: AttributeList,
     pub requirements: Requirements,
     pub caller: Option<Caller>,
-    pub sync: Option<PathBuf>,
-    /// mesh's own directories, which that leaves out.
-    pub unsynced: Vec<PathBuf>,
+    pub sync: Option<Selection>,
+    pub kept: Kept,
+    /// Where those are copied at the end, unless the job is detached.
+    pub home: Option<PathBuf>,
     /// It is printed once the job has its members, so that a refusal stays one line.
     pub warning: Option<String>,
     pub kill_after: Duration,

@@ -2,6 +2,7 @@
 //! once it is cut off.
 
 mod grants;
+pub(crate) mod keep;
 mod tasks;
 mod template;
 

@@ -97,7 +97,7 @@ impl Agent<'_> {
         let template = self.templates.get(&run.batch).context("the member was not briefed")?;
         let mut environment = template.environment.clone();
         environment.place(&self.daemon.dir, &self.stock, grant);
-        template.invocation(run, input, environment)
+        template.invocation(run, input, environment, &self.daemon.dir)
     }
 
     fn spawn(&mut self, run: &Run, input: &[u8], grant: &Grant, own: usize) -> Result<Pid, End> {

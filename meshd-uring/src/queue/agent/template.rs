@@ -1,12 +1,16 @@
 //! What a batch's tasks have in common on this member.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use mesh_core::job::{Attribute, Edit, Entry};
 
+use super::keep;
 use crate::exec::{self, AttributeList, Environment, Invocation};
+use crate::files::trees;
+use crate::process;
 use crate::queue::protocol::{Brief, Run};
 use crate::queue::recipe::around_escapes;
 
@@ -19,6 +23,10 @@ pub(super) struct Template {
     pub environment: Environment,
     /// Unless its name differs from task to task.
     program: Option<CString>,
+    /// `directory`, as it was given.
+    named_directory: PathBuf,
+    /// The lock on the batch's tree.
+    _tree: Option<File>,
 }
 
 impl Template {
@@ -35,7 +43,9 @@ impl Template {
                 edits.add(owner, scope, attribute);
             }
         }
-        Ok(Self { brief, edits, directory, environment, program: None })
+        let _tree = brief.root.as_ref().map(|root| trees::occupy(root.as_ref())).transpose()?;
+        let named_directory = attributes.directory();
+        Ok(Self { brief, edits, directory, environment, program: None, named_directory, _tree })
     }
 
     /// Once the host's set-up has had its say.
@@ -62,6 +72,7 @@ impl Template {
         run: &Run,
         task: &[u8],
         mut environment: Environment,
+        daemon_dir: &Path,
     ) -> Result<Invocation> {
         environment.set_bytes("MESH_TASK", task);
         environment.set("MESH_ATTEMPT", run.attempt);
@@ -82,6 +93,19 @@ impl Template {
             pieces.join(&b"{}"[..])
         };
         let arguments: Vec<_> = self.brief.command.iter().map(fill_in).collect();
+        if let Some(keeping) = self.brief.keeping.clone() {
+            let orders = keep::Orders {
+                daemon_dir: daemon_dir.into(),
+                batch: self.brief.name.clone(),
+                task: run.number,
+                attempt: run.attempt,
+                directory: self.named_directory.clone().into(),
+                keeping,
+            };
+            let own = [process::KEEP.into(), serde_json::to_vec(&orders)?];
+            let arguments = [&own[..], &arguments].concat();
+            return Invocation::new(c"/proc/self/exe", &arguments, &environment, &self.directory);
+        }
         let program = self
             .program
             .clone()

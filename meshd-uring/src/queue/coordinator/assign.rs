@@ -11,10 +11,9 @@ use meshd_client::control::{Holder, Stock};
 use meshd_client::queue::segment::Urgency;
 
 use super::choice::{Bid, Need};
+use super::delivery::{self, Delivery};
 use super::review::holder;
 use super::{Briefing, Coordinator, News, OpenBatch, Running, SECOND_CHANCE};
-use crate::files::listing::Listing;
-use crate::files::released;
 use crate::queue::protocol::{Brief, Order, Run};
 use crate::queue::recipe::Tasks;
 use crate::queue::shared::lock;
@@ -231,6 +230,7 @@ impl Coordinator<'_> {
             demand: need.demand,
             deadline,
             is_ahead,
+            number,
         };
         self.agents[index].line.channel.send_with(&Order::Run(run), &input);
         self.agents[index]
@@ -244,13 +244,12 @@ impl Coordinator<'_> {
             return self.brief(index, batch, None);
         };
         self.agents[index].briefings.insert(batch, Briefing::Syncing);
-        let (shared, member) = (self.shared.clone(), self.agents[index].member);
+        let (member, open) = (self.agents[index].member, &self.batches[&batch]);
+        let (shared, others) = (self.shared.clone(), open.deliveries.clone());
+        let delivery = Delivery { shared, batch: open.batch.clone(), others, member };
         let started = meshd_base::threads::spawn(move || {
-            let listing = Listing::of_copy(&released::place(&shared.state_dir, &snapshot));
-            let name = shared.copy_name(batch, &snapshot);
-            let copy =
-                listing.and_then(|listing| listing.send(&name, &shared.daemon.open(member)?));
-            shared.coordinator.send(News::Synced { member, batch, copy });
+            let copy = delivery.run(&snapshot);
+            delivery.shared.coordinator.send(News::Synced { member, batch, copy });
         });
         if let Err(error) = started {
             self.synced(member, batch, Err(error));
@@ -289,7 +288,9 @@ impl Coordinator<'_> {
             agent.briefings.insert(id, Briefing::Stale);
             return;
         };
-        let brief = Brief { name: format!("{}-{id}", self.shared.member), command, root };
+        let (name, keeping) =
+            (format!("{}-{id}", self.shared.member), delivery::keeping(self.shared, batch));
+        let brief = Brief { name, command, root, keeping };
         agent.line.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
         agent.briefings.insert(id, Briefing::Sent);
     }

@@ -2,6 +2,7 @@
 
 mod assign;
 mod choice;
+mod delivery;
 mod doubts;
 mod history;
 mod review;
@@ -64,6 +65,7 @@ struct OpenBatch {
     is_startable: bool,
     /// Of its successes: how many, how long they took in seconds, and where.
     successes: (u32, f64, MemberSet),
+    deliveries: Arc<delivery::Deliveries>,
 }
 
 #[derive(Default)]
@@ -201,7 +203,7 @@ impl<'a> Coordinator<'a> {
         match news {
             News::Batch(batch) => {
                 self.admit_app(batch.app);
-                let (offers, candidates, successes) = Default::default();
+                let (offers, candidates, successes, deliveries) = Default::default();
                 self.batches.insert(
                     batch.id,
                     OpenBatch {
@@ -210,6 +212,7 @@ impl<'a> Coordinator<'a> {
                         offers,
                         candidates,
                         successes,
+                        deliveries,
                     },
                 );
                 self.seen = None;

@@ -88,6 +88,8 @@ impl<'a> Script<'a> {
             gpu_memory: 0,
             grace: GRACE,
             snapshot: None,
+            synced: None,
+            kept: Default::default(),
             stands_alone: true,
         };
         let batch = Batch {

@@ -20,6 +20,7 @@ use crate::exec::AttributeList;
 use crate::queue::log::Log;
 use crate::queue::recipe::{MAX_TASKS, Recipe, Tasks};
 use crate::queue::requests::{BatchListing, Cancel, GetOutput, ListApps, ListBatches, ListTasks};
+use crate::queue::requests::{GetSynced, Resync};
 use crate::queue::requests::{NewVersion, ReachServer, Remove, Request, Retry, Submit, Wait};
 use crate::queue::shared::lock;
 use crate::queue::store;
@@ -126,6 +127,15 @@ impl Queue {
                 let count = ledger().retry(id)?;
                 Retry::reply(to, &count)?
             }
+            Request::Synced(GetSynced(id)) => {
+                let synced = ledger().row(id)?.recipe.synced;
+                GetSynced::reply(to, &synced)?
+            }
+            Request::Resync(Resync(id, synced)) => {
+                let replaced = ledger().resync(id, *synced)?;
+                replaced.iter().for_each(|old| self.shared.release(&old.holds[..1]));
+                Resync::reply(to, &())?
+            }
             Request::Remove(Remove(id)) => {
                 let recipe = ledger().remove(id)?;
                 let left = self.shared.remove_copies(id, &recipe)?;
@@ -151,7 +161,7 @@ impl Queue {
 
     fn submit(&self, recipe: &Recipe, mut from: &UnixStream) -> Result<u32> {
         let attributes = AttributeList(frame::read_block(&mut from)?);
-        if recipe.snapshot.is_some() {
+        if recipe.snapshot.is_some() && recipe.synced.is_none() {
             rustix::fs::syncfs(std::fs::File::open(&self.shared.state_dir)?)?;
         }
         let too_many =

@@ -16,7 +16,7 @@ use meshd_client::queue::segment::{Catalog, Urgency};
 
 use crate::exec::AttributeList;
 use crate::queue::coordinator::News;
-use crate::queue::recipe::{Batch, Recipe};
+use crate::queue::recipe::{Batch, Recipe, Synced};
 use crate::queue::requests::TaskState;
 use crate::queue::shared::{SharedState, lock};
 use crate::queue::store::{BatchRow, Database, Entry, Tally, TaskRow};
@@ -254,6 +254,17 @@ impl Ledger {
             (rows.map(|row| row.index).collect(), 0, 0);
         self.shared.segment.ring(Urgency::Idle);
         Ok(again)
+    }
+
+    /// Returns the snapshot that it had.
+    pub(super) fn resync(&mut self, id: u32, synced: Synced) -> Result<Option<Synced>> {
+        ensure!(
+            !self.is_open(id),
+            "the batch has work left; wait for it or cancel it before --resync"
+        );
+        let mut recipe = self.row(id)?.recipe;
+        let replaced = recipe.synced.replace(synced);
+        self.database.set_recipe(id, &recipe).map(|()| replaced)
     }
 
     pub(super) fn remove(&mut self, id: u32) -> Result<Recipe> {

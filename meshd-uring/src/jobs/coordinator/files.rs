@@ -1,0 +1,331 @@
+//! A job's files: its snapshot, its trees and its kept directories.
+//!
+//! All that waits for disks and other members. So it runs in other threads, while the coordinator
+//! goes on serving its agents.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use mesh_core::{MemberId, MemberSet};
+use meshd_client::control::{Daemons, each};
+
+use super::ending::{Ending, Kind};
+use super::{Coordinator, LAST_WAIT, News, Spec};
+use crate::files::kept::{Cuts, Cutting};
+use crate::files::listing::{Listing, Selection};
+use crate::files::remote::{label, with_stores};
+use crate::files::snapshot::{Address, Checkout, Snapshot};
+use crate::supervise::inbox::Post;
+
+pub(super) type SharedFiles = Arc<Mutex<Files>>;
+
+pub(super) struct Files {
+    daemons: Daemons,
+    post: Post<News>,
+    code: Option<Code>,
+    trees: BTreeMap<MemberId, Checkout>,
+    /// The ranks' working directory, which may be relative to a tree.
+    directory: PathBuf,
+    cuts: Option<Arc<Mutex<Cuts>>>,
+    phase: Phase,
+}
+
+/// What `--sync` has taken.
+enum Code {
+    Snapshot(Snapshot, Address),
+    /// No member has a store.
+    Listing(Listing),
+}
+
+/// What the members' kept directories hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// What they had before the job.
+    Untouched,
+    /// Some part of the newest cut.
+    Restoring,
+    /// That cut, and the ranks' work since.
+    InUse,
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nobody panics")
+}
+
+fn pass_on(cuts: &mut Cuts, post: &Post<News>) {
+    for remark in cuts.remarks.drain(..) {
+        post.send(News::Warning(format!("mesh: --keep: {remark}")));
+    }
+    if let Some(at) = cuts.newest_at() {
+        post.send(News::Cut(at));
+    }
+}
+
+impl Files {
+    /// `None` for a job that has none.
+    pub(super) fn of(spec: &Spec, daemons: &Daemons, post: Post<News>) -> Option<SharedFiles> {
+        let cuts = || Mutex::new(Cuts::new(daemons, spec.id.to_string(), spec.kept.clone())).into();
+        let files = Self {
+            daemons: daemons.clone(),
+            post,
+            code: None,
+            trees: BTreeMap::new(),
+            directory: spec.attributes.directory(),
+            cuts: (!spec.kept.is_empty()).then(cuts),
+            phase: Phase::Untouched,
+        };
+        (spec.sync.is_some() || files.cuts.is_some()).then(|| Mutex::new(files).into())
+    }
+
+    fn warn(&self, line: String) {
+        self.post.send(News::Warning(line));
+    }
+
+    fn take_snapshot(
+        &mut self,
+        job: &str,
+        selection: &Selection,
+        candidates: MemberSet,
+    ) -> Result<()> {
+        let mut listing = Listing::of(selection)?;
+        listing.warnings("--sync").into_iter().for_each(|line| self.warn(line));
+        self.code = Some(if with_stores(&self.daemons.status()?).is_empty() {
+            self.warn("mesh: --sync: the job gets the files as they are when it starts, until a member is upgraded".into());
+            Code::Listing(listing)
+        } else {
+            let address = listing.address();
+            Code::Snapshot(Snapshot::take(&self.daemons, listing, job, candidates)?, address)
+        });
+        Ok(())
+    }
+
+    /// A tree that an earlier attempt ran in stays as its ranks left it.
+    fn check_out(&mut self, members: &[MemberId]) -> Result<()> {
+        self.trees.retain(|_, tree| tree.is_sound());
+        let lacking: Vec<_> =
+            members.iter().copied().filter(|it| !self.trees.contains_key(it)).collect();
+        let daemons = &self.daemons;
+        let trees = match &mut self.code {
+            None => return Ok(()),
+            Some(Code::Snapshot(snapshot, address)) => {
+                snapshot.deliver(daemons, &lacking, address)?
+            }
+            Some(Code::Listing(listing)) => {
+                let place = listing.address().place;
+                let send = |it: &MemberId| listing.send_as_released(daemons, *it, &place);
+                each(lacking.iter(), send).into_iter().collect::<Result<_>>()?
+            }
+        };
+        for (member, mut tree) in lacking.into_iter().zip(trees) {
+            if let Some(remark) = tree.remark.take() {
+                self.warn(format!("mesh: --sync: on {}, {remark}", label(&self.daemons, member)));
+            }
+            self.trees.insert(member, tree);
+        }
+        Ok(())
+    }
+
+    fn root(&self, member: MemberId) -> Option<OsString> {
+        self.trees.get(&member).map(|tree| tree.root.clone())
+    }
+
+    fn watch(&self, cuts: &mut Cuts, member: MemberId) -> Result<()> {
+        ensure!(
+            with_stores(&self.daemons.status()?).contains(member),
+            "{} is absent, or too old for it; upgrade it, or leave it out",
+            label(&self.daemons, member)
+        );
+        cuts.watch(
+            member,
+            Path::new(&self.root(member).unwrap_or_default()).join(&self.directory).into(),
+        );
+        Ok(())
+    }
+
+    /// Makes the members ready for an attempt, and starts its cuts.
+    fn prepare(&mut self, members: &[MemberId]) -> Result<Option<Cutting>> {
+        let Some(shared) = self.cuts.clone() else {
+            return self.check_out(members).context("--sync").map(|()| None);
+        };
+        let mut cuts = lock(&shared);
+        if self.phase == Phase::InUse {
+            self.settle(&mut cuts, "the next attempt starts from").context("--keep")?;
+            self.phase = Phase::Restoring;
+        }
+        self.check_out(members).context("--sync")?;
+        let restored = self.restore(&mut cuts, members).context("--keep");
+        pass_on(&mut cuts, &self.post);
+        drop(cuts);
+        let post = self.post.clone();
+        restored.and_then(|()| Cutting::start(shared, move |cuts| pass_on(cuts, &post))).map(Some)
+    }
+
+    fn restore(&mut self, cuts: &mut Cuts, members: &[MemberId]) -> Result<()> {
+        cuts.members().iter().for_each(|member| cuts.forget(member));
+        members.iter().try_for_each(|&member| self.watch(cuts, member))?;
+        if self.phase == Phase::Untouched {
+            cuts.settle()?.map_or(Ok(()), Err)?;
+            self.phase = Phase::Restoring;
+        }
+        cuts.restore()?;
+        self.phase = Phase::InUse;
+        Ok(())
+    }
+
+    /// Says whether all members were there. Otherwise the user is told what `goes_on` from what.
+    fn settle(&self, cuts: &mut Cuts, goes_on: &str) -> Result<bool> {
+        let Some(loss) = cuts.settle()? else { return Ok(true) };
+        let age = cuts.newest_at().and_then(|at| at.elapsed().ok());
+        let cut = age.map_or("what the job began with".into(), |it| {
+            format!("the cut of {:.1} s ago", it.as_secs_f64())
+        });
+        cuts.remarks.push(format!("{goes_on} {cut}, since a member is lost: {loss:#}"));
+        Ok(false)
+    }
+
+    /// For ranks that start there while others run. Returns the root of its tree.
+    pub(super) fn add(&mut self, member: MemberId) -> Result<Option<OsString>> {
+        self.check_out(&[member])?;
+        if let Some(cuts) = &self.cuts {
+            let mut cuts = lock(cuts);
+            if !cuts.members().contains(member) {
+                self.watch(&mut cuts, member)?;
+                cuts.restore_on(member).inspect_err(|_| cuts.forget(member))?;
+            }
+        }
+        Ok(self.root(member))
+    }
+
+    /// Makes the last cut, and copies it `home`.
+    fn conclude(&mut self, home: Option<&Path>) -> Result<()> {
+        let Some(cuts) = self.cuts.as_ref().filter(|_| self.phase != Phase::Untouched) else {
+            return Ok(());
+        };
+        let mut cuts = lock(cuts);
+        let mut conclude = || {
+            if self.phase == Phase::Restoring || !self.settle(&mut cuts, "what is kept is")? {
+                cuts.keep_reachable();
+            }
+            if let Err(error) = cuts.leave_behind() {
+                cuts.remarks.push(format!("a later job may not find all of it: {error:#}"));
+            }
+            let Some(home) = home else { return Ok(()) };
+            let fetched = cuts.copy_to(home).context("cannot copy it here; try `mesh fetch`")?;
+            cuts.remarks.extend(fetched.remarks);
+            if fetched.files == 0 {
+                cuts.remarks.push("the ranks wrote no file there".into());
+            }
+            Ok(())
+        };
+        let concluded = conclude();
+        pass_on(&mut cuts, &self.post);
+        concluded
+    }
+
+    fn release(&mut self) {
+        each(std::mem::take(&mut self.trees).into_values(), Checkout::leave);
+        if let Some(Code::Snapshot(snapshot, _)) = &self.code {
+            snapshot.release(&self.daemons);
+        }
+    }
+}
+
+/// What another thread will give.
+type Outcome<T> = Arc<Mutex<Option<Result<T>>>>;
+
+impl Coordinator {
+    fn with_files<T: Send + 'static>(
+        &self,
+        files: &SharedFiles,
+        work: impl FnOnce(&mut Files) -> Result<T> + Send + 'static,
+    ) -> Result<Outcome<T>> {
+        let (files, post, outcome) = (files.clone(), self.inbox.post(), Outcome::default());
+        let given = outcome.clone();
+        meshd_base::threads::spawn(move || {
+            let result = work(&mut lock(&files));
+            *lock(&given) = Some(result);
+            post.send(News::Done);
+        })?;
+        Ok(outcome)
+    }
+
+    /// If it has ended, after all that it had to say.
+    fn take_outcome<T>(&mut self, outcome: &Outcome<T>) -> Option<Result<T>> {
+        let result = lock(outcome).take()?;
+        self.inbox.take().into_iter().for_each(|news| self.take_news(news));
+        Some(result)
+    }
+
+    /// Says whether it has taken one now.
+    pub(super) fn take_snapshot(&mut self) -> Result<bool, Ending> {
+        let files = self.files.clone().filter(|_| self.folder.is_some());
+        let Some((files, selection)) = files.zip(self.spec.sync.take()) else { return Ok(false) };
+        let (job, candidates) =
+            (self.summary.id.clone(), self.agents.iter().map(|it| it.member).collect());
+        let outcome =
+            self.with_files(&files, move |it| it.take_snapshot(&job, &selection, candidates))?;
+        loop {
+            if let Some(taken) = self.take_outcome(&outcome) {
+                return Ok(taken.context("--sync").map(|()| true)?);
+            }
+            self.listen(None)?;
+        }
+    }
+
+    pub(super) fn prepare_files(&mut self) -> Result<(), Ending> {
+        let Some(files) = self.files.clone() else { return Ok(()) };
+        let members: Vec<_> = self.agents.iter().map(|it| it.member).collect();
+        let outcome = self.with_files(&files, move |files| {
+            let cutting = files.prepare(&members)?;
+            Ok((cutting, members.iter().filter_map(|&it| Some((it, files.root(it)?))).collect()))
+        })?;
+        loop {
+            if let Some(prepared) = self.take_outcome(&outcome) {
+                (self.cutting, self.roots) = prepared
+                    .map_err(|error| Ending::new(Kind::LostNode, 1, format!("{error:#}")))?;
+                return Ok(());
+            }
+            if let Some((member, Some(loss))) =
+                self.listen(None)?.into_iter().find(|it| it.1.is_some())
+            {
+                let lost = format!("member {member} while it was sent its files");
+                return Err(Ending::of_loss(&loss, &lost, self.summary.member));
+            }
+        }
+    }
+
+    /// The kept directories may take as long as they need, unless the user interrupts that too.
+    pub(super) fn conclude_files(&mut self) -> Result<()> {
+        let Some(files) = self.files.take() else { return Ok(()) };
+        let (home, keeps) = (self.spec.home.clone(), self.has_run && !self.spec.kept.is_empty());
+        let outcome = self.with_files(&files, move |files| {
+            let concluded = files.conclude(home.as_deref());
+            files.release();
+            concluded
+        })?;
+        let (until, mut tell_at) =
+            (Instant::now() + 5 * LAST_WAIT, Some(Instant::now() + LAST_WAIT));
+        self.interruption = None;
+        loop {
+            if let Some(concluded) = self.take_outcome(&outcome) {
+                return concluded;
+            } else if tell_at.take_if(|at| Instant::now() >= *at).is_some() && keeps {
+                self.console.note("mesh: --keep: saving what the ranks wrote");
+            }
+            let is_interrupted = self.interruption.take().is_some();
+            ensure!(
+                !(is_interrupted && keeps),
+                "it was interrupted; `mesh fetch` has the newest cut"
+            );
+            let is_late = Instant::now() >= until || self.is_interrupted && tell_at.is_none();
+            if !keeps && (is_interrupted || is_late) {
+                return Ok(());
+            }
+            self.wait(tell_at.or(Some(until).filter(|_| !keeps)), None)?;
+        }
+    }
+}
