@@ -24,7 +24,7 @@ const PLACE: &str = "/mnt/work";
 const DISK_KIB: usize = 8192;
 
 /// The fleet in `fleet` has two members, a job, a batch and a program.
-const COMMANDS: [&str; 28] = [
+const COMMANDS: [&str; 31] = [
     "keygen key-$RANDOM",
     "hosts 'n[1-9]'",
     "status",
@@ -33,6 +33,9 @@ const COMMANDS: [&str; 28] = [
     "trace -o trace.json",
     "run -n 2 echo hello",
     "run --sync files -n 2 ls",
+    "run --sync files --keep out -n 1 touch out",
+    "cp files copy",
+    "gc",
     "run --detach -n 1 echo hello",
     "jobs",
     "logs old",

@@ -6,11 +6,13 @@
 mod attempts;
 mod expect;
 mod faults;
+mod files;
 mod harness;
 mod jobs;
 mod kills;
 mod limits;
 mod networks;
+mod power;
 mod runners;
 mod site;
 mod slurm;

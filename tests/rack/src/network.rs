@@ -94,6 +94,13 @@ impl Network {
         Ok(counts.filter_map(|rest| rest.split(' ').next()?.parse::<u64>().ok()).sum())
     }
 
+    /// Limits what a member sends to `rate`, as `tc` writes it.
+    pub fn shape(&self, id: usize, rate: &str) -> Result<()> {
+        let arguments =
+            format!("30 tc qdisc replace dev eth0 root tbf rate {rate} burst 512kb latency 5ms");
+        shell::run(Self::inside(id, "timeout").args(arguments.split(' ')))
+    }
+
     /// Removes every rule.
     pub fn heal(&self) -> Result<()> {
         (0..self.size).try_for_each(|id| self.nft(id, "flush chain ip faults in"))
