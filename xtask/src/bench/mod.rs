@@ -7,6 +7,7 @@ mod contenders;
 mod costs;
 mod epoll;
 mod failover;
+mod files;
 mod groups;
 mod launch;
 mod paced;
@@ -52,6 +53,8 @@ enum Suite {
     Costs,
     /// A stream between two members, beside a bare socket
     Bulk,
+    /// `mesh cp` and `--sync`, beside rsync over ssh
+    Files,
     /// A call from Python, and a tensor's all-reduce beside Gloo's
     Attached,
     /// `torch.distributed` and Replicas, beside Gloo, DDP and torchft
@@ -115,6 +118,7 @@ impl Bench {
                 Suite::Traffic => traffic,
                 Suite::Costs => costs::run,
                 Suite::Bulk => bulk::run,
+                Suite::Files => files::run,
                 Suite::Attached => attached::run,
                 Suite::Torch => torch::run,
                 Suite::Paced => paced::run,
