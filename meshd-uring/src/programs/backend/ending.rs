@@ -1,14 +1,16 @@
 //! Why a loop could not go on, in words.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use anyhow::{Error, anyhow};
 use mesh_core::mailbox::{Reply, ReplyKind};
-use mesh_core::{MemberId, MemberSet};
+use mesh_core::{MemberId, MemberSet, Operation};
 use meshd_client::mailbox::{Client, offset};
 
 use super::control::Control;
 use super::records::Ending;
 use super::{DaemonStopped, Plan};
-use std::sync::atomic::Ordering::Relaxed;
+use crate::supervise::CALL_TIMEOUT;
 
 /// The members' states differ, so the program fails on all of them.
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +37,15 @@ pub(super) fn explain(
         ),
         Some(Ending::Diverged) => explain_divergence(control, client).into(),
         _ => anyhow!("{name} left its loop without saying why"),
+    }
+}
+
+/// If we left at once, a slow member could complete that round without us, find no mismatch, and give
+/// its output. Once one more round has ended, all have completed this one.
+pub(super) fn let_all_see_mismatch(ending: Option<Ending>, client: &Client) {
+    if ending == Some(Ending::Failed) && client.latest_reply().kind == ReplyKind::Mismatch as u32 {
+        client.request(Operation::Barrier.code(), 0);
+        let _ = client.await_reply(CALL_TIMEOUT);
     }
 }
 

@@ -393,7 +393,11 @@ impl<'a> Residence<'a> {
             Some(Ending::Orphaned) => Ok(End::Orphaned),
             Some(Ending::Parked) if client.check_daemon().is_ok() => Ok(End::Dismissed),
 
-            ending => Err(ending::explain(&edition.plan, ending, &self.control, client)),
+            ending => {
+                let error = ending::explain(&edition.plan, ending, &self.control, client);
+                ending::let_all_see_mismatch(ending, client);
+                Err(error)
+            }
         }
     }
 }
