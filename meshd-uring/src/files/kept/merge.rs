@@ -1,6 +1,6 @@
 //! What one shared disk would hold, worked out from what each member's own disk holds. No I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
@@ -35,6 +35,11 @@ fn is_open(kind: &Kind) -> bool {
     kind.file().is_some_and(|file| file.hash == Hash::UNKNOWN)
 }
 
+/// Of two versions that come at once, the greater stays.
+fn precedence(kind: &Kind) -> (bool, Option<u64>) {
+    (kind.is_directory(), kind.file().map(|file| file.modified))
+}
+
 impl Merge {
     /// From a cut, of which no member has anything yet.
     pub(super) fn from_cut(cut: &Manifest) -> Self {
@@ -45,22 +50,29 @@ impl Merge {
     /// Returns the cut.
     pub(super) fn add(&mut self, reports: &[Report<'_>]) -> Manifest {
         self.now += 1;
-        reports.iter().for_each(|report| self.take_listing(report));
-        for report in reports {
+        let befores: Vec<_> = reports.iter().map(|report| self.take_listing(report)).collect();
+        for (report, before) in reports.iter().zip(&befores) {
             for (at, (from, to)) in report.renames.iter().enumerate() {
                 let later = &report.renames[at + 1..];
-                let is_reused =
-                    report.listing.get(from).is_some() || later.iter().any(|it| it.0 == *from);
-                self.rename(report, from, to, is_reused);
+                let is_below = |(at, _): (usize, _)| {
+                    Path::new(&report.listing.entries()[at].path).starts_with(from)
+                };
+                let is_refilled =
+                    report.listing.get(from).is_some() && report.listing.files().any(is_below);
+                let is_reused = is_refilled || later.iter().any(|it| it.0 == *from);
+                self.rename(report, before, (from, to), is_reused);
             }
         }
         self.forget_the_unreachable();
         self.cut()
     }
 
-    fn take_listing(&mut self, &Report { member, ref listing, .. }: &Report<'_>) {
+    /// Returns the member's listing before.
+    fn take_listing(&mut self, &Report { member, ref listing, .. }: &Report<'_>) -> Manifest {
         let before = self.listings.remove(&member).unwrap_or_default();
+        let mut vanished = HashSet::new();
         for gone in before.entries().iter().filter(|it| listing.get(&it.path).is_none()) {
+            vanished.extend(gone.kind.file().map(|it| (it.hash, it.modified)));
             self.removals.entry(gone.path.clone()).or_default().insert(member, self.now - 1);
         }
         let mut closed = Vec::new();
@@ -68,10 +80,12 @@ impl Merge {
             self.removals.get_mut(path).map(|members| members.remove(&member));
             let kind = if is_open(kind) { before.get(path) } else { Some(kind) };
             let Some(kind) = kind else { continue };
+            // A file that was only moved may be a stale copy of another member's.
+            let was_moved =
+                kind.file().is_some_and(|it| vanished.contains(&(it.hash, it.modified)));
             let is_outdone = self.versions.get(path).is_some_and(|(other, when)| {
-                let precedence =
-                    |it: &Kind| (it.is_directory(), it.file().map(|file| file.modified));
-                *when == self.now && precedence(other) > precedence(kind)
+                let is_rival = *when == self.now || was_moved && before.get(path) != Some(other);
+                is_rival && precedence(other) > precedence(kind)
             });
             if before.get(path) != Some(kind) && !is_outdone {
                 self.versions.insert(path.clone(), (kind.clone(), self.now));
@@ -79,19 +93,25 @@ impl Merge {
             closed.push(Entry { path: path.clone(), kind: kind.clone() });
         }
         self.listings.insert(member, closed.into_iter().collect());
+        before
     }
 
-    /// What other members wrote below `from` moves too. If that name `is_reused`, what is new in
-    /// this merge may have been written after the rename, and stays.
-    fn rename(&mut self, report: &Report<'_>, from: &OsStr, to: &OsStr, is_reused: bool) {
+    /// What other members wrote below `from` moves too. If that name `is_reused` for other files,
+    /// what is new in this merge may have been written after the rename, and stays.
+    fn rename(
+        &mut self,
+        report: &Report<'_>,
+        before: &Manifest,
+        (from, to): (&OsStr, &OsStr),
+        is_reused: bool,
+    ) {
         let below = self
             .versions
             .range(from.to_owned()..)
             .take_while(|(path, _)| path.as_encoded_bytes().starts_with(from.as_encoded_bytes()));
-        let is_carried = |(path, (_, when)): &(&OsString, &(Kind, u64))| {
+        let is_carried = |(path, (kind, when)): &(&OsString, &(Kind, u64))| {
             // Its own listing says what has become of the member's own files.
-            let was_own =
-                self.removals.get(*path).is_some_and(|it| it.contains_key(&report.member));
+            let was_own = before.get(path) == Some(kind) || report.listing.get(path) == Some(kind);
             Path::new(path).starts_with(from) && !was_own && !(is_reused && *when == self.now)
         };
         let carried: Vec<_> = below.filter(is_carried).map(|(path, _)| path.clone()).collect();
@@ -99,7 +119,9 @@ impl Merge {
             let (kind, _) = self.versions.remove(&path).expect("it was found there");
             let moved =
                 Path::new(to).join(Path::new(&path).strip_prefix(from).expect("it is below"));
-            if report.listing.get(moved.as_os_str()).is_none() {
+            let is_newer =
+                |own: &Kind| before.get(&path) == Some(own) || precedence(&kind) > precedence(own);
+            if report.listing.get(moved.as_os_str()).is_none_or(is_newer) {
                 self.versions.insert(moved.into(), (kind, self.now));
             }
         }
@@ -121,8 +143,7 @@ impl Merge {
                 || self.listings.values().any(|it| it.get(path) == Some(kind))
         });
         let hidden = versions.iter().filter(|(path, (_, when))| self.is_hidden(path, *when));
-        let needed: std::collections::HashSet<_> =
-            hidden.flat_map(|(path, _)| lineage(path)).collect();
+        let needed: HashSet<_> = hidden.flat_map(|(path, _)| lineage(path)).collect();
         self.removals.retain(|path, _| needed.contains(path.as_os_str()));
         self.versions = versions;
     }
@@ -238,6 +259,29 @@ mod tests {
             (["tmp>2 1/a=1 2/a=2", "tmp/b=2"], "1/a=1 1/b=1 2/a=2 2/b=2"),
             (["2/a=2 tmp/a=0", "tmp/b=0"], "2/a=2 2/b=2"),
         ]);
+    }
+
+    #[test]
+    fn a_name_that_is_made_again_at_once_still_takes_the_other_members_files_along() {
+        script(&[
+            (["tmp>1 1/a=1 tmp", "tmp/b=1"], "1/a=1 1/b=1"),
+            (["tmp>2 1/a=1 2/a=2 tmp", "tmp/b=2"], "1/a=1 1/b=1 2/a=2 2/b=2"),
+        ]);
+    }
+
+    #[test]
+    fn a_stale_copy_of_a_shard_that_is_renamed_does_not_replace_the_one_that_was_written_again() {
+        let restored = (["tmp/a=1 tmp/b=1"; 2], "tmp/a=1 tmp/b=1");
+        let renamed = (["tmp>5 5/a=2 5/b=1", "tmp/a=1 tmp/b=2"], "5/a=2 5/b=2");
+        let both = (["5/a=2 5/b=1", "tmp>5 5/a=1 5/b=2"], "5/a=2 5/b=2");
+        script(&[restored, renamed, both]);
+        script(&[
+            restored,
+            (["tmp/a=2 tmp/b=1", "tmp/a=1 tmp/b=2"], "tmp/a=2 tmp/b=2"),
+            renamed,
+            both,
+        ]);
+        script(&[restored, (["tmp>5 5/a=2 5/b=1", "tmp>5 5/a=1 5/b=2"], "5/a=2 5/b=2")]);
     }
 
     #[test]
