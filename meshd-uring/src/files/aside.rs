@@ -28,10 +28,14 @@ impl Aside {
     }
 
     pub(super) fn take(&mut self, directory: &mut Directory, path: &OsStr) -> Result<()> {
-        let mut to = self.folder.join(path);
-        // Several versions of one path may give way at once.
-        while to.symlink_metadata().is_ok() {
-            to.as_mut_os_string().push("~");
+        let mut to = self.folder.clone();
+        let mut names = Path::new(path).iter().peekable();
+        while let Some(name) = names.next() {
+            to.push(name);
+            // Several versions may give way at once, and one may be a link.
+            while to.symlink_metadata().is_ok_and(|it| !it.is_dir() || names.peek().is_none()) {
+                to.as_mut_os_string().push("~");
+            }
         }
         run_dir::make_private(to.parent().expect("it is in the folder"))?;
         let from = directory.root.join(path);
