@@ -14,6 +14,8 @@ use super::holds::{self, Newest, from_any};
 use super::manifest::{Entry, Kind, Manifest};
 use super::snapshot::local_state_dir;
 
+const TRIES: u32 = 3;
+
 #[derive(Default)]
 pub(crate) struct Fetched {
     /// The job, or the tasks that have a cut.
@@ -31,11 +33,28 @@ pub(crate) fn fetch(
     to: &Path,
     progress: &dyn Fn(u64, u64),
 ) -> Result<Fetched> {
+    let mut fetched = Fetched::default();
+    // A running job may replace a cut between our finding it and our asking for it.
+    for _ in 1..TRIES {
+        if fetch_once(daemons, prefix, to, progress, &mut fetched).is_ok() {
+            return Ok(fetched);
+        }
+        fetched = Fetched { remarks: fetched.remarks, ..Fetched::default() };
+    }
+    fetch_once(daemons, prefix, to, progress, &mut fetched).map(|()| fetched)
+}
+
+fn fetch_once(
+    daemons: &Daemons,
+    prefix: &str,
+    to: &Path,
+    progress: &dyn Fn(u64, u64),
+    fetched: &mut Fetched,
+) -> Result<()> {
     let mut by_holders = BTreeMap::<Vec<MemberId>, Vec<_>>::new();
     for (owner, Newest { manifest, holders, .. }) in holds::newest_cuts(daemons, prefix)? {
         by_holders.entry(holders).or_default().push((owner[prefix.len()..].to_owned(), manifest));
     }
-    let mut fetched = Fetched::default();
     for (holders, cuts) in by_holders {
         let manifest: Manifest = from_any(daemons, &holders, |holder| {
             let mut entries = Vec::new();
@@ -55,7 +74,7 @@ pub(crate) fn fetch(
         fetched.owners += cuts.len();
         fetched.add(daemons, &holders, &manifest, to, progress)?;
     }
-    Ok(fetched)
+    Ok(())
 }
 
 impl Fetched {
