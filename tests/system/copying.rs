@@ -41,7 +41,7 @@ fn a_tree_arrives_whole_through_a_chain_and_only_what_changed_is_sent_again() {
         fleet.write(&format!("model/{name}"), noise(len, 1));
         fleet.write(&format!("model/{name} again"), noise(len, 1));
     }
-    (0..40).for_each(|seed| fleet.write(&format!("model/{seed}"), noise(100, seed)));
+    (0..4200).for_each(|seed| fleet.write(&format!("model/{seed}"), noise(100, seed)));
     symlink("huge", fleet.work().join("model/link")).unwrap();
     assert!(fleet.copy("model deep/copy").stderr.contains("on 3 members"));
     fleet.assert_same("model", "deep/copy");
@@ -119,4 +119,17 @@ fn an_absent_member_fails_the_command_and_the_others_get_their_copy() {
     let ended = run(&mut fleet.call("cp a b --hosts 1,2"));
     assert!(ended.code == Some(1) && ended.stderr.contains("whole on 1 member of 2"), "{ended:?}");
     fleet.assert_same("a", "b");
+}
+
+#[test]
+fn a_source_that_is_its_own_destination_is_left_alone() {
+    let fleet = fleet(2);
+    fs::create_dir(fleet.work().join("data")).unwrap();
+    fleet.write("data/log", noise(1 << 20, 5));
+    let inode = || fleet.work().join("data/log").metadata().unwrap().ino();
+    let (before, mut logger) = (inode(), Command::new("sh"));
+    logger.args(["-c", "while :; do echo >> data/log; done"]).current_dir(fleet.work());
+    let _logger = crate::process::Process::start(&mut logger);
+    assert!(fleet.copy("data data").stderr.contains("; 0 B had to be sent"));
+    assert_eq!(inode(), before);
 }

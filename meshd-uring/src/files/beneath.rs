@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use meshd_base::run_dir::short_path;
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::{AtFlags, Mode, OFlags, Stat, openat, statat};
 use rustix::io::Errno;
 
 pub(super) struct Beneath {
@@ -23,17 +23,27 @@ impl Beneath {
 
     /// A name for `relative` that holds until the next call. Only its last part can be a link.
     pub(super) fn reach(&mut self, relative: &Path) -> io::Result<PathBuf> {
+        let (parent, name) = self.parent_of(relative)?;
+        Ok(short_path(parent, "").join(name))
+    }
+
+    pub(super) fn stat(&mut self, relative: &Path) -> io::Result<Stat> {
+        let (parent, name) = self.parent_of(relative)?;
+        Ok(statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    /// With the name in it.
+    pub(super) fn parent_of<'a>(&mut self, relative: &'a Path) -> io::Result<(&File, &'a OsStr)> {
         let (parent, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::INVAL)?;
-        let directory = match self.parent.take().filter(|(known, _)| known == parent) {
-            Some((_, directory)) => directory,
-            None => {
+        if self.parent.as_ref().is_none_or(|(known, _)| known.as_os_str() != parent.as_os_str()) {
+            let opened =
                 parent.components().try_fold(self.root.try_clone()?, |above, part| match part {
                     Component::Normal(name) => open_directory(&above, name),
                     _ => Err(Errno::INVAL.into()),
-                })?
-            }
-        };
-        Ok(short_path(&self.parent.insert((parent.into(), directory)).1, "").join(name))
+                })?;
+            self.parent = Some((parent.into(), opened));
+        }
+        Ok((&self.parent.as_ref().expect("it has just been set").1, name))
     }
 }
 

@@ -2,27 +2,21 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
-use meshd_base::run_dir;
-use tempfile::{NamedTempFile, TempDir};
 
 use super::beneath::Beneath;
 use super::hashes::{Hashes, hash_file};
 use super::manifest::{Entry, FileInfo, Hash, Kind, Manifest};
 use super::partial::{self, Partial};
+use super::staging::{self, Staging, beside, set_attributes};
 use super::transfer::{Output, Sink, Source, read_range};
 use super::walk::{Found, PART_PREFIX, Stamp, open_file, unless_gone};
-
-/// Small files get their names in batches of this many bytes, so that one sync serves each batch.
-const BATCH: u64 = 256 << 20;
-/// Up to this many, each is synced alone. That does not wait for other programs' writes.
-const FEW: usize = 32;
 
 /// A directory whose files are compared with manifests.
 pub(super) struct Directory {
@@ -57,7 +51,10 @@ impl Directory {
     }
 
     pub(super) fn look(&mut self, path: &OsStr) -> Result<There> {
-        let found = self.reach(path).and_then(|at| Found::new(path, &at, &at.symlink_metadata()?));
+        let found = self
+            .inside
+            .stat(path.as_ref())
+            .and_then(|stat| Found::new(path, &stat, || self.reach(path)));
         let found = unless_gone(found);
         Ok(match found.with_context(|| format!("cannot read {:?}", self.root.join(path)))? {
             None => There::Nothing,
@@ -84,7 +81,7 @@ impl Directory {
             return Some(hash);
         }
         let (seen, file) = (SystemTime::now(), open_file(&self.reach(&entry.path).ok()?).ok()?);
-        let hash = hash_file(&file, stamp.len, &mut |_| {}).ok().filter(|_| stamp.fits(&file))?;
+        let hash = hash_file(&file, stamp.len, true).ok().filter(|_| stamp.fits(&file))?;
         self.hashes.note(*stamp, hash, seen);
         Some(hash)
     }
@@ -107,9 +104,9 @@ impl Directory {
         manifest: &'a Manifest,
         is_durable: bool,
     ) -> Arrival<'a> {
-        let (places, repeats, staged) = Default::default();
-        let (staging, staged_len) = (None, 0);
-        Arrival { to: self, manifest, is_durable, places, repeats, staging, staged, staged_len }
+        let (places, repeats, staging) =
+            (HashMap::new(), Vec::new(), Staging::new(&self.root, is_durable));
+        Arrival { to: self, manifest, is_durable, places, repeats, staging }
     }
 }
 
@@ -122,15 +119,7 @@ pub(super) struct Arrival<'a> {
     places: HashMap<Hash, usize>,
     /// Files that are copied from those at the end.
     repeats: Vec<usize>,
-    /// Holds the `staged` files, and is locked against removal.
-    staging: Option<(TempDir, File)>,
-    staged: Vec<usize>,
-    staged_len: u64,
-}
-
-pub(super) fn set_attributes(open: &File, file: &FileInfo) -> io::Result<()> {
-    open.set_permissions(Permissions::from_mode(file.mode.into()))?;
-    open.set_modified(file.modified_at())
+    staging: Staging,
 }
 
 impl Arrival<'_> {
@@ -149,7 +138,7 @@ impl Arrival<'_> {
             {
                 let open = open_file(&self.to.reach(path)?)?;
                 set_attributes(&open, file)?;
-                self.to.hashes.note(Stamp::of(&open.metadata()?), file.hash, SystemTime::now());
+                self.to.hashes.note(Stamp::of(&open)?, file.hash, SystemTime::now());
             }
             return Ok(true);
         }
@@ -175,74 +164,8 @@ impl Arrival<'_> {
             }
             Kind::File(_) => return Ok(false),
         }
+        self.staging.will_sync(path);
         Ok(true)
-    }
-
-    fn staged_path(&mut self, index: usize) -> io::Result<PathBuf> {
-        while self.staging.is_none() {
-            let made = tempfile::Builder::new().prefix(PART_PREFIX).tempdir_in(&self.to.root)?;
-            // Until it is locked, it may be taken for an abandoned one.
-            let Some(lock) = unless_gone(File::open(&made))? else { continue };
-            lock.lock()?;
-            self.staging = run_dir::is_at(&lock.metadata()?, made.path()).then_some((made, lock));
-        }
-        let (staging, _) = self.staging.as_ref().expect("the loop has ended");
-        Ok(staging.path().join(index.to_string()))
-    }
-
-    fn stage(
-        &mut self,
-        index: usize,
-        file: &FileInfo,
-        fill: impl FnOnce(&mut File) -> io::Result<()>,
-    ) -> Result<()> {
-        let written = self.staged_path(index).and_then(|path| {
-            let mut open = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-            fill(&mut open).and_then(|()| set_attributes(&open, file))
-        });
-        written.with_context(|| self.cannot_write(index))?;
-        self.staged.push(index);
-        self.staged_len += file.len;
-        if self.staged_len < BATCH { Ok(()) } else { self.name_staged() }
-    }
-
-    fn name_staged(&mut self) -> Result<()> {
-        let staged = std::mem::take(&mut self.staged);
-        self.staged_len = 0;
-        let syncs_each = self.is_durable && staged.len() <= FEW;
-        if let Some((_, lock)) = self.staging.as_ref().filter(|_| self.is_durable && !syncs_each) {
-            rustix::fs::syncfs(lock)
-                .with_context(|| format!("cannot write to {:?}", self.to.root))?;
-        }
-        for index in staged {
-            let from = self.staged_path(index)?;
-            let synced = if syncs_each { File::open(&from)?.sync_data() } else { Ok(()) };
-            synced.with_context(|| self.cannot_write(index))?;
-            self.name(&from, index).with_context(|| self.cannot_write(index))?;
-        }
-        Ok(())
-    }
-
-    fn name(&mut self, from: &Path, index: usize) -> Result<()> {
-        let (path, file) = self.manifest.file(index)?;
-        let at = self.to.reach(path)?;
-        match fs::rename(from, &at) {
-            // Another disk is mounted below the root.
-            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
-                let mut draft = draft_beside(&at)?;
-                io::copy(&mut File::open(from)?, draft.as_file_mut())?;
-                set_attributes(draft.as_file(), file)?;
-                draft.as_file().sync_data()?;
-                draft.persist(&at)?;
-                fs::remove_file(from)?;
-            }
-            renamed => renamed?,
-        }
-        let stamp = Stamp::of(&at.symlink_metadata()?);
-        if (stamp.len, stamp.modified) == (file.len, file.modified) {
-            self.to.hashes.note(stamp, file.hash, SystemTime::now());
-        }
-        Ok(())
     }
 
     fn open_content(&mut self, file: &FileInfo) -> Result<File> {
@@ -250,14 +173,6 @@ impl Arrival<'_> {
         let open = self.to.reach(path).and_then(|at| open_file(&at));
         open.with_context(|| format!("cannot read {:?}", self.to.root.join(path)))
     }
-}
-
-fn beside(path: &Path) -> &Path {
-    path.parent().expect("it was reached through its parent")
-}
-
-pub(super) fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
-    tempfile::Builder::new().prefix(PART_PREFIX).tempfile_in(beside(path))
 }
 
 impl Source for Arrival<'_> {
@@ -289,26 +204,35 @@ impl Sink for Arrival<'_> {
         (self.to.root.clone(), self.is_durable)
     }
 
-    fn put_small(&mut self, index: usize, file: &FileInfo, bytes: &[u8]) -> Result<()> {
-        self.stage(index, file, |open| open.write_all(bytes))
+    fn put_small(&mut self, index: usize, _: &FileInfo, bytes: &[u8]) -> Result<()> {
+        self.staging
+            .add(self.manifest.file(index)?, &mut self.to.hashes, |open| open.write_all(bytes))
     }
 
     fn put_large(&mut self, index: usize, file: &FileInfo, partial: &Partial) -> Result<()> {
         let synced = if self.is_durable { partial.file.sync_data() } else { Ok(()) };
         let ready = synced.and_then(|()| set_attributes(&partial.file, file));
-        ready.with_context(|| self.cannot_write(index))?;
-        self.name(&partial.path, index).with_context(|| self.cannot_write(index))
+        let (path, _) = self.manifest.file(index)?;
+        let named = ready
+            .and_then(|()| staging::name(&mut self.to.inside, &partial.path, path.as_ref(), file));
+        if let Some(stamp) = named.with_context(|| self.cannot_write(index))? {
+            self.to.hashes.note(stamp, file.hash, SystemTime::now());
+        }
+        self.staging.will_sync(path);
+        Ok(())
     }
 
     fn commit(&mut self) -> Result<()> {
-        self.name_staged()?;
+        self.staging.flush(&mut self.to.hashes)?;
         for index in std::mem::take(&mut self.repeats) {
-            let (_, file) = self.manifest.file(index)?;
+            let (path, file) = self.manifest.file(index)?;
             let mut from = self.open_content(file)?;
-            self.stage(index, file, |open| io::copy(&mut from, open).map(drop))?;
+            self.staging.add((path, file), &mut self.to.hashes, |open| {
+                io::copy(&mut from, open).map(drop)
+            })?;
         }
-        self.name_staged()?;
-        self.staging = None;
+        self.staging.flush(&mut self.to.hashes)?;
+        self.staging.sync().with_context(|| format!("cannot write to {:?}", self.to.root))?;
         partial::remove_abandoned(&self.to.root);
         self.to.hashes.save();
         Ok(())

@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
 use meshd_base::run_dir;
+use meshd_base::threads::each;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::manifest::Hash;
@@ -20,6 +23,9 @@ pub(super) const DIRECTORY: &str = "hashes";
 /// Two writes this close may give a file the same date. Some file systems count whole seconds.
 const FINE_TICK: Duration = Duration::from_millis(20);
 const COARSE_TICK: Duration = Duration::from_secs(2);
+/// A file is halved this often for other threads, while its parts are longer than [`SUBTREE`].
+const SPLITS: u32 = 2;
+const SUBTREE: u64 = 4 << 20;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -86,13 +92,50 @@ impl Hashes {
     }
 }
 
-/// Of the first `len` bytes, which `to` gets too.
-pub(super) fn hash_file(file: &File, len: u64, to: &mut dyn FnMut(&[u8])) -> Result<Hash> {
+/// Of the first `len` bytes. With `is_urgent`, a long file takes several cores.
+pub(super) fn hash_file(file: &File, len: u64, is_urgent: bool) -> Result<Hash> {
+    if !is_urgent || len <= SUBTREE {
+        return Ok(hasher_of(file, 0..len)?.finalize().into());
+    }
+    let [left, right] = halves(file, 0..len, SPLITS)?;
+    Ok(hazmat::merge_subtrees_root(&left, &right, Mode::Hash).into())
+}
+
+fn hasher_of(file: &File, range: Range<u64>) -> Result<blake3::Hasher> {
     let mut hasher = blake3::Hasher::new();
-    read_range(file, 0..len, &mut |bytes| {
-        hasher.update(bytes);
-        to(bytes);
-        Ok(())
-    })?;
-    Ok(hasher.finalize().into())
+    hasher.set_input_offset(range.start);
+    read_range(file, range, &mut |bytes| Ok(hasher.write_all(bytes)?))?;
+    Ok(hasher)
+}
+
+/// BLAKE3 is a tree, so the two halves of any of its subtrees can be hashed at once.
+fn halves(
+    file: &File,
+    Range { start, end }: Range<u64>,
+    splits: u32,
+) -> Result<[ChainingValue; 2]> {
+    let middle = start + hazmat::left_subtree_len(end - start);
+    let values = each([start..middle, middle..end].into_iter(), |half| {
+        if splits == 1 || half.end - half.start <= SUBTREE {
+            return Ok(hasher_of(file, half)?.finalize_non_root());
+        }
+        let [left, right] = halves(file, half, splits - 1)?;
+        Ok(hazmat::merge_subtrees_non_root(&left, &right, Mode::Hash))
+    });
+    let values = values.into_iter().collect::<Result<Vec<_>>>()?;
+    Ok([values[0], values[1]])
+}
+
+#[test]
+fn a_file_that_is_hashed_in_parts_has_the_hash_of_the_whole() {
+    let mut bytes = vec![0; 5 * usize::try_from(SUBTREE).unwrap()];
+    bytes.iter_mut().step_by(997).zip((0..=250).cycle()).for_each(|(byte, value)| *byte = value);
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&bytes).unwrap();
+    for len in [SUBTREE, SUBTREE + 1, 2 * SUBTREE + 1025, 5 * SUBTREE] {
+        assert_eq!(
+            hash_file(&file, len, true).unwrap(),
+            Hash::of(&bytes[..len.try_into().unwrap()])
+        );
+    }
 }

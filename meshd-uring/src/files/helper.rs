@@ -15,9 +15,10 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::chain::{self, Failures, Hop, Put};
-use super::kept::watcher::{self, Clear, Look, Read, Supply, Watch, Watcher};
+use super::kept::watcher::{Clear, Look, Read, Supply, Watch, Watcher};
 use super::manifest::{Hash, Manifest};
-use super::store::{Held, Hold, Store};
+use super::mark::Mark;
+use super::store::{Deposit, Held, Hold, Purpose, Store};
 use super::transfer::{Outlet, Want};
 use super::trees::{self, Place, Tenant};
 use super::usage::{self, Free, Survey};
@@ -67,6 +68,11 @@ pub(super) struct CheckedOut {
 pub(super) struct Leave;
 impl_call!(Leave as "Files" / "Leave" => ());
 
+/// Whether that directory has the mark of that name.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Sees(pub OsString, pub String);
+impl_call!(Sees as "Files" / "Sees" => bool);
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request(Variant);
 
@@ -80,6 +86,7 @@ enum Variant {
     Release(Release),
     CheckOut(CheckOut),
     Leave,
+    Sees(Sees),
     Watch(Watch),
     Look(Look),
     Read,
@@ -160,12 +167,16 @@ impl Helper<'_> {
             }
             Variant::CheckOut(request) => CheckOut::reply(stream, &self.check_out(&request)?)?,
             Variant::Leave => {
-                self.tree = None;
+                (self.tree, self.watcher) = (None, None);
                 Leave::reply(stream, &())?
             }
+            Variant::Sees(Sees(at, name)) => {
+                Sees::reply(stream, &!Mark::find(at.as_ref(), &name).is_empty())?
+            }
             Variant::Watch(request) => {
-                self.watcher = Some(Watcher::new(&self.state_dir, request)?);
-                Watch::reply(stream, &watcher::life())?
+                let (watcher, watching) = Watcher::new(&self.state_dir, request)?;
+                self.watcher = Some(watcher);
+                Watch::reply(stream, &watching)?
             }
             Variant::Look(look) => Look::reply(stream, &self.watcher()?.look(&look)?)?,
             Variant::Read => {
@@ -196,14 +207,22 @@ impl Helper<'_> {
     }
 
     fn send_contents(&self) -> Result<()> {
-        let (manifest, mut store) = (Manifest::read(self.stream)?, self.store()?);
-        Pull::reply(self.stream, &())?;
-        let mut outlet = Outlet::new(Some(self.stream));
-        for want in Want::read_all(self.stream)? {
-            outlet.send(&manifest, want, &mut store).inspect_err(|_| outlet.break_off())?;
-        }
+        let manifest = Manifest::read(self.stream)?;
+        // A newer cut may take this one's place meanwhile. A full disk must still give what it has.
+        let owner = format!("fetch-{}", hex::encode(meshd_base::random::bytes::<4>()));
+        let hold = [Hold { owner, purpose: Purpose::Latest }];
+        let _ = Deposit::begin(self.store()?, &hold, &manifest);
+        let (mut store, mut outlet) = (self.store()?, Outlet::new(Some(self.stream)));
+        let mut send = || {
+            Pull::reply(self.stream, &())?;
+            Want::read_all(self.stream)?
+                .into_iter()
+                .try_for_each(|it| outlet.send(&manifest, it, &mut store))
+        };
+        let sent = send().inspect_err(|_| outlet.break_off());
         outlet.flush();
-        Ok(())
+        let _ = store.release(&hold);
+        sent
     }
 
     fn check_out(&mut self, request: &CheckOut) -> Result<CheckedOut> {

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
 use mesh_core::{MemberId, MemberSet};
-use meshd_client::control::call::Call;
 use meshd_client::control::{Daemons, each};
 
 use super::chain::{Hop, ensure_none};
@@ -63,10 +62,9 @@ pub(super) fn pull(
     to: &mut Directory,
     progress: &dyn Fn(u64, u64),
 ) -> Result<()> {
+    holder.call_with(&Pull, &[manifest])?;
     let mut arrival = to.receive(manifest, true);
     let intake = Intake::begin(&mut arrival, manifest)?;
-    holder.send(&Pull, &[manifest]);
-    Pull::read_reply(holder)?;
     intake.send_wants(holder)?;
     intake.take_all(&mut Inlet::new(holder), progress)
 }

@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::aside::Aside;
-use super::directory::{There, draft_beside, set_attributes};
+use super::directory::There;
 use super::manifest::{Kind, Manifest};
+use super::staging::{draft_beside, set_attributes};
 use super::trees::{Place, Tree, forget_manifest};
-use super::walk::{Found, Walk, open_file, remove_tree, unless_gone};
+use super::walk::{Found, Walk, open_file, remove_tree, unless_gone, unlock_tree};
 
 /// Beside a tree: the copies in it, without their hashes.
 fn borrowed_list(root: &Path) -> PathBuf {
@@ -79,6 +80,7 @@ fn make_parents(tree: &mut Tree, path: &OsStr) -> Result<bool> {
 
 /// Moves the writes of `other` into `tree`, and removes it. Of two versions, the later stays.
 fn absorb(tree: &mut Tree, mut other: Tree, aside: &mut Aside) -> Result<()> {
+    unlock_tree(&other.directory.root);
     return_borrowed(&mut other)?;
     for found in writes(&mut other)? {
         let path = &found.entry.path;
@@ -98,12 +100,9 @@ fn absorb(tree: &mut Tree, mut other: Tree, aside: &mut Aside) -> Result<()> {
             if tree.directory.is_same(&own, &kind) && (has_directory || !was_sent) {
                 continue;
             } else if has_directory || !was_sent && own.stamp.modified > found.stamp.modified {
-                // What was there before its job began has simply been written over since.
-                if has_directory || found.stamp.changed > other.began {
-                    aside.take(&mut other.directory, path)?;
-                }
+                aside.take(&mut other.directory, path)?;
                 continue;
-            } else if !was_sent && own.stamp.changed > tree.began {
+            } else if !was_sent {
                 aside.take(&mut tree.directory, path)?;
             }
         }

@@ -14,6 +14,7 @@ use ignore::gitignore::GitignoreBuilder;
 use meshd_base::run_dir;
 use meshd_base::user_text::plural;
 
+use super::beneath::Beneath;
 use super::manifest::Kind;
 use super::trees::{FILES, LOCK};
 use super::walk::{self, Walk};
@@ -79,9 +80,11 @@ impl Listing {
             false
         });
         let mut listing = Self::new(root, Walk::default());
+        let mut inside = Beneath::open(root).with_context(|| format!("cannot read {root:?}"))?;
         for entry in walk.build().skip(1) {
             let entry = entry.context("cannot list what to copy; put it in .gitignore")?;
-            listing.walk.add(root, entry.path().strip_prefix(root)?)?;
+            let path = entry.path().strip_prefix(root)?;
+            listing.walk.take(root, path, inside.stat(path))?;
         }
         listing.gaps.append(&mut skipped.lock().expect("nobody panics"));
         let mut named = listing.included(includes, &own)?;
@@ -123,9 +126,9 @@ impl Listing {
         let rules = patterns.iter().map(rule).collect::<Result<Vec<_>>>()?;
         let (mut paths, mut has_matched) = (Vec::new(), vec![false; rules.len()]);
         if !rules.is_empty() {
-            walk::visit(&self.root, Path::new(""), &mut |path, metadata| {
+            walk::visit(&self.root, Path::new(""), &mut |path, stat| {
                 let (at, is_directory) =
-                    (self.root.join(path), metadata.is_ok_and(|it| it.is_dir()));
+                    (self.root.join(path), stat.is_ok_and(|it| walk::is_directory(&it)));
                 if path.ends_with(".git") || is_directory && is_state(&at, own) {
                     return Ok(false);
                 }
@@ -186,7 +189,11 @@ impl Listing {
             for inside in fs::read_dir(self.root.join(&directory)).into_iter().flatten().flatten() {
                 let path = directory.join(inside.file_name());
                 let is_named = || self.gaps.iter().any(|(_, gap)| *gap == inside.path());
-                if taken.contains(path.as_os_str()) || path.ends_with(".git") || is_named() {
+                if taken.contains(path.as_os_str())
+                    || path.ends_with(".git")
+                    || walk::is_part(&inside.file_name())
+                    || is_named()
+                {
                     continue;
                 }
                 match inside.metadata() {

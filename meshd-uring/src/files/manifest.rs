@@ -150,22 +150,12 @@ impl Manifest {
         file.context("a file was asked for that is not listed")
     }
 
-    /// The first file that has each content.
-    pub(super) fn contents(&self) -> impl Iterator<Item = (usize, &FileInfo)> {
-        let mut seen = std::collections::HashSet::new();
-        self.files().filter(move |(_, file)| seen.insert(file.hash))
-    }
-
     pub(crate) fn file_count(&self) -> usize {
         self.files().count()
     }
 
     pub(crate) fn size(&self) -> u64 {
         self.files().map(|(_, file)| file.len).sum()
-    }
-
-    pub(super) fn filtered(&self, keeps: impl Fn(&Entry) -> bool) -> Self {
-        Self(self.0.iter().filter(|entry| keeps(entry)).cloned().collect())
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {

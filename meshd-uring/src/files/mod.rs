@@ -17,11 +17,13 @@ pub(crate) mod kept;
 mod layer;
 pub(crate) mod listing;
 pub(crate) mod manifest;
+mod mark;
 mod origin;
 mod partial;
 pub(crate) mod released;
 pub(crate) mod remote;
 pub(crate) mod snapshot;
+mod staging;
 pub(crate) mod store;
 mod transfer;
 pub(crate) mod trees;
@@ -37,6 +39,7 @@ fn the_messages_are_as_released() {
             ("failures of a transfer", golden::message::<chain::Failures>),
             ("hold, whose purpose is stored in contents.db", golden::message::<store::Held>),
             ("tree", golden::message::<helper::CheckedOut>),
+            ("start of a watch", golden::message::<kept::watcher::Watching>),
             ("sight of a kept directory", golden::message::<kept::watcher::Sight>),
             ("use of a disk", golden::message::<usage::Usage>),
         ],

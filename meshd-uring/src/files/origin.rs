@@ -3,20 +3,26 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use meshd_base::threads::each;
 
 use super::hashes::{Hashes, hash_file};
-use super::manifest::{FileInfo, Kind, Manifest};
+use super::manifest::{FileInfo, Hash, Kind, Manifest};
 use super::transfer::{Output, SMALL, Source, read_range};
-use super::walk::{Found, open_file, unless_gone};
+use super::walk::{Found, Stamp, open_file, unless_gone};
 
 /// Files that are held open at once.
 const MAX_PINS: usize = 256;
 /// Bytes of small files that are held in memory.
-const MAX_HELD: usize = 32 << 20;
+const MAX_HELD: u64 = 32 << 20;
+/// Threads that read many files. They mostly wait for the disk.
+const READERS: usize = 4;
 /// A file that was written this lately may be written again before it is sent.
 const LIVE_TIME: Duration = Duration::from_secs(600);
 
@@ -31,21 +37,13 @@ pub(crate) struct Origin {
     pins: HashMap<OsString, File>,
     /// Small files that can be sent as they were once they are written again.
     held: HashMap<OsString, Vec<u8>>,
-    /// The bytes that `held` may yet take.
-    room: usize,
     /// A file must still be as it was listed when it is read. Otherwise it is taken as it then is.
     is_strict: bool,
 }
 
 impl Origin {
     pub(super) fn new(root: &Path) -> Self {
-        Self {
-            root: root.into(),
-            pins: HashMap::new(),
-            held: HashMap::new(),
-            room: MAX_HELD,
-            is_strict: false,
-        }
+        Self { root: root.into(), pins: HashMap::new(), held: HashMap::new(), is_strict: false }
     }
 
     /// For a cut.
@@ -86,35 +84,59 @@ impl Origin {
             // Small files are the ones that are written often.
             unread.sort_by_key(|(_, file, _)| file.len.max(SMALL));
         }
-        for (path, file, stamp) in unread {
-            let seen = SystemTime::now();
-            let is_live = !seen.duration_since(file.modified_at()).is_ok_and(|age| age > LIVE_TIME);
-            let room = if is_live || self.is_strict { SMALL.min(self.room as u64) } else { 0 };
-            let mut bytes = Vec::new();
-            let is_as_listed = self.with_file(path, |open| {
-                // It may have been written anew.
-                if !self.is_strict && file.len <= SMALL && is_live {
-                    file.len = open.metadata()?.len();
+        // A cut leaves the other cores to the ranks.
+        let threads = if self.is_strict || unread.len() < 256 { 1 } else { READERS };
+        let (share, room) = (unread.len().div_ceil(threads).max(1), AtomicU64::new(MAX_HELD));
+        let hashes = Mutex::new(hashes);
+        let held = each(unread.chunks_mut(share), |share| {
+            let mut held = Vec::new();
+            for (path, file, stamp) in share {
+                let seen = SystemTime::now();
+                let is_live =
+                    !seen.duration_since(file.modified_at()).is_ok_and(|age| age > LIVE_TIME);
+                let take_room =
+                    |left: u64| left.checked_sub(file.len).filter(|_| file.len <= SMALL);
+                let holds = (is_live || self.is_strict)
+                    && room.fetch_update(Relaxed, Relaxed, take_room).is_ok();
+                let (bytes, is_as_listed) =
+                    self.with_file(path, |open| self.hash(open, file, *stamp, holds))?;
+                held.extend(bytes.map(|bytes| (path.to_owned(), bytes)));
+                if is_as_listed {
+                    hashes.lock().expect("nobody panics").note(*stamp, file.hash, seen);
                 }
-                let is_held = file.len <= room;
-                let hold = &mut |piece: &[u8]| bytes.extend(if is_held { piece } else { &[] });
-                let (hash, is_as_listed) =
-                    (hash_file(open, file.len, hold), stamp.fits(open) && file.len == stamp.len);
-                if !is_as_listed && (self.is_strict || hash.is_err()) {
-                    return Ok(None);
-                }
-                file.hash = hash?;
-                Ok(Some(is_as_listed))
-            })?;
-            if is_as_listed {
-                hashes.note(stamp, file.hash, seen);
             }
-            if !bytes.is_empty() {
-                self.room -= bytes.len();
-                self.held.insert(path.into(), bytes);
-            }
+            anyhow::Ok(held)
+        });
+        for held in held {
+            self.held.extend(held?);
         }
         Ok(all.into_iter().map(|found| found.entry).collect())
+    }
+
+    /// Sets the hash. Gives the bytes if it `holds` them, and whether the file was as it was listed.
+    fn hash(
+        &self,
+        open: &File,
+        file: &mut FileInfo,
+        stamp: Stamp,
+        holds: bool,
+    ) -> Result<Option<(Option<Vec<u8>>, bool)>> {
+        let mut bytes = holds.then(Vec::new);
+        let hash = match &mut bytes {
+            // It may have been written anew, to another length.
+            Some(bytes) => {
+                bytes.reserve_exact(usize::try_from(file.len)? + 1);
+                file.len = open.take(SMALL).read_to_end(bytes)? as u64;
+                Ok(Hash::of(bytes))
+            }
+            None => hash_file(open, file.len, !self.is_strict),
+        };
+        let is_as_listed = stamp.fits(open);
+        if !is_as_listed && (self.is_strict || hash.is_err()) {
+            return Ok(None);
+        }
+        file.hash = hash?;
+        Ok(Some((bytes, is_as_listed)))
     }
 
     /// `read` gives `None` if the file has changed.

@@ -65,9 +65,15 @@ impl Partial {
         self.len += bytes.len() as u64;
         let unwritten = self.len - self.written_back;
         if will_sync && unwritten >= WRITE_BACK {
-            // For dirty pages, this starts the writing and drops nothing.
-            let len = NonZeroU64::new(unwritten);
-            rustix::fs::fadvise(&self.file, self.written_back, len, Advice::DontNeed)?;
+            // This starts the writing of dirty pages, and frees those that are written. So a large
+            // file does not push other programs' pages out of memory.
+            let from = self.written_back.saturating_sub(16 * WRITE_BACK);
+            rustix::fs::fadvise(
+                &self.file,
+                from,
+                NonZeroU64::new(self.len - from),
+                Advice::DontNeed,
+            )?;
             self.written_back = self.len;
         }
         Ok(())

@@ -50,7 +50,7 @@ impl From<&manifest::Kind> for Kind {
 impl Kind {
     /// `None` for a socket, a device or a pipe.
     fn of(path: &Path) -> io::Result<Option<Self>> {
-        let found = Found::new(path.as_os_str(), path, &path.symlink_metadata()?)?;
+        let found = Found::new(path.as_os_str(), &rustix::fs::lstat(path)?, || Ok(path.into()))?;
         Ok(found.map(|found| (&found.entry.kind).into()))
     }
 }

@@ -116,7 +116,7 @@ impl<'a> Place<'a> {
         run_dir::make_private(root)?;
         let mut directory = Directory::open(root, Hashes::load(self.state_dir, root))?;
         let stored = root.with_extension(MANIFEST);
-        let began = stored.metadata().map_or(0, |it| Stamp::of(&it).modified);
+        let began = rustix::fs::stat(stored).map_or(0, |it| Stamp::from(&it).modified);
         let manifest = match released::sent_to(&mut directory)? {
             Some(manifest) => manifest,
             None => stored_manifest(root),
@@ -147,10 +147,11 @@ impl<'a> Place<'a> {
         }
         // A batch's other tasks may be running there.
         if tenant != Tenant::Batch || tree.manifest != *snapshot {
-            tree.make_way(snapshot, &mut aside)?;
+            let changed = tree.make_way(snapshot, &mut aside)?;
             // Only a batch's tree is used again without being checked.
-            let mut arrival = tree.directory.receive(snapshot, tenant == Tenant::Batch);
-            Intake::begin(&mut arrival, snapshot)?.take_all(store, &|_, _| {})?;
+            let mut arrival = tree.directory.receive(&changed, tenant == Tenant::Batch);
+            Intake::begin(&mut arrival, &changed)?.take_all(store, &|_, _| {})?;
+            drop(arrival);
             tree.record(snapshot)?;
         }
         Ok((root, lock, aside.report("the submitted files")))
@@ -213,16 +214,24 @@ impl Tree {
         Ok(())
     }
 
-    /// Leaves nothing that differs from `snapshot` at any of its paths.
-    fn make_way(&mut self, snapshot: &Manifest, aside: &mut Aside) -> Result<()> {
+    /// Leaves nothing that differs from `snapshot` at any of its paths. Returns what is yet to be written.
+    fn make_way(&mut self, snapshot: &Manifest, aside: &mut Aside) -> Result<Manifest> {
         let has_gone = |old: &Entry| {
             snapshot.get(&old.path).is_none_or(|new| new.is_directory() != old.kind.is_directory())
         };
-        self.remove_unchanged(has_gone)?;
-        let mut modules = BTreeSet::new();
-        for Entry { path, kind } in snapshot.entries() {
+        if self.manifest != *snapshot {
+            self.remove_unchanged(has_gone)?;
+        }
+        let (mut modules, mut changed) = (BTreeSet::new(), Vec::new());
+        for entry @ Entry { path, kind } in snapshot.entries() {
             let found = match self.directory.look(path)? {
-                There::Found(found) if self.directory.is_same(&found, kind) => continue,
+                There::Found(found) if self.directory.is_same(&found, kind) => {
+                    let attributes = |kind: &Kind| kind.file().map(|it| (it.modified, it.mode));
+                    changed.extend(
+                        (attributes(&found.entry.kind) != attributes(kind)).then(|| entry.clone()),
+                    );
+                    continue;
+                }
                 There::Found(found) => Some(found),
                 There::Special => {
                     fs::remove_file(self.directory.reach(path)?)?;
@@ -230,6 +239,7 @@ impl Tree {
                 }
                 There::Nothing => None,
             };
+            changed.push(entry.clone());
             if Path::new(path).extension() == Some(OsStr::new("py")) {
                 modules.extend(Path::new(path).parent().map(|it| it.join("__pycache__")));
             }
@@ -245,6 +255,7 @@ impl Tree {
             }
         }
         // Python would run the old code if an edit kept a file's size and the second of its date.
+        modules.retain(|cache| snapshot.get(cache.as_os_str()).is_none());
         for cache in modules.into_iter().map(OsString::from) {
             if let There::Found(found) = self.directory.look(&cache)?
                 && let Kind::Directory { .. } = found.entry.kind
@@ -252,6 +263,6 @@ impl Tree {
                 let _ = fs::remove_dir_all(self.directory.reach(&cache)?);
             }
         }
-        Ok(())
+        Ok(changed.into_iter().collect())
     }
 }

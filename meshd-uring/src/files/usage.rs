@@ -94,8 +94,11 @@ fn survey_place(place: &Place<'_>, name: String) -> Result<Usage> {
     for root in place.roots()? {
         let size = size_of_tree(&root);
         if Place::is_idle(&root) {
-            let writes = layer::writes(&mut place.open(&root)?)?;
-            let own: u64 = writes.iter().filter_map(|it| Some(it.entry.kind.file()?.len)).sum();
+            let writes = place.open(&root).and_then(|mut tree| layer::writes(&mut tree));
+            // Ranks may have left more there than can be listed.
+            let own = writes.map_or(size, |all| {
+                all.iter().filter_map(|it| Some(it.entry.kind.file()?.len)).sum()
+            });
             (sent, written) = (sent + size.saturating_sub(own), written + own);
         } else {
             *in_use.get_or_insert(0) += size;

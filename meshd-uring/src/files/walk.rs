@@ -1,14 +1,15 @@
 //! Finding what a directory holds, without reading any file or following any link.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::manifest::{Entry, FileInfo, Hash, Kind, MAX_SYNC_FILES};
@@ -26,22 +27,28 @@ pub(super) struct Stamp {
     pub changed: u64,
 }
 
-impl Stamp {
-    pub(super) fn of(it: &Metadata) -> Self {
-        let time = |seconds: i64, nanos: i64| {
-            u64::try_from(seconds.saturating_mul(1_000_000_000).saturating_add(nanos)).unwrap_or(0)
+impl From<&Stat> for Stamp {
+    fn from(it: &Stat) -> Self {
+        let time = |seconds: i64, nanos: i128| {
+            u64::try_from(i128::from(seconds) * 1_000_000_000 + nanos).unwrap_or(0)
         };
         Self {
-            inode: it.ino(),
-            len: it.len(),
-            modified: time(it.mtime(), it.mtime_nsec()),
-            changed: time(it.ctime(), it.ctime_nsec()),
+            inode: it.st_ino,
+            len: it.st_size.cast_unsigned(),
+            modified: time(it.st_mtime, it.st_mtime_nsec.into()),
+            changed: time(it.st_ctime, it.st_ctime_nsec.into()),
         }
+    }
+}
+
+impl Stamp {
+    pub(super) fn of(file: &File) -> io::Result<Self> {
+        Ok(Self::from(&rustix::fs::fstat(file)?))
     }
 
     /// Whether that is the same file with the same bytes, though it may have been renamed or removed.
     pub(super) fn fits(self, file: &File) -> bool {
-        file.metadata().is_ok_and(|now| Self { changed: self.changed, ..Self::of(&now) } == self)
+        Self::of(file).is_ok_and(|now| Self { changed: self.changed, ..now } == self)
     }
 }
 
@@ -53,13 +60,17 @@ pub(super) struct Found {
 }
 
 impl Found {
-    /// `None` for a socket, a device or a pipe. `at` is where `path` is.
-    pub(super) fn new(path: &OsStr, at: &Path, it: &Metadata) -> io::Result<Option<Self>> {
-        let (stamp, mode) = (Stamp::of(it), (it.mode() & 0o777) as u16);
-        let kind = match it.file_type() {
-            kind if kind.is_dir() => Kind::Directory { mode },
-            kind if kind.is_symlink() => Kind::Link(fs::read_link(at)?.into()),
-            kind if kind.is_file() => {
+    /// `None` for a socket, a device or a pipe. `at` says where `path` is.
+    pub(super) fn new(
+        path: &OsStr,
+        it: &Stat,
+        at: impl FnOnce() -> io::Result<PathBuf>,
+    ) -> io::Result<Option<Self>> {
+        let (stamp, mode) = (Stamp::from(it), (it.st_mode & 0o777) as u16);
+        let kind = match FileType::from_raw_mode(it.st_mode) {
+            FileType::Directory => Kind::Directory { mode },
+            FileType::Symlink => Kind::Link(fs::read_link(at()?)?.into()),
+            FileType::RegularFile => {
                 let Stamp { len, modified, .. } = stamp;
                 Kind::File(FileInfo { hash: Hash::UNKNOWN, len, modified, mode })
             }
@@ -91,23 +102,29 @@ impl Walk {
 
     /// Says whether it is a directory.
     pub(super) fn add(&mut self, root: &Path, path: &Path) -> Result<bool> {
-        self.take(root, path, fs::symlink_metadata(root.join(path)))
+        self.take(root, path, rustix::fs::lstat(root.join(path)).map_err(io::Error::from))
     }
 
     pub(super) fn add_below(&mut self, root: &Path, start: &Path) -> Result<()> {
-        visit(root, start, &mut |path, metadata| self.take(root, path, metadata))
+        visit(root, start, &mut |path, stat| self.take(root, path, stat))
     }
 
-    fn take(&mut self, root: &Path, path: &Path, metadata: io::Result<Metadata>) -> Result<bool> {
-        let at = root.join(path);
-        let found = metadata.and_then(|it| Found::new(path.as_os_str(), &at, &it));
-        let Some(found) = unless_gone(found).with_context(|| format!("cannot read {at:?}"))? else {
+    pub(super) fn take(
+        &mut self,
+        root: &Path,
+        path: &Path,
+        stat: io::Result<Stat>,
+    ) -> Result<bool> {
+        let at = || root.join(path);
+        let found = stat.and_then(|it| Found::new(path.as_os_str(), &it, || Ok(at())));
+        let Some(found) = unless_gone(found).with_context(|| format!("cannot read {:?}", at()))?
+        else {
             return Ok(false);
         };
         let is_directory = found.as_ref().is_some_and(|it| it.entry.kind.is_directory());
         match found {
             Some(found) => self.found.push(found),
-            None => self.special.push(at),
+            None => self.special.push(at()),
         }
         ensure!(
             self.found.len() <= MAX_SYNC_FILES,
@@ -121,17 +138,26 @@ impl Walk {
 pub(super) fn visit(
     root: &Path,
     start: &Path,
-    enters: &mut dyn FnMut(&Path, io::Result<Metadata>) -> Result<bool>,
+    enters: &mut dyn FnMut(&Path, io::Result<Stat>) -> Result<bool>,
 ) -> Result<()> {
     let mut pending = vec![start.to_owned()];
     while let Some(directory) = pending.pop() {
         let cannot_list = || format!("cannot list {:?}", root.join(&directory));
-        let names = unless_gone(fs::read_dir(root.join(&directory))).with_context(cannot_list)?;
-        for inside in names.into_iter().flatten() {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let open = rustix::fs::open(root.join(&directory), flags, Mode::empty());
+        let Some(open) = unless_gone(open.map_err(io::Error::from)).with_context(cannot_list)?
+        else {
+            continue;
+        };
+        for inside in Dir::read_from(&open).with_context(cannot_list)? {
             let inside = inside.with_context(cannot_list)?;
-            let name = inside.file_name();
-            let path = directory.join(&name);
-            if !is_part(&name) && enters(&path, inside.metadata())? {
+            let name = OsStr::from_bytes(inside.file_name().to_bytes());
+            if name == "." || name == ".." || is_part(name) {
+                continue;
+            }
+            let stat = rustix::fs::statat(&open, inside.file_name(), AtFlags::SYMLINK_NOFOLLOW);
+            let path = directory.join(name);
+            if enters(&path, stat.map_err(io::Error::from))? {
                 pending.push(path);
             }
         }
@@ -145,14 +171,20 @@ pub(super) fn is_part(name: &OsStr) -> bool {
 
 /// The bytes of the files at and below `path`, as far as they can be read.
 pub(super) fn size_of_tree(path: &Path) -> u64 {
-    let mut size =
-        fs::symlink_metadata(path).ok().filter(Metadata::is_file).map_or(0, |it| it.len());
-    let _ = visit(path, Path::new(""), &mut |_, metadata| {
-        let Ok(it) = metadata else { return Ok(false) };
-        size += if it.is_file() { it.len() } else { 0 };
-        Ok(it.is_dir())
-    });
+    let mut size = 0;
+    let mut count = |stat: io::Result<Stat>| {
+        let Ok(it) = stat else { return false };
+        size += if is_directory(&it) { 0 } else { Stamp::from(&it).len };
+        is_directory(&it)
+    };
+    if count(rustix::fs::lstat(path).map_err(io::Error::from)) {
+        let _ = visit(path, Path::new(""), &mut |_, stat| Ok(count(stat)));
+    }
     size
+}
+
+pub(super) fn is_directory(stat: &Stat) -> bool {
+    FileType::from_raw_mode(stat.st_mode) == FileType::Directory
 }
 
 /// Even where a process has made its directories read-only, as Go and pip do.
@@ -160,6 +192,12 @@ pub(crate) fn remove_tree(path: &Path) {
     if fs::remove_dir(path).or_else(|_| fs::remove_dir_all(path)).is_ok() {
         return;
     }
+    unlock_tree(path);
+    let _ = fs::remove_dir_all(path);
+}
+
+/// Lets its owner list and change every directory at and below `path`.
+pub(super) fn unlock_tree(path: &Path) {
     let mut pending = vec![path.to_owned()];
     while let Some(next) = pending.pop() {
         if fs::symlink_metadata(&next).is_ok_and(|it| it.is_dir()) {
@@ -167,7 +205,6 @@ pub(crate) fn remove_tree(path: &Path) {
             pending.extend(fs::read_dir(&next).into_iter().flatten().flatten().map(|it| it.path()));
         }
     }
-    let _ = fs::remove_dir_all(path);
 }
 
 /// Programs remove files while we look.

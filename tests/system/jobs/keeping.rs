@@ -109,6 +109,22 @@ fn on_a_shared_disk_it_changes_nothing_and_needs_no_sync() {
 }
 
 #[test]
+fn on_a_shared_disk_neither_a_replaced_rank_nor_a_second_job_disturbs_the_running_ranks() {
+    let mut fleet = fleet(3);
+    let script =
+        "[ -n \"$MESH_RANK_RESTART\" ] && exec touch again; mkdir -p out; exec 3> out/log$MESH_RANK
+        echo begun >&3; echo >> began; until [ -e again ]; do sleep 0.01; done; cat out/log0";
+    let mut job =
+        Process::start(&mut fleet.script("-n 2 --per-node 1 --restart-ranks 1 --keep out", script));
+    fleet.await_lines("began", 2);
+    let second = run(&mut fleet.call("run -n 1 --hosts 2 --keep out true"));
+    assert!(second.code == Some(1) && second.stderr.contains("keeps that in"), "{second:?}");
+    fleet.signal(1, Signal::KILL);
+    assert_eq!(job.wait().success(), "begun\n");
+    assert_eq!(fleet.lines("-n 1", "ls -A"), ["again", "began", "out"]);
+}
+
+#[test]
 fn fetching_spares_a_newer_file_and_gc_removes_a_cut_only_if_it_is_named() {
     let fleet = fleet(2);
     let script = "mkdir out; echo theirs > out/a; touch -d 2020-01-01 out/a; echo > result";

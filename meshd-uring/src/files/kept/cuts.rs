@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -13,15 +13,16 @@ use meshd_client::control::{Daemons, each};
 use super::Kept;
 use super::merge::{Merge, Report};
 use super::renames::Rename;
-use super::watcher::{Look, Read, Supply, Watch};
+use super::watcher::{Look, Read, Supply, Watch, Watching};
 use crate::files::chain::{Hop, HopFailed, ensure_none};
+use crate::files::helper::Leave;
 use crate::files::holds;
 use crate::files::manifest::{Entry, Manifest};
 use crate::files::remote::{Remote, choose_holders, label, with_stores};
 use crate::files::store::{Hold, Purpose};
 use crate::files::transfer::SMALL;
 
-/// Between two looks, at least. A large directory is looked at for a fifth of the time at most.
+/// Between two looks. After a slow look that finds nothing, the pause is four times that, up to 4 s.
 const PERIOD: Duration = Duration::from_millis(100);
 /// Looks in a row, in search of two between which nothing has changed.
 const LOOKS: u32 = 8;
@@ -52,7 +53,8 @@ pub(crate) struct Cuts {
     lost: Arc<AtomicU64>,
     /// Lines for the user.
     pub remarks: Vec<String>,
-    has_told_of_gap: bool,
+    /// A rename may have passed for a removal, so no member may drop the files that it concerns.
+    pub(super) has_gap: bool,
 }
 
 #[derive(Default)]
@@ -71,8 +73,25 @@ pub(super) struct Watched {
     pub watcher: Option<Remote>,
     /// In another life, its disk may have lost what was not synced.
     life: Option<String>,
+    pub shares_disk: bool,
+    /// The job, unless the directory is in a tree of its own.
+    claimant: Option<String>,
     /// Since the newest cut.
     pub renames: Vec<Rename>,
+}
+
+impl Watched {
+    fn take_watcher(&mut self, daemons: &Daemons, kept: &Kept) -> Result<Remote> {
+        if let Some(watcher) = self.watcher.take().filter(|it| !it.has_ended()) {
+            return Ok(watcher);
+        }
+        let (root, kept, claimant) = (self.root.clone(), kept.clone(), self.claimant.clone());
+        let watcher = Remote::open(daemons, self.member)?;
+        let Watching { life, shares_disk } = watcher.call(&Watch { root, kept, claimant })?;
+        ensure!(*self.life.get_or_insert_with(|| life.clone()) == life, "its daemon has restarted");
+        self.shares_disk = shares_disk;
+        Ok(watcher)
+    }
 }
 
 impl Cuts {
@@ -91,7 +110,7 @@ impl Cuts {
             shunned: MemberSet::EMPTY,
             lost: Arc::default(),
             remarks: Vec::new(),
-            has_told_of_gap: false,
+            has_gap: false,
         }
     }
 
@@ -101,13 +120,22 @@ impl Cuts {
         number.map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros))
     }
 
-    pub(crate) fn watch(&mut self, member: MemberId, root: OsString) {
+    /// With `is_in_tree`, nobody else can be using that directory.
+    pub(crate) fn watch(&mut self, member: MemberId, root: OsString, is_in_tree: bool) {
         self.take_losses();
+        let (watcher, life, shares_disk, renames) = Default::default();
+        let claimant = (!is_in_tree).then(|| self.owner.clone());
         self.members.insert(
             member,
-            Watched { member, root, watcher: None, life: None, renames: Vec::new() },
+            Watched { member, root, watcher, life, shares_disk, claimant, renames },
         );
         self.is_due = true;
+    }
+
+    /// Returns once the watchers have gone, with their marks.
+    pub(crate) fn leave(&mut self) {
+        let watchers = std::mem::take(&mut self.members).into_values().filter_map(|it| it.watcher);
+        each(watchers, |watcher| watcher.call(&Leave).is_ok());
     }
 
     /// Cuts go on without that member. What it had in the newest one stays.
@@ -129,8 +157,8 @@ impl Cuts {
 
     /// Goes on with the members that answer now, even if they have restarted.
     pub(crate) fn keep_reachable(&mut self) {
-        self.members.values_mut().for_each(|it| (it.watcher, it.life) = (None, None));
-        let _ = self.ask_all(|_, _| Ok(()));
+        self.members.values_mut().for_each(|it| it.life = None);
+        let _ = self.look(true);
         self.members.retain(|_, it| it.watcher.is_some());
     }
 
@@ -140,28 +168,29 @@ impl Cuts {
         work: impl Fn(MemberId, &Remote) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let (daemons, kept) = (&self.daemons, &self.kept);
-        let answers =
-            each(self.members.values_mut(), |Watched { member, root, watcher, life, .. }| {
-                let open = || {
-                    let remote = Remote::open(daemons, *member)?;
-                    let now = remote.call(&Watch { root: root.clone(), kept: kept.clone() })?;
-                    ensure!(
-                        *life.get_or_insert_with(|| now.clone()) == now,
-                        "its daemon has restarted"
-                    );
-                    Ok(remote)
-                };
-                let answer =
-                    watcher.take().filter(|it| !it.has_ended()).map_or_else(open, Ok).and_then(
-                        |remote| {
-                            let answer = work(*member, &remote)?;
-                            *watcher = Some(remote);
-                            Ok(answer)
-                        },
-                    );
-                answer.with_context(|| format!("on {}", label(daemons, *member)))
+        let has_reopened = AtomicBool::new(false);
+        let answers = each(self.members.values_mut(), |watched| {
+            let is_reopened =
+                watched.life.is_some() && watched.watcher.as_ref().is_none_or(Remote::has_ended);
+            let answer = watched.take_watcher(daemons, kept).and_then(|watcher| {
+                has_reopened.fetch_or(is_reopened, Relaxed);
+                let answer = work(watched.member, &watcher)?;
+                watched.watcher = Some(watcher);
+                Ok(answer)
             });
+            answer.with_context(|| format!("on {}", label(daemons, watched.member)))
+        });
+        if has_reopened.into_inner() {
+            self.note_gap("a member was out of reach");
+        }
         answers.into_iter().collect()
+    }
+
+    fn note_gap(&mut self, why: &str) {
+        if !std::mem::replace(&mut self.has_gap, true) {
+            self.remarks
+                .push(format!("the rename of a directory may have been missed, since {why}"));
+        }
     }
 
     /// Says whether any member has seen a change since its last look.
@@ -178,12 +207,10 @@ impl Cuts {
         for (member, sight) in sights.into_inner().expect("nobody panics") {
             has_changed |= sight.has_changed;
             self.members.entry(member).and_modify(|it| it.renames.extend(sight.renames));
-            if sight.may_miss_renames && !std::mem::replace(&mut self.has_told_of_gap, true) {
-                self.remarks.push(format!(
-                    "{} may miss the rename of a directory; raise the sysctls \
-                     fs.inotify.max_user_watches and max_queued_events there",
-                    label(&self.daemons, member)
-                ));
+            if sight.may_miss_renames {
+                self.note_gap(
+                    "the sysctls fs.inotify.max_user_watches or max_queued_events are too low",
+                );
             }
         }
         self.is_due |= has_changed;
@@ -236,8 +263,8 @@ impl Cuts {
         Ok(true)
     }
 
-    /// Says whether the files were still as `merge` has them.
-    fn commit(&mut self, merge: &Merge, cut: Manifest) -> Result<bool> {
+    /// The next cut's holders, and those of them that have the newest.
+    fn choose_holders(&self) -> Result<(Vec<MemberId>, Vec<MemberId>)> {
         let status = self.daemons.status()?;
         let (present, watched) = (with_stores(&status), self.members.keys().copied().collect());
         let mut sources: Vec<_> =
@@ -252,10 +279,12 @@ impl Cuts {
             holders.extend(sources.first());
         }
         sources.retain(|it| holders.contains(it));
-        if self.newest.holders.is_empty() {
-            sources.clone_from(&holders);
-        }
+        Ok((holders.clone(), if self.newest.holders.is_empty() { holders } else { sources }))
+    }
 
+    /// Says whether the files were still as `merge` has them.
+    fn commit(&mut self, merge: &Merge, cut: Manifest) -> Result<bool> {
+        let (holders, sources) = self.choose_holders()?;
         let hold = |purpose| Hold { owner: self.owner.clone(), purpose };
         let supplies = supplies(merge, &self.newest.manifest, &cut);
         let routes: HashMap<_, _> =
@@ -296,8 +325,8 @@ impl Cuts {
         Ok(true)
     }
 
-    /// A cut of all that there is, once no rank runs. If a member is lost, there is none, and it
-    /// gives the cause.
+    /// A cut of all that there is, once no rank runs. If a member's files cannot be listed, there is
+    /// none, and it gives the cause.
     pub(crate) fn settle(&mut self) -> Result<Option<anyhow::Error>> {
         self.is_due = true;
         let mut outcome = Ok(false);

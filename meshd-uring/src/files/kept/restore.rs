@@ -1,10 +1,10 @@
 //! Making the members' kept directories what the newest cut says.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use mesh_core::MemberId;
+use anyhow::{Context, Result, ensure};
+use mesh_core::{MemberId, MemberSet};
 
 use super::Cuts;
 use super::cuts::Cut;
@@ -13,7 +13,7 @@ use super::watcher::Clear;
 use crate::files::chain::{Destination, Hop};
 use crate::files::fetch::Fetched;
 use crate::files::holds::{self, from_any};
-use crate::files::manifest::{Entry, Manifest, lineage};
+use crate::files::manifest::{Entry, Manifest};
 use crate::files::remote::{label, with_stores};
 use crate::files::snapshot::Snapshot;
 use crate::files::store::{Hold, Purpose};
@@ -32,6 +32,10 @@ impl Cuts {
 
     /// Goes on from the newest cut that another process made for this owner, if there is one.
     pub(crate) fn take_over(&mut self) -> Result<()> {
+        let status = self.daemons.status()?;
+        if status.members.iter().filter(|it| !status.is_present(it)).count() > 1 {
+            self.remarks.push("several members are absent, and may hold a newer cut than this attempt starts from".into());
+        }
         let Some(found) = holds::newest_cuts(&self.daemons, &self.owner)?.remove(&self.owner)
         else {
             return Ok(());
@@ -46,9 +50,8 @@ impl Cuts {
 
     /// Gives every member the whole cut. No rank runs.
     pub(crate) fn restore(&mut self) -> Result<()> {
-        let cut = self.newest.manifest.clone();
-        let shares = self.members().iter().map(|member| (member, &cut)).collect();
-        self.give(&shares)?;
+        let (members, cut) = (self.members(), self.newest.manifest.clone());
+        self.give(members)?;
         self.merge = Merge::from_cut(&cut);
         for watched in self.members.values_mut() {
             watched.renames.clear();
@@ -58,31 +61,14 @@ impl Cuts {
         Ok(())
     }
 
-    /// The same for one member, while ranks run on others.
+    /// The same for one member, while ranks run on others. They may be writing to its very disk.
     pub(crate) fn restore_on(&mut self, member: MemberId) -> Result<()> {
-        let cut = self.newest.manifest.clone();
-        self.give(&[(member, &cut)].into())?;
-        self.merge.listings.insert(member, cut);
-        Ok(())
-    }
-
-    /// Leaves each file of the cut on some member, and nothing else on any. So a later job, which
-    /// merges what it finds, starts from the cut. Few bytes need to move for that.
-    pub(crate) fn leave_behind(&mut self) -> Result<()> {
-        let members = self.members();
-        let cut = &self.newest.manifest;
-        let (none, mut shares) = (Manifest::default(), BTreeMap::new());
-        let mut placed = HashSet::new();
-        for (at, member) in members.iter().enumerate().collect::<Vec<_>>().into_iter().rev() {
-            let own = self.merge.listings.get(&member).unwrap_or(&none);
-            let is_its =
-                |it: &&Entry| own.get(&it.path).is_some() || at == 0 && !placed.contains(&*it.path);
-            let paths: HashSet<_> =
-                cut.entries().iter().filter(is_its).flat_map(|it| lineage(&it.path)).collect();
-            shares.insert(member, cut.filtered(|entry| paths.contains(&*entry.path)));
-            placed.extend(paths);
+        self.ask_all(|_, _| Ok(()))?;
+        if self.members.get(&member).is_some_and(|it| !it.shares_disk) {
+            self.give(MemberSet::EMPTY.with(member))?;
         }
-        self.give(&shares.iter().map(|(&member, share)| (member, share)).collect())
+        self.merge.listings.insert(member, self.newest.manifest.clone());
+        Ok(())
     }
 
     /// Removes from the members all that the newest cut has.
@@ -91,38 +77,39 @@ impl Cuts {
         self.ask_all(|_, watcher| watcher.call_with(&Clear, &[&none, &cut])).map(drop)
     }
 
-    fn give(&mut self, shares: &BTreeMap<MemberId, &Manifest>) -> Result<()> {
+    fn give(&mut self, members: MemberSet) -> Result<()> {
+        let (cut, holders) = (self.newest.manifest.clone(), self.holders_up()?);
+        let is_empty = cut.entries().is_empty();
+        ensure!(
+            is_empty || !holders.is_empty(),
+            "both members that hold the newest cut are absent; start one"
+        );
         let expendable: BTreeMap<_, _> =
-            shares.keys().map(|&it| (it, self.expendable(it))).collect();
+            members.iter().map(|it| (it, self.expendable(it))).collect();
         // Members that share a disk must not clear it at the same time.
         let turn = std::sync::Mutex::new(());
         let remarks = self.ask_all(|member, watcher| {
-            let Some(share) = shares.get(&member) else { return Ok(None) };
+            let Some(expendable) = expendable.get(&member) else { return Ok(None) };
             let _turn = turn.lock();
-            Ok(watcher.call_with(&Clear, &[share, &expendable[&member]])?.map(|it| (member, it)))
+            Ok(watcher.call_with(&Clear, &[&cut, expendable])?.map(|it| (member, it)))
         })?;
         for (member, remark) in remarks.into_iter().flatten() {
             self.remarks.push(format!("on {}, {remark}", label(&self.daemons, member)));
         }
-        let mut pending: Vec<_> =
-            shares.iter().filter(|(_, share)| !share.entries().is_empty()).collect();
-        while let Some(&(_, &share)) = pending.first() {
-            let alike = pending.extract_if(.., |(_, other)| **other == share).map(|(member, _)| {
-                let root = self.members[member].root.clone();
-                let subject = self.kept.subject(&root).into();
-                Hop { member: member.index(), to: Destination::Directory { root, subject } }
+        let route =
+            self.members.values().filter(|it| members.contains(it.member) && !is_empty).map(|it| {
+                let (root, subject) = (it.root.clone(), self.kept.subject(&it.root).into());
+                Hop { member: it.member.index(), to: Destination::Directory { root, subject } }
             });
-            let route: Vec<_> = alike.collect();
-            let spread = holds::spread(&self.daemons, &self.holders_up()?, share, &route);
-            spread.context("cannot restore the newest cut")?;
-        }
-        Ok(())
+        let spread = holds::spread(&self.daemons, &holders, &cut, &route.collect::<Vec<_>>());
+        spread.context("cannot restore the newest cut")
     }
 
     /// What a member may drop: what ranks elsewhere have removed, and what it was given.
     fn expendable(&self, member: MemberId) -> Manifest {
         let own = self.merge.listings.get(&member).into_iter().flat_map(Manifest::entries);
-        let removed = own.filter(|entry| self.newest.manifest.get(&entry.path).is_none());
+        let removed =
+            own.filter(|entry| !self.has_gap && self.newest.manifest.get(&entry.path).is_none());
         removed.chain(self.restored.entries()).cloned().collect()
     }
 

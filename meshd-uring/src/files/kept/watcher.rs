@@ -1,6 +1,7 @@
 //! One member's part in cuts: it lists the kept directories, reads their files and sends them.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -15,19 +16,30 @@ use crate::files::aside::Aside;
 use crate::files::chain::{self, Failures, Hop};
 use crate::files::directory::Directory;
 use crate::files::hashes::Hashes;
-use crate::files::manifest::{Entry, Manifest, lineage};
+use crate::files::manifest::{Entry, Hash, Manifest, lineage};
+use crate::files::mark::Mark;
 use crate::files::origin::{Changed, Origin};
 use crate::files::walk::{Found, Stamp, Walk};
+use crate::supervise::retry_briefly;
 
-/// The later requests on this stream are about these directories. The reply tells this life of the
-/// member from any other.
+/// The later requests on this stream are about these directories.
 #[derive(Serialize, Deserialize)]
 pub(in crate::files) struct Watch {
     /// The ranks' working directory.
     pub root: OsString,
     pub kept: Kept,
+    /// The job, unless that is in a tree of its own.
+    pub claimant: Option<String>,
 }
-impl_call!(Watch as "Files" / "Watch" => String);
+impl_call!(Watch as "Files" / "Watch" => Watching);
+
+#[derive(Serialize, Deserialize)]
+pub(in crate::files) struct Watching {
+    /// Tells this life of the member from any other.
+    pub life: String,
+    /// Another of the job's watchers has the very same directory.
+    pub shares_disk: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(in crate::files) struct Look {
@@ -73,10 +85,14 @@ pub(in crate::files) struct Watcher {
     open: Vec<Entry>,
     open_files: OpenFiles,
     origin: Origin,
+    _mark: Option<Mark>,
 }
 
 impl Watcher {
-    pub(in crate::files) fn new(state_dir: &Path, Watch { root, kept }: Watch) -> Result<Self> {
+    pub(in crate::files) fn new(
+        state_dir: &Path,
+        Watch { root, kept, claimant }: Watch,
+    ) -> Result<(Self, Watching)> {
         let subject = kept.subject(&root);
         let root = Path::new(&root).canonicalize();
         let root =
@@ -88,7 +104,10 @@ impl Watcher {
                 "{path:?} is a link; give --cwd, and keep the directory itself"
             );
         }
-        Ok(Self {
+        let (_mark, shares_disk) =
+            claimant.map_or(Ok((None, false)), |job| claim(&root, &kept, &job))?;
+        let this = Self {
+            _mark,
             renames: Renames::follow(&root, &kept)?,
             origin: Origin::strict(&root),
             closed: Vec::new(),
@@ -98,7 +117,8 @@ impl Watcher {
             root,
             subject,
             kept,
-        })
+        };
+        Ok((this, Watching { life: life(), shares_disk }))
     }
 
     fn list(&self) -> Result<Vec<Found>> {
@@ -191,8 +211,27 @@ impl Watcher {
     }
 }
 
+/// Two jobs would each take the other's files for leftovers. Says whether the job has it already.
+fn claim(root: &Path, kept: &Kept, job: &str) -> Result<(Option<Mark>, bool)> {
+    let prefix =
+        format!("{:.8}-", Hash::of(kept.subject("".as_ref()).as_os_str().as_bytes()).to_string());
+    // The last job's watcher may be ending.
+    let marks = retry_briefly(|| {
+        let marks = Mark::find(root, &prefix);
+        let other = marks.iter().filter_map(|it| it.split('-').next()).find(|&it| it != job);
+        ensure!(
+            other.is_none(),
+            "job {} keeps that in {root:?}; give each its own, or --sync",
+            other.unwrap_or(job)
+        );
+        Ok(marks)
+    })?;
+    let name = format!("{prefix}{job}-{}", hex::encode(meshd_base::random::bytes::<4>()));
+    Ok((Mark::set(root, &name), !marks.is_empty()))
+}
+
 /// Of the daemon that has started this helper.
-pub(in crate::files) fn life() -> String {
+fn life() -> String {
     const START_TIME: usize = 22;
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let daemon = std::os::unix::process::parent_id();

@@ -1,5 +1,6 @@
 //! The store as the source and as the destination of a transfer.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -123,9 +124,11 @@ impl Source for Deposit {
 impl Sink for Deposit {
     fn lacking(&mut self, manifest: &Manifest) -> Result<Vec<usize>> {
         let mut lacking = Vec::new();
-        for (index, file) in manifest.contents() {
-            // Somebody may have removed a large one by hand.
-            if (!self.is_complete || file.len > SMALL) && !self.store.has(file)? {
+        let mut seen = HashSet::new();
+        // Somebody may have removed a large one by hand.
+        for (index, file) in manifest.files().filter(|(_, it)| !self.is_complete || it.len > SMALL)
+        {
+            if seen.insert(file.hash) && !self.store.has(file)? {
                 lacking.push(index);
             }
         }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::{Daemons, each};
 
@@ -54,6 +54,16 @@ enum Phase {
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("nobody panics")
+}
+
+/// Makes a last cut. If a member's files are out of reach, it names the cut that stands, and says why.
+fn settle(cuts: &mut Cuts) -> Result<Option<String>> {
+    let Some(loss) = cuts.settle()? else { return Ok(None) };
+    let age = cuts.newest_at().and_then(|at| at.elapsed().ok());
+    let cut = age.map_or("what the job began with".into(), |it| {
+        format!("the cut of {:.1} s ago", it.as_secs_f64())
+    });
+    Ok(Some(format!("{cut}, since {loss:#}")))
 }
 
 fn pass_on(cuts: &mut Cuts, post: &Post<News>) {
@@ -139,10 +149,8 @@ impl Files {
             "{} is absent, or too old for it; upgrade it, or leave it out",
             label(&self.daemons, member)
         );
-        cuts.watch(
-            member,
-            Path::new(&self.root(member).unwrap_or_default()).join(&self.directory).into(),
-        );
+        let root = Path::new(&self.root(member).unwrap_or_default()).join(&self.directory);
+        cuts.watch(member, root.into(), self.directory.is_relative());
         Ok(())
     }
 
@@ -153,7 +161,8 @@ impl Files {
         };
         let mut cuts = lock(&shared);
         if self.phase == Phase::InUse {
-            self.settle(&mut cuts, "the next attempt starts from").context("--keep")?;
+            let loss = settle(&mut cuts).context("--keep")?;
+            cuts.remarks.extend(loss.map(|it| format!("the next attempt starts from {it}")));
             self.phase = Phase::Restoring;
         }
         self.check_out(members).context("--sync")?;
@@ -165,7 +174,7 @@ impl Files {
     }
 
     fn restore(&mut self, cuts: &mut Cuts, members: &[MemberId]) -> Result<()> {
-        cuts.members().iter().for_each(|member| cuts.forget(member));
+        cuts.members().iter().filter(|it| !members.contains(it)).for_each(|it| cuts.forget(it));
         members.iter().try_for_each(|&member| self.watch(cuts, member))?;
         if self.phase == Phase::Untouched {
             cuts.settle()?.map_or(Ok(()), Err)?;
@@ -174,17 +183,6 @@ impl Files {
         cuts.restore()?;
         self.phase = Phase::InUse;
         Ok(())
-    }
-
-    /// Says whether all members were there. Otherwise the user is told what `goes_on` from what.
-    fn settle(&self, cuts: &mut Cuts, goes_on: &str) -> Result<bool> {
-        let Some(loss) = cuts.settle()? else { return Ok(true) };
-        let age = cuts.newest_at().and_then(|at| at.elapsed().ok());
-        let cut = age.map_or("what the job began with".into(), |it| {
-            format!("the cut of {:.1} s ago", it.as_secs_f64())
-        });
-        cuts.remarks.push(format!("{goes_on} {cut}, since a member is lost: {loss:#}"));
-        Ok(false)
     }
 
     /// For ranks that start there while others run. Returns the root of its tree.
@@ -202,26 +200,31 @@ impl Files {
 
     /// Makes the last cut, and copies it `home`.
     fn conclude(&mut self, home: Option<&Path>) -> Result<()> {
-        let Some(cuts) = self.cuts.as_ref().filter(|_| self.phase != Phase::Untouched) else {
-            return Ok(());
-        };
+        let Some(cuts) = &self.cuts else { return Ok(()) };
         let mut cuts = lock(cuts);
         let mut conclude = || {
-            if self.phase == Phase::Restoring || !self.settle(&mut cuts, "what is kept is")? {
-                cuts.keep_reachable();
-            }
-            if let Err(error) = cuts.leave_behind() {
+            let loss = match self.phase {
+                Phase::Untouched => return Ok(()),
+                Phase::Restoring => None,
+                Phase::InUse => settle(&mut cuts)?,
+            };
+            // A later job may run on any of these members, and must find no checkpoint in part.
+            cuts.keep_reachable();
+            if let Err(error) = cuts.restore() {
                 cuts.remarks.push(format!("a later job may not find all of it: {error:#}"));
             }
-            let Some(home) = home else { return Ok(()) };
-            let fetched = cuts.copy_to(home).context("cannot copy it here; try `mesh fetch`")?;
-            cuts.remarks.extend(fetched.remarks);
-            if fetched.files == 0 {
-                cuts.remarks.push("the ranks wrote no file there".into());
+            if let Some(home) = home {
+                let fetched =
+                    cuts.copy_to(home).context("cannot copy it here; try `mesh fetch`")?;
+                cuts.remarks.extend(fetched.remarks);
+                if fetched.files == 0 && loss.is_none() {
+                    cuts.remarks.push("the ranks wrote no file there".into());
+                }
             }
-            Ok(())
+            loss.map_or(Ok(()), |it| Err(anyhow!("what is kept is {it}")))
         };
         let concluded = conclude();
+        cuts.leave();
         pass_on(&mut cuts, &self.post);
         concluded
     }

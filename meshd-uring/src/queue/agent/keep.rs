@@ -64,7 +64,7 @@ pub(crate) fn main() -> Result<Exit> {
     if attempt > 1 {
         cuts.take_over()?;
     }
-    cuts.watch(member, at.clone().into());
+    cuts.watch(member, at.clone().into(), true);
     cuts.restore()?;
     let cuts = Arc::new(Mutex::new(cuts));
     let cutting = Cutting::start(cuts.clone(), tell)?;
