@@ -67,11 +67,29 @@ fn a_broken_transfer_is_resumed_and_a_damaged_start_is_sent_afresh() {
     let fleet = fleet(2);
     let bytes = noise(4 << 20, 2);
     fleet.write("weights", &bytes);
-    let partial = format!("to/.mesh-part-{}.0", blake3::hash(&bytes));
-    for (start, sent) in [(bytes[..3 << 20].to_vec(), "1.0 MiB"), (noise(3 << 20, 3), "4.0 MiB")] {
+    // The hash of a file that has only just been written is not remembered.
+    File::open(fleet.work().join("weights"))
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(7))
+        .unwrap();
+    let nanos = 7_000_000_000u64;
+    // A first transfer begins before the hash is known, and names the file by its path, length and date.
+    let mut stand_in = *blake3::hash(
+        &[&b"weights"[..], &(4u64 << 20).to_le_bytes(), &nanos.to_le_bytes()].concat(),
+    )
+    .as_bytes();
+    stand_in[..16].copy_from_slice(b"follows the file");
+    let names = [hex::encode(stand_in), blake3::hash(&bytes).to_string()];
+    let (sound, damaged) = (&bytes[..3 << 20], &noise(3 << 20, 3)[..]);
+    for (name, start, sent) in [
+        (0, sound, "1.0 MiB"),
+        (0, sound, "1.0 MiB"),
+        (1, sound, "1.0 MiB"),
+        (0, damaged, "4.0 MiB"),
+    ] {
         let _ = fs::remove_dir_all(fleet.work().join("to"));
         fs::create_dir(fleet.work().join("to")).unwrap();
-        fleet.write(&partial, start);
+        fleet.write(&format!("to/.mesh-part-{}.0", names[name]), start);
         let said = fleet.copy("weights to/ --hosts 1").stderr;
         assert!(said.contains(&format!("{sent} had to be sent")), "{said}");
         fleet.assert_same("weights", "to/weights");

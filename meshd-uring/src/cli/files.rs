@@ -71,6 +71,7 @@ pub(super) fn copy(target: &Target, source: &Path, dest: &Path, list: Option<&st
     route.sort_by_key(|member| member.index() != status.id);
     let mut copy = Copy::prepare(&fleet.daemons, &source, &path)?;
     copy.warnings.iter().for_each(|line| note(line));
+    let (count, size) = copy.size();
 
     let (bar, progress) = (progress_bar()?, Mutex::new(BTreeMap::new()));
     let sent = copy.send(&fleet.daemons, &route, &|news| {
@@ -103,7 +104,7 @@ pub(super) fn copy(target: &Target, source: &Path, dest: &Path, list: Option<&st
     warn(failures.iter().map(|(&id, why)| format!("on {}, {why}", status.members[id].label())));
     let lacked: u64 =
         progress.into_inner().expect("nobody panics").values().map(|it| it.1).max().unwrap_or(0);
-    let what = files_of(copy.manifest.file_count(), copy.manifest.size());
+    let what = files_of(count, size);
     let to = plural(reached.try_into()?, "member");
     ensure!(
         failures.is_empty(),

@@ -86,6 +86,15 @@ impl Directory {
         Some(hash)
     }
 
+    /// A byte for each entry: whether a file of its length is there, which may have its content.
+    pub(super) fn lookalikes(root: &Path, manifest: &Manifest) -> Vec<u8> {
+        let mut inside = root.canonicalize().and_then(|root| Beneath::open(&root)).ok();
+        let mut is_there = |Entry { path, kind }: &Entry| {
+            Some(Stamp::from(&inside.as_mut()?.stat(path.as_ref()).ok()?).len == kind.file()?.len)
+        };
+        manifest.entries().iter().map(|entry| u8::from(is_there(entry) == Some(true))).collect()
+    }
+
     /// A directory that is not empty stays.
     pub(super) fn remove(&mut self, Entry { path, kind }: &Entry) -> Result<()> {
         let remove = if kind.is_directory() { fs::remove_dir } else { fs::remove_file };
@@ -204,9 +213,9 @@ impl Sink for Arrival<'_> {
         (self.to.root.clone(), self.is_durable)
     }
 
-    fn put_small(&mut self, index: usize, _: &FileInfo, bytes: &[u8]) -> Result<()> {
-        self.staging
-            .add(self.manifest.file(index)?, &mut self.to.hashes, |open| open.write_all(bytes))
+    fn put_small(&mut self, index: usize, file: &FileInfo, bytes: &[u8]) -> Result<()> {
+        let (path, _) = self.manifest.file(index)?;
+        self.staging.add((path, file), &mut self.to.hashes, |open| open.write_all(bytes))
     }
 
     fn put_large(&mut self, index: usize, file: &FileInfo, partial: &Partial) -> Result<()> {

@@ -15,6 +15,7 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::chain::{self, Failures, Hop, Put};
+use super::directory::Directory;
 use super::kept::watcher::{Clear, Look, Read, Supply, Watch, Watcher};
 use super::manifest::{Hash, Manifest};
 use super::mark::Mark;
@@ -68,6 +69,12 @@ pub(super) struct CheckedOut {
 pub(super) struct Leave;
 impl_call!(Leave as "Files" / "Leave" => ());
 
+/// With a manifest. A block follows the reply, with a byte for each entry: 1 if that directory has a
+/// file of its length at its path.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Lookalikes(pub OsString);
+impl_call!(Lookalikes as "Files" / "Lookalikes" => ());
+
 /// Whether that directory has the mark of that name.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Sees(pub OsString, pub String);
@@ -87,6 +94,7 @@ enum Variant {
     CheckOut(CheckOut),
     Leave,
     Sees(Sees),
+    Lookalikes(Lookalikes),
     Watch(Watch),
     Look(Look),
     Read,
@@ -172,6 +180,11 @@ impl Helper<'_> {
             }
             Variant::Sees(Sees(at, name)) => {
                 Sees::reply(stream, &!Mark::find(at.as_ref(), &name).is_empty())?
+            }
+            Variant::Lookalikes(Lookalikes(root)) => {
+                let lookalikes = Directory::lookalikes(root.as_ref(), &Manifest::read(stream)?);
+                Lookalikes::reply(stream, &())?;
+                frame::write_block(stream, &lookalikes)?
             }
             Variant::Watch(request) => {
                 let (watcher, watching) = Watcher::new(&self.state_dir, request)?;

@@ -16,6 +16,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Files, links and directories in one manifest.
 pub(super) const MAX_SYNC_FILES: usize = 1_000_000;
 
+/// No true hash will ever start so.
+const DEFERRED: &[u8] = b"follows the file";
+
 /// BLAKE3.
 #[derive(
     Clone,
@@ -38,6 +41,17 @@ pub(crate) struct Hash(pub(super) [u8; 32]);
 impl Hash {
     /// Of a file that has not been read.
     pub(super) const UNKNOWN: Self = Self([0; 32]);
+
+    /// Stands for the hash of a file that is first read as it is sent. The true hash follows its bytes.
+    pub(super) fn deferred(path: &OsStr, file: &FileInfo) -> Self {
+        let mut hash = Self::of(&[path.as_bytes(), [file.len, file.modified].as_bytes()].concat());
+        hash.0[..DEFERRED.len()].copy_from_slice(DEFERRED);
+        hash
+    }
+
+    pub(super) fn is_deferred(self) -> bool {
+        self.0.starts_with(DEFERRED)
+    }
 
     pub(super) fn of(bytes: &[u8]) -> Self {
         blake3::hash(bytes).into()

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -37,13 +37,24 @@ pub(crate) struct Origin {
     pins: HashMap<OsString, File>,
     /// Small files that can be sent as they were once they are written again.
     held: HashMap<OsString, Vec<u8>>,
+    /// By its stand-in, each file whose hash is deferred.
+    deferred: HashMap<Hash, Stamp>,
+    /// The true hashes of those, each with when its reading began.
+    pub(super) learned: Vec<(Stamp, Hash, SystemTime)>,
     /// A file must still be as it was listed when it is read. Otherwise it is taken as it then is.
     is_strict: bool,
 }
 
 impl Origin {
     pub(super) fn new(root: &Path) -> Self {
-        Self { root: root.into(), pins: HashMap::new(), held: HashMap::new(), is_strict: false }
+        Self {
+            root: root.into(),
+            pins: HashMap::new(),
+            held: HashMap::new(),
+            deferred: HashMap::new(),
+            learned: Vec::new(),
+            is_strict: false,
+        }
     }
 
     /// For a cut.
@@ -65,6 +76,14 @@ impl Origin {
         }
     }
 
+    /// It will be read only once, as it is sent.
+    pub(super) fn defer(&mut self, Found { entry, stamp }: &mut Found) {
+        if let Kind::File(file) = &mut entry.kind {
+            file.hash = Hash::deferred(&entry.path, file);
+            self.deferred.insert(file.hash, *stamp);
+        }
+    }
+
     /// Reads the files that `hashes` does not know.
     pub(super) fn manifest(
         &mut self,
@@ -76,6 +95,7 @@ impl Origin {
             let Kind::File(file) = &mut entry.kind else { continue };
             match hashes.get(*stamp) {
                 Some(hash) => file.hash = hash,
+                None if file.hash.is_deferred() => {}
                 None => unread.push((&*entry.path, file, *stamp)),
             }
         }
@@ -163,10 +183,28 @@ impl Source for Origin {
     fn read(&mut self, path: &OsStr, file: &FileInfo, from: u64, to: Output<'_>) -> Result<()> {
         if let Some(bytes) = self.held.get(path) {
             return to(bytes);
+        } else if let Some(&stamp) = self.deferred.get(&file.hash) {
+            let seen = SystemTime::now();
+            let hash = self.with_file(path, |open| read_and_hash(open, stamp, from, to))?;
+            self.learned.push((stamp, hash, seen));
+            return to(&hash.0);
         }
         self.with_file(path, |open| match read_range(open, from..file.len, to) {
             Err(_) if open.metadata()?.len() < file.len => Ok(None),
             read => read.map(Some),
         })
     }
+}
+
+/// `None` if the file has changed.
+fn read_and_hash(open: &File, stamp: Stamp, from: u64, to: Output<'_>) -> Result<Option<Hash>> {
+    let mut hasher = blake3::Hasher::new();
+    let skipped = read_range(open, 0..from, &mut |bytes| Ok(hasher.write_all(bytes)?));
+    let read = skipped.and_then(|()| {
+        read_range(open, from..stamp.len, &mut |bytes| {
+            hasher.update(bytes);
+            to(bytes)
+        })
+    });
+    if stamp.fits(open) { read.map(|()| Some(hasher.finalize().into())) } else { Ok(None) }
 }

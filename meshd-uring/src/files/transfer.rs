@@ -31,7 +31,7 @@ const MAX_RESUMED: usize = 16;
 pub(super) type Output<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 pub(super) trait Source {
-    /// Gives `to` the file's bytes, starting at `from`.
+    /// Gives `to` the file's bytes, starting at `from`, and then in one piece any deferred hash.
     fn read(&mut self, path: &OsStr, file: &FileInfo, from: u64, to: Output<'_>) -> Result<()>;
 }
 
@@ -152,7 +152,8 @@ impl<R: Read> Inlet<R> {
 impl<R: Read> Source for Inlet<R> {
     fn read(&mut self, path: &OsStr, file: &FileInfo, mut from: u64, to: Output<'_>) -> Result<()> {
         let broke_off = || BrokeOff(path.into());
-        while from < file.len {
+        let trailer = if file.hash.is_deferred() { size_of::<Hash>() as u64 } else { 0 };
+        while from < file.len + trailer {
             let mut len = [0; 4];
             self.from.read_exact(&mut len).ok().with_context(broke_off)?;
             let len = u32::from_le_bytes(len) as usize;
@@ -185,10 +186,14 @@ impl<'a> Intake<'a> {
         let (mut wants, mut resumed, mut total) = (Vec::new(), HashMap::new(), 0);
         let (directory, _) = sink.partials();
         for index in sink.lacking(manifest)? {
-            let (_, file) = manifest.file(index)?;
+            let (path, file) = manifest.file(index)?;
             let may_resume = file.len > SMALL && resumed.len() < MAX_RESUMED;
-            let partial = may_resume.then(|| Partial::resume(&directory, file.hash)).flatten();
-            let partial = partial.filter(|partial| partial.len < file.len);
+            let resume = || {
+                [file.hash, Hash::deferred(path, file)]
+                    .into_iter()
+                    .find_map(|it| Partial::resume(&directory, it))
+            };
+            let partial = may_resume.then(resume).flatten().filter(|it| it.len < file.len);
             let from = partial.as_ref().map_or(0, |partial| partial.len);
             resumed.extend(partial.map(|partial| (index, partial)));
             wants.push(Want { index: (index as u64).into(), from: from.into() });
@@ -215,10 +220,13 @@ impl<'a> Intake<'a> {
         if file.len <= SMALL {
             let mut bytes = Vec::new();
             source.read(path, file, 0, &mut |piece| Ok(bytes.write_all(piece)?))?;
-            ensure!(Hash::of(&bytes) == file.hash, mismatch());
+            let (content, trailer) =
+                bytes.split_at_checked(file.len.try_into()?).ok_or_else(mismatch)?;
+            let hash = Hash::read_from_bytes(trailer).unwrap_or(file.hash);
+            ensure!(Hash::of(content) == hash, mismatch());
             self.done += file.len;
             watch(&bytes, self.done);
-            return self.sink.put_small(index, file, &bytes);
+            return self.sink.put_small(index, &FileInfo { hash, ..*file }, content);
         }
         let (directory, will_sync) = self.sink.partials();
         let cannot_write = || format!("cannot write {path:?} in {directory:?}");
@@ -231,7 +239,13 @@ impl<'a> Intake<'a> {
             watch(bytes, self.done);
             Ok(())
         })?;
+        let mut hash = file.hash;
         let read = source.read(path, file, want.from(), &mut |bytes| {
+            if partial.len == file.len {
+                hash = Hash::read_from_bytes(bytes).unwrap_or(hash);
+                watch(bytes, self.done);
+                return Ok(());
+            }
             self.done += bytes.len() as u64;
             watch(bytes, self.done);
             hasher.update(bytes);
@@ -240,8 +254,9 @@ impl<'a> Intake<'a> {
         let taken = match read {
             // What has arrived stays for the next transfer.
             Err(error) if error.is::<BrokeOff>() => return Err(error),
-            Ok(()) if Hash::from(hasher.finalize()) != file.hash => Err(mismatch()),
-            read => read.and_then(|()| self.sink.put_large(index, file, &partial)),
+            Ok(()) if Hash::from(hasher.finalize()) != hash => Err(mismatch()),
+            read => read
+                .and_then(|()| self.sink.put_large(index, &FileInfo { hash, ..*file }, &partial)),
         };
         taken.inspect_err(|_| _ = fs::remove_file(&partial.path))
     }
