@@ -16,7 +16,9 @@ const LIMITS: [(Errno, &str, &str); 6] = [
 ];
 
 pub fn tells_of_a_limit(line: &str) -> bool {
-    LIMITS.iter().any(|(errno, ..)| line.contains(&std::io::Error::from(*errno).to_string()))
+    // The limit on processes has no number of its own.
+    line.contains("`ulimit -u`")
+        || LIMITS.iter().any(|(errno, ..)| line.contains(&std::io::Error::from(*errno).to_string()))
 }
 
 /// `line` is causes joined by `: `, of which one may end in `; ` and a remedy.
