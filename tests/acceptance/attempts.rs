@@ -13,7 +13,7 @@ const SCRIPT: &str = r#"exec 9>>$0.attempt-$1; flock --shared 9
 for file in $0.attempt-*; do
     [ $file = $0.attempt-$1 ] || flock probing flock --nonblock $file true || echo $file and $1 >> overlaps
 done
-echo $0 >> starts; exec sleep $2"#;
+echo $0 on $MESH_MEMBER >> starts; exec sleep $2"#;
 
 /// Short, so that a storm sees it run out.
 const GRACE: &str = "--grace 1s";
@@ -33,6 +33,17 @@ impl Attempts {
         let this = Self { job: start_job(rack)? };
         eventually("both to start", || Ok(starts(rack).iter().all(|&it| it > 0).then_some(())))?;
         Ok(this)
+    }
+
+    /// Waits until a task starts on that member, which has started a rank too.
+    pub fn await_both_on(rack: &Rack, id: usize) -> Result<()> {
+        let count = |kind| {
+            let (starts, end) = (fs::read_to_string(rack.path("starts")), format!(" on {id}"));
+            let is_there = |line: &&str| line.starts_with(kind) && line.ends_with(&end);
+            starts.unwrap_or_default().lines().filter(is_there).count()
+        };
+        let before = count("task");
+        eventually("work there", || Ok((count("job") > 0 && count("task") > before).then_some(())))
     }
 
     /// Waits until new tasks start. A job ends with a daemon 0 that is stopped, and is then replaced.

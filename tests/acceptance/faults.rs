@@ -110,10 +110,19 @@ fn work_on_a_member_that_refuses_connections_ends_before_it_starts_elsewhere() -
         let (network, attempts) =
             (rack.network.as_ref().context("no network")?, Attempts::start(&rack)?);
         for (id, refusal) in [(1, "tcp reset"), (2, "icmp type port-unreachable")] {
+            Attempts::await_both_on(&rack, id)?;
             let (jobs, tasks) = attempts.check(&rack)?;
             network.add_rule(id, &format!("ip protocol tcp reject with {refusal}"))?;
             eventually("other attempts", || {
                 Ok(Some(attempts.check(&rack)?).filter(|now| now.0 > jobs && now.1 > tasks))
+            })
+            .with_context(|| {
+                let log = std::fs::read_to_string(rack.path("job.log")).unwrap_or_default();
+                format!(
+                    "{:?} restarts after {refusal}\n{log}{}",
+                    attempts.check(&rack),
+                    rack.logs()
+                )
             })?;
             network.heal()?;
             rack.await_view(rack.everyone())?;
