@@ -32,23 +32,32 @@ impl Acceptance {
         let tests = || {
             let mut tests = cargo();
             tests.args(["test", "--locked", "--workspace", "--test=acceptance", "--"]);
-            tests.args(["--include-ignored", &self.filter]);
+            tests.arg("--include-ignored");
             tests
         };
-        let list = shell::read(tests().arg("--list"))?;
+        let list = shell::read(tests().args(["--list", &self.filter]))?;
         ensure!(list.contains(": test"), "no test has {:?} in its name", self.filter);
+        let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
         let wheels = python::install_mpi_wheels()?;
         python::install_torch()?;
 
-        let mut tests = tests();
-        // Some have short dead times, and one keeps every core busy.
-        tests.arg("--test-threads=1");
-        if self.long {
-            tests.arg("--show-output").env("MESH_TEST_LONG", "1");
+        let (patient, others): (Vec<_>, Vec<_>) = names.partition(|it| it.starts_with("limits::"));
+        // Some of the others have short dead times, and one keeps every core busy.
+        for (names, threads) in [(patient, "--test-threads=2"), (others, "--test-threads=1")] {
+            if names.is_empty() {
+                continue;
+            }
+            let mut tests = tests();
+            tests.args([threads, "--exact"]).args(names);
+            if self.long {
+                tests.arg("--show-output").env("MESH_TEST_LONG", "1");
+            }
+            tests.env("MESH_TEST_PROGRAMS", &programs).env("MESH_TEST_SEED", self.seed.to_string());
+            tests.env("MESH_TEST_PYTHON", python::program("python"));
+            tests.env("MESH_TEST_TORCH", python::with_torch()).env("MESH_TEST_MPI_WHEELS", &wheels);
+            shell::run(&mut tests)
+                .context("a test failed; docs/acceptance.md lists what they need")?;
         }
-        tests.env("MESH_TEST_PROGRAMS", programs).env("MESH_TEST_SEED", self.seed.to_string());
-        tests.env("MESH_TEST_PYTHON", python::program("python"));
-        tests.env("MESH_TEST_TORCH", python::with_torch()).env("MESH_TEST_MPI_WHEELS", wheels);
-        shell::run(&mut tests).context("a test failed; docs/acceptance.md lists what they need")
+        Ok(())
     }
 }
