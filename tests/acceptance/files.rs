@@ -1,6 +1,7 @@
 //! Kept directories and transfers, on members that have disks of their own.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::process::Command;
 use std::time::Duration;
 
@@ -172,6 +173,37 @@ fn a_copy_passes_a_full_disk_and_a_lost_member_and_is_resumed() -> Result<()> {
         mount(&machines, 2)?;
         expect(&mut machines.rack.mesh(0, &copy), 0, &["on 3 members"])?;
         ensure!(copies(&machines) == [Some(true); 3]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn gc_frees_a_full_disk() -> Result<()> {
+    isolated(|setup| {
+        let machines = Machines::up(setup, 2, 64)?;
+        let (rack, mut bytes) = (&machines.rack, vec![0; 8 << 20]);
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        fs::create_dir(rack.path("project"))?;
+        fs::write(rack.path("project/weights"), &bytes)?;
+        let job = || {
+            let mut job = rack.mesh(0, "run --sync . --per-node 1 true");
+            job.current_dir(rack.path("project"));
+            job
+        };
+        expect(&mut job(), 0, &[])?;
+        let filler = machines.disk(1).join("filler");
+        let fill = || {
+            let mut filler = File::options().create(true).append(true).open(&filler)?;
+            let before = filler.metadata()?.len();
+            while filler.write_all(&bytes[..1024]).is_ok() {}
+            anyhow::Ok(filler.metadata()?.len() - before)
+        };
+        fill()?;
+        expect(&mut job(), 1, &["is full", "mesh gc"])?;
+        expect(&mut rack.mesh(0, "gc"), 0, &["freed"])?;
+        let freed = fill()?;
+        ensure!(freed >= 16 << 20, "only {freed} bytes were freed");
         Ok(())
     })
 }

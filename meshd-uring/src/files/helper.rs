@@ -19,7 +19,7 @@ use super::directory::Directory;
 use super::kept::watcher::{Clear, Look, Read, Supply, Watch, Watcher};
 use super::manifest::{Hash, Manifest};
 use super::mark::Mark;
-use super::store::{Deposit, Held, Hold, Purpose, Store};
+use super::store::{self, Deposit, Held, Hold, Purpose, Store};
 use super::transfer::{Outlet, Want};
 use super::trees::{self, Place, Tenant};
 use super::usage::{self, Free, Survey};
@@ -206,6 +206,7 @@ impl Helper<'_> {
                 Clear::reply(stream, &self.watcher()?.clear(&wanted, &expendable)?)?
             }
             Variant::Survey => {
+                store::give_up_reserve_if_full(&self.state_dir);
                 let all = usage::survey(&self.state_dir, self.store_if_any()?)?;
                 all.into_iter()
                     .map(Some)

@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, ensure};
 use meshd_base::run_dir;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
 pub(super) use contents::Deposit;
@@ -22,6 +23,9 @@ use super::transfer::SMALL;
 
 pub(super) const DATABASE: &str = "contents.db";
 const LARGE: &str = "large";
+/// SQLite needs room even to read, so `mesh gc` gets this much on a full disk.
+const RESERVE: &str = "reserve";
+const RESERVE_LEN: u64 = 1 << 20;
 const SCHEMA_VERSION: i32 = 1;
 /// Another helper may be writing to a slow disk.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -74,15 +78,24 @@ fn explain(directory: &Path, error: anyhow::Error) -> anyhow::Error {
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
             anyhow!("the store {directory:?} is damaged ({cause}); move it away")
         }
-        Some(ErrorCode::DiskFull) => {
-            anyhow!(
-                "the disk of the store {directory:?} is full; make room there, or run `mesh gc`"
-            )
-        }
-        _ => anyhow!(
-            "cannot use the store {directory:?}: {cause}; see whether its disk is full or \
-             read-only, and raise `ulimit -f` and `ulimit -n`"
+        code if code == Some(ErrorCode::DiskFull) || is_disk_full(directory) => anyhow!(
+            "the disk of the store {directory:?} is full; make room there, or run `mesh gc`"
         ),
+        _ => anyhow!(
+            "cannot use the store {directory:?}: {cause}; see whether its disk is read-only, and \
+             raise `ulimit -f` and `ulimit -n`"
+        ),
+    }
+}
+
+fn is_disk_full(directory: &Path) -> bool {
+    rustix::fs::statvfs(directory).is_ok_and(|it| it.f_bavail * it.f_frsize < RESERVE_LEN)
+}
+
+pub(super) fn give_up_reserve_if_full(state_dir: &Path) {
+    let directory = directory(state_dir);
+    if is_disk_full(&directory) {
+        let _ = fs::remove_file(directory.join(RESERVE));
     }
 }
 
@@ -141,10 +154,19 @@ impl Store {
         })
     }
 
+    fn keep_reserve(&self) {
+        if let Ok(reserve) = File::create_new(self.directory.join(RESERVE))
+            && fallocate(&reserve, FallocateFlags::empty(), 0, RESERVE_LEN).is_err()
+        {
+            let _ = fs::remove_file(self.directory.join(RESERVE));
+        }
+    }
+
     /// Returns the manifest's hash, and whether all its contents are known to be here.
     fn hold(&self, holds: &[Hold], manifest: &Manifest) -> Result<(Hash, bool)> {
         let bytes = manifest.encode();
         let hash = Hash::of(&bytes);
+        self.keep_reserve();
         self.write(|sql| {
             let add = "INSERT OR IGNORE INTO manifests VALUES (?, ?, ?)";
             if sql.execute(add, params![hash.0, manifest.size().cast_signed(), bytes])? == 1 {
