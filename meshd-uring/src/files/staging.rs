@@ -29,7 +29,7 @@ const BATCH_BYTES: u64 = 128 << 20;
 const FEW: usize = 32;
 
 struct Batch {
-    /// Each file's name in it is its index. It is locked, so that nobody takes it for abandoned.
+    /// It is locked, so that nobody takes it for abandoned.
     folder: TempDir,
     lock: File,
     files: Vec<(PathBuf, FileInfo)>,
@@ -74,7 +74,7 @@ impl Staging {
         let write = || {
             let mut batch = self.filling.take().map_or_else(|| Batch::new(&self.root), Ok)?;
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let name = batch.files.len().to_string();
+            let name = draft_name(batch.files.len());
             let mut open =
                 rustix::fs::openat(&batch.lock, name, flags, Mode::RUSR | Mode::WUSR)?.into();
             fill(&mut open).and_then(|()| set_attributes(&open, file))?;
@@ -128,6 +128,11 @@ impl Drop for Staging {
     }
 }
 
+/// ext4 searches a directory's block entry by entry, and long names leave fewer in each.
+fn draft_name(index: usize) -> String {
+    format!("{index:038}")
+}
+
 fn note(named: Option<Named>, hashes: &mut Hashes) {
     named.into_iter().flatten().for_each(|(stamp, hash, seen)| hashes.note(stamp, hash, seen));
 }
@@ -151,7 +156,7 @@ impl Batch {
         }
         let (mut inside, mut named) = (Beneath::open(root)?, Vec::new());
         for (index, (path, file)) in self.files.iter().enumerate() {
-            let from = self.folder.path().join(index.to_string());
+            let from = self.folder.path().join(draft_name(index));
             let synced =
                 if syncs_each { File::open(&from).and_then(|it| it.sync_data()) } else { Ok(()) };
             let stamp = synced.and_then(|()| name(&mut inside, &from, path, file));
