@@ -131,7 +131,7 @@ fn fetching_spares_a_newer_file_and_gc_removes_a_cut_only_if_it_is_named() {
     fleet.write("large", vec![1; 1 << 20]);
     let job = run(&mut fleet.script("--detach -n 1 --sync . --keep out", script)).success();
     run(&mut fleet.call(&format!("wait {job}"))).success();
-    let large = || fleet.lines("-n 1", "find ../state-? -size +900k").len();
+    let large = || fleet.lines("-n 1", "find ../state-? -size +900k ! -name reserve").len();
 
     let dry = run(&mut fleet.call("gc --dry-run")).success();
     assert!(dry.contains("would be freed") && dry.contains("stays unless named"), "{dry}");
