@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -78,6 +78,15 @@ impl Hosts {
         rsync
     }
 
+    /// What the disk alone takes for the large file: no network, cipher or hash.
+    fn dd(&self, large: &Path) -> Command {
+        let mut dd = limited(900, "dd");
+        dd.args(["bs=4M", "conv=fsync", "status=none"]);
+        dd.arg(format!("if={}", large.join("0/file0").display()));
+        dd.arg(format!("of={}", self.disk(1).join("to").display()));
+        dd
+    }
+
     fn cp(&self, source: &Path, hosts: &str) -> Command {
         self.rack.mesh(0, &format!("cp {} {DEST}/to --hosts {hosts}", source.display()))
     }
@@ -90,10 +99,18 @@ impl Hosts {
         shell::run(limited(600, "diff").arg("-rq").arg(source).arg(self.disk(id).join("to")))
     }
 
-    /// The seconds of a first run, and of a second that finds all in place.
-    fn twice(&self, mut command: Command) -> Result<[f64; 2]> {
+    /// The seconds of a first run. The kernel may have dropped the source from its cache since the
+    /// last contender read it, so each starts with all of it there.
+    fn first(&self, source: &Path, command: &mut Command) -> Result<f64> {
         self.forget()?;
-        Ok([time(&mut command)?, settle().and_then(|()| time(&mut command))?])
+        let read_all = ["-type", "f", "-exec", "cat", "{}", "+"];
+        shell::run(limited(600, "find").arg(source).args(read_all).stdout(Stdio::null()))?;
+        time(command)
+    }
+
+    /// The seconds of a first run, and of a second that finds all in place.
+    fn twice(&self, source: &Path, mut command: Command) -> Result<[f64; 2]> {
+        Ok([self.first(source, &mut command)?, settle().and_then(|()| time(&mut command))?])
     }
 
     /// Says how often it looked. It fails if any member is suspect to another meanwhile.
@@ -166,24 +183,30 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     make(&small, count, |rng| rng.usize(..4096))?;
 
     let mut times: [[Times; 2]; 6] = Default::default();
+    let mut disk_alone = Times::new();
     for _ in 0..bench.turns {
+        disk_alone.push(hosts.first(&large, &mut hosts.dd(&large))?);
         let runs = [
-            (hosts.cp(&large, "1"), Some(&large)),
-            (hosts.rsync(&large, &[]), None),
-            (hosts.rsync(&large, &["--fsync"]), None),
-            (hosts.cp(&small, "1"), Some(&small)),
-            (hosts.rsync(&small, &[]), None),
-            (hosts.sync(&small), None),
+            (&large, hosts.cp(&large, "1"), true),
+            (&large, hosts.rsync(&large, &[]), false),
+            (&large, hosts.rsync(&large, &["--fsync"]), false),
+            (&small, hosts.cp(&small, "1"), true),
+            (&small, hosts.rsync(&small, &[]), false),
+            (&small, hosts.sync(&small), false),
         ];
-        for ((command, source), times) in runs.into_iter().zip(&mut times) {
-            times.iter_mut().zip(hosts.twice(command)?).for_each(|(times, time)| times.push(time));
-            source.map_or(Ok(()), |source| hosts.check(source, 1))?;
+        for ((source, command, is_checked), times) in runs.into_iter().zip(&mut times) {
+            let both = hosts.twice(source, command)?;
+            times.iter_mut().zip(both).for_each(|(times, time)| times.push(time));
+            if is_checked {
+                hosts.check(source, 1)?;
+            }
         }
     }
     let [cp_large, rsync_large, rsync_synced, cp_small, rsync_small, sync_small] = &times;
     report.table("to one member | mesh, in s | rsync, in s | ratio");
     row(report, "`mesh cp` of 2 GiB", &cp_large[0], &rsync_large[0]);
     row(report, "the same, beside `rsync --fsync`", &cp_large[0], &rsync_synced[0]);
+    row(report, "in place of mesh, a local `dd conv=fsync`", &disk_alone, &rsync_large[0]);
     row(report, "`mesh cp` of 100,000 small files", &cp_small[0], &rsync_small[0]);
     row(report, "again, unchanged", &cp_small[1], &rsync_small[1]);
     row(
@@ -209,8 +232,8 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     (0..MEMBERS).try_for_each(|id| network.shape(id, "1gbit"))?;
     let [mut one, mut four, mut share, mut ratio] = [(); 4].map(|()| Spread::default());
     for _ in 0..bench.turns {
-        let alone = hosts.forget().and_then(|()| time(&mut hosts.cp(&large, "1")))?;
-        let chained = hosts.forget().and_then(|()| time(&mut hosts.cp(&large, "1,2,3,4")))?;
+        let alone = hosts.first(&large, &mut hosts.cp(&large, "1"))?;
+        let chained = hosts.first(&large, &mut hosts.cp(&large, "1,2,3,4"))?;
         hosts.check(&large, MEMBERS - 1)?;
         one.add(alone);
         four.add(chained);
