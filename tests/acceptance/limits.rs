@@ -2,16 +2,17 @@
 //!
 //! Root is not held to all limits, so these run as a user who has no other process.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::process::Command;
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
+use mesh_rack::Rack;
 use mesh_rack::shell::{self, limited};
 
-use crate::expect::expect;
+use crate::expect::{expect, outcome};
 use crate::harness::{Setup, isolated, source};
 
 /// The kernel counts a user's processes in all namespaces, so each test has a user of its own.
@@ -247,5 +248,38 @@ fn a_detached_job_outlasts_a_full_disk_and_its_log_says_what_is_missing() -> Res
         let missing = ["of the job's output is missing: No space left"];
         expect(&mut mesh("exec >/dev/null", "logs -f chatty"), 0, &missing)?;
         expect(&mut mesh(":", "jobs chatty"), 0, &["failed", "exited with 3"]).map(drop)
+    })
+}
+
+/// A file stands in for the kernel's count of its kills, since a test may not run its machine out of memory.
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn a_kill_for_memory_is_told_from_any_other() -> Result<()> {
+    isolated(|setup| {
+        let counters = tempfile::NamedTempFile::new()?;
+        fs::write(&counters, "pgfault 9\noom_kill 3\n")?;
+        shell::run(limited(30, "mount").arg("--bind").arg(counters.path()).arg("/proc/vmstat"))?;
+        let rack = Rack::up(&setup.programs, 1, None, "--slots=1")?;
+        let cases = [
+            ("run -n 1", 4, "kill -9 $$", "killed by the kernel, because memory ran out"),
+            ("run -n 1", 4, "kill -9 $$", "was killed by SIGKILL\n"),
+            ("run -n 1", 5, "exit 137", "exited with 137 after the kernel killed a process"),
+            (
+                "queue submit --wait",
+                6,
+                "kill -9 $$",
+                "killed by the kernel, because memory ran out",
+            ),
+            ("queue submit --wait", 6, "kill -9 $$", "it died of SIGKILL"),
+        ];
+        for (command, count, end, cause) in cases {
+            // A rank's input ends only once its agent has read the count.
+            let script = format!("cat; echo oom_kill {count} > {:?}; {end}", counters.path());
+            let mut mesh = rack.mesh(0, command);
+            let (_, said) =
+                outcome(mesh.args(["sh", "-c", &script]).stdin(File::open("/dev/null")?))?;
+            ensure!(said.contains(cause), "{script} gave:\n{said}");
+        }
+        Ok(())
     })
 }

@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use rustix::event::PollFd;
 use serde::de::DeserializeOwned;
 
+use super::oom::OomKills;
 use super::parents::{Parents, TaskEnd};
 use super::process_tree::{self, ProcessTree};
 use super::setup::Setup;
@@ -39,6 +40,7 @@ pub(crate) struct Executor<'a> {
     signals: &'a Signals,
     pub channel: &'a mut Channel,
     pub pipes: Pipes,
+    pub oom_kills: OomKills,
     spawner: Spawner,
     parents: Parents,
     setups: HashMap<Pid, (u32, Setup)>,
@@ -66,6 +68,7 @@ impl<'a> Executor<'a> {
             channel,
             spawner: Spawner::new()?,
             pipes: Pipes::new(pieces)?,
+            oom_kills: OomKills::default(),
             parents: Parents::new()?,
             setups: HashMap::new(),
             reports: VecDeque::new(),
@@ -108,6 +111,7 @@ impl<'a> Executor<'a> {
         takes_output: bool,
     ) -> Result<()> {
         self.channel.flush();
+        self.oom_kills.keep_up(Instant::now());
         let mut files =
             vec![self.channel.interest(), readable(self.signals), readable(&self.parents)];
         files.extend(others);

@@ -6,6 +6,7 @@ pub(crate) mod environment;
 mod executor;
 mod invocation;
 pub(crate) mod limits;
+pub(crate) mod oom;
 pub(crate) mod parent;
 mod parents;
 mod pipes;

@@ -109,6 +109,9 @@ pub(super) enum Report {
         exit: Exit,
         #[serde(rename = "by_launcher")]
         by_coordinator: bool,
+        /// Whether the kernel has killed it for memory, if that is known.
+        #[serde(default)]
+        lacked_memory: Option<bool>,
     },
     /// With this node's data. All its ranks among these have arrived. `None` means the whole job.
     Fence {

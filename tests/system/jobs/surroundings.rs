@@ -206,3 +206,18 @@ fn a_nested_job_gets_defaults_of_its_own_and_keeps_what_its_caller_chose() {
     job.arg(crate::process::mesh().get_program()).env_remove("OMP_NUM_THREADS");
     assert_eq!(run(&mut job).success(), ",7\n");
 }
+
+#[test]
+fn when_memory_runs_out_ranks_and_tasks_go_before_their_agents() {
+    let fleet = fleet(1);
+    let ours: i32 =
+        std::fs::read_to_string("/proc/self/oom_score_adj").unwrap().trim().parse().unwrap();
+    let theirs = (ours + 500).min(1000);
+    let scores = "echo $(cat /proc/$$/oom_score_adj /proc/$PPID/oom_score_adj)";
+    // The agent has more files open than a rank may.
+    let job = run(&mut after("ulimit -Sn 40", &fleet.script("-n 20 --oversubscribe", scores)));
+    assert_eq!(job.success(), format!("{theirs} {ours}\n").repeat(20));
+    run(&mut fleet.call("queue submit --wait cat /proc/self/oom_score_adj")).success();
+    let task = run(&mut fleet.call("queue output 0-1"));
+    assert_eq!(task.success(), format!("{theirs}\n"));
+}

@@ -172,7 +172,12 @@ impl<'a> Pmi1<'a> {
             }
             "abort" => {
                 let exit = Exit::Abort(field("exitcode").parse().unwrap_or(1));
-                channel.send(&Report::Ended { rank, exit, by_coordinator: false });
+                channel.send(&Report::Ended {
+                    rank,
+                    exit,
+                    by_coordinator: false,
+                    lacked_memory: None,
+                });
                 return Ok(None);
             }
             name @ ("publish_name" | "unpublish_name" | "lookup_name") => {

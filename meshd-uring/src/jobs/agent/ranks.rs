@@ -15,6 +15,7 @@ use super::LocalJob;
 use super::input::Input;
 use super::pmi1::Pmi1;
 use super::variables::{MPI_RANK_VARIABLES, starts_a_launcher};
+use crate::exec::oom::OomScore;
 use crate::exec::{self, Environment, Executor, Invocation, Start, process_tree};
 use crate::jobs::protocol::Restart;
 
@@ -44,6 +45,7 @@ pub(super) struct Ranks<'a> {
     pub living: HashMap<Pid, Living>,
     programs: HashMap<u32, Program>,
     environment: Environment,
+    oom_score: OomScore,
 }
 
 impl LocalJob<'_> {
@@ -55,7 +57,8 @@ impl LocalJob<'_> {
 impl<'a> Ranks<'a> {
     pub(super) fn new(job: &'a LocalJob<'a>) -> Self {
         let (pending, failed, pids, groups, living, programs, environment) = Default::default();
-        Self { job, pending, failed, pids, groups, living, programs, environment }
+        let oom_score = OomScore::above_ours();
+        Self { job, pending, failed, pids, groups, living, programs, environment, oom_score }
     }
 
     /// Finds every program, so that none starts unless all can.
@@ -135,6 +138,7 @@ impl<'a> Ranks<'a> {
             standard: [stdin.as_fd(), output.as_fd(), errors.as_fd()],
             extra: Some(pmi.as_fd()),
             core: self.job.grant.cores.get(process.local_rank as usize).copied(),
+            oom_score: Some(&self.oom_score),
         })?;
         self.pids.push(pid.as_raw());
         self.living.insert(pid, Living { process, is_doomed: false });

@@ -179,7 +179,14 @@ impl<'a> Agent<'a> {
         self.pmix.serve(self.executor.channel)?;
         self.input.close(process.name.rank);
         let rank = process.name.rank.0;
-        self.executor.channel.send(&Report::Ended { rank, exit, by_coordinator: is_doomed });
+        let lacked_memory =
+            if is_doomed { None } else { self.executor.oom_kills.account_for(exit) };
+        self.executor.channel.send(&Report::Ended {
+            rank,
+            exit,
+            by_coordinator: is_doomed,
+            lacked_memory,
+        });
         if self.job.launch.restart_ranks > 0 && exit != Exit::Code(0) && !self.is_stopping {
             self.ranks.note_failure(process, pid);
         }

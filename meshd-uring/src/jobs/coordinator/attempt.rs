@@ -180,8 +180,10 @@ impl Attempt<'_> {
             Report::Finalized(rank) => {
                 _ = self.deployment().ranks[rank as usize].state.advance(RankState::Finalized)
             }
-            Report::Ended { rank, exit, by_coordinator } => {
-                self.ended(node, rank, exit, by_coordinator)
+            Report::Ended { rank, exit, by_coordinator, lacked_memory } => {
+                let host = &self.coordinator.agents[node].label;
+                let failure = Ending::of_rank(rank as usize, host, exit, lacked_memory);
+                self.ended(node, Rank(rank), exit, by_coordinator, failure)
             }
             Report::Fence { token, ranks, timeout } => {
                 let job = &self.coordinator.deployment.as_ref().expect("it is gathered").namespace;
@@ -232,14 +234,19 @@ impl Attempt<'_> {
         }
     }
 
-    fn ended(&mut self, node: usize, number: u32, exit: Exit, by_coordinator: bool) {
-        let rank = number as usize;
-        let standing = &mut self.deployment().ranks[rank];
+    fn ended(
+        &mut self,
+        node: usize,
+        rank: Rank,
+        exit: Exit,
+        by_coordinator: bool,
+        failure: Ending,
+    ) {
+        let standing = &mut self.deployment().ranks[rank.index()];
         let was_final = standing.state.is_final();
         standing.end(exit, by_coordinator);
         let has_failed = !was_final && standing.state == RankState::Failed;
-        let failure = Ending::of_rank(rank, &self.coordinator.agents[node].label, exit);
-        if !self.restart_rank(node, Rank(number), exit, &failure) && has_failed {
+        if !self.restart_rank(node, rank, exit, &failure) && has_failed {
             self.fail(failure);
         }
     }

@@ -4,6 +4,7 @@ use mesh_core::job::{Exit, JobState};
 use meshd_base::remedy;
 use nix::sys::signal::Signal;
 
+use crate::exec::oom;
 use crate::process::Stop;
 use crate::supervise::line::Loss;
 
@@ -43,8 +44,14 @@ impl Ending {
         Self { kind, code, cause: remedy::corrected(&cause.to_string()), rank: None }
     }
 
-    pub(super) fn of_rank(rank: usize, host: &str, exit: Exit) -> Self {
+    pub(super) fn of_rank(
+        rank: usize,
+        host: &str,
+        exit: Exit,
+        lacked_memory: Option<bool>,
+    ) -> Self {
         let (kind, what) = match exit {
+            _ if lacked_memory == Some(true) => (Kind::Struck, oom::describe(exit).into()),
             Exit::Code(0) => (Kind::Exited, "exited without calling MPI_Finalize".into()),
             Exit::Code(code) => (Kind::Exited, format!("exited with {code}")),
             Exit::Abort(code) => (Kind::Aborted, format!("aborted the job with {code}")),
@@ -52,10 +59,11 @@ impl Ending {
                 Ok(signal @ (Signal::SIGABRT | Signal::SIGPIPE)) => {
                     (Kind::Exited, format!("died of {signal}"))
                 }
-                Ok(Signal::SIGKILL) => (
+                Ok(Signal::SIGKILL) if lacked_memory.is_none() => (
                     Kind::Struck,
                     "was killed by SIGKILL, which the kernel sends when memory runs out".into(),
                 ),
+                Ok(Signal::SIGKILL) => (Kind::Struck, "was killed by SIGKILL".into()),
                 Ok(signal) => (Kind::Struck, format!("died of {signal}")),
                 Err(_) => (Kind::Struck, format!("died of signal {number}")),
             },

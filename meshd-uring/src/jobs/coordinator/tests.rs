@@ -23,11 +23,11 @@ fn started() -> Report {
 }
 
 fn ended(rank: u32, exit: Exit) -> Report {
-    Report::Ended { rank, exit, by_coordinator: false }
+    Report::Ended { rank, exit, by_coordinator: false, lacked_memory: None }
 }
 
 fn killed(rank: u32) -> Report {
-    Report::Ended { rank, exit: Exit::Signal(9), by_coordinator: true }
+    Report::Ended { rank, exit: Exit::Signal(9), by_coordinator: true, lacked_memory: None }
 }
 
 /// Each agent says all that at once, and hangs up unless it is done. Returns the ending, and what each

@@ -137,12 +137,15 @@ impl Agent<'_> {
             }
             TaskEnd::NotStarted { cause, .. } => (not_started(cause), false),
             TaskEnd::Exited { exit, has_orphans } => {
-                let cause = signal_of(exit).map(|signal| format!("it died of {signal}"));
+                let for_memory =
+                    self.executor.oom_kills.describe(exit).map(|it| format!("it {it}"));
+                let cause = for_memory.or(signal_of(exit).map(|it| format!("it died of {it}")));
                 (End::Exited { code: exit.code(), cause }, has_orphans)
             }
             TaskEnd::ParentEnded(exit) => {
                 let how =
                     signal_of(exit).map_or("ended".into(), |it| format!("was killed by {it}"));
+                let how = self.executor.oom_kills.describe(exit).map_or(how, String::from);
                 let cause = Some(format!("its parent process {how}"));
                 (End::Exited { code: exit.code().max(1), cause }, true)
             }

@@ -134,6 +134,7 @@ impl<'a> Pmix<'a> {
                         rank,
                         exit: Exit::Abort(code),
                         by_coordinator: false,
+                        lacked_memory: None,
                     });
                 }
                 Upcall::Fence { ranks, timeout, data, reply } => {
