@@ -29,6 +29,8 @@ impl Capabilities {
     pub const PROGRAM_OPTIONS: Self = Self(32);
     /// It has a store of files, and takes part in transfers.
     pub const FILES: Self = Self(64);
+    /// It tells what it has in use.
+    pub const USAGE: Self = Self(128);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

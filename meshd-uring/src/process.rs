@@ -59,11 +59,24 @@ impl Stop {
     }
 }
 
-/// A field of `/proc/PID/stat`, by its number in proc(5), from 3 up.
+/// What follows the name in `/proc/PID/stat`.
+pub(crate) struct Stat(String);
+
+impl Stat {
+    pub(crate) fn of(pid: impl Display) -> Option<Self> {
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+        Some(Self(str::from_utf8(after_name).ok()?.into()))
+    }
+
+    /// By its number in proc(5), from 3 up.
+    pub(crate) fn field(&self, number: usize) -> Option<u64> {
+        self.0.split_whitespace().nth(number - 3)?.parse().ok()
+    }
+}
+
 pub(crate) fn stat_field(pid: impl Display, number: usize) -> Option<u64> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
+    Stat::of(pid)?.field(number)
 }
 
 /// If it holds, it goes on holding, since nobody is there to start another.

@@ -36,8 +36,9 @@ fn kmeans_gives_the_same_output_while_members_restart() -> Result<()> {
         let mut kills = 0;
         for victim in [0, 2].into_iter().cycle() {
             let has_all = |id| -> Result<bool> {
-                let status: serde_json::Value =
-                    serde_json::from_str(&shell::read(&mut rack.mesh(id, "status --json"))?)?;
+                let status: serde_json::Value = serde_json::from_str(&shell::read(
+                    &mut rack.mesh(id, "status --json --no-usage"),
+                )?)?;
                 Ok(status["groups"][0]["participants"].as_array().is_some_and(|ids| ids.len() == 3))
             };
             let is_over = eventually("all three in the run", || {

@@ -35,7 +35,7 @@ fn top_shows_64_members_and_their_work_on_80_by_24() -> Result<()> {
             rack.path(0)
         );
         tmux(&["new-session", "-d", "-x80", "-y24", &line])?;
-        let pages: [(_, &[_]); 6] = [
+        let pages: [(_, &[_]); 7] = [
             (
                 "1",
                 &[
@@ -52,6 +52,7 @@ fn top_shows_64_members_and_their_work_on_80_by_24() -> Result<()> {
             ("3", &["rows wait for columns", &format!("60-63 {}", ".".repeat(64))]),
             ("4", &["running, 1 rank on 1 member"]),
             ("5", &["it started"]),
+            ("6", &["cores", "GiB/", "job tr\\u{1b}[2Jain"]),
             ("q", &["ended with 0"]),
         ];
         let shown = pages.iter().try_for_each(|(key, words)| {

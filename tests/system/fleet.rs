@@ -113,7 +113,7 @@ impl Fleet {
     #[track_caller]
     pub fn await_status(&self, id: usize, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
         eventually(&format!("{what} at member {id}"), || {
-            let status = run(self.mesh(id).args(["status", "--json"])).stdout;
+            let status = run(self.mesh(id).args(["status", "--json", "--no-usage"])).stdout;
             serde_json::from_str(&status).ok().filter(&holds)
         })
     }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use meshd_base::{hosts, run_dir};
-use meshd_client::control::Daemon;
 use meshd_client::control::protocol::ResetTails;
 use meshd_node::Key;
 
@@ -61,11 +60,14 @@ enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Leave out of the JSON what each member has in use, and so ask no other member
+        #[arg(long, requires = "json")]
+        no_usage: bool,
         /// Start the tails and the worst stall afresh, after showing them
         #[arg(long)]
         reset: bool,
     },
-    /// Watch the members, who waits for whom, the work and the events
+    /// Watch the members, who waits for whom, the work, the events, and what is in use
     Top,
     /// Check this machine and its links, with a remedy for each finding
     Doctor {
@@ -196,9 +198,9 @@ pub(super) fn main() -> Result<()> {
             };
             print(&hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
         }
-        Command::Status { json, reset } => {
+        Command::Status { json, no_usage, reset } => {
             let fleet = target.reach()?;
-            status::print(&fleet.daemons.ask(Daemon::status_with_tails)?, json)?;
+            status::show(&fleet.daemons, json, !no_usage)?;
             if reset { fleet.daemons.call(&ResetTails) } else { Ok(()) }
         }
         Command::Trace(arguments) => trace::run(&target, arguments),

@@ -24,6 +24,7 @@ mod top;
 mod trace;
 mod unused;
 mod up;
+mod usage;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

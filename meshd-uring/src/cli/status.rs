@@ -3,13 +3,31 @@
 use anyhow::Result;
 use comfy_table::{Table, presets};
 use meshd_base::user_text::printable;
+use meshd_client::control::{Daemon, Daemons, RankGroupStatus, RankStatus};
 use meshd_client::control::{IoInUse, MemberStatus, PortStatus, Status, TailStatus};
-use meshd_client::control::{RankGroupStatus, RankStatus};
+use serde::Serialize;
 
-pub(super) fn print(status: &Status, json: bool) -> Result<()> {
+use crate::helper::usage::Usage;
+
+#[derive(Serialize)]
+struct WithUsage<'a> {
+    #[serde(flatten)]
+    status: &'a Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Vec<Option<Usage>>>,
+}
+
+pub(super) fn show(daemons: &Daemons, json: bool, has_usage: bool) -> Result<()> {
+    // This comes first, since it may take a while.
+    let usage = (json && has_usage).then(|| super::usage::of_all(daemons)).transpose()?;
+    let status = &daemons.ask(Daemon::status_with_tails)?;
     if json {
-        return super::print(&serde_json::to_string_pretty(status)?);
+        return super::print(&serde_json::to_string_pretty(&WithUsage { status, usage })?);
     }
+    print(status)
+}
+
+pub(super) fn print(status: &Status) -> Result<()> {
     super::print(&format!("{}\n\n{}", render(status), printable(&io(status))))
 }
 

@@ -38,6 +38,16 @@ impl Scratch {
         Ok(Self { disk: make(&std::env::temp_dir())?, memory: make(MEMORY.as_ref())? })
     }
 
+    /// The name of the one that an agent has, which tells whose agent it is.
+    pub(crate) fn name_held_by(pid: u32) -> Option<String> {
+        fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten().find_map(|file| {
+            let path = fs::read_link(file.path()).ok()?;
+            let (name, _unique) =
+                path.file_name()?.to_str()?.strip_prefix(PREFIX)?.rsplit_once('-')?;
+            Some(name.into())
+        })
+    }
+
     /// Removes this user's that have no agent.
     pub(crate) fn remove_abandoned() {
         let places = [std::env::temp_dir(), MEMORY.into()];

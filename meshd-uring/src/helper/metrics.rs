@@ -9,6 +9,7 @@ use meshd_client::control::{Daemon, MemberStatus, Status};
 use tiny_http::{Header, Response, Server};
 
 use super::overview::Overview;
+use super::usage::{self, Usage};
 use crate::queue::requests::BatchListing;
 
 pub(crate) fn main() -> Result<()> {
@@ -68,6 +69,12 @@ fn page(daemon: &Daemon) -> Result<String> {
     let mut page = Page::default();
     fleet(&mut page, &daemon.status_with_tails()?);
     work(&mut page, &Overview::take(daemon)?);
+    let usage = usage::fetch(daemon).ok();
+    let is_whole = usage.as_ref().is_some_and(|it| it.gpu_problem.is_none());
+    page.single("usage_known", "1 if none of the figures below is missing", u8::from(is_whole));
+    if let Some(usage) = &usage {
+        in_use(&mut page, usage);
+    }
     Ok(page.0)
 }
 
@@ -179,4 +186,32 @@ fn work(page: &mut Page, overview: &Overview) {
         "The tasks of each batch of its queue that has work left",
         overview.batches.iter().flat_map(counts),
     );
+}
+
+fn in_use(page: &mut Page, usage: &Usage) {
+    let Usage { processor, memory, disk, .. } = usage;
+    page.single("processor_cores", "The cores that this member has", processor.cores);
+    page.single("processor_seconds_total", "Their time at work", processor.busy_s);
+    page.single("memory_bytes", "The memory of its machine", memory.total_bytes);
+    page.single("memory_used_bytes", "The part that is not available", memory.used_bytes);
+    page.single("disk_bytes", "The size of the disk with its state directory", disk.total_bytes);
+    page.single("disk_used_bytes", "The part that is full", disk.used_bytes);
+    let shares = || usage.shares.iter().map(|it| (vec![("work", it.work.clone())], it));
+    let busy = shares().map(|(labels, it)| (labels, it.busy_s));
+    // No counter, since it dips if a process ends during a sample.
+    page.family("share_processor_seconds", "The time that each job has taken here", busy);
+    let resident = shares().map(|(labels, it)| (labels, it.memory_bytes));
+    page.family("share_memory_bytes", "What its processes have resident", resident);
+    if usage.gpus.is_empty() {
+        return;
+    }
+    let on_gpus = shares().map(|(labels, it)| (labels, it.gpu_memory_bytes));
+    page.family("share_gpu_memory_bytes", "What they have on GPUs", on_gpus);
+    let gpus = || usage.gpus.iter().map(|it| (vec![("gpu", it.index.to_string())], it));
+    let load = gpus().filter_map(|(labels, it)| Some((labels, it.load?)));
+    page.family("gpu_load_ratio", "The part of the time in which the GPU ran a kernel", load);
+    let total = gpus().filter_map(|(labels, it)| Some((labels, it.memory?.total_bytes)));
+    page.family("gpu_memory_bytes", "Its memory", total);
+    let used = gpus().filter_map(|(labels, it)| Some((labels, it.memory?.used_bytes)));
+    page.family("gpu_memory_used_bytes", "The part that is taken", used);
 }

@@ -7,6 +7,7 @@ pub(crate) mod dial;
 pub(crate) mod metrics;
 pub(crate) mod overview;
 pub(crate) mod trace;
+pub(crate) mod usage;
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -22,6 +23,7 @@ use crate::queue::requests::ReachServer;
 use crate::{files, jobs, process, programs, queue};
 use dial::Dial;
 use trace::ListRecordings;
+use usage::GetUsage;
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -42,6 +44,7 @@ enum Request {
     #[serde(rename = "Foreman")]
     QueueAgent(queue::protocol::StartAgent),
     Files(files::helper::Request),
+    Usage,
 }
 
 pub(crate) fn main() -> Result<()> {
@@ -76,6 +79,7 @@ fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
         Request::Files(request) => files::helper::serve(daemon, request, stream)?,
         Request::Jobs(request) => jobs::requests::serve(daemon, request, stream)?,
         Request::Watch => overview::keep_sending(daemon, stream)?,
+        Request::Usage => GetUsage::reply(stream, &usage::take(daemon)?)?,
         Request::Dial(Dial(address)) => Dial::reply(stream, &dial::dial(&address)?)?,
         Request::Queue(ReachServer { makes }) => queue::server::forward(daemon, stream, makes)?,
         Request::QueueAgent(start) => queue::agent::serve(daemon, stream.try_clone()?, &start.0),

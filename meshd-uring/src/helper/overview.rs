@@ -9,6 +9,7 @@ use meshd_client::control::{Daemon, TailStatus};
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
+use super::usage::{self, Usage};
 use crate::exec;
 use crate::jobs::folder;
 use crate::jobs::record::Summary;
@@ -40,6 +41,9 @@ pub(crate) struct Overview {
     /// Each group in which this member has missed deadlines, and how many.
     #[serde(default)]
     pub missed: Vec<(String, u64)>,
+    /// Only in the later replies to [`Watch`], and not from the first release.
+    #[serde(default)]
+    pub usage: Option<Usage>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -57,9 +61,12 @@ pub(crate) struct Program {
 }
 
 pub(super) fn keep_sending(daemon: &Daemon, to: &UnixStream) -> Result<()> {
+    let mut usage = None;
     loop {
-        Watch::reply(to, &Overview::take(daemon)?.abridge())?;
+        Watch::reply(to, &Overview { usage, ..Overview::take(daemon)?.abridge() })?;
         std::thread::sleep(PERIOD);
+        // The first reply does without, since `mesh up` waits for it and NVML is slow to start.
+        usage = usage::fetch(daemon).ok();
     }
 }
 
@@ -95,6 +102,7 @@ impl Overview {
             slots: stock.slots,
             ranks: stock.ranks,
             tasks: stock.tasks,
+            usage: None,
         })
     }
 

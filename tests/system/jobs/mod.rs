@@ -10,6 +10,7 @@ mod restarts;
 mod streams;
 mod surroundings;
 mod syncing;
+mod usage;
 
 use std::fs;
 use std::path::PathBuf;

@@ -58,7 +58,7 @@ fn mesh_on(member: usize) -> String {
 }
 
 fn status(guest: &mut Machine, member: usize) -> Result<Value> {
-    Ok(serde_json::from_str(&guest.run(&format!("{} status --json", mesh_on(member)))?)?)
+    Ok(serde_json::from_str(&guest.run(&format!("{} status --json --no-usage", mesh_on(member)))?)?)
 }
 
 fn main_job_on_epoll(guest: &mut Machine) -> Result<()> {

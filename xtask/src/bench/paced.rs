@@ -103,8 +103,10 @@ fn hold_up(
     let json = |words| -> Result<Value> {
         Ok(serde_json::from_str(&shell::read(&mut rack.mesh(0, words))?)?)
     };
-    let (tail, trace) =
-        (json("status --json")?["tails"][1].take(), json("trace")?["traceEvents"].take());
+    let (tail, trace) = (
+        json("status --json --no-usage")?["tails"][1].take(),
+        json("trace")?["traceEvents"].take(),
+    );
     // The first round only finds out who is there.
     Ok((step + 2, tail, serde_json::from_value(trace)?))
 }

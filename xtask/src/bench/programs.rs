@@ -168,7 +168,7 @@ fn costs(bench: &Bench, report: &mut Report, members: usize) -> Result<()> {
         format!("{:.2}", per_step.median() / halos)
     };
     let copying = last[2] - first[2];
-    let status: Value = serde_json::from_str(&fleet.call("status --json")?)?;
+    let status: Value = serde_json::from_str(&fleet.call("status --json --no-usage")?)?;
     let daemon = status["pid"].as_u64().context("no pid")?.try_into()?;
     let runner =
         children(daemon).into_iter().flat_map(children).next().context("there is no runner")?;

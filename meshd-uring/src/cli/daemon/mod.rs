@@ -48,7 +48,8 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
         | Capabilities::LAST_WORD
         | Capabilities::BRACE_ESCAPE
         | Capabilities::PROGRAM_OPTIONS
-        | Capabilities::FILES;
+        | Capabilities::FILES
+        | Capabilities::USAGE;
     let host = config.roster.host(member.id);
     check_descriptors(member.roster_size)?;
 

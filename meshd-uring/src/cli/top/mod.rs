@@ -1,6 +1,7 @@
 //! `mesh top`.
 
 mod pages;
+mod usage;
 mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -16,6 +17,7 @@ use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use super::fleet::Target;
 use crate::daemon::events::Event;
 use crate::helper::overview::{Overview, PERIOD, Watch};
+use crate::helper::usage::Usage;
 use meshd_client::control::call::Call;
 use pages::View;
 
@@ -31,6 +33,8 @@ struct Picture {
     trouble: Option<String>,
     /// By member: what it says of itself, while it does.
     overviews: BTreeMap<usize, Overview>,
+    /// By member, from the overview before that.
+    earlier_usage: BTreeMap<usize, Usage>,
     /// By member, the latest last: its rounds in a second, and our wait for it in microseconds.
     history: Vec<VecDeque<[u64; 2]>>,
 }
@@ -44,10 +48,17 @@ fn edit<T>(picture: &Shared, change: impl FnOnce(&mut Picture) -> T) -> T {
 pub(super) fn main(target: &Target) -> Result<()> {
     ensure!(std::io::stdout().is_terminal(), "top needs a terminal; use `mesh status` in a script");
     let fleet = target.reach()?;
-    let (status, (events, trouble, overviews, history)) =
+    let (status, (events, trouble, overviews, earlier_usage, history)) =
         (fleet.daemons.status()?, Default::default());
     let members: Vec<_> = status.members.iter().map(|member| member.member()).collect();
-    let picture = Arc::new(Mutex::new(Picture { status, events, trouble, overviews, history }));
+    let picture = Arc::new(Mutex::new(Picture {
+        status,
+        events,
+        trouble,
+        overviews,
+        earlier_usage,
+        history,
+    }));
     repeat(&fleet.daemons, &picture, look)?;
     for member in members {
         repeat(&fleet.daemons, &picture, move |daemons, picture| watch(daemons, picture, member))?;
@@ -97,7 +108,13 @@ fn watch(daemons: &Daemons, picture: &Shared, member: MemberId) {
         Watch.send(&helper)?;
         loop {
             let overview = Watch::read_reply(&helper)?;
-            edit(picture, |picture| picture.overviews.insert(member.index(), overview));
+            edit(picture, |picture| {
+                let earlier = picture.overviews.insert(member.index(), overview);
+                match earlier.and_then(|it| it.usage) {
+                    Some(usage) => picture.earlier_usage.insert(member.index(), usage),
+                    None => picture.earlier_usage.remove(&member.index()),
+                }
+            });
         }
     };
     let _ = follow();
@@ -121,7 +138,7 @@ fn interact(terminal: &mut ratatui::DefaultTerminal, picture: &Shared) -> Result
         match key.code {
             KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
             KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
-            KeyCode::Char(digit @ '1'..='5') => view = digit as usize - '1' as usize,
+            KeyCode::Char(digit @ '1'..='6') => view = digit as usize - '1' as usize,
             KeyCode::Tab | KeyCode::Right => view = (view + 1) % count,
             KeyCode::BackTab | KeyCode::Left => view = (view + count - 1) % count,
             KeyCode::Down | KeyCode::Char('j') => scroll += 1,

@@ -1,4 +1,4 @@
-//! The five pages of `mesh top`. Each fits 80 columns.
+//! The pages of `mesh top`. Each fits 80 columns.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Tabs, Wrap};
 use unicode_truncate::{Alignment, UnicodeTruncateStr};
 
-use super::{Picture, waits};
+use super::{Picture, usage, waits};
 use crate::cli::{events, status};
 
 /// More members than this are a grid on the first page.
@@ -26,11 +26,12 @@ pub(super) enum View {
     Waits,
     Work,
     Events,
+    Usage,
 }
 
 impl View {
-    pub(super) const ALL: [Self; 5] =
-        [Self::Overview, Self::Members, Self::Waits, Self::Work, Self::Events];
+    pub(super) const ALL: [Self; 6] =
+        [Self::Overview, Self::Members, Self::Waits, Self::Work, Self::Events, Self::Usage];
 }
 
 pub(super) fn draw(frame: &mut Frame<'_>, picture: &Picture, view: View, scroll: &mut u16) {
@@ -40,7 +41,15 @@ pub(super) fn draw(frame: &mut Frame<'_>, picture: &Picture, view: View, scroll:
         Constraint::Length(1),
     ]));
     frame.render_widget(headline(picture), head);
-    let tabs = Tabs::new(["1 overview", "2 members", "3 waits", "4 work", "5 events", "q quits"]);
+    let tabs = Tabs::new([
+        "1 overview",
+        "2 members",
+        "3 waits",
+        "4 work",
+        "5 events",
+        "6 usage",
+        "q quits",
+    ]);
     frame.render_widget(tabs.select(view as usize), foot);
     let width = usize::from(body.width);
     let (title, lines) = match view {
@@ -56,6 +65,7 @@ pub(super) fn draw(frame: &mut Frame<'_>, picture: &Picture, view: View, scroll:
         ),
         View::Work => ("work".into(), work(picture)),
         View::Events => ("events, the latest first".into(), latest_events(picture)),
+        View::Usage => (usage::title(), usage::lines(picture)),
     };
     *scroll = (*scroll).min(height(&lines).saturating_sub(body.height));
     frame.render_widget(panel(title, lines).scroll((*scroll, 0)), body);
@@ -117,11 +127,11 @@ fn colour(picture: &Picture, member: &MemberStatus) -> Color {
 }
 
 /// Cut or filled to `width` columns, of which a letter may take two.
-fn fit(text: &str, width: usize) -> String {
+pub(super) fn fit(text: &str, width: usize) -> String {
     printable(text).unicode_pad(width, Alignment::Left, true).into()
 }
 
-fn name(member: &MemberStatus) -> &str {
+pub(super) fn name(member: &MemberStatus) -> &str {
     if member.host.is_empty() { &member.address } else { &member.host }
 }
 

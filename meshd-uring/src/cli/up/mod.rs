@@ -59,7 +59,7 @@ pub(super) fn main(
         if arguments.hosts.are_named() || arguments.rolling {
             return Err(wrong_call("--local takes no roster and no --rolling; leave one out"));
         }
-        return status::print(&local::up(&place, count, &arguments.settings)?, false);
+        return status::print(&local::up(&place, count, &arguments.settings)?);
     }
     let rack = arguments.hosts.rack()?.ok_or_else(|| {
         let ours =
@@ -156,7 +156,7 @@ impl Rise<'_> {
             let members = plural(u32::try_from(outdated)?, "member");
             note(&format!("mesh: another build runs on {members}; add --rolling to replace it"));
         }
-        status::print(&status, false)?;
+        status::print(&status)?;
         self.say_what_to_type(first);
         self.check_whole(&status, expected)
     }
