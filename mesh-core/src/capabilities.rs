@@ -31,6 +31,8 @@ impl Capabilities {
     pub const FILES: Self = Self(64);
     /// It tells what it has in use.
     pub const USAGE: Self = Self(128);
+    /// It passes any signal on to a job that was started there.
+    pub const SIGNALS: Self = Self(256);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

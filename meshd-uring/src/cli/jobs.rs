@@ -5,18 +5,20 @@ use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use mesh_core::MemberId;
-use mesh_core::job::Exit;
+use mesh_core::job::{Exit, JobState};
+use mesh_core::{Capabilities, MemberId};
 use meshd_base::hosts;
 use meshd_base::user_text::{excerpt, printable};
 use meshd_client::control::call::{self, Call};
 use meshd_client::control::{Daemons, each};
+use nix::sys::signal::Signal;
 
 use super::fleet::{Target, note_absent};
 use super::{NO_STDOUT, end_with, note, print, status, wrong_call};
 use crate::exec::Stream;
+use crate::jobs::ENDINGS;
 use crate::jobs::record::{RankRecord, Record, Summary};
-use crate::jobs::requests::{Drain, JobList, Kill, List, Logs, Show};
+use crate::jobs::requests::{Drain, JobList, Kill, List, Logs, SendSignal, Show};
 use crate::supervise::CALL_TIMEOUT;
 
 /// Between two looks at a job that is waited for, doubling.
@@ -216,14 +218,42 @@ pub(super) fn wait(target: &Target, name: &str) -> Result<()> {
     end_with(Exit::Code(job.exit_code.unwrap_or(1)))
 }
 
-pub(super) fn kill(target: &Target, name: &str) -> Result<()> {
+/// By its number, or by its name in any case and with or without `SIG`.
+pub(super) fn signal(text: &str) -> Result<Signal> {
+    let name = text.to_ascii_uppercase();
+    let by_name = |_| format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name)).parse();
+    let signal = text.parse::<i32>().map_or_else(by_name, Signal::try_from);
+    signal.ok().context("give a signal such as USR1 or KILL")
+}
+
+pub(super) fn kill(target: &Target, name: &str, signal: Option<Signal>) -> Result<()> {
     let fleet = target.reach()?;
     let (member, job) = find(&fleet.daemons, name)?;
-    if job.is_over() {
+    if let Some(signal) = signal.filter(|it| !ENDINGS.contains(it)) {
+        ensure!(
+            job.state == JobState::Running.name(),
+            "only a running job takes {signal}, and the state of job {} is {}",
+            job.id,
+            job.state
+        );
+    } else if job.is_over() {
         note(&format!("mesh: job {} had ended already", job.id));
         return Ok(());
     }
-    Ok(Kill(job.id).call(&fleet.daemons.open(member)?)?)
+    let helper = fleet.daemons.open(member)?;
+    match signal {
+        None | Some(Signal::SIGTERM) => Kill(job.id).call(&helper)?,
+        Some(signal) => {
+            let holder = &fleet.daemons.status()?.members[member.index()];
+            ensure!(
+                Capabilities::from_bits(holder.capabilities).covers(Capabilities::SIGNALS),
+                "{} is too old for --signal; upgrade it, or leave that out",
+                holder.label()
+            );
+            SendSignal { job: job.id, number: signal as u8 }.call(&helper)?
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn drain(target: &Target, list: &str, undoes: bool) -> Result<()> {

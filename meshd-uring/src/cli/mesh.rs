@@ -7,6 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use meshd_base::{hosts, run_dir};
 use meshd_client::control::protocol::ResetTails;
 use meshd_node::Key;
+use nix::sys::signal::Signal;
 
 use super::fleet::Target;
 use super::{bench, doctor, events, jobs, local, port, print, program, queue, run, status, top};
@@ -113,6 +114,9 @@ enum Command {
     Kill {
         /// An id or a name
         job: String,
+        /// Give its ranks this signal. Only INT, TERM, HUP, QUIT and KILL end the job
+        #[arg(short, long, value_name = "NAME", value_parser = jobs::signal)]
+        signal: Option<Signal>,
     },
     /// Copy a job's or a batch's kept directories to this machine
     Fetch {
@@ -215,7 +219,7 @@ pub(super) fn main() -> Result<()> {
             files::copy(&target, &source, &dest, hosts.as_deref())
         }
         Command::Gc { names, dry_run } => gc::main(&target, &names, dry_run),
-        Command::Kill { job } => jobs::kill(&target, &job),
+        Command::Kill { job, signal } => jobs::kill(&target, &job, signal),
         Command::Drain { host, undo } => jobs::drain(&target, &host, undo),
         Command::Queue(command) => queue::main(&target, command),
         Command::Program(command) => program::main(&target, *command),

@@ -1,16 +1,16 @@
 //! What a job leaves on the member that it was launched from.
 //!
 //! A folder holds the record as it was at the start or the end, a socket on which a living coordinator
-//! gives the current one, and a detached job's output.
+//! gives the current one, another on which it takes signals for the job, and a detached job's output.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use mesh_core::job::JobId;
 use meshd_base::run_dir;
 use meshd_client::control::{Daemon, Stock};
@@ -26,6 +26,7 @@ const ATTACHED: &str = "recent-jobs";
 const DETACHED: &str = "jobs";
 const RECORD: &str = "record.json";
 const SOCKET: &str = "door";
+const SIGNALS: &str = "signals";
 const DRAFT: &str = "draft";
 /// For what a record gains by the end, beyond doubling.
 const SPARE_ROOM: usize = 16 << 10;
@@ -35,6 +36,13 @@ const KEPT: usize = 50;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Folder(PathBuf);
+
+/// A living coordinator's.
+pub(super) struct Sockets {
+    pub visitors: UnixListener,
+    /// Each datagram is a signal's number.
+    pub signals: UnixDatagram,
+}
 
 impl Folder {
     pub(crate) fn create(daemon: &Daemon, job: JobId, is_detached: bool) -> Result<Self> {
@@ -76,11 +84,18 @@ impl Folder {
         self.0.join(if stream == Stream::Out { "stdout" } else { "stderr" })
     }
 
-    pub(super) fn listen(&self) -> Result<UnixListener> {
-        let socket = UnixListener::bind(run_dir::short_path(&File::open(&self.0)?, SOCKET))
-            .with_context(|| format!("cannot make a socket in {:?}", self.0))?;
-        socket.set_nonblocking(true)?;
-        Ok(socket)
+    pub(super) fn listen(&self) -> Result<Sockets> {
+        let listen = || -> io::Result<_> {
+            let folder = File::open(&self.0)?;
+            // It is still there if only the other has been removed.
+            let _ = fs::remove_file(self.0.join(SIGNALS));
+            let signals = UnixDatagram::bind(run_dir::short_path(&folder, SIGNALS))?;
+            let visitors = UnixListener::bind(run_dir::short_path(&folder, SOCKET))?;
+            signals.set_nonblocking(true)?;
+            visitors.set_nonblocking(true)?;
+            Ok(Sockets { visitors, signals })
+        };
+        listen().with_context(|| format!("cannot make a socket in {:?}", self.0))
     }
 
     pub(super) fn connect(&self) -> io::Result<UnixStream> {
@@ -154,16 +169,35 @@ impl Folder {
         Ok(record)
     }
 
-    pub(super) fn kill(&self) -> Result<()> {
+    /// Has the coordinator act as on that signal, even one that it could not catch.
+    pub(super) fn signal(&self, number: u8) -> Result<()> {
+        let (socket, folder) = (UnixDatagram::unbound()?, File::open(&self.0)?);
+        socket.set_write_timeout(Some(TIMEOUT))?;
+        match socket.send_to(&[number], run_dir::short_path(&folder, SIGNALS)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                bail!(
+                    "the first release's `mesh` started the job, and takes no --signal; leave that out"
+                )
+            }
+            // It has just ended.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(()),
+            sent => sent.map(drop).context("the job takes no signal; see `mesh jobs`"),
+        }
+    }
+
+    /// With the signal of that number, or else SIGTERM. It returns once the coordinator has ended.
+    pub(super) fn kill(&self, number: Option<u8>) -> Result<()> {
         let Ok(visit) = self.connect() else { return Ok(()) };
         let coordinator = rustix::net::sockopt::socket_peercred(&visit)?.pid;
         let coordinator = match pidfd_open(coordinator, PidfdFlags::empty()) {
             Err(Errno::SRCH) => return Ok(()),
             opened => opened.context("cannot reach the job's process; see `mesh doctor` there")?,
         };
-        for signal in [Signal::TERM, Signal::CONT] {
-            let _ = pidfd_send_signal(&coordinator, signal);
+        match number {
+            Some(number) => self.signal(number)?,
+            None => _ = pidfd_send_signal(&coordinator, Signal::TERM),
         }
+        let _ = pidfd_send_signal(&coordinator, Signal::CONT);
         channel::wait(&mut [readable(&coordinator)], None)?;
         Ok(())
     }

@@ -9,6 +9,7 @@ pub(crate) mod record;
 pub(crate) mod requests;
 
 use mesh_core::job::{Place, Rank};
+use nix::sys::signal::Signal;
 
 type Namespace = mesh_core::job::Namespace<Vec<Place>, String>;
 
@@ -21,6 +22,10 @@ pub(crate) fn list_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
         meshd_base::user_text::ranges(&ranks)
     )
 }
+
+/// These end a job. Any other is only passed on to its ranks.
+pub(crate) const ENDINGS: [Signal; 5] =
+    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGKILL];
 
 #[test]
 fn the_messages_are_as_released() {

@@ -13,6 +13,7 @@ use meshd_client::impl_call;
 use rustix::process::{PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
+use super::ENDINGS;
 use super::folder::{self, Folder};
 use super::record::{Record, Summary};
 use crate::exec::{self, Stream};
@@ -32,6 +33,14 @@ impl_call!(Show as "Jobs" / "Show" => long Record);
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Kill(pub String);
 impl_call!(Kill as "Jobs" / "Kill" => long ());
+
+/// For a signal that ends the job, the reply comes as for [`Kill`].
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SendSignal {
+    pub job: String,
+    pub number: u8,
+}
+impl_call!(SendSignal as "Jobs" / "Signal" => long ());
 
 /// Each reply is the stream and the length of a piece, whose bytes follow.
 #[derive(Serialize, Deserialize)]
@@ -53,6 +62,7 @@ pub(crate) enum Request {
     Kill(Kill),
     Logs(Logs),
     Drain(Drain),
+    Signal(SendSignal),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,7 +84,12 @@ pub(crate) fn serve(daemon: &Daemon, request: Request, to: &UnixStream) -> Resul
             List::reply(to, &JobList { jobs: summaries(&folders), is_drained })?
         }
         Request::Show(Show(job)) => Show::reply(to, &find(&job)?.read()?)?,
-        Request::Kill(Kill(job)) => Kill::reply(to, &find(&job)?.kill()?)?,
+        Request::Kill(Kill(job)) => Kill::reply(to, &find(&job)?.kill(None)?)?,
+        Request::Signal(SendSignal { job, number }) => {
+            let (folder, ends) = (find(&job)?, ENDINGS.contains(&i32::from(number).try_into()?));
+            if ends { folder.kill(Some(number)) } else { folder.signal(number) }?;
+            SendSignal::reply(to, &())?
+        }
         Request::Logs(Logs { job, follows }) => send_logs(find(&job)?, follows, to)?,
         Request::Drain(Drain(drains)) => {
             set_drained(&stock, drains)?;

@@ -40,6 +40,26 @@ fn any_member_kills_a_job_by_its_id_or_its_own_name() {
 }
 
 #[test]
+fn a_signal_reaches_every_rank_and_only_some_end_the_job() {
+    let fleet = fleet(2);
+    let script = "trap 'echo alarm >> got' ALRM; trap 'echo user >> got' USR1; trap '' TERM
+        echo $$ >> pids; while :; do sleep 600 & wait; done";
+    run(&mut fleet.script("--detach --per-node 1 --restarts 9 --kill-after 1h", script)).success();
+    fleet.await_lines("pids", 2);
+    for (name, count) in [("alrm", 2), ("SIGUSR1", 4)] {
+        run(fleet.mesh(1).args(["kill", "sh", "--signal", name])).success();
+        fleet.await_lines("got", count);
+    }
+    assert_eq!(fleet.await_lines("got", 4), ["alarm", "alarm", "user", "user"]);
+    run(&mut fleet.call("kill sh --signal NONE")).refusal(2, &["such as USR1"]);
+
+    run(&mut fleet.call("kill sh -s 9")).success();
+    let job = fleet.json("jobs sh");
+    assert!(job["state"] == "killed" && job["exit_code"] == 137 && job["restarts"] == 0, "{job}");
+    run(&mut fleet.call("kill sh --signal USR1")).refusal(1, &["only a running job", "killed"]);
+}
+
+#[test]
 fn old_records_go_and_names_stay_text() {
     let fleet = fleet(1);
     (0..52).for_each(|_| drop(run(&mut fleet.call("run -n 1 true")).success()));

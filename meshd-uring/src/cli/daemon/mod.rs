@@ -49,7 +49,8 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
         | Capabilities::BRACE_ESCAPE
         | Capabilities::PROGRAM_OPTIONS
         | Capabilities::FILES
-        | Capabilities::USAGE;
+        | Capabilities::USAGE
+        | Capabilities::SIGNALS;
     let host = config.roster.host(member.id);
     check_descriptors(member.roster_size)?;
 

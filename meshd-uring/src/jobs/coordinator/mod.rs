@@ -23,7 +23,6 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
-use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
@@ -34,7 +33,8 @@ use meshd_client::control::{Daemons, MemberStatus};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use super::folder::Folder;
+use super::ENDINGS;
+use super::folder::{Folder, Sockets};
 use super::protocol::{Order, output_cost};
 use super::record::{Record, SUSPENDED, Summary};
 use crate::exec::Stream;
@@ -52,7 +52,6 @@ use files::{Files, SharedFiles};
 use records::{Gaps, UPKEEP_PERIOD};
 pub(crate) use spec::{Requirements, Spec};
 
-const ENDINGS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 const PASSED_ON: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
 /// How long an interrupted coordinator waits for a silent member, or for a reader of its output.
 const LAST_WAIT: Duration = Duration::from_secs(1);
@@ -81,8 +80,8 @@ enum News {
 pub(crate) struct Coordinator {
     spec: Spec,
     daemons: Daemons,
-    /// With its socket. A dry run has none.
-    folder: Option<(Folder, UnixListener)>,
+    /// A dry run has none.
+    folder: Option<(Folder, Sockets)>,
     /// Its first record is written.
     is_registered: bool,
     /// A `mesh run --detach` waits until this is closed.
@@ -121,6 +120,7 @@ impl Coordinator {
         folder: Option<Folder>,
         starter: Option<File>,
     ) -> Result<Self> {
+        // The kernel leaves SIGKILL out.
         let caught = SigSet::from_iter(ENDINGS.into_iter().chain(PASSED_ON))
             | Signal::SIGTSTP
             | Signal::SIGWINCH;
@@ -289,7 +289,7 @@ impl Coordinator {
         files.extend(
             self.folder
                 .iter()
-                .map(|(_, socket)| readable(socket))
+                .flat_map(|(_, it)| [readable(&it.visitors), readable(&it.signals)])
                 .chain(input.iter().map(readable)),
         );
         let until = channels().filter_map(|it| it.due_at()).chain(until).chain(self.deadline);
@@ -311,6 +311,9 @@ impl Coordinator {
         }
         if is_ready() {
             self.show_visitor();
+        }
+        if is_ready() {
+            self.take_sent_signal();
         }
         if Instant::now() >= self.upkeep_at {
             let _ = self.keep_up();
@@ -336,18 +339,31 @@ impl Coordinator {
         while let Some(caught) = self.signals.read_signal()? {
             match Signal::try_from(caught.ssi_signo.cast_signed())? {
                 Signal::SIGHUP if crate::process::ignores(Signal::SIGHUP) => {}
-                signal if ENDINGS.contains(&signal) => {
-                    self.interrupt(Ending::by_signal(signal), signal)
-                }
                 Signal::SIGTSTP => self.suspend()?,
                 Signal::SIGWINCH => self.resize(),
-                signal if self.state == JobState::Running => {
-                    self.tell_all(&Order::Signal(signal as i32))
-                }
-                _ => {}
+                signal => self.pass_on(signal),
             }
         }
         Ok(())
+    }
+
+    /// From `mesh kill --signal`.
+    fn take_sent_signal(&mut self) {
+        let mut number = [0];
+        if let Some((_, sockets)) = &self.folder
+            && sockets.signals.recv(&mut number).is_ok()
+            && let Ok(signal) = Signal::try_from(i32::from(number[0]))
+        {
+            self.pass_on(signal);
+        }
+    }
+
+    fn pass_on(&mut self, signal: Signal) {
+        if ENDINGS.contains(&signal) {
+            self.interrupt(Ending::by_signal(signal), signal);
+        } else if self.state == JobState::Running {
+            self.tell_all(&Order::Signal(signal as i32));
+        }
     }
 
     fn resize(&mut self) {

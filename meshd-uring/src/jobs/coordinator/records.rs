@@ -38,7 +38,7 @@ impl Coordinator {
     }
 
     pub(super) fn show_visitor(&self) {
-        if let Some(Ok((visitor, _))) = self.folder.as_ref().map(|(_, socket)| socket.accept()) {
+        if let Some(Ok((visitor, _))) = self.folder.as_ref().map(|(_, it)| it.visitors.accept()) {
             let record = self.record();
             let show = move || serde_json::to_writer(io::BufWriter::new(visitor), &record);
             let _ = meshd_base::threads::spawn(show);
@@ -48,10 +48,10 @@ impl Coordinator {
     /// At logout, logind may empty `/dev/shm`. What fails is tried again the next time.
     pub(super) fn keep_up(&mut self) -> Result<()> {
         self.upkeep_at = Instant::now() + UPKEEP_PERIOD;
-        let Some((folder, socket)) = self.folder.as_mut().filter(|(it, _)| it.restore()) else {
+        let Some((folder, sockets)) = self.folder.as_mut().filter(|(it, _)| it.restore()) else {
             return Ok(());
         };
-        *socket = folder.listen()?;
+        *sockets = folder.listen()?;
         if self.summary.detached && !folder.log(Stream::Out).exists() {
             let [output, errors] = folder.open_logs()?;
             rustix::stdio::dup2_stdout(output)?;
