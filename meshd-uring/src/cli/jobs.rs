@@ -136,7 +136,7 @@ fn table<'a>(jobs: impl Iterator<Item = &'a Summary>) -> String {
             job.name.clone(),
             job.state.clone(),
             job.exit_code.map(|code| code.to_string()).unwrap_or_default(),
-            job.size.to_string(),
+            job.ranks(),
             job.hostlist.len().to_string(),
             job.started.get(..19).unwrap_or_default().to_owned() + "Z",
             job.newest_cut.as_deref().and_then(age).unwrap_or_default(),

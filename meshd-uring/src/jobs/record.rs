@@ -33,6 +33,9 @@ pub(crate) struct Summary {
     pub kept: Vec<String>,
     #[serde(default)]
     pub newest_cut: Option<String>,
+    /// How many ranks an earlier attempt had, while it has fewer.
+    #[serde(default)]
+    pub shrunk_from: Option<u32>,
 }
 
 /// The states of a job whose coordinator is stopped, and of one whose coordinator died.
@@ -42,6 +45,11 @@ pub(crate) const LOST: &str = "lost";
 impl Summary {
     pub(crate) fn is_over(&self) -> bool {
         self.ended.is_some() || self.state == LOST
+    }
+
+    /// Such as `4`, or `4 of 6` once it has shrunk.
+    pub(crate) fn ranks(&self) -> String {
+        self.shrunk_from.map_or(self.size.to_string(), |full| format!("{} of {full}", self.size))
     }
 }
 

@@ -1,11 +1,11 @@
-//! `--restart-ranks`.
+//! `--restart-ranks`, and the size of a job after `--restarts`.
 
 use std::fs;
 
 use rustix::process::Signal;
 
 use super::{fleet, sorted};
-use crate::process::{Process, is_running, run, signal};
+use crate::process::{Process, eventually, is_running, run, signal};
 
 /// It notes each start, and a child in its process group, and ends once there is a file `end`.
 const WAIT: &str = r#"sleep 600 & echo $! > child$MESH_RANK; echo $$ > rank$MESH_RANK
@@ -68,4 +68,23 @@ fn a_lost_members_ranks_go_where_there_is_room_or_wait_for_it() {
     let id = fleet.json("jobs")[0]["id"].as_str().unwrap().to_owned();
     let record = fleet.json(&format!("jobs {id}"));
     assert_eq!((&record["ranks"][2]["member"], &record["rank_restarts"]), (&0.into(), &2.into()));
+}
+
+#[test]
+fn a_job_that_has_shrunk_says_so_and_grows_back_at_its_next_restart() {
+    let mut fleet = fleet(2);
+    let script = "echo $$ > rank$MESH_RANK; echo $WORLD_SIZE >> sizes; exec sleep 600";
+    let job = Process::start(&mut fleet.script("-n 4 --restarts 2", script));
+    fleet.await_lines("sizes", 4);
+    fleet.signal(1, Signal::TERM);
+    fleet.await_lines("sizes", 6);
+    assert!(run(&mut fleet.call("jobs")).success().contains("2 of 4"));
+
+    fleet.start(1, &["--slots=2"]);
+    fleet.await_states(0, &["up", "up"]);
+    signal(fleet.pid_in("rank0"), Signal::KILL);
+    assert_eq!(fleet.await_lines("sizes", 10).concat(), "4444224444");
+    for line in ["goes on with 2 of its 4 ranks", "grows from 2 to 4 ranks"] {
+        eventually(line, || job.stderr().contains(line).then_some(()));
+    }
 }

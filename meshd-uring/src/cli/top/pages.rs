@@ -226,7 +226,8 @@ fn work(picture: &Picture) -> Vec<Line<'static>> {
     let jobs = overviews().flat_map(|it| &it.jobs).map(|job| {
         let state = job.cause.clone().unwrap_or_else(|| {
             let members = plural(job.hostlist.iter().map(|_| 1).sum(), "member");
-            format!("{}, {} on {members}", job.state, plural(job.size, "rank"))
+            let full = job.shrunk_from.map(|full| format!(" of {full}")).unwrap_or_default();
+            format!("{}, {}{full} on {members}", job.state, plural(job.size, "rank"))
         });
         line("job", &job.name, format!("{}  {state}", job.id))
     });

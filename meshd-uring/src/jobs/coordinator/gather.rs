@@ -270,6 +270,21 @@ impl Coordinator {
         Ok(is_whole)
     }
 
+    /// Each attempt asks for the job's full size, and a restart makes do with what the members have.
+    fn note_size(&mut self, size: u32) {
+        let last = self.deployment.as_ref().map_or(size, |it| it.namespace.size());
+        let (id, full) = (self.spec.id, self.summary.shrunk_from.unwrap_or(last));
+        if size < full {
+            self.console.note(&format!(
+                "mesh: job {id} goes on with {size} of its {full} ranks, since its members have room \
+                 for no more; its next restart asks for all again"
+            ));
+        } else if size > last {
+            self.console.note(&format!("mesh: job {id} grows from {last} to {size} ranks"));
+        }
+        self.summary.shrunk_from = (size < full).then_some(full);
+    }
+
     fn deploy(&mut self, shares: &[u32]) -> Result<(), Ending> {
         let universe_size =
             self.candidates().iter().fold(0, |sum, it| it.slots().saturating_add(sum));
@@ -285,6 +300,7 @@ impl Coordinator {
             )
             .into());
         }
+        self.note_size(shares.iter().sum());
         self.deployment = Some(Deployment::new(
             &self.spec,
             self.summary.restarts,
