@@ -181,7 +181,7 @@ fn costs(bench: &Bench, report: &mut Report, members: usize) -> Result<()> {
 }
 
 fn recording(bench: &Bench, report: &mut Report) -> Result<()> {
-    let (fleet, steps) = (Local::up(bench, 2)?, bench.scaled(500));
+    let (fleet, steps) = (Local::up(bench, 2)?, bench.scaled(200));
     shell::read(fleet.mesh("program build").arg(root().join("xtask/peers/live.cu")))?;
     let median = |flags: &str| -> Result<f64> {
         let feed = |dir: &str| -> Result<Process> {
@@ -198,15 +198,19 @@ fn recording(bench: &Bench, report: &mut Report) -> Result<()> {
     };
     let [mut plain, mut recorded, mut ratio] = [(); 3].map(|()| Spread::default());
     // Many short turns, since the machine's speed swings by far more than this effect.
-    for _ in 0..if bench.smoke { 1 } else { 8 * bench.turns } {
-        let medians = [median("")?, median("--record record")?];
+    for turn in 0..if bench.smoke { 1 } else { 30 * bench.turns } {
+        let mut medians = [0.0; 2];
+        for side in [turn % 2, 1 - turn % 2] {
+            medians[side] = median(["", "--record record"][side])?;
+        }
         let said = String::from_utf8(fleet.mesh("program replay record").output()?.stderr)?;
         ensure!(said.starts_with(&format!("replayed {steps} steps")), "steps were lost: {said}");
         plain.add(medians[0]);
         recorded.add(medians[1]);
         ratio.add(medians[1] / medians[0]);
     }
-    report.table("a step at 1 kHz with records of 4 KiB, µs | recorded, with none lost | ratio");
-    report.row(format!("{plain} | {recorded} | {ratio:.3}"));
+    report.table("a step at 1 kHz with records of 4 KiB, µs | recorded, with none lost | ratio | its 95% bounds");
+    let [least, most] = ratio.median_bounds();
+    report.row(format!("{plain} | {recorded} | {:.3} | {least:.3} to {most:.3}", ratio.median()));
     Ok(())
 }

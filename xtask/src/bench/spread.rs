@@ -14,6 +14,14 @@ impl Spread {
     pub(super) fn median(&self) -> f64 {
         self.0[self.0.len() / 2].midpoint(self.0[(self.0.len() - 1) / 2])
     }
+
+    /// Where the true median lies, with 95% confidence. It takes nothing for granted about the distribution.
+    pub(super) fn median_bounds(&self) -> [f64; 2] {
+        let count = self.0.len();
+        // How many values lie below it is binomial, with a deviation of half the root of the count.
+        let beyond = count.saturating_sub(2 * count.isqrt() + 2) / 2;
+        [self.0[beyond], self.0[count - 1 - beyond]]
+    }
 }
 
 impl FromIterator<f64> for Spread {
