@@ -253,9 +253,14 @@ pub(crate) fn lock_memory() -> Result<()> {
 
 /// Confines the calling thread, and those that it starts, to `cores`.
 pub(crate) fn pin(cores: &[u32]) -> nix::Result<()> {
+    pin_thread(Pid::from_raw(0), cores)
+}
+
+/// The same for any thread. A process's id stands for its first.
+pub(crate) fn pin_thread(thread: Pid, cores: &[u32]) -> nix::Result<()> {
     let mut set = CpuSet::new();
     cores.iter().try_for_each(|&core| set.set(core as usize))?;
-    sched_setaffinity(Pid::from_raw(0), &set)
+    sched_setaffinity(thread, &set)
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
 
 use crate::fleet::Fleet;
@@ -40,6 +42,28 @@ fn a_lasting_fleet_serves_commands_until_it_is_taken_down() {
     eventually("its end", || (!is_running(status["pid"].as_u64().unwrap())).then_some(()));
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
     fleet.mesh(&["down"]).refusal(1, &["no daemon is running"]);
+}
+
+#[test]
+fn local_daemons_keep_to_cores_of_their_own_and_their_ranks_do_not() {
+    let cores_of = |pid: u64| {
+        let allowed = sched_getaffinity(Pid::from_raw(pid.try_into().unwrap())).unwrap();
+        (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect::<Vec<_>>()
+    };
+    let (root, ours) = (tempfile::tempdir().unwrap(), cores_of(0));
+    let (fleet, members) = (Lasting(root.path()), &["", "member-1"][..ours.len().min(2)]);
+    fleet.mesh(&["up", &format!("--local={}", members.len())]).success();
+    let of_daemon = |member: &&str| {
+        let json = run(mesh().arg("--dir").arg(fleet.0.join(member)).args(["status", "--json"]));
+        cores_of(serde_json::from_str::<Value>(&json.success()).unwrap()["pid"].as_u64().unwrap())
+    };
+    assert_eq!(members.iter().flat_map(of_daemon).collect::<Vec<_>>(), ours);
+
+    let job = fleet.mesh(&["run", "--detach", "-n1", "sleep", "600"]).success();
+    let record = fleet.mesh(&["jobs", job.trim(), "--json"]).success();
+    let rank = serde_json::from_str::<Value>(&record).unwrap()["ranks"][0]["pid"].as_u64();
+    assert_eq!(cores_of(rank.unwrap()), ours);
+    fleet.mesh(&["kill", job.trim()]).success();
 }
 
 #[test]

@@ -37,11 +37,15 @@ pub(super) fn divide(
     (0..members).map(share_of).collect()
 }
 
-/// An equal run of `all`, as a list. With too few to go round, members share.
-pub(super) fn run_of(all: &[u32], id: usize, count: usize) -> String {
+/// An equal run of `all`. With too few to go round, members share.
+pub(super) fn run(all: &[u32], id: usize, count: usize) -> &[u32] {
     let range = id * all.len() / count..(id + 1) * all.len() / count;
-    let mine = if count <= all.len() { &all[range] } else { &all[id % all.len()..][..1] };
-    mine.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
+    if count <= all.len() { &all[range] } else { &all[id % all.len()..][..1] }
+}
+
+/// The same, as a list.
+pub(super) fn run_of(all: &[u32], id: usize, count: usize) -> String {
+    run(all, id, count).iter().map(u32::to_string).collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]

@@ -121,7 +121,20 @@ impl Members {
             ));
         }
         members.await_view(daemons)?;
+        members.spread(daemons.len())?;
         Ok(members)
+    }
+
+    /// Keeps each daemon's loop on cores of its own, if there are enough. Beside programs that keep every
+    /// core busy, the kernel may leave two loops on one, and a round then takes over twice as long. It comes
+    /// after their start, so that ranks and helpers still get all cores.
+    fn spread(&self, count: usize) -> Result<()> {
+        let cores = backend::probe(Backend::Cpu, 0)?.sms;
+        for (id, child, _) in self.0.iter().filter(|_| count <= cores.len()) {
+            let thread = nix::unistd::Pid::from_raw(child.id().cast_signed());
+            let _ = process::pin_thread(thread, shares::run(&cores, *id, count));
+        }
+        Ok(())
     }
 
     pub(super) fn leave_running(mut self) {
