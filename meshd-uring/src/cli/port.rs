@@ -13,6 +13,8 @@ use super::fleet::Target;
 use super::{NO_STDOUT, note, status, wrong_call};
 
 const PIPE_BUFFER: usize = 64 << 10;
+/// A port stays for a moment after its program's command has ended. A writer is meant for the next one.
+const LEFT_OVER: Duration = Duration::from_millis(500);
 const LOOK_PERIOD: Duration = Duration::from_millis(10);
 
 #[derive(clap::Subcommand)]
@@ -82,10 +84,15 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
 
 /// So that a pipe can be set up before its program.
 fn await_port(dir: &Path, name: &str, end: End) -> Result<Port> {
-    let mut quiet_since = Some(Instant::now());
+    let began = Instant::now();
+    let mut quiet_since = Some(began);
     loop {
-        if let Some(port) = Port::open_if_made(dir, name, end)? {
-            return Ok(port);
+        if let Some(mut port) = Port::open_if_made(dir, name, end)? {
+            let is_closed =
+                end == End::Writer && matches!(port.wait(Some(Duration::ZERO)), Err(Error::Closed));
+            if !is_closed || began.elapsed() >= LEFT_OVER {
+                return Ok(port);
+            }
         }
         if quiet_since.take_if(|since| since.elapsed().as_secs() >= 1).is_some() {
             note(&format!("waiting for a port called {name}; see `mesh port list`"));
