@@ -41,6 +41,8 @@ pub(super) struct Writer {
     place: Place,
     /// Its share of [`WARM`].
     warm: usize,
+    /// A record has had a gap since the last wrap.
+    has_gap: bool,
     written: usize,
     /// The reader's count, when we last looked.
     read: usize,
@@ -48,7 +50,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(place: Place, peers: usize) -> Self {
-        Self { place, warm: (WARM / peers).max(16 * LINE), written: 0, read: 0 }
+        Self { place, warm: (WARM / peers).max(16 * LINE), has_gap: false, written: 0, read: 0 }
     }
 
     /// Bytes that it has written.
@@ -73,13 +75,15 @@ impl Writer {
             memory.word(self.place.start).store(0, Relaxed);
             memory.word(self.place.start + at).store(WRAP, Release);
             self.written += self.place.len - at;
+            self.has_gap = false;
         }
         may_wrap
     }
 
-    /// Before a burst of records.
+    /// Before a burst of records. Until the reader has seen a wrap, there is only the room before it. A long
+    /// part would wait for that, and its gaps gain nothing from the cache.
     pub(super) fn keep_warm(&mut self, memory: &Shared) {
-        if self.place.wrapped(self.written) >= self.warm {
+        if self.place.wrapped(self.written) >= self.warm && !self.has_gap {
             self.look(memory);
             if self.written - self.read < self.warm / 2 {
                 self.wrap(memory);
@@ -124,6 +128,7 @@ impl Writer {
         memory.write(start + LENGTH_LEN, head);
         memory.word(start).store(u32::try_from(len).expect("a frame is short"), Release);
         self.written += end - start;
+        self.has_gap |= gap > 0;
     }
 }
 
@@ -241,6 +246,17 @@ mod tests {
             }
         }
         assert!(reader.count() > 100 * PLACE.len);
+    }
+
+    #[test]
+    fn a_part_with_gaps_does_not_wait_for_its_reader_to_see_a_wrap() {
+        let (memory, mut frame) = (memory(), Vec::new());
+        let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
+        writer.write_with_gap(&memory, [&[1], &[]], &[], WARM);
+        assert!(reader.frame(&memory, &mut frame).unwrap());
+        reader.finish(&memory, (1, WARM), |_| {}).unwrap();
+        writer.keep_warm(&memory);
+        assert_eq!(writer.room(&memory), PIECE);
     }
 
     #[test]
