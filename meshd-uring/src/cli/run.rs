@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use mesh_core::job::{Attribute, JobId, JobState, MapBy, Owner, Rank, Scope, Unsound};
 use mesh_core::limits::{MAX_APPS, MAX_RANKS};
-use meshd_base::hosts;
+use meshd_base::{hosts, remedy};
 use meshd_client::control::{Daemons, Status};
 
 use super::exec_flags::{self, Assignment, ExecFlags};
@@ -192,8 +192,9 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
             Some(OwnedFd::from(starter.try_clone()?).into()),
         );
         // The log may be on the very disk that is full.
-        let coordinator =
-            coordinator.inspect_err(|error| _ = writeln!(starter, "mesh: {error:#}"))?;
+        let coordinator = coordinator.inspect_err(|error| {
+            _ = writeln!(starter, "mesh: {}", remedy::corrected(&format!("{error:#}")))
+        })?;
         drop(starter);
         return end_with(coordinator.run()?);
     }

@@ -28,6 +28,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use mesh_core::MemberId;
 use mesh_core::job::{Attribute, Exit, JobState, Owner};
+use meshd_base::remedy;
 use meshd_base::user_text::{printable, timestamp};
 use meshd_client::control::{Daemons, MemberStatus};
 use nix::sys::signal::{SigSet, Signal};
@@ -225,7 +226,8 @@ impl Coordinator {
         }
         // The fleet's directory may have gone with the fleet.
         if let (Err(error), Some(starter)) = (self.save(), &mut self.starter) {
-            let cause = self.summary.cause.clone().unwrap_or(format!("{error:#}"));
+            let cause =
+                self.summary.cause.clone().unwrap_or(remedy::corrected(&format!("{error:#}")));
             let _ = writeln!(starter, "mesh: {}", printable(&cause));
         }
         let mut give_up_at = self.is_interrupted.then(|| Instant::now() + LAST_WAIT);
