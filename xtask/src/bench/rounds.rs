@@ -191,8 +191,9 @@ pub(super) fn growth(bench: &Bench, report: &mut Report) -> Result<()> {
         for (op, size, bytes, rounds) in
             [("allgather", "64 B", 64, 8000), ("allreduce", "1 MiB", 1 << 20, 200)]
         {
-            let (runners, rounds) =
-                ([ours, OpenMpiYielding], 2 * rounds / members / members.ilog2() as usize);
+            let runners = [ours, OpenMpiYielding];
+            // With fewer, the warm-up would end before each link has touched all its memory.
+            let rounds = usize::max(50, 2 * rounds / members / members.ilog2() as usize);
             let race =
                 Race::run(bench, &contenders, &runners, Case { op, members, bytes, rounds })?;
             let how = if ours == MeshSharedAttached { "attached" } else { "embedded" };
