@@ -246,7 +246,7 @@ pub(super) fn kill(target: &Target, name: &str, signal: Option<Signal>) -> Resul
         Some(signal) => {
             let holder = &fleet.daemons.status()?.members[member.index()];
             ensure!(
-                Capabilities::from_bits(holder.capabilities).covers(Capabilities::SIGNALS),
+                holder.has(Capabilities::SIGNALS),
                 "{} is too old for --signal; upgrade it, or leave that out",
                 holder.label()
             );

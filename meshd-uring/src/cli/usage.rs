@@ -48,8 +48,7 @@ pub(super) fn of_all(daemons: &Daemons) -> Result<Vec<Option<Usage>>> {
 
 fn responsive(status: &Status) -> MemberSet {
     let answers = |it: &&MemberStatus| {
-        let tells = Capabilities::from_bits(it.capabilities).covers(Capabilities::USAGE);
-        tells && status.is_present(it) && it.state != "suspect"
+        it.has(Capabilities::USAGE) && status.is_present(it) && it.state != "suspect"
     };
     status.members.iter().filter(answers).map(MemberStatus::member).collect()
 }

@@ -104,8 +104,7 @@ impl Write for &Remote {
 /// The members that are present and have a store. Those of the first release have none.
 pub(crate) fn with_stores(status: &Status) -> MemberSet {
     let has_store = |it: &&meshd_client::control::MemberStatus| {
-        status.is_present(it)
-            && Capabilities::from_bits(it.capabilities).covers(Capabilities::FILES)
+        status.is_present(it) && it.has(Capabilities::FILES)
     };
     status.members.iter().filter(has_store).map(|it| it.member()).collect()
 }

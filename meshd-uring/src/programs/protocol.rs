@@ -81,11 +81,8 @@ impl Brief {
     /// Those of them that would not pass over a part of this in silence.
     pub(crate) fn takers(&self, status: &Status) -> MemberSet {
         let is_plain = self.options == Options::default() && !self.timing.skips_overruns;
-        let understands = |member: &&MemberStatus| {
-            is_plain
-                || Capabilities::from_bits(member.capabilities)
-                    .covers(Capabilities::PROGRAM_OPTIONS)
-        };
+        let understands =
+            |member: &&MemberStatus| is_plain || member.has(Capabilities::PROGRAM_OPTIONS);
         self.hosts(status)
             & status.members.iter().filter(understands).map(MemberStatus::member).collect()
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use mesh_core::status::{TailRecord, WAIT_BUCKETS, unpad};
-use mesh_core::{MemberId, MemberSet};
+use mesh_core::{Capabilities, MemberId, MemberSet};
 use meshd_base::hosts::{self, DEFAULT_PORT, Host, same_machine};
 use serde::{Deserialize, Serialize};
 
@@ -215,6 +215,10 @@ impl Status {
 impl MemberStatus {
     pub fn member(&self) -> MemberId {
         MemberId::new(self.id).expect("a daemon has no other ids")
+    }
+
+    pub fn has(&self, wanted: Capabilities) -> bool {
+        Capabilities::from_bits(self.capabilities).covers(wanted)
     }
 
     /// Without the usual port.

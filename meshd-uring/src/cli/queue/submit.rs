@@ -159,7 +159,7 @@ fn check_escapes(daemons: &Daemons, command: &[OsString]) -> Result<()> {
         let status = daemons.status()?;
         for member in status.members.iter().filter(|it| status.present().contains(it.member())) {
             ensure!(
-                Capabilities::from_bits(member.capabilities).covers(Capabilities::BRACE_ESCAPE),
+                member.has(Capabilities::BRACE_ESCAPE),
                 "{} does not know {{{{}}}}; upgrade it",
                 member.label()
             );
