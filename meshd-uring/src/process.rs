@@ -59,6 +59,12 @@ impl Stop {
     }
 }
 
+/// Of every process that we can see.
+pub(crate) fn all_pids() -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// What follows the name in `/proc/PID/stat`.
 pub(crate) struct Stat(String);
 

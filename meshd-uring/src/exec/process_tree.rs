@@ -5,7 +5,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -155,9 +154,7 @@ pub(crate) fn is_exiting(child: Pid) -> bool {
 
 /// Not every kernel has `/proc/PID/task/TID/children`.
 fn children() -> Vec<Pid> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     let is_ours = |pid: &Pid| waitid(Id::Pid(*pid), peek) != Err(nix::Error::ECHILD);
-    pids.map(Pid::from_raw).filter(is_ours).collect()
+    process::all_pids().map(|pid| Pid::from_raw(pid.cast_signed())).filter(is_ours).collect()
 }

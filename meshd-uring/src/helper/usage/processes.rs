@@ -1,11 +1,10 @@
 //! Adding up the processes under each of a daemon's agents.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 
 use super::{Share, seconds};
 use crate::exec::Scratch;
-use crate::process::Stat;
+use crate::process::{self, Stat};
 
 // Fields of `/proc/PID/stat`.
 const PARENT: usize = 4;
@@ -32,9 +31,8 @@ pub(super) fn shares(daemon: u32, gpu_memory_by_pid: &HashMap<u32, u64>) -> Vec<
 
 fn all_by_parent() -> HashMap<u64, Vec<(u32, Stat)>> {
     let mut children = HashMap::<_, Vec<_>>::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        if let Ok(pid) = entry.file_name().to_string_lossy().parse()
-            && let Some(stat) = Stat::of(pid)
+    for pid in process::all_pids() {
+        if let Some(stat) = Stat::of(pid)
             && let Some(parent) = stat.field(PARENT)
         {
             children.entry(parent).or_default().push((pid, stat));
