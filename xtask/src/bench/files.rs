@@ -78,7 +78,7 @@ impl Hosts {
         rsync
     }
 
-    /// What the disk alone takes for the large file: no network, cipher or hash.
+    /// A synced copy of the large file through the page cache, with no network, cipher or hash.
     fn dd(&self, large: &Path) -> Command {
         let mut dd = limited(900, "dd");
         dd.args(["bs=4M", "conv=fsync", "status=none"]);
