@@ -8,6 +8,7 @@ mod aside;
 mod beneath;
 pub(crate) mod chain;
 pub(crate) mod copy;
+mod direct;
 mod directory;
 pub(crate) mod fetch;
 mod hashes;

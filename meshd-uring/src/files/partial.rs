@@ -9,11 +9,14 @@ use std::path::{Path, PathBuf};
 use meshd_base::run_dir;
 use rustix::fs::Advice;
 
+use super::direct::{self, DirectWriter};
 use super::manifest::Hash;
 use super::walk::{PART_PREFIX, unless_gone};
 
 /// The disk is set to work after so many bytes, so that the last sync has little left to do.
 const WRITE_BACK: u64 = 8 << 20;
+/// A file up to this length stays in memory for its next reader. The rest of a longer one passes that by.
+const CACHED: u64 = 64 << 20;
 
 /// Locked for as long as it is open, since two transfers may bring the same content at once.
 pub(super) struct Partial {
@@ -21,6 +24,7 @@ pub(super) struct Partial {
     pub file: File,
     pub len: u64,
     written_back: u64,
+    direct: Option<DirectWriter>,
 }
 
 fn names(directory: &Path, hash: Hash) -> impl Iterator<Item = PathBuf> {
@@ -57,12 +61,25 @@ impl Partial {
         // Whoever had the lock may have given the file its last name.
         let metadata = file.metadata()?;
         let len = metadata.len();
-        Ok(run_dir::is_at(&metadata, &path).then_some(Self { path, file, len, written_back: len }))
+        let is_ours = run_dir::is_at(&metadata, &path);
+        Ok(is_ours.then_some(Self { path, file, len, written_back: len, direct: None }))
     }
 
+    /// The file has it only after a [`flush`](Self::flush).
     pub(super) fn append(&mut self, bytes: &[u8], will_sync: bool) -> io::Result<()> {
-        self.file.write_all_at(bytes, self.len)?;
+        let at = self.len;
         self.len += bytes.len() as u64;
+        if self.direct.is_none()
+            && will_sync
+            && at >= CACHED
+            && at.is_multiple_of(direct::WRITE as u64)
+        {
+            self.direct = DirectWriter::start(&self.file, at).ok();
+        }
+        if let Some(direct) = &mut self.direct {
+            return if direct.write(bytes) { Ok(()) } else { self.flush() };
+        }
+        self.file.write_all_at(bytes, at)?;
         let unwritten = self.len - self.written_back;
         if will_sync && unwritten >= WRITE_BACK {
             // This starts the writing of dirty pages, and frees those that are written. So a large
@@ -77,6 +94,10 @@ impl Partial {
             self.written_back = self.len;
         }
         Ok(())
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        self.direct.take().map_or(Ok(()), |direct| direct.finish(&self.file))
     }
 }
 

@@ -251,7 +251,8 @@ impl<'a> Intake<'a> {
             hasher.update(bytes);
             partial.append(bytes, will_sync).with_context(cannot_write)
         });
-        let taken = match read {
+        let flushed = partial.flush().with_context(cannot_write);
+        let taken = match read.and(flushed) {
             // What has arrived stays for the next transfer.
             Err(error) if error.is::<BrokeOff>() => return Err(error),
             Ok(()) if Hash::from(hasher.finalize()) != hash => Err(mismatch()),
