@@ -271,6 +271,12 @@ impl Shared {
         }
     }
 
+    /// What lies past the end is left out.
+    pub fn prefetch_range(&self, offset: usize, len: usize) {
+        const CACHE_LINE: usize = 64;
+        (offset..offset + len).step_by(CACHE_LINE).for_each(|at| self.prefetch(at));
+    }
+
     /// Word by word, for a record that may be written meanwhile, as under a sequence lock.
     #[inline]
     pub fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {

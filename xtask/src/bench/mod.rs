@@ -61,8 +61,10 @@ enum Suite {
     Torch,
     /// 10 kHz beside a bare loop, a late member, and the cost of the tails
     Paced,
-    /// `heat` beside a plain MPI program, and the cost of recording
+    /// `heat` beside a plain MPI program
     Programs,
+    /// A live program's step, with and without `--record`
+    Recording,
     /// Starting, ending and restarting a job, beside mpirun and torchrun
     Launch,
     /// The work queue beside xargs and GNU parallel, and at scale
@@ -123,6 +125,7 @@ impl Bench {
                 Suite::Torch => torch::run,
                 Suite::Paced => paced::run,
                 Suite::Programs => programs::run,
+                Suite::Recording => programs::recording,
                 Suite::Launch => launch::run,
                 Suite::Queue => queue::run,
                 Suite::Failover => failover::run,

@@ -74,7 +74,7 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     for members in if bench.smoke { 2..=2 } else { 1..=4 } {
         costs(bench, report, members)?;
     }
-    recording(bench, report)
+    Ok(())
 }
 
 fn seconds(command: &mut Command) -> Result<f64> {
@@ -180,7 +180,7 @@ fn costs(bench: &Bench, report: &mut Report, members: usize) -> Result<()> {
     Ok(())
 }
 
-fn recording(bench: &Bench, report: &mut Report) -> Result<()> {
+pub(super) fn recording(bench: &Bench, report: &mut Report) -> Result<()> {
     let (fleet, steps) = (Local::up(bench, 2)?, bench.scaled(200));
     shell::read(fleet.mesh("program build").arg(root().join("xtask/peers/live.cu")))?;
     let median = |flags: &str| -> Result<f64> {

@@ -124,6 +124,12 @@ impl Ring {
         }
     }
 
+    /// At most its first pages, which take a few microseconds.
+    pub fn prefetch_newest(&self) {
+        let newest = self.slot(self.written().load(Relaxed).wrapping_sub(1));
+        self.memory.prefetch_range(newest, self.shape.stride().min(8 << 10));
+    }
+
     pub fn has_room(&self) -> bool {
         (self.unread() as usize) < self.shape.slots
     }

@@ -14,6 +14,8 @@ use super::records::{
 const USUAL_BYTES: usize = 64 << 20;
 /// Its cursors have 32 bits.
 const MAX_BYTES: usize = RECORDING_UNIT << 31;
+/// What a step with small records writes.
+const PREFETCHED: usize = 12 << 10;
 
 pub(crate) struct EventRing {
     pub(super) memory: Shared,
@@ -40,6 +42,11 @@ impl EventRing {
 
     pub(super) fn units(&self) -> usize {
         (self.memory.len() - RECORDING_EVENTS) / RECORDING_UNIT
+    }
+
+    pub(super) fn prefetch_room(&self) {
+        let written = self.memory.word(RECORDING_WRITTEN).load(Relaxed) as usize % self.units();
+        self.memory.prefetch_range(RECORDING_EVENTS + written * RECORDING_UNIT, PREFETCHED);
     }
 
     pub(crate) fn lost(&self) -> u64 {

@@ -262,6 +262,7 @@ impl<'a> Residence<'a> {
                         &self.placement,
                         &edition,
                         (self.inputs.table, self.ports, &self.control, client),
+                        self.recording.get(),
                         &mut tick,
                     )?;
                 }

@@ -21,6 +21,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
 use super::control::Control;
+use super::events::EventRing;
 use super::job::{Addresses, TICK, Workspace};
 use super::records::Job;
 use super::{Backend, Device, Placement, Plan};
@@ -70,6 +71,8 @@ struct Team<'a> {
     control: &'a Control,
     client: &'a Client,
     stays_awake: bool,
+    ports: &'a [Ring],
+    recording: Option<&'a EventRing>,
 }
 
 extern "C" fn sync(team: &Team) {
@@ -90,7 +93,14 @@ extern "C" fn await_reply(team: &Team, sequence: u32) -> bool {
 
 /// The wait for the next reply tells of a park or the daemon's death.
 extern "C" fn await_start(team: &Team) {
-    let _ = team.client.await_start(Duration::MAX, || team.control.is_parked());
+    let _ = team.client.await_start(Duration::MAX, || {
+        // The step will copy from and to memory that is in no cache after a sleep.
+        if let Some(recording) = team.recording {
+            recording.prefetch_room();
+            team.ports.iter().for_each(Ring::prefetch_newest);
+        }
+        team.control.is_parked()
+    });
 }
 
 /// What one edition has of its own.
@@ -114,6 +124,7 @@ impl Loaded {
         placement: &Placement,
         edition: &super::Edition,
         (input, ports, control, client): (TableRef<'_>, &[Ring], &Control, &Client),
+        recording: Option<&EventRing>,
         tick: impl FnMut(),
     ) -> Result<()> {
         let (plan, threads) = (&edition.plan, u32::try_from(placement.sms.len())?);
@@ -132,6 +143,8 @@ impl Loaded {
             control,
             client,
             stays_awake: plan.field.is_some(),
+            ports,
+            recording,
         };
         let job = Job::new(edition.id, plan, input, &self.workspace, &addresses);
         let job = CpuJob {
