@@ -1,7 +1,7 @@
 //! `mesh cp`. The members share this machine's disk, so most tests copy to one of them.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::Command;
 
 use crate::fleet::Fleet;
@@ -60,6 +60,24 @@ fn a_tree_arrives_whole_through_a_chain_and_only_what_changed_is_sent_again() {
     fleet.copy("model/large elsewhere/renamed --hosts 1");
     fleet.assert_same("model/small", "elsewhere/small");
     fleet.assert_same("model/large", "elsewhere/renamed");
+}
+
+/// Each is drafted as a whole. One is cut by the end of a batch, and one has only repeated contents.
+#[test]
+fn new_directories_of_small_files_arrive_whole_on_members_that_share_a_disk() {
+    let fleet = fleet(3);
+    for (directory, files, seeds) in [("a", 4000, 0), ("b", 200, 5000), ("c/d", 9, 0)] {
+        fs::create_dir_all(fleet.work().join("data").join(directory)).unwrap();
+        for file in 0..files {
+            fleet.write(&format!("data/{directory}/{file}"), noise(100, seeds + file));
+        }
+    }
+    fs::set_permissions(fleet.work().join("data/b"), fs::Permissions::from_mode(0o700)).unwrap();
+    for (copy, flags) in [("alone", "--hosts 1"), ("together", "")] {
+        fleet.copy(&format!("data {copy} {flags}"));
+        fleet.assert_same("data", copy);
+        assert_eq!(fleet.work().join(copy).join("b").metadata().unwrap().mode() & 0o777, 0o700);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A directory as the destination of a transfer. A file gets its name only once it is whole.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
+use rustix::fs::Mode;
 
 use super::beneath::Beneath;
 use super::hashes::{Hashes, hash_file};
 use super::manifest::{Entry, FileInfo, Hash, Kind, Manifest};
 use super::partial::{self, Partial};
 use super::staging::{self, Staging, beside, set_attributes};
-use super::transfer::{Output, Sink, Source, read_range};
+use super::transfer::{Output, SMALL, Sink, Source, read_range};
 use super::walk::{Found, PART_PREFIX, Stamp, open_file, unless_gone};
 
 /// A directory whose files are compared with manifests.
@@ -119,6 +120,17 @@ impl Directory {
     }
 }
 
+/// The directories that hold only small files, and enough of those to be worth a draft of their own.
+fn flat_directories(manifest: &Manifest) -> HashSet<&Path> {
+    const LEAST_FILES: usize = 8;
+    let mut counts = HashMap::new();
+    for Entry { path, kind } in manifest.entries() {
+        let count = counts.entry(beside(path.as_ref())).or_insert(Some(0));
+        *count = count.filter(|_| kind.file().is_some_and(|it| it.len <= SMALL)).map(|it| it + 1);
+    }
+    counts.into_iter().filter(|(_, count)| *count >= Some(LEAST_FILES)).map(|it| it.0).collect()
+}
+
 /// One transfer into a directory. Files are named by their indices in the manifest.
 pub(super) struct Arrival<'a> {
     to: &'a mut Directory,
@@ -136,8 +148,11 @@ impl Arrival<'_> {
         format!("cannot write {:?}", self.to.root.join(&self.manifest.entries()[index].path))
     }
 
-    /// Makes a directory or a link at once. Says whether the entry is now as it should be.
-    fn prepare(&mut self, Entry { path, kind }: &Entry) -> Result<bool> {
+    /// Makes a link at once, and a directory unless it is `flat`. Says whether the entry needs no content.
+    fn prepare(&mut self, Entry { path, kind }: &Entry, flat: &HashSet<&Path>) -> Result<bool> {
+        if self.staging.unmade.contains_key(beside(path.as_ref())) {
+            return Ok(false);
+        }
         let there = self.to.look(path)?;
         if let There::Found(found) = &there
             && self.to.is_same(found, kind)
@@ -158,6 +173,9 @@ impl Arrival<'_> {
         match kind {
             Kind::Directory { .. } if is_taken => {
                 bail!("it is a directory at the source, and a link or a file here; move it away")
+            }
+            &Kind::Directory { mode } if flat.contains(Path::new(path)) => {
+                self.staging.unmade.insert(path.into(), Mode::from(u32::from(mode) | 0o700));
             }
             &Kind::Directory { mode } => {
                 let at = self.to.reach(path)?;
@@ -192,9 +210,9 @@ impl Source for Arrival<'_> {
 
 impl Sink for Arrival<'_> {
     fn lacking(&mut self, manifest: &Manifest) -> Result<Vec<usize>> {
-        let mut missing = Vec::new();
+        let (mut missing, flat) = (Vec::new(), flat_directories(manifest));
         for (index, entry) in manifest.entries().iter().enumerate() {
-            let is_there = self.prepare(entry).with_context(|| self.cannot_write(index))?;
+            let is_there = self.prepare(entry, &flat).with_context(|| self.cannot_write(index))?;
             match entry.kind.file() {
                 Some(file) if is_there => _ = self.places.insert(file.hash, index),
                 Some(file) => missing.push((index, file.hash)),

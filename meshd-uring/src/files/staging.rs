@@ -2,11 +2,13 @@
 //!
 //! A sync for each would cost more than the transfer. So they are written under other names in
 //! batches, and a second thread syncs and names one batch while the next arrives.
+//! A new directory of small files is drafted as a whole, so that one rename names them all.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
@@ -14,7 +16,8 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use meshd_base::run_dir;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
 use tempfile::{NamedTempFile, TempDir};
 
 use super::beneath::Beneath;
@@ -32,8 +35,17 @@ struct Batch {
     /// It is locked, so that nobody takes it for abandoned.
     folder: TempDir,
     lock: File,
-    files: Vec<(PathBuf, FileInfo)>,
+    /// Each with its path, and its draft's path in the folder.
+    files: Vec<(PathBuf, PathBuf, FileInfo)>,
+    directories: Vec<DraftDirectory>,
     len: u64,
+}
+
+struct DraftDirectory {
+    path: PathBuf,
+    mode: Mode,
+    /// Among the batch's. The first gives the draft its name.
+    files: Range<usize>,
 }
 
 type Named = Vec<(Stamp, Hash, SystemTime)>;
@@ -45,6 +57,8 @@ pub(super) struct Staging {
     naming: Option<JoinHandle<Result<Named>>>,
     /// Those whose entries are not yet on disk, up to one more than [`FEW`].
     unsynced: HashSet<PathBuf>,
+    /// Those that are made with their first file.
+    pub unmade: HashMap<PathBuf, Mode>,
 }
 
 impl Staging {
@@ -55,6 +69,7 @@ impl Staging {
             filling: None,
             naming: None,
             unsynced: HashSet::new(),
+            unmade: HashMap::new(),
         }
     }
 
@@ -74,11 +89,11 @@ impl Staging {
         let write = || {
             let mut batch = self.filling.take().map_or_else(|| Batch::new(&self.root), Ok)?;
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let name = draft_name(batch.files.len());
+            let draft = batch.place_for(path.as_ref(), &mut self.unmade)?;
             let mut open =
-                rustix::fs::openat(&batch.lock, name, flags, Mode::RUSR | Mode::WUSR)?.into();
+                rustix::fs::openat(&batch.lock, &draft, flags, Mode::RUSR | Mode::WUSR)?.into();
             fill(&mut open).and_then(|()| set_attributes(&open, file))?;
-            batch.files.push((path.into(), *file));
+            batch.files.push((path.into(), draft, *file));
             batch.len += file.len;
             io::Result::Ok(batch)
         };
@@ -144,26 +159,79 @@ impl Batch {
             let Some(lock) = unless_gone(File::open(&folder))? else { continue };
             lock.lock()?;
             if run_dir::is_at(&lock.metadata()?, folder.path()) {
-                return Ok(Self { folder, lock, files: Vec::new(), len: 0 });
+                return Ok(Self {
+                    folder,
+                    lock,
+                    files: Vec::new(),
+                    directories: Vec::new(),
+                    len: 0,
+                });
             }
         }
     }
 
+    /// Where the next file is drafted.
+    fn place_for(
+        &mut self,
+        path: &Path,
+        unmade: &mut HashMap<PathBuf, Mode>,
+    ) -> io::Result<PathBuf> {
+        let (parent, next) = (beside(path), self.files.len());
+        if let Some((path, mode)) = unmade.remove_entry(parent) {
+            rustix::fs::mkdirat(&self.lock, draft_name(next), mode)?;
+            self.directories.push(DraftDirectory { path, mode, files: next..next });
+        }
+        match self.directories.last_mut() {
+            Some(directory) if directory.files.end == next && directory.path == parent => {
+                directory.files.end += 1;
+                let name = path.file_name().unwrap_or_default();
+                Ok(Path::new(&draft_name(directory.files.start)).join(name))
+            }
+            _ => Ok(draft_name(next).into()),
+        }
+    }
+
     fn name(self, root: &Path, is_durable: bool) -> Result<Named> {
-        let syncs_each = is_durable && self.files.len() <= FEW;
-        if is_durable && !syncs_each {
+        let cannot_write = |path: &Path| format!("cannot write {:?}", root.join(path));
+        if is_durable && self.files.len() > FEW {
             rustix::fs::syncfs(&self.lock).with_context(|| format!("cannot write to {root:?}"))?;
+        } else if is_durable {
+            for (path, draft, _) in &self.files {
+                let open = File::open(self.folder.path().join(draft));
+                open.and_then(|it| it.sync_data()).with_context(|| cannot_write(path))?;
+            }
         }
         let (mut inside, mut named) = (Beneath::open(root)?, Vec::new());
-        for (index, (path, file)) in self.files.iter().enumerate() {
-            let from = self.folder.path().join(draft_name(index));
-            let synced =
-                if syncs_each { File::open(&from).and_then(|it| it.sync_data()) } else { Ok(()) };
-            let stamp = synced.and_then(|()| name(&mut inside, &from, path, file));
-            let stamp = stamp.with_context(|| format!("cannot write {:?}", root.join(path)))?;
+        let mut is_named = vec![false; self.files.len()];
+        for directory in &self.directories {
+            let is_moved = self.name_directory(&mut inside, directory);
+            is_named[directory.files.clone()]
+                .fill(is_moved.with_context(|| cannot_write(&directory.path))?);
+        }
+        for ((path, draft, file), is_named) in self.files.iter().zip(is_named) {
+            let stamp = match is_named {
+                true => stamp(&mut inside, path, file),
+                false => name(&mut inside, &self.folder.path().join(draft), path, file),
+            };
+            let stamp = stamp.with_context(|| cannot_write(path))?;
             named.extend(stamp.map(|stamp| (stamp, file.hash, SystemTime::now())));
         }
         Ok(named)
+    }
+
+    /// Says whether its files went with it. Another member that shares the disk may have made it first.
+    fn name_directory(&self, inside: &mut Beneath, directory: &DraftDirectory) -> io::Result<bool> {
+        let (parent, name) = inside.parent_of(&directory.path)?;
+        let draft = draft_name(directory.files.start);
+        if rustix::fs::renameat_with(&self.lock, draft, parent, name, RenameFlags::NOREPLACE)
+            .is_ok()
+        {
+            return Ok(true);
+        }
+        match rustix::fs::mkdirat(parent, name, directory.mode) {
+            Ok(()) | Err(Errno::EXIST) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
     }
 }
 
@@ -177,7 +245,7 @@ pub(super) fn name(
     let (parent, name) = inside.parent_of(path)?;
     match rustix::fs::renameat(rustix::fs::CWD, from, parent, name) {
         // Another disk is mounted below the root.
-        Err(rustix::io::Errno::XDEV) => {
+        Err(Errno::XDEV) => {
             let at = inside.reach(path)?;
             let mut draft = draft_beside(&at)?;
             io::copy(&mut File::open(from)?, draft.as_file_mut())?;
@@ -188,6 +256,10 @@ pub(super) fn name(
         }
         renamed => renamed?,
     }
+    stamp(inside, path, file)
+}
+
+fn stamp(inside: &mut Beneath, path: &Path, file: &FileInfo) -> io::Result<Option<Stamp>> {
     let stamp = Stamp::from(&inside.stat(path)?);
     Ok(((stamp.len, stamp.modified) == (file.len, file.modified)).then_some(stamp))
 }
