@@ -33,6 +33,10 @@ impl Capabilities {
     pub const USAGE: Self = Self(128);
     /// It passes any signal on to a job that was started there.
     pub const SIGNALS: Self = Self(256);
+    /// It can keep a copy of the fleet's record, and pass requests on to that record's leader.
+    pub const RECORD: Self = Self(512);
+    /// Its agents outlive their coordinator, and go on under the next.
+    pub const ADOPTION: Self = Self(1024);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

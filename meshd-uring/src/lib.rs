@@ -37,6 +37,8 @@ mod process;
 mod programs;
 pub mod queue;
 #[cfg(feature = "commands")]
+mod record;
+#[cfg(feature = "commands")]
 mod supervise;
 mod testing;
 

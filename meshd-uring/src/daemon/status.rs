@@ -55,6 +55,7 @@ fn member(now: Instant, links: &Links, roster: &Roster, id: MemberId) -> MemberS
         transport: cipher
             .map(|_| if is_shared { TransportInUse::Shm } else { TransportInUse::Tcp }),
         cipher: cipher.map(String::from),
+        is_nonvoter: core.config().nonvoters.contains(id),
     }
 }
 

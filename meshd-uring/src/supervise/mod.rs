@@ -3,6 +3,7 @@
 pub(crate) mod agent;
 pub(crate) mod channel;
 pub(crate) mod inbox;
+pub(crate) mod lease;
 pub(crate) mod line;
 pub(crate) mod views;
 

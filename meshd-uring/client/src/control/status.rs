@@ -81,6 +81,8 @@ pub struct MemberStatus {
     pub transport: Option<TransportInUse>,
     #[serde(default)]
     pub cipher: Option<String>,
+    #[serde(default)]
+    pub is_nonvoter: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
