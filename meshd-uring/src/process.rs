@@ -39,13 +39,17 @@ pub(crate) enum Stop {
     DaemonKilled = 3,
     #[error("mesh's own process for that work was killed")]
     Killed = 4,
+    /// No signal tells this one.
+    #[error("its processes were gone when the record's next leader came for them")]
+    Unattended = 5,
 }
 
 impl Stop {
+    /// Those that have a signal.
     pub(crate) const ALL: [Self; 4] = [Self::Fleet, Self::Daemon, Self::DaemonKilled, Self::Killed];
 
     pub(crate) fn from_number(number: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|&stop| stop as u8 == number)
+        Self::ALL.into_iter().chain([Self::Unattended]).find(|&stop| stop as u8 == number)
     }
 
     /// Each ends a process that does not catch it.
@@ -54,7 +58,7 @@ impl Stop {
             Self::Fleet => signal::SIGUSR1,
             Self::Daemon => signal::SIGUSR2,
             Self::DaemonKilled => signal::SIGPWR,
-            Self::Killed => signal::SIGTERM,
+            Self::Killed | Self::Unattended => signal::SIGTERM,
         }
     }
 }

@@ -15,8 +15,6 @@ pub const STATUS: &str = "status";
 pub const CONTROL: &str = "control";
 /// In the state directory: what `--sync` has copied.
 pub const COPIES: &str = "sync";
-/// The members on which the queue has agents.
-pub const QUEUE_AGENTS: &str = "queue-agents";
 
 /// `MESH_DIR`, unless it is empty.
 pub fn from_environment() -> Option<PathBuf> {

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 
 use super::fleet::Target;
 use super::{bench, doctor, events, jobs, local, port, print, program, queue, run, status, top};
-use super::{files, gc, spellings, trace, up, wrong_arguments, wrong_call};
+use super::{files, gc, record, spellings, trace, up, wrong_arguments, wrong_call};
 
 /// Make a rack of Linux machines act as one
 #[derive(Parser)]
@@ -152,6 +152,15 @@ enum Command {
         #[arg(long)]
         undo: bool,
     },
+    /// Show who keeps the fleet's record of jobs and batches
+    #[command(args_conflicts_with_subcommands = true)]
+    Record {
+        #[command(subcommand)]
+        command: Option<record::Command>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// The durable work queue
     #[command(subcommand)]
     Queue(queue::Command),
@@ -221,6 +230,7 @@ pub(super) fn main() -> Result<()> {
         Command::Gc { names, dry_run } => gc::main(&target, &names, dry_run),
         Command::Kill { job, signal } => jobs::kill(&target, &job, signal),
         Command::Drain { host, undo } => jobs::drain(&target, &host, undo),
+        Command::Record { command, json } => record::main(&target, command, json),
         Command::Queue(command) => queue::main(&target, command),
         Command::Program(command) => program::main(&target, *command),
         Command::Bench(Bench::Rounds(arguments)) => bench::run(&target, &arguments),

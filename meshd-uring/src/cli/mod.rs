@@ -15,6 +15,7 @@ mod mesh;
 mod port;
 mod program;
 mod queue;
+mod record;
 mod run;
 mod settings;
 mod shares;
@@ -39,7 +40,6 @@ use meshd_base::user_text::note;
 use nix::sys::signal::{SigSet, Signal, raise};
 
 use crate::programs::probe;
-use crate::queue::server;
 use crate::{helper, process};
 
 pub use memory::Allocator;
@@ -85,7 +85,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::DAEMON) => daemon::main,
         Some(process::HELPER) => helper::main,
         Some(process::RUNNER) => crate::programs::runner::main,
-        Some(process::QUEUE_SERVER) => server::main,
+        Some(process::QUEUE_SERVER) => helper::server::main,
         Some(process::METRICS) => crate::helper::metrics::main,
         Some(process::TASK_PARENT) => crate::exec::parent::main,
         Some(process::KEEP) => || end_with(crate::queue::agent::keep::main()?),

@@ -56,7 +56,7 @@ pub(crate) struct Resources {
     pub slots: u32,
     pub gpus: Vec<Gpu>,
     pub state_dir: PathBuf,
-    /// Whether a queue is stored there, whose server then starts at once.
+    /// Whether a queue or a record is stored there, whose server then starts at once.
     pub has_queue: bool,
     /// Where helpers may run, which is not only where the loop is pinned.
     pub cores: Vec<u32>,

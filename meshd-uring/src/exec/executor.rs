@@ -32,6 +32,8 @@ pub(crate) enum Event<Order> {
     /// Of a process that was [spawned](Executor::spawn), or of an orphan.
     Exited(Pid, Exit),
     TaskEnded(Pid, TaskEnd),
+    /// Another coordinator has the channel now.
+    Adopted,
 }
 
 /// Dropping it ends every process that it started, and all of theirs.
@@ -82,7 +84,9 @@ impl<'a> Executor<'a> {
         if let Some((pid, end)) = self.reports.pop_front() {
             return Ok(Some(Event::TaskEnded(pid, end)));
         }
-        if let Some((order, bytes)) = self.channel.next()? {
+        if self.channel.take_adoption() {
+            return Ok(Some(Event::Adopted));
+        } else if let Some((order, bytes)) = self.channel.next()? {
             return Ok(Some(Event::Order(order, bytes)));
         }
         self.tree.end_at(self.channel.last_moment())?;
@@ -114,6 +118,8 @@ impl<'a> Executor<'a> {
         self.oom_kills.keep_up(Instant::now());
         let mut files =
             vec![self.channel.interest(), readable(self.signals), readable(&self.parents)];
+        files.extend(self.channel.door());
+        let has_door = files.len() > 3;
         files.extend(others);
         files.extend(takes_output.then(|| readable(&self.pipes)));
         let output_due_at = self.pipes.due_at().filter(|_| takes_output);
@@ -122,6 +128,7 @@ impl<'a> Executor<'a> {
 
         let [has_orders, has_signals, has_reports] =
             [0, 1, 2].map(|at| !files[at].revents().is_empty());
+        let has_visitor = has_door && !files[3].revents().is_empty();
         if has_orders {
             self.channel.receive();
         }
@@ -129,6 +136,9 @@ impl<'a> Executor<'a> {
             self.signals.take()?;
             self.parents.continue_stopped();
             self.may_have_exits = true;
+        }
+        if has_visitor {
+            self.channel.admit();
         }
         if has_reports {
             self.reports.extend(self.parents.take_reports()?);

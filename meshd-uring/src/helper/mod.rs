@@ -6,6 +6,7 @@ pub(crate) mod bench;
 pub(crate) mod dial;
 pub(crate) mod metrics;
 pub(crate) mod overview;
+pub(crate) mod server;
 pub(crate) mod trace;
 pub(crate) mod usage;
 
@@ -20,7 +21,9 @@ use serde::{Deserialize, Serialize};
 use crate::files::released::{self, RemoveCopy, UpdateCopy};
 use crate::programs::requests::{ListPrograms, ReachAgent};
 use crate::queue::requests::ReachServer;
-use crate::{files, jobs, process, programs, queue};
+use crate::record::requests::Knock;
+use crate::supervise::adoption::{self, Adopt};
+use crate::{files, jobs, process, programs, queue, record};
 use dial::Dial;
 use trace::ListRecordings;
 use usage::GetUsage;
@@ -45,6 +48,8 @@ enum Request {
     QueueAgent(queue::protocol::StartAgent),
     Files(files::helper::Request),
     Usage,
+    Record(Knock),
+    Adopt(Adopt),
 }
 
 pub(crate) fn main() -> Result<()> {
@@ -83,6 +88,8 @@ fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
         Request::Dial(Dial(address)) => Dial::reply(stream, &dial::dial(&address)?)?,
         Request::Queue(ReachServer { makes }) => queue::server::forward(daemon, stream, makes)?,
         Request::QueueAgent(start) => queue::agent::serve(daemon, stream.try_clone()?, &start.0),
+        Request::Record(knock) => record::route::pass_on(daemon, knock, stream)?,
+        Request::Adopt(request) => adoption::serve(daemon, stream, &request)?,
     }
     Ok(())
 }
@@ -93,6 +100,8 @@ fn the_messages_are_as_released() {
         "helpers.txt",
         &[
             ("task", golden::message::<Request>),
+            ("first message to a server", golden::message::<server::Visitor>),
+            ("greeting to a service", golden::message::<server::Service>),
             ("overview", golden::message::<overview::Overview>),
             ("recording", golden::message::<Option<meshd_node::timeline::Recording>>),
             ("start of a benchmark", golden::message::<bench::Start>),

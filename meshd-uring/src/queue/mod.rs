@@ -1,4 +1,4 @@
-//! Taking tasks from this member's work queue, with no process and no system call for each.
+//! Taking tasks from the work queue, with no process and no system call for each.
 //!
 //! ```no_run
 //! let mut worker = meshd_uring::queue::Worker::open(meshd_uring::default_dir(), "upper")?;
@@ -26,7 +26,7 @@ pub(crate) mod server;
 #[cfg(feature = "commands")]
 mod shared;
 #[cfg(feature = "commands")]
-pub(crate) mod store;
+mod store;
 
 pub use meshd_client::queue::{Task, Worker};
 

@@ -25,6 +25,31 @@ pub(super) enum Order {
     Run(Run),
     /// Kills its tasks.
     Forget { batch: u32 },
+    /// So many more of the ends that it has reported are on disk.
+    Recorded(usize),
+    /// Answers [`Report::Adopted`], and is answered with [`Report::Resumed`]. Other tasks are killed.
+    Resume(Vec<Resumed>),
+}
+
+/// A task that an agent got from an earlier coordinator.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Adoptee {
+    /// The agent's own number for it.
+    pub ticket: usize,
+    /// As users have it, since keys differ between queues.
+    pub batch: String,
+    pub number: u64,
+    pub attempt: u32,
+    pub gpus: u32,
+    /// How long it has run.
+    pub age: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Resumed {
+    pub ticket: usize,
+    pub slot: usize,
+    pub batch: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +72,7 @@ pub(super) struct Keeping {
     /// The owner of the snapshot's holds.
     pub owner: String,
     pub snapshot: Hash,
-    /// The queue's member.
+    /// The queue's server's member.
     pub home: usize,
 }
 
@@ -80,7 +105,13 @@ pub(super) enum Report {
     /// With why it cannot start the batch's tasks, if so.
     Briefed { batch: u32, obstacle: Option<String> },
     /// With the bytes.
-    Output { slot: usize, stream: Stream },
+    Output {
+        slot: usize,
+        stream: Stream,
+        /// Where they are all of the stream so far, how many were left out of its middle.
+        #[serde(default)]
+        cut: usize,
+    },
     Ended {
         slot: usize,
         end: End,
@@ -88,11 +119,15 @@ pub(super) enum Report {
         #[serde(default)]
         waited: Duration,
     },
+    /// The first that it says to a successor: its tasks, with those whose ends may not be on disk.
+    Adopted(Vec<Adoptee>),
+    /// No task is left but those that it was told of.
+    Resumed,
     /// The last that it says.
     Failed(String),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) enum End {
     /// There was no room after all.
     Refused,

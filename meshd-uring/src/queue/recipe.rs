@@ -1,16 +1,19 @@
 //! What a batch is. It is stored as JSON, so a new field needs a default.
 
 use std::ffi::OsString;
+use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use mesh_core::{MemberId, MemberSet};
-use meshd_base::hosts;
 use serde::{Deserialize, Serialize};
 
 use crate::exec::AttributeList;
 use crate::files::kept::Kept;
 use crate::files::manifest::Hash;
 use crate::files::store::Hold;
+use crate::supervise::line::find_host;
 
 /// Tasks in a batch.
 pub(crate) const MAX_TASKS: u32 = 100_000_000;
@@ -45,6 +48,47 @@ pub(crate) struct Recipe {
     pub kept: Kept,
     /// Its app had no version when it came, so its own words are its command for good.
     pub stands_alone: bool,
+    /// In the fleet's record, the member that starts its id.
+    #[serde(default)]
+    pub member: Option<usize>,
+    /// The number that ends its id, where it has brought one from a member's own queue that is not its key.
+    #[serde(default)]
+    pub number: Option<u32>,
+    /// Which batch of which such queue it was.
+    #[serde(default)]
+    pub joined_as: Option<String>,
+}
+
+/// What users call a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct BatchId {
+    /// The one that took the submission, as it was numbered then.
+    pub member: usize,
+    pub number: u32,
+}
+
+impl BatchId {
+    pub(crate) fn origin(self) -> MemberId {
+        MemberId::new(self.member).expect("it was checked")
+    }
+}
+
+impl FromStr for BatchId {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = |(member, number): (&str, &str)| {
+            let member = MemberId::new(member.parse().ok()?)?.index();
+            Some(Self { member, number: number.parse().ok()? })
+        };
+        text.trim().split_once('-').and_then(parse).context("a batch's id is like 0-17")
+    }
+}
+
+impl fmt::Display for BatchId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.member, self.number)
+    }
 }
 
 /// A batch's snapshot, which the store of the queue's member holds.
@@ -77,7 +121,9 @@ pub(crate) struct Run {
 }
 
 pub(super) struct Batch {
+    /// Its key in the database.
     pub id: u32,
+    pub name: BatchId,
     /// Its index in the tables.
     pub app: u16,
     pub recipe: Recipe,
@@ -101,6 +147,11 @@ pub(crate) fn around_escapes(word: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 impl Recipe {
+    /// For the batch with that key, at the server of member `own`.
+    pub(super) fn batch_id(&self, key: u32, own: MemberId) -> BatchId {
+        BatchId { member: self.member.unwrap_or(own.index()), number: self.number.unwrap_or(key) }
+    }
+
     pub(super) fn name_hosts(&mut self, roster: &[String]) {
         let members = MemberSet::from_bits(self.on.unwrap_or(0)).iter();
         self.on_hosts = members.filter_map(|member| roster.get(member.index()).cloned()).collect();
@@ -109,17 +160,7 @@ impl Recipe {
     /// Gives `on` the ids that its hosts have now.
     pub(super) fn find_hosts(&mut self, roster: &[String]) {
         let Some(ids) = self.on.filter(|_| !self.on_hosts.is_empty()) else { return };
-        let name = |entry: &str| hosts::parse_list(entry).ok().map(|mut it| it.remove(0).name);
-        let find = |(id, host): (MemberId, &String)| {
-            let namesakes: Vec<_> =
-                (0..roster.len()).filter(|&at| name(&roster[at]) == name(host)).collect();
-            // A fleet on one machine gets other ports at each start.
-            let moved = match namesakes[..] {
-                [only] => Some(only),
-                _ => namesakes.contains(&id.index()).then_some(id.index()),
-            };
-            MemberId::new(roster.iter().position(|entry| entry == host).or(moved)?)
-        };
+        let find = |(id, host): (MemberId, &String)| find_host(roster, id.index(), host);
         let found = MemberSet::from_bits(ids).iter().zip(&self.on_hosts).filter_map(find);
         self.on = Some(found.collect::<MemberSet>().bits());
     }

@@ -14,6 +14,16 @@ pub(crate) struct ReachServer {
 }
 impl_call!(ReachServer as "Queue" => bool);
 
+/// A greeting to the server that has the record's services. One of the requests below follows.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Scope {
+    /// The one that starts the ids of the batches that are meant.
+    pub member: usize,
+    /// A list has every member's batches.
+    pub lists_all: bool,
+}
+impl_call!(Scope as "Queue" => ());
+
 /// The attributes follow as a block, then blocks of lines, then an empty one. The reply comes once
 /// the batch is on disk.
 #[derive(Serialize, Deserialize)]

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use meshd_base::hosts::{self, DEFAULT_PORT};
-use meshd_client::control::Daemon;
 use meshd_client::control::protocol::Token;
+use meshd_client::control::{Daemon, each};
 use meshd_node::links::LastWord;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
+use super::adoption::{self, Door};
 use super::channel::{self, Channel, End, readable};
 use crate::process::{self, Stop};
 
@@ -32,6 +33,12 @@ pub(crate) struct Terms {
     /// Where its stream passes through daemons: a secret, and the addresses of the coordinator's.
     #[serde(default)]
     pub last_word: Option<(Token, Vec<String>)>,
+    /// With this, a coordinator of that term or a later one may adopt the agent.
+    #[serde(default)]
+    pub term: Option<u64>,
+    /// The addresses of each other member where such a one may be. They get the last word too.
+    #[serde(default)]
+    pub successors: Vec<Vec<String>>,
 }
 
 /// Those that end an agent, and SIGCHLD.
@@ -75,41 +82,57 @@ pub(crate) fn serve<Report: Serialize>(
     failed: fn(String) -> Report,
     work: impl FnOnce(&mut Channel, &Signals) -> Result<()>,
 ) {
-    let held = take_name(daemon, terms).and_then(|name| Ok((name, Signals::catch()?)));
+    let held = take_name(daemon, terms).and_then(|name| {
+        let door = terms.name.as_ref().zip(terms.term);
+        let door = door.map(|(name, term)| Door::open(daemon, name, term)).transpose()?;
+        Ok((name, door, Signals::catch()?))
+    });
     let mut channel = Channel::new(stream, End::Agent, terms.grace);
-    let (_name, signals) = match held {
+    let (_name, door, signals) = match held {
         Ok(held) => held,
         Err(error) => return channel.conclude(&failed(format!("{error:#}")), &[]),
     };
+    door.into_iter().for_each(|door| channel.set_door(door));
     let Err(error) = work(&mut channel, &signals) else { return };
     // The daemon's end also fails whatever was asked of it.
     let Some(stop) = error.downcast_ref().copied().or(signals.take().err()) else {
         return channel.conclude(&failed(format!("{error:#}")), &[]);
     };
     if let Some((token, addresses)) = &terms.last_word {
-        send_last_word(LastWord::new(*token, stop as u8), addresses);
+        let members = [addresses].into_iter().chain(&terms.successors);
+        each(members, |addresses| send_last_word(LastWord::new(*token, stop as u8), addresses));
     }
     channel.conclude(&failed(stop.to_string()), &[stop as u8]);
 }
 
-/// For an agent that has no processes yet.
+/// For an agent that has no processes yet. It gives nothing once the agent has been adopted.
 pub(crate) fn await_order<Order: DeserializeOwned>(
     channel: &mut Channel,
     signals: &Signals,
-) -> Result<(Order, Vec<u8>)> {
-    loop {
+) -> Result<Option<(Order, Vec<u8>)>> {
+    while !channel.take_adoption() {
         if let Some(order) = channel.next()? {
-            return Ok(order);
+            return Ok(Some(order));
         }
         channel.flush();
-        channel::wait(&mut [channel.interest(), readable(signals)], channel.due_at())?;
+        let mut files = vec![channel.interest(), readable(signals)];
+        files.extend(channel.door());
+        channel::wait(&mut files, channel.due_at())?;
+        let has_visitor = files.get(2).is_some_and(|door| !door.revents().is_empty());
         signals.take()?;
         channel.receive();
+        if has_visitor {
+            channel.admit();
+        }
     }
+    Ok(None)
 }
 
 fn take_name(daemon: &Daemon, terms: &Terms) -> Result<Option<UnixDatagram>> {
     let Some(name) = &terms.name else { return Ok(None) };
+    if let Some(term) = terms.term {
+        adoption::dismiss(daemon, name, term);
+    }
     let taken = process::take_name(&daemon.dir, name, terms.grace)?;
     taken
         .context("the processes of an earlier attempt do not end; see what they wait for")

@@ -3,8 +3,12 @@
 //! Each frame is a pair, and one with no JSON is a beat. The agent sends its clock in each beat, and the
 //! coordinator returns it. The agent counts its grace from the latest that came back, so it always gives
 //! up before it is given up.
+//!
+//! Under a [`Mandate`], a clock is returned only while the lease holds. An empty beat then dismisses the
+//! agent, since a channel that merely ends leaves it waiting for a successor.
 
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -16,6 +20,9 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use super::adoption::{Door, Visit};
+use super::lease::{LEASE, Mandate};
 
 /// The least room for a read. It doubles while reads fill it, up to a socket's worth.
 const READ: std::ops::Range<usize> = 4 << 10..256 << 10;
@@ -52,14 +59,74 @@ pub(crate) struct Channel {
     /// `None` while the other end is excused.
     heard_at: Option<Instant>,
     beat_at: Instant,
+    /// A coordinator's, if its agent can be adopted.
+    mandate: Option<Mandate>,
+    /// That agent's.
+    door: Option<Door>,
+    /// It has work that a successor would want.
+    pub is_worth_adopting: bool,
+    is_dismissed: bool,
+    was_adopted: bool,
 }
 
 impl Channel {
     pub(crate) fn new(socket: UnixStream, end: End, grace: Duration) -> Self {
-        let (now, inbox, outbox) = (Instant::now(), Vec::new(), Vec::new());
-        let (taken, sent, is_closed) = (0, 0, false);
-        let (born, heard_at, beat_at) = (now, Some(now), now + period(grace));
-        Self { socket, end, inbox, taken, outbox, sent, is_closed, grace, born, heard_at, beat_at }
+        let now = Instant::now();
+        Self {
+            socket,
+            end,
+            inbox: Vec::new(),
+            taken: 0,
+            outbox: Vec::new(),
+            sent: 0,
+            is_closed: false,
+            grace,
+            born: now,
+            heard_at: Some(now),
+            beat_at: now + period(grace),
+            mandate: None,
+            door: None,
+            is_worth_adopting: false,
+            is_dismissed: false,
+            was_adopted: false,
+        }
+    }
+
+    /// An agent of the first release takes the dismissal for a garbled message, and so ends too.
+    pub(super) fn set_mandate(&mut self, mandate: &Mandate) {
+        self.mandate = Some(mandate.clone());
+    }
+
+    /// The last coordinator may go on returning the agent's clock until its lease ends.
+    pub(super) fn allow_for_lease(&mut self) {
+        self.hear(Instant::now() + LEASE);
+    }
+
+    pub(super) fn set_door(&mut self, door: Door) {
+        self.door = Some(door);
+    }
+
+    /// What to wait for beside the [`interest`](Self::interest), and then call [`admit`](Self::admit).
+    pub(crate) fn door(&self) -> Option<PollFd<'_>> {
+        self.door.as_ref().map(readable)
+    }
+
+    pub(crate) fn admit(&mut self) {
+        match self.door.as_mut().and_then(Door::admit) {
+            Some(Visit::Adoption(socket)) => {
+                // Our other process has a copy.
+                let _ = std::mem::replace(&mut self.socket, socket).shutdown(Shutdown::Both);
+                (self.inbox, self.taken, self.outbox, self.sent) = Default::default();
+                (self.is_closed, self.was_adopted, self.beat_at) = (false, true, Instant::now());
+            }
+            Some(Visit::Dismissal) => self.is_dismissed = true,
+            None => {}
+        }
+    }
+
+    /// Whether it has a new coordinator since the last call. That one knows nothing of what was sent.
+    pub(crate) fn take_adoption(&mut self) -> bool {
+        std::mem::take(&mut self.was_adopted)
     }
 
     pub(crate) fn send(&mut self, message: &impl Serialize) {
@@ -92,6 +159,9 @@ impl Channel {
 
     /// What to wait for after a flush.
     pub(crate) fn interest(&self) -> PollFd<'_> {
+        if let Some(door) = self.door().filter(|_| self.is_closed) {
+            return door;
+        }
         let writing = if self.unsent() > 0 { PollFlags::OUT } else { PollFlags::empty() };
         PollFd::new(&self.socket, PollFlags::IN | writing)
     }
@@ -119,8 +189,13 @@ impl Channel {
                 let message = serde_json::from_slice(json).map_err(|_| Gone::Garbled)?;
                 return Ok(Some((message, bytes.into())));
             }
+            if bytes.is_empty() {
+                self.is_dismissed = true;
+                break;
+            }
             let clock: [u8; 8] = bytes.try_into().map_err(|_| Gone::Garbled)?;
             match self.end {
+                End::Coordinator if self.mandate.as_ref().is_some_and(|it| !it.holds()) => {}
                 End::Coordinator => frame::put_pair(&mut self.outbox, &[], &clock),
                 End::Agent => {
                     self.hear(self.born + Duration::from_nanos(u64::from_le_bytes(clock)))
@@ -128,7 +203,7 @@ impl Channel {
             }
         }
         let now = Instant::now();
-        if self.is_closed {
+        if self.is_dismissed || self.is_closed && !(self.door.is_some() && self.is_worth_adopting) {
             return Err(Gone::Closed);
         } else if self.deadline().is_some_and(|deadline| now >= deadline) {
             return Err(if self.end == End::Agent { Gone::CutOff } else { Gone::Silent }(
@@ -197,6 +272,7 @@ impl Channel {
 
     /// An agent's last message, behind all the others, unless the coordinator is gone first.
     pub(crate) fn conclude(&mut self, message: &impl Serialize, bytes: &[u8]) {
+        (self.door, self.is_worth_adopting) = (None, false);
         if self.is_closed {
             return;
         }
@@ -219,6 +295,15 @@ impl Channel {
     fn skip_all(&mut self) -> Result<(), Gone> {
         while self.next::<serde::de::IgnoredAny>()?.is_some() {}
         Ok(())
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if self.mandate.is_some() {
+            frame::put_pair(&mut self.outbox, &[], &[]);
+            self.flush();
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What lies between a coordinator and its agents: calls, beats, the grace period and views.
 
+pub(crate) mod adoption;
 pub(crate) mod agent;
 pub(crate) mod channel;
 pub(crate) mod inbox;
@@ -7,6 +8,9 @@ pub(crate) mod lease;
 pub(crate) mod line;
 pub(crate) mod views;
 
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -25,4 +29,19 @@ pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Result<T>) -> Result
             outcome => return outcome,
         }
     }
+}
+
+/// Copies both ways until `far` ends. The end of `near` ends `far`.
+pub(crate) fn splice(near: &UnixStream, far: &UnixStream) -> Result<()> {
+    std::thread::scope(|scope| {
+        meshd_base::threads::spawn_in(scope, || {
+            // What `far` has said before it hung up must still be read.
+            if io::copy(&mut &*near, &mut &*far).is_ok() {
+                let _ = far.shutdown(Shutdown::Both);
+            }
+        })?;
+        let _ = io::copy(&mut &*far, &mut &*near);
+        let _ = far.shutdown(Shutdown::Both);
+        Ok(near.shutdown(Shutdown::Both)?)
+    })
 }

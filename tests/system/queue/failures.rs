@@ -53,14 +53,13 @@ fn a_batch_outlives_its_server_and_its_daemon_and_repeats_nothing_that_was_done(
     let mut waiter = Process::start(fleet.mesh(1).args(["queue", "wait", &batch]));
     fleet.await_batch(&batch, |it| it["succeeded"] == 6);
     let first = fleet.await_lines("started", 4);
-    signal(fleet.server(), Signal::KILL);
-    fleet.await_lines("started", 8);
-    eventually("the first to end", || {
-        first.iter().all(|pid| !is_running(pid.parse().unwrap())).then_some(())
-    });
+    signal(fleet.server_of(0), Signal::KILL);
+    eventually("a word of it", || waiter.stderr().contains("server is back").then_some(()));
+    fleet.await_batch(&batch, |it| it["running"] == 4);
+    assert_eq!(fleet.await_lines("started", 4), first);
 
     fleet.signal(0, Signal::KILL);
-    eventually("a word of it", || waiter.stderr().contains("member 0 is back").then_some(()));
+    eventually("a word of that", || waiter.stderr().contains("no quorum").then_some(()));
     fleet.write("go", "");
     fleet.start(0, &["--slots=2"]);
     waiter.wait().success();
@@ -159,10 +158,11 @@ fn a_new_server_starts_no_task_that_an_absent_member_may_still_run() {
     let member = fleet.pid_in("where").try_into().unwrap();
     fleet.signal(member, Signal::STOP);
     fleet.await_status(0, "its absence", |it| it["members"][member]["state"] == "absent");
-    signal(fleet.server(), Signal::KILL);
+    signal(fleet.server_of(0), Signal::KILL);
     fleet.await_batch(&batch, |it| it["why"].as_str().is_some_and(|why| why.contains("--grace")));
     fleet.signal(member, Signal::CONT);
-    fleet.queue(&format!("wait {batch}"));
+    fleet.await_batch(&batch, |it| it["running"] == 1);
+    assert!(is_running(fleet.pid_in("first")) && fleet.column(&batch, "attempts") == [1]);
 }
 
 #[test]

@@ -15,10 +15,10 @@ use crate::fleet::Fleet;
 use crate::process::{children, eventually, run};
 
 /// A task that says that it runs, and waits to be let go.
-const GATED: &str = "echo $$ >> started; until [ -e go ]; do sleep 0.01; done";
+pub const GATED: &str = "echo $$ >> started; until [ -e go ]; do sleep 0.01; done";
 
 impl Fleet {
-    fn submission(&self, flags: &str, script: &str) -> Command {
+    pub fn submission(&self, flags: &str, script: &str) -> Command {
         let mut command = self.call(&format!("queue submit {flags} --"));
         command.args(["sh", "-c", script]);
         command
@@ -26,7 +26,7 @@ impl Fleet {
 
     /// Returns the batch's id.
     #[track_caller]
-    fn submit(&self, flags: &str, script: &str) -> String {
+    pub fn submit(&self, flags: &str, script: &str) -> String {
         run(&mut self.submission(flags, script)).success().trim().into()
     }
 
@@ -44,7 +44,7 @@ impl Fleet {
     }
 
     #[track_caller]
-    fn await_batch(&self, batch: &str, holds: impl Fn(&Value) -> bool) -> Value {
+    pub fn await_batch(&self, batch: &str, holds: impl Fn(&Value) -> bool) -> Value {
         eventually(&format!("a state of batch {batch}"), || {
             let all: Vec<Value> =
                 serde_json::from_str(&run(&mut self.call("queue list --json")).stdout).ok()?;
@@ -56,8 +56,8 @@ impl Fleet {
         fs::write(self.work().join(name), bytes).unwrap();
     }
 
-    fn server(&mut self) -> u64 {
-        let daemon = self.process(0).pid();
+    pub fn server_of(&mut self, id: usize) -> u64 {
+        let daemon = self.process(id).pid();
         let is_it = |pid: &u64| {
             fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"mesh-feeder\n")
         };

@@ -72,5 +72,7 @@ fn removing_a_batch_gives_its_room_back_and_keeps_what_its_tasks_wrote() {
     assert!(ended.code == Some(0) && ended.stderr.contains("wrote stays on"), "{ended:?}");
     let left =
         "find ../state-? -size +300k ! -name reserve; find ../state-1 -name 'result*' | wc -l";
-    assert_eq!(run(&mut fleet.script("-n 1", left)).success(), "8\n");
+    eventually("the room", || {
+        (run(&mut fleet.script("-n 1", left)).success() == "8\n").then_some(())
+    });
 }

@@ -86,7 +86,7 @@ fn a_worker_goes_on_with_the_next_server() {
     let batch = fleet.queue("submit --app ours");
     let mut worker = open(&fleet);
     reserve(&mut worker);
-    let server = fleet.server();
+    let server = fleet.server_of(0);
     signal(server, Signal::KILL);
     eventually("its end", || (!crate::process::is_running(server)).then_some(()));
     worker.complete(0, b"lost").unwrap();

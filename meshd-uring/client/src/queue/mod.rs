@@ -1,16 +1,15 @@
-//! Taking tasks from this member's work queue.
+//! Taking tasks from the work queue.
 
 pub mod segment;
 pub mod server;
 
-use std::cmp::Reverse;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use mesh_core::queue::{INLINE, State, Verdict, Work};
+use mesh_core::queue::{INLINE, State, Verdict};
 use mesh_core::{Instant, MemberId};
 use meshd_base::{Error, clock};
 
@@ -87,18 +86,7 @@ impl Link {
         let (seen, offers) = &mut self.offers;
         let fills = self.segment.fills();
         if seen.replace(fills) != Some(fills) {
-            *offers = self.segment.present(&mut self.catalog);
-            let (tables, member) = (self.catalog.tables(), self.member);
-            let app = tables.app(app);
-            let is_ours = |it: &Offer| {
-                Some(it.work.app) == app
-                    && it.work.flags & Work::HAS_COMMAND == 0
-                    && tables.members_for(it.work.batch).contains(member)
-            };
-            offers.retain(is_ours);
-            offers.sort_unstable_by_key(|it| {
-                (it.work.priority, Reverse((it.work.batch, it.work.index)))
-            });
+            *offers = self.segment.present_for(app, self.member, &mut self.catalog);
         }
         std::iter::from_fn(|| offers.pop())
             .find(|it| self.segment.reserve(it, self.holder, self.member, now))

@@ -1,5 +1,6 @@
 //! A queue's shared segment, for the server and for those that take from it.
 
+use std::cmp::Reverse;
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -113,7 +114,7 @@ impl Segment {
         self.0.word(layout::FILLS_OFFSET).load(Acquire)
     }
 
-    pub(crate) fn await_fill(&self, seen: u32, most: Duration) {
+    pub fn await_fill(&self, seen: u32, most: Duration) {
         sleep(self.0.word(layout::FILLS_OFFSET), seen, Some(most));
     }
 
@@ -158,17 +159,35 @@ impl Segment {
         if is_current { offers } else { Vec::new() }
     }
 
+    /// Those that a worker of `app` on `member` may take, with the best last.
+    pub fn present_for(&self, app: &str, member: MemberId, catalog: &mut Catalog) -> Vec<Offer> {
+        let mut offers = self.present(catalog);
+        let (tables, app) = (catalog.tables(), catalog.tables().app(app));
+        offers.retain(|Offer { work, .. }| {
+            Some(work.app) == app
+                && work.flags & Work::HAS_COMMAND == 0
+                && tables.members_for(work.batch).contains(member)
+        });
+        offers
+            .sort_unstable_by_key(|it| (it.work.priority, Reverse((it.work.batch, it.work.index))));
+        offers
+    }
+
     /// Says whether the task was still there.
     pub fn reserve(&self, offer: &Offer, holder: State, member: MemberId, now: Instant) -> bool {
         let (slot, word) = (offer.slot, self.state_word(offer.slot));
         let is_ours = word.load(Relaxed) == offer.state
             && word.compare_exchange(offer.state, holder.bits(), SeqCst, Relaxed).is_ok();
         if is_ours {
-            self.0.word(progress!(slot, member)).store(member.into(), Relaxed);
-            self.0.long_words(progress!(slot, began_ns), 1)[0].store(now.0, Release);
-            self.ring(Urgency::News);
+            self.note_start(slot, member, now);
         }
         is_ours
+    }
+
+    fn note_start(&self, slot: usize, member: MemberId, now: Instant) {
+        self.0.word(progress!(slot, member)).store(member.into(), Relaxed);
+        self.0.long_words(progress!(slot, began_ns), 1)[0].store(now.0, Release);
+        self.ring(Urgency::News);
     }
 
     pub fn set_infeasible(&self, slot: usize, members: u32) {
@@ -234,6 +253,25 @@ impl Segment {
 
     /// For an empty slot.
     pub fn fill(&self, slot: usize, serial: u32, work: Work, input: &[u8]) {
+        self.write_slot(slot, work, input);
+        self.state_word(slot).store(State::Present { serial }.bits(), Release);
+    }
+
+    /// The same for a task that is running already.
+    pub fn fill_reserved(
+        &self,
+        slot: usize,
+        work: Work,
+        holder: State,
+        member: MemberId,
+        now: Instant,
+    ) {
+        self.write_slot(slot, work, &[]);
+        self.note_start(slot, member, now);
+        self.state_word(slot).store(holder.bits(), Release);
+    }
+
+    fn write_slot(&self, slot: usize, work: Work, input: &[u8]) {
         let mut bytes = [0; INLINE];
         if let Some(bytes) = bytes.get_mut(..input.len()) {
             bytes.copy_from_slice(input);
@@ -243,7 +281,6 @@ impl Segment {
         self.0.store(OURS.slots.at(slot) + offset_of!(Slot, work), &work);
         self.0.long_words(progress!(slot, began_ns), 1)[0].store(0, Relaxed);
         self.0.store(progress!(slot, member), &[0u8; size_of::<Progress>() - size_of::<u64>()]);
-        self.state_word(slot).store(State::Present { serial }.bits(), Release);
     }
 
     /// Says whether its state was still that.

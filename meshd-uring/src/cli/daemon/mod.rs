@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
 use mesh_core::status::{BACKEND_CPU, BACKEND_CUDA, pad};
-use mesh_core::{Capabilities, Profile};
+use mesh_core::{Capabilities, Profile, Quorum};
 use meshd_base::hosts::{DEFAULT_PORT, Host, Role};
 use meshd_base::{predecessor, run_dir};
 use meshd_client::control::Gpu;
@@ -50,7 +50,12 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
         | Capabilities::PROGRAM_OPTIONS
         | Capabilities::FILES
         | Capabilities::USAGE
-        | Capabilities::SIGNALS;
+        | Capabilities::SIGNALS
+        | Capabilities::ADOPTION;
+    // Each side of a partition must be able to take work.
+    if member.quorum == Quorum::Majority {
+        member.capabilities = member.capabilities | Capabilities::RECORD;
+    }
     let host = config.roster.host(member.id);
     check_descriptors(member.roster_size)?;
 
@@ -77,7 +82,7 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
         listener.map_err(|error| cannot_serve(address, &error))
     };
     let metrics = flags.metrics.as_ref().map(listen).transpose()?;
-    let has_queue = state_dir.join(crate::queue::store::FILE).exists();
+    let has_queue = crate::helper::server::has_work(&state_dir);
     let resources = Resources { placement, slots, gpus, state_dir, has_queue, cores, metrics };
 
     let _log = log::start()?;

@@ -176,7 +176,7 @@ fn tidy(dir: &Path) {
     }
     for daemon in lasting(dir) {
         if fs::remove_file(daemon.dir.join(LOG)).is_ok() {
-            for name in [run_dir::STATUS, run_dir::CONTROL, run_dir::QUEUE_AGENTS] {
+            for name in [run_dir::STATUS, run_dir::CONTROL] {
                 let _ = fs::remove_file(daemon.dir.join(name));
             }
             Folder::remove_all_in(&daemon.dir);

@@ -82,7 +82,9 @@ pub(super) fn main(daemons: &Daemons, command: Command) -> Result<()> {
             Visit::making(daemons, member, &version)?.reply()
         }
         Command::List { json } => {
-            let apps = Visit::begin(daemons, member, &ListApps)?.into_iter().flat_map(Visit::items);
+            let apps = Visit::begin(daemons, member, &ListApps)?
+                .into_iter()
+                .flat_map(|it| it.warning().items());
             let apps = apps.collect::<Result<Vec<AppListing>>>()?;
             print(&if json { serde_json::to_string_pretty(&apps)? } else { table(&apps) })
         }

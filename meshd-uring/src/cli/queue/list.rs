@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use meshd_base::user_text::printable;
 use meshd_client::control::{Daemons, each};
 
+use super::visit::keeps_own_queue;
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::fleet::note_absent;
 use crate::cli::{NO_STDOUT, note, print, status};
@@ -13,7 +14,13 @@ use crate::queue::requests::{BatchListing, ListBatches, ListTasks, TaskListing};
 use crate::supervise::CALL_TIMEOUT;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
-    let status = daemons.status()?;
+    let mut status = daemons.status()?;
+    let (mut batches, mut failure) = (Vec::new(), None);
+    if let Some(visit) = Visit::all(daemons, &ListBatches { only_open: false })? {
+        batches = visit.warning().items().collect::<Result<_>>()?;
+        let all = status.clone();
+        status.members.retain(|it| it.sms > 0 && keeps_own_queue(&all, it.member()));
+    }
     note_absent(&status, "batches");
     let members = status.members.iter().filter(|it| status.is_present(it));
     let queues = each(members, |member| -> Result<Vec<BatchListing>> {
@@ -25,7 +32,6 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
         visit.stream.get_ref().set_read_timeout(Some(CALL_TIMEOUT))?;
         visit.items().collect::<Result<_>>().with_context(|| member.label())
     });
-    let (mut batches, mut failure) = (Vec::new(), None);
     for queue in queues {
         match queue {
             Ok(queue) => batches.extend(queue),
@@ -77,7 +83,7 @@ fn table(batches: &[BatchListing]) -> String {
 /// A line at a time, since there may be millions.
 pub(super) fn tasks(daemons: &Daemons, id: BatchId, only_failed: bool, json: bool) -> Result<()> {
     let mut tasks =
-        Visit::about(daemons, id, &ListTasks { batch: id.number, only_failed })?.items();
+        Visit::about(daemons, id, &ListTasks { batch: id.number, only_failed })?.warning().items();
     let (first, mut to) = (tasks.next().transpose()?, BufWriter::new(io::stdout().lock()));
     let line = |[task, state, attempts, member, exit, seconds, input]: [String; 7]| {
         printable(&format!(

@@ -9,9 +9,7 @@ mod tasks;
 mod visit;
 mod wait;
 
-use std::fmt;
 use std::io::{self, BufWriter, Write};
-use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
@@ -21,20 +19,21 @@ use meshd_client::control::{Daemons, frame};
 use super::fleet::Target;
 use super::{NO_STDOUT, note};
 use crate::exec::{LineWriter, Stream};
+pub(super) use crate::queue::recipe::BatchId;
 use crate::queue::requests::{Cancel, GetOutput, Piece, Remove, Retry};
 use visit::{Unreachable, Visit};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub(super) enum Command {
-    /// Add a batch of tasks to this member's queue, and print its id once it is on disk
+    /// Add a batch of tasks to the queue, and print its id once it is on disk
     Submit(Box<submit::Arguments>),
     /// Wait for a batch. It exits with 0 only if every task succeeded
     Wait {
         /// As `submit` printed it
         batch: BatchId,
     },
-    /// List the batches of every queue in reach, or the tasks of one batch
+    /// List the batches, or the tasks of one batch
     List {
         /// As `submit` printed it
         batch: Option<BatchId>,
@@ -85,36 +84,9 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// The apps of this member's queue
+    /// The queue's apps
     #[command(subcommand)]
     App(apps::Command),
-}
-
-/// The member whose queue has it, and its number there.
-#[derive(Clone, Copy)]
-pub(super) struct BatchId {
-    member: MemberId,
-    number: u32,
-}
-
-impl FromStr for BatchId {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parse = |(member, number): (&str, &str)| {
-            Some(Self {
-                member: MemberId::new(member.parse().ok()?)?,
-                number: number.parse().ok()?,
-            })
-        };
-        text.trim().split_once('-').and_then(parse).context("a batch's id is like 0-17")
-    }
-}
-
-impl fmt::Display for BatchId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.member, self.number)
-    }
 }
 
 /// The member that takes a submission.
@@ -140,7 +112,8 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
                 daemons,
                 batch,
                 &GetOutput { batch: batch.number, task, follows: follow },
-            )?,
+            )?
+            .warning(),
             tag,
         ),
         Command::Cancel { batch } => {

@@ -231,6 +231,9 @@ impl Arguments {
             synced: None,
             kept: Kept::default(),
             stands_alone: false,
+            member: None,
+            number: None,
+            joined_as: None,
         })
     }
 }

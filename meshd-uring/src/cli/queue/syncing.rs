@@ -61,12 +61,15 @@ pub(super) fn release_unless_in_doubt(
 pub(super) fn resync(fleet: &Fleet, batch: BatchId) -> Result<()> {
     let daemons = &fleet.daemons;
     let synced = Visit::about(daemons, batch, &GetSynced(batch.number))?.reply()?;
-    let Synced { host, root, includes, .. } = synced.with_context(|| {
-        format!("batch {batch} was submitted without --sync, or by an older mesh; submit it anew")
-    })?;
+    let Synced { host, root, includes, .. } =
+        synced.filter(|it| !it.host.is_empty()).with_context(|| {
+            format!(
+                "batch {batch} was submitted without --sync, or by an older mesh; submit it anew"
+            )
+        })?;
     ensure!(host == hostname(), "batch {batch} was synced from {host}; run this there");
     let selection = Selection { root: root.into(), includes, own: fleet.own_directories()? };
-    let synced = store(daemons, selection, batch.member).context("--resync fails")?;
+    let synced = store(daemons, selection, batch.origin()).context("--resync fails")?;
     let request = Resync(batch.number, synced.into());
     let resynced = Visit::about(daemons, batch, &request).and_then(|mut visit| visit.reply());
     resynced.inspect_err(|error| release_unless_in_doubt(daemons, Some(&request.1), error))
@@ -75,7 +78,13 @@ pub(super) fn resync(fleet: &Fleet, batch: BatchId) -> Result<()> {
 /// The owners of the snapshots that a member's batches have.
 pub(in crate::cli) fn owners(daemons: &Daemons, member: MemberId) -> Result<Vec<String>> {
     let mut owners = Vec::new();
-    let visit = Visit::begin(daemons, member, &ListBatches { only_open: false })?;
+    let request = ListBatches { only_open: false };
+    // The record may have batches from members that are gone, so one member stands for all of it.
+    let in_record =
+        (member == home(daemons)?).then(|| Visit::all(daemons, &request)).transpose()?.flatten();
+    let visit =
+        in_record.map_or_else(|| Visit::begin(daemons, member, &request), |it| Ok(Some(it)))?;
+    ensure!(visit.as_ref().and_then(Visit::staleness).is_none(), "the queue has no leader");
     for batch in visit.into_iter().flat_map(Visit::items) {
         let batch: BatchId = batch?.id.parse()?;
         let synced = Visit::about(daemons, batch, &GetSynced(batch.number))?.reply()?;
@@ -86,7 +95,7 @@ pub(in crate::cli) fn owners(daemons: &Daemons, member: MemberId) -> Result<Vec<
 
 /// Whether it has work left.
 pub(in crate::cli) fn is_open(daemons: &Daemons, batch: BatchId) -> Result<bool> {
-    let visit = Visit::begin(daemons, batch.member, &ListBatches { only_open: true })?;
+    let visit = Visit::begin(daemons, batch.origin(), &ListBatches { only_open: true })?;
     let open = visit.into_iter().flat_map(Visit::items).collect::<Result<Vec<_>>>()?;
     Ok(open.iter().any(|it| it.id == batch.to_string()))
 }

@@ -1,4 +1,6 @@
-//! One request to a member's queue server, and its replies.
+//! One request to the queue's server, and its replies.
+//!
+//! That is the leader of the fleet's record, except for a member that keeps a queue of its own.
 
 use std::convert::Infallible;
 use std::io::BufReader;
@@ -6,22 +8,43 @@ use std::marker::PhantomData;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-use mesh_core::MemberId;
+use mesh_core::{Capabilities, MemberId};
 use meshd_client::control::call::{Call, CallError, Cause};
-use meshd_client::control::{Daemons, frame};
+use meshd_client::control::{Daemon, Daemons, Status, frame};
 
 use super::BatchId;
-use crate::queue::requests::{GetOutput, Piece, ReachServer};
+use crate::cli::note;
+use crate::queue::requests::{GetOutput, Piece, ReachServer, Scope};
+use crate::record::requests::Place;
+use crate::record::route::{self, Connection};
 
 /// What may pass, as opposed to a server's refusal.
 #[derive(Debug, thiserror::Error)]
-#[error("the queue of member {0} is out of reach: {1}")]
-pub(super) struct Unreachable(MemberId, String);
+#[error("{0} is out of reach: {1}")]
+pub(super) struct Unreachable(String, String);
 
 pub(super) struct Visit<C> {
-    member: MemberId,
+    /// For messages.
+    queue: String,
     pub stream: BufReader<UnixStream>,
+    connection: Option<Connection>,
     request: PhantomData<C>,
+}
+
+/// One that was never met is taken to be in the record, if there is one.
+pub(super) fn keeps_own_queue(status: &Status, member: MemberId) -> bool {
+    status
+        .members
+        .get(member.index())
+        .is_some_and(|it| it.backend.is_some() && !it.has(Capabilities::RECORD))
+}
+
+/// To the record's services, unless this member has no record with others.
+fn connect(daemons: &Daemons, founds: bool) -> Result<Option<Connection>> {
+    daemons.ask(|daemon: &Daemon| {
+        let may = if founds { route::is_possible(daemon)? } else { route::is_known(daemon)? };
+        Ok(may.then(|| route::connect(daemon)).transpose()?.filter(|it| it.place != Place::Alone))
+    })
 }
 
 impl<C: Call<Kind = Infallible>> Visit<C> {
@@ -36,8 +59,16 @@ impl<C: Call<Kind = Infallible>> Visit<C> {
     }
 
     pub(super) fn about(daemons: &Daemons, batch: BatchId, request: &C) -> Result<Self> {
-        Self::begin(daemons, batch.member, request)?
+        Self::begin(daemons, batch.origin(), request)?
             .with_context(|| format!("there is no batch {batch}; see `mesh queue list`"))
+    }
+
+    /// For a list of all batches in the fleet's record. `None` if there is no record.
+    pub(super) fn all(daemons: &Daemons, request: &C) -> Result<Option<Self>> {
+        let scope = Scope { member: 0, lists_all: true };
+        connect(daemons, false)?
+            .map(|connection| Self::in_record(connection, scope, request))
+            .transpose()
     }
 
     fn reach(
@@ -46,15 +77,48 @@ impl<C: Call<Kind = Infallible>> Visit<C> {
         request: &C,
         makes: bool,
     ) -> Result<Option<Self>> {
+        let queue = format!("the queue of member {member}");
         let reach = || -> Result<_> {
+            if !keeps_own_queue(&daemons.status()?, member)
+                && let Some(connection) = connect(daemons, makes)?
+            {
+                let scope = Scope { member: member.index(), lists_all: false };
+                return Self::in_record(connection, scope, request).map(Some);
+            }
+            if member.index() >= daemons.status()?.members.len() {
+                return Ok(None);
+            }
             let stream = daemons.open(member)?;
-            Ok(ReachServer { makes }.call(&stream)?.then_some(stream))
+            Ok(ReachServer { makes }
+                .call(&stream)?
+                .then(|| Self::on(queue.clone(), stream, None, request)))
         };
-        let stream = reach().map_err(|error| Unreachable(member, format!("{error:#}")))?;
-        let Some(stream) = stream else { return Ok(None) };
+        Ok(reach().map_err(|error| Unreachable(queue.clone(), format!("{error:#}")))?)
+    }
+
+    fn in_record(connection: Connection, scope: Scope, request: &C) -> Result<Self> {
+        let stream = connection.stream.try_clone().context("raise `ulimit -n`")?;
+        let _ = scope.send(&stream);
+        Ok(Self::on("the queue".into(), stream, Some(connection), request))
+    }
+
+    fn on(queue: String, stream: UnixStream, connection: Option<Connection>, request: &C) -> Self {
         // If it has hung up, the reply says why.
         let _ = request.send(&stream);
-        Ok(Some(Self { member, stream: BufReader::new(stream), request: PhantomData }))
+        Self { queue, stream: BufReader::new(stream), connection, request: PhantomData }
+    }
+
+    /// Why it only reads this member's copy.
+    pub(super) fn staleness(&self) -> Option<&str> {
+        if let Place::Nowhere(why) = &self.connection.as_ref()?.place { Some(why) } else { None }
+    }
+
+    /// For a command that shows what it reads.
+    pub(super) fn warning(self) -> Self {
+        self.staleness()
+            .into_iter()
+            .for_each(|why| note(&format!("mesh: this may be old, since {why}")));
+        self
     }
 
     pub(super) fn reply(&mut self) -> Result<C::Reply> {
@@ -73,7 +137,7 @@ impl<C: Call<Kind = Infallible>> Visit<C> {
             Cause::Refused(_) => error.into(),
             _ => {
                 let why = format!("{error}, and `mesh queue list` for what it had done");
-                Unreachable(self.member, why).into()
+                Unreachable(self.queue.clone(), why).into()
             }
         }
     }

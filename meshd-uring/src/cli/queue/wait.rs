@@ -27,6 +27,8 @@ struct Progress {
     /// When the queue last answered.
     looked_at: Option<Instant>,
     said: String,
+    /// Why the record had no leader at that look.
+    staleness: Option<String>,
 }
 
 impl Progress {
@@ -67,7 +69,9 @@ impl Progress {
     }
 
     fn follow(&mut self, daemons: &Daemons) -> Result<BatchListing> {
-        for batch in Visit::about(daemons, self.id, &Wait(self.id.number))?.items() {
+        let visit = Visit::about(daemons, self.id, &Wait(self.id.number))?;
+        self.staleness = visit.staleness().map(String::from);
+        for batch in visit.items() {
             let batch = batch?;
             self.show(&batch);
             if batch.state.is_over() {
@@ -85,8 +89,6 @@ impl Drop for Progress {
 }
 
 pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
-    let members = daemons.status()?.members.len();
-    anyhow::ensure!(id.member.index() < members, "there is no batch {id}; see `mesh queue list`");
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template("{bar:20} {msg}")?);
     let mut progress = Progress {
         id,
@@ -95,22 +97,26 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
         logged_at: Instant::now(),
         looked_at: None,
         said: String::new(),
+        staleness: None,
     };
     let mut failing_since = None;
     let batch = loop {
         let looked_at = progress.looked_at;
         let error = match progress.follow(daemons) {
-            Err(error) if error.is::<Unreachable>() && daemons.may_return(id.member) => error,
+            Err(error) if error.is::<Unreachable>() && daemons.may_return(id.origin()) => error,
             batch => break batch?,
         };
         // An absent member may take any time to return. One that is up has some other trouble.
-        let is_up = daemons.status().is_ok_and(|it| it.members[id.member.index()].state == "up");
+        let is_up = daemons
+            .status()
+            .is_ok_and(|it| it.members.get(id.member).is_none_or(|it| it.state == "up"));
         let is_stuck = is_up && looked_at == progress.looked_at;
         failing_since = is_stuck.then(|| failing_since.unwrap_or_else(Instant::now));
         if failing_since.is_some_and(|since| since.elapsed() >= LONGEST_TROUBLE) {
             return Err(error);
         }
-        progress.say(format!("it goes on when the queue of member {} is back", id.member));
+        let news = progress.staleness.take().map(|why| format!("it waits, since {why}"));
+        progress.say(news.unwrap_or_else(|| "it goes on when its queue's server is back".into()));
         std::thread::sleep(RETRY_PERIOD);
     };
     drop(progress);

@@ -58,7 +58,8 @@ pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, terms: &Terms) {
 fn negotiate(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Result<()> {
     let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Reserved>, None);
     loop {
-        match agent::await_order(channel, signals)? {
+        let Some(order) = agent::await_order(channel, signals)? else { continue };
+        match order {
             (Order::Offer, _) => {
                 reserved = None;
                 stock = daemon.stock()?;

@@ -84,6 +84,7 @@ impl<'a> Agent<'a> {
                     Event::SetUp(_, environment) => self.prepare(environment?)?,
                     Event::Exited(pid, exit) => self.bury(pid, exit)?,
                     Event::TaskEnded(..) => unreachable!("a job starts no task"),
+                    Event::Adopted => {}
                 }
             }
             self.start_ranks()?;

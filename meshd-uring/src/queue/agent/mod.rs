@@ -1,8 +1,9 @@
 //! A queue's agent on one member. It starts the tasks that its coordinator sends, and kills them all
-//! once it is cut off.
+//! once it is cut off. If that coordinator dies, they run on for the next.
 
 mod grants;
 pub(crate) mod keep;
+mod reports;
 mod tasks;
 mod template;
 
@@ -16,11 +17,12 @@ use meshd_client::control::protocol::GetStock;
 use meshd_client::control::{Daemon, Stock};
 use nix::unistd::Pid;
 
-use super::protocol::{Brief, Order, Report};
+use super::protocol::{Brief, Order, Report, Resumed};
 use crate::exec::{self, AttributeList, Environment, Event, Executor, Pieces, Scratch};
 use crate::supervise::agent::{self, Signals, Terms};
 use crate::supervise::channel::Channel;
 use grants::Grants;
+use reports::Reports;
 use tasks::{LONGEST_WAIT, Lingering, Task};
 use template::Template;
 
@@ -43,6 +45,7 @@ struct Agent<'a> {
     templates: HashMap<u32, Template>,
     running: HashMap<Pid, Task>,
     lingering: Vec<Lingering>,
+    reports: Reports,
     /// What a set-up has left running goes with the next task to end.
     has_set_up: bool,
 }
@@ -68,6 +71,7 @@ fn run_tasks(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Resul
         templates: HashMap::new(),
         running: HashMap::new(),
         lingering: Vec::new(),
+        reports: Reports::default(),
         has_set_up: false,
     };
     agent.offer(daemon.stock()?);
@@ -82,6 +86,7 @@ impl Agent<'_> {
                     Event::Order(order, bytes) => self.obey(order, bytes),
                     Event::SetUp(batch, environment) => self.finish_setup(batch, environment),
                     Event::TaskEnded(pid, end) => self.bury(pid, end),
+                    Event::Adopted => self.greet_successor(),
                     Event::Exited(..) => {}
                 }
             }
@@ -93,7 +98,7 @@ impl Agent<'_> {
             }
             let now = Instant::now();
             if self.takes_output() {
-                self.executor.pipes.read(emit(self.executor.channel))?;
+                self.executor.pipes.read(emit(&mut self.reports, self.executor.channel))?;
                 self.report_ends(now);
             }
             self.keep_time(now);
@@ -137,10 +142,18 @@ impl Agent<'_> {
                 }
             }
             Order::Run(run) => {
-                if let Err(end) = self.start(&run, &bytes) {
-                    self.report_unstarted(run.slot, end);
+                let batch = self.templates.get(&run.batch).map_or("", Template::batch);
+                let ticket = self.reports.add(&run, batch);
+                self.executor.channel.is_worth_adopting = true;
+                if let Err(end) = self.start(ticket, &run, &bytes) {
+                    self.report_unstarted(ticket, end);
                 }
             }
+            Order::Recorded(count) => {
+                self.reports.forget(count);
+                self.executor.channel.is_worth_adopting = !self.reports.is_empty();
+            }
+            Order::Resume(resumed) => self.resume(&resumed),
             Order::Forget { batch } => {
                 self.executor.cancel_setup(batch);
                 self.unprepared.remove(&batch);
@@ -150,6 +163,31 @@ impl Agent<'_> {
                 }
             }
         }
+    }
+
+    /// Its keys may be others, so it briefs us afresh.
+    fn greet_successor(&mut self) {
+        for (batch, _) in self.unprepared.drain() {
+            self.executor.cancel_setup(batch);
+        }
+        self.templates.clear();
+        self.running.values_mut().for_each(|task| task.batch = 0);
+        self.reports.greet_successor(self.executor.channel);
+        let stock = std::mem::take(&mut self.stock);
+        self.offer(stock);
+    }
+
+    fn resume(&mut self, resumed: &[Resumed]) {
+        let batches: HashMap<_, _> = resumed.iter().map(|it| (it.ticket, it.batch)).collect();
+        for (&pid, task) in &mut self.running {
+            task.batch = batches.get(&task.ticket).copied().unwrap_or(0);
+            if task.batch == 0 {
+                self.executor.kill_task(pid);
+            } else if task.next.is_some() {
+                self.executor.withdraw_next(pid);
+            }
+        }
+        self.reports.resume(self.executor.channel, resumed);
     }
 
     fn set_up(&mut self, batch: u32, brief: Brief, attributes: AttributeList) -> Result<()> {
@@ -213,9 +251,6 @@ impl Agent<'_> {
     }
 }
 
-fn emit(channel: &mut Channel) -> impl FnMut(u64, exec::Stream, &[u8]) {
-    |slot, stream, bytes| {
-        let slot = slot.try_into().expect("it was a slot");
-        channel.send_with(&Report::Output { slot, stream }, bytes);
-    }
+fn emit(reports: &mut Reports, channel: &mut Channel) -> impl FnMut(u64, exec::Stream, &[u8]) {
+    |ticket, stream, bytes| reports.output(channel, ticket, stream, bytes)
 }

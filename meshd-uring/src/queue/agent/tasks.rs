@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use super::grants::Holding;
 use super::{Agent, emit};
 use crate::exec::{self, Invocation, LINGER, TaskEnd};
-use crate::queue::protocol::{End, Report, Run};
+use crate::queue::protocol::{End, Run};
 
 /// How long a task that was sent ahead waits for a slot, before it goes back.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_millis(20);
@@ -19,7 +19,7 @@ pub(super) const LONGEST_WAIT: Duration = Duration::from_millis(20);
 const CANNOT_START: u8 = 127;
 
 pub(super) struct Task {
-    slot: usize,
+    pub ticket: usize,
     pub batch: u32,
     holding: Holding,
     pub deadline: Option<Instant>,
@@ -29,9 +29,9 @@ pub(super) struct Task {
 }
 
 impl Task {
-    fn new(slot: usize, batch: u32, holding: Holding) -> Self {
+    fn new(ticket: usize, batch: u32, holding: Holding) -> Self {
         Self {
-            slot,
+            ticket,
             batch,
             holding,
             deadline: None,
@@ -44,14 +44,14 @@ impl Task {
 
 /// A task that was sent ahead, and waits behind a running one for its grant and its parent.
 pub(super) struct Next {
-    slot: usize,
+    ticket: usize,
     since: Instant,
     pub withdraw_at: Instant,
 }
 
 /// A task that has exited, while what it left running may still write.
 pub(super) struct Lingering {
-    slot: usize,
+    ticket: usize,
     /// Unless the next task has it.
     holding: Option<Holding>,
     waited: Duration,
@@ -63,27 +63,27 @@ pub(super) struct Lingering {
 }
 
 impl Agent<'_> {
-    pub(super) fn report_unstarted(&mut self, slot: usize, end: End) {
-        self.executor.pipes.finish(|it| it == slot as u64, |_, _, _| {});
-        self.executor.channel.send(&Report::Ended { slot, end, waited: Duration::ZERO });
+    pub(super) fn report_unstarted(&mut self, ticket: usize, end: End) {
+        self.executor.pipes.finish(|it| it == ticket as u64, |_, _, _| {});
+        self.reports.end(self.executor.channel, ticket, end, Duration::ZERO);
     }
 
     /// Fails with its end if it does not start.
-    pub(super) fn start(&mut self, run: &Run, input: &[u8]) -> Result<(), End> {
+    pub(super) fn start(&mut self, ticket: usize, run: &Run, input: &[u8]) -> Result<(), End> {
         if exec::drain_mark(&self.stock).exists() {
             return Err(End::Refused);
         }
         let holders = self.lingering.iter().filter(|it| it.holding.is_some());
         let own = self.running.len() + holders.count();
         if run.is_ahead && own >= self.stock.free_slots(Holder::Task) as usize {
-            return self.queue(run, input).ok_or(End::Refused);
+            return self.queue(ticket, run, input).ok_or(End::Refused);
         }
         let holding = self.grants.take(&self.stock, run.demand.clone(), own).ok_or(End::Refused)?;
-        match self.spawn(run, input, &holding.grant, own) {
+        match self.spawn(ticket, run, input, &holding.grant, own) {
             Ok(pid) => {
                 let deadline = run.deadline.map(|deadline| Instant::now() + deadline);
                 self.running
-                    .insert(pid, Task { deadline, ..Task::new(run.slot, run.batch, holding) });
+                    .insert(pid, Task { deadline, ..Task::new(ticket, run.batch, holding) });
                 Ok(())
             }
             Err(end) => {
@@ -100,25 +100,32 @@ impl Agent<'_> {
         template.invocation(run, input, environment, &self.daemon.dir)
     }
 
-    fn spawn(&mut self, run: &Run, input: &[u8], grant: &Grant, own: usize) -> Result<Pid, End> {
+    fn spawn(
+        &mut self,
+        ticket: usize,
+        run: &Run,
+        input: &[u8],
+        grant: &Grant,
+        own: usize,
+    ) -> Result<Pid, End> {
         let invocation = self.invocation(run, input, grant).map_err(not_started)?;
-        let pipes = self.executor.pipes.open(run.slot as u64, false);
+        let pipes = self.executor.pipes.open(ticket as u64, false);
         let started = pipes.and_then(|pipes| self.executor.start_task(&invocation, pipes));
         // There will be descriptors and processes again when another task ends.
         started.map_err(|error| if own > 0 { End::Refused } else { not_started(error) })
     }
 
     /// Behind a task of its own batch, since killing that kills both.
-    fn queue(&mut self, run: &Run, input: &[u8]) -> Option<()> {
+    fn queue(&mut self, ticket: usize, run: &Run, input: &[u8]) -> Option<()> {
         let has_room =
             |task: &Task| task.batch == run.batch && task.next.is_none() && task.holding.is_fresh();
         let (&pid, task) = self.running.iter().find(|(_, task)| has_room(task))?;
         let invocation = self.invocation(run, input, &task.holding.grant).ok()?;
-        let pipes = self.executor.pipes.open(run.slot as u64, false).ok()?;
+        let pipes = self.executor.pipes.open(ticket as u64, false).ok()?;
         self.executor.queue_task(pid, &invocation, pipes).then_some(())?;
         let since = Instant::now();
         self.running.get_mut(&pid)?.next =
-            Some(Next { slot: run.slot, since, withdraw_at: since + LONGEST_WAIT });
+            Some(Next { ticket, since, withdraw_at: since + LONGEST_WAIT });
         Some(())
     }
 
@@ -128,7 +135,7 @@ impl Agent<'_> {
         let (end, has_orphans) = match end {
             TaskEnd::NextDeclined => {
                 if let Some(next) = self.running.get_mut(&pid).and_then(|task| task.next.take()) {
-                    self.report_unstarted(next.slot, End::Refused);
+                    self.report_unstarted(next.ticket, End::Refused);
                 }
                 return;
             }
@@ -151,17 +158,17 @@ impl Agent<'_> {
             }
         };
         let Some(task) = self.running.remove(&pid) else { return };
-        let Task { slot, batch, holding, waited, .. } = task;
+        let Task { ticket, batch, holding, waited, .. } = task;
         let holding = match task.next {
             Some(next) if !has_orphans => {
                 self.running.insert(
                     pid,
-                    Task { waited: now - next.since, ..Task::new(next.slot, batch, holding) },
+                    Task { waited: now - next.since, ..Task::new(next.ticket, batch, holding) },
                 );
                 None
             }
             Some(next) => {
-                self.report_unstarted(next.slot, End::Refused);
+                self.report_unstarted(next.ticket, End::Refused);
                 Some(holding)
             }
             None => Some(holding),
@@ -169,24 +176,34 @@ impl Agent<'_> {
         let end = if task.is_overdue { End::Overdue } else { end };
         let to_sweep = has_orphans.then_some(pid);
         let until = now + if has_orphans && !was_killed { LINGER } else { Duration::ZERO };
-        self.lingering.push(Lingering { slot, holding, waited, end, to_sweep, was_killed, until });
+        self.lingering.push(Lingering {
+            ticket,
+            holding,
+            waited,
+            end,
+            to_sweep,
+            was_killed,
+            until,
+        });
     }
 
     /// Of the tasks that can write no more, or have had their time.
     pub(super) fn report_ends(&mut self, now: Instant) {
         let pipes = &self.executor.pipes;
-        let is_over = |it: &mut Lingering| now >= it.until || !pipes.has(it.slot as u64);
+        let is_over = |it: &mut Lingering| now >= it.until || !pipes.has(it.ticket as u64);
         let over: Vec<_> = self.lingering.extract_if(.., is_over).collect();
         let to_sweep: Vec<_> = over.iter().filter_map(|it| it.to_sweep).collect();
         if !over.is_empty() && (std::mem::take(&mut self.has_set_up) || !to_sweep.is_empty()) {
             self.executor.sweep(&to_sweep);
         }
-        for Lingering { slot, holding, waited, end, .. } in over {
-            self.executor.pipes.finish(|it| it == slot as u64, emit(self.executor.channel));
+        for Lingering { ticket, holding, waited, end, .. } in over {
+            self.executor
+                .pipes
+                .finish(|it| it == ticket as u64, emit(&mut self.reports, self.executor.channel));
             if let Some(holding) = holding {
                 self.grants.give_back(holding);
             }
-            self.executor.channel.send(&Report::Ended { slot, end, waited });
+            self.reports.end(self.executor.channel, ticket, end, waited);
         }
     }
 }

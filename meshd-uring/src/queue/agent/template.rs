@@ -48,6 +48,11 @@ impl Template {
         Ok(Self { brief, edits, directory, environment, program: None, named_directory, _tree })
     }
 
+    /// Its id, as users have it.
+    pub(super) fn batch(&self) -> &str {
+        &self.brief.name
+    }
+
     /// Once the host's set-up has had its say.
     pub(super) fn prepare(&mut self, temporary: &Path) -> Result<()> {
         self.environment.set_path("TMPDIR", temporary);

@@ -13,7 +13,7 @@ use meshd_client::queue::segment::Urgency;
 use super::choice::{Bid, Need};
 use super::delivery::{self, Delivery};
 use super::review::holder;
-use super::{Briefing, Coordinator, News, OpenBatch, Running, SECOND_CHANCE};
+use super::{Briefing, Coordinator, News, OpenBatch, Running, SECOND_CHANCE, Share};
 use crate::queue::protocol::{Brief, Order, Run};
 use crate::queue::recipe::Tasks;
 use crate::queue::shared::lock;
@@ -51,8 +51,11 @@ impl Coordinator<'_> {
     }
 
     pub(super) fn assign(&mut self, now: Instant) {
-        self.deal(now, false);
-        self.deal(now, true);
+        // An agent counts its first grace from its own start, which a successor does not wait for.
+        if self.shared.mandate.holds() {
+            self.deal(now, false);
+            self.deal(now, true);
+        }
     }
 
     /// One task to each in turn, the fastest first.
@@ -140,22 +143,23 @@ impl Coordinator<'_> {
             / speeds.sum::<f64>();
         let picks = self.batches.values().filter(|it| !it.offers.is_empty()).filter_map(|open| {
             let batch = &open.batch;
-            let agent = self.agent(member, batch.recipe.grace)?;
+            let agent = self
+                .agent(member, batch.recipe.grace)
+                .filter(|&at| self.may_use(&self.agents[at]))?;
             let need = self.need(batch, &self.agents[agent])?.ok()?;
             let is_barred = matches!(
                 self.agents[agent].briefings.get(&batch.id),
                 Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
             );
             let has_gpus = stock.free_gpus(Holder::Task, need.demand.least_gpu) >= need.demand.gpus;
-            let is_in_doubt = !self.predecessors_of(open, now).is_empty()
-                || self.dying.values().any(|&it| it == batch.id);
+            let is_in_doubt = self.dying.values().any(|&it| it == batch.id);
             if is_barred || is_in_doubt || !has_gpus || self.is_on_probation(open, member, now) {
                 return None;
             }
             let position =
                 open.offers.iter().rposition(|offer| self.suits(open, &offer.work, member, now))?;
             let (priority, usage) =
-                (batch.recipe.priority, usages.get(&batch.app).copied().unwrap_or(0.0));
+                (batch.recipe.priority, usages.get(&Share::from(&**batch)).copied().unwrap_or(0.0));
             Some(Pick {
                 bid: Bid { priority, usage, size: open.size(), batch: batch.id },
                 agent,
@@ -206,8 +210,9 @@ impl Coordinator<'_> {
         if !segment.reserve(&offer, holder(), member, clock::now()) {
             return true;
         }
-        let (slot, Work { batch, index: task, number, attempt, app, deadline_ns, input_len, .. }) =
+        let (slot, Work { batch, index: task, number, attempt, deadline_ns, input_len, .. }) =
             (offer.slot, offer.work);
+        let share = Share::from(&*open.batch);
         let (tasks, mut input) = (&open.batch.recipe.tasks, vec![0; input_len as usize]);
         if *tasks != Tasks::Lines {
             input = number.to_string().into();
@@ -233,9 +238,10 @@ impl Coordinator<'_> {
             number,
         };
         self.agents[index].line.channel.send_with(&Order::Run(run), &input);
-        self.agents[index]
-            .running
-            .insert(slot, Running { batch, app, gpus, began: Instant::now(), is_ahead, expected });
+        self.agents[index].running.insert(
+            slot,
+            Running { batch, share, gpus, began: Instant::now(), is_ahead, expected },
+        );
         true
     }
 
@@ -288,8 +294,7 @@ impl Coordinator<'_> {
             agent.briefings.insert(id, Briefing::Stale);
             return;
         };
-        let (name, keeping) =
-            (format!("{}-{id}", self.shared.member), delivery::keeping(self.shared, batch));
+        let (name, keeping) = (batch.name.to_string(), delivery::keeping(self.shared, batch));
         let brief = Brief { name, command, root, keeping };
         agent.line.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
         agent.briefings.insert(id, Briefing::Sent);

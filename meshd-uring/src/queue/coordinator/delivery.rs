@@ -13,7 +13,7 @@ use crate::files::snapshot::{Address, Snapshot};
 use crate::files::trees::{self, Tenant};
 use crate::queue::protocol::Keeping;
 use crate::queue::recipe::Batch;
-use crate::queue::shared::{SharedState, lock};
+use crate::queue::shared::{SharedState, copy_name, lock};
 
 /// Members that ask while a transfer is under way all go into the next, as one chain.
 #[derive(Default)]
@@ -33,8 +33,7 @@ impl Delivery {
     /// Returns the root of the member's copy.
     pub(super) fn run(&self, name: &str) -> Result<OsString> {
         let Self { shared, batch, others, member } = self;
-        let (daemons, place) =
-            (Daemons::from(shared.daemon.clone()), shared.copy_name(batch.id, name));
+        let (daemons, place) = (Daemons::from(shared.daemon.clone()), copy_name(batch.name, name));
         let Some(synced) = &batch.recipe.synced else {
             let listing =
                 Listing::whole(&trees::place(&shared.state_dir, name).join(trees::FILES))?;
@@ -45,7 +44,7 @@ impl Delivery {
             batch.recipe.kept.is_empty() || stores.contains(*member),
             "it is too old for --keep; upgrade it"
         );
-        // Should our own copy be damaged, some other member has one.
+        // We may have no copy, or a damaged one.
         let holders =
             [shared.member].into_iter().chain(stores.without(shared.member).iter()).collect();
         let mut snapshot =
@@ -58,11 +57,8 @@ impl Delivery {
         let _ = snapshot.spread(&daemons, waiting.iter().filter(|&it| stores.contains(it)));
         drop(turn);
 
-        let address = Address {
-            place,
-            source: format!("batch {}-{}", shared.member, batch.id),
-            tenant: Tenant::Batch,
-        };
+        let address =
+            Address { place, source: format!("batch {}", batch.name), tenant: Tenant::Batch };
         Ok(snapshot.deliver(&daemons, &[*member], &address)?.remove(0).root)
     }
 }
@@ -71,7 +67,7 @@ pub(super) fn keeping(shared: &SharedState, batch: &Batch) -> Option<Keeping> {
     let (name, synced) = batch.recipe.snapshot.as_ref().zip(batch.recipe.synced.as_ref())?;
     (!batch.recipe.kept.is_empty()).then(|| Keeping {
         kept: batch.recipe.kept.clone(),
-        place: shared.copy_name(batch.id, name),
+        place: copy_name(batch.name, name),
         owner: synced.holds[0].owner.clone(),
         snapshot: synced.manifest,
         home: shared.member.index(),

@@ -1,95 +1,176 @@
-//! Tasks that may still run under an agent that we no longer hear. None starts again meanwhile.
+//! Tasks that may still run under an agent that we do not hear. None starts again meanwhile.
+//!
+//! That is an agent which we have lost, or one of an earlier server. The second kind is adopted if it
+//! can be, and then says which tasks it has.
 
 use std::collections::HashMap;
-use std::fs;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
+use mesh_core::MemberId;
 use mesh_core::queue::Verdict;
-use mesh_core::{MemberId, MemberSet};
-use meshd_base::run_dir::QUEUE_AGENTS;
-use meshd_client::control::{Daemon, Status};
+use meshd_client::control::Status;
+use meshd_client::queue::segment::Urgency;
 
-use super::{Coordinator, OpenBatch, Running};
-use crate::supervise::line::Doubt;
-
-/// What a member may take beyond its grace to end a task.
-const MARGIN: Duration = Duration::from_secs(3);
+use super::{AgentHandle, Briefing, Coordinator, Running};
+use crate::queue::protocol::{Adoptee, Order, Resumed};
+use crate::queue::shared::lock;
+use crate::supervise::line::{Doubt, Line, Whereabouts};
 
 /// An agent that is gone, with the tasks that it had.
 pub(super) struct LostAgent {
-    pub member: MemberId,
-    pub grace: Duration,
+    pub member: Option<MemberId>,
+    pub whereabouts: Whereabouts,
     pub cause: String,
     pub doubt: Option<Doubt>,
     /// By slot.
     pub running: HashMap<usize, Running>,
+    /// It may have others.
+    pub is_inherited: bool,
 }
 
-/// The agents of the server before this one. The database does not say which tasks they had last.
-pub(super) struct Predecessors {
-    /// Where they may still be.
-    members: MemberSet,
-    since: Instant,
-    /// What the next server would read.
-    noted: Option<MemberSet>,
-}
-
-impl Predecessors {
-    pub(super) fn read(daemon: &Daemon) -> Self {
-        let text = fs::read_to_string(daemon.dir.join(QUEUE_AGENTS)).unwrap_or_default();
-        let members = MemberSet::from_bits(u64::from_str_radix(&text, 16).unwrap_or(u64::MAX));
-        Self { members, since: Instant::now(), noted: None }
-    }
+/// How many of an agent's ends we have heard and not yet called recorded.
+#[derive(Default)]
+pub(super) struct Unrecorded {
+    pub fresh: usize,
+    /// With the ledger's collection that has them.
+    collected: Option<(usize, u64)>,
 }
 
 impl Coordinator<'_> {
-    /// A member's agent has spoken only once the last of the same grace has gone.
-    pub(super) fn settle_doubts(&mut self) {
-        let has_successor = |lost: &LostAgent| {
-            self.agents
-                .iter()
-                .any(|it| (it.member, it.grace) == (lost.member, lost.grace) && it.stock.is_some())
-        };
+    pub(super) fn inherit(&mut self, agents: Vec<Whereabouts>) {
+        let shared = self.shared;
+        for whereabouts in agents {
+            let member = whereabouts.find(&shared.roster);
+            let adopt = |member| {
+                Some((member, Line::adopt(&shared.daemon, &shared.mandate, member, &whereabouts)?))
+            };
+            match member.and_then(adopt) {
+                Some((member, line)) => self.agents.push(AgentHandle {
+                    is_inherited: true,
+                    ..AgentHandle::new(member, line, whereabouts)
+                }),
+                None => self.lost.push(LostAgent {
+                    member,
+                    cause: String::new(),
+                    doubt: Some(Doubt::inherited(whereabouts.grace)),
+                    whereabouts,
+                    running: HashMap::new(),
+                    is_inherited: true,
+                }),
+            }
+        }
+        self.review_soon();
+    }
+
+    pub(super) fn ask_for_slots(&self, index: usize, tasks: Vec<Adoptee>) {
+        lock(&self.shared.agents)
+            .adoptions
+            .push((self.agents[index].whereabouts.name.clone(), tasks));
+        self.shared.segment.ring(Urgency::Idle);
+    }
+
+    /// The ledger has put these tasks of that agent into slots.
+    pub(super) fn resume(&mut self, name: &str, tasks: Vec<(Resumed, Adoptee)>) {
+        let mut running = HashMap::new();
+        for (Resumed { slot, batch, .. }, Adoptee { gpus, age, .. }) in &tasks {
+            let share =
+                self.batches.get(batch).map(|open| (&*open.batch).into()).unwrap_or_default();
+            let began = Instant::now().checked_sub(*age).unwrap_or_else(Instant::now);
+            running.insert(
+                *slot,
+                Running {
+                    batch: *batch,
+                    share,
+                    gpus: *gpus,
+                    began,
+                    is_ahead: false,
+                    expected: 0.0,
+                },
+            );
+        }
+        if let Some(agent) =
+            self.agents.iter_mut().find(|it| it.is_inherited && it.whereabouts.name == name)
+        {
+            agent.briefings.extend(tasks.iter().map(|(it, _)| (it.batch, Briefing::Stale)));
+            agent.line.channel.send(&Order::Resume(tasks.into_iter().map(|it| it.0).collect()));
+            agent.running = running;
+        } else if let Some(lost) = self.lost.iter_mut().find(|it| it.whereabouts.name == name) {
+            lost.running.extend(running);
+        } else {
+            running.iter().for_each(|(slot, it)| self.finish(*slot, it, Verdict::Lost, 0, None));
+        }
+    }
+
+    /// All its tasks are known now, or dead.
+    pub(super) fn settle_inheritance(&mut self, whereabouts: &Whereabouts) {
+        let mut agents = lock(&self.shared.agents);
+        agents.inherited.retain(|it| it != whereabouts);
+        agents.own = self.own_agents();
+        agents.version += 1;
+        self.shared.segment.ring(Urgency::Idle);
+    }
+
+    /// A member's agent has spoken only once the last of the same name has gone. One of the first
+    /// release has no name, and ends its tasks as soon as its coordinator is gone.
+    pub(super) fn settle_doubts(&mut self, status: Option<&Status>) {
         let is_over = |lost: &mut LostAgent| {
-            has_successor(lost) || lost.doubt.as_ref().is_none_or(Doubt::is_over)
+            let Whereabouts { name, grace, token, .. } = &lost.whereabouts;
+            let succeeds = |it: &AgentHandle| {
+                it.whereabouts.name == *name
+                    || token.is_none()
+                        && (Some(it.member), it.whereabouts.grace) == (lost.member, *grace)
+            };
+            let member =
+                status.zip(lost.member).map(|(status, member)| &status.members[member.index()]);
+            self.agents.iter().any(|it| it.stock.is_some() && !it.is_inherited && succeeds(it))
+                || member.is_some_and(|it| it.backend.is_some() && it.sms == 0)
+                || lost.doubt.as_ref().is_none_or(Doubt::is_over)
         };
         for lost in self.lost.extract_if(.., is_over).collect::<Vec<_>>() {
             for (slot, running) in &lost.running {
                 self.finish(*slot, running, Verdict::Lost, 0, Some(lost.cause.clone()));
             }
+            if lost.is_inherited {
+                self.settle_inheritance(&lost.whereabouts);
+            }
         }
     }
 
-    /// Call it with an agent started for each grace on each member that is present.
-    pub(super) fn clear_predecessors(&mut self, status: &Status) {
-        let may_have_one = |&member: &MemberId| {
-            let Some(status) = status.members.get(member.index()) else { return false };
-            let is_witness = status.backend.is_some() && status.sms == 0;
-            let mut agents = self.agents.iter().filter(|it| it.member == member).peekable();
-            !is_witness && (agents.peek().is_none() || agents.any(|it| it.stock.is_none()))
-        };
-        self.predecessors.members = self.predecessors.members.iter().filter(may_have_one).collect();
+    fn own_agents(&self) -> Vec<Whereabouts> {
+        let living = self.agents.iter().filter(|it| !it.is_inherited).map(|it| &it.whereabouts);
+        let lost = self.lost.iter().filter(|it| !it.is_inherited).map(|it| &it.whereabouts);
+        living.chain(lost).cloned().collect()
     }
 
-    /// The members on which an earlier server's agent may still run tasks of this batch.
-    pub(super) fn predecessors_of(&self, open: &OpenBatch, now: Instant) -> MemberSet {
-        let (batch, Predecessors { members, since, .. }) = (&open.batch, &self.predecessors);
-        if members.is_empty() || !batch.is_resumed || now >= *since + batch.recipe.grace + MARGIN {
-            return MemberSet::EMPTY;
+    /// Has the ledger store where the agents are.
+    pub(super) fn note_agents(&mut self) {
+        let (own, mut agents) = (self.own_agents(), lock(&self.shared.agents));
+        if agents.own != own {
+            (agents.own, agents.version) = (own, agents.version + 1);
+            self.shared.segment.ring(Urgency::Idle);
         }
-        *members & self.catalog.tables().members_for(batch.id)
+        self.agents.iter_mut().for_each(|agent| _ = agent.noted_in.get_or_insert(agents.version));
     }
 
-    /// Before any new agent is sent a task. The file is in memory, and without it all are in doubt.
-    pub(super) fn note_agents(&mut self, now: Instant) {
-        let ours =
-            self.agents.iter().map(|it| it.member).chain(self.lost.iter().map(|it| it.member));
-        let earlier = self.batches.values().map(|open| self.predecessors_of(open, now));
-        let members = earlier.fold(ours.collect(), |all: MemberSet, some| all | some);
-        if self.predecessors.noted.replace(members) != Some(members) {
-            let path = self.shared.daemon.dir.join(QUEUE_AGENTS);
-            if fs::write(&path, format!("{:x}", members.bits())).is_err() {
-                let _ = fs::remove_file(path);
+    /// A successor would find it.
+    pub(super) fn may_use(&self, agent: &AgentHandle) -> bool {
+        !agent.is_inherited
+            && agent.noted_in.is_some_and(|it| it <= self.shared.stored_agents.load(SeqCst))
+    }
+
+    /// So that the agents can forget their tasks.
+    pub(super) fn tell_of_recorded(&mut self) {
+        let recorded = self.shared.recorded.load(SeqCst);
+        for agent in self.agents.iter_mut().filter(|it| it.whereabouts.token.is_some()) {
+            let Unrecorded { fresh, collected } = &mut agent.unrecorded;
+            if let Some((count, _)) = collected.take_if(|(_, collection)| *collection <= recorded) {
+                agent.line.channel.send(&Order::Recorded(count));
+            }
+            if collected.is_none() && *fresh > 0 {
+                *collected =
+                    Some((std::mem::take(fresh), self.shared.collections.load(SeqCst) + 1));
+                self.shared.segment.ring(Urgency::News);
             }
         }
     }

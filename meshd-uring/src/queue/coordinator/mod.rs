@@ -21,15 +21,16 @@ use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::{MemberStatus, Stock};
 use meshd_client::queue::segment::{Catalog, Offer, Urgency};
 
-use super::protocol::{End, Order, Report};
+use super::protocol::{Adoptee, End, Order, Report, Resumed};
 use super::recipe::Batch;
 use super::shared::{SharedState, lock};
 use crate::supervise::channel::{self, Channel, readable};
 use crate::supervise::inbox::Inbox;
-use crate::supervise::line::{Line, Loss};
+use crate::supervise::line::{Line, Loss, Whereabouts};
 use crate::supervise::views::Views;
-use doubts::{LostAgent, Predecessors};
+use doubts::{LostAgent, Unrecorded};
 use history::History;
+pub(super) use review::holder;
 
 /// How often the members are looked at while there is work.
 const REVIEW_PERIOD: Duration = Duration::from_millis(100);
@@ -45,6 +46,10 @@ pub(super) enum News {
     /// By version.
     Commands(Vec<Vec<Vec<u8>>>),
     Filled,
+    /// Of earlier servers.
+    Inherited(Vec<Whereabouts>),
+    /// An agent's name, and those of its tasks that have slots now.
+    Adopted(String, Vec<(Resumed, Adoptee)>),
     /// The view has changed.
     View,
     Synced {
@@ -52,6 +57,19 @@ pub(super) enum News {
         batch: u32,
         copy: Result<OsString>,
     },
+}
+
+/// What the fleet's time is divided among: an app, as submitted from one member.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Share {
+    app: u16,
+    member: usize,
+}
+
+impl From<&Batch> for Share {
+    fn from(batch: &Batch) -> Self {
+        Self { app: batch.app, member: batch.name.member }
+    }
 }
 
 /// A batch with work left.
@@ -96,7 +114,12 @@ enum Briefing {
 /// An agent. A member has one for each grace period that batches ask for.
 struct AgentHandle {
     member: MemberId,
-    grace: Duration,
+    whereabouts: Whereabouts,
+    /// The first version of the agents that has it.
+    noted_in: Option<u64>,
+    /// An earlier server started it, and it may have tasks that we do not know.
+    is_inherited: bool,
+    unrecorded: Unrecorded,
     line: Line,
     /// Its last offer, which it does not repeat.
     stock: Option<Stock>,
@@ -109,11 +132,11 @@ struct AgentHandle {
 struct Running {
     /// 0 once it is cancelled, so that its end says nothing of the member.
     batch: u32,
-    app: u16,
+    share: Share,
     gpus: u32,
     began: Instant,
     is_ahead: bool,
-    /// What it has cost its app until it has run longer, in seconds.
+    /// What it has cost its share until it has run longer, in seconds.
     expected: f64,
 }
 
@@ -129,9 +152,8 @@ struct Coordinator<'a> {
     lost: Vec<LostAgent>,
     /// By slot, the batch of each cancelled task that has yet to end. A retry waits for those.
     dying: HashMap<usize, u32>,
-    predecessors: Predecessors,
-    /// By app with work left: the seconds that its ended tasks have had, over its weight.
-    usage: HashMap<u16, f64>,
+    /// By share with work left: the seconds that its ended tasks have had, over its weight.
+    usage: HashMap<Share, f64>,
     review_at: Option<Instant>,
     /// While there is work.
     views: Option<Views>,
@@ -168,6 +190,23 @@ pub(super) fn run(shared: &Arc<SharedState>, inbox: &Inbox<News>) -> Result<()> 
     }
 }
 
+impl AgentHandle {
+    fn new(member: MemberId, line: Line, whereabouts: Whereabouts) -> Self {
+        Self {
+            member,
+            whereabouts,
+            noted_in: None,
+            is_inherited: false,
+            unrecorded: Unrecorded::default(),
+            line,
+            stock: None,
+            takes_runs_ahead: false,
+            briefings: HashMap::new(),
+            running: HashMap::new(),
+        }
+    }
+}
+
 impl OpenBatch {
     /// Of its tasks, in seconds, or 0.
     fn size(&self) -> f64 {
@@ -188,7 +227,7 @@ impl<'a> Coordinator<'a> {
             agents: Vec::new(),
             lost: Vec::new(),
             dying: HashMap::new(),
-            predecessors: Predecessors::read(&shared.daemon),
+
             usage: HashMap::new(),
             review_at: None,
             views: None,
@@ -202,7 +241,7 @@ impl<'a> Coordinator<'a> {
     fn take_news(&mut self, news: News) {
         match news {
             News::Batch(batch) => {
-                self.admit_app(batch.app);
+                self.admit(Share::from(&*batch));
                 let (offers, candidates, successes, deliveries) = Default::default();
                 self.batches.insert(
                     batch.id,
@@ -235,7 +274,9 @@ impl<'a> Coordinator<'a> {
                     }
                 }
                 self.batches.remove(&batch);
-                self.usage.retain(|app, _| self.batches.values().any(|it| it.batch.app == *app));
+                self.usage.retain(|share, _| {
+                    self.batches.values().any(|it| Share::from(&*it.batch) == *share)
+                });
                 self.review_soon();
             }
             News::Commands(commands) => {
@@ -252,6 +293,8 @@ impl<'a> Coordinator<'a> {
                 self.review_soon()
             }
             News::Filled => {}
+            News::Inherited(agents) => self.inherit(agents),
+            News::Adopted(name, tasks) => self.resume(&name, tasks),
             News::View => self.review_soon(),
             News::Synced { member, batch, copy } => self.synced(member, batch, copy),
         }
@@ -289,27 +332,43 @@ impl<'a> Coordinator<'a> {
                         self.review_soon();
                     }
                 }
-                Ok(Some((Report::Output { slot, stream }, bytes))) => {
-                    lock(&self.shared.overflows).entry(slot).or_default().logs[stream as usize]
-                        .push(&bytes);
+                Ok(Some((Report::Output { slot, stream, cut }, bytes))) => {
+                    let mut overflows = lock(&self.shared.overflows);
+                    let log = &mut overflows.entry(slot).or_default().logs[stream as usize];
+                    log.cut += cut;
+                    log.push(&bytes);
+                }
+                Ok(Some((Report::Adopted(tasks), _))) => self.ask_for_slots(index, tasks),
+                Ok(Some((Report::Resumed, _))) => {
+                    (agent.is_inherited, agent.noted_in) = (false, Some(0));
+                    let whereabouts = agent.whereabouts.clone();
+                    self.settle_inheritance(&whereabouts);
+                    self.review_soon();
                 }
                 Ok(Some((Report::Ended { slot, end, waited }, _))) => {
                     agent.running.entry(slot).and_modify(|running| running.began += waited);
+                    agent.unrecorded.fresh += 1;
                     self.ended(index, slot, end)
                 }
             }
         };
-        let AgentHandle { member, grace, line, running, .. } = self.agents.remove(index);
+        let AgentHandle { member, whereabouts, is_inherited, line, running, .. } =
+            self.agents.remove(index);
         let (loss, doubt) = end.map_or_else(|gone| line.explain(gone), |loss| (loss, None));
         let cause = match loss {
-            Loss::OwnDaemon { .. } => format!("the daemon of the queue's member {loss}"),
+            Loss::OwnDaemon { .. } => format!("the daemon of the queue's server {loss}"),
             _ => format!("lost member {member}: {loss}"),
         };
         let state = &mut self.members[member.index()];
-        state.trouble = Some((loss.to_string(), Instant::now() + 2 * REVIEW_PERIOD));
+        if !is_inherited {
+            state.trouble = Some((loss.to_string(), Instant::now() + 2 * REVIEW_PERIOD));
+        }
         if !running.is_empty() {
             state.history.fail(Instant::now(), false);
-            self.lost.push(LostAgent { member, grace, cause, doubt, running });
+        }
+        if is_inherited || !running.is_empty() {
+            let member = Some(member);
+            self.lost.push(LostAgent { member, whereabouts, cause, doubt, running, is_inherited });
         }
         self.review_soon();
     }
@@ -361,8 +420,8 @@ impl<'a> Coordinator<'a> {
     ) {
         self.dying.remove(&slot);
         let took = running.began.elapsed();
-        let weight = self.weight(running.app);
-        self.usage.entry(running.app).and_modify(|usage| *usage += took.as_secs_f64() / weight);
+        let weight = self.weight(running.share);
+        self.usage.entry(running.share).and_modify(|usage| *usage += took.as_secs_f64() / weight);
         if cause.is_some() {
             lock(&self.shared.overflows).entry(slot).or_default().cause = cause;
         }
@@ -372,12 +431,12 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    fn weight(&self, app: u16) -> f64 {
+    fn weight(&self, Share { app, .. }: Share) -> f64 {
         self.catalog.apps.get(usize::from(app)).map_or(1.0, |app| app.weight)
     }
 
-    /// By app, with what its running tasks have had.
-    fn usages(&self, now: Instant) -> HashMap<u16, f64> {
+    /// By share, with what its running tasks have had.
+    fn usages(&self, now: Instant) -> HashMap<Share, f64> {
         let mut usages = self.usage.clone();
         if usages.len() > 1 {
             self.add_running(&mut usages, now);
@@ -385,19 +444,21 @@ impl<'a> Coordinator<'a> {
         usages
     }
 
-    fn add_running(&self, usages: &mut HashMap<u16, f64>, now: Instant) {
+    fn add_running(&self, usages: &mut HashMap<Share, f64>, now: Instant) {
         for running in self.agents.iter().flat_map(|agent| agent.running.values()) {
             let cost =
                 now.saturating_duration_since(running.began).as_secs_f64().max(running.expected);
-            usages.entry(running.app).and_modify(|usage| *usage += cost / self.weight(running.app));
+            usages
+                .entry(running.share)
+                .and_modify(|usage| *usage += cost / self.weight(running.share));
         }
     }
 
-    /// An app earns nothing while it has no work, so it starts level with those that run.
-    fn admit_app(&mut self, app: u16) {
+    /// A share earns nothing while it has no work, so it starts level with those that run.
+    fn admit(&mut self, share: Share) {
         let mut usages = self.usage.clone();
         self.add_running(&mut usages, Instant::now());
         let level = usages.into_values().max_by(f64::total_cmp).unwrap_or(0.0);
-        self.usage.entry(app).or_insert(level);
+        self.usage.entry(share).or_insert(level);
     }
 }

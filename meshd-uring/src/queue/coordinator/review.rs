@@ -19,7 +19,7 @@ use crate::supervise::line::Line;
 use crate::supervise::views::Views;
 
 /// The coordinator, in a slot's state.
-pub(super) fn holder() -> State {
+pub(in crate::queue) fn holder() -> State {
     State::Reserved { pid: std::process::id(), ticket: 0 }
 }
 
@@ -40,20 +40,24 @@ enum Standing<'a> {
 impl Coordinator<'_> {
     pub(super) fn review(&mut self, now: Instant) {
         self.shared.segment.refresh(&mut self.catalog);
-        self.settle_doubts();
+        let status = self.views.is_some().then(|| self.follow_view()).flatten();
+        self.settle_doubts(status.as_ref());
+        self.tell_of_recorded();
         let wanted = self.batches.values().filter(|it| self.is_runnable(&it.batch));
         let graces: BTreeSet<_> = wanted.map(|it| it.batch.recipe.grace).collect();
-        self.agents.retain(|agent| graces.contains(&agent.grace) || !agent.running.is_empty());
+        self.agents.retain(|it| {
+            graces.contains(&it.whereabouts.grace) || it.is_inherited || !it.running.is_empty()
+        });
         if graces.is_empty() {
             self.members.iter_mut().for_each(|member| member.trouble = None);
             lock(&self.shared.whys).clear();
             self.views = None;
             let has_work = !self.agents.is_empty() || !self.lost.is_empty();
             self.review_at = has_work.then(|| now + REVIEW_PERIOD);
-            return self.note_agents(now);
+            return self.note_agents();
         }
         self.review_at = Some(now + REVIEW_PERIOD);
-        let Some(status) = self.follow_view() else { return };
+        let Some(status) = status.or_else(|| self.follow_view()) else { return };
         for (member, &grace) in
             self.present().iter().flat_map(|member| graces.iter().map(move |it| (member, it)))
         {
@@ -67,8 +71,7 @@ impl Coordinator<'_> {
                     Some((format!("{error:#}"), now + 10 * REVIEW_PERIOD));
             }
         }
-        self.clear_predecessors(&status);
-        self.note_agents(now);
+        self.note_agents();
         self.look_at_slots();
         let ids: Vec<_> = self
             .batches
@@ -105,23 +108,17 @@ impl Coordinator<'_> {
     }
 
     pub(super) fn agent(&self, member: MemberId, grace: Duration) -> Option<usize> {
-        self.agents.iter().position(|agent| agent.member == member && agent.grace == grace)
+        self.agents
+            .iter()
+            .position(|agent| agent.member == member && agent.whereabouts.grace == grace)
     }
 
     fn start_agent(&mut self, status: &Status, member: MemberId, grace: Duration) -> Result<()> {
-        let ends = [status.id, member.index()].map(|id| &status.members[id]);
-        let (daemons, work) = (self.shared.daemon.clone().into(), format!("tasks with {grace:?}"));
-        let line = Line::open(&daemons, ends, &work, grace, StartAgent)?;
-        let (stock, briefings, running) = Default::default();
-        self.agents.push(AgentHandle {
-            member,
-            grace,
-            line,
-            stock,
-            takes_runs_ahead: false,
-            briefings,
-            running,
-        });
+        let (under, work) =
+            ((&self.shared.daemon, status, &self.shared.mandate), format!("tasks with {grace:?}"));
+        let (line, whereabouts) =
+            Line::open_under(under, &status.members[member.index()], &work, grace, StartAgent)?;
+        self.agents.push(AgentHandle::new(member, line, whereabouts));
         Ok(())
     }
 
@@ -197,14 +194,8 @@ impl Coordinator<'_> {
             });
         }
         open.offers.iter().for_each(|offer| segment.set_infeasible(offer.slot, infeasible));
-        let in_doubt = self.predecessors_of(open, now) - self.present();
         let open = self.batches.get_mut(&id)?;
         open.candidates = candidates;
-        if let Some(member) = in_doubt.lowest() {
-            return Some(format!(
-                "member {member} is absent, and has its --grace to end the tasks that it had"
-            ));
-        }
         if let Some((member, cause)) = hopeless.filter(|_| !may_pass && !open.is_startable) {
             for offer in open
                 .offers

@@ -1,6 +1,5 @@
 //! Where tasks go, with the test in the place of the server and of two members' agents.
 
-use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,10 +11,11 @@ use meshd_client::queue::segment::Segment;
 
 use super::{AgentHandle, Coordinator, News};
 use crate::queue::protocol::{End, Order, Report};
-use crate::queue::recipe::{Batch, Recipe, Run, Tasks};
+use crate::queue::recipe::{Batch, BatchId, Recipe, Run, Tasks};
 use crate::queue::shared::SharedState;
 use crate::supervise::channel::{self, Channel};
 use crate::supervise::inbox::Inbox;
+use crate::supervise::line::Whereabouts;
 
 const GRACE: Duration = Duration::from_secs(600);
 
@@ -33,6 +33,11 @@ fn shared() -> Arc<SharedState> {
 
         coordinator: Inbox::new().unwrap().post(),
         last_ticket: 0.into(),
+        mandate: Default::default(),
+        agents: Default::default(),
+        stored_agents: 0.into(),
+        collections: 0.into(),
+        recorded: 0.into(),
     })
 }
 
@@ -50,15 +55,16 @@ impl<'a> Script<'a> {
         for (id, slots) in slots.into_iter().enumerate() {
             let (ours, theirs) = UnixStream::pair().unwrap();
             script.coordinator.members[id].status = Some(MemberStatus { id, ..Default::default() });
-            script.coordinator.agents.push(AgentHandle {
-                member: MemberId::new(id).unwrap(),
+            let line = Channel::new(ours, channel::End::Coordinator, GRACE).into();
+            let whereabouts = Whereabouts {
+                member: id,
+                host: String::new(),
+                name: id.to_string(),
                 grace: GRACE,
-                line: Channel::new(ours, channel::End::Coordinator, GRACE).into(),
-                stock: None,
-                takes_runs_ahead: false,
-                briefings: HashMap::new(),
-                running: HashMap::new(),
-            });
+                token: Some([0; 16]),
+            };
+            let agent = AgentHandle::new(MemberId::new(id).unwrap(), line, whereabouts);
+            script.coordinator.agents.push(AgentHandle { noted_in: Some(0), ..agent });
             script.agents.push(Channel::new(theirs, channel::End::Agent, GRACE));
             script.say(
                 id,
@@ -91,9 +97,13 @@ impl<'a> Script<'a> {
             synced: None,
             kept: Default::default(),
             stands_alone: true,
+            member: None,
+            number: None,
+            joined_as: None,
         };
         let batch = Batch {
             id,
+            name: BatchId { member: 0, number: id },
             app: 0,
             recipe,
             attributes: Default::default(),
@@ -135,7 +145,7 @@ impl<'a> Script<'a> {
                             self.say(member, &Report::Briefed { batch, obstacle: None })
                         }
                         Order::Run(run) => slots.push(run.slot),
-                        Order::Forget { .. } => {}
+                        _ => {}
                     }
                 }
             }
@@ -193,7 +203,7 @@ fn a_refused_task_is_returned_and_those_of_a_failed_agent_are_lost() {
     assert_eq!(script.assigned(), [vec![0], vec![1]]);
     script.say(0, &Report::Ended { slot: 0, end: End::Refused, waited: Duration::ZERO });
     script.say(1, &Report::Failed("out of memory".into()));
-    script.coordinator.settle_doubts();
+    script.coordinator.settle_doubts(None);
     assert_eq!(
         [0, 1].map(|slot| script.verdict(slot)),
         [Verdict::Returned as u32, Verdict::Lost as u32]

@@ -39,10 +39,8 @@ pub(super) fn send(
     let one = task.map(|number| {
         let index = batch.recipe.tasks.index(number).filter(|&index| index < batch.tally.tasks);
         index.with_context(|| {
-            format!(
-                "the batch has no task {number}; see `mesh queue list {}-{id}`",
-                queue.shared.member
-            )
+            let name = batch.recipe.batch_id(id, queue.shared.member);
+            format!("the batch has no task {number}; see `mesh queue list {name}`")
         })
     });
     let indices = one.transpose()?.map_or(0..batch.tally.tasks, |index| index..index + 1);

@@ -1,95 +1,66 @@
-//! The process that owns a member's work queue. Its daemon starts it, and starts it again.
+//! The queue's server: on the record's leader for the whole fleet, or else on each member for itself.
 //!
 //! One thread keeps the ledger: it fills the segment's slots from the database, and records results.
 //! Another is the coordinator, which takes from the segment for the whole fleet. Each visitor has one.
 
+mod feed;
 mod following;
+mod forward;
+pub(crate) mod joining;
 mod ledger;
+pub(crate) mod relay;
 mod visits;
+mod workers;
 
 use std::path::Path;
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use mesh_core::MemberId;
-use meshd_base::threads::{self, Standby};
-use meshd_client::control::{Daemon, Stock};
-use meshd_client::queue::segment::Segment;
-use meshd_client::queue::server::NAME;
-use nix::sys::signal::SigSet;
+use anyhow::Result;
+pub(crate) use feed::Feed;
+pub(crate) use forward::{forward, open_batches};
+use meshd_base::threads::Standby;
+use meshd_client::control::Daemon;
 
 use super::coordinator;
 use super::shared::{SharedState, lock};
-use crate::process::{self, Stop};
+use super::store::{Database, OwnFile};
+use crate::record::{self, Record};
 use crate::supervise::inbox::Inbox;
-use crate::supervise::retry_briefly;
+use crate::supervise::lease::Mandate;
 use ledger::Ledger;
-pub(crate) use visits::{forward, open_batches};
 
 /// How long results wait for others to share their write to the disk, unless a taker is idle.
 const GATHER: Duration = Duration::from_millis(25);
 
-struct Queue {
+pub(crate) struct Queue {
     shared: Arc<SharedState>,
     ledger: Mutex<Ledger>,
     /// Results were recorded, or a batch has ended.
     changed: Condvar,
 }
 
-fn stops() -> SigSet {
-    SigSet::from_iter([Stop::Fleet, Stop::Daemon, Stop::Killed].map(Stop::signal))
-}
-
-pub(crate) fn main() -> Result<()> {
-    let daemon = process::become_helper()?;
-    let tell = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        tell(panic);
-        process::vanish()
-    }));
-    let (stock, visitors) = (daemon.stock()?, retry_briefly(|| daemon.serve(NAME))?);
-    // A database that cannot be opened is tried again for each visitor, who is told the cause.
-    let mut queue = Queue::open(&daemon, &stock);
-    for visitor in visitors {
-        queue = queue.or_else(|_| Queue::open(&daemon, &stock));
-        let queue = queue.as_ref().map(Arc::clone).map_err(|error| format!("{error:#}"));
-        let visitor = Arc::new(visitor);
-        let (served, cause) = (visitor.clone(), queue.as_ref().err().cloned());
-        if let Err(error) = threads::spawn(move || visits::receive(queue, &served)) {
-            visits::receive(Err(cause.unwrap_or(format!("{error:#}"))), &visitor);
-        }
-    }
-    Ok(())
+/// Whether a member has a queue that is not in the fleet's record.
+pub(crate) fn has_own_file(state_dir: &Path) -> bool {
+    OwnFile::in_directory(state_dir).path.exists()
 }
 
 impl Queue {
-    fn open(daemon: &Daemon, stock: &Stock) -> Result<Arc<Self>> {
-        let ((segment, segment_file), inbox) = (Segment::create()?, Inbox::new()?);
-        let shared = Arc::new(SharedState {
-            daemon: daemon.clone(),
-            member: MemberId::new(stock.member).context("no such member")?,
-            roster: daemon.status()?.members.into_iter().map(|it| it.address).collect(),
-            state_dir: Path::new(&stock.state_dir).into(),
-            segment,
-            segment_file,
-            overflows: Mutex::default(),
-            whys: Mutex::default(),
-
-            coordinator: inbox.post(),
-            last_ticket: AtomicU32::new(0),
-        });
-        let ledger = Mutex::new(Ledger::open(shared.clone())?);
-        stops().thread_block()?;
+    /// In the `record` that this member leads, or else in its own file.
+    pub(crate) fn open(daemon: &Daemon, record: Option<&Record>) -> Result<Arc<Self>> {
+        let inbox = Inbox::new()?;
+        let mandate = record.map(Record::mandate).unwrap_or_default();
+        let shared = Arc::new(SharedState::new(daemon, mandate, inbox.post())?);
+        let database =
+            record.map_or_else(|| Database::open_own(&shared.state_dir), Database::open_record)?;
+        let ledger = Mutex::new(Ledger::open(shared.clone(), database)?);
         // All or none, since they would hold the database.
-        let threads = [Standby::new()?, Standby::new()?, Standby::new()?];
+        let threads = [Standby::new()?, Standby::new()?];
         let queue = Arc::new(Self { shared: shared.clone(), ledger, changed: Condvar::new() });
-        let (kept, closed) = (queue.clone(), queue.clone());
-        let works: [Box<dyn FnOnce() + Send>; 3] = [
+        let kept = queue.clone();
+        let works: [Box<dyn FnOnce() + Send>; 2] = [
             Box::new(move || coordinator::run(&shared, &inbox).expect("the coordinator goes on")),
             Box::new(move || kept.keep_ledger()),
-            Box::new(move || closed.close_on_signal()),
         ];
         for (thread, work) in threads.into_iter().zip(works) {
             thread.run(work);
@@ -97,13 +68,29 @@ impl Queue {
         Ok(queue)
     }
 
-    /// Leaves the whole queue in its one file.
-    fn close_on_signal(&self) -> ! {
-        let _ = stops().wait();
+    /// What this member has, while the record has no leader. It refuses each change with `why`.
+    pub(crate) fn open_copy(record: &Record, why: &str) -> Result<Self> {
+        let shared =
+            Arc::new(SharedState::new(record.daemon(), Mandate::default(), Inbox::new()?.post())?);
+        let (own, dir) = (OwnFile::in_directory(&shared.state_dir), &shared.state_dir);
+        anyhow::ensure!(own.path.exists() || record::is_in(dir), "{why}");
+        let database = match own.path.exists() {
+            true => own.read(why.into())?,
+            false => Database::open_copy(record.read()?, why.into())?,
+        };
+        Ok(Self {
+            ledger: Ledger::new(shared.clone(), database).into(),
+            shared,
+            changed: Condvar::new(),
+        })
+    }
+
+    /// Leaves all on disk, and then calls `end`, which ends the process.
+    pub(crate) fn close(&self, end: fn() -> !) -> ! {
         let mut ledger = lock(&self.ledger);
         let _ = ledger.catch_up();
         ledger.database.settle();
-        process::vanish()
+        end()
     }
 
     fn keep_ledger(&self) -> ! {

@@ -1,60 +1,26 @@
-//! The server's visitors: commands, and workers.
+//! The commands that visit the server.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use mesh_core::queue::{State, Verdict};
 use meshd_client::control::call::{self, Call};
-use meshd_client::control::protocol::ListNames;
-use meshd_client::control::{Daemon, frame};
-use meshd_client::queue::segment::Urgency;
-use meshd_client::queue::server::{self, Admission, Greeting, Transfer};
+use meshd_client::control::frame;
 
 use super::{Queue, following};
 use crate::exec::AttributeList;
-use crate::queue::log::Log;
-use crate::queue::recipe::{MAX_TASKS, Recipe, Tasks};
-use crate::queue::requests::{BatchListing, Cancel, GetOutput, ListApps, ListBatches, ListTasks};
+use crate::queue::recipe::{BatchId, MAX_TASKS, Recipe, Tasks};
+use crate::queue::requests::{Cancel, GetOutput, ListApps, ListBatches, ListTasks};
 use crate::queue::requests::{GetSynced, Resync};
-use crate::queue::requests::{NewVersion, ReachServer, Remove, Request, Retry, Submit, Wait};
+use crate::queue::requests::{NewVersion, Remove, Request, Retry, Scope, Submit, Wait};
 use crate::queue::shared::lock;
-use crate::queue::store;
 use crate::supervise::channel::is_readable;
-use crate::supervise::retry_briefly;
 
 /// The tasks that are looked at with the ledger locked.
 pub(super) const PAGE: u32 = 1024;
 /// How often a waiting command is told of progress, and seen to be there.
 pub(super) const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
-
-/// In a helper of the daemon: hands its stream to the server. It first reports whether there is a
-/// queue, so that looking makes none.
-pub(crate) fn forward(daemon: &Daemon, stream: &UnixStream, makes: bool) -> Result<()> {
-    let is_there = makes || Path::new(&daemon.stock()?.state_dir).join(store::FILE).exists();
-    let server = is_there.then(|| retry_briefly(|| server::visit(daemon))).transpose()?;
-    ReachServer::reply(stream, &is_there)?;
-    if let Some(server) = server {
-        frame::send(&*server, &Greeting::Forwarded, Some(&stream.try_clone()?.into()))?;
-    }
-    Ok(())
-}
-
-/// Those of this member's queue that have work left. It starts no server.
-pub(crate) fn open_batches(daemon: &Daemon) -> Result<Vec<BatchListing>> {
-    if !daemon.call(&ListNames)?.iter().any(|name| name == server::NAME) {
-        return Ok(Vec::new());
-    }
-    let server = server::visit(daemon)?;
-    server.set_read_timeout(Some(Duration::from_secs(2)))?;
-    frame::write(&*server, &Greeting::Forwarded)?;
-    ListBatches { only_open: true }.send(&*server)?;
-    Ok(call::items::<ListBatches, _>(&*server).collect::<Result<_, _>>()?)
-}
 
 /// Replies wait here until they are flushed.
 pub(super) type Replies<'a> = BufWriter<&'a UnixStream>;
@@ -72,29 +38,37 @@ fn reply_with_list<C: Call<Reply = Option<T>>, T>(
     items.into_iter().map(Some).chain([None]).try_for_each(|item| C::reply(&mut *to, &item))
 }
 
-pub(super) fn receive(queue: Result<Arc<Queue>, String>, visitor: &UnixStream) {
-    let Ok((greeting, passed)) = frame::receive(visitor) else { return };
-    let passed = passed.map(UnixStream::from);
-    let visitor = passed.as_ref().unwrap_or(visitor);
-    let mut replies = BufWriter::new(visitor);
-    let served = queue.map_err(anyhow::Error::msg).and_then(|queue| match greeting {
-        Greeting::Forwarded => queue.serve(visitor, &mut replies),
-        Greeting::Look => queue.admit(visitor, 0),
-        Greeting::Work(app) => queue.serve_worker(visitor, app),
-    });
-    if let Err(error) = served {
-        let _ = call::refuse(replies, error);
-    }
-}
-
 impl Queue {
-    fn serve(&self, visitor: &UnixStream, to: &mut Replies<'_>) -> Result<()> {
+    /// One request.
+    pub(crate) fn receive(&self, scope: Scope, visitor: &UnixStream) {
+        let mut replies = BufWriter::new(visitor);
+        if let Err(error) = self.serve(scope, visitor, &mut replies) {
+            let _ = call::refuse(replies, error);
+        }
+    }
+
+    fn serve(&self, scope: Scope, visitor: &UnixStream, to: &mut Replies<'_>) -> Result<()> {
         let request = frame::read(visitor)
             .context("the queue does not know this request; run one release of mesh")?;
         // Each is unlocked before its reply is written, which may have to wait for the visitor.
         let ledger = || lock(&self.ledger);
+        let name = |number| BatchId { member: scope.member, number };
+        let find = |number| ledger().find(name(number));
+        let is_reading = matches!(
+            request,
+            Request::Apps
+                | Request::Batches(_)
+                | Request::Wait(_)
+                | Request::Tasks(_)
+                | Request::Output(_)
+                | Request::Synced(_)
+        );
+        if !is_reading {
+            ledger().database.ensure_writable()?;
+        }
         match request {
-            Request::Submit(Submit(recipe)) => {
+            Request::Submit(Submit(mut recipe)) => {
+                recipe.member = self.shared.mandate.lease.as_ref().map(|_| scope.member);
                 let submitted = self.submit(&recipe, visitor);
                 let id = submitted.inspect_err(|_| self.shared.remove_snapshot(&recipe))?;
                 let listing = ledger().listing(id)?;
@@ -111,34 +85,42 @@ impl Queue {
             Request::Batches(ListBatches { only_open }) => {
                 let ids = ledger().database.batches(only_open)?;
                 let listings = ids.into_iter().filter_map(|id| ledger().listing(id).ok());
+                let listings = listings.filter(|it| scope.lists_all || it.member == scope.member);
                 reply_with_list::<ListBatches, _>(to, listings)?
             }
-            Request::Wait(Wait(id)) => self.wait(id, to)?,
-            Request::Tasks(request) => self.list_tasks(&request, to)?,
-            Request::Output(GetOutput { batch, task, follows }) => {
-                following::send(self, batch, task, follows, to)?
+            Request::Wait(Wait(number)) => self.wait(find(number)?, to)?,
+            Request::Tasks(ListTasks { batch, only_failed }) => {
+                self.list_tasks(find(batch)?, only_failed, to)?
             }
-            Request::Cancel(Cancel(id)) => {
+            Request::Output(GetOutput { batch, task, follows }) => {
+                following::send(self, find(batch)?, task, follows, to)?
+            }
+            Request::Cancel(Cancel(number)) => {
+                let id = find(number)?;
                 let count = ledger().cancel(id)?;
                 self.changed.notify_all();
                 Cancel::reply(to, &count)?
             }
-            Request::Retry(Retry(id)) => {
+            Request::Retry(Retry(number)) => {
+                let id = find(number)?;
                 let count = ledger().retry(id)?;
                 Retry::reply(to, &count)?
             }
-            Request::Synced(GetSynced(id)) => {
+            Request::Synced(GetSynced(number)) => {
+                let id = find(number)?;
                 let synced = ledger().row(id)?.recipe.synced;
                 GetSynced::reply(to, &synced)?
             }
-            Request::Resync(Resync(id, synced)) => {
+            Request::Resync(Resync(number, synced)) => {
+                let id = find(number)?;
                 let replaced = ledger().resync(id, *synced)?;
                 replaced.iter().for_each(|old| self.shared.release(&old.holds[..1]));
                 Resync::reply(to, &())?
             }
-            Request::Remove(Remove(id)) => {
+            Request::Remove(Remove(number)) => {
+                let id = find(number)?;
                 let recipe = ledger().remove(id)?;
-                let left = self.shared.remove_copies(id, &recipe)?;
+                let left = self.shared.remove_copies(name(number), &recipe)?;
                 Remove::reply(&mut *to, &())?;
                 frame::write(to, &left)?
             }
@@ -146,11 +128,11 @@ impl Queue {
         Ok(())
     }
 
-    fn list_tasks(&self, request: &ListTasks, to: &mut Replies<'_>) -> Result<()> {
-        let batch = lock(&self.ledger).row(request.batch)?;
+    fn list_tasks(&self, id: u32, only_failed: bool, to: &mut Replies<'_>) -> Result<()> {
+        let batch = lock(&self.ledger).row(id)?;
         for first in (0..batch.tally.tasks).step_by(PAGE as usize) {
             let indices = first..batch.tally.tasks.min(first + PAGE);
-            let page = lock(&self.ledger).task_listings(&batch, indices, request.only_failed)?;
+            let page = lock(&self.ledger).task_listings(&batch, indices, only_failed)?;
             for task in page {
                 ListTasks::reply(&mut *to, &Some(task))?;
             }
@@ -197,60 +179,14 @@ impl Queue {
                 return Ok(Wait::reply(to, &None)?);
             }
             told = Some(listing);
+            // A copy does not change, so the command comes again.
+            if lock(&self.ledger).database.ensure_writable().is_err() {
+                return Ok(());
+            }
             keep_up(to)?;
             drop(self.changed.wait_timeout_while(lock(&self.ledger), PROGRESS_PERIOD, |ledger| {
                 ledger.is_open(id)
             }));
-        }
-    }
-
-    fn admit(&self, visitor: &UnixStream, ticket: u32) -> Result<()> {
-        let admission = Admission { ticket, member: self.shared.member.index() };
-        Ok(Greeting::reply_at_once(visitor, &admission, Some(&self.shared.segment_file))?)
-    }
-
-    /// Until it hangs up. What it holds then is restored.
-    fn serve_worker(&self, worker: &UnixStream, app: String) -> Result<()> {
-        let (shared, segment) = (&self.shared, &self.shared.segment);
-        let ticket = shared.last_ticket.fetch_add(1, Ordering::Relaxed) + 1;
-        lock(&self.ledger).workers.push(app.clone());
-        segment.ring(Urgency::Idle);
-        if self.admit(worker, ticket).is_ok() {
-            while self.transfer(worker).is_ok() {}
-        }
-        // With the ledger locked, no slot is emptied and filled again under us.
-        let mut ledger = lock(&self.ledger);
-        ledger.workers.iter().position(|it| *it == app).map(|at| ledger.workers.swap_remove(at));
-        for (slot, state) in segment.states() {
-            if matches!(state, State::Reserved { ticket: holder, .. } if holder == ticket)
-                && segment.progress(slot).verdict == 0
-            {
-                lock(&shared.overflows).entry(slot).or_default().cause =
-                    Some("its worker is gone".into());
-                segment.finish(slot, Verdict::Lost, 0, Duration::ZERO, &[]);
-            }
-        }
-        segment.ring(Urgency::Idle);
-        Ok(())
-    }
-
-    fn transfer(&self, mut worker: &UnixStream) -> io::Result<()> {
-        match frame::read(worker)? {
-            Transfer::Input(slot) => {
-                let input =
-                    lock(&self.shared.overflows).get(&slot).map(|overflow| overflow.input.clone());
-                worker.write_all(&input.ok_or(io::ErrorKind::InvalidData)?)
-            }
-            Transfer::Output { slot, len } => {
-                let (mut log, mut bytes) = (Log::default(), vec![0; len.min(64 << 10)]);
-                while let left @ 1.. = len - log.len() {
-                    let piece = &mut bytes[..left.min(64 << 10)];
-                    worker.read_exact(piece)?;
-                    log.push(piece);
-                }
-                lock(&self.shared.overflows).entry(slot).or_default().logs[0] = log;
-                worker.write_all(&[0])
-            }
         }
     }
 }

@@ -1,39 +1,51 @@
-//! The queue on disk. Every call that writes is one transaction, synced before it returns.
+//! The queue on disk: in the fleet's record, or in a file of this member's own. Every call that writes
+//! is one transaction, which is safe before it returns.
 //!
 //! A task has a row only once it has been tried, and lines are stored in blocks, so a submission
 //! costs little more than writing its file.
 
-use std::fs::{self, File};
-use std::io::Read;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+mod joining;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+pub(super) use joining::{OwnFile, Stored};
+use mesh_core::MemberId;
+use rusqlite::{Connection, OptionalExtension};
 
 use super::log::Log;
-use super::recipe::Recipe;
+use super::recipe::{BatchId, Recipe};
 use super::requests::{NewVersion, TaskState};
 use crate::exec::AttributeList;
+use crate::record::sqlite::{self, Sqlite};
+use crate::record::{Change, Record};
+use crate::supervise::line::Whereabouts;
 
-pub(crate) const FILE: &str = "queue.db";
-/// A file beside it that only holds room.
-const SPARE: &str = "spare-room";
-const SPARE_LEN: usize = 256 << 10;
-/// "mesh"
-const APPLICATION_ID: i32 = 0x6d65_7368;
-const SCHEMA_VERSION: i32 = 1;
+const TITLE: &str = "the queue's database";
 const SCHEMA: &str = include_str!("schema.sql");
+const ADDITIONS: &str = include_str!("additions.sql");
 /// Reading one line reads its whole block.
 const BLOCK: usize = 64 << 10;
+const ADD_LINES: &str = "INSERT INTO lines VALUES (?, ?)";
+const PUT_TASK: &str =
+    "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
 
 pub(super) struct Database {
-    connection: Connection,
-    path: PathBuf,
+    file: Sqlite,
+    writer: Writer,
     /// The block that was read last: its batch, its first line's index, and its lines.
     lines: (u32, u32, Vec<Vec<u8>>),
-    _lock: File,
+}
+
+enum Writer {
+    Own {
+        _lock: File,
+    },
+    Record(Record),
+    /// With the reason.
+    None(String),
 }
 
 pub(super) struct BatchRow {
@@ -43,9 +55,11 @@ pub(super) struct BatchRow {
     pub submitted: String,
     pub tally: Tally,
     pub is_cancelled: bool,
+    /// No task from this index on has been started.
+    pub cleared: u32,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Tally {
     pub tasks: u32,
     pub succeeded: u32,
@@ -84,124 +98,94 @@ fn key(batch: u32, index: u32) -> i64 {
     i64::from(batch) << 32 | i64::from(index)
 }
 
-fn explain(path: &Path, error: &rusqlite::Error) -> anyhow::Error {
-    match error.sqlite_error_code() {
-        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => damaged(path, error),
-        Some(ErrorCode::DiskFull) => {
-            anyhow!("the disk of the queue's database {path:?} is full; make room there")
-        }
-        _ => anyhow!(
-            "cannot use the queue's database {path:?}: {error}; see whether its disk is full or read-only"
-        ),
-    }
-}
-
-fn damaged(path: &Path, sign: impl std::fmt::Display) -> anyhow::Error {
-    anyhow!(
-        "the queue's database {path:?} is damaged ({sign}), and is left as it is; restore it, or \
-         move it away with its -wal file"
-    )
-}
-
 impl Database {
-    /// It writes nothing to a file that it has not found sound.
-    pub(super) fn open(dir: &Path) -> Result<Self> {
-        meshd_base::run_dir::make_private(dir)?;
-        let (path, lock) = (dir.join(FILE), File::open(dir)?);
-        crate::supervise::retry_briefly(|| Ok(lock.try_lock()?)).map_err(|_| {
-            anyhow!(
-                "another member keeps its queue in {dir:?}; give each daemon its own --state-dir"
-            )
-        })?;
-        // SQLite would take the first page from the log, and in time write it over this one.
-        let mut start = Vec::new();
-        let _ = File::open(&path).and_then(|file| file.take(16).read_to_end(&mut start));
-        ensure!(
-            start.is_empty() || start == b"SQLite format 3\0",
-            damaged(&path, "it is not a database")
-        );
-        let connection = Connection::open(&path).map_err(|error| explain(&path, &error))?;
-        let mut this = Self { connection, path, lines: Default::default(), _lock: lock };
+    pub(super) fn open_own(dir: &Path) -> Result<Self> {
+        let writer = Writer::Own { _lock: sqlite::lock_directory(dir)? };
+        let file =
+            Sqlite::open(&OwnFile::in_directory(dir).path, TITLE, &[SCHEMA, ADDITIONS].concat())?;
+        let this = Self::prepare(file, writer)?;
+        this.file.set_room_aside();
+        Ok(this)
+    }
 
-        let (verdict, id, version, tables): (String, i32, i32, i32) = this.with(|sql| {
-            sql.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-            let facts = "SELECT *, (SELECT count(*) FROM sqlite_schema)
-                FROM pragma_quick_check(1), pragma_application_id, pragma_user_version";
-            sql.query_row(facts, [], |row| row.try_into())
-        })?;
-        let path = &this.path;
-        ensure!(verdict == "ok", damaged(path, verdict.lines().last().unwrap_or_default()));
-        ensure!(
-            tables == 0 || id == APPLICATION_ID,
-            "{path:?} is another program's database; move it away"
-        );
-        ensure!(
-            version <= SCHEMA_VERSION,
-            "a later release of mesh wrote {path:?} (schema {version}); run that"
-        );
-        let modes = "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
-        this.with(|sql| sql.execute_batch(modes))?;
-        if tables == 0 {
-            let mark = format!(
-                "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}"
-            );
-            this.write(|sql| sql.execute_batch(SCHEMA).and_then(|()| sql.execute_batch(&mark)))?;
-            // The directories may be as new as the file.
-            dir.ancestors().for_each(|it| _ = File::open(it).and_then(|it| it.sync_all()));
+    /// For the leader.
+    pub(super) fn open_record(record: &Record) -> Result<Self> {
+        Self::prepare(record.read()?, Writer::Record(record.clone()))
+    }
+
+    fn prepare(file: Sqlite, writer: Writer) -> Result<Self> {
+        let (mut this, mut change) =
+            (Self { file, writer, lines: Default::default() }, Change::default());
+        for (table, script) in [("batches", SCHEMA), ("queue_facts", ADDITIONS)] {
+            if !this.file.has_table(table)? {
+                change.add_script(script);
+            }
         }
+        this.write(change)?;
         let unfinished = "SELECT id FROM batches WHERE tasks IS NULL";
         let unfinished: Vec<u32> =
             this.with(|sql| sql.prepare(unfinished)?.query_map([], |row| row.get(0))?.collect())?;
         unfinished.into_iter().for_each(|batch| _ = this.remove(batch));
-        this.set_room_aside();
         Ok(this)
     }
 
+    /// It leaves the file as it is, and refuses each write with `why`.
+    pub(super) fn open_copy(file: Sqlite, why: String) -> Result<Self> {
+        file.with(|sql| sql.execute_batch("PRAGMA temp_store = MEMORY"))?;
+        for (table, script) in [("batches", SCHEMA), ("queue_facts", ADDITIONS)] {
+            if !file.has_table(table)? {
+                file.with(|sql| {
+                    sql.execute_batch(&script.replace("CREATE TABLE", "CREATE TEMP TABLE"))
+                })?;
+            }
+        }
+        Ok(Self { file, writer: Writer::None(why), lines: Default::default() })
+    }
+
     fn with<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
-        work(&self.connection).map_err(|error| explain(&self.path, &error))
+        self.file.with(work)
     }
 
-    fn write<T>(&mut self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
-        ensure!(
-            fs::exists(&self.path)?,
-            "the queue's database {:?} was removed; restart the daemon",
-            self.path
-        );
-        self.with(|sql| {
-            let transaction = sql.unchecked_transaction()?;
-            work(&transaction).and_then(|done| transaction.commit().map(|()| done))
-        })
+    pub(super) fn write(&mut self, change: Change) -> Result<()> {
+        match &self.writer {
+            _ if change.is_empty() => Ok(()),
+            Writer::Own { .. } => self.file.write(|sql| Change::apply(change.bytes(), sql)),
+            Writer::Record(record) => record.commit(change),
+            Writer::None(why) => bail!("{why}"),
+        }
     }
 
-    fn set_room_aside(&self) {
-        let _ = fs::write(self.path.with_file_name(SPARE), vec![0; SPARE_LEN]);
+    pub(super) fn ensure_writable(&self) -> Result<()> {
+        if let Writer::None(why) = &self.writer { bail!("{why}") } else { Ok(()) }
+    }
+
+    /// Before what adds work.
+    fn ensure_room(&self) -> Result<()> {
+        if let Writer::Record(record) = &self.writer { record.ensure_room() } else { Ok(()) }
+    }
+
+    /// The record does these three by itself.
+    fn own_file(&self) -> Option<&Sqlite> {
+        matches!(self.writer, Writer::Own { .. }).then_some(&self.file)
     }
 
     /// For what a user does about a full disk.
     pub(super) fn with_spare_room(&mut self, work: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
-        work(self).or_else(|_| {
-            let _ = fs::remove_file(self.path.with_file_name(SPARE));
+        work(self).or_else(|error| {
+            self.own_file().ok_or(error)?.free_spare_room();
             let done = work(self);
-            self.set_room_aside();
+            self.file.set_room_aside();
             done
         })
     }
 
-    /// Moves the log into the file, so that an idle queue is that file alone.
+    /// So that an idle queue is its one file alone.
     pub(super) fn settle(&self) {
-        let _ = self.with(|sql| sql.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"));
+        self.own_file().into_iter().for_each(Sqlite::settle);
     }
 
-    /// Gives the room of what was removed back to the disk.
     pub(super) fn shrink(&self) {
-        let _ = self.with(|sql| {
-            // A file from the first release has to be written anew once, before it can do without.
-            match sql.query_row("PRAGMA auto_vacuum", [], |row| row.get(0))? {
-                0 => sql.execute_batch("VACUUM"),
-                _ => sql.prepare("PRAGMA incremental_vacuum")?.query_map([], |_| Ok(()))?.collect(),
-            }
-        });
-        self.settle();
+        self.own_file().into_iter().for_each(Sqlite::shrink);
     }
 
     /// Each with its weight, the oldest first.
@@ -228,37 +212,48 @@ impl Database {
     }
 
     pub(super) fn add_version(&mut self, new: &NewVersion) -> Result<()> {
-        self.write(|sql| {
-            let app = "INSERT INTO apps (name, weight) VALUES (?1, coalesce(?2, 1))
-                ON CONFLICT DO UPDATE SET weight = coalesce(?2, weight)";
-            sql.execute(app, params![new.app, new.weight])?;
-            if !new.command.is_empty() {
-                let version = "INSERT INTO versions VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET command = excluded.command";
-                let platform = new.platform.as_deref().unwrap_or_default();
-                sql.execute(version, params![new.app, platform, new.plan_class, new.command.join(&0)])?;
-            }
-            Ok(())
-        })
+        let app = "INSERT INTO apps (name, weight) VALUES (?1, coalesce(?2, 1))
+            ON CONFLICT DO UPDATE SET weight = coalesce(?2, weight)";
+        let mut change = Change::of(app, &[&new.app, &new.weight]);
+        if !new.command.is_empty() {
+            let version = "INSERT INTO versions VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET command = excluded.command";
+            let platform = new.platform.as_deref().unwrap_or_default();
+            change.add(version, &[&new.app, &platform, &new.plan_class, &new.command.join(&0)]);
+        }
+        self.write(change)
     }
 
-    /// With no count of `tasks` it is not there until it is [sealed](Self::seal).
-    pub(super) fn add_batch(
-        &mut self,
-        recipe: &Recipe,
-        attributes: &AttributeList,
-        tasks: Option<u32>,
-    ) -> Result<u32> {
-        let (recipe, now) = (serde_json::to_string(recipe)?, meshd_base::user_text::timestamp());
-        let batch = "INSERT INTO batches (recipe, attributes, submitted, tasks) VALUES (?, ?, ?, ?) RETURNING id";
-        self.write(|sql| {
-            sql.query_row(batch, params![recipe, attributes.0, now, tasks], |row| row.get(0))
-        })
+    /// The highest that any batch has had.
+    pub(super) fn last_key(&self) -> Result<u32> {
+        let last = "SELECT seq FROM sqlite_sequence WHERE name = 'batches'";
+        Ok(self.with(|sql| sql.query_row(last, [], |row| row.get(0)).optional())?.unwrap_or(0))
+    }
+
+    /// Unless it `is_whole`, it is not there until it is [sealed](Self::seal).
+    pub(super) fn add_batch(&mut self, row: &BatchRow, is_whole: bool) -> Result<()> {
+        self.ensure_room()?;
+        let BatchRow { id, recipe, attributes, submitted, tally, is_cancelled, cleared } = row;
+        let (recipe, tasks) = (serde_json::to_string(recipe)?, is_whole.then_some(tally.tasks));
+        let mut change = Change::of(
+            "INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            &[
+                id,
+                &recipe,
+                submitted,
+                &tasks,
+                &tally.succeeded,
+                &tally.failed,
+                is_cancelled,
+                &attributes.0,
+            ],
+        );
+        clear(&mut change, *id, *cleared);
+        self.write(change)
     }
 
     pub(super) fn set_recipe(&mut self, batch: u32, recipe: &Recipe) -> Result<()> {
-        let (change, recipe) =
-            ("UPDATE batches SET recipe = ? WHERE id = ?", serde_json::to_string(recipe)?);
-        self.write(|sql| sql.execute(change, params![recipe, batch]).map(drop))
+        let recipe = serde_json::to_string(recipe)?;
+        self.write(Change::of("UPDATE batches SET recipe = ? WHERE id = ?", &[&recipe, &batch]))
     }
 
     /// Each line ends with a newline. Returns the index after the last.
@@ -268,23 +263,20 @@ impl Database {
         mut first: u32,
         mut lines: &[u8],
     ) -> Result<u32> {
-        self.write(|sql| {
-            while !lines.is_empty() {
-                let end = lines.iter().skip(BLOCK).position(|&byte| byte == b'\n');
-                let block;
-                (block, lines) = lines.split_at(end.map_or(lines.len(), |end| BLOCK + end + 1));
-                sql.prepare_cached("INSERT INTO lines VALUES (?, ?)")?
-                    .execute(params![key(batch, first), block])?;
-                first += block.iter().map(|&byte| u32::from(byte == b'\n')).sum::<u32>();
-            }
-            Ok(first)
-        })
+        self.ensure_room()?;
+        let mut change = Change::default();
+        while !lines.is_empty() {
+            let end = lines.iter().skip(BLOCK).position(|&byte| byte == b'\n');
+            let block;
+            (block, lines) = lines.split_at(end.map_or(lines.len(), |end| BLOCK + end + 1));
+            change.add(ADD_LINES, &[&key(batch, first), &block]);
+            first += block.iter().map(|&byte| u32::from(byte == b'\n')).sum::<u32>();
+        }
+        self.write(change).map(|()| first)
     }
 
     pub(super) fn seal(&mut self, batch: u32, tasks: u32) -> Result<()> {
-        self.write(|sql| {
-            sql.execute("UPDATE batches SET tasks = ? WHERE id = ?", [tasks, batch]).map(drop)
-        })
+        self.write(Change::of("UPDATE batches SET tasks = ? WHERE id = ?", &[&tasks, &batch]))
     }
 
     pub(super) fn line(&mut self, batch: u32, index: u32) -> Result<&[u8]> {
@@ -302,7 +294,7 @@ impl Database {
             self.lines = (batch, first, lines.collect());
         }
         let line = self.lines.2.get((index - self.lines.1) as usize);
-        line.map(Vec::as_slice).with_context(|| damaged(&self.path, "a line is missing"))
+        line.map(Vec::as_slice).with_context(|| self.file.damaged("a line is missing"))
     }
 
     /// Their ids, the oldest first.
@@ -313,19 +305,52 @@ impl Database {
     }
 
     pub(super) fn batch(&self, id: u32) -> Result<Option<BatchRow>> {
-        let one = "SELECT recipe, attributes, submitted, tasks, succeeded, failed, is_cancelled
-            FROM batches WHERE id = ? AND tasks IS NOT NULL";
+        let one = "SELECT recipe, attributes, submitted, tasks, succeeded, failed, is_cancelled, coalesce(below, tasks)
+            FROM batches LEFT JOIN cleared ON batch = id WHERE id = ? AND tasks IS NOT NULL";
         let row = self.with(|sql| {
             sql.prepare_cached(one)?.query_row([id], |row| row.try_into()).optional()
         })?;
-        let Some((recipe, attributes, submitted, tasks, succeeded, failed, is_cancelled)) = row
+        let Some((recipe, attributes, submitted, tasks, succeeded, failed, is_cancelled, cleared)) =
+            row
         else {
             return Ok(None);
         };
         let recipe = serde_json::from_str(String::as_str(&recipe))
-            .map_err(|error| damaged(&self.path, error))?;
+            .map_err(|error| self.file.damaged(error))?;
         let (attributes, tally) = (AttributeList(attributes), Tally { tasks, succeeded, failed });
-        Ok(Some(BatchRow { id, recipe, attributes, submitted, tally, is_cancelled }))
+        Ok(Some(BatchRow { id, recipe, attributes, submitted, tally, is_cancelled, cleared }))
+    }
+
+    /// The key of the batch with that id, at the server of member `own`.
+    pub(super) fn find(&self, id: BatchId, own: MemberId) -> Result<Option<u32>> {
+        if self.batch(id.number)?.is_some_and(|it| it.recipe.batch_id(it.id, own) == id) {
+            return Ok(Some(id.number));
+        }
+        let brought = self.batches_with(&format!(r#""number":{},"#, id.number))?;
+        Ok(brought
+            .into_iter()
+            .find(|(key, recipe)| recipe.batch_id(*key, own) == id)
+            .map(|it| it.0))
+    }
+
+    /// Those whose recipes, as JSON, hold `text`.
+    fn batches_with(&self, text: &str) -> Result<Vec<(u32, Recipe)>> {
+        let some = "SELECT id FROM batches WHERE instr(recipe, ?)";
+        let keys: Vec<u32> =
+            self.with(|sql| sql.prepare(some)?.query_map([text], |row| row.get(0))?.collect())?;
+        let rows = keys.into_iter().filter_map(|key| self.batch(key).transpose());
+        rows.map(|row| row.map(|row| (row.id, row.recipe))).collect()
+    }
+
+    fn fact(&self, name: &str) -> Result<Option<String>> {
+        let one = "SELECT value FROM queue_facts WHERE name = ?";
+        self.with(|sql| sql.query_row(one, [name], |row| row.get(0)).optional())
+    }
+
+    /// `None` if it was never said, as by the first release.
+    pub(super) fn agents(&self) -> Result<Option<Vec<Whereabouts>>> {
+        let agents = self.fact("agents")?.map(|json| serde_json::from_str(&json));
+        agents.transpose().map_err(|error| self.file.damaged(error))
     }
 
     /// One for each index, tried or not.
@@ -372,72 +397,67 @@ impl Database {
             .unwrap_or_default())
     }
 
-    pub(super) fn record(&mut self, entries: &[Entry], tallies: &[(u32, Tally)]) -> Result<()> {
-        self.write(|sql| {
-            let mut put = sql.prepare_cached(
-                "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            )?;
-            for Entry { batch, row, logs: [out, err] } in entries {
-                let cuts = [out.cut, err.cut].map(|cut| i64::try_from(cut).unwrap_or(i64::MAX));
-                let TaskRow {
-                    index,
-                    state,
-                    attempts,
-                    failures,
-                    losses,
-                    member,
-                    exit_code,
-                    duration_us,
-                    cause,
-                } = row;
-                put.execute(params![
-                    key(*batch, *index),
-                    *state as u8,
-                    attempts,
-                    failures,
-                    losses,
-                    member,
-                    exit_code,
-                    duration_us,
-                    cause,
-                    cuts[0],
-                    cuts[1],
-                    out.bytes,
-                    err.bytes
-                ])?;
-            }
-            let mut count =
-                sql.prepare_cached("UPDATE batches SET succeeded = ?, failed = ? WHERE id = ?")?;
-            tallies
-                .iter()
-                .try_for_each(|&(id, it)| count.execute([it.succeeded, it.failed, id]).map(drop))
-        })
-    }
-
     pub(super) fn cancel(&mut self, batch: u32) -> Result<()> {
-        self.write(|sql| {
-            sql.execute("UPDATE batches SET is_cancelled = 1 WHERE id = ?", [batch]).map(drop)
-        })
+        self.write(Change::of("UPDATE batches SET is_cancelled = 1 WHERE id = ?", &[&batch]))
     }
 
     /// Makes its failed tasks pending, and takes back a cancellation.
     pub(super) fn retry(&mut self, batch: u32) -> Result<()> {
-        self.write(|sql| {
-            let again = "UPDATE tasks SET state = 0, failures = 0, losses = 0 WHERE key BETWEEN ? AND ? AND state = 3";
-            sql.execute(again, [key(batch, 0), key(batch, u32::MAX)])?;
-            sql.execute("UPDATE batches SET is_cancelled = 0, failed = 0 WHERE id = ?", [batch]).map(drop)
-        })
+        let again = "UPDATE tasks SET state = 0, failures = 0, losses = 0 WHERE key BETWEEN ? AND ? AND state = 3";
+        let mut change = Change::of(again, &[&key(batch, 0), &key(batch, u32::MAX)]);
+        change.add("UPDATE batches SET is_cancelled = 0, failed = 0 WHERE id = ?", &[&batch]);
+        self.write(change)
     }
 
     pub(super) fn remove(&mut self, batch: u32) -> Result<()> {
-        self.write(|sql| {
-            for table in ["tasks", "lines"] {
-                sql.execute(
-                    &format!("DELETE FROM {table} WHERE key BETWEEN ? AND ?"),
-                    [key(batch, 0), key(batch, u32::MAX)],
-                )?;
-            }
-            sql.execute("DELETE FROM batches WHERE id = ?", [batch]).map(drop)
-        })
+        let mut change = Change::of("DELETE FROM batches WHERE id = ?", &[&batch]);
+        change.add("DELETE FROM cleared WHERE batch = ?", &[&batch]);
+        for table in ["tasks", "lines"] {
+            let rows = format!("DELETE FROM {table} WHERE key BETWEEN ? AND ?");
+            change.add(&rows, &[&key(batch, 0), &key(batch, u32::MAX)]);
+        }
+        self.write(change)
     }
+}
+
+pub(super) fn put_task(change: &mut Change, Entry { batch, row, logs: [out, err] }: &Entry) {
+    let [out_cut, err_cut] = [out.cut, err.cut].map(|cut| i64::try_from(cut).unwrap_or(i64::MAX));
+    let (key, state) = (key(*batch, row.index), row.state as u8);
+    let TaskRow { attempts, failures, losses, member, exit_code, duration_us, cause, .. } = row;
+    change.add(
+        PUT_TASK,
+        &[
+            &key,
+            &state,
+            attempts,
+            failures,
+            losses,
+            member,
+            exit_code,
+            duration_us,
+            cause,
+            &out_cut,
+            &err_cut,
+            &out.bytes,
+            &err.bytes,
+        ],
+    );
+}
+
+pub(super) fn put_tally(change: &mut Change, batch: u32, tally: Tally) {
+    let count = "UPDATE batches SET succeeded = ?, failed = ? WHERE id = ?";
+    change.add(count, &[&tally.succeeded, &tally.failed, &batch]);
+}
+
+pub(super) fn clear(change: &mut Change, batch: u32, below: u32) {
+    change.add("INSERT OR REPLACE INTO cleared VALUES (?, ?)", &[&batch, &below]);
+}
+
+pub(super) fn put_agents<'a>(change: &mut Change, agents: impl Iterator<Item = &'a Whereabouts>) {
+    let json = serde_json::to_string(&agents.collect::<Vec<_>>()).expect("it has no map");
+    put_fact(change, "agents", &json);
+}
+
+fn put_fact(change: &mut Change, name: &str, value: &str) {
+    change.add("INSERT OR REPLACE INTO queue_facts VALUES (?, ?)", &[&name, &value]);
 }

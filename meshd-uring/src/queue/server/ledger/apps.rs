@@ -38,7 +38,7 @@ impl Ledger {
         Ok(())
     }
 
-    pub(super) fn know_app(&mut self, app: &str) -> Result<()> {
+    pub(in crate::queue::server) fn know_app(&mut self, app: &str) -> Result<()> {
         if self.catalog.tables().app(app).is_some() {
             return Ok(());
         }

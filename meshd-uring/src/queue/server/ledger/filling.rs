@@ -44,7 +44,7 @@ pub(in crate::queue::server) fn input_of(
     Ok(())
 }
 
-fn work(batch: &Batch, row: &TaskRow, input: &[u8], added_ns: u64) -> Result<Work> {
+pub(super) fn work(batch: &Batch, row: &TaskRow, input: &[u8], added_ns: u64) -> Result<Work> {
     let (recipe, nanos) = (&batch.recipe, |time: Option<Duration>| {
         u64::try_from(time.unwrap_or_default().as_nanos())
     });
@@ -66,6 +66,10 @@ fn work(batch: &Batch, row: &TaskRow, input: &[u8], added_ns: u64) -> Result<Wor
 }
 
 impl Open {
+    pub(super) fn has_more_to_clear(&self) -> bool {
+        self.cleared < self.to_clear.min(self.tally.tasks)
+    }
+
     /// Readies those that have had their pause, and says when the next has.
     fn wake(&mut self, now: Instant) -> Option<Duration> {
         while let Some(first) = self.resting.first_entry().filter(|first| first.key().0 <= now) {
@@ -84,7 +88,6 @@ impl Open {
             for row in database.tasks(self.batch.id, self.cursor..end)? {
                 match row.state {
                     _ if !self.skipped.is_empty() && self.skipped.remove(&row.index) => {}
-                    // The coordinator knows whether an earlier server's agent may still have it.
                     TaskState::Pending | TaskState::Running => self.ready.push_back(row),
                     _ => {}
                 }
@@ -116,8 +119,11 @@ impl Ledger {
         let now = clock::now().0;
         let filled = order.into_iter().try_for_each(|open| -> Result<()> {
             let batch = open.batch.clone();
-            let quota =
-                if self.workers.contains(&batch.recipe.app) { FOR_WORKERS } else { FOR_PROCESSES };
+            let quota = if self.workers.iter().any(|(app, _)| *app == batch.recipe.app) {
+                FOR_WORKERS
+            } else {
+                FOR_PROCESSES
+            };
             let (there, mut long) = present.get(&batch.id).copied().unwrap_or_default();
             let wanted = quota.min(fair_share).saturating_sub(there);
             due_in = due_in.into_iter().chain(open.wake(Instant::now())).min();
@@ -126,9 +132,9 @@ impl Ledger {
             }
             for _ in 0..wanted {
                 slot += self.held[slot..].iter().take_while(|held| held.is_some()).count();
-                let Some(row) =
-                    open.ready.front().filter(|_| slot < MAX_SLOTS as usize && long < LONG_INPUTS)
-                else {
+                let Some(row) = open.ready.front().filter(|row| {
+                    row.index < open.cleared && slot < MAX_SLOTS as usize && long < LONG_INPUTS
+                }) else {
                     break;
                 };
                 input_of(&mut self.database, batch.id, &batch.recipe.tasks, row.index, &mut input)?;

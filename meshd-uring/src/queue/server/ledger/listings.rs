@@ -44,17 +44,19 @@ impl Ledger {
         let why = open.and_then(|open| {
             let is_for_workers = !open.batch.has_command
                 && self.catalog.tables().versions_of(open.batch.app).next().is_none();
-            let unserved = is_for_workers && !self.workers.contains(&recipe.app);
-            let unserved = unserved.then(|| {
+            let mut workers = self.workers.iter().filter(|(app, _)| *app == recipe.app).peekable();
+            let unserved = (is_for_workers && workers.peek().is_none()).then(|| {
                 format!("app {} has no command and no worker; see `mesh queue app add`", recipe.app)
             });
-            let is_here = self.catalog.tables().members_for(id).contains(self.shared.member);
-            let elsewhere = (is_for_workers && !is_here)
-                .then(|| "workers are on the queue's member, which --on leaves out".into());
+            let members = self.catalog.tables().members_for(id);
+            let elsewhere = (is_for_workers && !workers.any(|(_, member)| members.contains(*member)))
+                .then(|| "the app's workers are on members that --on leaves out".into());
+            let in_doubt = self.doubt_about(&open.batch).filter(|_| open.floor > 0 && running == 0).map(|member| {
+                format!("member {member} has yet to answer, and has its --grace to end the tasks that it had")
+            });
             self.trouble
                 .clone()
-                .or(elsewhere)
-                .or(unserved)
+                .or(unserved).or(elsewhere).or(in_doubt)
                 .or_else(|| lock(&self.shared.whys).get(&id).cloned().filter(|_| running == 0))
         });
         let (mut command, mut room) = (attributes.command(Owner::Job), SHOWN);
@@ -63,13 +65,15 @@ impl Ledger {
             room = room.saturating_sub(word.len() + 1);
         }
         command.truncate(SHOWN);
+        let name = recipe.batch_id(id, self.shared.member);
         Ok(BatchListing {
-            id: format!("{}-{id}", self.shared.member),
-            member: self.shared.member.index(),
+            id: name.to_string(),
+            member: name.member,
             state: match (open, open.and_then(|_| verdicts().next())) {
                 (Some(_), None) => BatchState::Waiting,
                 (Some(_), _) => BatchState::Running,
                 (None, _) if is_cancelled => BatchState::Cancelled,
+                (None, _) if tally.left() > 0 => BatchState::Waiting,
                 (None, _) if tally.failed > 0 => BatchState::Failed,
                 (None, _) => BatchState::Succeeded,
             },

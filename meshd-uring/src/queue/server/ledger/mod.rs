@@ -1,5 +1,6 @@
 //! The server's knowledge of its batches, and the changes that users make to them.
 
+pub(super) mod adopting;
 mod apps;
 mod filling;
 mod listings;
@@ -10,13 +11,14 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use mesh_core::MemberId;
 use mesh_core::job::Owner;
 use mesh_core::queue::{Assignment, MAX_BATCHES};
 use meshd_client::queue::segment::{Catalog, Urgency};
 
 use crate::exec::AttributeList;
 use crate::queue::coordinator::News;
-use crate::queue::recipe::{Batch, Recipe, Synced};
+use crate::queue::recipe::{Batch, BatchId, Recipe, Synced};
 use crate::queue::requests::TaskState;
 use crate::queue::shared::{SharedState, lock};
 use crate::queue::store::{BatchRow, Database, Entry, Tally, TaskRow};
@@ -26,6 +28,12 @@ struct Open {
     batch: Arc<Batch>,
     /// As on disk.
     tally: Tally,
+    /// As on disk, no task from this index on has been started. So none of those goes into a slot.
+    cleared: u32,
+    /// What that should become.
+    to_clear: u32,
+    /// An earlier server's agent may have any task below this index, so the cursor starts here.
+    floor: u32,
     /// The tasks from here on have yet to be read.
     cursor: u32,
     /// Those that were under way when a retry set the cursor back.
@@ -57,35 +65,44 @@ pub(super) struct Ledger {
     held: Vec<Option<Held>>,
     serial: u32,
     unrecorded: Vec<Entry>,
+    /// By batch, the tasks that run again, and when. They wait until their last attempt is recorded,
+    /// or a successor could find two attempts that both seem current.
+    to_retry: Vec<(u32, TaskRow, Option<Instant>)>,
     /// Why the database fails. No task starts meanwhile.
     trouble: Option<String>,
-    /// The apps of the workers that are attached.
-    pub workers: Vec<String>,
+    /// The app and the member of each worker that is attached.
+    pub workers: Vec<(String, MemberId)>,
     /// Since then nothing has been written, and the log is not yet settled.
     quiet_since: Option<Instant>,
 }
 
 const SETTLE_AFTER: Duration = Duration::from_millis(200);
 const RETRY_PERIOD: Duration = Duration::from_millis(250);
+/// The tasks that are cleared beyond those that have started, at the least.
+const LEAST_AHEAD: u32 = 64;
 
 impl Ledger {
-    pub(super) fn open(shared: Arc<SharedState>) -> Result<Self> {
-        let database = Database::open(&shared.state_dir)?;
-        let (catalog, open, held, serial, unrecorded, trouble, workers) = Default::default();
-        let quiet_since = Some(Instant::now());
-        let mut this = Self {
+    /// One that only shows what the database has.
+    pub(super) fn new(shared: Arc<SharedState>, database: Database) -> Self {
+        Self {
             shared,
             database,
-            catalog,
-            open,
-            held,
-            serial,
-            unrecorded,
-            trouble,
-            workers,
-            quiet_since,
-        };
+            catalog: Catalog::default(),
+            open: BTreeMap::new(),
+            held: Vec::new(),
+            serial: 0,
+            unrecorded: Vec::new(),
+            to_retry: Vec::new(),
+            trouble: None,
+            workers: Vec::new(),
+            quiet_since: Some(Instant::now()),
+        }
+    }
+
+    pub(super) fn open(shared: Arc<SharedState>, database: Database) -> Result<Self> {
+        let mut this = Self::new(shared, database);
         this.load_apps()?;
+        this.inherit(adopting::agents_of(&this.database, &this.shared.roster)?);
         this.database.batches(true)?.into_iter().try_for_each(|id| this.take_up(id, true))?;
         Ok(this)
     }
@@ -95,7 +112,7 @@ impl Ledger {
         let collect_in = self.collect();
         // Before the write, so that the takers have work during it.
         let filled = if self.trouble.is_none() { self.fill() } else { Ok(Some(Duration::ZERO)) };
-        let fill_in = self.record().and(filled);
+        let fill_in = self.record().map(|()| self.adopt()).and(filled);
         self.trouble = fill_in.as_ref().err().map(|error| format!("{error:#}"));
         if self.trouble.is_some() {
             self.withdraw(|_| true);
@@ -111,11 +128,13 @@ impl Ledger {
         [collect_in, fill_in.unwrap_or(Some(RETRY_PERIOD)), settle_in].into_iter().flatten().min()
     }
 
+    pub(super) fn find(&self, id: BatchId) -> Result<u32> {
+        let found = self.database.find(id, self.shared.member)?;
+        found.with_context(|| format!("there is no batch {id}; see `mesh queue list`"))
+    }
+
     pub(super) fn row(&self, id: u32) -> Result<BatchRow> {
-        let member = self.shared.member;
-        self.database
-            .batch(id)?
-            .with_context(|| format!("there is no batch {member}-{id}; see `mesh queue list`"))
+        self.database.batch(id)?.context("the batch has just been removed; see `mesh queue list`")
     }
 
     pub(super) fn is_open(&self, id: u32) -> bool {
@@ -145,18 +164,37 @@ impl Ledger {
         let stands_alone = !has_versions && !attributes.command(Owner::Job).is_empty();
         let mut recipe = Recipe { stands_alone, ..recipe.clone() };
         recipe.name_hosts(&self.shared.roster);
-        let id = self.database.add_batch(&recipe, attributes, tasks)?;
-        tasks.map_or(Ok(id), |_| self.take_up(id, false).map(|()| id))
+        let id = self.database.last_key()? + 1;
+        let row = BatchRow {
+            id,
+            recipe,
+            attributes: attributes.clone(),
+            submitted: meshd_base::user_text::timestamp(),
+            tally: Tally { tasks: tasks.unwrap_or(0), ..Tally::default() },
+            is_cancelled: false,
+            cleared: LEAST_AHEAD,
+        };
+        self.database.add_batch(&row, tasks.is_some())?;
+        tasks.map_or(Ok(id), |_| self.take_up_new(id).map(|()| id))
     }
 
     pub(super) fn seal(&mut self, id: u32, tasks: u32) -> Result<()> {
         self.check_room()?;
         self.database.seal(id, tasks)?;
-        self.take_up(id, false)
+        self.take_up_new(id)
     }
 
-    fn take_up(&mut self, id: u32, is_resumed: bool) -> Result<()> {
-        let BatchRow { mut recipe, attributes, tally, .. } = self.row(id)?;
+    /// No earlier server has had it.
+    fn take_up_new(&mut self, id: u32) -> Result<()> {
+        self.take_up(id, false)?;
+        self.open
+            .entry(id)
+            .and_modify(|open| (open.floor, open.cursor, open.to_clear) = (0, 0, open.cleared));
+        Ok(())
+    }
+
+    pub(in crate::queue::server) fn take_up(&mut self, id: u32, is_resumed: bool) -> Result<()> {
+        let BatchRow { mut recipe, attributes, tally, cleared, .. } = self.row(id)?;
         // The first release stored only ids.
         if recipe.on.is_some() && recipe.on_hosts.is_empty() {
             recipe.name_hosts(&self.shared.roster);
@@ -165,12 +203,22 @@ impl Ledger {
         recipe.find_hosts(&self.shared.roster);
         let app = self.catalog.tables().app(&recipe.app).context("a batch's app is missing")?;
         let has_command = !attributes.command(Owner::Job).is_empty();
-        let batch = Arc::new(Batch { id, app, recipe, attributes, has_command, is_resumed });
-        let (cursor, skipped, ready, resting, followers) = Default::default();
-        self.open.insert(
-            id,
-            Open { batch: batch.clone(), tally, cursor, skipped, ready, resting, followers },
-        );
+        let name = recipe.batch_id(id, self.shared.member);
+        let batch = Arc::new(Batch { id, name, app, recipe, attributes, has_command, is_resumed });
+        let floor = self.doubt_about(&batch).map_or(0, |_| cleared.min(tally.tasks));
+        let open = Open {
+            batch: batch.clone(),
+            tally,
+            cleared,
+            to_clear: cleared.max(floor + LEAST_AHEAD),
+            floor,
+            cursor: floor,
+            skipped: HashSet::new(),
+            ready: VecDeque::new(),
+            resting: BTreeMap::new(),
+            followers: Vec::new(),
+        };
+        self.open.insert(id, open);
         if batch.recipe.on.is_some() {
             self.publish();
         }
@@ -181,6 +229,7 @@ impl Ledger {
 
     fn close(&mut self, id: u32) {
         self.open.remove(&id);
+        self.to_retry.retain(|(batch, ..)| *batch != id);
         self.shared.coordinator.send(News::Over(id));
         self.quiet_since = Some(Instant::now());
         self.shared.segment.ring(Urgency::News);
@@ -248,12 +297,18 @@ impl Ledger {
         let Some(open) = self.open.get_mut(&id) else {
             return self.take_up(id, false).map(|()| again);
         };
+        open.tally.failed = 0;
+        self.rewind(id);
+        Ok(again)
+    }
+
+    /// Has a batch's rows read again from its floor. All results are recorded.
+    fn rewind(&mut self, id: u32) {
+        let Some(open) = self.open.get_mut(&id) else { return };
         let held = self.held.iter().flatten().filter(|held| held.batch == id && !held.is_void);
         let rows = held.map(|held| &held.row).chain(&open.ready).chain(open.resting.values());
-        (open.skipped, open.cursor, open.tally.failed) =
-            (rows.map(|row| row.index).collect(), 0, 0);
+        (open.skipped, open.cursor) = (rows.map(|row| row.index).collect(), open.floor);
         self.shared.segment.ring(Urgency::Idle);
-        Ok(again)
     }
 
     /// Returns the snapshot that it had.

@@ -1,18 +1,22 @@
 //! Taking results out of the slots, deciding what runs again, and recording it.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::queue::{Progress, State, Verdict};
 use meshd_base::clock;
+use meshd_client::queue::segment::Urgency;
 
-use super::{Held, Ledger};
+use super::{Held, LEAST_AHEAD, Ledger};
+use crate::queue::coordinator::News;
 use crate::queue::recipe::Recipe;
 use crate::queue::requests::TaskState;
 use crate::queue::server::GATHER;
 use crate::queue::shared::{Overflow, lock};
-use crate::queue::store::{Entry, TaskRow};
+use crate::queue::store::{self, Entry, TaskRow};
+use crate::record::Change;
 
 /// How often a task may lose its member or its worker. It may be what kills them.
 const MAX_LOSSES: u32 = 20;
@@ -22,6 +26,8 @@ const OVERDUE_RETRIES: u32 = 2;
 const OVERDUE_CODE: u8 = 124;
 /// A shorter attempt is recorded only at its end.
 const WORTH_NOTING: Duration = Duration::from_millis(10);
+/// The tasks that are cleared beyond those that have started, at the most.
+const MOST_AHEAD: u32 = 1 << 16;
 
 /// The retries that come at once. Then a pause doubles, so that a passing fault does not use up all.
 const PROMPT_RETRIES: u32 = 3;
@@ -73,8 +79,15 @@ impl Ledger {
     pub(super) fn collect(&mut self) -> Option<Duration> {
         let (shared, now, mut due_in) = (self.shared.clone(), clock::now(), None);
         let mut look_in = |time: Duration| due_in = Some(time.min(due_in.unwrap_or(time)));
+        shared.collections.fetch_add(1, SeqCst);
+        // By batch, how many tasks are taken, and the highest index among them.
+        let mut taken = BTreeMap::<u32, (u32, u32)>::new();
         for (slot, state) in shared.segment.states() {
             let State::Reserved { ticket, .. } = state else { continue };
+            if let Some(held) = &self.held[slot] {
+                let (count, highest) = taken.entry(held.batch).or_default();
+                (*count, *highest) = (*count + 1, held.row.index.max(*highest));
+            }
             let progress = shared.segment.progress(slot);
             if let Some(verdict) = Verdict::from_bits(progress.verdict) {
                 let mut overflow = lock(&shared.overflows).remove(&slot).unwrap_or_default();
@@ -129,6 +142,14 @@ impl Ledger {
                 }
             }
         }
+        // Enough for the next two turns, even if they take twice as many. Each task that is cleared
+        // would be in doubt if we died together with an agent.
+        for (batch, (count, highest)) in taken {
+            let ahead = (4 * count).clamp(LEAST_AHEAD, MOST_AHEAD);
+            self.open
+                .entry(batch)
+                .and_modify(|open| open.to_clear = open.to_clear.max(highest + ahead));
+        }
         due_in
     }
 
@@ -145,12 +166,11 @@ impl Ledger {
         } else {
             judge(&open.batch.recipe, &mut row, verdict, progress, cause);
         }
-        match pause(&row, verdict) {
-            _ if row.state.is_done() => {}
-            Some(pause) => {
-                _ = open.resting.insert((Instant::now() + pause, row.index), row.clone())
-            }
-            None => open.ready.push_front(row.clone()),
+        if verdict == Verdict::Returned {
+            open.ready.push_front(row.clone());
+        } else if !row.state.is_done() {
+            let at = pause(&row, verdict).map(|pause| Instant::now() + pause);
+            self.to_retry.push((*batch, row.clone(), at));
         }
         if verdict != Verdict::Returned || *is_noted {
             logs.iter_mut().for_each(|log| log.trim());
@@ -160,31 +180,68 @@ impl Ledger {
 
     /// What cannot be written is kept for the next time.
     pub(super) fn record(&mut self) -> Result<()> {
-        if self.unrecorded.is_empty() {
-            return Ok(());
-        }
+        let collection = self.shared.collections.load(SeqCst);
         // In the table's order. A task's own entries keep theirs.
         self.unrecorded.sort_by_key(|entry| (entry.batch, entry.row.index));
-        let mut tallies = BTreeMap::new();
-        for entries in self.unrecorded.chunk_by(|a, b| a.batch == b.batch) {
-            let (id, count) = (entries[0].batch, |state| {
-                entries.iter().map(|it| u32::from(it.row.state == state)).sum::<u32>()
-            });
-            let mut tally = self.open[&id].tally;
-            tally.succeeded += count(TaskState::Succeeded);
-            tally.failed += count(TaskState::Failed);
-            tallies.insert(id, tally);
+        self.record_some()?;
+        while !self.unrecorded.is_empty() {
+            self.record_some()?;
         }
-        let tallies = Vec::from_iter(tallies);
-        self.database.record(&self.unrecorded, &tallies)?;
+        self.shared.recorded.store(collection, SeqCst);
+        for (batch, row, at) in self.to_retry.drain(..) {
+            self.open.entry(batch).and_modify(|open| match at {
+                Some(at) => _ = open.resting.insert((at, row.index), row),
+                None => open.ready.push_front(row),
+            });
+            self.shared.segment.ring(Urgency::Idle);
+        }
+        Ok(())
+    }
+
+    /// As many entries as one change takes, with all else that has to be stored.
+    fn record_some(&mut self) -> Result<()> {
+        let (mut change, mut tallies, mut count) = (Change::default(), BTreeMap::new(), 0);
+        while let Some(entry) = self.unrecorded.get(count).filter(|_| !change.is_full()) {
+            store::put_task(&mut change, entry);
+            let tally = tallies.entry(entry.batch).or_insert_with(|| self.open[&entry.batch].tally);
+            tally.succeeded += u32::from(entry.row.state == TaskState::Succeeded);
+            tally.failed += u32::from(entry.row.state == TaskState::Failed);
+            count += 1;
+        }
+        tallies.iter().for_each(|(&id, &tally)| store::put_tally(&mut change, id, tally));
+        for open in self.open.values().filter(|open| open.has_more_to_clear()) {
+            store::clear(&mut change, open.batch.id, open.to_clear);
+        }
+        let agents = lock(&self.shared.agents);
+        let version =
+            Some(agents.version).filter(|&it| it != self.shared.stored_agents.load(SeqCst));
+        if version.is_some() {
+            store::put_agents(&mut change, agents.own.iter().chain(&agents.inherited));
+        }
+        drop(agents);
+        if change.is_empty() {
+            return Ok(());
+        }
+        self.database.write(change)?;
+
         self.quiet_since = Some(Instant::now());
-        for entries in self.unrecorded.chunk_by(|a, b| a.batch == b.batch) {
+        if let Some(version) = version {
+            self.shared.stored_agents.store(version, SeqCst);
+            self.shared.coordinator.send(News::Filled);
+        }
+        for open in self.open.values_mut().filter(|open| open.has_more_to_clear()) {
+            if open.ready.front().is_some_and(|row| row.index >= open.cleared) {
+                self.shared.segment.ring(Urgency::Idle);
+            }
+            open.cleared = open.to_clear;
+        }
+        for entries in self.unrecorded[..count].chunk_by(|a, b| a.batch == b.batch) {
             let ended = || entries.iter().filter(|it| it.row.state != TaskState::Running);
             let followers =
                 &mut self.open.get_mut(&entries[0].batch).expect("it was counted").followers;
             followers.retain(|follower| ended().all(|it| follower.send(it.row.index).is_ok()));
         }
-        self.unrecorded.clear();
+        self.unrecorded.drain(..count);
         for (id, tally) in tallies {
             self.open.entry(id).and_modify(|open| open.tally = tally);
             if tally.left() == 0 {
