@@ -25,4 +25,5 @@ mod programs;
 mod proxy;
 mod queue;
 mod ranks;
+mod record;
 mod refusals;
