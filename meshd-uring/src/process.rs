@@ -23,6 +23,7 @@ pub(crate) const DAEMON: &str = "meshd-uring";
 pub(crate) const HELPER: &str = "mesh-worker";
 pub(crate) const RUNNER: &str = "mesh-runner";
 pub(crate) const QUEUE_SERVER: &str = "mesh-feeder";
+pub(crate) const COORDINATOR: &str = "mesh-job";
 pub(crate) const METRICS: &str = "mesh-metrics";
 pub(crate) const TASK_PARENT: &str = "mesh-task";
 pub(crate) const KEEP: &str = "mesh-keep";
@@ -130,9 +131,10 @@ pub(crate) fn command(part: &str) -> Command {
 /// The part that [`command`] gave this process, which then goes by that name in `ps`.
 pub(crate) fn assume_part() -> Option<&'static str> {
     let name = std::env::args_os().next()?;
-    let part = [DAEMON, HELPER, RUNNER, QUEUE_SERVER, METRICS, TASK_PARENT, KEEP, PROBE]
-        .into_iter()
-        .find(|&part| name == part)?;
+    let part =
+        [DAEMON, HELPER, RUNNER, QUEUE_SERVER, COORDINATOR, METRICS, TASK_PARENT, KEEP, PROBE]
+            .into_iter()
+            .find(|&part| name == part)?;
     let _ = rustix::thread::set_name(&CString::new(part).ok()?);
     Some(part)
 }

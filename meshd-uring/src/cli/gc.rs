@@ -70,7 +70,8 @@ pub(super) fn main(target: &Target, names: &[String], is_dry: bool) -> Result<()
     let needs = Needs::find(daemons, &status, &usages, names)?;
     let plans: Vec<_> = members.iter().zip(usages.iter().map(|usage| needs.plan(usage))).collect();
     for (name, given) in needs.named.iter().zip(names) {
-        let is_there = plans.iter().any(|(_, plan)| plan.rows.keys().any(|row| row.0 == *name));
+        let is_there = needs.jobs.contains_key(name)
+            || plans.iter().any(|(_, plan)| plan.rows.keys().any(|row| row.0 == *name));
         ensure!(
             is_there,
             "no member that is up has anything called {}; see `mesh gc --dry-run`",
@@ -97,6 +98,10 @@ pub(super) fn main(target: &Target, names: &[String], is_dry: bool) -> Result<()
         })
     });
     print(&status::table(["member", "name", "size", "fate", "what"], rows))?;
+    for job in needs.named.iter().filter_map(|name| needs.jobs.get(name)).filter(|_| !is_dry) {
+        jobs::forget(daemons, job)?;
+        note(&format!("job {} is forgotten, with its output", job.name));
+    }
     let lines = each(plans.iter(), |(member, plan)| {
         let total = ByteSize(plan.total);
         if is_dry {

@@ -1,6 +1,7 @@
-//! `mesh jobs`, `logs`, `wait`, `kill` and `drain`. A job's record is on the member that it was launched from.
+//! `mesh jobs`, `logs`, `wait`, `kill` and `drain`. A member's helper knows the jobs that were launched there,
+//! and those in the fleet's record.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
@@ -10,22 +11,27 @@ use mesh_core::{Capabilities, MemberId};
 use meshd_base::hosts;
 use meshd_base::user_text::{excerpt, printable};
 use meshd_client::control::call::{self, Call};
-use meshd_client::control::{Daemons, each};
+use meshd_client::control::{Daemons, MemberStatus, each};
 use nix::sys::signal::Signal;
 
 use super::fleet::{Target, note_absent};
 use super::{NO_STDOUT, end_with, note, print, status, wrong_call};
 use crate::exec::Stream;
 use crate::jobs::ENDINGS;
+use crate::jobs::logs::{self, Lines, Selection};
 use crate::jobs::record::{RankRecord, Record, Summary};
-use crate::jobs::requests::{Drain, JobList, Kill, List, Logs, SendSignal, Show};
+use crate::jobs::requests::{Drain, Forget, JobList, Kill, List, ListOwn, Logs, SendSignal, Show};
+use crate::jobs::steward::client as steward;
 use crate::supervise::CALL_TIMEOUT;
 
 /// Between two looks at a job that is waited for, doubling.
 const WAIT_PAUSES: std::ops::Range<Duration> =
     Duration::from_millis(10)..Duration::from_millis(500);
 
-/// With the member that has its record.
+/// A call that reaches the record may have to wait for a leader.
+const ELECTION_TIME: Duration = Duration::from_secs(30);
+
+/// With a member that can be asked about it.
 type Job = (MemberId, Summary);
 
 struct Survey {
@@ -40,13 +46,22 @@ fn survey(daemons: &Daemons) -> Result<Survey> {
     let status = daemons.status()?;
     let members: Vec<_> = status.members.iter().filter(|it| status.is_present(it)).collect();
     let surveys = each(members.iter(), |member| -> Result<JobList> {
-        Ok(List.call_within(CALL_TIMEOUT, &daemons.open(member.member())?)?)
+        let helper = daemons.open(member.member())?;
+        // Ours asks the record, unless it cannot.
+        match member.id != status.id
+            && [*member, &status.members[status.id]].iter().all(|it| it.has(Capabilities::RECORD))
+        {
+            true => Ok(ListOwn.call_within(CALL_TIMEOUT, &helper)?),
+            false => Ok(List.call_within(ELECTION_TIME, &helper)?),
+        }
     });
-    let is_whole = surveys.iter().flatten().count() == status.members.len();
+    let is_whole =
+        surveys.iter().flatten().filter(|it| it.warning.is_none()).count() == status.members.len();
     let (mut jobs, mut drained) = (Vec::new(), Vec::new());
     for (member, survey) in members.into_iter().zip(surveys) {
         match survey {
             Ok(survey) => {
+                super::warn(survey.warning);
                 jobs.extend(survey.jobs.into_iter().map(|job| (member.member(), job)));
                 drained.extend(survey.is_drained.then(|| member.label()));
             }
@@ -56,10 +71,9 @@ fn survey(daemons: &Daemons) -> Result<Survey> {
         }
     }
     // Members that share a state directory all have the same records.
-    jobs.sort_by_key(|(member, job)| {
-        (job.started.clone(), job.id.clone(), member.index() != job.member)
-    });
-    jobs.dedup_by(|(_, later), (_, job)| later.id == job.id);
+    jobs.sort_by_key(|(member, job)| (job.started.clone(), member.index() != job.member));
+    let mut seen = HashSet::new();
+    jobs.retain(|(_, job)| seen.insert(job.id.clone()));
     Ok(Survey { jobs, drained, is_whole })
 }
 
@@ -120,7 +134,10 @@ pub(super) fn show(target: &Target, job: Option<&str>, json: bool) -> Result<()>
 
 fn list(daemons: &Daemons, json: bool) -> Result<()> {
     let Survey { jobs, drained, .. } = survey(daemons)?;
-    note_absent(&daemons.status()?, "jobs");
+    note_absent(
+        &daemons.status()?,
+        if jobs.iter().any(|(_, job)| job.in_record) { "foreground jobs" } else { "jobs" },
+    );
     let jobs: Vec<_> = jobs.into_iter().map(|(_, job)| job).collect();
     if json {
         return print(&serde_json::to_string_pretty(&jobs)?);
@@ -168,30 +185,88 @@ pub(super) fn map(record: &Record) -> String {
     )
 }
 
-pub(super) fn logs(target: &Target, name: &str, follows: bool) -> Result<()> {
+/// The job as it is now.
+fn fetch_record(daemons: &Daemons, (member, job): &Job) -> Result<Record> {
+    let recorded = job
+        .in_record
+        .then(|| daemons.ask(|daemon| steward::ask(daemon, &steward::Show(job.id.clone()))));
+    match recorded.transpose()?.flatten() {
+        Some((record, _)) => Ok(record),
+        None => Ok(Show(job.id.clone()).call_within(ELECTION_TIME, &daemons.open(*member)?)?),
+    }
+}
+
+fn write_output(stream: Stream, bytes: &[u8]) -> Result<()> {
+    match stream {
+        Stream::Out => {
+            io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()).context(NO_STDOUT)
+        }
+        Stream::Err => Ok(io::stderr().write_all(bytes)?),
+    }
+}
+
+pub(super) fn logs(target: &Target, name: &str, selection: Selection) -> Result<()> {
     let fleet = target.reach()?;
-    let (member, job) = find(&fleet.daemons, name)?;
+    let (daemons, job) = (&fleet.daemons, find(&fleet.daemons, name)?);
     ensure!(
-        job.detached,
+        job.1.detached,
         "the output of job {} went to its `mesh run`; give --detach to keep it",
+        job.1.id
+    );
+    let refresh = || fetch_record(daemons, &job);
+    let mut record = refresh()?;
+    let most = record.summary.shrunk_from.unwrap_or(record.summary.size);
+    if let Some(rank) = selection.rank.filter(|&rank| most > 0 && rank >= most) {
+        return Err(wrong_call(format!(
+            "job {} has no rank {rank}; give 0 to {}",
+            job.1.id,
+            most - 1
+        )));
+    } else if record.spoolers.is_some() {
+        record =
+            logs::merge(daemons, (record, &refresh), selection, &mut write_output, &mut |line| {
+                super::warn([line])
+            })?;
+    } else {
+        print_unspooled(daemons, &job, selection)?;
+        record = refresh()?;
+    }
+    super::warn(record.summary.missing_output);
+    Ok(())
+}
+
+/// The output that the first release has kept, which has no ranks and no times.
+fn print_unspooled(daemons: &Daemons, (member, job): &Job, selection: Selection) -> Result<()> {
+    let Selection { follows, rank, tail, timestamps } = selection;
+    ensure!(
+        rank.is_none() && !timestamps && !(follows && tail.is_some()),
+        "the first release kept the output of job {}; leave out --rank, --timestamps, and --tail with --follow",
         job.id
     );
-    let helper = fleet.daemons.open(member)?;
+    let (helper, to) = (daemons.open(*member)?, &mut write_output);
+    let mut lines = Lines::new(tail, to);
     Logs { job: job.id.clone(), follows }.send(&helper)?;
     for piece in call::items::<Logs, _>(&helper) {
         let (stream, len) = piece?;
         let mut bytes = vec![0; len];
         (&helper).read_exact(&mut bytes).context("the job's member has gone")?;
-        match stream {
-            Stream::Out => io::stdout()
-                .write_all(&bytes)
-                .and_then(|()| io::stdout().flush())
-                .context(NO_STDOUT)?,
-            Stream::Err => io::stderr().write_all(&bytes)?,
-        }
+        lines.add(stream, &bytes)?;
     }
-    let job = if follows { Show(job.id).call(&fleet.daemons.open(member)?)?.summary } else { job };
-    super::warn(job.missing_output);
+    lines.release()
+}
+
+/// Removes the output and the record of a job that has ended.
+pub(super) fn forget(daemons: &Daemons, job: &Summary) -> Result<()> {
+    let status = daemons.status()?;
+    let members =
+        status.members.iter().filter(|it| status.is_present(it) && it.has(Capabilities::ADOPTION));
+    let forget = |member: &MemberStatus| -> Result<()> {
+        Ok(Forget(job.id.clone()).call_within(CALL_TIMEOUT, &daemons.open(member.member())?)?)
+    };
+    each(members, forget).into_iter().collect::<Result<()>>()?;
+    if job.in_record {
+        daemons.ask(|daemon| steward::ask(daemon, &steward::Remove(job.id.clone())))?;
+    }
     Ok(())
 }
 
@@ -202,10 +277,7 @@ pub(super) fn wait(target: &Target, name: &str) -> Result<()> {
     while !job.is_over() {
         std::thread::sleep(pause);
         pause = WAIT_PAUSES.end.min(2 * pause);
-        let ask = || -> Result<_> {
-            Ok(Show(job.id.clone()).call_within(CALL_TIMEOUT, &fleet.daemons.open(member)?)?)
-        };
-        match ask() {
+        match fetch_record(&fleet.daemons, &(member, job.clone())) {
             Ok(record) => (job, failing_since) = (record.summary, None),
             // The job outlasts a restart of its member's daemon.
             Err(_) if failing_since.get_or_insert_with(Instant::now).elapsed() < CALL_TIMEOUT => {}

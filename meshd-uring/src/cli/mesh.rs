@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use super::fleet::Target;
 use super::{bench, doctor, events, jobs, local, port, print, program, queue, run, status, top};
 use super::{files, gc, record, spellings, trace, up, wrong_arguments, wrong_call};
+use crate::jobs::logs::Selection;
 
 /// Make a rack of Linux machines act as one
 #[derive(Parser)]
@@ -104,6 +105,15 @@ enum Command {
         /// Go on until the job ends
         #[arg(short, long)]
         follow: bool,
+        /// Only what this rank wrote
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+        /// Only the last N lines
+        #[arg(long, value_name = "N")]
+        tail: Option<usize>,
+        /// Start each line with the time at which it was written
+        #[arg(long)]
+        timestamps: bool,
     },
     /// Wait for a job to end, and exit with its code
     Wait {
@@ -221,7 +231,9 @@ pub(super) fn main() -> Result<()> {
         Command::Events { json } => events::show(&events::fetch(&target.reach()?.daemons)?, json),
         Command::Run(arguments) => run::main(&target, &arguments),
         Command::Jobs { job, json } => jobs::show(&target, job.as_deref(), json),
-        Command::Logs { job, follow } => jobs::logs(&target, &job, follow),
+        Command::Logs { job, follow, rank, tail, timestamps } => {
+            jobs::logs(&target, &job, Selection { follows: follow, rank, tail, timestamps })
+        }
         Command::Wait { job } => jobs::wait(&target, &job),
         Command::Fetch { work, dest } => files::fetch(&target, &work, &dest),
         Command::Cp { source, dest, hosts } => {

@@ -86,6 +86,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::HELPER) => helper::main,
         Some(process::RUNNER) => crate::programs::runner::main,
         Some(process::QUEUE_SERVER) => helper::server::main,
+        Some(process::COORDINATOR) => crate::jobs::coordinator::custody::main,
         Some(process::METRICS) => crate::helper::metrics::main,
         Some(process::TASK_PARENT) => crate::exec::parent::main,
         Some(process::KEEP) => || end_with(crate::queue::agent::keep::main()?),

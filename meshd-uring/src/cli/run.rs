@@ -13,14 +13,18 @@ use clap::{Parser, ValueEnum, value_parser};
 use mesh_core::job::{Attribute, JobId, JobState, MapBy, Owner, Rank, Scope, Unsound};
 use mesh_core::limits::{MAX_APPS, MAX_RANKS};
 use meshd_base::{hosts, remedy};
+use meshd_client::control::call::{CallError, Cause};
 use meshd_client::control::{Daemons, Status};
 
 use super::exec_flags::{self, Assignment, ExecFlags};
 use super::fleet::Target;
 use super::{complaint, end_with, jobs, print, unused, warn, wrong_call};
 use crate::exec::{AttributeList, Stream};
+use crate::jobs::coordinator::custody::Submission;
 use crate::jobs::coordinator::{Coordinator, Requirements, Spec};
 use crate::jobs::folder::Folder;
+use crate::jobs::record::Record;
+use crate::jobs::steward::client as steward;
 use crate::process;
 
 #[derive(clap::Args)]
@@ -168,6 +172,11 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
             jobs::map(&record)
         });
     }
+    if arguments.detach
+        && let Some(job) = submit(&spec, &daemons)?
+    {
+        return report_start(job);
+    }
     let folder = daemons.ask(|daemon| Folder::create(daemon, spec.id, arguments.detach))?;
     if arguments.detach {
         return detach(spec, daemons, folder);
@@ -175,7 +184,37 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     end_with(Coordinator::new(spec, daemons, Some(folder), None)?.run()?)
 }
 
-/// Returns once the job runs, waits or has ended.
+/// To the fleet's record, unless this member keeps its jobs itself. Returns once the job runs, waits or
+/// has ended.
+fn submit(spec: &Spec, daemons: &Daemons) -> Result<Option<Record>> {
+    if daemons.ask(steward::connect)?.is_none() {
+        return Ok(None);
+    }
+    let (member, submission) = (daemons.status()?.id, Submission::new(daemons, spec, super::note)?);
+    // The leader may have changed while the snapshot was taken.
+    let connection = daemons.ask(steward::connect).and_then(|it| it.context("the record has gone"));
+    let connection = connection.inspect_err(|_| submission.release(daemons))?;
+    let in_doubt = match steward::submit(&connection, member, &submission, &spec.attributes) {
+        Err(error @ CallError { cause: Cause::Refused(_), .. }) => {
+            submission.release(daemons);
+            return Err(error.into());
+        }
+        submitted => submitted.is_err(),
+    };
+    let _ = std::io::copy(&mut &*connection.stream, &mut std::io::stderr());
+    let shown = daemons.ask(|daemon| steward::ask(daemon, &steward::Show(spec.id.to_string())));
+    let shown =
+        shown.and_then(|it| it.context("the record has gone")).map(|(record, _)| Some(record));
+    shown.with_context(|| match in_doubt {
+        true => format!(
+            "the record's leader was lost as job {} was submitted; see `mesh jobs`",
+            spec.id
+        ),
+        false => format!("job {} is submitted, but cannot be shown", spec.id),
+    })
+}
+
+/// The same with a coordinator that is forked here.
 fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
     let [output, errors] = folder.open_logs()?;
     let (mut started, mut starter) = std::io::pipe()?;
@@ -191,6 +230,7 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
             Some(folder),
             Some(OwnedFd::from(starter.try_clone()?).into()),
         );
+        let coordinator = coordinator.and_then(|mut it| it.spool().map(|()| it));
         // The log may be on the very disk that is full.
         let coordinator = coordinator.inspect_err(|error| {
             _ = writeln!(starter, "mesh: {}", remedy::corrected(&format!("{error:#}")))
@@ -203,6 +243,10 @@ fn detach(spec: Spec, daemons: Daemons, folder: Folder) -> Result<()> {
     let record = folder.read().ok().with_context(|| {
         format!("the job did not start; see above, or {:?}", folder.log(Stream::Err))
     })?;
+    report_start(record)
+}
+
+fn report_start(record: Record) -> Result<()> {
     let (summary, never_ran) = (record.summary, record.ranks.iter().any(|rank| rank.pid.is_none()));
     match summary.cause {
         Some(cause)

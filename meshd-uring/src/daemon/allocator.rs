@@ -1,6 +1,7 @@
 //! This member's slots, GPUs, cores and SMs, and which client holds each. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use meshd_client::control::protocol::Wait;
@@ -24,6 +25,8 @@ pub(super) struct Allocator {
     claims: BTreeMap<Client, Holder>,
     waits: BTreeMap<Client, Wait>,
     leases: BTreeMap<Client, Vec<u32>>,
+    /// Of the clients that hold a job's grant.
+    timeouts: BTreeMap<Client, Option<SystemTime>>,
 }
 
 impl Allocator {
@@ -40,6 +43,7 @@ impl Allocator {
             claims: BTreeMap::new(),
             waits: BTreeMap::new(),
             leases: BTreeMap::new(),
+            timeouts: BTreeMap::new(),
         }
     }
 
@@ -63,6 +67,7 @@ impl Allocator {
             gpus: self.gpus.iter().map(with_programs).collect(),
             cores: self.cores.len(),
             waits: self.waits.values().cloned().collect(),
+            first_timeout: self.timeouts.values().min().copied().flatten(),
             ..Stock::default()
         }
     }
@@ -99,6 +104,8 @@ impl Allocator {
         self.node_ranks.extend(&node_ranks);
         if demand.holder == Holder::Task {
             self.tasks += demand.processes;
+        } else {
+            self.timeouts.insert(client, demand.longest_run.map(|it| SystemTime::now() + it));
         }
         let bound = if demand.binds { demand.processes } else { 0 };
         let cores = (0..bound).filter_map(|_| self.bind()).collect();
@@ -151,6 +158,7 @@ impl Allocator {
 
     pub(super) fn release_all(&mut self, client: Client) {
         self.claims.remove(&client);
+        self.timeouts.remove(&client);
         self.waits.remove(&client);
         if let Some(sms) = self.leases.remove(&client) {
             self.unleased.sms.extend(sms);
@@ -215,6 +223,7 @@ mod tests {
             least_gpu,
             binds: true,
             has_claim: false,
+            longest_run: None,
         }
     }
 

@@ -46,6 +46,10 @@ impl ErrorTail {
         self.0.drain(..self.0.len().saturating_sub(Self::BYTES));
     }
 
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     pub(crate) fn lines(&self) -> Vec<String> {
         let text = String::from_utf8_lossy(&self.0);
         // A progress bar has written over all but its last state.

@@ -77,6 +77,15 @@ pub(crate) fn release(daemons: &Daemons, members: MemberSet, holds: &[Hold]) {
     });
 }
 
+/// The members that are up, and have all of that manifest for its owner.
+pub(super) fn holders_of(daemons: &Daemons, owner: &str, manifest: Hash) -> Result<Vec<MemberId>> {
+    let holders = each(with_stores(&daemons.status()?).iter(), |member| {
+        let held = Remote::open(daemons, member).and_then(|it| it.list(&ListHolds(owner.into())));
+        held.ok()?.iter().any(|it: &Held| it.manifest == manifest && it.is_whole).then_some(member)
+    });
+    Ok(holders.into_iter().flatten().collect())
+}
+
 /// An owner's newest cut among the members that are up.
 pub(super) struct Newest {
     pub number: u64,

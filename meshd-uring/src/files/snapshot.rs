@@ -149,6 +149,12 @@ impl Snapshot {
         Ok(Self { manifest, hash, holds, holders, reached: MemberSet::EMPTY })
     }
 
+    /// The same, from whichever members hold it now.
+    pub(crate) fn find(daemons: &Daemons, owner: &str, hash: Hash) -> Result<Self> {
+        let holders = holds::holders_of(daemons, owner, hash)?;
+        Self::load(daemons, owner, hash, holders)
+    }
+
     pub(crate) fn holds(&self) -> &[Hold] {
         &self.holds
     }

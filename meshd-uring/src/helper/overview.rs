@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::usage::{self, Usage};
 use crate::exec;
-use crate::jobs::folder;
 use crate::jobs::record::Summary;
+use crate::jobs::{folder, steward};
 use crate::programs::requests::{self, Phase};
 use crate::queue::requests::BatchListing;
 use crate::queue::server;
@@ -44,6 +44,9 @@ pub(crate) struct Overview {
     /// Only in the later replies to [`Watch`], and not from the first release.
     #[serde(default)]
     pub usage: Option<Usage>,
+    /// The names of the record's jobs that have ranks here, by this member's copy.
+    #[serde(default)]
+    pub guests: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -87,6 +90,14 @@ impl Overview {
                 _ => None,
             },
         };
+        let (own, has_ranks) = (status.members[status.id].short_address(), stock.ranks > 0);
+        let recorded =
+            has_ranks.then(|| steward::client::open_jobs(stock.state_dir.as_ref()).ok()).flatten();
+        let guests = recorded.into_iter().flatten().filter(|job| job.hostlist.contains(&own));
+        let guests = guests
+            .map(|job| job.name[..job.name.floor_char_boundary(MOST)].into())
+            .take(MOST)
+            .collect();
         Ok(Self {
             waits_us: status.members.iter().map(|member| member.wait_us).collect(),
             is_drained: exec::drain_mark(&stock).exists(),
@@ -103,6 +114,7 @@ impl Overview {
             ranks: stock.ranks,
             tasks: stock.tasks,
             usage: None,
+            guests,
         })
     }
 

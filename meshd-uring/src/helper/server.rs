@@ -13,8 +13,10 @@ use meshd_client::control::call::{self, Call};
 use meshd_client::control::{Daemon, frame};
 use meshd_client::queue::server::NAME;
 use nix::sys::signal::SigSet;
+use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::jobs::steward::{self, Steward};
 use crate::process::{self, Stop};
 use crate::queue::requests::Scope;
 use crate::queue::server::joining::{self, Join};
@@ -26,7 +28,7 @@ use crate::supervise::retry_briefly;
 
 /// How often a visitor that only waits for a change of leader is seen to be there.
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
-/// After a duty has failed.
+/// After a duty has failed, and between two looks at whether the record's file is still there.
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 /// A visitor's first message. Some come with the stream that they are about.
@@ -49,7 +51,11 @@ pub(super) enum Service {
     Queue(Scope),
     Feed(Feed),
     Join(Join),
+    Jobs(steward::Request),
 }
+
+/// A service, with whether it is the fleet's. A failure to open it is tried again for each visitor.
+type Opened<T> = Mutex<Option<(Arc<T>, bool)>>;
 
 struct Server {
     daemon: Daemon,
@@ -57,8 +63,8 @@ struct Server {
     state_dir: PathBuf,
     /// `None` for a member that can never have one with others.
     record: Option<Record>,
-    /// With whether it is the fleet's. A failure to open it is tried again for each visitor.
-    queue: Mutex<Option<(Arc<Queue>, bool)>>,
+    queue: Opened<Queue>,
+    steward: Opened<Steward>,
     /// Why this member's own queue is not in the record.
     not_joined: Mutex<Option<String>>,
 }
@@ -79,6 +85,10 @@ pub(crate) fn main() -> Result<()> {
         tell(panic);
         process::vanish()
     }));
+    // Each job that runs or waits may hold a few.
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    let _ =
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let visitors = retry_briefly(|| daemon.serve(NAME))?;
     let server = Server::start(daemon).map_err(|error| format!("{error:#}"));
     for visitor in visitors {
@@ -115,13 +125,14 @@ impl Server {
         let has_record = route::is_possible(&daemon)? && (members > 1 || record::is_in(&state_dir));
         let record =
             has_record.then(|| Record::start(&daemon, &state_dir, has_own_file(&state_dir)));
-        let (queue, not_joined) = Default::default();
+        let (queue, steward, not_joined) = Default::default();
         let this = Arc::new(Self {
             record: record.transpose()?,
             daemon,
             member: stock.member,
             state_dir,
             queue,
+            steward,
             not_joined,
         });
         let (closed, busy) = (this.clone(), this.clone());
@@ -144,21 +155,32 @@ impl Server {
     }
 
     fn follow(&self, record: &Record) {
-        let (mut place, mut timeout) = (None, Duration::MAX);
+        let (mut place, mut is_done, mut had_file) = (None, true, false);
         loop {
-            place = record.await_change(place.as_ref(), timeout);
+            let last = place;
+            place = record.await_change(last.as_ref(), RETRY_PERIOD);
+            // Its successor is new to the record, as after the loss of a disk.
+            if std::mem::replace(&mut had_file, record::is_in(&self.state_dir)) && !had_file {
+                self.close();
+            } else if place == last && is_done {
+                continue;
+            }
             // Its own queue has to be closed before it can join.
-            if place != Some(Place::Alone) && matches!(*lock(&self.queue), Some((_, false))) {
+            let has_own = matches!(*lock(&self.queue), Some((_, false)))
+                || matches!(*lock(&self.steward), Some((_, false)));
+            if place != Some(Place::Alone) && has_own {
                 self.close();
             }
-            let is_done = place.as_ref().is_none_or(|place| self.do_duties(place).is_ok());
-            timeout = if is_done { Duration::MAX } else { RETRY_PERIOD };
+            is_done = place.as_ref().is_none_or(|place| self.do_duties(place).is_ok());
         }
     }
 
     /// What has to go on with no visitor.
     fn do_duties(&self, place: &Place) -> Result<()> {
         let has_own = has_own_file(&self.state_dir);
+        if *place == Place::Here {
+            self.steward(place)?;
+        }
         if *place == Place::Here || *place == Place::Alone && has_own {
             self.queue(place)?;
         }
@@ -177,21 +199,35 @@ impl Server {
     }
 
     fn queue(&self, place: &Place) -> Result<Arc<Queue>> {
+        self.open(place, &self.queue, Queue::open, Queue::open_copy)
+    }
+
+    fn steward(&self, place: &Place) -> Result<Arc<Steward>> {
+        self.open(place, &self.steward, Steward::open, Steward::open_copy)
+    }
+
+    fn open<T>(
+        &self,
+        place: &Place,
+        opened: &Opened<T>,
+        open: fn(&Daemon, Option<&Record>) -> Result<Arc<T>>,
+        open_copy: fn(&Record, &str) -> Result<T>,
+    ) -> Result<Arc<T>> {
         let record = match (place, &self.record) {
-            (Place::Nowhere(why), Some(record)) => return Ok(Queue::open_copy(record, why)?.into()),
+            (Place::Nowhere(why), Some(record)) => return Ok(open_copy(record, why)?.into()),
             (Place::Here, record) => record.as_ref(),
             (Place::Alone, _) => None,
-            _ => bail!("the queue is on another member; try again"),
+            _ => bail!("the record's leader is another member; try again"),
         };
-        let mut open = lock(&self.queue);
-        if open.is_none() {
-            *open = Some((Queue::open(&self.daemon, record)?, record.is_some()));
+        let mut opened = lock(opened);
+        if opened.is_none() {
+            *opened = Some((open(&self.daemon, record)?, record.is_some()));
         }
         let is_right = |(_, is_fleets): &(_, bool)| *is_fleets == record.is_some();
-        Ok(open
+        Ok(opened
             .clone()
             .filter(is_right)
-            .context("the queue is moving into the fleet's record; try again")?
+            .context("this member is joining the fleet's record; try again")?
             .0)
     }
 
@@ -258,6 +294,7 @@ impl Server {
         {
             Service::Queue(scope) => self.queue(place)?.receive(scope, stream),
             Service::Feed(feed) => self.queue(place)?.serve_feed(&feed, stream)?,
+            Service::Jobs(request) => self.steward(place)?.serve(request, stream)?,
             Service::Join(join) => self.queue(place)?.take_in(&join, stream)?,
         }
         Ok(())

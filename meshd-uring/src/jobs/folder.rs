@@ -24,6 +24,8 @@ use crate::supervise::channel::{self, readable};
 /// In the daemon's directory, and in its state directory.
 const ATTACHED: &str = "recent-jobs";
 const DETACHED: &str = "jobs";
+/// In the daemon's directory, for the coordinators of the record's jobs.
+const LED: &str = "led-jobs";
 const RECORD: &str = "record.json";
 const SOCKET: &str = "door";
 const SIGNALS: &str = "signals";
@@ -56,16 +58,44 @@ impl Folder {
         Ok(folder)
     }
 
+    pub(super) fn led(daemon: &Daemon, job: &str) -> Self {
+        Self(daemon.dir.join(LED).join(job))
+    }
+
+    pub(super) fn create_led(daemon: &Daemon, job: JobId) -> Result<Self> {
+        let folder = Self::led(daemon, &job.to_string());
+        folder.remove();
+        run_dir::make_private(&folder.0)?;
+        Ok(folder)
+    }
+
+    pub(super) fn exists(&self) -> bool {
+        self.0.exists()
+    }
+
+    /// The record as its coordinator has it now.
+    pub(super) fn ask(&self) -> Option<Record> {
+        let (mut visit, mut json) = (self.connect().ok()?, Vec::new());
+        visit.set_read_timeout(Some(TIMEOUT)).and_then(|()| visit.read_to_end(&mut json)).ok()?;
+        serde_json::from_slice(&json).ok()
+    }
+
+    pub(super) fn remove(&self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+
     /// Removes the oldest of its kind.
     pub(super) fn prune(&self) {
-        let place = self.0.parent().filter(|_| self.is_attached());
+        let place = self.0.parent().filter(|place| place.ends_with(ATTACHED));
         let old = place.into_iter().flat_map(Self::all_in).rev().skip(KEPT);
         old.filter(|old| old.connect().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
     }
 
     /// Those in a daemon's directory.
     pub(crate) fn remove_all_in(dir: &Path) {
-        let _ = fs::remove_dir_all(dir.join(ATTACHED));
+        for place in [ATTACHED, LED] {
+            let _ = fs::remove_dir_all(dir.join(place));
+        }
     }
 
     /// The oldest first.
@@ -123,12 +153,12 @@ impl Folder {
     /// Makes it again if someone has removed it, and says so. The daemon's own directory comes first.
     pub(super) fn restore(&self) -> bool {
         let is_ready =
-            self.0.ancestors().nth(2).is_some_and(|top| top.exists() || !self.is_attached());
+            self.0.ancestors().nth(2).is_some_and(|top| top.exists() || !self.is_in_memory());
         !self.0.join(SOCKET).exists() && is_ready && run_dir::make_private(&self.0).is_ok()
     }
 
-    fn is_attached(&self) -> bool {
-        self.0.parent().is_some_and(|place| place.ends_with(ATTACHED))
+    fn is_in_memory(&self) -> bool {
+        self.0.parent().is_some_and(|place| place.ends_with(ATTACHED) || place.ends_with(LED))
     }
 
     /// A detached job's standard output and error.
@@ -144,17 +174,12 @@ impl Folder {
         let stored = || {
             Ok::<Record, anyhow::Error>(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
         };
-        let visit = self.connect();
-        let (is_alive, mut json) = (visit.is_ok(), Vec::new());
-        if let Ok(mut visit) = visit
-            && !stored().is_ok_and(|it| it.summary.state == SUSPENDED)
-        {
-            let _ =
-                visit.set_read_timeout(Some(TIMEOUT)).and_then(|()| visit.read_to_end(&mut json));
-        }
-        if let Ok(record) = serde_json::from_slice(&json) {
+        let is_suspended = stored().is_ok_and(|it| it.summary.state == SUSPENDED);
+        if let Some(record) = (!is_suspended).then(|| self.ask()).flatten() {
             return Ok(record);
         }
+        // Before it is read, since a coordinator writes its last record and then ends.
+        let is_alive = self.connect().is_ok();
         let mut record = stored()?;
         let summary = &mut record.summary;
         if summary.ended.is_none() && is_alive {
@@ -210,6 +235,8 @@ pub(super) fn all(daemon: &Daemon, stock: &Stock) -> Vec<Folder> {
 
 /// The jobs of this member whose coordinators live.
 pub(crate) fn living(daemon: &Daemon, stock: &Stock) -> Vec<Summary> {
-    let folders = all(daemon, stock).into_iter().filter(|folder| folder.connect().is_ok());
+    let led = Folder::all_in(&daemon.dir.join(LED));
+    let folders =
+        all(daemon, stock).into_iter().chain(led).filter(|folder| folder.connect().is_ok());
     folders.filter_map(|folder| Some(folder.read().ok()?.summary)).collect()
 }

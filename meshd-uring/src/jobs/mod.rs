@@ -1,12 +1,15 @@
-//! Launched jobs. A coordinator, which is `mesh run` itself, leads an agent on each of the job's
-//! members, and the agent starts and ends the ranks there.
+//! Launched jobs. A coordinator leads an agent on each of the job's members, and the agent starts and
+//! ends the ranks there. The coordinator is `mesh run` itself, or a process of the [`steward`]'s.
 
 pub(crate) mod agent;
 pub(crate) mod coordinator;
 pub(crate) mod folder;
+pub(crate) mod logs;
 pub(crate) mod protocol;
 pub(crate) mod record;
 pub(crate) mod requests;
+mod spool;
+pub(crate) mod steward;
 
 use mesh_core::job::{Place, Rank};
 use nix::sys::signal::Signal;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
 use mesh_core::job::{Exit, JobId, Packed, Place};
-use meshd_client::control::{Demand, Grant, Stock};
+use meshd_client::control::{Demand, Grant, Holder, Stock};
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
@@ -71,7 +71,14 @@ pub(super) enum Order {
     /// In a job that restarts ranks, one of these two answers the news of each rank's failure.
     Restart(Restart),
     NoRestart,
+    /// From now on, it waits for a successor if the coordinator dies.
+    Linger,
+    /// Shows in the member's stock, until the agent ends, that jobs wait in line.
+    MarkLine,
 }
+
+/// The name of that mark among a stock's waits.
+pub(super) const LINE: &str = "the line of jobs";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Restart {
@@ -82,7 +89,7 @@ pub(super) struct Restart {
     pub finished: u32,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Report {
     Offer(Box<Offer>),
     Reserved(Option<Reservation>),
@@ -118,6 +125,9 @@ pub(super) enum Report {
         token: u64,
         ranks: Option<Vec<u32>>,
         timeout: Option<Duration>,
+        /// Among this node's fences of those ranks, where a successor may be told of it again.
+        #[serde(default)]
+        number: Option<u64>,
     },
     Fetch {
         token: u64,
@@ -132,6 +142,44 @@ pub(super) enum Report {
     Frozen,
     /// Nothing of the job is left here, and all its output is sent.
     Done,
+    /// With the end of a failed rank's standard error, from an agent that spools.
+    ErrorTail(u32),
+    /// How much it could not spool.
+    Missing(String),
+    /// The first that it says to a successor, with nothing if it was never told to launch. What it has
+    /// said of the ranks' present lives then follows again.
+    Adopted(Option<Account>),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Account {
+    /// By rank, of those that have started or will.
+    pub lives: Vec<(u32, Life)>,
+    /// In the order in which they will start.
+    pub unstarted: Vec<u32>,
+    /// It has been told to stop the ranks.
+    pub is_stopping: bool,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Life {
+    pub pid: Option<i32>,
+    /// How often the rank was started again alone.
+    pub restarts: u32,
+    /// It has failed, and was refused a restart.
+    pub is_final: bool,
+}
+
+impl Offer {
+    pub(super) fn shows_line(&self) -> bool {
+        self.stock.waits.iter().any(|it| it.work == LINE)
+    }
+
+    /// As if jobs had all that is free.
+    pub(super) fn occupy(&mut self) {
+        self.stock.ranks = self.stock.ranks.max(self.stock.slots);
+        self.stock.gpus.iter_mut().for_each(|(_, holder)| *holder = Holder::Job);
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -191,6 +239,9 @@ pub(super) struct Launch {
     /// For an agent in the place of a lost one: that one's node, and its ranks to start.
     #[serde(default)]
     pub replaces: Option<(u8, Vec<Restart>)>,
+    /// The agent keeps the ranks' output on its member, and sends none.
+    #[serde(default)]
+    pub spools: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

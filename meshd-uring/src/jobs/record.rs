@@ -1,6 +1,9 @@
 //! What `mesh jobs --json` prints.
 
+use std::collections::BTreeSet;
+
 use mesh_core::job::{Attribute, Edit, Entry, Owner, Scope};
+use meshd_client::control::MemberStatus;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -36,6 +39,9 @@ pub(crate) struct Summary {
     /// How many ranks an earlier attempt had, while it has fewer.
     #[serde(default)]
     pub shrunk_from: Option<u32>,
+    /// It is in the fleet's record, and so outlives the member that it was launched from.
+    #[serde(default)]
+    pub in_record: bool,
 }
 
 /// The states of a job whose coordinator is stopped, and of one whose coordinator died.
@@ -65,6 +71,29 @@ pub(crate) struct Record {
     pub apps: Vec<AppRecord>,
     pub ranks: Vec<RankRecord>,
     pub attributes: Vec<AttributeRecord>,
+    /// The members that have some of its output. `None` if that is in its folder, or was not kept.
+    #[serde(default)]
+    pub spoolers: Option<BTreeSet<Spooler>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Spooler {
+    /// Its id at that time, and its entry in the roster.
+    pub member: usize,
+    pub host: String,
+}
+
+impl From<&MemberStatus> for Spooler {
+    fn from(member: &MemberStatus) -> Self {
+        Self { member: member.id, host: member.address.clone() }
+    }
+}
+
+impl Record {
+    /// Whether it was started with `--tag`.
+    pub(super) fn has_tags(&self) -> bool {
+        self.attributes.iter().any(|it| it.key == "tag")
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -111,7 +140,7 @@ pub(crate) struct AttributeRecord {
 
 impl AttributeRecord {
     /// The inherited environment is left out, since it may hold secrets. Commands are with the apps.
-    pub(super) fn of(entry: Entry<'_>) -> Option<Self> {
+    pub(in crate::jobs) fn of(entry: Entry<'_>) -> Option<Self> {
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let variable = |name, value| json!({"name": text(name), "value": text(value)});
         let (key, value) = match entry.attribute {

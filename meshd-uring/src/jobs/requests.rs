@@ -1,21 +1,25 @@
-//! What commands ask about the jobs that were launched from a member, and the helper that replies.
+//! What commands ask of a member about jobs, and the helper that replies. It knows the jobs whose folders
+//! are on that member, and asks the steward about any other.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use meshd_base::run_dir;
 use meshd_client::control::call::Call;
 use meshd_client::control::{Daemon, Stock, each};
 use meshd_client::impl_call;
+use nix::sys::signal::Signal;
 use rustix::process::{PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
-use super::ENDINGS;
 use super::folder::{self, Folder};
+use super::logs::{self, ReadSpools, Selection};
 use super::record::{Record, Summary};
+use super::steward::client as steward;
+use super::{ENDINGS, spool};
 use crate::exec::{self, Stream};
 use crate::supervise::channel::{self, readable};
 
@@ -24,6 +28,16 @@ const FOLLOW_PERIOD: Duration = Duration::from_millis(50);
 #[derive(Serialize)]
 pub(crate) struct List;
 impl_call!(List as "Jobs" / "List" => long JobList);
+
+/// The same without the record's jobs.
+#[derive(Serialize)]
+pub(crate) struct ListOwn;
+impl_call!(ListOwn as "Jobs" / "ListOwn" => long JobList);
+
+/// Removes what the member has of a job that has ended: its output and its folder.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Forget(pub String);
+impl_call!(Forget as "Jobs" / "Forget" => ());
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Show(pub String);
@@ -63,40 +77,117 @@ pub(crate) enum Request {
     Logs(Logs),
     Drain(Drain),
     Signal(SendSignal),
+    ListOwn,
+    Spools(ReadSpools),
+    Forget(Forget),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JobList {
     pub jobs: Vec<Summary>,
     pub is_drained: bool,
+    /// What is wrong with the list of the record's jobs.
+    #[serde(default)]
+    pub warning: Option<String>,
 }
 
 pub(crate) fn serve(daemon: &Daemon, request: Request, to: &UnixStream) -> Result<()> {
     let stock = daemon.stock()?;
     let folders = folder::all(daemon, &stock);
-    let find = |job: &str| {
-        let folder = folders.iter().find(|folder| folder.is_of(job));
-        folder.with_context(|| format!("the record of job {job} is gone"))
+    let find = |job: &str| folders.iter().find(|folder| folder.is_of(job));
+    let gone = |job: &str| format!("the record of job {job} is gone");
+    let show = |job: &str| match find(job) {
+        Some(folder) => folder.read(),
+        None => Ok(steward::ask(daemon, &steward::Show(job.into()))?.with_context(|| gone(job))?.0),
+    };
+    let signal_recorded = |job: String, number| -> Result<()> {
+        let sent = steward::ask(daemon, &steward::SendSignal { job: job.clone(), number })?;
+        sent.map(drop).with_context(|| gone(&job))
+    };
+    let own = || JobList {
+        jobs: summaries(&folders),
+        is_drained: exec::drain_mark(&stock).exists(),
+        warning: None,
     };
     match request {
-        Request::List => {
-            let is_drained = exec::drain_mark(&stock).exists();
-            List::reply(to, &JobList { jobs: summaries(&folders), is_drained })?
-        }
-        Request::Show(Show(job)) => Show::reply(to, &find(&job)?.read()?)?,
-        Request::Kill(Kill(job)) => Kill::reply(to, &find(&job)?.kill(None)?)?,
+        Request::List => List::reply(to, &with_recorded(daemon, own()))?,
+        Request::ListOwn => ListOwn::reply(to, &own())?,
+        Request::Show(Show(job)) => Show::reply(to, &show(&job)?)?,
+        Request::Kill(Kill(job)) => match find(&job) {
+            Some(folder) => Kill::reply(to, &folder.kill(None)?)?,
+            None => Kill::reply(to, &signal_recorded(job, Signal::SIGTERM as u8)?)?,
+        },
         Request::Signal(SendSignal { job, number }) => {
-            let (folder, ends) = (find(&job)?, ENDINGS.contains(&i32::from(number).try_into()?));
-            if ends { folder.kill(Some(number)) } else { folder.signal(number) }?;
+            match find(&job) {
+                Some(folder) if ENDINGS.contains(&i32::from(number).try_into()?) => {
+                    folder.kill(Some(number))
+                }
+                Some(folder) => folder.signal(number),
+                None => signal_recorded(job, number),
+            }?;
             SendSignal::reply(to, &())?
         }
-        Request::Logs(Logs { job, follows }) => send_logs(find(&job)?, follows, to)?,
+        Request::Logs(Logs { job, follows }) => match (show(&job)?, find(&job)) {
+            (Record { spoolers: None, .. }, Some(folder)) => send_logs(folder, follows, to)?,
+            (record, _) => send_merged(daemon, (record, &|| show(&job)), follows, to)?,
+        },
+        Request::Spools(request) => logs::send(stock.state_dir.as_ref(), &request, to)?,
+        Request::Forget(Forget(job)) => {
+            ensure!(
+                job.len() == 8 && job.bytes().all(|it| it.is_ascii_hexdigit()),
+                "{job:?} is no job's id"
+            );
+            find(&job).filter(|it| it.connect().is_err()).into_iter().for_each(Folder::remove);
+            let _ = fs::remove_dir_all(spool::directory(stock.state_dir.as_ref(), &job));
+            Forget::reply(to, &())?
+        }
         Request::Drain(Drain(drains)) => {
             set_drained(&stock, drains)?;
             Drain::reply(to, &(stock.ranks + stock.tasks))?
         }
     }
     Ok(())
+}
+
+fn with_recorded(daemon: &Daemon, mut list: JobList) -> JobList {
+    match steward::ask(daemon, &steward::List) {
+        Ok(Some((jobs, staleness))) => {
+            list.jobs.extend(jobs);
+            list.warning =
+                staleness.map(|why| format!("the detached jobs may be old, since {why}"));
+        }
+        Ok(None) => {}
+        Err(error) => list.warning = Some(format!("the detached jobs are left out: {error:#}")),
+    }
+    list
+}
+
+/// For a `mesh` of the first release, which asks one member for all.
+fn send_merged(
+    daemon: &Daemon,
+    job: (Record, &dyn Fn() -> Result<Record>),
+    follows: bool,
+    to: &UnixStream,
+) -> Result<()> {
+    let send = |stream, bytes: &[u8]| -> Result<()> {
+        Logs::reply(to, &Some((stream, bytes.len())))?;
+        Ok((&*to).write_all(bytes)?)
+    };
+    let refresh = || {
+        ensure!(!channel::is_readable(to), "the command has gone");
+        job.1()
+    };
+    let (selection, mut warn) = (Selection { follows, ..Selection::default() }, |line| {
+        _ = send(Stream::Err, format!("mesh: {line}\n").as_bytes())
+    });
+    logs::merge(
+        &daemon.clone().into(),
+        (job.0, &refresh),
+        selection,
+        &mut |stream, bytes| send(stream, bytes),
+        &mut warn,
+    )?;
+    Ok(Logs::reply(to, &None)?)
 }
 
 fn summaries(folders: &[Folder]) -> Vec<Summary> {

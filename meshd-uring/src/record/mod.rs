@@ -25,7 +25,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-pub(crate) use change::Change;
+pub(crate) use change::{Change, Value};
 use mesh_core::MemberId;
 use meshd_client::control::Daemon;
 use meshd_client::control::call::Call;
@@ -45,6 +45,11 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// Whether a member has ever been told of a record.
 pub(crate) fn is_in(state_dir: &Path) -> bool {
     state_dir.join(FILE).exists()
+}
+
+/// A member's copy, which may be old.
+pub(crate) fn read(state_dir: &Path) -> Result<Sqlite> {
+    Sqlite::read(&state_dir.join(FILE), TITLE)
 }
 
 /// This member's part in the record.
@@ -153,7 +158,7 @@ impl Record {
 
     /// This member's copy.
     pub(crate) fn read(&self) -> Result<Sqlite> {
-        Sqlite::read(&self.shared.state_dir.join(FILE), TITLE)
+        read(&self.shared.state_dir)
     }
 
     pub(crate) fn overview(&self) -> Result<Overview> {

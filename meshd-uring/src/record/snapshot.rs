@@ -18,8 +18,7 @@ use rusqlite::Connection;
 
 use super::node::Event;
 use super::requests::Knock;
-use super::sqlite::Sqlite;
-use super::{Change, FILE, TITLE, disk};
+use super::{Change, disk};
 use crate::supervise::inbox::Post;
 
 /// Those that every copy has, each with the statement that makes it.
@@ -36,7 +35,7 @@ pub(super) fn send(
     (member, record): (MemberId, &str),
     mut message: Message,
 ) -> Result<()> {
-    let file = Sqlite::read(&state_dir.join(FILE), TITLE)?;
+    let file = super::read(state_dir)?;
     while disk::applied(&file)?.index < message.get_snapshot().get_metadata().index {
         std::thread::sleep(Duration::from_millis(5));
     }

@@ -89,6 +89,16 @@ impl Sqlite {
         self.with(|sql| sql.table_exists(None, name))
     }
 
+    /// For a reader. If the file lacks `table`, it gets the empty tables of `script` in memory.
+    pub(crate) fn stand_in_for(&self, table: &str, script: &str) -> Result<()> {
+        let temporary = script.replace("CREATE TABLE", "CREATE TEMP TABLE");
+        match self.has_table(table)? {
+            true => Ok(()),
+            false => self
+                .with(|sql| sql.execute_batch(&format!("PRAGMA temp_store = MEMORY; {temporary}"))),
+        }
+    }
+
     pub(crate) fn with<T>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T>,

@@ -27,6 +27,11 @@ impl<T> Inbox<T> {
         self.post.clone()
     }
 
+    /// At least one.
+    pub(crate) fn wait(&self) -> Vec<T> {
+        self.news.recv().into_iter().chain(self.take()).collect()
+    }
+
     pub(crate) fn take(&self) -> Vec<T> {
         let _ = rustix::io::read(&self.post.bell, &mut [0; 8]);
         self.news.try_iter().collect()

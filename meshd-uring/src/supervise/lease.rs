@@ -21,6 +21,14 @@ impl Lease {
         Ok(Self(Shared::create("mesh-lease", size_of::<u64>())?.into()))
     }
 
+    pub(crate) fn map(file: OwnedFd) -> io::Result<Self> {
+        Ok(Self((Shared::map(&file, size_of::<u64>())?, file).into()))
+    }
+
+    pub(crate) fn file(&self) -> &OwnedFd {
+        &self.0.1
+    }
+
     fn end(&self) -> &AtomicU64 {
         &self.0.0.long_words(0, 1)[0]
     }

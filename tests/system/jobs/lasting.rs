@@ -1,7 +1,8 @@
 //! Detached jobs, and the commands that look after them.
 
 use super::{LINGER, fleet};
-use crate::process::{Process, after, eventually, run};
+use crate::fleet::Fleet;
+use crate::process::{Process, eventually, run};
 
 #[test]
 fn a_detached_job_keeps_its_output_and_its_exit_code() {
@@ -86,24 +87,25 @@ fn a_listing_names_the_members_that_it_could_not_ask() {
 #[test]
 fn a_detached_job_goes_on_when_its_log_is_full_and_says_what_is_missing() {
     let fleet = fleet(1);
-    let job =
-        fleet.script("--detach -n 1 --name chatty", "head -c 3000000 /dev/zero; echo last >&2");
-    run(&mut after("ulimit -f 64", &job)).success();
+    let script = "prlimit --pid $PPID --fsize=200000; head -c 3000000 /dev/zero; echo last >&2";
+    run(&mut fleet.script("--detach -n 1 --name chatty", script)).success();
     let logs = run(&mut fleet.call("logs -f chatty"));
-    assert!(logs.stderr.starts_with("last\n"), "{}", logs.stderr);
+    assert!(logs.stderr.contains("of output is missing\nlast\n"), "{}", logs.stderr);
     assert!(
         logs.stderr.contains("MiB of the job's output is missing: File too large"),
         "{}",
         logs.stderr
     );
-    assert_eq!(logs.success().len(), 64 << 10);
+    assert!((100_000..200_000).contains(&logs.success().len()));
     assert_eq!(fleet.json("jobs chatty")["state"], "succeeded");
 }
 
 #[test]
 fn a_job_stays_in_reach_when_its_folder_is_removed() {
-    let fleet = fleet(2);
-    run(&mut fleet.script("--detach -n 1 --name far", "exec sleep 600")).success();
+    let fleet = Fleet::up(2, &["--slots=2", "--quorum=any"]);
+    let script = "while :; do echo tick; sleep 0.1; done";
+    run(&mut fleet.script("--detach -n 1 --name far", script)).success();
+    eventually("output", || run(&mut fleet.call("logs far")).stdout.find("tick"));
     let mut near = fleet.linger(1, "--name near");
     for dir in [fleet.dir(0), fleet.state_dir(0)] {
         eventually("the removal", || std::fs::remove_dir_all(&dir).ok());
@@ -112,9 +114,11 @@ fn a_job_stays_in_reach_when_its_folder_is_removed() {
         let jobs = run(&mut fleet.call("jobs")).stdout;
         (jobs.matches(" running ").count() == 2).then_some(())
     });
+    eventually("the note", || {
+        run(&mut fleet.call("logs far")).stderr.find("earlier output was removed")
+    });
     for name in ["near", "far"] {
         run(fleet.mesh(1).args(["kill", name])).success();
     }
     assert_eq!(near.wait().code, Some(143));
-    assert!(run(&mut fleet.call("logs far")).stderr.contains("earlier output was removed"));
 }

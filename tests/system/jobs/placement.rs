@@ -54,10 +54,10 @@ fn a_dry_run_maps_several_programs_on_part_of_the_fleet() {
 fn a_job_that_does_not_fit_yet_waits_and_says_for_what() {
     let fleet = fleet(2);
     let _first = fleet.linger(3, "--name first");
+    assert_eq!(fleet.lines("-n 1", "echo $MESH_MEMBER $OMPI_COMM_WORLD_NODE_RANK"), ["1 1"]);
     let mut second = Process::start(&mut fleet.script("-n 2 --name second", "echo $MESH_MEMBER"));
     eventually("a reason", || second.stderr().contains("waiting for slots").then_some(()));
     assert_eq!(fleet.json("jobs second")["state"], "waiting");
-    assert_eq!(fleet.lines("-n 1", "echo $MESH_MEMBER $OMPI_COMM_WORLD_NODE_RANK"), ["1 1"]);
     run(&mut fleet.call("kill first")).success();
     assert_eq!(second.wait().success().lines().count(), 2);
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +48,9 @@ pub struct Stock {
     pub visible_devices: Option<String>,
     #[serde(default)]
     pub waits: Vec<Wait>,
+    /// When the first timeout of the jobs here ends, by this member's clock, if each has one.
+    #[serde(default)]
+    pub first_timeout: Option<SystemTime>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +64,9 @@ pub struct Demand {
     pub binds: bool,
     /// It does not give way to the claims of tasks.
     pub has_claim: bool,
+    /// A job's timeout ends it by then.
+    #[serde(default)]
+    pub longest_run: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

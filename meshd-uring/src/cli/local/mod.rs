@@ -140,6 +140,11 @@ pub(super) fn down(dir: &Path) -> Result<()> {
     let _turn = take_turn(dir)?;
     let daemons = lasting(dir);
     let status = daemons[0].status();
+    daemons
+        .iter()
+        .find(|it| it.is_alive())
+        .into_iter()
+        .for_each(crate::jobs::steward::client::halt);
     // One would tell the rest, but only a daemon that is asked says when it has ended.
     let stopped: Vec<_> = daemons.iter().map(Daemon::down).collect();
     let ours = [KEY, LOG].iter().all(|name| dir.join(name).exists());

@@ -142,7 +142,10 @@ impl Agent {
                     )?)
                 })?
                 .into(),
-            Step::StopFleet => self.stop(|_| self.daemon.down())?.into(),
+            Step::StopFleet => {
+                crate::jobs::steward::client::halt(&self.daemon);
+                self.stop(|_| self.daemon.down())?.into()
+            }
             Step::Settle { members, programs } => {
                 serde_json::to_value(self.settle(MemberSet::from_bits(*members), programs)?)?
             }

@@ -27,8 +27,9 @@ pub(in crate::cli) struct Losses {
 
 impl Losses {
     pub(super) fn new(status: &Status, member: &MemberStatus, overview: Overview) -> Self {
+        let own = overview.jobs.iter().filter(|job| !job.in_record).map(|job| &job.name);
         let mut work: Vec<_> =
-            overview.jobs.iter().map(|job| format!("job {}", job.name)).collect();
+            own.chain(&overview.guests).map(|name| format!("job {name}")).collect();
         work.extend((overview.ranks > 0).then(|| plural(overview.ranks, "rank")));
         work.extend(
             (overview.tasks > 0).then(|| plural(overview.tasks, "task") + ", to be run again"),

@@ -132,6 +132,18 @@ impl Cuts {
         self.is_due = true;
     }
 
+    /// For ranks that have run on since the newest cut was made by another process. Nothing that
+    /// a member has counts as removed, and no cut is made with the files of one that was `lost`.
+    pub(crate) fn go_on_after_gap(&mut self, lost: MemberSet) {
+        self.merge = Merge::from_cut(&self.newest.manifest);
+        for watched in self.members.values_mut().filter(|it| lost.contains(it.member)) {
+            watched.life = Some(String::new());
+        }
+        if self.members.len() > 1 {
+            self.note_gap("the job's coordinator has moved");
+        }
+    }
+
     /// Returns once the watchers have gone, with their marks.
     pub(crate) fn leave(&mut self) {
         let watchers = std::mem::take(&mut self.members).into_values().filter_map(|it| it.watcher);

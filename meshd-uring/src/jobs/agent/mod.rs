@@ -2,11 +2,13 @@
 //! and then forks into the two processes that stand over the ranks.
 
 mod input;
+mod journal;
 mod network;
 mod pmi1;
 mod pmix;
 mod ranks;
 mod running;
+mod spooling;
 mod variables;
 
 use std::os::unix::net::UnixStream;
@@ -14,11 +16,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use mesh_core::job::{Attribute, Attributes, NodeId};
-use meshd_client::control::protocol::{Claim, Reserve};
+use meshd_client::control::protocol::{Claim, Reserve, Wait};
 use meshd_client::control::{Daemon, Grant, Holder, Stock};
 
 use super::Namespace;
-use super::protocol::{Launch, Offer, Order, Report, Reservation};
+use super::protocol::{LINE, Launch, Offer, Order, Report, Reservation};
 use crate::exec::{self, Executor, Pieces, Scratch};
 use crate::files::trees;
 use crate::supervise::agent::{self, Signals, Terms};
@@ -57,8 +59,12 @@ pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, terms: &Terms) {
 
 fn negotiate(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Result<()> {
     let (mut stock, mut reserved, mut claim) = (Stock::default(), None::<Reserved>, None);
+    let mut _line_mark = None;
     loop {
-        let Some(order) = agent::await_order(channel, signals)? else { continue };
+        let Some(order) = agent::await_order(channel, signals)? else {
+            channel.send(&Report::Adopted(None));
+            continue;
+        };
         match order {
             (Order::Offer, _) => {
                 reserved = None;
@@ -88,6 +94,10 @@ fn negotiate(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Resul
                     port,
                 });
                 channel.send(&Report::Reserved(reservation));
+            }
+            (Order::Linger, _) => channel.is_worth_adopting = true,
+            (Order::MarkLine, _) => {
+                _line_mark = Some(daemon.hold(&Wait { work: LINE.into(), slots: 0 })?)
             }
             (Order::Suspend(is_suspended), _) => channel.excuse(is_suspended),
             (Order::Launch(launch), attributes) => {

@@ -13,8 +13,8 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::LocalJob;
+use super::journal::Reporter;
 use crate::jobs::protocol::Report;
-use crate::supervise::channel::Channel;
 
 /// Of the one fence that can be open. PMIx's count from 1.
 pub(super) const TOKEN: u64 = 0;
@@ -80,13 +80,17 @@ impl<'a> Pmi1<'a> {
         Ok(theirs)
     }
 
-    pub(super) fn serve(&mut self, channel: &mut Channel) -> Result<()> {
+    pub(super) fn serve(&mut self, reporter: &mut Reporter<'_>) -> Result<()> {
         let mut events = [MaybeUninit::uninit(); 64];
         let (ready, _) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))?;
-        ready.iter().try_for_each(|event| self.serve_rank(event.data.u64().try_into()?, channel))
+        ready.iter().try_for_each(|event| self.serve_rank(event.data.u64().try_into()?, reporter))
     }
 
-    pub(super) fn serve_rank(&mut self, local_rank: usize, channel: &mut Channel) -> Result<()> {
+    pub(super) fn serve_rank(
+        &mut self,
+        local_rank: usize,
+        reporter: &mut Reporter<'_>,
+    ) -> Result<()> {
         let Some(connection) = &mut self.connections[local_rank] else { return Ok(()) };
         let (mut bytes, rank) = ([0; 4096], connection.process.name.rank);
         match net::recv(&connection.socket, &mut bytes, RecvFlags::DONTWAIT) {
@@ -94,7 +98,7 @@ impl<'a> Pmi1<'a> {
             Err(Errno::AGAIN | Errno::INTR) => {}
             _ => {
                 if connection.finalizes_late && connection.has_passed_bare_barrier {
-                    channel.send(&Report::Finalized(rank.0));
+                    reporter.send(Report::Finalized(rank.0));
                 }
                 epoll::delete(&self.epoll, &connection.socket)?;
                 self.connections[local_rank] = None;
@@ -109,7 +113,7 @@ impl<'a> Pmi1<'a> {
             connection.inbox.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
         let lines: Vec<_> = connection.inbox.drain(..whole).collect();
         for line in String::from_utf8_lossy(&lines).lines() {
-            if let Some(answer) = self.answer(local_rank, line, channel)? {
+            if let Some(answer) = self.answer(local_rank, line, reporter)? {
                 self.connections[local_rank].iter().for_each(|to| to.say(&answer));
             }
         }
@@ -120,7 +124,7 @@ impl<'a> Pmi1<'a> {
         &mut self,
         local_rank: usize,
         line: &str,
-        channel: &mut Channel,
+        reporter: &mut Reporter<'_>,
     ) -> Result<Option<String>> {
         let Some(connection) = &mut self.connections[local_rank] else { return Ok(None) };
         let (process, job) = (connection.process, &self.job.namespace);
@@ -140,7 +144,7 @@ impl<'a> Pmi1<'a> {
         connection.finalizes_late |= field("key") == KEY_OF_MPICH_4_2;
         Ok(Some(match field("cmd") {
             "init" => {
-                channel.send(&Report::Connected(rank));
+                reporter.send(Report::Connected(rank));
                 let rc = if field("pmi_version") == "1" { 0 } else { -1 };
                 format!("cmd=response_to_init pmi_version=1 pmi_subversion=1 rc={rc}")
             }
@@ -161,18 +165,19 @@ impl<'a> Pmi1<'a> {
             "barrier_in" => {
                 self.in_barrier += 1;
                 if self.in_barrier == self.job.local_size() {
-                    let fence = Report::Fence { token: TOKEN, ranks: None, timeout: None };
-                    channel.send_with(&fence, std::mem::take(&mut self.news).as_bytes());
+                    let fence =
+                        Report::Fence { token: TOKEN, ranks: None, timeout: None, number: None };
+                    reporter.send_with(fence, std::mem::take(&mut self.news).as_bytes());
                 }
                 return Ok(None);
             }
             "finalize" => {
-                channel.send(&Report::Finalized(rank));
+                reporter.send(Report::Finalized(rank));
                 "cmd=finalize_ack".into()
             }
             "abort" => {
                 let exit = Exit::Abort(field("exitcode").parse().unwrap_or(1));
-                channel.send(&Report::Ended {
+                reporter.send(Report::Ended {
                     rank,
                     exit,
                     by_coordinator: false,

@@ -12,9 +12,11 @@ use nix::unistd::Pid;
 
 use super::LocalJob;
 use super::input::Input;
+use super::journal::{Journal, Reporter};
 use super::pmi1::{self, Pmi1};
 use super::pmix::Pmix;
 use super::ranks::{Living, Ranks};
+use super::spooling::Spooling;
 use crate::exec::{Environment, Event, Executor, LINGER, Scratch, Stream, process_tree};
 use crate::jobs::protocol::{OUTPUT_WINDOW, Order, Report, output_cost};
 use crate::supervise::channel::readable;
@@ -43,12 +45,21 @@ pub(super) struct Agent<'a> {
     ranks: Ranks<'a>,
     input: Input,
     unwritten: usize,
+    journal: Option<Journal>,
+    spooling: Option<Spooling>,
     pmi1: Pmi1<'a>,
     pmix: Pmix<'a>,
     is_stopping: bool,
     kill_at: Option<Instant>,
     sweep_at: Option<Instant>,
     is_done: bool,
+}
+
+/// It borrows only the fields that it needs.
+macro_rules! reporter {
+    ($agent:ident) => {
+        Reporter { channel: $agent.executor.channel, journal: &mut $agent.journal }
+    };
 }
 
 impl<'a> Agent<'a> {
@@ -59,6 +70,8 @@ impl<'a> Agent<'a> {
     ) -> Result<Self> {
         Ok(Self {
             job,
+            journal: executor.channel.is_worth_adopting.then(|| Journal::new(job)),
+            spooling: job.launch.spools.then(|| Spooling::new(job)),
             executor,
             holdings: Some(holdings),
             ranks: Ranks::new(job),
@@ -84,12 +97,14 @@ impl<'a> Agent<'a> {
                     Event::SetUp(_, environment) => self.prepare(environment?)?,
                     Event::Exited(pid, exit) => self.bury(pid, exit)?,
                     Event::TaskEnded(..) => unreachable!("a job starts no task"),
-                    Event::Adopted => {}
+                    Event::Adopted => {
+                        self.journal.iter().for_each(|it| it.retell(self.executor.channel))
+                    }
                 }
             }
             self.start_ranks()?;
-            self.pmi1.serve(self.executor.channel)?;
-            self.pmix.serve(self.executor.channel)?;
+            self.pmi1.serve(&mut reporter!(self))?;
+            self.pmix.serve(&mut reporter!(self))?;
             if let Some(wants_more) = self.input.pump() {
                 self.executor.channel.send(&Report::InputTaken { wants_more });
             }
@@ -121,14 +136,13 @@ impl<'a> Agent<'a> {
             for _ in 0..STARTS {
                 self.ranks.start_next(&mut self.executor, &mut self.input, &mut self.pmi1)?;
             }
-            self.executor
-                .channel
-                .send(&Report::Started { pids: std::mem::take(&mut self.ranks.pids) });
+            reporter!(self).send(Report::Started { pids: std::mem::take(&mut self.ranks.pids) });
         }
         Ok(())
     }
 
     fn obey(&mut self, order: Order, bytes: Vec<u8>) -> Result<()> {
+        self.journal.iter_mut().for_each(|journal| journal.follow(&order));
         match order {
             Order::Input => self.input.offer(bytes),
             // Some may be for the output of the agent that this one replaces.
@@ -158,7 +172,12 @@ impl<'a> Agent<'a> {
             Order::Answer { token: pmi1::TOKEN, .. } => self.pmi1.release(&bytes),
             Order::Answer { token, status } => self.pmix.answer(token, status, bytes),
             Order::Fetch { asker, rank } => self.pmix.fetch(asker, rank),
-            Order::Offer | Order::Claim(_) | Order::Reserve { .. } | Order::Launch(_) => {
+            Order::Offer
+            | Order::Claim(_)
+            | Order::Reserve { .. }
+            | Order::Launch(_)
+            | Order::Linger
+            | Order::MarkLine => {
                 bail!("it was told to launch twice")
             }
         }
@@ -176,13 +195,16 @@ impl<'a> Agent<'a> {
             return Ok(());
         };
         // What it said last decides what its end means.
-        self.pmi1.serve_rank(process.local_rank as usize, self.executor.channel)?;
-        self.pmix.serve(self.executor.channel)?;
+        self.pmi1.serve_rank(process.local_rank as usize, &mut reporter!(self))?;
+        self.pmix.serve(&mut reporter!(self))?;
         self.input.close(process.name.rank);
         let rank = process.name.rank.0;
         let lacked_memory =
             if is_doomed { None } else { self.executor.oom_kills.account_for(exit) };
-        self.executor.channel.send(&Report::Ended {
+        if exit != Exit::Code(0) && !is_doomed {
+            self.spooling.iter_mut().for_each(|it| _ = it.failed.insert(rank));
+        }
+        reporter!(self).send(Report::Ended {
             rank,
             exit,
             by_coordinator: is_doomed,
@@ -203,8 +225,11 @@ impl<'a> Agent<'a> {
             return Ok(());
         }
         let mut emit = |rank: u64, stream: Stream, bytes: &[u8]| {
-            self.unwritten += output_cost(bytes.len());
             let rank = rank.try_into().expect("it was a rank");
+            if let Some(spooling) = &mut self.spooling {
+                return spooling.add(rank, stream, bytes, &mut reporter!(self));
+            }
+            self.unwritten += output_cost(bytes.len());
             self.executor.channel.send_with(&Report::Output { rank, stream }, bytes);
         };
         if !self.executor.pipes.read(&mut emit)? && self.holdings.is_none() {
@@ -244,7 +269,8 @@ impl<'a> Agent<'a> {
         }
         if self.holdings.is_none() && self.executor.pipes.is_empty() && !self.is_done {
             self.is_done = true;
-            self.executor.channel.send(&Report::Done);
+            self.spooling.iter().for_each(|it| it.conclude(&mut reporter!(self)));
+            reporter!(self).send(Report::Done);
         }
         Ok(())
     }

@@ -1,20 +1,23 @@
 //! One attempt at a job, from the launch until nothing of it is left.
 
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::job::{Attribute, Exit, JobState, NodeId, NodeState, Rank, RankState};
-use mesh_core::{MemberId, MemberSet};
+use mesh_core::{Capabilities, MemberId, MemberSet};
 use nix::sys::signal::Signal;
 
 use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::exchange::{Exchange, Expired};
+use super::files::Outcome;
 use super::input::Input;
 use super::restarts::Vacancy;
 use super::search::InUse;
 use super::{Coordinator, LAST_WAIT, console};
 use crate::exec::Stream;
+use crate::files::kept::Cutting;
 use crate::jobs::agent::{ERR_NOT_FOUND, ERR_TIMEOUT};
 use crate::jobs::list_ranks;
 use crate::jobs::protocol::{Asker, Launch, Order, Report, Restart};
@@ -37,14 +40,32 @@ pub(super) struct Attempt<'a> {
     /// When the first rank began PMI or PMIx, until all have.
     init_began: Option<Instant>,
     has_told_of_init: bool,
-    ending: Option<Ending>,
+    pub ending: Option<Ending>,
     /// Ranks are frozen everywhere before any is killed, so none fails of another's killing and
     /// passes for the cause.
     unfrozen: Option<(MemberSet, Instant)>,
     abandon_at: Option<Instant>,
+    /// By node that has taken a lost one's place, what it was launched with.
+    pub starting_with: BTreeMap<usize, Vec<Restart>>,
+    pub checkpoint_at: Instant,
+    /// After an earlier coordinator: the nodes that have yet to answer, the members that have, and the
+    /// failed ranks that it has refused a restart.
+    pub unadopted: Option<BTreeSet<usize>>,
+    pub adopted: MemberSet,
+    pub refused: HashSet<Rank>,
+    pub cuts_resumed: Option<Outcome<Option<Cutting>>>,
 }
 
 impl Coordinator {
+    /// Before the checkpoint that names the node's agent.
+    pub(super) fn prepare_launch(&mut self, node: usize) {
+        let agent = &mut self.agents[node];
+        if agent.status.has(Capabilities::ADOPTION) {
+            self.spoolers.iter_mut().for_each(|all| _ = all.insert((&agent.status).into()));
+            self.custody.iter().for_each(|_| agent.send(&Order::Linger, &[]));
+        }
+    }
+
     /// With `restarts` for an agent in the place of a lost one.
     pub(super) fn launch(&mut self, node: usize, restarts: Option<Vec<Restart>>) {
         let (deployment, agent) =
@@ -54,6 +75,7 @@ impl Coordinator {
             terminal_size: console::terminal_size(),
             root: self.roots.get(&agent.member).cloned(),
             replaces: restarts.map(|restarts| (node.to_le_bytes()[0], restarts)),
+            spools: self.spoolers.is_some(),
             ..deployment.launch.clone()
         };
         agent.send(&Order::Launch(launch.into()), &self.spec.attributes.sent());
@@ -61,40 +83,61 @@ impl Coordinator {
 
     /// Gives nothing if all went well.
     pub(super) fn attempt(&mut self) -> Result<Option<Ending>> {
-        (0..self.agents.len()).for_each(|node| self.launch(node, None));
-        let job = &self.deployment.as_ref().expect("it is gathered").namespace;
+        let nodes = 0..self.agents.len();
+        nodes.clone().for_each(|node| self.prepare_launch(node));
+        let mut attempt = Attempt::new(self);
+        if let Err(failure) = attempt.checkpoint_before_launch() {
+            self.advance(JobState::Stopping);
+            return Ok(Some(failure));
+        }
+        nodes.for_each(|node| attempt.coordinator.launch(node, None));
+        attempt.run()
+    }
+}
+
+impl<'a> Attempt<'a> {
+    pub(super) fn new(coordinator: &'a mut Coordinator) -> Self {
+        let job = &coordinator.deployment.as_ref().expect("it is gathered").namespace;
         let unstarted = job.nodes().iter().map(|node| {
             let mut ranks: Vec<_> = job.on(node.id).map(|it| it.name.rank).collect();
             ranks.reverse();
             ranks
         });
-        let attempt = Attempt {
+        Self {
             exchange: Exchange::default(),
-            input: Input { readers: job.members_of([self.spec.reader()]), busy: MemberSet::EMPTY },
+            input: Input {
+                readers: job.members_of([coordinator.spec.reader()]),
+                busy: MemberSet::EMPTY,
+            },
             unstarted: unstarted.collect(),
             vacancies: Vec::new(),
-            in_use: InUse::new(self.agents.iter().map(|agent| agent.member).collect()),
+            in_use: InUse::new(coordinator.agents.iter().map(|agent| agent.member).collect()),
             init_began: None,
             has_told_of_init: false,
             ending: None,
             unfrozen: None,
             abandon_at: None,
-            coordinator: self,
-        };
-        attempt.run()
+            starting_with: BTreeMap::new(),
+            checkpoint_at: Instant::now(),
+            unadopted: None,
+            adopted: MemberSet::EMPTY,
+            refused: HashSet::new(),
+            cuts_resumed: None,
+            coordinator,
+        }
     }
-}
 
-impl Attempt<'_> {
     pub(super) fn deployment(&mut self) -> &mut Deployment {
         self.coordinator.deployment.as_mut().expect("it is gathered")
     }
 
-    fn run(mut self) -> Result<Option<Ending>> {
+    pub(super) fn run(mut self) -> Result<Option<Ending>> {
         // Credit for output belongs to this attempt's agents.
         while !self.deployment().nodes.iter().all(|node| node.is_final())
             || self.coordinator.console.unwritten > 0
             || !self.vacancies.is_empty()
+            || self.unadopted.is_some()
+            || self.cuts_resumed.is_some()
         {
             let is_running = self.coordinator.state == JobState::Running;
             let input = self.input.file().filter(|_| is_running);
@@ -106,11 +149,13 @@ impl Attempt<'_> {
                 self.interrupt(ending, signal);
             }
             self.fill_vacancies();
+            self.resume_cuts();
             if is_running {
                 self.pass_input();
             }
             let now = Instant::now();
             self.keep_time(now);
+            self.checkpoint_news(now);
             // Its output may take as long as its reader likes.
             if self.ending.is_none()
                 && self.coordinator.deadline.is_some()
@@ -185,11 +230,14 @@ impl Attempt<'_> {
                 let failure = Ending::of_rank(rank as usize, host, exit, lacked_memory);
                 self.ended(node, Rank(rank), exit, by_coordinator, failure)
             }
-            Report::Fence { token, ranks, timeout } => {
+            Report::Fence { token, ranks, timeout, number } => {
                 let job = &self.coordinator.deployment.as_ref().expect("it is gathered").namespace;
-                if let Some((askers, data)) =
-                    self.exchange.arrive(job, Asker { node, token }, (ranks, timeout), &bytes)
-                {
+                if let Some((askers, data)) = self.exchange.arrive(
+                    job,
+                    Asker { node, token },
+                    (ranks, number, timeout),
+                    &bytes,
+                ) {
                     askers.into_iter().for_each(|asker| self.answer(asker, 0, &data));
                 }
             }
@@ -208,6 +256,9 @@ impl Attempt<'_> {
             Report::Frozen => {
                 self.unfrozen.iter_mut().for_each(|(members, _)| _ = members.take(member))
             }
+            Report::ErrorTail(rank) => self.deployment().error_tail[rank as usize].add(&bytes),
+            Report::Missing(line) => self.coordinator.summary.missing_output = Some(line),
+            Report::Adopted(account) => self.take_account(node, account),
             Report::Done => self.close(node, NodeState::Done, RankState::Killed),
             Report::Fetched { .. } | Report::Offer(_) | Report::Reserved(_) | Report::Failed(_) => {
             }
@@ -228,7 +279,7 @@ impl Attempt<'_> {
         self.note_if_running();
     }
 
-    fn note_if_running(&mut self) {
+    pub(super) fn note_if_running(&mut self) {
         if self.unstarted.iter().all(Vec::is_empty) {
             self.coordinator.advance(JobState::Running);
         }
@@ -251,7 +302,7 @@ impl Attempt<'_> {
         }
     }
 
-    fn close(&mut self, node: usize, state: NodeState, ranks_state: RankState) {
+    pub(super) fn close(&mut self, node: usize, state: NodeState, ranks_state: RankState) {
         if !self.deployment().nodes[node].is_final() {
             self.in_use.release(self.coordinator.agents[node].member);
         }
@@ -272,7 +323,7 @@ impl Attempt<'_> {
         had_work
     }
 
-    fn lose(&mut self, node: usize, loss: &Loss) {
+    pub(super) fn lose(&mut self, node: usize, loss: &Loss) {
         let was_starting = !self.unstarted[node].is_empty();
         if !self.write_off(node) {
             return;
@@ -337,7 +388,7 @@ impl Attempt<'_> {
         }
     }
 
-    fn interrupt(&mut self, ending: Ending, signal: Signal) {
+    pub(super) fn interrupt(&mut self, ending: Ending, signal: Signal) {
         let is_first = self.coordinator.state != JobState::Stopping;
         let is_gentle = is_first && signal != Signal::SIGKILL;
         let within = if is_gentle { self.coordinator.spec.kill_after } else { Duration::ZERO };

@@ -1,4 +1,4 @@
-//! The coordinator's standard output and error. A thread writes them, so a slow reader delays only
+//! The coordinator's standard output and error, or a detached job's spool. A thread writes them, so a slow reader delays only
 //! the ranks' output, and never their fences or their end.
 
 use std::io::{self, Write};
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::News;
 use crate::exec::{LineWriter, Stream};
+use crate::jobs::spool::Spool;
 use crate::supervise::inbox::Post;
 
 struct Piece {
@@ -24,6 +25,7 @@ struct Piece {
 struct Writer {
     tags: bool,
     lines: [LineWriter; 2],
+    spool: Option<Spool>,
     post: Post<News>,
 }
 
@@ -37,8 +39,13 @@ pub(super) struct Console {
 
 impl Console {
     pub(super) fn new(tags: bool, post: Post<News>) -> Self {
-        let writer = Arc::new(Mutex::new(Writer { tags, lines: Default::default(), post }));
+        let writer =
+            Arc::new(Mutex::new(Writer { tags, lines: Default::default(), spool: None, post }));
         Self { writer, pieces: None, unwritten: 0 }
+    }
+
+    pub(super) fn spool_to(&mut self, spool: Spool) {
+        self.writer.lock().expect("nobody panics").spool = Some(spool);
     }
 
     pub(super) fn output(&mut self, node: usize, rank: Rank, stream: Stream, bytes: Vec<u8>) {
@@ -72,13 +79,24 @@ pub(super) fn terminal_size() -> (u16, u16) {
 }
 
 fn write(writer: &Mutex<Writer>, Piece { author, stream, bytes }: Piece) {
-    let Writer { tags, lines, post } = &mut *writer.lock().expect("nobody panics");
+    let Writer { tags, lines, spool, post } = &mut *writer.lock().expect("nobody panics");
     let to = match stream {
         Stream::Out => rustix::stdio::stdout(),
         Stream::Err => rustix::stdio::stderr(),
     };
-    let rank = author.map(|(_, rank)| rank.0.into());
-    let outcome = lines[stream as usize].write(rank, *tags, &bytes, Patient(to));
+    let rank = author.map(|(_, rank)| rank.0);
+    let outcome = match spool {
+        Some(spool) => {
+            spool.add(rank, stream, &bytes);
+            spool
+                .missing()
+                .filter(|_| rank.is_some())
+                .into_iter()
+                .for_each(|it| post.send(News::Missing(it)));
+            Ok(())
+        }
+        None => lines[stream as usize].write(rank.map(u64::from), *tags, &bytes, Patient(to)),
+    };
     let output = author.map(|(node, _)| (node, stream, bytes.len()));
     post.send(News::Written { output, outcome });
 }

@@ -64,8 +64,9 @@ impl Deployment {
             terminal_size: (0, 0),
             restart_ranks: spec.restart_ranks,
             replaces: None,
+            spools: false,
         };
-        let (namespace, reader) = (launch.namespace()?, spec.reader());
+        let reader = spec.reader();
         ensure!(
             !reader.is_one() || reader.index() < size || attempt > 0,
             "--stdin names rank {reader}, and the job has {size}"
@@ -73,19 +74,25 @@ impl Deployment {
         let grant = |it: &AgentHandle| {
             it.reservation.as_ref().map(|reservation| reservation.grant.clone()).unwrap_or_default()
         };
-        let grants: Vec<_> = agents.iter().map(grant).collect();
+        Self::of(launch.clone(), launch.nodes, agents.iter().map(grant).collect())
+    }
+
+    /// As it is before any rank has started.
+    pub(super) fn of(launch: Launch, hosts: Vec<Node>, grants: Vec<Grant>) -> Result<Self> {
+        let namespace = launch.namespace()?;
+        let size = namespace.size() as usize;
         let ranks = namespace.processes().map(|it| {
             let node_rank = grants[it.node.index()].node_ranks.get(it.local_rank as usize).copied();
             Standing { node_rank: node_rank.unwrap_or(it.local_rank), ..Standing::default() }
         });
         Ok(Self {
-            nodes: vec![NodeState::default(); agents.len()],
+            nodes: vec![NodeState::default(); hosts.len()],
             ranks: ranks.collect(),
             pids: vec![None; size],
             error_tail: vec![ErrorTail::default(); size],
             has_connected: vec![false; size],
             restarts: vec![0; size],
-            hosts: launch.nodes.clone(),
+            hosts,
             launch,
             namespace,
             grants,
@@ -182,6 +189,7 @@ impl Deployment {
             apps: apps.collect(),
             ranks: ranks.collect(),
             attributes: shown,
+            spoolers: None,
         }
     }
 }

@@ -3,6 +3,7 @@
 use mesh_core::job::{Exit, JobState};
 use meshd_base::remedy;
 use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
 
 use crate::exec::oom;
 use crate::process::Stop;
@@ -13,7 +14,7 @@ pub(super) const TIMED_OUT: u8 = 124;
 
 /// One failure brings on others, and those may be heard of first. The cause is the first of the
 /// kind that comes earliest here.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Kind {
     /// The fleet was stopped, or the daemon that the job was started from.
     Halted,
@@ -29,7 +30,7 @@ pub(super) enum Kind {
     Interrupted,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Ending {
     pub kind: Kind,
     pub code: u8,

@@ -11,6 +11,8 @@ use crate::jobs::protocol::Asker;
 struct Fence {
     /// Ascending. `None` is the whole job.
     ranks: Option<Vec<u32>>,
+    /// Among those of the same ranks, if its nodes count them.
+    number: Option<u64>,
     absent: MemberSet,
     askers: Vec<Asker>,
     data: Vec<u8>,
@@ -46,16 +48,27 @@ impl Exchange {
         &mut self,
         job: &Namespace,
         asker: Asker,
-        (mut ranks, timeout): (Option<Vec<u32>>, Option<Duration>),
+        (mut ranks, number, timeout): (Option<Vec<u32>>, Option<u64>, Option<Duration>),
         data: &[u8],
     ) -> Option<(Vec<Asker>, Vec<u8>)> {
         ranks.iter_mut().for_each(|ranks| ranks.sort_unstable());
         let member = job.nodes()[asker.node].member;
-        let is_it = |fence: &Fence| fence.ranks == ranks && fence.absent.contains(member);
+        let is_it = |fence: &Fence| {
+            fence.ranks == ranks
+                && fence.absent.contains(member)
+                && fence.number.zip(number).is_none_or(|(its, own)| its == own)
+        };
         let index = self.fences.iter().position(is_it).unwrap_or(self.fences.len());
         if index == self.fences.len() {
             let absent = job.members_of(participants(&ranks));
-            self.fences.push(Fence { ranks, absent, askers: vec![], data: vec![], deadline: None });
+            self.fences.push(Fence {
+                ranks,
+                number,
+                absent,
+                askers: vec![],
+                data: vec![],
+                deadline: None,
+            });
         }
         let fence = &mut self.fences[index];
         fence.absent.take(member);

@@ -12,13 +12,18 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::{Daemons, each};
+use serde::{Deserialize, Serialize};
 
 use super::ending::{Ending, Kind};
 use super::{Coordinator, LAST_WAIT, News, Spec};
+use crate::files::holds;
 use crate::files::kept::{Cuts, Cutting};
 use crate::files::listing::{Listing, Selection};
+use crate::files::manifest::Hash;
 use crate::files::remote::{label, with_stores};
 use crate::files::snapshot::{Address, Checkout, Snapshot};
+use crate::files::store::{Hold, Purpose};
+use crate::files::trees::Tenant;
 use crate::supervise::inbox::Post;
 
 pub(super) type SharedFiles = Arc<Mutex<Files>>;
@@ -28,6 +33,8 @@ pub(super) struct Files {
     post: Post<News>,
     code: Option<Code>,
     trees: BTreeMap<MemberId, Checkout>,
+    /// The roots of those in which an earlier coordinator started the present attempt.
+    pub adopted_roots: BTreeMap<MemberId, OsString>,
     /// The ranks' working directory, which may be relative to a tree.
     directory: PathBuf,
     cuts: Option<Arc<Mutex<Cuts>>>,
@@ -37,8 +44,42 @@ pub(super) struct Files {
 /// What `--sync` has taken.
 enum Code {
     Snapshot(Snapshot, Address),
+    /// Another process has taken it. Who holds it is found out for each attempt.
+    Stored(Stored),
     /// No member has a store.
     Listing(Listing),
+}
+
+/// A snapshot that the stores hold for a job of the record's.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Stored {
+    owner: String,
+    manifest: Hash,
+    place: String,
+    source: String,
+}
+
+impl Stored {
+    /// `warn` gets what was left out.
+    pub(in crate::jobs) fn take(
+        daemons: &Daemons,
+        spec: &Spec,
+        selection: &Selection,
+        warn: fn(&str),
+    ) -> Result<Self> {
+        let (mut listing, status) = (Listing::of(selection)?, daemons.status()?);
+        listing.warnings("--sync").iter().for_each(|line| warn(line));
+        let candidates =
+            spec.requirements.chosen(&status)?.iter().map(|it| it.0.member()).collect();
+        let (Address { place, source, .. }, owner) = (listing.address(), spec.id.to_string());
+        let manifest = Snapshot::take(daemons, listing, &owner, candidates)?.hash;
+        Ok(Self { owner, manifest, place, source })
+    }
+
+    pub(in crate::jobs) fn release(&self, daemons: &Daemons) {
+        let hold = Hold { owner: self.owner.clone(), purpose: Purpose::Snapshot };
+        holds::release(daemons, MemberSet::from_bits(u64::MAX), &[hold]);
+    }
 }
 
 /// What the members' kept directories hold.
@@ -46,6 +87,8 @@ enum Code {
 enum Phase {
     /// What they had before the job.
     Untouched,
+    /// What they had under an earlier coordinator, whose cuts are yet to be found.
+    Inherited,
     /// Some part of the newest cut.
     Restoring,
     /// That cut, and the ranks' work since.
@@ -77,18 +120,25 @@ fn pass_on(cuts: &mut Cuts, post: &Post<News>) {
 
 impl Files {
     /// `None` for a job that has none.
-    pub(super) fn of(spec: &Spec, daemons: &Daemons, post: Post<News>) -> Option<SharedFiles> {
+    pub(super) fn of(
+        spec: &Spec,
+        has_snapshot: bool,
+        daemons: &Daemons,
+        post: Post<News>,
+    ) -> Option<SharedFiles> {
         let cuts = || Mutex::new(Cuts::new(daemons, spec.id.to_string(), spec.kept.clone())).into();
         let files = Self {
             daemons: daemons.clone(),
             post,
             code: None,
             trees: BTreeMap::new(),
+            adopted_roots: BTreeMap::new(),
             directory: spec.attributes.directory(),
             cuts: (!spec.kept.is_empty()).then(cuts),
             phase: Phase::Untouched,
         };
-        (spec.sync.is_some() || files.cuts.is_some()).then(|| Mutex::new(files).into())
+        (has_snapshot || spec.sync.is_some() || files.cuts.is_some())
+            .then(|| Mutex::new(files).into())
     }
 
     fn warn(&self, line: String) {
@@ -124,6 +174,11 @@ impl Files {
             Some(Code::Snapshot(snapshot, address)) => {
                 snapshot.deliver(daemons, &lacking, address)?
             }
+            Some(Code::Stored(Stored { owner, manifest, place, source })) => {
+                let address =
+                    Address { place: place.clone(), source: source.clone(), tenant: Tenant::Job };
+                Snapshot::find(daemons, owner, *manifest)?.deliver(daemons, &lacking, &address)?
+            }
             Some(Code::Listing(listing)) => {
                 let place = listing.address().place;
                 let send = |it: &MemberId| listing.send_as_released(daemons, *it, &place);
@@ -140,7 +195,7 @@ impl Files {
     }
 
     fn root(&self, member: MemberId) -> Option<OsString> {
-        self.trees.get(&member).map(|tree| tree.root.clone())
+        self.trees.get(&member).map(|tree| &tree.root).or(self.adopted_roots.get(&member)).cloned()
     }
 
     fn watch(&self, cuts: &mut Cuts, member: MemberId) -> Result<()> {
@@ -160,6 +215,7 @@ impl Files {
             return self.check_out(members).context("--sync").map(|()| None);
         };
         let mut cuts = lock(&shared);
+        self.inherit(&mut cuts).context("--keep")?;
         if self.phase == Phase::InUse {
             let loss = settle(&mut cuts).context("--keep")?;
             cuts.remarks.extend(loss.map(|it| format!("the next attempt starts from {it}")));
@@ -204,7 +260,7 @@ impl Files {
         let mut cuts = lock(cuts);
         let mut conclude = || {
             let loss = match self.phase {
-                Phase::Untouched => return Ok(()),
+                Phase::Untouched | Phase::Inherited => return Ok(()),
                 Phase::Restoring => None,
                 Phase::InUse => settle(&mut cuts)?,
             };
@@ -235,13 +291,45 @@ impl Files {
             snapshot.release(&self.daemons);
         }
     }
+
+    pub(super) fn set_stored(&mut self, stored: Option<Stored>, has_run: bool) {
+        self.code = stored.map(Code::Stored);
+        if has_run {
+            self.phase = Phase::Inherited;
+        }
+    }
+
+    /// Finds the newest cut that an earlier coordinator made.
+    fn inherit(&mut self, cuts: &mut Cuts) -> Result<()> {
+        if self.phase == Phase::Inherited {
+            cuts.take_over()?;
+            self.phase = Phase::Restoring;
+        }
+        Ok(())
+    }
+
+    /// Goes on with the cuts of an attempt that is under way. The `lost` members' files may be spoilt.
+    pub(super) fn adopt(&mut self, members: MemberSet, lost: MemberSet) -> Result<Option<Cutting>> {
+        let Some(shared) = self.cuts.clone() else { return Ok(None) };
+        let mut cuts = lock(&shared);
+        self.inherit(&mut cuts)?;
+        for member in members.iter() {
+            let root = Path::new(&self.root(member).unwrap_or_default()).join(&self.directory);
+            cuts.watch(member, root.into(), self.directory.is_relative());
+        }
+        cuts.go_on_after_gap(lost);
+        self.phase = Phase::InUse;
+        drop(cuts);
+        let post = self.post.clone();
+        Cutting::start(shared, move |cuts| pass_on(cuts, &post)).map(Some)
+    }
 }
 
 /// What another thread will give.
-type Outcome<T> = Arc<Mutex<Option<Result<T>>>>;
+pub(super) type Outcome<T> = Arc<Mutex<Option<Result<T>>>>;
 
 impl Coordinator {
-    fn with_files<T: Send + 'static>(
+    pub(super) fn with_files<T: Send + 'static>(
         &self,
         files: &SharedFiles,
         work: impl FnOnce(&mut Files) -> Result<T> + Send + 'static,
@@ -257,7 +345,7 @@ impl Coordinator {
     }
 
     /// If it has ended, after all that it had to say.
-    fn take_outcome<T>(&mut self, outcome: &Outcome<T>) -> Option<Result<T>> {
+    pub(super) fn take_outcome<T>(&mut self, outcome: &Outcome<T>) -> Option<Result<T>> {
         let result = lock(outcome).take()?;
         self.inbox.take().into_iter().for_each(|news| self.take_news(news));
         Some(result)
@@ -329,6 +417,7 @@ impl Coordinator {
                 return Ok(());
             }
             self.wait(tell_at.or(Some(until).filter(|_| !keeps)), None)?;
+            self.keep_beats();
         }
     }
 }

@@ -7,7 +7,7 @@ use meshd_client::control::{Demand, Holder, LeastGpu};
 use super::Requirements;
 use crate::jobs::protocol::Offer;
 
-pub(super) struct Candidate<'a> {
+pub(in crate::jobs) struct Candidate<'a> {
     /// For messages.
     pub label: &'a str,
     pub offer: &'a Offer,
@@ -17,7 +17,7 @@ pub(super) struct Candidate<'a> {
 
 /// Each holds the ranks of every candidate.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Fit {
+pub(in crate::jobs) enum Fit {
     Now(Vec<u32>),
     Later { shares: Vec<u32>, after: Holder, why: String },
     Never(String),
@@ -50,7 +50,7 @@ impl Requirements {
     }
 
     /// `None` where not even an oversubscribed rank can go.
-    pub(super) fn room(&self, candidate: &Candidate<'_>, gone: Holder) -> Option<u32> {
+    pub(in crate::jobs) fn room(&self, candidate: &Candidate<'_>, gone: Holder) -> Option<u32> {
         let (stock, slots) = (&candidate.offer.stock, candidate.slots());
         let gpu_room = self.gpu_room(candidate.offer, gone);
         if candidate.offer.is_drained || stock.slots.min(slots) == 0 || gpu_room == 0 {
@@ -86,7 +86,7 @@ impl Requirements {
     }
 
     /// With `may_shrink`, a job of one program takes fewer ranks if the members have no more room.
-    pub(super) fn fit(&self, candidates: &[Candidate<'_>], may_shrink: bool) -> Fit {
+    pub(in crate::jobs) fn fit(&self, candidates: &[Candidate<'_>], may_shrink: bool) -> Fit {
         let rooms = self.rooms(candidates, Holder::Job);
         let least = self.min_nodes.unwrap_or(1);
         if rooms.is_empty() {
@@ -138,6 +138,7 @@ impl Requirements {
             least_gpu: self.least_gpu(),
             binds: self.binds,
             has_claim: false,
+            longest_run: None,
         }
     }
 

@@ -6,16 +6,16 @@ use anyhow::{Result, anyhow};
 use mesh_core::MemberSet;
 use mesh_core::job::JobState;
 use meshd_base::hosts::Host;
-use meshd_client::control::{Holder, MemberStatus, Status};
+use meshd_client::control::{Demand, Holder, MemberStatus, Status};
 
 use super::agent_handle::AgentHandle;
 use super::deployment::Deployment;
 use super::ending::Ending;
 use super::fit::{Candidate, Fit};
 use super::{Caller, Coordinator, News};
-use crate::jobs::protocol::{Order, Report, StartAgent};
+use crate::jobs::protocol::{Order, Report};
 use crate::supervise::channel::Gone;
-use crate::supervise::line::{Line, Loss};
+use crate::supervise::line::Loss;
 use crate::supervise::views::Views;
 
 /// Between two looks at the members. A job that has just ended is gone by the first.
@@ -31,10 +31,15 @@ impl Coordinator {
     pub(super) fn gather(&mut self) -> Result<(), Ending> {
         let (mut began, mut pause, mut hopeless_since) = (Instant::now(), PAUSES.start, None);
         let is_first = self.summary.restarts == 0;
-        let mut status =
-            if is_first { self.daemons.working_status() } else { self.daemons.status() };
-        let mut deadlock_since = None;
-        self.summary.member = status.as_ref().map_or(self.summary.member, |status| status.id);
+        let mut status = if is_first && self.custody.is_none() {
+            self.daemons.working_status()
+        } else {
+            self.daemons.status()
+        };
+        let (mut deadlock_since, mut line_at) = (None, Instant::now());
+        if let (Ok(status), None) = (&status, &self.custody) {
+            self.summary.member = status.id;
+        }
         loop {
             self.spec.requirements.loan = self.spec.caller.as_mut().and_then(Caller::lend);
             let fit = match status {
@@ -50,8 +55,30 @@ impl Coordinator {
             let claims = matches!(fit, Fit::Later { after: Holder::Task, .. });
             let is_in_deadlock = matches!(fit, Fit::Later { .. }) && self.is_in_deadlock();
             deadlock_since = is_in_deadlock.then(|| deadlock_since.unwrap_or_else(Instant::now));
+            let doubt = self.doubt();
+            let is_behind = self.place.turn.is_none()
+                && !self.spec.requirements.oversubscribes
+                && self.agents.iter().any(|it| it.offer.shows_line());
+            // The slots of a job that has just ended are free by the second look.
+            let must_wait = match fit {
+                Fit::Now(_) => is_behind,
+                Fit::Later { .. } => is_behind || pause > PAUSES.start,
+                Fit::Never(_) => false,
+            };
+            if must_wait && doubt.is_none() && self.may_wait_in_line() && Instant::now() >= line_at
+            {
+                if self.wait_in_line(began + PAUSES.end)? {
+                    pause = 2 * PAUSES.start;
+                } else {
+                    line_at = Instant::now() + LONGEST_PAUSE;
+                }
+                status = self.daemons.status();
+                continue;
+            } else if doubt.is_some() || matches!(fit, Fit::Never(_)) {
+                self.leave_line();
+            }
             let why = match fit {
-                _ if let Some(why) = self.doubt() => why,
+                _ if let Some(why) = doubt => why,
                 Fit::Now(shares) | Fit::Later { shares, .. } if self.folder.is_none() => {
                     return self.deploy(&shares);
                 }
@@ -75,16 +102,16 @@ impl Coordinator {
                 // A member that was there may be back in a moment.
                 Fit::Never(why) => {
                     let since = *hopeless_since.get_or_insert_with(Instant::now);
-                    if is_first && pause == PAUSES.start || since.elapsed() >= self.spec.grace() {
+                    if is_first && pause == PAUSES.start && self.summary.cause.is_none()
+                        || since.elapsed() >= self.spec.grace()
+                    {
                         return Err(anyhow!(why).into());
                     }
                     format!("waiting for members: {why}")
                 }
             };
-            if began.elapsed() >= PAUSES.end && self.summary.cause.as_ref() != Some(&why) {
-                self.console.note(&format!("mesh: job {} is {why}", self.spec.id));
-                self.starter = None;
-                self.summary.cause = Some(why);
+            if began.elapsed() >= PAUSES.end {
+                self.tell_why(why);
             }
             let is_long_wait = !claims && began.elapsed() / 10 > PAUSES.end;
             if is_long_wait {
@@ -124,9 +151,9 @@ impl Coordinator {
         member: &MemberStatus,
         listed: Option<Host>,
     ) -> Result<AgentHandle> {
-        let (ends, work) = ([&status.members[status.id], member], format!("job {}", self.spec.id));
-        let line = Line::open(&self.daemons, ends, &work, self.spec.grace(), StartAgent)?;
-        Ok(AgentHandle::new(line, member, listed))
+        let (under, work) =
+            ((&self.daemons, status, self.mandate()), format!("job {}", self.spec.id));
+        AgentHandle::start(under, (member, listed), &work, self.spec.grace())
     }
 
     /// Why no attempt may start yet, if the last may still have ranks. All agents have answered.
@@ -177,6 +204,11 @@ impl Coordinator {
         if let Some(problem) = problems.pop().filter(|_| needs_all || self.agents.is_empty()) {
             return Ok(Fit::Never(problem));
         }
+        let barred = self.place.turn.unwrap_or(MemberSet::EMPTY);
+        self.agents
+            .iter_mut()
+            .filter(|it| barred.contains(it.member))
+            .for_each(|it| it.offer.occupy());
         Ok(self.spec.requirements.fit(&self.candidates(), may_shrink))
     }
 
@@ -246,13 +278,18 @@ impl Coordinator {
         let address = |it: &AgentHandle| {
             it.status.fast.clone().filter(|_| is_fast).unwrap_or(it.status.address.clone())
         };
+        let is_first = self.summary.restarts == 0;
+        let longest_run = self.spec.longest_run().filter(|_| is_first);
         let first_two: Vec<_> = nodes().take(2).map(|it| (it.member, address(it))).collect();
         for (agent, &share) in self.agents.iter_mut().zip(shares).filter(|(_, share)| **share > 0) {
             let peer =
                 first_two.iter().find(|(member, _)| *member != agent.member).map(|it| it.1.clone());
             agent.send(
                 &Order::Reserve {
-                    demand: self.spec.requirements.demand(&agent.offer, share),
+                    demand: Demand {
+                        longest_run,
+                        ..self.spec.requirements.demand(&agent.offer, share)
+                    },
                     peer,
                 },
                 &[],
@@ -309,6 +346,7 @@ impl Coordinator {
             &shares,
         )?);
         self.spec.caller.iter_mut().for_each(Caller::stop_waiting);
+        self.leave_line();
         self.summary.cause = None;
         if self.folder.is_none() {
             return Ok(());

@@ -1,9 +1,11 @@
 //! Leads a job from `mesh run`: finds it members, sees each attempt through, and keeps its record.
 
+mod adopting;
 mod agent_handle;
 mod attempt;
 mod caller;
 mod console;
+pub(crate) mod custody;
 mod deployment;
 mod ending;
 mod exchange;
@@ -17,8 +19,9 @@ mod search;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -27,7 +30,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use mesh_core::MemberId;
-use mesh_core::job::{Attribute, Exit, JobState, Owner};
+use mesh_core::job::{Attribute, Exit, JobState};
 use meshd_base::remedy;
 use meshd_base::user_text::{printable, timestamp};
 use meshd_client::control::{Daemons, MemberStatus};
@@ -37,21 +40,26 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use super::ENDINGS;
 use super::folder::{Folder, Sockets};
 use super::protocol::{Order, output_cost};
-use super::record::{Record, SUSPENDED, Summary};
+use super::record::{Record, SUSPENDED, Spooler, Summary};
+use super::steward::Turn;
 use crate::exec::Stream;
 use crate::files::kept::Cutting;
+use crate::process::Stop;
 use crate::supervise::channel::{self, readable};
 use crate::supervise::inbox::Inbox;
 use crate::supervise::line::Doubt;
 use crate::supervise::views::Views;
-use agent_handle::AgentHandle;
+pub(super) use agent_handle::AgentHandle;
 pub(crate) use caller::Caller;
 use console::Console;
+use custody::Custody;
 use deployment::Deployment;
 use ending::{Ending, Kind, TIMED_OUT};
 use files::{Files, SharedFiles};
+pub(super) use fit::{Candidate, Fit};
 use records::{Gaps, UPKEEP_PERIOD};
-pub(crate) use spec::{Requirements, Spec};
+pub(crate) use spec::{Portable, Requirements, Spec};
+use waiting::Place;
 
 const PASSED_ON: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
 /// How long an interrupted coordinator waits for a silent member, or for a reader of its output.
@@ -71,6 +79,10 @@ enum News {
     /// When the newest cut was made.
     Cut(SystemTime),
     Warning(String),
+    /// How much output could not be spooled.
+    Missing(String),
+    /// `None` once the line has hung up.
+    Line(Option<Turn>),
     /// A rank's output has its node, its stream and its length.
     Written {
         output: Option<(usize, Stream, usize)>,
@@ -85,6 +97,9 @@ pub(crate) struct Coordinator {
     folder: Option<(Folder, Sockets)>,
     /// Its first record is written.
     is_registered: bool,
+    custody: Option<Custody>,
+    place: Place,
+    spoolers: Option<BTreeSet<Spooler>>,
     /// A `mesh run --detach` waits until this is closed.
     starter: Option<File>,
     signals: SignalFd,
@@ -127,15 +142,7 @@ impl Coordinator {
             | Signal::SIGWINCH;
         caught.thread_block()?;
         let inbox = Inbox::new()?;
-        let summary = Summary {
-            id: spec.id.to_string(),
-            name: spec.name().into(),
-            detached: starter.is_some(),
-            command: spec.attributes.command(Owner::App(0)),
-            started: timestamp(),
-            kept: spec.kept.paths().map(|path| path.display().to_string()).collect(),
-            ..Summary::default()
-        };
+        let summary = Summary { detached: starter.is_some(), ..spec.summary() };
         Ok(Self {
             folder: folder.map(|it| it.listen().map(|socket| (it, socket))).transpose()?,
             signals: SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
@@ -148,13 +155,16 @@ impl Coordinator {
             deployment: None,
             doubts: Vec::new(),
             views: None,
-            files: Files::of(&spec, &daemons, inbox.post()),
+            files: Files::of(&spec, false, &daemons, inbox.post()),
             roots: BTreeMap::new(),
             cutting: None,
             has_run: false,
             interruption: None,
             is_interrupted: false,
             is_registered: false,
+            custody: None,
+            place: Place::new(),
+            spoolers: None,
             spec,
             daemons,
             starter,
@@ -174,14 +184,23 @@ impl Coordinator {
         let mut pause = Duration::ZERO;
         let mut next_pause = Duration::ZERO;
         let mut ending = loop {
-            let gathered = self.rest(pause).and_then(|()| self.gather());
+            let inherited = self.custody.as_mut().and_then(|it| it.inherited.take());
+            let gathered = if inherited.is_some() {
+                Ok(())
+            } else {
+                self.rest(pause).and_then(|()| self.gather())
+            };
             let began = Instant::now();
             self.views = None;
-            let ending = match gathered {
-                Ok(()) => self.attempt()?,
-                Err(ending) => Some(ending),
+            self.leave_line();
+            let ending = match (gathered, inherited) {
+                (Ok(()), Some((placed, record))) => self.adopt(placed, &record)?,
+                (Ok(()), None) => self.attempt()?,
+                (Err(ending), _) => {
+                    self.agents.clear();
+                    Some(ending)
+                }
             };
-            self.agents.clear();
             self.cutting = None;
             let may_restart = self.summary.restarts < self.spec.restarts() && !self.is_interrupted;
             let Some(failure) = ending.as_ref().filter(|it| may_restart && it.may_pass()) else {
@@ -202,7 +221,13 @@ impl Coordinator {
             };
             self.tell(failure, &format!("restarting job {id} ({count} of {most}){when}"));
             self.advance(JobState::Waiting);
+            // Should it fail, so will the one before the next launch.
+            let _ = self.checkpoint(None);
+            self.agents.clear();
         };
+        if self.custody.is_none() {
+            self.agents.clear();
+        }
         // It would cut short the writing of the cause.
         self.deadline = None;
         if let Err(error) = self.conclude_files() {
@@ -224,13 +249,18 @@ impl Coordinator {
         if let Some(ending) = ending.filter(|it| !it.cause.is_empty()) {
             self.tell(&ending, &format!("job {} ended", self.spec.id));
         }
+        let mut give_up_at = self.is_interrupted.then(|| Instant::now() + LAST_WAIT);
+        // Whoever reads that it has ended then finds all its output.
+        while self.spoolers.is_some() && self.console.unwritten > 0 {
+            self.inbox.wait().into_iter().for_each(|news| self.take_news(news));
+        }
+        self.store_end()?;
         // The fleet's directory may have gone with the fleet.
         if let (Err(error), Some(starter)) = (self.save(), &mut self.starter) {
             let cause =
                 self.summary.cause.clone().unwrap_or(remedy::corrected(&format!("{error:#}")));
             let _ = writeln!(starter, "mesh: {}", printable(&cause));
         }
-        let mut give_up_at = self.is_interrupted.then(|| Instant::now() + LAST_WAIT);
         while self.console.unwritten > 0 && give_up_at.is_none_or(|at| Instant::now() < at) {
             self.wait(give_up_at, None)?;
             give_up_at = self.interruption.take().map(|_| Instant::now()).or(give_up_at);
@@ -349,14 +379,18 @@ impl Coordinator {
         Ok(())
     }
 
-    /// From `mesh kill --signal`.
+    /// From `mesh kill --signal`, or with no signal's number from `mesh down`.
     fn take_sent_signal(&mut self) {
         let mut number = [0];
         if let Some((_, sockets)) = &self.folder
             && sockets.signals.recv(&mut number).is_ok()
-            && let Ok(signal) = Signal::try_from(i32::from(number[0]))
         {
-            self.pass_on(signal);
+            match Signal::try_from(i32::from(number[0])) {
+                Ok(signal) => self.pass_on(signal),
+                Err(_) => {
+                    self.interrupt(Ending::new(Kind::Halted, 1, Stop::Fleet), Signal::SIGKILL)
+                }
+            }
         }
     }
 
@@ -401,6 +435,8 @@ impl Coordinator {
                 self.summary.newest_cut = Some(humantime::format_rfc3339_millis(at).to_string())
             }
             News::Warning(line) => self.warn(&line),
+            News::Missing(line) => self.summary.missing_output = Some(line),
+            News::Line(turn) => self.place.heard = Some(turn),
             News::Written { output, outcome } => {
                 self.console.unwritten -= 1;
                 let Some((node, stream, len)) = output else { return };

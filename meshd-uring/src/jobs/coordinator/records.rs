@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use mesh_core::Capabilities;
 
 use super::Coordinator;
 use super::deployment::Deployment;
 use crate::exec::Stream;
 use crate::jobs::record::{Record, Summary};
+use crate::jobs::spool::Spool;
 
 pub(super) const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 
@@ -22,9 +24,22 @@ pub(super) struct Gaps {
 }
 
 impl Coordinator {
+    /// From now on its output stays on the members that it comes from.
+    pub(crate) fn spool(&mut self) -> Result<()> {
+        let (stock, status) = self.daemons.ask(|daemon| Ok((daemon.stock()?, daemon.status()?)))?;
+        let own = &status.members[status.id];
+        // A daemon of the first release can show only what is in the job's folder.
+        if own.has(Capabilities::ADOPTION) {
+            self.console.spool_to(Spool::new(stock.state_dir.as_ref(), &self.summary.id, own.id));
+            self.spoolers.get_or_insert_default().insert(own.into());
+        }
+        Ok(())
+    }
+
     pub(super) fn record(&self) -> Record {
         let summary = Summary { state: self.state.name().into(), ..self.summary.clone() };
-        Deployment::record(self.deployment.as_ref(), summary, &self.spec.attributes)
+        let record = Deployment::record(self.deployment.as_ref(), summary, &self.spec.attributes);
+        Record { spoolers: self.spoolers.clone(), ..record }
     }
 
     pub(super) fn save(&self) -> Result<()> {
@@ -32,7 +47,9 @@ impl Coordinator {
     }
 
     pub(super) fn reserve_room(&self) {
-        if let Some((folder, _)) = self.folder.as_ref().filter(|_| self.summary.detached) {
+        if let Some((folder, _)) =
+            self.folder.as_ref().filter(|_| self.summary.detached && !self.summary.in_record)
+        {
             folder.reserve_room(&self.record());
         }
     }
@@ -52,11 +69,13 @@ impl Coordinator {
             return Ok(());
         };
         *sockets = folder.listen()?;
-        if self.summary.detached && !folder.log(Stream::Out).exists() {
+        if self.summary.detached && !self.summary.in_record && !folder.log(Stream::Out).exists() {
             let [output, errors] = folder.open_logs()?;
             rustix::stdio::dup2_stdout(output)?;
             rustix::stdio::dup2_stderr(errors)?;
-            self.console.note("mesh: the earlier output was removed with the job's folder");
+            if self.spoolers.is_none() {
+                self.console.note("mesh: the earlier output was removed with the job's folder");
+            }
         }
         self.save()?;
         self.reserve_room();

@@ -61,6 +61,9 @@ impl Attempt<'_> {
         {
             return false;
         }
+        if self.refused.remove(&rank) {
+            return false;
+        }
         let Some(what) = self.take_restarts(&[rank]) else {
             self.coordinator.agents[node].send(&Order::NoRestart, &[]);
             return false;
@@ -95,6 +98,7 @@ impl Attempt<'_> {
         let spec = &coordinator.spec;
         let search = Search {
             daemons: coordinator.daemons.clone(),
+            mandate: coordinator.mandate().cloned(),
             requirements: spec.requirements.clone(),
             work: format!("node {node} of job {}", spec.id),
             grace: spec.grace(),
@@ -136,7 +140,7 @@ impl Attempt<'_> {
     }
 
     fn fill(&mut self, &Vacancy { node, ref ranks, .. }: &Vacancy, (agent, root): Found) {
-        let restarts = ranks.iter().map(|&rank| self.make_pending(node, rank)).collect();
+        let restarts: Vec<_> = ranks.iter().map(|&rank| self.make_pending(node, rank)).collect();
         let deployment = self.deployment();
         (deployment.nodes[node], deployment.hosts[node]) = (NodeState::Reserved, agent.node());
         deployment.grants[node] =
@@ -149,6 +153,11 @@ impl Attempt<'_> {
         ));
         coordinator.roots.extend(root.map(|root| (agent.member, root)));
         coordinator.agents[node] = agent;
-        coordinator.launch(node, Some(restarts));
+        coordinator.prepare_launch(node);
+        self.starting_with.insert(node, restarts.clone());
+        if let Err(failure) = self.checkpoint_before_launch() {
+            return self.fail(failure);
+        }
+        self.coordinator.launch(node, Some(restarts));
     }
 }

@@ -15,9 +15,10 @@ use super::Requirements;
 use super::agent_handle::AgentHandle;
 use super::files::{SharedFiles, lock};
 use super::fit::Candidate;
-use crate::jobs::protocol::{Order, Report, StartAgent};
+use crate::jobs::protocol::{Order, Report};
 use crate::supervise::channel;
-use crate::supervise::line::{Doubt, Line};
+use crate::supervise::lease::Mandate;
+use crate::supervise::line::Doubt;
 
 /// Between two looks at the members, doubling.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
@@ -48,6 +49,7 @@ impl InUse {
 
 pub(super) struct Search {
     pub daemons: Daemons,
+    pub mandate: Option<Mandate>,
     pub requirements: Requirements,
     /// The agent's name, which no other node of the job has.
     pub work: String,
@@ -101,9 +103,8 @@ impl Search {
         member: &MemberStatus,
         listed: Option<Host>,
     ) -> Result<Option<Found>> {
-        let ends = [&status.members[status.id], member];
-        let line = Line::open(&self.daemons, ends, &self.work, self.grace, StartAgent)?;
-        let mut agent = AgentHandle::new(line, member, listed);
+        let under = (&self.daemons, status, self.mandate.as_ref());
+        let mut agent = AgentHandle::start(under, (member, listed), &self.work, self.grace)?;
         let Report::Offer(offer) = exchange(&mut agent, &Order::Offer)? else { return Ok(None) };
         let slots = agent.listed.as_ref().and_then(|host| host.slots);
         let room = self

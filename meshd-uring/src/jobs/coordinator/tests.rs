@@ -57,7 +57,7 @@ fn attempt(keeps_going: bool, scripts: [Vec<Report>; 2]) -> (Option<Ending>, [Or
         let id = coordinator.agents.len();
         let status = MemberStatus { id, address: format!("host{id}"), ..MemberStatus::default() };
         coordinator.agents.push(AgentHandle::new(
-            Channel::new(ours, End::Coordinator, GRACE).into(),
+            Some(Channel::new(ours, End::Coordinator, GRACE).into()),
             &status,
             None,
         ));
@@ -129,8 +129,13 @@ fn a_lost_member_is_worth_a_restart_and_a_program_that_cannot_start_is_not() {
 
 #[test]
 fn a_fence_gives_every_node_the_data_of_all() {
-    let script =
-        |token| vec![started(), Report::Fence { token, ranks: None, timeout: None }, Report::Done];
+    let script = |token| {
+        vec![
+            started(),
+            Report::Fence { token, ranks: None, timeout: None, number: None },
+            Report::Done,
+        ]
+    };
     let (_, orders) = attempt(false, [script(5), script(9)]);
     for (orders, asked) in orders.iter().zip([5, 9]) {
         let [(Order::Answer { token, status: 0 }, data)] = &orders[..] else { panic!("no answer") };

@@ -80,10 +80,18 @@ pub(super) fn need(
     }
     let (holder, processes, oversubscribes, binds, has_claim) =
         (Holder::Task, 1, false, false, false);
-    Ok(Need {
-        version,
-        demand: Demand { holder, processes, oversubscribes, gpus, least_gpu, binds, has_claim },
-    })
+    let longest_run = None;
+    let demand = Demand {
+        holder,
+        processes,
+        oversubscribes,
+        gpus,
+        least_gpu,
+        binds,
+        has_claim,
+        longest_run,
+    };
+    Ok(Need { version, demand })
 }
 
 /// A batch's next task, as one member sees it.

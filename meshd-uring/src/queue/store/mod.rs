@@ -131,14 +131,8 @@ impl Database {
 
     /// It leaves the file as it is, and refuses each write with `why`.
     pub(super) fn open_copy(file: Sqlite, why: String) -> Result<Self> {
-        file.with(|sql| sql.execute_batch("PRAGMA temp_store = MEMORY"))?;
-        for (table, script) in [("batches", SCHEMA), ("queue_facts", ADDITIONS)] {
-            if !file.has_table(table)? {
-                file.with(|sql| {
-                    sql.execute_batch(&script.replace("CREATE TABLE", "CREATE TEMP TABLE"))
-                })?;
-            }
-        }
+        file.stand_in_for("batches", SCHEMA)?;
+        file.stand_in_for("queue_facts", ADDITIONS)?;
         Ok(Self { file, writer: Writer::None(why), lines: Default::default() })
     }
 

@@ -19,9 +19,10 @@ use mesh_core::job::Exit;
 use rustix::event::PollFd;
 
 use super::LocalJob;
+use super::journal::Reporter;
 use crate::exec::Environment;
 use crate::jobs::protocol::{Asker, Report};
-use crate::supervise::channel::{self, Channel, readable};
+use crate::supervise::channel::{self, readable};
 use crate::supervise::inbox::Inbox;
 use library::Server;
 pub(crate) use library::{ERR_NOT_FOUND, ERR_TIMEOUT};
@@ -104,7 +105,7 @@ impl<'a> Pmix<'a> {
         [self.listener.as_ref().map_or_else(|| readable(&self.inbox), readable)].into_iter()
     }
 
-    pub(super) fn serve(&mut self, channel: &mut Channel) -> Result<()> {
+    pub(super) fn serve(&mut self, reporter: &mut Reporter<'_>) -> Result<()> {
         if let Some(listener) = self.listener.take_if(|listener| channel::is_readable(listener)) {
             crate::process::set_variables(&library::SETTINGS)?;
             let relay = Relay {
@@ -127,10 +128,10 @@ impl<'a> Pmix<'a> {
                     self.server = Some(server);
                 }
                 Upcall::Failed(cause) => bail!(cause),
-                Upcall::Connected(rank) => channel.send(&Report::Connected(rank)),
-                Upcall::Finalized(rank) => channel.send(&Report::Finalized(rank)),
+                Upcall::Connected(rank) => reporter.send(Report::Connected(rank)),
+                Upcall::Finalized(rank) => reporter.send(Report::Finalized(rank)),
                 Upcall::Abort { rank, code } => {
-                    channel.send(&Report::Ended {
+                    reporter.send(Report::Ended {
                         rank,
                         exit: Exit::Abort(code),
                         by_coordinator: false,
@@ -138,16 +139,16 @@ impl<'a> Pmix<'a> {
                     });
                 }
                 Upcall::Fence { ranks, timeout, data, reply } => {
-                    channel.send_with(
-                        &Report::Fence { token: self.keep(reply), ranks, timeout },
+                    reporter.send_with(
+                        Report::Fence { token: self.keep(reply), ranks, timeout, number: None },
                         &data,
                     );
                 }
                 Upcall::Fetch { rank, timeout, reply } => {
-                    channel.send(&Report::Fetch { token: self.keep(reply), rank, timeout });
+                    reporter.send(Report::Fetch { token: self.keep(reply), rank, timeout });
                 }
                 Upcall::Fetched { asker, status, data } => {
-                    channel.send_with(&Report::Fetched { asker, status }, &data);
+                    reporter.send_with(Report::Fetched { asker, status }, &data);
                 }
             }
         }
