@@ -1,5 +1,7 @@
 //! The fleet's record: work outlives the member that took it, and the record its own troubles.
 
+mod jobs;
+mod line;
 mod queue;
 mod upkeep;
 
