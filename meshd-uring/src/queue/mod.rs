@@ -27,6 +27,8 @@ pub(crate) mod server;
 mod shared;
 #[cfg(feature = "commands")]
 mod store;
+#[cfg(feature = "commands")]
+pub(crate) mod visit;
 
 pub use meshd_client::queue::{Task, Worker};
 

@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use meshd_base::user_text::printable;
 use meshd_client::control::{Daemons, each};
 
-use super::visit::keeps_own_queue;
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::fleet::note_absent;
 use crate::cli::{NO_STDOUT, note, print, status};
 use crate::queue::requests::{BatchListing, ListBatches, ListTasks, TaskListing};
+use crate::queue::visit::keeps_own_queue;
 use crate::supervise::CALL_TIMEOUT;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {

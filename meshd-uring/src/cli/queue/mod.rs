@@ -6,7 +6,6 @@ mod slots;
 mod submit;
 pub(super) mod syncing;
 mod tasks;
-mod visit;
 mod wait;
 
 use std::io::{self, BufWriter, Write};
@@ -21,7 +20,7 @@ use super::{NO_STDOUT, note};
 use crate::exec::{LineWriter, Stream};
 pub(super) use crate::queue::recipe::BatchId;
 use crate::queue::requests::{Cancel, GetOutput, Piece, Remove, Retry};
-use visit::{Unreachable, Visit};
+use crate::queue::visit::{Unreachable, Visit};
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]

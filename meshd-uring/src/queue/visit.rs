@@ -12,18 +12,18 @@ use mesh_core::{Capabilities, MemberId};
 use meshd_client::control::call::{Call, CallError, Cause};
 use meshd_client::control::{Daemon, Daemons, Status, frame};
 
-use super::BatchId;
-use crate::cli::note;
+use crate::queue::recipe::BatchId;
 use crate::queue::requests::{GetOutput, Piece, ReachServer, Scope};
 use crate::record::requests::Place;
 use crate::record::route::{self, Connection};
+use meshd_base::user_text::note;
 
 /// What may pass, as opposed to a server's refusal.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is out of reach: {1}")]
-pub(super) struct Unreachable(String, String);
+pub(crate) struct Unreachable(String, String);
 
-pub(super) struct Visit<C> {
+pub(crate) struct Visit<C> {
     /// For messages.
     queue: String,
     pub stream: BufReader<UnixStream>,
@@ -32,7 +32,7 @@ pub(super) struct Visit<C> {
 }
 
 /// One that was never met is taken to be in the record, if there is one.
-pub(super) fn keeps_own_queue(status: &Status, member: MemberId) -> bool {
+pub(crate) fn keeps_own_queue(status: &Status, member: MemberId) -> bool {
     status
         .members
         .get(member.index())
@@ -49,22 +49,22 @@ fn connect(daemons: &Daemons, founds: bool) -> Result<Option<Connection>> {
 
 impl<C: Call<Kind = Infallible>> Visit<C> {
     /// `None` if the member has no queue.
-    pub(super) fn begin(daemons: &Daemons, member: MemberId, request: &C) -> Result<Option<Self>> {
+    pub(crate) fn begin(daemons: &Daemons, member: MemberId, request: &C) -> Result<Option<Self>> {
         Self::reach(daemons, member, request, false)
     }
 
     /// The member makes a queue if it has none.
-    pub(super) fn making(daemons: &Daemons, member: MemberId, request: &C) -> Result<Self> {
+    pub(crate) fn making(daemons: &Daemons, member: MemberId, request: &C) -> Result<Self> {
         Self::reach(daemons, member, request, true)?.context("the member makes no queue")
     }
 
-    pub(super) fn about(daemons: &Daemons, batch: BatchId, request: &C) -> Result<Self> {
+    pub(crate) fn about(daemons: &Daemons, batch: BatchId, request: &C) -> Result<Self> {
         Self::begin(daemons, batch.origin(), request)?
             .with_context(|| format!("there is no batch {batch}; see `mesh queue list`"))
     }
 
     /// For a list of all batches in the fleet's record. `None` if there is no record.
-    pub(super) fn all(daemons: &Daemons, request: &C) -> Result<Option<Self>> {
+    pub(crate) fn all(daemons: &Daemons, request: &C) -> Result<Option<Self>> {
         let scope = Scope { member: 0, lists_all: true };
         connect(daemons, false)?
             .map(|connection| Self::in_record(connection, scope, request))
@@ -109,23 +109,23 @@ impl<C: Call<Kind = Infallible>> Visit<C> {
     }
 
     /// Why it only reads this member's copy.
-    pub(super) fn staleness(&self) -> Option<&str> {
+    pub(crate) fn staleness(&self) -> Option<&str> {
         if let Place::Nowhere(why) = &self.connection.as_ref()?.place { Some(why) } else { None }
     }
 
     /// For a command that shows what it reads.
-    pub(super) fn warning(self) -> Self {
+    pub(crate) fn warning(self) -> Self {
         self.staleness()
             .into_iter()
             .for_each(|why| note(&format!("mesh: this may be old, since {why}")));
         self
     }
 
-    pub(super) fn reply(&mut self) -> Result<C::Reply> {
+    pub(crate) fn reply(&mut self) -> Result<C::Reply> {
         C::read_reply(&mut self.stream).map_err(|error| self.explain(error))
     }
 
-    pub(super) fn items<T>(mut self) -> impl Iterator<Item = Result<T>>
+    pub(crate) fn items<T>(mut self) -> impl Iterator<Item = Result<T>>
     where
         C: Call<Reply = Option<T>>,
     {
@@ -144,7 +144,7 @@ impl<C: Call<Kind = Infallible>> Visit<C> {
 }
 
 impl Visit<GetOutput> {
-    pub(super) fn piece(&mut self) -> Result<Option<(Piece, Vec<u8>)>> {
+    pub(crate) fn piece(&mut self) -> Result<Option<(Piece, Vec<u8>)>> {
         let Some(piece) = self.reply()? else { return Ok(None) };
         let bytes = frame::read_block(&mut self.stream);
         Ok(Some((piece, bytes.map_err(|error| self.explain(error.into()))?)))
