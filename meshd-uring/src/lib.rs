@@ -20,6 +20,8 @@
 //! ```
 
 #[cfg(feature = "commands")]
+mod after;
+#[cfg(feature = "commands")]
 mod cli;
 #[cfg(feature = "commands")]
 mod daemon;

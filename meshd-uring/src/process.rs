@@ -27,6 +27,7 @@ pub(crate) const COORDINATOR: &str = "mesh-job";
 pub(crate) const METRICS: &str = "mesh-metrics";
 pub(crate) const TASK_PARENT: &str = "mesh-task";
 pub(crate) const KEEP: &str = "mesh-keep";
+pub(crate) const RANKS: &str = "mesh-ranks";
 pub(crate) const PROBE: &str = "mesh-probe";
 
 /// Why a helper has to end. A signal tells it, and the number goes into an agent's last message.
@@ -131,10 +132,20 @@ pub(crate) fn command(part: &str) -> Command {
 /// The part that [`command`] gave this process, which then goes by that name in `ps`.
 pub(crate) fn assume_part() -> Option<&'static str> {
     let name = std::env::args_os().next()?;
-    let part =
-        [DAEMON, HELPER, RUNNER, QUEUE_SERVER, COORDINATOR, METRICS, TASK_PARENT, KEEP, PROBE]
-            .into_iter()
-            .find(|&part| name == part)?;
+    let part = [
+        DAEMON,
+        HELPER,
+        RUNNER,
+        QUEUE_SERVER,
+        COORDINATOR,
+        METRICS,
+        TASK_PARENT,
+        KEEP,
+        RANKS,
+        PROBE,
+    ]
+    .into_iter()
+    .find(|&part| name == part)?;
     let _ = rustix::thread::set_name(&CString::new(part).ok()?);
     Some(part)
 }

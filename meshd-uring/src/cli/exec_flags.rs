@@ -12,7 +12,8 @@ use mesh_core::job::{Attribute, Edit, Owner, Scope};
 use meshd_base::run_dir;
 use meshd_client::control::{Daemon, Daemons};
 
-use super::wrong_call;
+use super::{jobs, wrong_call};
+use crate::after::Prerequisite;
 use crate::exec::{AttributeList, environment, limits};
 use crate::files::kept::Kept;
 use crate::files::listing::Selection;
@@ -42,6 +43,9 @@ pub(super) struct ExecFlags {
     /// Save this directory on two members as it is written, and restore it for each new attempt
     #[arg(long, value_name = "DIR")]
     keep: Vec<PathBuf>,
+    /// Start once that has succeeded, with what it has kept, and fail if it fails
+    #[arg(long, value_name = "JOB|BATCH")]
+    after: Vec<String>,
     /// How long a member may be silent before what runs on it is given up
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = grace)]
     pub grace: Duration,
@@ -139,6 +143,10 @@ impl ExecFlags {
             "{NAME}={chosen} is not passed on, since each member lends its own GPUs; give --gpus N, \
              or --gpus 0 -x {NAME} to take those"
         ))
+    }
+
+    pub(super) fn prerequisites(&self, daemons: &Daemons) -> Result<Vec<Prerequisite>> {
+        self.after.iter().map(|name| jobs::find_work(daemons, name).context("--after")).collect()
     }
 
     pub(super) fn kept(&self) -> Result<Kept> {

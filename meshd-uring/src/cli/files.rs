@@ -15,7 +15,6 @@ use meshd_base::user_text::{excerpt, plural};
 use meshd_client::control::Status;
 
 use super::fleet::{Target, note_absent};
-use super::queue::BatchId;
 use super::{jobs, note, warn, wrong_call};
 use crate::files::chain::News;
 use crate::files::copy::Copy;
@@ -119,10 +118,7 @@ pub(super) fn copy(target: &Target, source: &Path, dest: &Path, list: Option<&st
 pub(super) fn fetch(target: &Target, work: &str, dest: &Path) -> Result<()> {
     let fleet = target.reach()?;
     let daemons = &fleet.daemons;
-    let prefix = match work.parse::<BatchId>() {
-        Ok(batch) => format!("{batch}/"),
-        Err(_) => jobs::id_of(daemons, work)?,
-    };
+    let prefix = jobs::find_keeper(daemons, work)?.owners();
     let bar = progress_bar()?;
     let fetched = crate::files::fetch::fetch(daemons, &prefix, dest, &|done, total| {
         bar.update(|state| {

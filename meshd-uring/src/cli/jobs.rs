@@ -15,7 +15,9 @@ use meshd_client::control::{Daemons, MemberStatus, each};
 use nix::sys::signal::Signal;
 
 use super::fleet::{Target, note_absent};
+use super::queue::{self, BatchId};
 use super::{NO_STDOUT, end_with, note, print, status, wrong_call};
+use crate::after::Prerequisite;
 use crate::exec::Stream;
 use crate::jobs::ENDINGS;
 use crate::jobs::logs::{self, Lines, Selection};
@@ -95,12 +97,32 @@ fn find(daemons: &Daemons, name: &str) -> Result<Job> {
     found.with_context(|| format!("no job in reach is called {}; see `mesh jobs`", excerpt(name)))
 }
 
-/// What a job has kept may outlast its record, so any word in the shape of an id passes.
-pub(super) fn id_of(daemons: &Daemons, name: &str) -> Result<String> {
+/// The job or the batch that has this id or name.
+pub(super) fn find_work(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
+    let batch = queue::list::look_up(daemons, name)?;
+    match (batch, name.parse::<BatchId>().is_err().then(|| find(daemons, name))) {
+        (Some(batch), Some(Ok((_, job)))) => {
+            bail!("both job {} and batch {batch} are called {}; give the id", job.id, excerpt(name))
+        }
+        (Some(batch), _) => Ok(Prerequisite::Batch(batch)),
+        (None, Some(job)) => job.map(|(member, job)| {
+            Prerequisite::Job(job.id, (!job.in_record).then_some(member.index()))
+        }),
+        (None, None) => bail!("there is no batch {name}; see `mesh queue list`"),
+    }
+}
+
+/// What the work has kept may outlast its record, so any word in the shape of an id passes.
+pub(super) fn find_keeper(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
     let is_id = name.len() == 8 && name.bytes().all(|it| it.is_ascii_hexdigit());
-    find(daemons, name)
-        .map(|(_, job)| job.id)
-        .or_else(|error| if is_id { Ok(name.into()) } else { Err(error) })
+    name.parse()
+        .map(Prerequisite::Batch)
+        .or_else(|_| find_work(daemons, name))
+        .or_else(|error| is_id.then(|| Prerequisite::Job(name.into(), None)).ok_or(error))
+}
+
+pub(super) fn id_of(daemons: &Daemons, name: &str) -> Result<String> {
+    find(daemons, name).map(|(_, job)| job.id)
 }
 
 /// The jobs by their ids, and whether those are all that there are.

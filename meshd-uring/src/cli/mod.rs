@@ -90,6 +90,7 @@ fn play(usual: fn() -> Result<()>, usual_name: &str) -> ExitCode {
         Some(process::METRICS) => crate::helper::metrics::main,
         Some(process::TASK_PARENT) => crate::exec::parent::main,
         Some(process::KEEP) => || end_with(crate::queue::agent::keep::main()?),
+        Some(process::RANKS) => queue::ranks::main,
         Some(process::PROBE) => probe::main,
         _ => usual,
     };

@@ -95,6 +95,9 @@ pub(super) struct Arguments {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    /// A task's words are all one command, and its submission has had the warnings.
+    #[arg(skip)]
+    pub is_of_task: bool,
 }
 
 /// A further program of the job
@@ -124,7 +127,7 @@ enum BindChoice {
     None,
 }
 
-fn rank_count(text: &str) -> Result<u32> {
+pub(super) fn rank_count(text: &str) -> Result<u32> {
     ensure!(text != "p", "write -n or --np for mpirun's -np");
     text.parse().ok().filter(|&count| count > 0).context("give 1 or more")
 }
@@ -156,14 +159,15 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         hosts.iter().try_for_each(|host| status.named(host).map(drop)).map_err(wrong_call)?;
         warn(unused::of_hosts(hosts, &status));
     }
-    warn(arguments.warnings());
+    warn(arguments.warnings().into_iter().filter(|_| !arguments.is_of_task));
+    spec.after = arguments.exec.prerequisites(&daemons)?;
     if spec.caller.is_some() && arguments.ranks.is_none() {
         warn([
             "a job that a rank or a task starts takes only the slots that are free now; give -n"
                 .into(),
         ]);
     }
-    spec.warning = arguments.exec.unused_gpu_choice(&daemons);
+    spec.warning = arguments.exec.unused_gpu_choice(&daemons).filter(|_| !arguments.is_of_task);
     if arguments.dry_run {
         let record = Coordinator::new(spec, daemons, None, None)?.rehearse()?;
         return print(&if arguments.json {
@@ -264,7 +268,7 @@ fn report_start(record: Record) -> Result<()> {
 
 impl Arguments {
     fn spec(&self) -> Result<Spec> {
-        let mut commands = self.command.split(|word| word == ":");
+        let mut commands = self.command.split(|word| word == ":" && !self.is_of_task);
         let first = commands.next().unwrap_or_default();
         let further = commands
             .map(Further::try_parse_from)
@@ -319,6 +323,7 @@ impl Arguments {
             caller: None,
             sync,
             kept: self.exec.kept()?,
+            after: Vec::new(),
             home,
             warning: None,
             kill_after: self.kill_after,

@@ -1,6 +1,7 @@
-//! Copying kept directories to this machine.
+//! Copying kept directories to this machine, or to later work.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 
@@ -8,6 +9,7 @@ use anyhow::{Context, Result};
 use mesh_core::MemberId;
 use meshd_client::control::Daemons;
 
+use super::chain::{Destination, Hop};
 use super::directory::{Directory, There};
 use super::hashes::Hashes;
 use super::holds::{self, Newest, from_any};
@@ -51,6 +53,34 @@ fn fetch_once(
     progress: &dyn Fn(u64, u64),
     fetched: &mut Fetched,
 ) -> Result<()> {
+    for_each_group(daemons, prefix, |holders, manifest, owners| {
+        fetched.owners += owners;
+        fetched.add(daemons, holders, manifest, to, progress)
+    })
+}
+
+/// The same, into a directory on each of those members.
+pub(crate) fn give(
+    daemons: &Daemons,
+    prefix: &str,
+    directories: &[(MemberId, OsString)],
+) -> Result<()> {
+    let hop = |(member, root): &(MemberId, OsString)| {
+        let subject = Path::new(root).join(format!("\0{prefix}")).into();
+        Hop { member: member.index(), to: Destination::Directory { root: root.clone(), subject } }
+    };
+    let route: Vec<_> = directories.iter().map(hop).collect();
+    for_each_group(daemons, prefix, |holders, manifest, _| {
+        holds::spread(daemons, holders, manifest, &route)
+    })
+}
+
+/// `take` gets the newest cuts that the same members hold as one manifest, with how many they are.
+fn for_each_group(
+    daemons: &Daemons,
+    prefix: &str,
+    mut take: impl FnMut(&[MemberId], &Manifest, usize) -> Result<()>,
+) -> Result<()> {
     let mut by_holders = BTreeMap::<Vec<MemberId>, Vec<_>>::new();
     for (owner, Newest { manifest, holders, .. }) in holds::newest_cuts(daemons, prefix)? {
         by_holders.entry(holders).or_default().push((owner[prefix.len()..].to_owned(), manifest));
@@ -71,8 +101,7 @@ fn fetch_once(
             }
             Ok(entries.into_iter().collect())
         })?;
-        fetched.owners += cuts.len();
-        fetched.add(daemons, &holders, &manifest, to, progress)?;
+        take(&holders, &manifest, cuts.len())?;
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use meshd_client::control::{Demand, Stock};
 use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
+use crate::after::Prerequisite;
 use crate::exec::Stream;
 use crate::files::kept::Kept;
 use crate::files::manifest::Hash;
@@ -25,6 +26,8 @@ pub(super) enum Order {
     Run(Run),
     /// Kills its tasks.
     Forget { batch: u32 },
+    /// Kills that task.
+    Kill { slot: usize },
     /// So many more of the ends that it has reported are on disk.
     Recorded(usize),
     /// Answers [`Report::Adopted`], and is answered with [`Report::Resumed`]. Other tasks are killed.
@@ -62,6 +65,20 @@ pub(super) struct Brief {
     pub root: Option<OsString>,
     #[serde(default)]
     pub keeping: Option<Keeping>,
+    #[serde(default)]
+    pub ranks: Option<Ranks>,
+}
+
+/// For a batch with `-n`, whose tasks each launch a job.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Ranks {
+    pub count: u32,
+    /// The bits of the members that may have them.
+    pub on: Option<u64>,
+    pub gpus: Option<u32>,
+    pub gpu_memory: u64,
+    pub grace: Duration,
+    pub kept: Kept,
 }
 
 /// For a batch with `--keep`, whose tasks each run in a tree of their own.
@@ -74,6 +91,8 @@ pub(super) struct Keeping {
     pub snapshot: Hash,
     /// The queue's server's member.
     pub home: usize,
+    #[serde(default)]
+    pub after: Vec<Prerequisite>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use mesh_core::{MemberId, MemberSet};
 use serde::{Deserialize, Serialize};
 
+use crate::after::{Prerequisite, Verdict};
 use crate::exec::AttributeList;
 use crate::files::kept::Kept;
 use crate::files::manifest::Hash;
@@ -57,6 +58,19 @@ pub(crate) struct Recipe {
     /// Which batch of which such queue it was.
     #[serde(default)]
     pub joined_as: Option<String>,
+    #[serde(default)]
+    pub name: Option<String>,
+    /// With `-n`, each task is a job of so many.
+    #[serde(default)]
+    pub ranks: Option<u32>,
+    #[serde(default)]
+    pub after: Vec<Prerequisite>,
+    /// On those, once there is one.
+    #[serde(default)]
+    pub verdict: Option<Verdict>,
+    /// How many tasks were cancelled alone. The database counts them as failed.
+    #[serde(default)]
+    pub cancelled: u32,
 }
 
 /// What users call a batch.

@@ -71,6 +71,15 @@ impl_call!(Cancel as "Cancel" => u32);
 pub(crate) struct Retry(pub u32);
 impl_call!(Retry as "Retry" => u32);
 
+/// Those tasks of the batch alone. The reply is how many it concerns.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CancelTasks(pub u32, pub Vec<u64>);
+impl_call!(CancelTasks as "CancelTasks" => u32);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RetryTasks(pub u32, pub Vec<u64>);
+impl_call!(RetryTasks as "RetryTasks" => u32);
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct GetSynced(pub u32);
 impl_call!(GetSynced as "Synced" => Option<Synced>);
@@ -99,6 +108,8 @@ pub(super) enum Request {
     Remove(Remove),
     Synced(GetSynced),
     Resync(Resync),
+    CancelTasks(CancelTasks),
+    RetryTasks(RetryTasks),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -139,10 +150,12 @@ pub(crate) struct BatchListing {
     pub succeeded: u32,
     pub failed: u32,
     pub cancelled: u32,
-    /// Why its pending tasks do not run.
+    /// Why its pending tasks do not run, or why none did.
     pub why: Option<String>,
     pub submitted: String,
     pub command: Vec<String>,
+    #[serde(default)]
+    pub name: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -163,7 +176,8 @@ pub(crate) enum TaskState {
     Running = 1,
     Succeeded = 2,
     Failed = 3,
-    /// It is never stored: these are the unfinished tasks of a cancelled batch.
+    /// It is never stored: these are the unfinished tasks of a cancelled batch, and those that have
+    /// failed by being cancelled.
     Cancelled = 4,
 }
 

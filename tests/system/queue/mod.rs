@@ -4,6 +4,7 @@ mod batches;
 mod failures;
 mod placement;
 mod storage;
+mod tasks;
 mod workers;
 
 use std::fs;

@@ -1,5 +1,6 @@
 //! The fleet's record: work outlives the member that took it, and the record its own troubles.
 
+mod after;
 mod jobs;
 mod line;
 mod queue;

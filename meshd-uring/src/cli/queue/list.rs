@@ -2,8 +2,8 @@
 
 use std::io::{self, BufWriter, Write};
 
-use anyhow::{Context, Result};
-use meshd_base::user_text::printable;
+use anyhow::{Context, Result, ensure};
+use meshd_base::user_text::{excerpt, printable};
 use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
@@ -14,6 +14,31 @@ use crate::queue::visit::keeps_own_queue;
 use crate::supervise::CALL_TIMEOUT;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
+    let (batches, failure) = survey(daemons, true)?;
+    print(&if json { serde_json::to_string_pretty(&batches)? } else { table(&batches) })?;
+    failure.map_or(Ok(()), Err)
+}
+
+/// By its id, or by its name: the one that has not ended, or else the latest.
+pub(in crate::cli) fn look_up(daemons: &Daemons, name: &str) -> Result<Option<BatchId>> {
+    let (mut batches, _) = survey(daemons, false)?;
+    batches.retain(|it| it.id == name.trim() || it.name.as_deref() == Some(name));
+    let open: Vec<_> = batches.iter().filter(|it| !it.state.is_over()).map(|it| &*it.id).collect();
+    ensure!(
+        open.len() < 2,
+        "{} batches are called {}; give one of {}",
+        open.len(),
+        excerpt(name),
+        open.join(", ")
+    );
+    open.first().copied().or(batches.last().map(|it| &*it.id)).map(str::parse).transpose()
+}
+
+/// The oldest first, with the failure of any queue that was reached.
+fn survey(
+    daemons: &Daemons,
+    names_absent: bool,
+) -> Result<(Vec<BatchListing>, Option<anyhow::Error>)> {
     let mut status = daemons.status()?;
     let (mut batches, mut failure) = (Vec::new(), None);
     if let Some(visit) = Visit::all(daemons, &ListBatches { only_open: false })? {
@@ -21,7 +46,9 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
         let all = status.clone();
         status.members.retain(|it| it.sms > 0 && keeps_own_queue(&all, it.member()));
     }
-    note_absent(&status, "batches");
+    if names_absent {
+        note_absent(&status, "batches");
+    }
     let members = status.members.iter().filter(|it| status.is_present(it));
     let queues = each(members, |member| -> Result<Vec<BatchListing>> {
         let Some(visit) =
@@ -40,8 +67,7 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
         }
     }
     batches.sort_by(|a, b| a.submitted.cmp(&b.submitted));
-    print(&if json { serde_json::to_string_pretty(&batches)? } else { table(&batches) })?;
-    failure.map_or(Ok(()), Err)
+    Ok((batches, failure))
 }
 
 fn table(batches: &[BatchListing]) -> String {
@@ -57,7 +83,7 @@ fn table(batches: &[BatchListing]) -> String {
         let command = it.command.join(" ");
         let command = command[..command.floor_char_boundary(60)].into();
         [
-            it.id.clone(),
+            it.name.as_ref().map_or(it.id.clone(), |name| format!("{} ({name})", it.id)),
             it.app.clone(),
             word(it.state),
             priority,
@@ -70,9 +96,10 @@ fn table(batches: &[BatchListing]) -> String {
     };
     let head =
         ["batch", "app", "state", "priority", "tasks", "running", "succeeded", "failed", "command"];
-    let whys = batches
-        .iter()
-        .filter_map(|it| Some(printable(&format!("{} waits: {}", it.id, it.why.as_ref()?))));
+    let whys = batches.iter().filter_map(|it| {
+        let verb = if it.state.is_over() { "failed" } else { "waits" };
+        Some(printable(&format!("{} {verb}: {}", it.id, it.why.as_ref()?)))
+    });
     [status::table(head, batches.iter().map(row))]
         .into_iter()
         .chain(whys)

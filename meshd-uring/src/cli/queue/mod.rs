@@ -1,7 +1,8 @@
 //! `mesh queue`.
 
 mod apps;
-mod list;
+pub(super) mod list;
+pub(super) mod ranks;
 mod slots;
 mod submit;
 pub(super) mod syncing;
@@ -12,14 +13,14 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
-use meshd_base::user_text::plural;
+use meshd_base::user_text::{excerpt, plural};
 use meshd_client::control::{Daemons, frame};
 
 use super::fleet::Target;
-use super::{NO_STDOUT, note};
+use super::{NO_STDOUT, note, wrong_call};
 use crate::exec::{LineWriter, Stream};
 pub(super) use crate::queue::recipe::BatchId;
-use crate::queue::requests::{Cancel, GetOutput, Piece, Remove, Retry};
+use crate::queue::requests::{Cancel, CancelTasks, GetOutput, Piece, Remove, Retry, RetryTasks};
 use crate::queue::visit::{Unreachable, Visit};
 
 #[derive(clap::Subcommand)]
@@ -29,13 +30,13 @@ pub(super) enum Command {
     Submit(Box<submit::Arguments>),
     /// Wait for a batch. It exits with 0 only if every task succeeded
     Wait {
-        /// As `submit` printed it
-        batch: BatchId,
+        /// Its id, or its name
+        batch: String,
     },
     /// List the batches, or the tasks of one batch
     List {
-        /// As `submit` printed it
-        batch: Option<BatchId>,
+        /// Its id, or its name
+        batch: Option<String>,
         /// Only the tasks that failed
         #[arg(long, requires = "batch")]
         failed: bool,
@@ -45,8 +46,8 @@ pub(super) enum Command {
     },
     /// Print what a batch's tasks, or one of them, have written
     Output {
-        /// As `submit` printed it
-        batch: BatchId,
+        /// Its id, or its name
+        batch: String,
         /// Its index in the array, or its position from 1
         task: Option<u64>,
         /// Go on until they have ended
@@ -58,13 +59,17 @@ pub(super) enum Command {
     },
     /// Kill a batch's running tasks, and start no more
     Cancel {
-        /// As `submit` printed it
-        batch: BatchId,
+        /// Its id, or its name
+        batch: String,
+        /// Only these tasks
+        tasks: Vec<u64>,
     },
     /// Run a batch's failed and cancelled tasks again
     Retry {
-        /// As `submit` printed it
-        batch: BatchId,
+        /// Its id, or its name
+        batch: String,
+        /// Only these tasks
+        tasks: Vec<u64>,
         /// First take its --sync directory anew, as it is now
         #[arg(long)]
         resync: bool,
@@ -74,8 +79,8 @@ pub(super) enum Command {
     },
     /// Delete a batch that has ended, with its output
     Remove {
-        /// As `submit` printed it
-        batch: BatchId,
+        /// Its id, or its name
+        batch: String,
     },
     /// Print this member's shared segment
     Slots {
@@ -86,6 +91,24 @@ pub(super) enum Command {
     /// The queue's apps
     #[command(subcommand)]
     App(apps::Command),
+}
+
+/// Tasks that one command names. A message has to hold them.
+const MAX_NAMED: usize = 2000;
+
+fn within_limit(tasks: Vec<u64>) -> Result<Vec<u64>> {
+    ensure!(tasks.len() <= MAX_NAMED, "name at most {MAX_NAMED} tasks at a time");
+    Ok(tasks)
+}
+
+fn find(daemons: &Daemons, name: &str) -> Result<BatchId> {
+    let unknown = || {
+        wrong_call(format!(
+            "no batch is called {}, and a batch's id is like 0-17; see `mesh queue list`",
+            excerpt(name)
+        ))
+    };
+    name.parse().or_else(|_| list::look_up(daemons, name)?.ok_or_else(unknown))
 }
 
 /// The member that takes a submission.
@@ -99,36 +122,48 @@ pub(super) fn main(target: &Target, command: Command) -> Result<()> {
     }
     let fleet = target.reach()?;
     let daemons = &fleet.daemons;
+    let find = |name: &str| find(daemons, name);
     match command {
         Command::Submit(_) => unreachable!("it is dealt with above"),
-        Command::Wait { batch } => wait::main(daemons, batch),
+        Command::Wait { batch } => wait::main(daemons, find(&batch)?),
         Command::List { batch: Some(batch), failed, json } => {
-            list::tasks(daemons, batch, failed, json)
+            list::tasks(daemons, find(&batch)?, failed, json)
         }
         Command::List { json, .. } => list::batches(daemons, json),
-        Command::Output { batch, task, follow, tag } => output(
-            Visit::about(
-                daemons,
-                batch,
-                &GetOutput { batch: batch.number, task, follows: follow },
-            )?
-            .warning(),
-            tag,
-        ),
-        Command::Cancel { batch } => {
-            let count = Visit::about(daemons, batch, &Cancel(batch.number))?.reply()?;
+        Command::Output { batch, task, follow, tag } => {
+            let batch = find(&batch)?;
+            let request = GetOutput { batch: batch.number, task, follows: follow };
+            output(Visit::about(daemons, batch, &request)?.warning(), tag)
+        }
+        Command::Cancel { batch, tasks } => {
+            let batch = find(&batch)?;
+            let count = match tasks.is_empty() {
+                true => Visit::about(daemons, batch, &Cancel(batch.number))?.reply()?,
+                false => {
+                    Visit::about(daemons, batch, &CancelTasks(batch.number, within_limit(tasks)?))?
+                        .reply()?
+                }
+            };
             note(&format!("batch {batch}: {} cancelled", plural(count, "task")));
             Ok(())
         }
-        Command::Retry { batch, resync, wait } => {
+        Command::Retry { batch, tasks, resync, wait } => {
+            let batch = find(&batch)?;
             if resync {
                 syncing::resync(&fleet, batch)?;
             }
-            let count = Visit::about(daemons, batch, &Retry(batch.number))?.reply()?;
+            let count = match tasks.is_empty() {
+                true => Visit::about(daemons, batch, &Retry(batch.number))?.reply()?,
+                false => {
+                    Visit::about(daemons, batch, &RetryTasks(batch.number, within_limit(tasks)?))?
+                        .reply()?
+                }
+            };
             note(&format!("batch {batch}: {} to run again", plural(count, "task")));
             if wait { wait::main(daemons, batch) } else { Ok(()) }
         }
         Command::Remove { batch } => {
+            let batch = find(&batch)?;
             let mut visit = Visit::about(daemons, batch, &Remove(batch.number))?;
             visit.reply()?;
             for line in frame::read::<Vec<String>>(visit.stream).unwrap_or_default() {

@@ -8,16 +8,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mesh_core::job::{Attribute, Owner, Scope};
+use mesh_core::job::{Attribute, Owner, Scope, Unsound};
+use mesh_core::limits::MAX_RANKS;
 use mesh_core::{Capabilities, MemberId, MemberSet};
 use meshd_base::hosts;
 use meshd_client::control::{Daemons, frame};
 
 use super::tasks::{self, Array};
-use super::{Visit, app_name, home, syncing, wait};
+use super::{BatchId, Visit, app_name, home, syncing, wait};
 use crate::cli::exec_flags::{self, ExecFlags};
 use crate::cli::fleet::Target;
-use crate::cli::{note, print, unused, warn, wrong_call};
+use crate::cli::{note, print, run, unused, warn, wrong_call};
 use crate::exec::AttributeList;
 use crate::files::kept::Kept;
 use crate::files::listing::Selection;
@@ -40,6 +41,12 @@ pub(in crate::cli) struct Arguments {
     /// A task for each combination of values, which stand for {NAME}
     #[arg(long, value_name = "NAME=A,B,C", group = "tasks", num_args = 1.., value_parser = tasks::axis)]
     grid: Vec<(String, Vec<String>)>,
+    /// Run each task as a job of this many ranks
+    #[arg(short = 'n', long = "np", value_name = "RANKS", value_parser = run::rank_count)]
+    ranks: Option<u32>,
+    /// What the other commands may call the batch
+    #[arg(long, value_parser = name)]
+    name: Option<String>,
     /// Higher goes first
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     priority: i32,
@@ -68,6 +75,12 @@ pub(in crate::cli) struct Arguments {
     command: Vec<OsString>,
 }
 
+fn name(text: &str) -> Result<String> {
+    ensure!((1..=200).contains(&text.len()), "choose 1 to 200 bytes");
+    ensure!(text.parse::<BatchId>().is_err(), "it looks like an id; choose another");
+    Ok(text.into())
+}
+
 fn deadline(text: &str) -> Result<Duration> {
     Some(exec_flags::time(text)?).filter(|time| !time.is_zero()).context("choose more than 0")
 }
@@ -93,6 +106,13 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         .map(|list| members(daemons, list).map_err(wrong_call))
         .transpose()?;
     check_escapes(daemons, &arguments.command)?;
+    recipe.after = arguments.exec.prerequisites(daemons)?;
+    if recipe.name.is_some() || recipe.ranks.is_some() || !recipe.after.is_empty() {
+        ensure!(
+            daemons.status()?.members[member.index()].has(Capabilities::ADOPTION),
+            "this member's daemon is too old for -n, --name and --after; upgrade it"
+        );
+    }
     let is_many = arguments.array.is_some() || !matches!(recipe.tasks, Tasks::Array(_));
     let (tasks, flags) = (is_many.then_some(&recipe.tasks), arguments.exec.verbatim());
     let warnings = unused::of_batch(tasks, &arguments.command, &flags, arguments.app.is_some());
@@ -213,6 +233,7 @@ impl Arguments {
             tasks.count() <= MAX_TASKS.into(),
             "a batch has at most {MAX_TASKS} tasks (MAX_TASKS); submit several"
         );
+        ensure!(self.ranks.is_none_or(|it| it as usize <= MAX_RANKS), Unsound::Ranks);
         let (gpus, gpu_memory) = self.exec.gpus()?;
         Ok(Recipe {
             tasks,
@@ -234,6 +255,11 @@ impl Arguments {
             member: None,
             number: None,
             joined_as: None,
+            name: self.name.clone(),
+            ranks: self.ranks,
+            after: Vec::new(),
+            verdict: None,
+            cancelled: 0,
         })
     }
 }

@@ -57,7 +57,7 @@ impl Progress {
         self.bar.set_length(batch.tasks.into());
         self.bar.set_position(ended.into());
         self.bar.set_message(printable(&text));
-        if let Some(why) = &batch.why {
+        if let Some(why) = batch.why.as_ref().filter(|_| !batch.state.is_over()) {
             self.say(why.clone());
         } else if self.bar.is_hidden()
             && now - self.logged_at >= LOG_PERIOD
@@ -123,6 +123,8 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
     if batch.succeeded == batch.tasks {
         note(&format!("batch {id}: {} succeeded", plural(batch.tasks, "task")));
         return Ok(());
+    } else if let Some(why) = &batch.why {
+        bail!("batch {id} failed: {why}; mend that, then `mesh queue retry {id}`");
     }
     let failures =
         Visit::about(daemons, id, &ListTasks { batch: id.number, only_failed: true })?.items();

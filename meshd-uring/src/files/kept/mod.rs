@@ -54,6 +54,10 @@ impl Kept {
         self.holds(path) || self.paths().any(|kept| kept.starts_with(path))
     }
 
+    pub(crate) fn directories(&self) -> &[OsString] {
+        &self.0
+    }
+
     /// What the hashes of their files below `root` are known by.
     fn subject(&self, root: &OsStr) -> PathBuf {
         Path::new(root).join(self.0.join(OsStr::new("\0")))

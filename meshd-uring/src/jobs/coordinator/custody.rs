@@ -23,6 +23,7 @@ use super::ending::Ending;
 use super::files::{Files, Stored, lock};
 use super::spec::Portable;
 use super::{Coordinator, Spec};
+use crate::after::Prerequisite;
 use crate::exec::AttributeList;
 use crate::files::kept::Kept;
 use crate::jobs::folder::Folder;
@@ -42,6 +43,7 @@ pub(crate) struct Submission {
     pub requirements: Portable,
     pub snapshot: Option<Stored>,
     kept: Kept,
+    pub after: Vec<Prerequisite>,
     pub warning: Option<String>,
     kill_after: Duration,
     init_timeout: Duration,
@@ -51,6 +53,8 @@ pub(crate) struct Submission {
 /// How a job stands, beyond what its record shows. It is stored likewise.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(in crate::jobs) struct Progress {
+    /// All that it comes after has succeeded.
+    pub is_unblocked: bool,
     pub has_run: bool,
     pub deadline: Option<SystemTime>,
     /// The agents of earlier attempts that may still have ranks.
@@ -120,6 +124,7 @@ impl Submission {
             requirements: Portable::new(&spec.requirements, &daemons.status()?)?,
             snapshot: spec.sync.as_ref().map(take).transpose()?,
             kept: spec.kept.clone(),
+            after: spec.after.clone(),
             warning: spec.warning.clone(),
             kill_after: spec.kill_after,
             init_timeout: spec.init_timeout,
@@ -135,6 +140,7 @@ impl Submission {
             caller: None,
             sync: None,
             kept: self.kept.clone(),
+            after: self.after.clone(),
             home: None,
             warning: self.warning.clone(),
             kill_after: self.kill_after,
@@ -182,6 +188,7 @@ impl Coordinator {
             lock(files).set_stored(submission.snapshot.clone(), progress.has_run)
         });
         self.has_run = progress.has_run;
+        self.place.verdict = progress.is_unblocked.then_some(Ok(()));
         self.deadline = progress
             .deadline
             .map(|at| Instant::now() + at.duration_since(SystemTime::now()).unwrap_or_default());
@@ -220,6 +227,7 @@ impl Coordinator {
             token: None,
         };
         let progress = Progress {
+            is_unblocked: self.place.verdict == Some(Ok(())),
             has_run: self.has_run,
             deadline: self
                 .deadline

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ending::{Ending, Kind};
 use super::{Coordinator, LAST_WAIT, News, Spec};
+use crate::after::{self, Prerequisite};
 use crate::files::holds;
 use crate::files::kept::{Cuts, Cutting};
 use crate::files::listing::{Listing, Selection};
@@ -39,6 +40,9 @@ pub(super) struct Files {
     directory: PathBuf,
     cuts: Option<Arc<Mutex<Cuts>>>,
     phase: Phase,
+    after: Vec<Prerequisite>,
+    /// The members that have been given what those have kept.
+    furnished: MemberSet,
 }
 
 /// What `--sync` has taken.
@@ -136,8 +140,10 @@ impl Files {
             directory: spec.attributes.directory(),
             cuts: (!spec.kept.is_empty()).then(cuts),
             phase: Phase::Untouched,
+            after: spec.after.clone(),
+            furnished: MemberSet::EMPTY,
         };
-        (has_snapshot || spec.sync.is_some() || files.cuts.is_some())
+        (has_snapshot || spec.sync.is_some() || files.cuts.is_some() || !spec.after.is_empty())
             .then(|| Mutex::new(files).into())
     }
 
@@ -190,8 +196,25 @@ impl Files {
                 self.warn(format!("mesh: --sync: on {}, {remark}", label(&self.daemons, member)));
             }
             self.trees.insert(member, tree);
+            self.furnished = self.furnished.without(member);
         }
         Ok(())
+    }
+
+    /// Gives those members the job's files, and what earlier work has kept.
+    fn furnish(&mut self, members: &[MemberId]) -> Result<()> {
+        self.check_out(members).context("--sync")?;
+        let new = members.iter().filter(|&&it| !self.furnished.contains(it));
+        let directories: Vec<_> = new.map(|&it| (it, self.directory_on(it))).collect();
+        if !directories.is_empty() {
+            after::give_kept(&self.daemons, &self.after, &directories).context("--after")?;
+        }
+        self.furnished = self.furnished | members.iter().copied().collect();
+        Ok(())
+    }
+
+    fn directory_on(&self, member: MemberId) -> OsString {
+        Path::new(&self.root(member).unwrap_or_default()).join(&self.directory).into()
     }
 
     fn root(&self, member: MemberId) -> Option<OsString> {
@@ -204,15 +227,14 @@ impl Files {
             "{} is absent, or too old for it; upgrade it, or leave it out",
             label(&self.daemons, member)
         );
-        let root = Path::new(&self.root(member).unwrap_or_default()).join(&self.directory);
-        cuts.watch(member, root.into(), self.directory.is_relative());
+        cuts.watch(member, self.directory_on(member), self.directory.is_relative());
         Ok(())
     }
 
     /// Makes the members ready for an attempt, and starts its cuts.
     fn prepare(&mut self, members: &[MemberId]) -> Result<Option<Cutting>> {
         let Some(shared) = self.cuts.clone() else {
-            return self.check_out(members).context("--sync").map(|()| None);
+            return self.furnish(members).map(|()| None);
         };
         let mut cuts = lock(&shared);
         self.inherit(&mut cuts).context("--keep")?;
@@ -221,7 +243,7 @@ impl Files {
             cuts.remarks.extend(loss.map(|it| format!("the next attempt starts from {it}")));
             self.phase = Phase::Restoring;
         }
-        self.check_out(members).context("--sync")?;
+        self.furnish(members)?;
         let restored = self.restore(&mut cuts, members).context("--keep");
         pass_on(&mut cuts, &self.post);
         drop(cuts);
@@ -243,7 +265,7 @@ impl Files {
 
     /// For ranks that start there while others run. Returns the root of its tree.
     pub(super) fn add(&mut self, member: MemberId) -> Result<Option<OsString>> {
-        self.check_out(&[member])?;
+        self.furnish(&[member])?;
         if let Some(cuts) = &self.cuts {
             let mut cuts = lock(cuts);
             if !cuts.members().contains(member) {
@@ -310,12 +332,12 @@ impl Files {
 
     /// Goes on with the cuts of an attempt that is under way. The `lost` members' files may be spoilt.
     pub(super) fn adopt(&mut self, members: MemberSet, lost: MemberSet) -> Result<Option<Cutting>> {
+        self.furnished = members - lost;
         let Some(shared) = self.cuts.clone() else { return Ok(None) };
         let mut cuts = lock(&shared);
         self.inherit(&mut cuts)?;
         for member in members.iter() {
-            let root = Path::new(&self.root(member).unwrap_or_default()).join(&self.directory);
-            cuts.watch(member, root.into(), self.directory.is_relative());
+            cuts.watch(member, self.directory_on(member), self.directory.is_relative());
         }
         cuts.go_on_after_gap(lost);
         self.phase = Phase::InUse;

@@ -83,6 +83,7 @@ enum News {
     Missing(String),
     /// `None` once the line has hung up.
     Line(Option<Turn>),
+    Verdict(crate::after::Verdict),
     /// A rank's output has its node, its stream and its length.
     Written {
         output: Option<(usize, Stream, usize)>,
@@ -188,7 +189,9 @@ impl Coordinator {
             let gathered = if inherited.is_some() {
                 Ok(())
             } else {
-                self.rest(pause).and_then(|()| self.gather())
+                self.rest(pause)
+                    .and_then(|()| self.await_prerequisites())
+                    .and_then(|()| self.gather())
             };
             let began = Instant::now();
             self.views = None;
@@ -436,6 +439,7 @@ impl Coordinator {
             }
             News::Warning(line) => self.warn(&line),
             News::Missing(line) => self.summary.missing_output = Some(line),
+            News::Verdict(verdict) => self.place.verdict = Some(verdict),
             News::Line(turn) => self.place.heard = Some(turn),
             News::Written { output, outcome } => {
                 self.console.unwritten -= 1;

@@ -10,6 +10,7 @@ use meshd_client::control::{MemberStatus, Status};
 use serde::{Deserialize, Serialize};
 
 use super::Caller;
+use crate::after::Prerequisite;
 use crate::exec::AttributeList;
 use crate::files::kept::Kept;
 use crate::files::listing::Selection;
@@ -23,6 +24,7 @@ pub(crate) struct Spec {
     pub caller: Option<Caller>,
     pub sync: Option<Selection>,
     pub kept: Kept,
+    pub after: Vec<Prerequisite>,
     /// Where those are copied at the end, unless the job is detached.
     pub home: Option<PathBuf>,
     /// It is printed once the job has its members, so that a refusal stays one line.

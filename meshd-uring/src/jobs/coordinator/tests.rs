@@ -38,6 +38,7 @@ fn attempt(keeps_going: bool, scripts: [Vec<Report>; 2]) -> (Option<Ending>, [Or
         attributes.add(Owner::Job, Scope::Local, Attribute::KeepGoing);
     }
     let spec = Spec {
+        after: Vec::new(),
         id: JobId(1),
         attributes,
         requirements: Requirements::default(),

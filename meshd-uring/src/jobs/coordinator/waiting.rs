@@ -1,7 +1,7 @@
-//! A coordinator's place in the [line](crate::jobs::steward) of jobs that wait for slots.
+//! Waiting for earlier work, and then in the [line](crate::jobs::steward) of jobs that wait for slots.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::{Capabilities, MemberSet};
@@ -11,10 +11,14 @@ use meshd_client::control::call::Call;
 use super::ending::Ending;
 use super::spec::Portable;
 use super::{Coordinator, News};
+use crate::after::{self, Verdict, Watcher};
 use crate::jobs::spool::now_us;
 use crate::jobs::steward::{Turn, Waiter};
 use crate::record::requests::Place as Where;
 use crate::record::route::{self, Connection};
+
+/// A shorter wait for earlier work is not worth a line.
+const PROMPT: Duration = Duration::from_millis(200);
 
 pub(super) struct Place {
     /// When the job was submitted, by this member's clock.
@@ -27,15 +31,49 @@ pub(super) struct Place {
     connection: Option<Arc<Connection>>,
     /// What the thread that listens has heard last.
     pub heard: Option<Option<Turn>>,
+    /// On the work that it comes after.
+    pub verdict: Option<Verdict>,
 }
 
 impl Place {
     pub(super) fn new() -> Self {
-        Self { since_us: now_us(), ticket: None, turn: None, connection: None, heard: None }
+        Self {
+            since_us: now_us(),
+            ticket: None,
+            turn: None,
+            connection: None,
+            heard: None,
+            verdict: None,
+        }
     }
 }
 
 impl Coordinator {
+    pub(super) fn await_prerequisites(&mut self) -> Result<(), Ending> {
+        if self.spec.after.is_empty() || self.place.verdict.is_some() {
+            return Ok(());
+        }
+        if self.custody.is_none() {
+            self.summary.member = self.daemons.working_status()?.id;
+        }
+        self.save()?;
+        self.take_snapshot()?;
+        let (post, tell_at) = (self.inbox.post(), Instant::now() + PROMPT);
+        let tell = move |(), verdict| post.send(News::Verdict(verdict));
+        Watcher::new(self.daemons.clone(), tell).add((), self.spec.after.clone())?;
+        loop {
+            if let Some(verdict) = self.place.verdict.clone() {
+                self.summary.cause = None;
+                return Ok(verdict.map_err(anyhow::Error::msg)?);
+            }
+            let is_early = Instant::now() < tell_at;
+            if !is_early {
+                self.tell_why(after::describe(&self.spec.after));
+            }
+            self.listen(is_early.then_some(tell_at))?;
+        }
+    }
+
     /// A job that a rank or a task has started would wait for its own caller.
     pub(super) fn may_wait_in_line(&self) -> bool {
         self.spec.caller.is_none() && self.folder.is_some()

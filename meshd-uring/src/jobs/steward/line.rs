@@ -12,7 +12,9 @@ use meshd_base::user_text::printable;
 use meshd_client::control::{Status, frame};
 
 use super::order::{BEHIND, Choice, Need, Pass, Verdict};
+use super::table::{Row, Table};
 use super::{Steward, Turn, Waiter};
+use crate::after::{self, Watcher};
 use crate::jobs::coordinator::{AgentHandle, Requirements};
 use crate::jobs::protocol::{Offer, Order, Report};
 use crate::supervise::channel::{self, readable};
@@ -40,6 +42,8 @@ pub(super) enum Event {
     /// It has a signal to act on.
     Signalled(String),
     CoordinatorEnded(String),
+    /// On the work that it comes after.
+    Verdict(String, after::Verdict),
     Halt,
 }
 
@@ -60,6 +64,9 @@ pub(super) struct Line {
     steward: Arc<Steward>,
     inbox: Inbox<Event>,
     entries: BTreeMap<(u64, String), Entry>,
+    /// Those that wait for other work first, each with its deadline.
+    blocked: HashMap<String, Option<Instant>>,
+    watcher: Watcher<String>,
     /// The job that has it, with the stream on which it waited, and when it loses it.
     turn: Option<(String, Option<Arc<UnixStream>>, Instant)>,
     /// While jobs wait. They make the offers, and show that there is a line.
@@ -74,7 +81,11 @@ pub(super) struct Line {
 impl Line {
     pub(super) fn new(steward: Arc<Steward>, inbox: Inbox<Event>) -> Self {
         let (now, (entries, turn, agents, orphans)) = (Instant::now(), Default::default());
+        let post = inbox.post();
+        let tell = move |job, verdict| post.send(Event::Verdict(job, verdict));
         Self {
+            watcher: Watcher::new(steward.daemon.clone().into(), tell),
+            blocked: HashMap::new(),
             steward,
             inbox,
             entries,
@@ -101,6 +112,11 @@ impl Line {
             for (_, job) in self.orphans.extract_if(.., |(at, _)| now >= *at).collect::<Vec<_>>() {
                 self.take_up(job, None);
             }
+            let is_overdue = |it: &(&String, &Option<Instant>)| it.1.is_some_and(|at| now >= at);
+            for job in Vec::from_iter(self.blocked.iter().filter(is_overdue).map(|it| it.0.clone()))
+            {
+                self.unblock(job, false);
+            }
             self.inbox.take().into_iter().for_each(|event| self.take_event(event));
             self.turn.take_if(|(.., until)| now >= *until);
             if self.entries.is_empty() && self.turn.is_none() {
@@ -112,6 +128,7 @@ impl Line {
             }
             let look_at = (!self.entries.is_empty()).then(|| self.look_at.max(self.halted_until));
             let times = self.turn.as_ref().map(|(.., until)| *until).or(look_at).into_iter();
+            let times = times.chain(self.blocked.values().flatten().copied());
             channel::wait(
                 &mut [readable(&self.inbox)],
                 times.chain(self.orphans.iter().map(|it| it.0)).min(),
@@ -143,7 +160,9 @@ impl Line {
                 for (_, entry) in self.entries.extract_if(.., is_it).collect::<Vec<_>>() {
                     self.admit(entry, None);
                 }
+                self.unblock(job, false);
             }
+            Event::Verdict(job, verdict) => self.unblock(job, verdict.is_ok()),
             Event::CoordinatorEnded(job) => {
                 self.turn.take_if(|(its, ..)| *its == job);
                 self.orphans.push((Instant::now() + RESTART_PAUSE, job));
@@ -164,6 +183,8 @@ impl Line {
             return;
         } else if row.progress.has_run || row.signal.is_some() {
             return self.start(job, None, None);
+        } else if !row.progress.is_unblocked && !row.submission.after.is_empty() {
+            return self.block(job, row);
         }
         let longest_run = row.submission.spec(row.attributes, &status).longest_run();
         let waiter = Waiter {
@@ -181,6 +202,38 @@ impl Line {
                 deadline: row.progress.deadline,
             },
         );
+    }
+
+    fn block(&mut self, job: String, Row { submission, progress, .. }: Row) {
+        let time_left = |at: SystemTime| at.duration_since(SystemTime::now()).unwrap_or_default();
+        self.steward.known().whys.insert(job.clone(), after::describe(&submission.after));
+        match self.watcher.add(job.clone(), submission.after) {
+            Ok(()) => {
+                _ = self
+                    .blocked
+                    .insert(job, progress.deadline.map(|at| Instant::now() + time_left(at)))
+            }
+            Err(_) => self.orphans.push((Instant::now() + RESTART_PAUSE, job)),
+        }
+    }
+
+    /// Unless it `may_run`, its coordinator finds out why, and ends it.
+    fn unblock(&mut self, job: String, may_run: bool) {
+        self.watcher.remove(&job);
+        if self.blocked.remove(&job).is_none() {
+            return;
+        } else if !may_run {
+            return self.start(job, None, None);
+        }
+        let store = |table: &Table| {
+            let mut row = table.row(&job)?;
+            row.progress.is_unblocked = true;
+            table.update(&row.record, &row.progress)
+        };
+        match self.steward.table().and_then(store) {
+            Ok(()) => self.take_up(job, None),
+            Err(_) => self.orphans.push((Instant::now() + RESTART_PAUSE, job)),
+        }
     }
 
     fn add(&mut self, waiter: Waiter, kind: Kind) {

@@ -17,6 +17,7 @@ use meshd_base::user_text::note;
 use meshd_client::control::{Daemon, Daemons};
 use serde::{Deserialize, Serialize};
 
+use crate::after;
 use crate::exec::{self, Environment};
 use crate::files::kept::{Cuts, Cutting};
 use crate::files::snapshot::{Address, Snapshot};
@@ -65,11 +66,19 @@ pub(crate) fn main() -> Result<Exit> {
         cuts.take_over()?;
     }
     cuts.watch(member, at.clone().into(), true);
-    cuts.restore()?;
+    // What the task has kept is newer than what earlier work has, and its snapshot older.
+    let give = || after::give_kept(&daemons, &keeping.after, &[(member, at.clone().into())]);
+    match cuts.newest_at() {
+        Some(_) => give().and_then(|()| cuts.restore())?,
+        None => cuts.restore().and_then(|()| give())?,
+    }
     let cuts = Arc::new(Mutex::new(cuts));
     let cutting = Cutting::start(cuts.clone(), tell)?;
 
-    let program = exec::find_program(name.as_bytes(), &Environment::of_this_process(), &at)?;
+    let program = match name == crate::process::RANKS {
+        true => c"/proc/self/exe".into(),
+        false => exec::find_program(name.as_bytes(), &Environment::of_this_process(), &at)?,
+    };
     let mut command = Command::new(OsStr::from_bytes(program.as_bytes()));
     command
         .arg0(name)

@@ -5,7 +5,7 @@ mod grants;
 pub(crate) mod keep;
 mod reports;
 mod tasks;
-mod template;
+pub(crate) mod template;
 
 use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
@@ -154,6 +154,10 @@ impl Agent<'_> {
                 self.executor.channel.is_worth_adopting = !self.reports.is_empty();
             }
             Order::Resume(resumed) => self.resume(&resumed),
+            Order::Kill { slot } => {
+                let ticket = self.reports.ticket(slot);
+                self.running.values_mut().for_each(|task| task.cancel_if(ticket));
+            }
             Order::Forget { batch } => {
                 self.executor.cancel_setup(batch);
                 self.unprepared.remove(&batch);
@@ -230,7 +234,10 @@ impl Agent<'_> {
 
     fn keep_time(&mut self, now: Instant) {
         for (&pid, task) in &mut self.running {
-            if task.deadline.take_if(|at| now >= *at).is_some() {
+            // The kill would hit the next too, which is soon withdrawn.
+            if task.next.is_some() && task.deadline.is_some() {
+                task.deadline = Some(now + LONGEST_WAIT);
+            } else if task.deadline.take_if(|at| now >= *at).is_some() {
                 task.is_overdue = true;
                 self.executor.kill_task(pid);
             }

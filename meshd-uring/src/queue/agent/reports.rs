@@ -43,6 +43,11 @@ impl Reports {
         self.tasks.is_empty()
     }
 
+    /// Of the task that runs for that slot.
+    pub(super) fn ticket(&self, slot: usize) -> Option<usize> {
+        self.tasks.iter().find(|(_, it)| it.slot == Some(slot) && it.end.is_none()).map(|it| *it.0)
+    }
+
     /// Returns its ticket.
     pub(super) fn add(&mut self, run: &Run, batch: &str) -> usize {
         self.last_ticket += 1;

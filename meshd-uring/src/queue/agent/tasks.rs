@@ -40,6 +40,14 @@ impl Task {
             next: None,
         }
     }
+
+    pub(super) fn cancel_if(&mut self, ticket: Option<usize>) {
+        if Some(self.ticket) == ticket {
+            self.deadline = Some(Instant::now());
+        } else if let Some(next) = self.next.as_mut().filter(|it| Some(it.ticket) == ticket) {
+            next.is_cancelled = true;
+        }
+    }
 }
 
 /// A task that was sent ahead, and waits behind a running one for its grant and its parent.
@@ -47,6 +55,7 @@ pub(super) struct Next {
     ticket: usize,
     since: Instant,
     pub withdraw_at: Instant,
+    is_cancelled: bool,
 }
 
 /// A task that has exited, while what it left running may still write.
@@ -117,15 +126,17 @@ impl Agent<'_> {
 
     /// Behind a task of its own batch, since killing that kills both.
     fn queue(&mut self, ticket: usize, run: &Run, input: &[u8]) -> Option<()> {
-        let has_room =
-            |task: &Task| task.batch == run.batch && task.next.is_none() && task.holding.is_fresh();
+        let has_room = |task: &Task| {
+            let is_doomed = task.deadline.is_some() || task.is_overdue;
+            task.batch == run.batch && task.next.is_none() && !is_doomed && task.holding.is_fresh()
+        };
         let (&pid, task) = self.running.iter().find(|(_, task)| has_room(task))?;
         let invocation = self.invocation(run, input, &task.holding.grant).ok()?;
         let pipes = self.executor.pipes.open(ticket as u64, false).ok()?;
         self.executor.queue_task(pid, &invocation, pipes).then_some(())?;
         let since = Instant::now();
         self.running.get_mut(&pid)?.next =
-            Some(Next { ticket, since, withdraw_at: since + LONGEST_WAIT });
+            Some(Next { ticket, since, withdraw_at: since + LONGEST_WAIT, is_cancelled: false });
         Some(())
     }
 
@@ -163,7 +174,11 @@ impl Agent<'_> {
             Some(next) if !has_orphans => {
                 self.running.insert(
                     pid,
-                    Task { waited: now - next.since, ..Task::new(next.ticket, batch, holding) },
+                    Task {
+                        waited: now - next.since,
+                        deadline: next.is_cancelled.then_some(now),
+                        ..Task::new(next.ticket, batch, holding)
+                    },
                 );
                 None
             }

@@ -1,7 +1,8 @@
 //! What a batch's tasks have in common on this member.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,8 +12,17 @@ use super::keep;
 use crate::exec::{self, AttributeList, Environment, Invocation};
 use crate::files::trees;
 use crate::process;
-use crate::queue::protocol::{Brief, Run};
+use crate::queue::protocol::{Brief, Ranks, Run};
 use crate::queue::recipe::around_escapes;
+
+/// The first argument of the process that launches a task's ranks, as JSON. The task's command follows.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct Launch {
+    pub daemon_dir: OsString,
+    pub ranks: Ranks,
+    /// Those that the user's `-x` has set.
+    pub variables: Vec<OsString>,
+}
 
 pub(super) struct Template {
     brief: Brief,
@@ -97,7 +107,24 @@ impl Template {
             let pieces: Vec<_> = around_escapes(word).map(|it| exec::fill_in(it, value)).collect();
             pieces.join(&b"{}"[..])
         };
-        let arguments: Vec<_> = self.brief.command.iter().map(fill_in).collect();
+        let mut arguments: Vec<_> = self.brief.command.iter().map(fill_in).collect();
+        if let Some(ranks) = self.brief.ranks.clone() {
+            let variables = self.edits.entries().filter_map(|it| match it.attribute {
+                Attribute::Variable(_, name, _) => Some(OsStr::from_bytes(name).into()),
+                _ => None,
+            });
+            let launch =
+                Launch { daemon_dir: daemon_dir.into(), ranks, variables: variables.collect() };
+            arguments.splice(..0, [process::RANKS.into(), serde_json::to_vec(&launch)?]);
+            if self.brief.keeping.is_none() {
+                return Invocation::new(
+                    c"/proc/self/exe",
+                    &arguments,
+                    &environment,
+                    &self.directory,
+                );
+            }
+        }
         if let Some(keeping) = self.brief.keeping.clone() {
             let orders = keep::Orders {
                 daemon_dir: daemon_dir.into(),

@@ -14,8 +14,8 @@ use super::choice::{Bid, Need};
 use super::delivery::{self, Delivery};
 use super::review::holder;
 use super::{Briefing, Coordinator, News, OpenBatch, Running, SECOND_CHANCE, Share};
-use crate::queue::protocol::{Brief, Order, Run};
-use crate::queue::recipe::Tasks;
+use crate::queue::protocol::{Brief, Order, Ranks, Run};
+use crate::queue::recipe::{Recipe, Tasks};
 use crate::queue::shared::lock;
 
 /// What a task of unknown size costs its app at the start, in seconds.
@@ -136,6 +136,17 @@ impl Coordinator<'_> {
             && (history.rests(now) || self.running_on(member).next().is_some())
     }
 
+    /// Tasks of several ranks must fit the members together, or each could hold a slot that another waits for.
+    fn has_room_for_ranks(&self, open: &OpenBatch) -> bool {
+        let Some(ranks) = open.batch.recipe.ranks else { return true };
+        let slots: u32 = open.candidates.iter().filter_map(|it| Some(self.stock(it)?.slots)).sum();
+        let running = self.agents.iter().flat_map(|agent| agent.running.values());
+        let taken: u32 =
+            running.filter_map(|it| self.batches.get(&it.batch)?.batch.recipe.ranks).sum();
+        // One that is too large for all the members then fails, and says so.
+        taken == 0 || taken + ranks <= slots
+    }
+
     fn pick(&self, member: MemberId, now: Instant) -> Option<Pick> {
         let (stock, usages) = (self.stock(member)?, self.usages(now));
         let speeds = self.present().iter().map(|it| self.members[it.index()].history.speed);
@@ -153,7 +164,8 @@ impl Coordinator<'_> {
             );
             let has_gpus = stock.free_gpus(Holder::Task, need.demand.least_gpu) >= need.demand.gpus;
             let is_in_doubt = self.dying.values().any(|&it| it == batch.id);
-            if is_barred || is_in_doubt || !has_gpus || self.is_on_probation(open, member, now) {
+            let fits = has_gpus && self.has_room_for_ranks(open);
+            if is_barred || is_in_doubt || !fits || self.is_on_probation(open, member, now) {
                 return None;
             }
             let position =
@@ -246,15 +258,16 @@ impl Coordinator<'_> {
     }
 
     fn begin_briefing(&mut self, index: usize, batch: u32) {
-        let Some(snapshot) = self.batches[&batch].batch.recipe.snapshot.clone() else {
+        let recipe = &self.batches[&batch].batch.recipe;
+        if recipe.snapshot.is_none() && recipe.after.is_empty() {
             return self.brief(index, batch, None);
-        };
+        }
         self.agents[index].briefings.insert(batch, Briefing::Syncing);
         let (member, open) = (self.agents[index].member, &self.batches[&batch]);
         let (shared, others) = (self.shared.clone(), open.deliveries.clone());
         let delivery = Delivery { shared, batch: open.batch.clone(), others, member };
         let started = meshd_base::threads::spawn(move || {
-            let copy = delivery.run(&snapshot);
+            let copy = delivery.run();
             delivery.shared.coordinator.send(News::Synced { member, batch, copy });
         });
         if let Err(error) = started {
@@ -262,7 +275,7 @@ impl Coordinator<'_> {
         }
     }
 
-    pub(super) fn synced(&mut self, member: MemberId, batch: u32, copy: Result<OsString>) {
+    pub(super) fn synced(&mut self, member: MemberId, batch: u32, copy: Result<Option<OsString>>) {
         let agent =
             self.batches.get(&batch).and_then(|it| self.agent(member, it.batch.recipe.grace));
         let Some(index) = agent
@@ -271,12 +284,9 @@ impl Coordinator<'_> {
             return;
         };
         match copy {
-            Ok(copy) => self.brief(index, batch, Some(copy)),
+            Ok(copy) => self.brief(index, batch, copy),
             Err(error) => {
-                let unable = Briefing::Unable(
-                    format!("--sync fails: {error:#}"),
-                    Instant::now() + SECOND_CHANCE,
-                );
+                let unable = Briefing::Unable(format!("{error:#}"), Instant::now() + SECOND_CHANCE);
                 self.agents[index].briefings.insert(batch, unable);
             }
         }
@@ -295,7 +305,10 @@ impl Coordinator<'_> {
             return;
         };
         let (name, keeping) = (batch.name.to_string(), delivery::keeping(self.shared, batch));
-        let brief = Brief { name, command, root, keeping };
+        let Recipe { ranks, on, gpus, gpu_memory, grace, ref kept, .. } = batch.recipe;
+        let ranks =
+            ranks.map(|count| Ranks { count, on, gpus, gpu_memory, grace, kept: kept.clone() });
+        let brief = Brief { name, command, root, keeping, ranks };
         agent.line.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
         agent.briefings.insert(id, Briefing::Sent);
     }

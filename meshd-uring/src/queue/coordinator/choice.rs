@@ -25,6 +25,7 @@ pub(super) struct Need {
 pub(super) enum Obstacle {
     NotAssigned,
     NoSlots,
+    TooOld,
     NoVersion,
     Gpus(u32, LeastGpu),
 }
@@ -33,6 +34,7 @@ impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotAssigned => f.write_str("is not among --on"),
+            Self::TooOld => f.write_str("is too old for -n"),
             Self::NoSlots => f.write_str("has no slots"),
             Self::NoVersion => {
                 f.write_str("fits the platform and plan class of no version of the app")
@@ -78,6 +80,8 @@ pub(super) fn need(
     if stock.free_gpus(Holder::Job, least_gpu) < gpus {
         return Err(Obstacle::Gpus(gpus, least_gpu));
     }
+    // The ranks get their own.
+    let gpus = if recipe.ranks.is_some() { 0 } else { gpus };
     let (holder, processes, oversubscribes, binds, has_claim) =
         (Holder::Task, 1, false, false, false);
     let longest_run = None;

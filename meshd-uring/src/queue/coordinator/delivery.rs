@@ -1,12 +1,14 @@
-//! Bringing a batch's snapshot to a member. It runs in a thread of its own.
+//! Bringing a batch's files to a member. It runs in a thread of its own.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mesh_core::{MemberId, MemberSet};
 use meshd_client::control::Daemons;
 
+use crate::after;
 use crate::files::listing::Listing;
 use crate::files::remote::with_stores;
 use crate::files::snapshot::{Address, Snapshot};
@@ -30,8 +32,29 @@ pub(super) struct Delivery {
 }
 
 impl Delivery {
-    /// Returns the root of the member's copy.
-    pub(super) fn run(&self, name: &str) -> Result<OsString> {
+    /// Returns the root of the member's copy, if the batch has one.
+    pub(super) fn run(&self) -> Result<Option<OsString>> {
+        let Batch { recipe, attributes, .. } = &*self.batch;
+        let root = recipe
+            .snapshot
+            .as_deref()
+            .map(|name| self.copy(name))
+            .transpose()
+            .context("--sync fails")?;
+        // Otherwise each task has a tree of its own.
+        if recipe.kept.is_empty() {
+            let directory =
+                Path::new(&root.clone().unwrap_or_default()).join(attributes.directory());
+            after::give_kept(
+                &self.shared.daemon.clone().into(),
+                &recipe.after,
+                &[(self.member, directory.into())],
+            )?;
+        }
+        Ok(root)
+    }
+
+    fn copy(&self, name: &str) -> Result<OsString> {
         let Self { shared, batch, others, member } = self;
         let (daemons, place) = (Daemons::from(shared.daemon.clone()), copy_name(batch.name, name));
         let Some(synced) = &batch.recipe.synced else {
@@ -71,5 +94,6 @@ pub(super) fn keeping(shared: &SharedState, batch: &Batch) -> Option<Keeping> {
         owner: synced.holds[0].owner.clone(),
         snapshot: synced.manifest,
         home: shared.member.index(),
+        after: batch.recipe.after.clone(),
     })
 }

@@ -43,6 +43,12 @@ const SECOND_CHANCE: Duration = Duration::from_secs(30);
 pub(super) enum News {
     Batch(Arc<Batch>),
     Over(u32),
+    /// One task alone.
+    Cancelled {
+        slot: usize,
+        batch: u32,
+        index: u32,
+    },
     /// By version.
     Commands(Vec<Vec<Vec<u8>>>),
     Filled,
@@ -55,7 +61,7 @@ pub(super) enum News {
     Synced {
         member: MemberId,
         batch: u32,
-        copy: Result<OsString>,
+        copy: Result<Option<OsString>>,
     },
 }
 
@@ -279,6 +285,7 @@ impl<'a> Coordinator<'a> {
                 });
                 self.review_soon();
             }
+            News::Cancelled { slot, batch, index } => self.cancel(slot, batch, index),
             News::Commands(commands) => {
                 if commands != self.commands {
                     let briefings =
@@ -297,6 +304,22 @@ impl<'a> Coordinator<'a> {
             News::Adopted(name, tasks) => self.resume(&name, tasks),
             News::View => self.review_soon(),
             News::Synced { member, batch, copy } => self.synced(member, batch, copy),
+        }
+    }
+
+    fn cancel(&mut self, slot: usize, batch: u32, index: u32) {
+        let lost = self.lost.iter_mut().map(|it| (None, &mut it.running));
+        for (line, tasks) in
+            self.agents.iter_mut().map(|it| (Some(&mut it.line), &mut it.running)).chain(lost)
+        {
+            // It may have ended, and another have its slot.
+            let is_it = |it: &&mut Running| {
+                it.batch == batch && self.shared.segment.work(slot).index == index
+            };
+            let Some(running) = tasks.get_mut(&slot).filter(is_it) else { continue };
+            running.batch = 0;
+            self.dying.insert(slot, batch);
+            line.into_iter().for_each(|line| line.channel.send(&Order::Kill { slot }));
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::queue::{State, Verdict};
-use mesh_core::{MemberId, MemberSet};
+use mesh_core::{Capabilities, MemberId, MemberSet};
 use meshd_base::clock;
 use meshd_client::control::{Holder, Status};
 use meshd_client::queue::segment::Urgency;
@@ -129,6 +129,9 @@ impl Coordinator<'_> {
         agent: &AgentHandle,
     ) -> Option<Result<Need, Obstacle>> {
         let member = &self.members[agent.member.index()];
+        if batch.recipe.ranks.is_some() && !member.status.as_ref()?.has(Capabilities::ADOPTION) {
+            return Some(Err(Obstacle::TooOld));
+        }
         Some(choice::need(
             self.catalog.tables(),
             batch,

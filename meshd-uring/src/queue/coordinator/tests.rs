@@ -81,6 +81,11 @@ impl<'a> Script<'a> {
     /// Its tasks go into the next slots. Each is a retry that failed on `avoids`, if that is given.
     fn submit(&mut self, id: u32, priority: i32, tasks: u32, avoids: Option<u8>) {
         let recipe = Recipe {
+            name: None,
+            ranks: None,
+            after: Vec::new(),
+            verdict: None,
+            cancelled: 0,
             tasks: Tasks::Array(vec![Run { first: 1, step: 1, count: tasks.into() }]),
             app: "default".into(),
             priority,

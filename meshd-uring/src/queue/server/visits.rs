@@ -12,7 +12,7 @@ use super::{Queue, following};
 use crate::exec::AttributeList;
 use crate::queue::recipe::{BatchId, MAX_TASKS, Recipe, Tasks};
 use crate::queue::requests::{Cancel, GetOutput, ListApps, ListBatches, ListTasks};
-use crate::queue::requests::{GetSynced, Resync};
+use crate::queue::requests::{CancelTasks, GetSynced, Resync, RetryTasks};
 use crate::queue::requests::{NewVersion, Remove, Request, Retry, Scope, Submit, Wait};
 use crate::queue::shared::lock;
 use crate::supervise::channel::is_readable;
@@ -105,6 +105,17 @@ impl Queue {
                 let id = find(number)?;
                 let count = ledger().retry(id)?;
                 Retry::reply(to, &count)?
+            }
+            Request::CancelTasks(CancelTasks(number, tasks)) => {
+                let id = find(number)?;
+                let count = ledger().cancel_tasks(id, &tasks)?;
+                self.changed.notify_all();
+                CancelTasks::reply(to, &count)?
+            }
+            Request::RetryTasks(RetryTasks(number, tasks)) => {
+                let id = find(number)?;
+                let count = ledger().retry_tasks(id, &tasks)?;
+                RetryTasks::reply(to, &count)?
             }
             Request::Synced(GetSynced(number)) => {
                 let id = find(number)?;

@@ -246,8 +246,9 @@ impl Database {
     }
 
     pub(super) fn set_recipe(&mut self, batch: u32, recipe: &Recipe) -> Result<()> {
-        let recipe = serde_json::to_string(recipe)?;
-        self.write(Change::of("UPDATE batches SET recipe = ? WHERE id = ?", &[&recipe, &batch]))
+        let mut change = Change::default();
+        put_recipe(&mut change, batch, recipe)?;
+        self.write(change)
     }
 
     /// Each line ends with a newline. Returns the index after the last.
@@ -391,15 +392,18 @@ impl Database {
             .unwrap_or_default())
     }
 
-    pub(super) fn cancel(&mut self, batch: u32) -> Result<()> {
-        self.write(Change::of("UPDATE batches SET is_cancelled = 1 WHERE id = ?", &[&batch]))
+    pub(super) fn cancel(&mut self, batch: u32, recipe: &Recipe) -> Result<()> {
+        let mut change = Change::of("UPDATE batches SET is_cancelled = 1 WHERE id = ?", &[&batch]);
+        put_recipe(&mut change, batch, recipe)?;
+        self.write(change)
     }
 
     /// Makes its failed tasks pending, and takes back a cancellation.
-    pub(super) fn retry(&mut self, batch: u32) -> Result<()> {
+    pub(super) fn retry(&mut self, batch: u32, recipe: &Recipe) -> Result<()> {
         let again = "UPDATE tasks SET state = 0, failures = 0, losses = 0 WHERE key BETWEEN ? AND ? AND state = 3";
         let mut change = Change::of(again, &[&key(batch, 0), &key(batch, u32::MAX)]);
         change.add("UPDATE batches SET is_cancelled = 0, failed = 0 WHERE id = ?", &[&batch]);
+        put_recipe(&mut change, batch, recipe)?;
         self.write(change)
     }
 
@@ -436,6 +440,20 @@ pub(super) fn put_task(change: &mut Change, Entry { batch, row, logs: [out, err]
             &err.bytes,
         ],
     );
+}
+
+pub(super) fn put_recipe(change: &mut Change, batch: u32, recipe: &Recipe) -> Result<()> {
+    let recipe = serde_json::to_string(recipe)?;
+    change.add("UPDATE batches SET recipe = ? WHERE id = ?", &[&recipe, &batch]);
+    Ok(())
+}
+
+/// Its output stays as it is.
+pub(super) fn put_state(change: &mut Change, batch: u32, row: &TaskRow) {
+    let TaskRow { index, state, attempts, member, cause, .. } = row;
+    let set = "INSERT INTO tasks VALUES (?1, ?2, ?3, 0, 0, ?4, NULL, NULL, ?5, 0, 0, x'', x'')
+        ON CONFLICT DO UPDATE SET state = ?2, attempts = ?3, failures = 0, losses = 0, member = ?4, cause = ?5";
+    change.add(set, &[&key(batch, *index), &(*state as u8), attempts, member, cause]);
 }
 
 pub(super) fn put_tally(change: &mut Change, batch: u32, tally: Tally) {

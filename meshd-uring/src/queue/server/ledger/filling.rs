@@ -112,7 +112,7 @@ impl Ledger {
             (*all, *long) = (*all + 1, *long + usize::from(work.input_len as usize > 16 * INLINE));
         }
         let fair_share = (MAX_SLOTS as usize / 2 / self.open.len().max(1)).max(1);
-        let mut order: Vec<_> = self.open.values_mut().collect();
+        let mut order: Vec<_> = self.open.values_mut().filter(|it| !it.is_blocked).collect();
         order.sort_by_key(|open| std::cmp::Reverse(open.batch.recipe.priority));
 
         let (mut slot, mut input, mut due_in, before) = (0, Vec::new(), None, self.serial);

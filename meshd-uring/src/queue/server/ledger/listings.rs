@@ -8,6 +8,7 @@ use mesh_core::queue::State;
 
 use super::Ledger;
 use super::filling::input_of;
+use crate::after;
 use crate::queue::requests::{BatchListing, BatchState, TaskListing, TaskState};
 use crate::queue::shared::lock;
 use crate::queue::store::{BatchRow, TaskRow};
@@ -56,9 +57,12 @@ impl Ledger {
             });
             self.trouble
                 .clone()
+                .or(open.is_blocked.then(|| format!("it is {}", after::describe(&recipe.after))))
                 .or(unserved).or(elsewhere).or(in_doubt)
                 .or_else(|| lock(&self.shared.whys).get(&id).cloned().filter(|_| running == 0))
         });
+        let unmet = recipe.verdict.clone().and_then(Result::err);
+        let failed = tally.failed - recipe.cancelled;
         let (mut command, mut room) = (attributes.command(Owner::Job), SHOWN);
         for word in &mut command {
             word.truncate(word.floor_char_boundary(room));
@@ -72,9 +76,11 @@ impl Ledger {
             state: match (open, open.and_then(|_| verdicts().next())) {
                 (Some(_), None) => BatchState::Waiting,
                 (Some(_), _) => BatchState::Running,
+                (None, _) if unmet.is_some() => BatchState::Failed,
                 (None, _) if is_cancelled => BatchState::Cancelled,
                 (None, _) if tally.left() > 0 => BatchState::Waiting,
-                (None, _) if tally.failed > 0 => BatchState::Failed,
+                (None, _) if failed > 0 => BatchState::Failed,
+                (None, _) if recipe.cancelled > 0 => BatchState::Cancelled,
                 (None, _) => BatchState::Succeeded,
             },
             app: recipe.app,
@@ -83,9 +89,10 @@ impl Ledger {
             pending: (tally.left() - cancelled).saturating_sub(running),
             running,
             succeeded: tally.succeeded,
-            failed: tally.failed,
-            cancelled,
-            why,
+            failed,
+            cancelled: cancelled + recipe.cancelled,
+            why: why.or(unmet),
+            name: recipe.name,
             submitted,
             command,
         })
@@ -114,13 +121,15 @@ impl Ledger {
                 ..TaskRow::default()
             };
         }
-        let rows = rows.into_iter().filter(|row| !only_failed || row.state == TaskState::Failed);
+        let rows = rows
+            .into_iter()
+            .filter(|row| !only_failed || row.state == TaskState::Failed && !row.is_cancelled());
         let listings = rows.map(|row| {
             input_of(&mut self.database, batch.id, tasks, row.index, &mut input)?;
             Ok(TaskListing {
                 task: tasks.number(row.index),
                 input: String::from_utf8_lossy(&input[..input.len().min(SHOWN)]).into(),
-                state: if batch.is_cancelled && !row.state.is_done() {
+                state: if batch.is_cancelled && !row.state.is_done() || row.is_cancelled() {
                     TaskState::Cancelled
                 } else {
                     row.state

@@ -5,6 +5,7 @@ mod apps;
 mod filling;
 mod listings;
 mod results;
+mod single;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::{Arc, mpsc};
@@ -16,6 +17,7 @@ use mesh_core::job::Owner;
 use mesh_core::queue::{Assignment, MAX_BATCHES};
 use meshd_client::queue::segment::{Catalog, Urgency};
 
+use crate::after::{Verdict, Watcher};
 use crate::exec::AttributeList;
 use crate::queue::coordinator::News;
 use crate::queue::recipe::{Batch, BatchId, Recipe, Synced};
@@ -26,6 +28,8 @@ use crate::queue::store::{BatchRow, Database, Entry, Tally, TaskRow};
 /// A batch with work left.
 struct Open {
     batch: Arc<Batch>,
+    /// It waits for other work.
+    is_blocked: bool,
     /// As on disk.
     tally: Tally,
     /// As on disk, no task from this index on has been started. So none of those goes into a slot.
@@ -74,6 +78,9 @@ pub(super) struct Ledger {
     pub workers: Vec<(String, MemberId)>,
     /// Since then nothing has been written, and the log is not yet settled.
     quiet_since: Option<Instant>,
+    /// For the batches that are blocked.
+    watcher: Watcher<u32>,
+    verdicts: mpsc::Receiver<(u32, Verdict)>,
 }
 
 const SETTLE_AFTER: Duration = Duration::from_millis(200);
@@ -84,7 +91,14 @@ const LEAST_AHEAD: u32 = 64;
 impl Ledger {
     /// One that only shows what the database has.
     pub(super) fn new(shared: Arc<SharedState>, database: Database) -> Self {
+        let ((sender, verdicts), rung) = (mpsc::channel(), shared.clone());
+        let tell = move |id, verdict| {
+            let _ = sender.send((id, verdict));
+            rung.segment.ring(Urgency::Idle);
+        };
         Self {
+            watcher: Watcher::new(shared.daemon.clone().into(), tell),
+            verdicts,
             shared,
             database,
             catalog: Catalog::default(),
@@ -109,6 +123,7 @@ impl Ledger {
 
     /// Collects results, fills slots, and records. Says when it is needed even if no bell rings.
     pub(super) fn turn(&mut self) -> Option<Duration> {
+        self.take_verdicts();
         let collect_in = self.collect();
         // Before the write, so that the takers have work during it.
         let filled = if self.trouble.is_none() { self.fill() } else { Ok(Some(Duration::ZERO)) };
@@ -126,6 +141,26 @@ impl Ledger {
         }
         let settle_in = self.quiet_since.filter(|_| self.open.is_empty()).map(|_| SETTLE_AFTER);
         [collect_in, fill_in.unwrap_or(Some(RETRY_PERIOD)), settle_in].into_iter().flatten().min()
+    }
+
+    fn take_verdicts(&mut self) {
+        while let Ok((id, verdict)) = self.verdicts.try_recv() {
+            let Some(open) = self.open.get(&id).filter(|it| it.is_blocked) else { continue };
+            let after = open.batch.recipe.after.clone();
+            if self.unblock(id, verdict).is_err() {
+                let _ = self.watcher.add(id, after);
+            }
+        }
+    }
+
+    fn unblock(&mut self, id: u32, verdict: Verdict) -> Result<()> {
+        let recipe = Recipe { verdict: Some(verdict.clone()), ..self.row(id)?.recipe };
+        if verdict.is_err() {
+            return self.database.cancel(id, &recipe).map(|()| self.close(id));
+        }
+        self.database.set_recipe(id, &recipe)?;
+        self.open.entry(id).and_modify(|open| open.is_blocked = false);
+        Ok(())
     }
 
     pub(super) fn find(&self, id: BatchId) -> Result<u32> {
@@ -206,7 +241,12 @@ impl Ledger {
         let name = recipe.batch_id(id, self.shared.member);
         let batch = Arc::new(Batch { id, name, app, recipe, attributes, has_command, is_resumed });
         let floor = self.doubt_about(&batch).map_or(0, |_| cleared.min(tally.tasks));
+        let is_blocked = !batch.recipe.after.is_empty() && batch.recipe.verdict != Some(Ok(()));
+        if is_blocked {
+            self.watcher.add(id, batch.recipe.after.clone())?;
+        }
         let open = Open {
+            is_blocked,
             batch: batch.clone(),
             tally,
             cleared,
@@ -229,6 +269,7 @@ impl Ledger {
 
     fn close(&mut self, id: u32) {
         self.open.remove(&id);
+        self.watcher.remove(&id);
         self.to_retry.retain(|(batch, ..)| *batch != id);
         self.shared.coordinator.send(News::Over(id));
         self.quiet_since = Some(Instant::now());
@@ -258,7 +299,8 @@ impl Ledger {
         let Some(left) = self.open.get(&id).map(|open| open.tally.left()) else {
             return self.row(id).map(|_| 0);
         };
-        self.database.with_spare_room(|database| database.cancel(id))?;
+        let recipe = self.row(id)?.recipe;
+        self.database.with_spare_room(|database| database.cancel(id, &recipe))?;
         self.withdraw(|batch| batch == id);
         let held = self
             .held
@@ -286,14 +328,15 @@ impl Ledger {
     /// Returns how many tasks run again.
     pub(super) fn retry(&mut self, id: u32) -> Result<u32> {
         self.catch_up()?;
-        let BatchRow { tally, is_cancelled, .. } = self.row(id)?;
+        let BatchRow { recipe, tally, is_cancelled, .. } = self.row(id)?;
         let again = tally.failed + if is_cancelled { tally.left() } else { 0 };
         if again == 0 {
             return Ok(0);
         } else if !self.open.contains_key(&id) {
             self.check_room()?;
         }
-        self.database.retry(id)?;
+        let verdict = recipe.verdict.clone().filter(Result::is_ok);
+        self.database.retry(id, &Recipe { verdict, cancelled: 0, ..recipe })?;
         let Some(open) = self.open.get_mut(&id) else {
             return self.take_up(id, false).map(|()| again);
         };

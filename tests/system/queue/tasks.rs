@@ -1,0 +1,86 @@
+//! Single tasks, and tasks of several ranks.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::fleet::Fleet;
+use crate::jobs::{fleet, sorted};
+use crate::process::{eventually, is_running, run};
+
+fn states(fleet: &Fleet) -> Value {
+    fleet
+        .json("queue list sweep")
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["state"].clone())
+        .collect()
+}
+
+#[test]
+fn one_task_is_cancelled_or_retried_alone() {
+    for size in [1, 2] {
+        let fleet = fleet(size);
+        let script =
+            "echo $$ > pid{}; until [ -e go ]; do sleep 0.02; done; test {} -lt 4 -o -e mended";
+        run(fleet.call("queue submit --name sweep --on 0 --array 1-5 -- sh -c").arg(script))
+            .success();
+        let [first, second] = ["pid1", "pid2"].map(|it| fleet.pid_in(it));
+        run(&mut fleet.call("queue cancel sweep 9")).refusal(1, &["no task 9"]);
+        assert!(run(&mut fleet.call("queue cancel sweep 1 3 3")).stderr.contains("2 tasks"));
+        fleet.pid_in("pid4");
+        assert!(!is_running(first) && is_running(second));
+        fs::write(fleet.work().join("go"), "").unwrap();
+        run(&mut fleet.call("queue wait sweep")).late_refusal(1, &["2 of 5", "2 were cancelled"]);
+        assert_eq!(
+            states(&fleet),
+            json!(["cancelled", "succeeded", "cancelled", "failed", "failed"])
+        );
+
+        fs::write(fleet.work().join("mended"), "").unwrap();
+        run(&mut fleet.call("queue retry sweep 1 2 5 --wait"))
+            .late_refusal(1, &["1 of 5", "1 were cancelled"]);
+        assert_eq!(
+            states(&fleet),
+            json!(["succeeded", "succeeded", "cancelled", "failed", "succeeded"])
+        );
+        run(&mut fleet.call("queue retry sweep --wait")).success();
+        run(&mut fleet.call("queue wait swoop")).refusal(2, &["no batch is called"]);
+    }
+}
+
+#[test]
+fn a_task_of_several_ranks_is_a_job_across_members_and_never_starves_another() {
+    let fleet = fleet(2);
+    let script = "echo $MESH_TASK $MESH_RANK/$WORLD_SIZE $A $0";
+    let mut submit = fleet.call("queue submit --wait -n 3 --array 1-5 -x A=a -- sh -c");
+    run(submit.args([script, ":"])).success();
+    let lines = (1..=5).flat_map(|task| (0..3).map(move |rank| format!("{task} {rank}/3 a :")));
+    assert_eq!(sorted(&run(&mut fleet.call("queue output 0-1")).success()), Vec::from_iter(lines));
+
+    let too_many = run(&mut fleet.call("queue submit --wait -n 5 -- true"));
+    assert!(
+        too_many.code == Some(1) && too_many.stderr.contains("5 ranks are more"),
+        "{too_many:?}"
+    );
+
+    run(fleet.call("queue submit -n 4 -- sh -c").arg("echo $$ >> pids; exec sleep 600")).success();
+    let pids = fleet.await_lines("pids", 4);
+    run(&mut fleet.call("queue cancel 0-3")).success();
+    eventually("their ends", || {
+        (!pids.iter().any(|it| is_running(it.parse().unwrap()))).then_some(())
+    });
+}
+
+#[test]
+fn the_ranks_of_a_task_get_its_files_and_keep_theirs() {
+    let fleet = fleet(2);
+    fs::write(fleet.work().join(".gitignore"), "data\n").unwrap();
+    fs::write(fleet.work().join("data"), "x").unwrap();
+    let mut submit =
+        fleet.call("queue submit --wait -n 3 --sync . --include data --keep out -- sh -c");
+    run(submit.arg("mkdir -p out; cp data out/$MESH_RANK")).success();
+    run(&mut fleet.call("fetch 0-1")).success();
+    assert_eq!(fs::read_dir(fleet.work().join("1/out")).unwrap().count(), 3);
+}
