@@ -200,7 +200,9 @@ fn submit(spec: &Spec, daemons: &Daemons) -> Result<Option<Record>> {
     let connection = connection.inspect_err(|_| submission.release(daemons))?;
     let in_doubt = match steward::submit(&connection, member, &submission, &spec.attributes) {
         Err(error @ CallError { cause: Cause::Refused(_), .. }) => {
-            submission.release(daemons);
+            if !crate::record::is_in_doubt(&error) {
+                submission.release(daemons);
+            }
             return Err(error.into());
         }
         submitted => submitted.is_err(),

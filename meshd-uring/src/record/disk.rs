@@ -39,6 +39,7 @@ pub(super) enum Job {
     /// Makes it another record, with all that its log has, and with these voters.
     Refound(Identity, SnapshotMetadata),
     Roster(Vec<String>),
+    Identity(Identity),
     /// There has been no work for a while.
     Tidy,
 }
@@ -61,7 +62,7 @@ pub(super) struct Stored {
 }
 
 pub(super) struct Disk {
-    jobs: Sender<Job>,
+    jobs: Sender<Vec<Job>>,
     thread: JoinHandle<()>,
     /// Jobs that are not yet done.
     pub pending: usize,
@@ -150,8 +151,15 @@ impl Disk {
     }
 
     pub(super) fn send(&mut self, job: Job) {
-        self.pending += 1;
-        self.jobs.send(job).expect("the thread runs until we stop it");
+        self.send_together(vec![job]);
+    }
+
+    /// They go into one transaction.
+    pub(super) fn send_together(&mut self, jobs: Vec<Job>) {
+        self.pending += jobs.len();
+        if !jobs.is_empty() {
+            self.jobs.send(jobs).expect("the thread runs until we stop it");
+        }
     }
 
     /// Returns once the file is closed.
@@ -167,13 +175,13 @@ struct Writer {
 }
 
 impl Writer {
-    fn run(mut self, inbox: &Receiver<Job>, node: &Post<Event>) {
+    fn run(mut self, inbox: &Receiver<Vec<Job>>, node: &Post<Event>) {
         let mut jobs = Vec::new();
         self.file.set_room_aside();
         loop {
             let is_sound = jobs.is_empty() && self.shortage.is_none();
             match inbox.recv_timeout(if is_sound { Duration::MAX } else { RETRY_PERIOD }) {
-                Ok(job) => jobs.extend([job].into_iter().chain(inbox.try_iter())),
+                Ok(first) => jobs.extend([first].into_iter().chain(inbox.try_iter()).flatten()),
                 Err(RecvTimeoutError::Timeout) if jobs.is_empty() => {
                     self.shortage.take_if(|_| self.file.set_room_aside());
                 }
@@ -205,7 +213,9 @@ impl Writer {
 
     /// All in one transaction.
     fn write(&self, jobs: &[Job]) -> Result<Done> {
-        let must_sync = jobs.iter().any(|it| matches!(it, Job::Persist(..) | Job::Refound(..)));
+        let must_sync = jobs
+            .iter()
+            .any(|it| matches!(it, Job::Persist(..) | Job::Refound(..) | Job::Identity(_)));
         let mode =
             if must_sync { "PRAGMA synchronous = FULL" } else { "PRAGMA synchronous = NORMAL" };
         self.file.with(|sql| sql.execute_batch(mode))?;
@@ -266,6 +276,7 @@ fn perform(job: &Job, sql: &Connection, done: &mut Done) -> rusqlite::Result<()>
             set(sql, "identity", &frame::to_json(identity))?;
             set(sql, "applied", &encode(metadata))
         }
+        Job::Identity(identity) => set(sql, "identity", &frame::to_json(identity)),
         Job::Roster(hosts) => set(sql, "roster", &frame::to_json(hosts)),
         Job::Tidy => Ok(()),
     }

@@ -34,6 +34,9 @@ pub(super) struct Founding {
 pub(super) struct Identity {
     pub id: VoterId,
     pub founding: Founding,
+    /// A member that does not vote has no log, and must still not help to found another record.
+    #[serde(default)]
+    pub has_seen_log: bool,
 }
 
 impl Founding {
@@ -54,6 +57,7 @@ impl Node {
     pub(super) fn load(&mut self) {
         if self.replica.is_none() && super::is_in(&self.shared.state_dir) {
             self.trouble = self.open_replica(None).err().map(|error| format!("{error:#}"));
+            self.cannot_read = self.trouble.is_some();
         }
     }
 
@@ -78,7 +82,8 @@ impl Node {
             self.id = seats::new_id(self.member);
         }
         self.close_replica();
-        let opened = self.open_replica(Some(Identity { id: self.id, founding }));
+        let opened =
+            self.open_replica(Some(Identity { id: self.id, founding, has_seen_log: false }));
         self.trouble = opened.err().map(|error| format!("{error:#}"));
     }
 
@@ -98,6 +103,8 @@ impl Node {
         let own = self.standing();
         if own.has_log {
             return self.give_way(&own);
+        } else if self.fellows().any(|(_, it)| it.has_log) {
+            self.replica.iter_mut().for_each(Replica::note_log_of_others);
         }
         let rank = |it: &Standing| {
             let Founding { id, replaces, .. } = it.founding.as_ref()?;
@@ -127,7 +134,8 @@ impl Node {
             && voters.first().is_some_and(|(lowest, _)| *lowest == self.member)
             && self.status.quorum
             && self.is_quorum(voters.iter().map(|it| it.0).collect())
-            && self.has_all_answers()
+            && self.silent().is_empty()
+            && !standings().any(|(_, it)| it.has_seen_log || it.cannot_read)
             && !self.has_released_daemon();
         if may_found {
             let absent = self.eligible() - voters.iter().map(|it| it.0).collect();
@@ -154,6 +162,10 @@ impl Node {
             })
         };
         if self.in_reach().any(wins) {
+            // The services have the file open. Our successor hears the same before it serves.
+            if self.elections.serves_in.is_some() {
+                process::vanish();
+            }
             self.close_replica();
             match disk::set_aside(&self.shared.state_dir, id) {
                 Ok(()) => process::vanish(),
@@ -189,11 +201,12 @@ impl Node {
         let all = || {
             self.in_reach()
                 .chain([(self.member, &own)])
-                .filter(|(_, it)| it.has_log && it.trouble.is_none())
+                .filter(|(_, it)| (it.has_log || it.has_seen_log) && it.trouble.is_none())
         };
         let holders = |one: &Standing| all().filter(|(_, it)| it.founding == one.founding).count();
         let newest = all().max_by_key(|&(member, it)| {
             (
+                it.has_log,
                 holders(it),
                 it.founding.as_ref().map(|it| &it.id),
                 it.leaderless_at,
@@ -228,11 +241,12 @@ impl Node {
     }
 
     pub(super) fn refound(&mut self) {
-        let may = |it: &mut Replica| it.leader().is_none() && it.has_log();
+        let may =
+            |it: &mut Replica| it.leader().is_none() && (it.has_log() || it.identity.has_seen_log);
         let Some(replica) = self.replica.take_if(may) else { return };
         let Founding { id, replaces, .. } = replica.identity.founding.clone();
         let founding = Founding::new(&[(self.member, self.id)], [replaces, vec![id]].concat());
-        replica.refound(Identity { id: self.id, founding });
+        replica.refound(Identity { id: self.id, founding, has_seen_log: true });
         process::vanish()
     }
 }

@@ -47,6 +47,13 @@ pub(crate) fn is_in(state_dir: &Path) -> bool {
     state_dir.join(FILE).exists()
 }
 
+/// Ends the refusal of a change that is in the log, and cannot be committed for now.
+const IN_DOUBT: &str = " (this may still take effect then)";
+
+pub(crate) fn is_in_doubt(refusal: &impl std::fmt::Display) -> bool {
+    format!("{refusal:#}").contains(IN_DOUBT)
+}
+
 /// A member's copy, which may be old.
 pub(crate) fn read(state_dir: &Path) -> Result<Sqlite> {
     Sqlite::read(&state_dir.join(FILE), TITLE)

@@ -67,6 +67,7 @@ pub(super) struct Node {
     pub elections: Elections,
     /// Why the copy cannot be opened or written.
     pub trouble: Option<String>,
+    pub cannot_read: bool,
     shortage: Option<String>,
     pub started_at: Instant,
     /// Until then, somebody waits for a leader.
@@ -102,6 +103,7 @@ impl Node {
             replica: None,
             elections: Elections::default(),
             trouble: None,
+            cannot_read: false,
             shortage: None,
             started_at: Instant::now(),
             wanted_until: None,
@@ -157,7 +159,7 @@ impl Node {
                 && self.is_lowest();
         self.peers.announce(standing);
         let dial_at = dials.then(|| self.peers.dial(&self.daemon, self.reach)).flatten();
-        let is_unanswered = dials && self.in_reach().count() < self.reach.len();
+        let is_unanswered = dials && !self.silent().is_empty();
         self.unanswered_since = is_unanswered.then(|| self.unanswered_since.unwrap_or(now));
         let answer_at =
             self.unanswered_since.map(|since| since + ANSWER_TIME).filter(|at| *at > now);
@@ -220,8 +222,13 @@ impl Node {
         self.trouble.iter().map(|why| (self.member, why)).chain(others)
     }
 
+    /// Those in reach that have yet to say what they have.
+    pub(super) fn silent(&self) -> MemberSet {
+        self.reach - self.in_reach().map(|(member, _)| member).collect()
+    }
+
     pub(super) fn has_all_answers(&self) -> bool {
-        self.in_reach().count() == self.reach.len()
+        self.silent().is_empty()
             || self.unanswered_since.is_some_and(|since| since.elapsed() >= ANSWER_TIME)
     }
 
@@ -233,6 +240,8 @@ impl Node {
             id: self.id,
             founding: replica.map(|it| it.identity.founding.clone()),
             has_log: replica.is_some_and(Replica::has_log),
+            has_seen_log: replica.is_some_and(|it| it.identity.has_seen_log),
+            cannot_read: self.cannot_read && self.trouble.is_some(),
             leaderless_at: replica.filter(|it| it.leader().is_none()).map(Replica::last),
             has_majority: replica.is_some_and(|it| {
                 it.is_majority(sound.chain(self.trouble.is_none().then_some(self.id)))
@@ -282,7 +291,10 @@ impl Node {
             (Message::Raft, Some(replica)) if self.reach.contains(member) => {
                 let Ok(message) = eraftpb::Message::parse_from_bytes(&bytes) else { return };
                 let from = message.from;
-                if message.to == self.id {
+                // Entries that cannot be written would pile up.
+                let is_unwritable =
+                    self.trouble.is_some() && message.msg_type == MessageType::MsgAppend;
+                if message.to == self.id && !is_unwritable {
                     replica.step(message);
                 }
                 if replica.leader() == Some(from) {
@@ -343,7 +355,9 @@ impl Node {
     }
 
     fn leader(&self) -> Option<MemberId> {
-        let others = self.in_reach().filter_map(|(member, it)| Some((it.serves_in?, member)));
+        let own = self.replica.as_ref().filter(|it| it.has_log()).map(|it| &it.identity.founding);
+        let others = self.in_reach().filter(|(_, it)| own.is_none() || it.founding.as_ref() == own);
+        let others = others.filter_map(|(member, it)| Some((it.serves_in?, member)));
         self.elections.serves_in.map(|_| self.member).or(others.max().map(|(_, member)| member))
     }
 
@@ -351,13 +365,17 @@ impl Node {
     fn hopelessness(&self) -> Option<String> {
         let own = self.standing();
         let all = || self.in_reach().map(|(_, it)| it).chain([&own]);
-        let has_record = all().any(|it| it.has_log);
+        let has_record = all().any(|it| it.has_log || it.has_seen_log);
         if all().any(|it| it.has_majority) || !self.has_all_answers() {
             None
         } else if let Some((member, why)) = self.troubles().next() {
             Some(format!("{TITLE} has no majority: on member {member}, {why}"))
         } else if !self.status.quorum {
             Some("the fleet has no quorum, and so its record has no majority; start the members that `mesh status` shows absent".into())
+        } else if let Some(member) = self.silent().lowest() {
+            Some(format!(
+                "member {member} does not say whether it holds {TITLE}; see its daemon's log, or stop it"
+            ))
         } else {
             has_record.then(|| format!(
                 "{TITLE} has no majority; start the members that hold it, or if they or their disks are gone for good, run `mesh record recover`"

@@ -32,6 +32,10 @@ pub(super) struct Standing {
     pub id: VoterId,
     pub founding: Option<Founding>,
     pub has_log: bool,
+    /// It has none, but knows that others have had one.
+    pub has_seen_log: bool,
+    /// It has a file that may hold a record.
+    pub cannot_read: bool,
     /// The term and the index of its last entry, while it knows no leader.
     pub leaderless_at: Option<(u64, u64)>,
     /// It can reach enough voters for an election.

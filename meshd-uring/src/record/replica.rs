@@ -10,6 +10,7 @@ use protobuf::Message as _;
 use raft::eraftpb::{ConfChangeV2, ConfState, Entry, EntryType, Message, MessageType};
 use raft::{GetEntriesContext, RawNode, StateRole, Storage};
 
+use super::IN_DOUBT;
 use super::disk::{self, Disk, Done, Job, Stored};
 use super::founding::Identity;
 use super::log::Log;
@@ -92,6 +93,12 @@ impl Replica {
         self.last().1 > self.identity.founding.start().index
     }
 
+    pub(super) fn note_log_of_others(&mut self) {
+        if !std::mem::replace(&mut self.identity.has_seen_log, true) {
+            self.disk.send(Job::Identity(self.identity.clone()));
+        }
+    }
+
     pub(super) fn conf(&self) -> &ConfState {
         self.raft.store().applied.get_conf_state()
     }
@@ -114,7 +121,7 @@ impl Replica {
     /// Says whether there were any. They may yet be committed.
     pub(super) fn abandon_proposals(&mut self, why: &str) -> bool {
         let abandoned = std::mem::take(&mut self.proposals);
-        abandoned.values().for_each(|reply| _ = reply.send(Err(why.into())));
+        abandoned.values().for_each(|reply| _ = reply.send(Err(format!("{why}{IN_DOUBT}"))));
         !abandoned.is_empty()
     }
 
@@ -152,17 +159,19 @@ impl Replica {
         while self.raft.has_ready() {
             let mut ready = self.raft.ready();
             let (number, entries) = (ready.number(), ready.take_entries());
+            let mut jobs = Vec::new();
             if !ready.snapshot().is_empty() {
                 let metadata = ready.snapshot().get_metadata().clone();
                 let changes = self.incoming.take().expect("it came with its changes");
                 self.raft.mut_store().reset(metadata.clone());
-                self.disk.send(Job::Install(metadata, changes));
+                jobs.push(Job::Install(metadata, changes));
             }
             self.raft.mut_store().append(&entries);
             if ready.must_sync() {
-                self.disk.send(Job::Persist(number, self.raft.raft.hard_state(), entries));
+                jobs.push(Job::Persist(number, self.raft.raft.hard_state(), entries));
                 self.unsynced.push_back((number, Vec::new()));
             }
+            self.disk.send_together(jobs);
             for state in ready.take_read_states() {
                 let asked_at = state.request_ctx.try_into().map(u64::from_le_bytes);
                 self.confirmed_at = asked_at.ok().map(mesh_core::Instant);
@@ -260,8 +269,8 @@ impl Replica {
         let rest = log.entries(first, last.1 + 1, None, GetEntriesContext::empty(false));
         let mut start = identity.founding.start();
         (start.term, start.index) = last;
-        self.disk.send(Job::Apply(rest.expect("they are not yet applied"), start.clone()));
-        self.disk.send(Job::Refound(identity, start));
+        let apply = Job::Apply(rest.expect("they are not yet applied"), start.clone());
+        self.disk.send_together(vec![apply, Job::Refound(identity, start)]);
         self.disk.stop();
     }
 }

@@ -140,3 +140,19 @@ impl Fleet {
         })
     }
 }
+
+#[test]
+fn members_that_do_not_vote_found_no_second_record_while_the_voters_are_away() {
+    let mut fleet = Fleet::up(11, FLAGS);
+    fleet.at(0, "queue submit --wait --on 0 -- true").success();
+    fleet.await_voters(&[0, 1, 2, 3, 4]);
+    let has_copy = |id| fleet.state_dir(id).join("record.db").exists();
+    eventually("word of it", || (5..11).all(has_copy).then_some(()));
+    (5..11).for_each(|id| drop(fleet.at(id, "queue list").success()));
+    (0..5).for_each(|id| fleet.signal(id, Signal::KILL));
+    fleet.await_states(5, &[["absent"; 5].as_slice(), &["up"; 6]].concat());
+    fleet.at(5, "queue submit -- true").refusal(1, &["no majority"]);
+    (0..5).for_each(|id| fleet.start(id, FLAGS));
+    (0..11).for_each(|id| drop(fleet.await_states(id, &["up"; 11])));
+    eventually("the batch", || fleet.at(5, "queue list").stdout.find("succeeded"));
+}

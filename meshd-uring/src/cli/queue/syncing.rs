@@ -53,7 +53,9 @@ pub(super) fn release_unless_in_doubt(
     synced: Option<&Synced>,
     error: &anyhow::Error,
 ) {
-    if let Some(synced) = synced.filter(|_| !error.is::<Unreachable>()) {
+    if let Some(synced) =
+        synced.filter(|_| !error.is::<Unreachable>() && !crate::record::is_in_doubt(error))
+    {
         holds::release(daemons, MemberSet::from_bits(u64::MAX), &synced.holds[..1]);
     }
 }

@@ -90,6 +90,16 @@ impl Attempt<'_> {
                     (stored.exit_code.map(Exit::Code), stored.pid);
                 self.unstarted[node].retain(|it| *it != rank || stored.pid.is_none());
             }
+            if stored.state == NodeState::Lost.name() && !is_over {
+                // They are counted again when it is found lost.
+                let ranks = self.ranks_of(node);
+                let open = ranks
+                    .iter()
+                    .map(|it| u32::from(!self.deployment().ranks[it.index()].state.is_final()))
+                    .sum();
+                let used = &mut self.coordinator.summary.rank_restarts;
+                *used = used.saturating_sub(open);
+            }
             if is_over {
                 let state = if stored.state == NodeState::Done.name() {
                     NodeState::Done
@@ -181,7 +191,9 @@ impl Attempt<'_> {
         self.checkpoint_at = Instant::now() + UPKEEP_PERIOD;
         self.coordinator.flush();
         let placed = self.coordinator.placed(self.ending.as_ref(), &self.starting_with);
-        Ok(self.coordinator.checkpoint(placed)?)
+        self.coordinator
+            .checkpoint(placed)
+            .map_err(|error| Ending::new(Kind::Unstored, 1, format!("{error:#}")))
     }
 
     /// So that a node which has done its part is not missed if it dies together with us.

@@ -34,7 +34,7 @@ use crate::supervise::lease::{Lease, Mandate};
 use crate::supervise::line::{Doubt, Whereabouts};
 
 /// After the last record was refused.
-const RETRY_PERIOD: Duration = Duration::from_secs(1);
+pub(super) const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 /// What a user has asked for, but for the attributes. It is stored as JSON, so a new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]

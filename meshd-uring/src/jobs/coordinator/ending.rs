@@ -20,6 +20,8 @@ pub(super) enum Kind {
     Halted,
     /// The same would happen again.
     Unstartable,
+    /// The record cannot take its start for now, so no rank was started.
+    Unstored,
     LostNode,
     /// A signal that no broken connection brings, or what an agent could not do.
     Struck,

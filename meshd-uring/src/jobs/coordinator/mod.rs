@@ -205,6 +205,13 @@ impl Coordinator {
                 }
             };
             self.cutting = None;
+            if let Some(refusal) = ending.as_ref().filter(|it| it.kind == Kind::Unstored) {
+                self.advance(JobState::Waiting);
+                self.agents.clear();
+                self.tell_why(format!("waiting to store its start: {}", refusal.cause));
+                pause = custody::RETRY_PERIOD;
+                continue;
+            }
             let may_restart = self.summary.restarts < self.spec.restarts() && !self.is_interrupted;
             let Some(failure) = ending.as_ref().filter(|it| may_restart && it.may_pass()) else {
                 break ending;

@@ -156,7 +156,7 @@ impl Attempt<'_> {
         coordinator.prepare_launch(node);
         self.starting_with.insert(node, restarts.clone());
         if let Err(failure) = self.checkpoint_before_launch() {
-            return self.fail(failure);
+            return self.fail(Ending { kind: Kind::LostNode, ..failure });
         }
         self.coordinator.launch(node, Some(restarts));
     }
