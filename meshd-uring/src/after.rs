@@ -9,19 +9,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mesh_core::MemberId;
-use mesh_core::job::JobState;
 use meshd_client::control::Daemons;
 use meshd_client::control::call::Call;
+use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use crate::files::fetch;
-use crate::jobs::record::Summary;
-use crate::jobs::requests::List;
-use crate::jobs::steward::client as steward;
-use crate::queue::recipe::BatchId;
-use crate::queue::requests::{BatchListing, BatchState, ListBatches};
-use crate::queue::visit::Visit;
-use crate::supervise::CALL_TIMEOUT;
 
 /// Between two looks, doubling.
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(10)..Duration::from_secs(1);
@@ -30,40 +23,44 @@ const PAUSES: std::ops::Range<Duration> = Duration::from_millis(10)..Duration::f
 pub(crate) enum Prerequisite {
     /// With the member that has its folder, unless it is in the record.
     Job(String, Option<usize>),
-    Batch(BatchId),
+    /// With the member that starts its id.
+    Batch(String, usize),
 }
 
 /// All have succeeded, or why one never will.
 pub(crate) type Verdict = Result<(), String>;
 
 /// Who lists a prerequisite.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Source {
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Source {
     Jobs(Option<usize>),
-    Queue(MemberId),
+    Queue(usize),
 }
 
 /// By id, whether each has succeeded, once it has ended.
-type Ends = HashMap<String, Option<bool>>;
+pub(crate) type Ends = HashMap<String, Option<bool>>;
+
+/// To a helper, which can reach both services. A source that is out of reach, or may be behind, gives `None`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ListEnds(pub Vec<Source>);
+impl_call!(ListEnds as "Ends" => long Vec<Option<Ends>>);
 
 impl Prerequisite {
-    fn id(&self) -> String {
-        match self {
-            Self::Job(id, _) => id.clone(),
-            Self::Batch(id) => id.to_string(),
-        }
+    fn id(&self) -> &str {
+        let (Self::Job(id, _) | Self::Batch(id, _)) = self;
+        id
     }
 
     fn source(&self) -> Source {
         match self {
             Self::Job(_, member) => Source::Jobs(*member),
-            Self::Batch(id) => Source::Queue(id.origin()),
+            Self::Batch(_, member) => Source::Queue(*member),
         }
     }
 
     /// What the owners of its cuts start with.
     pub(crate) fn owners(&self) -> String {
-        self.id() + if matches!(self, Self::Batch(_)) { "/" } else { "" }
+        self.id().to_owned() + if matches!(self, Self::Batch(..)) { "/" } else { "" }
     }
 }
 
@@ -90,51 +87,22 @@ pub(crate) fn give_kept(
     })
 }
 
-impl Source {
-    /// `None` while it is out of reach, or may be behind.
-    fn list(self, daemons: &Daemons) -> Option<Ends> {
-        let of_job = |job: Summary| {
-            let end = job.is_over().then(|| job.state == JobState::Succeeded.name());
-            (job.id, end)
-        };
-        let of_batch = |batch: BatchListing| {
-            (batch.id, batch.state.is_over().then_some(batch.state == BatchState::Succeeded))
-        };
-        match self {
-            Self::Jobs(None) => {
-                let (jobs, staleness) =
-                    daemons.ask(|it| steward::ask(it, &steward::List)).ok()??;
-                staleness.is_none().then(|| jobs.into_iter().map(of_job).collect())
-            }
-            Self::Jobs(Some(member)) => {
-                let helper = daemons.open(MemberId::new(member)?).ok()?;
-                Some(
-                    List.call_within(CALL_TIMEOUT, &helper)
-                        .ok()?
-                        .jobs
-                        .into_iter()
-                        .map(of_job)
-                        .collect(),
-                )
-            }
-            Self::Queue(member) => {
-                let visit =
-                    Visit::begin(daemons, member, &ListBatches { only_open: false }).ok()??;
-                visit.stream.get_ref().set_read_timeout(Some(CALL_TIMEOUT)).ok()?;
-                visit
-                    .staleness()
-                    .is_none()
-                    .then(|| visit.items().map(|it| it.ok().map(of_batch)).collect())?
-            }
-        }
-    }
+fn list(daemons: &Daemons, sources: Vec<Source>) -> Result<HashMap<Source, Ends>> {
+    let (status, request) = (daemons.status()?, ListEnds(sources));
+    let lists = request.call(&daemons.open(status.members[status.id].member())?)?;
+    Ok(request
+        .0
+        .into_iter()
+        .zip(lists)
+        .filter_map(|(source, ends)| Some((source, ends?)))
+        .collect())
 }
 
 /// Leaves in `open` those that have yet to succeed.
 fn judge(open: &mut Vec<Prerequisite>, lists: &HashMap<Source, Ends>) -> Option<Verdict> {
     let mut failure = None;
     open.retain(|it| {
-        let what = match lists.get(&it.source()).map(|ends| ends.get(&it.id())) {
+        let what = match lists.get(&it.source()).map(|ends| ends.get(it.id())) {
             None | Some(Some(None)) => return true,
             Some(Some(Some(true))) => return false,
             Some(Some(Some(false))) => "did not succeed",
@@ -200,8 +168,7 @@ impl<K: Clone + Eq + Hash> Watch<K> {
                 all.values().flat_map(|it| &it.open).map(Prerequisite::source).collect();
             let began = Instant::now();
             drop(waiting);
-            let lists =
-                sources.into_iter().filter_map(|it| Some((it, it.list(&self.daemons)?))).collect();
+            let lists = list(&self.daemons, sources.into_iter().collect()).unwrap_or_default();
             for (key, verdict) in self.take_verdicts(&lists, began) {
                 (self.tell)(key, verdict);
                 pause = PAUSES.start;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use mesh_core::Capabilities;
 use mesh_core::job::{Attribute, Edit, Owner, Scope};
 use meshd_base::run_dir;
 use meshd_client::control::{Daemon, Daemons};
@@ -146,6 +147,11 @@ impl ExecFlags {
     }
 
     pub(super) fn prerequisites(&self, daemons: &Daemons) -> Result<Vec<Prerequisite>> {
+        if !self.after.is_empty() {
+            let status = daemons.status()?;
+            let is_able = status.members[status.id].has(Capabilities::ADOPTION);
+            ensure!(is_able, "this member's daemon is too old for --after; upgrade it");
+        }
         self.after.iter().map(|name| jobs::find_work(daemons, name).context("--after")).collect()
     }
 

@@ -104,7 +104,7 @@ pub(super) fn find_work(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
         (Some(batch), Some(Ok((_, job)))) => {
             bail!("both job {} and batch {batch} are called {}; give the id", job.id, excerpt(name))
         }
-        (Some(batch), _) => Ok(Prerequisite::Batch(batch)),
+        (Some(batch), _) => Ok(batch.into()),
         (None, Some(job)) => job.map(|(member, job)| {
             Prerequisite::Job(job.id, (!job.in_record).then_some(member.index()))
         }),
@@ -115,8 +115,8 @@ pub(super) fn find_work(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
 /// What the work has kept may outlast its record, so any word in the shape of an id passes.
 pub(super) fn find_keeper(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
     let is_id = name.len() == 8 && name.bytes().all(|it| it.is_ascii_hexdigit());
-    name.parse()
-        .map(Prerequisite::Batch)
+    name.parse::<BatchId>()
+        .map(Prerequisite::from)
         .or_else(|_| find_work(daemons, name))
         .or_else(|error| is_id.then(|| Prerequisite::Job(name.into(), None)).ok_or(error))
 }

@@ -4,6 +4,7 @@
 
 pub(crate) mod bench;
 pub(crate) mod dial;
+mod ends;
 pub(crate) mod metrics;
 pub(crate) mod overview;
 pub(crate) mod server;
@@ -18,6 +19,7 @@ use meshd_client::control::call::{self, Call};
 use meshd_client::control::{Daemon, frame};
 use serde::{Deserialize, Serialize};
 
+use crate::after::ListEnds;
 use crate::files::released::{self, RemoveCopy, UpdateCopy};
 use crate::programs::requests::{ListPrograms, ReachAgent};
 use crate::queue::requests::ReachServer;
@@ -50,6 +52,7 @@ enum Request {
     Usage,
     Record(Knock),
     Adopt(Adopt),
+    Ends(ListEnds),
 }
 
 pub(crate) fn main() -> Result<()> {
@@ -89,6 +92,10 @@ fn serve(daemon: &Daemon, stream: &UnixStream) -> Result<()> {
         Request::Queue(ReachServer { makes }) => queue::server::forward(daemon, stream, makes)?,
         Request::QueueAgent(start) => queue::agent::serve(daemon, stream.try_clone()?, &start.0),
         Request::Record(knock) => record::route::pass_on(daemon, knock, stream)?,
+        Request::Ends(ListEnds(sources)) => ListEnds::reply(
+            stream,
+            &sources.into_iter().map(|it| ends::list(daemon, it)).collect(),
+        )?,
         Request::Adopt(request) => adoption::serve(daemon, stream, &request)?,
     }
     Ok(())

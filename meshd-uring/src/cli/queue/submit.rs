@@ -107,10 +107,10 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
         .transpose()?;
     check_escapes(daemons, &arguments.command)?;
     recipe.after = arguments.exec.prerequisites(daemons)?;
-    if recipe.name.is_some() || recipe.ranks.is_some() || !recipe.after.is_empty() {
+    if recipe.name.is_some() || recipe.ranks.is_some() {
         ensure!(
             daemons.status()?.members[member.index()].has(Capabilities::ADOPTION),
-            "this member's daemon is too old for -n, --name and --after; upgrade it"
+            "this member's daemon is too old for -n and --name; upgrade it"
         );
     }
     let is_many = arguments.array.is_some() || !matches!(recipe.tasks, Tasks::Array(_));
