@@ -9,7 +9,7 @@ use mesh_rack::{Process, Rack, eventually, shell};
 /// `$0` names what must run only once, and `$1` its attempt. Each process holds a lock on its attempt's
 /// file for as long as it lives, and then looks for another attempt's that is held. One looks at a time,
 /// since looking takes the lock for a moment.
-const SCRIPT: &str = r#"exec 9>>$0.attempt-$1; flock --shared 9
+pub const SCRIPT: &str = r#"exec 9>>$0.attempt-$1; flock --shared 9
 for file in $0.attempt-*; do
     [ $file = $0.attempt-$1 ] || flock probing flock --nonblock $file true || echo $file and $1 >> overlaps
 done
@@ -53,16 +53,16 @@ impl Attempts {
         if self.job.0.try_wait()?.is_some() {
             self.job = start_job(rack)?;
         }
-        self.check(rack).map(drop)
+        Self::check(rack).map(drop)
     }
 
     /// Returns how many attempts came after another: of jobs, and of tasks.
-    pub fn check(&self, rack: &Rack) -> Result<(usize, usize)> {
+    pub fn check(rack: &Rack) -> Result<(usize, usize)> {
         let overlaps = fs::read_to_string(rack.path("overlaps")).unwrap_or_default();
         ensure!(
             overlaps.is_empty(),
             "these ran at once:\n{overlaps}{}",
-            fs::read_to_string(rack.path("job.log"))?
+            fs::read_to_string(rack.path("job.log")).unwrap_or_default()
         );
         let mut names = Vec::new();
         for entry in fs::read_dir(rack.path(""))? {

@@ -107,27 +107,27 @@ fn packet_loss_and_busy_cores_evict_nobody() -> Result<()> {
 fn work_on_a_member_that_refuses_connections_ends_before_it_starts_elsewhere() -> Result<()> {
     isolated(|setup| {
         let rack = Rack::up(&setup.programs, 3, Some(Network::new(3)?), "--slots=3")?;
-        let (network, attempts) =
+        let (network, _attempts) =
             (rack.network.as_ref().context("no network")?, Attempts::start(&rack)?);
         for (id, refusal) in [(1, "tcp reset"), (2, "icmp type port-unreachable")] {
             Attempts::await_both_on(&rack, id)?;
-            let (jobs, tasks) = attempts.check(&rack)?;
+            let (jobs, tasks) = Attempts::check(&rack)?;
             network.add_rule(id, &format!("ip protocol tcp reject with {refusal}"))?;
             eventually("other attempts", || {
-                Ok(Some(attempts.check(&rack)?).filter(|now| now.0 > jobs && now.1 > tasks))
+                Ok(Some(Attempts::check(&rack)?).filter(|now| now.0 > jobs && now.1 > tasks))
             })
             .with_context(|| {
                 let log = std::fs::read_to_string(rack.path("job.log")).unwrap_or_default();
                 format!(
                     "{:?} restarts after {refusal}\n{log}{}",
-                    attempts.check(&rack),
+                    Attempts::check(&rack),
                     rack.logs()
                 )
             })?;
             network.heal()?;
             rack.await_view(rack.everyone())?;
         }
-        attempts.check(&rack).map(drop)
+        Attempts::check(&rack).map(drop)
     })
 }
 
@@ -151,7 +151,7 @@ fn random_faults(setup: &Setup, network: Option<Network>, flags: &str, mut rng: 
         left -= burst.len();
     }
     let (rounds, epochs) = ledgers.tally();
-    let (jobs, tasks) = attempts.check(&rack)?;
+    let (jobs, tasks) = Attempts::check(&rack)?;
     eprintln!(
         "{faults} faults: {rounds} stable rounds in {epochs} epochs, {jobs} restarts of jobs and {tasks} of tasks"
     );

@@ -86,11 +86,11 @@ impl Victim {
         Ok(match self {
             Self::Worker => {
                 // It is killed while it starts or takes its first tasks, before it has taken all.
-                let _worker = rack.start_worker()?;
+                let _worker = rack.start_worker(0)?;
                 sleep(Duration::from_micros(rng.u64(0..3000)));
                 true
             }
-            Self::QueueServer => rack.queue_server().is_ok_and(kill),
+            Self::QueueServer => rack.queue_server(0).is_ok_and(kill),
             Self::Agent => {
                 // An agent forks, and the child is the one that runs tasks.
                 let helpers = children(rack.daemon(rng.usize(..3))?.0.id());

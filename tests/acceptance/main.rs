@@ -13,6 +13,7 @@ mod kills;
 mod limits;
 mod networks;
 mod power;
+mod record;
 mod runners;
 mod site;
 mod slurm;
