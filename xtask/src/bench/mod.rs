@@ -14,6 +14,7 @@ mod paced;
 mod plot;
 mod programs;
 mod queue;
+mod record;
 mod report;
 mod rounds;
 mod scale;
@@ -69,6 +70,8 @@ enum Suite {
     Launch,
     /// The work queue beside xargs and GNU parallel, and at scale
     Queue,
+    /// The queue and detached jobs in a record of three, and the loss of its leader
+    Record,
     /// From a member's failure to the survivors' next round
     Failover,
     /// 64 daemons
@@ -128,6 +131,7 @@ impl Bench {
                 Suite::Recording => programs::recording,
                 Suite::Launch => launch::run,
                 Suite::Queue => queue::run,
+                Suite::Record => record::run,
                 Suite::Failover => failover::run,
                 Suite::Scale => scale::run,
             };

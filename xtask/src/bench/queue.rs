@@ -19,13 +19,13 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     [workers, submissions, beside_rounds].iter().try_for_each(|case| case(bench, report))
 }
 
-fn quiet(rack: &Rack, line: &str) -> Command {
+pub(super) fn quiet(rack: &Rack, line: &str) -> Command {
     let mut command = command(rack, line);
     command.stdout(Stdio::null()).stderr(Stdio::null());
     command
 }
 
-fn write_lines(rack: &Rack, count: usize, line: impl Fn(usize) -> String) -> Result<()> {
+pub(super) fn write_lines(rack: &Rack, count: usize, line: impl Fn(usize) -> String) -> Result<()> {
     let mut file = BufWriter::new(File::create(rack.path("lines"))?);
     (1..=count).try_for_each(|number| writeln!(file, "{}", line(number)))?;
     Ok(file.flush()?)
@@ -62,7 +62,7 @@ fn processes(bench: &Bench, report: &mut Report) -> Result<()> {
 
 fn workers(bench: &Bench, report: &mut Report) -> Result<()> {
     let (rack, count) = (Rack::up(&bench.programs, 1, None, "")?, bench.scaled(1_000_000));
-    let (_workers, mut rates) = ([rack.start_worker()?, rack.start_worker()?], Spread::default());
+    let (_workers, mut rates) = ([rack.start_worker(0)?, rack.start_worker(0)?], Spread::default());
     for _ in 0..bench.turns.min(5) {
         let took = time(&mut quiet(
             &rack,
@@ -81,9 +81,9 @@ fn submissions(bench: &Bench, report: &mut Report) -> Result<()> {
         write_lines(&rack, count, |number| format!("data/sample-{number:08}.json"))?;
         let took = time(&mut quiet(&rack, "mesh queue submit --app echo --each-line lines"))? / 1e3;
         ensure!(rack.latest_batch()?["tasks"] == count, "lines are missing");
-        let _worker = rack.start_worker()?;
+        let _worker = rack.start_worker(0)?;
         time(&mut quiet(&rack, "mesh queue wait 0-1"))?;
-        let mib = mesh_rack::memory(rack.queue_server()?, "VmHWM")? as f64 / 1024.0;
+        let mib = mesh_rack::memory(rack.queue_server(0)?, "VmHWM")? as f64 / 1024.0;
         report.row(format!("submitting {count} distinct lines | {took:.2} s; the queue server's peak until all are done is {mib:.1} MiB"));
     }
     Ok(())
@@ -92,7 +92,7 @@ fn submissions(bench: &Bench, report: &mut Report) -> Result<()> {
 fn beside_rounds(bench: &Bench, report: &mut Report) -> Result<()> {
     let rack = Rack::up(&bench.programs, 3, None, "--slots=2")?;
     let (mut ledgers, view) = (Ledgers::start(&rack, "1ms", 8)?, rack.await_view(rack.everyone())?);
-    let (count, _worker) = (bench.scaled(5000), rack.start_worker()?);
+    let (count, _worker) = (bench.scaled(5000), rack.start_worker(0)?);
     time(&mut quiet(&rack, &format!("mesh queue submit --app echo --array 1-{}", 400 * count)))?;
     let mut busy = Process::start(&mut quiet(
         &rack,
