@@ -115,10 +115,14 @@ fn a_distributed_checkpoint_outlives_a_rank_and_then_the_member_of_rank_0() -> R
         .with_context(|| {
             outcome(&mut machines.rack.mesh(0, "logs train")).map(|it| it.1).unwrap_or_default()
         })?;
+        let starts = ["0 starts at 0 with [0.0]", "1 starts at 2 with [2.0]"];
+        expect(&mut machines.rack.mesh(0, "logs train"), 0, &starts)?;
         machines.cut_power(1)?;
-        let starts =
-            ["0 starts at 0 with [0.0]", "1 starts at 2 with [2.0]", "2 starts at 4 with [4.0]"];
-        expect(&mut machines.rack.mesh(0, "logs -f train"), 0, &starts)?;
+        expect(
+            &mut machines.rack.mesh(0, "logs -f train"),
+            0,
+            &["2 starts at 4 with [4.0]", "member 1"],
+        )?;
         expect(&mut machines.rack.mesh(0, "wait train"), 0, &[])?;
         expect(&mut machines.rack.mesh(2, &fetch), 0, &[])?;
         ensure!(fetched.join("out/6/__1_0.distcp").exists());
