@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::Result;
+use mesh_core::job::JobState;
 use meshd_client::control::call::Call;
 use meshd_client::control::{Daemon, TailStatus};
 use meshd_client::impl_call;
@@ -90,19 +91,25 @@ impl Overview {
                 _ => None,
             },
         };
-        let (own, has_ranks) = (status.members[status.id].short_address(), stock.ranks > 0);
-        let recorded =
-            has_ranks.then(|| steward::client::open_jobs(stock.state_dir.as_ref()).ok()).flatten();
-        let guests = recorded.into_iter().flatten().filter(|job| job.hostlist.contains(&own));
+        let own = status.members[status.id].short_address();
+        let recorded = steward::client::open_jobs(stock.state_dir.as_ref()).unwrap_or_default();
+        let guests = recorded.iter().filter(|job| stock.ranks > 0 && job.hostlist.contains(&own));
         let guests = guests
             .map(|job| job.name[..job.name.floor_char_boundary(MOST)].into())
             .take(MOST)
             .collect();
+        // Those in line have no coordinator, so the member that took them tells of them.
+        let is_in_line = |job: &Summary| {
+            job.in_record && job.restarts == 0 && job.state == JobState::Waiting.name()
+        };
+        let mut jobs = folder::living(daemon, &stock);
+        jobs.retain(|job| !is_in_line(job));
+        jobs.extend(recorded.into_iter().filter(|job| is_in_line(job) && job.member == status.id));
         Ok(Self {
             waits_us: status.members.iter().map(|member| member.wait_us).collect(),
             is_drained: exec::drain_mark(&stock).exists(),
             programs: requests::list(daemon)?.into_iter().map(program).collect(),
-            jobs: folder::living(daemon, &stock),
+            jobs,
             batches: server::open_batches(daemon).unwrap_or_default(),
             missed: status
                 .tails
