@@ -22,6 +22,11 @@ const MEMBERS: usize = 5;
 /// Longer than the dead time, the lease and the grace together.
 const LONG: Duration = Duration::from_millis(4500);
 
+/// Renames the files of attempts that ended long ago, since each new attempt looks at all the others'.
+const TIDY: &str = r#"for file in $(find . -maxdepth 1 -name '*.attempt-*' ! -name '*-old.*' -mmin +0.3); do
+    flock --nonblock $file mv $file ${file%.attempt-*}-old.${file##*.} || true
+done"#;
+
 /// `script` runs in the rack's directory, where it finds [`SCRIPT`] as `script`.
 fn start(rack: &Rack, id: usize, flags: &str, script: &str) -> Result<()> {
     fs::write(rack.path("script"), SCRIPT)?;
@@ -252,6 +257,9 @@ fn under_random_faults_nothing_acknowledged_is_lost_and_no_attempts_overlap() ->
                 *faults.entry(fault).or_default() += 1;
                 let mut strike = || {
                     let leader = machines.rack.await_voters()?;
+                    shell::run(
+                        limited(60, "flock").args(["probing", "sh", "-c", TIDY]).current_dir(root),
+                    )?;
                     // A task fails once it has lost twenty members.
                     machines.rack.mesh(leader, "queue retry long").output()?;
                     std::thread::sleep(Duration::from_millis(rng.u64(..500)));
