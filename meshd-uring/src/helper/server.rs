@@ -16,6 +16,7 @@ use nix::sys::signal::SigSet;
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::jobs::drain;
 use crate::jobs::steward::{self, Steward};
 use crate::process::{self, Stop};
 use crate::queue::requests::Scope;
@@ -171,7 +172,11 @@ impl Server {
             if place != Some(Place::Alone) && has_own {
                 self.close();
             }
-            is_done = place.as_ref().is_none_or(|place| self.do_duties(place).is_ok());
+            is_done = place.as_ref().is_none_or(|place| {
+                let has_leader = matches!(place, Place::Here | Place::At(_));
+                self.do_duties(place).is_ok()
+                    && (!has_leader || drain::follow_record(&self.daemon).is_ok())
+            });
         }
     }
 

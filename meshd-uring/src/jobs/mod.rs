@@ -3,6 +3,7 @@
 
 pub(crate) mod agent;
 pub(crate) mod coordinator;
+pub(crate) mod drain;
 pub(crate) mod folder;
 pub(crate) mod logs;
 pub(crate) mod protocol;

@@ -7,9 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use meshd_base::run_dir;
 use meshd_client::control::call::Call;
-use meshd_client::control::{Daemon, Stock, each};
+use meshd_client::control::{Daemon, each};
 use meshd_client::impl_call;
 use nix::sys::signal::Signal;
 use rustix::process::{PidfdFlags, pidfd_open};
@@ -19,7 +18,7 @@ use super::folder::{self, Folder};
 use super::logs::{self, ReadSpools, Selection};
 use super::record::{Record, Summary};
 use super::steward::client as steward;
-use super::{ENDINGS, spool};
+use super::{ENDINGS, drain, spool};
 use crate::exec::{self, Stream};
 use crate::supervise::channel::{self, readable};
 
@@ -142,7 +141,7 @@ pub(crate) fn serve(daemon: &Daemon, request: Request, to: &UnixStream) -> Resul
             Forget::reply(to, &())?
         }
         Request::Drain(Drain(drains)) => {
-            set_drained(&stock, drains)?;
+            drain::set(daemon, drains)?;
             Drain::reply(to, &(stock.ranks + stock.tasks))?
         }
     }
@@ -196,17 +195,6 @@ fn summaries(folders: &[Folder]) -> Vec<Summary> {
     let mut records = each(living.into_iter(), Folder::read);
     records.extend(over.into_iter().map(Folder::read));
     records.into_iter().filter_map(|record| Some(record.ok()?.summary)).collect()
-}
-
-fn set_drained(stock: &Stock, drains: bool) -> Result<()> {
-    let mark = exec::drain_mark(stock);
-    if drains {
-        run_dir::make_private(stock.state_dir.as_ref())?;
-        fs::write(&mark, "").with_context(|| format!("cannot write {mark:?}"))?;
-    } else if mark.exists() {
-        fs::remove_file(&mark).with_context(|| format!("cannot remove {mark:?}"))?;
-    }
-    Ok(())
 }
 
 fn send_logs(folder: &Folder, follows: bool, mut to: &UnixStream) -> Result<()> {

@@ -162,3 +162,20 @@ fn a_member_whose_state_directory_is_removed_gets_a_new_copy() {
     fleet.open_gate("go");
     assert_eq!(fleet.await_job(0, "job", "succeeded")["restarts"], 0);
 }
+
+#[test]
+fn a_member_stays_drained_when_it_loses_its_disk() {
+    let mut fleet = Fleet::up(3, FLAGS);
+    fleet.at(0, "drain 1").success();
+    fleet.detach(0, "-n 1", "true");
+    fleet.await_voters(&[0, 1, 2]);
+    fleet.at(0, "drain 2").success();
+    fleet.wipe(2);
+    fleet.start(2, FLAGS);
+    fleet.await_states(2, &["up"; 3]);
+    eventually("both marks", || {
+        (fleet.at(0, "jobs").stdout.matches("is drained").count() == 2).then_some(())
+    });
+    fleet.at(0, "drain 2 --undo").success();
+    assert_eq!(fleet.lines("", "echo $MESH_MEMBER"), ["0", "2"]);
+}

@@ -51,6 +51,15 @@ impl_call!(SendSignal as "Jobs" / "Signal" => ());
 pub(crate) struct Remove(pub String);
 impl_call!(Remove as "Jobs" / "Remove" => ());
 
+/// Of that host. The reply is `None` if it was never said.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GetDrain(pub String);
+impl_call!(GetDrain as "Jobs" / "GetDrain" => Option<bool>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SetDrain(pub String, pub bool);
+impl_call!(SetDrain as "Jobs" / "SetDrain" => ());
+
 #[derive(Serialize)]
 pub(crate) struct Halt;
 impl_call!(Halt as "Jobs" / "Halt" => ());
@@ -64,6 +73,8 @@ pub(crate) enum Request {
     Signal(SendSignal),
     Remove(Remove),
     Halt,
+    GetDrain(GetDrain),
+    SetDrain(SetDrain),
 }
 
 /// With why the reply may be old, if it may. `None` if this member knows of no record.

@@ -10,3 +10,6 @@ CREATE TABLE jobs (
     submission TEXT NOT NULL,
     attributes BLOB NOT NULL -- empty once it is over
 );
+
+-- A host is an entry of the roster.
+CREATE TABLE drains (host TEXT PRIMARY KEY, is_drained INTEGER NOT NULL);

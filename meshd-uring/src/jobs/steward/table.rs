@@ -1,4 +1,4 @@
-//! The detached jobs in the fleet's record.
+//! The detached jobs and the drains in the fleet's record.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -136,6 +136,18 @@ impl Table {
     pub(super) fn set_signal(&self, job: &str, signal: u8) -> Result<()> {
         self.writer()?
             .commit(Change::of("UPDATE jobs SET signal = ? WHERE id = ?", &[&signal, &job]))
+    }
+
+    pub(super) fn drain(&self, host: &str) -> Result<Option<bool>> {
+        let one = "SELECT is_drained FROM drains WHERE host = ?";
+        self.with(|sql| sql.query_row(one, [host], |row| row.get(0)).optional())
+    }
+
+    pub(super) fn set_drain(&self, host: &str, is_drained: bool) -> Result<()> {
+        self.writer()?.commit(Change::of(
+            "REPLACE INTO drains VALUES (?, ?)",
+            &[&host.to_owned(), &is_drained],
+        ))
     }
 
     pub(super) fn remove(&self, job: &str) -> Result<()> {

@@ -10,7 +10,7 @@ use meshd_client::control::{each, frame};
 use nix::sys::signal::Signal;
 
 use super::Steward;
-use super::client::{Halt, List, Remove, Request, SendSignal, Show, Submit};
+use super::client::{GetDrain, Halt, List, Remove, Request, SendSignal, SetDrain, Show, Submit};
 use super::line::Event;
 use super::table::Row;
 use crate::exec::AttributeList;
@@ -35,6 +35,12 @@ impl Steward {
                 SendSignal::reply(stream, &self.signal(&job, number)?)?
             }
             Request::Remove(Remove(job)) => Remove::reply(stream, &self.table()?.remove(&job)?)?,
+            Request::GetDrain(GetDrain(host)) => {
+                GetDrain::reply(stream, &self.table()?.drain(&host)?)?
+            }
+            Request::SetDrain(SetDrain(host, is_drained)) => {
+                SetDrain::reply(stream, &self.table()?.set_drain(&host, is_drained)?)?
+            }
             Request::Halt => Halt::reply(stream, &self.halt()?)?,
         }
         Ok(())
