@@ -35,6 +35,10 @@ const IDLE: Duration = Duration::from_secs(1);
 /// After a snapshot that was not taken.
 const SNAPSHOT_PAUSE: Duration = Duration::from_secs(1);
 
+/// Between two tries to open a copy, doubling.
+const REOPEN_PAUSES: std::ops::Range<Duration> =
+    Duration::from_millis(250)..Duration::from_secs(30);
+
 pub(super) enum Event {
     Wake,
     View,
@@ -68,6 +72,8 @@ pub(super) struct Node {
     /// Why the copy cannot be opened or written.
     pub trouble: Option<String>,
     pub cannot_read: bool,
+    /// When to try again to open the copy, and the pause after that.
+    reopening: Option<(Instant, Duration)>,
     shortage: Option<String>,
     pub started_at: Instant,
     /// Until then, somebody waits for a leader.
@@ -104,6 +110,7 @@ impl Node {
             elections: Elections::default(),
             trouble: None,
             cannot_read: false,
+            reopening: None,
             shortage: None,
             started_at: Instant::now(),
             wanted_until: None,
@@ -137,7 +144,10 @@ impl Node {
     fn turn(&mut self, now: Instant) -> Option<Instant> {
         self.wanted_until.take_if(|until| now >= *until);
         self.replica.iter_mut().for_each(Replica::advance);
+        self.reopen(now);
         self.find_record();
+        let is_closed = self.trouble.is_some() && self.replica.is_none();
+        self.reopening = is_closed.then(|| self.reopening.unwrap_or((now, REOPEN_PAUSES.start)));
         let election_at = self.keep_leader(now);
         let is_idle = self.tidy_at.take_if(|at| now >= *at).is_some();
         let fellows: Vec<_> = self.fellows().map(|(member, it)| (member, it.id)).collect();
@@ -169,10 +179,27 @@ impl Node {
             self.send(fellows.iter().find(|it| it.1 == message.to).map(|it| it.0), message);
         }
         let look_at = self.publish(now);
-        [election_at, dial_at, answer_at, look_at, self.tidy_at, has_news.then_some(now)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            election_at,
+            self.reopening.map(|it| it.0),
+            dial_at,
+            answer_at,
+            look_at,
+            self.tidy_at,
+            has_news.then_some(now),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// A full disk may have room again, and while others lead nobody asks us.
+    fn reopen(&mut self, now: Instant) {
+        if let Some((at, pause)) = self.reopening.as_mut().filter(|it| now >= it.0) {
+            (*at, *pause) = (now + *pause, REOPEN_PAUSES.end.min(2 * *pause));
+            self.trouble.take_if(|_| self.replica.is_none());
+            self.load();
+        }
     }
 
     fn is_lowest(&self) -> bool {

@@ -40,6 +40,11 @@ impl Rack {
             };
             Ok(look())
         })
+        .with_context(|| {
+            let told =
+                |id| format!("member {id}: {:?}", self.json(id, "record").map(|it| it.to_string()));
+            Vec::from_iter((0..self.daemons.len()).map(told)).join("\n")
+        })
     }
 
     /// The last entry of `mesh queue list --json`.
