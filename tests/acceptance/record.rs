@@ -19,8 +19,8 @@ use crate::power::Machines;
 
 const FLAGS: &str = "--dead-time=500ms --slots=8";
 const MEMBERS: usize = 5;
-/// Longer than the dead time, the lease and the grace together.
-const LONG: Duration = Duration::from_millis(4500);
+/// Longer than a successor waits before it replaces a silent attempt.
+const LONG: Duration = Duration::from_secs(7);
 
 /// Renames the files of attempts that ended long ago, since each new attempt looks at all the others'.
 const TIDY: &str = r#"for file in $(find . -maxdepth 1 -name '*.attempt-*' ! -name '*-old.*' -mmin +0.3); do
@@ -128,6 +128,9 @@ impl Fault {
         let victim = if is_long || rng.bool() { leader } else { rng.usize(..MEMBERS) };
         let time = if is_long { LONG } else { Duration::from_millis(rng.u64(..800)) };
         let rack = &mut machines.rack;
+        if is_long {
+            await_long_work(rack, leader)?;
+        }
         match self {
             Self::Kill => rack.start(victim)?,
             Self::KillServer => {
@@ -170,6 +173,19 @@ impl Fault {
         }
         machines.rack.await_view(machines.rack.everyone()).map(drop)
     }
+}
+
+/// So that the next fault has attempts to strike.
+fn await_long_work(rack: &Rack, at: usize) -> Result<()> {
+    eventually("the long job and the long tasks", || {
+        // A task fails once it has lost twenty members.
+        rack.mesh(at, "queue retry long").output()?;
+        let [job, tasks] =
+            ["jobs sh", "queue list long"].map(|it| rack.json(at, it).unwrap_or_default());
+        let all_run =
+            tasks.as_array().is_some_and(|all| all.iter().all(|it| it["state"] == "running"));
+        Ok((job["state"] == "running" && all_run).then_some(()))
+    })
 }
 
 /// Submits jobs and batches that write their names to `ran`. Gives the names that were acknowledged.
@@ -260,8 +276,6 @@ fn under_random_faults_nothing_acknowledged_is_lost_and_no_attempts_overlap() ->
                     shell::run(
                         limited(60, "flock").args(["probing", "sh", "-c", TIDY]).current_dir(root),
                     )?;
-                    // A task fails once it has lost twenty members.
-                    machines.rack.mesh(leader, "queue retry long").output()?;
                     std::thread::sleep(Duration::from_millis(rng.u64(..500)));
                     fault.strike(&mut machines, leader, &mut rng)?;
                     Attempts::check(&machines.rack).map(drop)
