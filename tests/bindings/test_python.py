@@ -326,14 +326,18 @@ def test_the_status_is_that_of_the_command(up):
     fleet = up(2)
     for group in founders(fleet):
         group.start_barrier()
-    ours = dataclasses.asdict(fleet.await_status(1, lambda it: it.groups and it.groups[0].round))
+
+    def is_settled(status):
+        return status.groups and status.groups[0].round and status.waiting_for is None
+
+    ours = dataclasses.asdict(fleet.await_status(1, is_settled))
     theirs = json.loads(run(PROGRAMS / "mesh", "--dir", fleet.dirs[1], "status", "--json"))
     theirs["groups"][0]["epoch"] = int(theirs["groups"][0]["epoch"], 16)
     ours = json.loads(json.dumps(ours))
-    moving = {"members", "rtt_us", "wait_us", "rounds", "round"}
+    moving = {"members", "rtt_us", "wait_us", "worst_stall_us", "rounds", "round"}
     for mine, other in zip([ours, *ours["members"]], [theirs, *theirs["members"]], strict=True):
         assert mine.keys() <= other.keys()
-        assert all(mine[key] == other[key] for key in mine.keys() - moving)
+        assert [(key, mine[key]) for key in mine.keys() - moving if mine[key] != other[key]] == []
 
 
 def test_the_stub_fits_the_compiled_module(tmp_path):
