@@ -18,9 +18,11 @@ use crate::harness::isolated;
 use crate::power::Machines;
 
 const FLAGS: &str = "--dead-time=500ms --slots=8";
+/// Longer than a power cut takes, in which stopped processes still hold their locks.
+const GRACE: &str = "--grace 3s";
 const MEMBERS: usize = 5;
 /// Longer than a successor waits before it replaces a silent attempt.
-const LONG: Duration = Duration::from_secs(7);
+const LONG: Duration = Duration::from_secs(9);
 
 /// Renames the files of attempts that ended long ago, since each new attempt looks at all the others'.
 const TIDY: &str = r#"for file in $(find . -maxdepth 1 -name '*.attempt-*' ! -name '*-old.*' -mmin +0.3); do
@@ -54,7 +56,7 @@ fn work_outlives_the_power_and_the_disk_of_each_member_in_turn() -> Result<()> {
             start(
                 rack,
                 lost,
-                &format!("queue submit --name batch{lost} --grace 1s --array 10-39"),
+                &format!("queue submit --name batch{lost} {GRACE} --array 10-39"),
                 &task,
             )?;
             rack.await_voters()?;
@@ -258,9 +260,9 @@ fn under_random_faults_nothing_acknowledged_is_lost_and_no_attempts_overlap() ->
         let mut machines = Machines::with(setup, 0..MEMBERS, 256, FLAGS)?;
         let rack = &machines.rack;
         let rank = r#"exec sh -c "$(cat script)" job $MESH_RESTART 3600"#;
-        start(rack, 0, "run --detach --grace 1s --per-node 1 --restarts 100000", rank)?;
+        start(rack, 0, &format!("run --detach {GRACE} --per-node 1 --restarts 100000"), rank)?;
         let task = r#"exec sh -c "$(cat script)" task-{} $$ 3600"#;
-        start(rack, 0, "queue submit --grace 1s --name long --array 1-5", task)?;
+        start(rack, 0, &format!("queue submit {GRACE} --name long --array 1-5"), task)?;
 
         let (is_over, mesh, root) = (AtomicBool::new(false), rack.program("mesh"), rack.path(""));
         let mut faults = BTreeMap::<Fault, usize>::new();
