@@ -170,7 +170,8 @@ fn a_batch_stays_on_its_host_when_the_roster_is_reordered() {
     fleet.ports.swap(1, 2);
     (0..3).for_each(|id| fleet.start(id, &[]));
     fleet.await_states(0, &["up"; 3]);
-    run(&mut fleet.call("drain 1 --undo")).success();
+    // The drain has moved with the host too.
+    run(&mut fleet.call("drain 2 --undo")).success();
     fleet.queue(&format!("wait {batch}"));
     assert_eq!(fleet.queue(&format!("output {batch}")), "2\n");
 }
