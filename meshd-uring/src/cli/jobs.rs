@@ -114,7 +114,7 @@ pub(super) fn find_work(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
 
 /// What the work has kept may outlast its record, so any word in the shape of an id passes.
 pub(super) fn find_keeper(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
-    let is_id = name.len() == 8 && name.bytes().all(|it| it.is_ascii_hexdigit());
+    let is_id = crate::jobs::is_id(name);
     name.parse::<BatchId>()
         .map(Prerequisite::from)
         .or_else(|_| find_work(daemons, name))

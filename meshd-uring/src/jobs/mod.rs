@@ -31,6 +31,11 @@ pub(crate) fn list_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
 pub(crate) const ENDINGS: [Signal; 5] =
     [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGKILL];
 
+/// Whether it has the shape of a job's id.
+pub(crate) fn is_id(word: &str) -> bool {
+    word.len() == 8 && word.bytes().all(|it| it.is_ascii_hexdigit())
+}
+
 #[test]
 fn the_messages_are_as_released() {
     golden::check(

@@ -132,10 +132,7 @@ pub(crate) fn serve(daemon: &Daemon, request: Request, to: &UnixStream) -> Resul
         },
         Request::Spools(request) => logs::send(stock.state_dir.as_ref(), &request, to)?,
         Request::Forget(Forget(job)) => {
-            ensure!(
-                job.len() == 8 && job.bytes().all(|it| it.is_ascii_hexdigit()),
-                "{job:?} is no job's id"
-            );
+            ensure!(super::is_id(&job), "{job:?} is no job's id");
             find(&job).filter(|it| it.connect().is_err()).into_iter().for_each(Folder::remove);
             let _ = fs::remove_dir_all(spool::directory(stock.state_dir.as_ref(), &job));
             Forget::reply(to, &())?
