@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::GATED;
 use crate::fleet::Fleet;
 use crate::jobs::{fleet, sorted};
 use crate::process::{eventually, is_running, run};
@@ -48,6 +49,27 @@ fn one_task_is_cancelled_or_retried_alone() {
         run(&mut fleet.call("queue retry sweep --wait")).success();
         run(&mut fleet.call("queue wait swoop")).refusal(2, &["no batch is called"]);
     }
+}
+
+#[test]
+fn a_batch_goes_on_past_many_cancelled_tasks() {
+    let fleet = fleet(1);
+    let batch = fleet.submit("--array 1-300", GATED);
+    let numbers: Vec<_> = (3..299).map(|it| it.to_string()).collect();
+    fleet.queue(&format!("cancel {batch} {}", numbers.join(" ")));
+    fleet.write("go", "");
+    run(&mut fleet.call(&format!("queue wait {batch}"))).late_refusal(1, &["296 were cancelled"]);
+    assert_eq!(fleet.await_lines("started", 4).len(), 4);
+}
+
+#[test]
+fn a_cancelled_task_keeps_what_it_has_written() {
+    let fleet = fleet(1);
+    let batch = fleet.submit("--array 1-2", &format!("echo said {{}}; {GATED}"));
+    let output = || run(&mut fleet.call(&format!("queue output {batch} 1"))).stdout;
+    eventually("its output", || (output() == "said 1\n").then_some(()));
+    fleet.queue(&format!("cancel {batch} 1"));
+    assert_eq!(output(), "said 1\n");
 }
 
 #[test]

@@ -163,13 +163,16 @@ impl Coordinator<'_> {
                 Some(Briefing::Paused(until) | Briefing::Unable(_, until)) if now < *until
             );
             let has_gpus = stock.free_gpus(Holder::Task, need.demand.least_gpu) >= need.demand.gpus;
-            let is_in_doubt = self.dying.values().any(|&it| it == batch.id);
             let fits = has_gpus && self.has_room_for_ranks(open);
-            if is_barred || is_in_doubt || !fits || self.is_on_probation(open, member, now) {
+            if is_barred || !fits || self.is_on_probation(open, member, now) {
                 return None;
             }
-            let position =
-                open.offers.iter().rposition(|offer| self.suits(open, &offer.work, member, now))?;
+            let is_dying =
+                |work: &Work| self.dying.values().any(|&it| it == (work.batch, work.index));
+            let position = open
+                .offers
+                .iter()
+                .rposition(|it| !is_dying(&it.work) && self.suits(open, &it.work, member, now))?;
             let (priority, usage) =
                 (batch.recipe.priority, usages.get(&Share::from(&**batch)).copied().unwrap_or(0.0));
             Some(Pick {

@@ -156,8 +156,8 @@ struct Coordinator<'a> {
     members: [Member; MAX_MEMBERS],
     agents: Vec<AgentHandle>,
     lost: Vec<LostAgent>,
-    /// By slot, the batch of each cancelled task that has yet to end. A retry waits for those.
-    dying: HashMap<usize, u32>,
+    /// By slot, the batch and the index of each cancelled task that has yet to end. Its retry waits for that.
+    dying: HashMap<usize, (u32, u32)>,
     /// By share with work left: the seconds that its ended tasks have had, over its weight.
     usage: HashMap<Share, f64>,
     review_at: Option<Instant>,
@@ -233,7 +233,6 @@ impl<'a> Coordinator<'a> {
             agents: Vec::new(),
             lost: Vec::new(),
             dying: HashMap::new(),
-
             usage: HashMap::new(),
             review_at: None,
             views: None,
@@ -276,7 +275,7 @@ impl<'a> Coordinator<'a> {
                 {
                     if running.batch == batch {
                         running.batch = 0;
-                        self.dying.insert(slot, batch);
+                        self.dying.insert(slot, (batch, self.shared.segment.work(slot).index));
                     }
                 }
                 self.batches.remove(&batch);
@@ -318,7 +317,7 @@ impl<'a> Coordinator<'a> {
             };
             let Some(running) = tasks.get_mut(&slot).filter(is_it) else { continue };
             running.batch = 0;
-            self.dying.insert(slot, batch);
+            self.dying.insert(slot, (batch, index));
             line.into_iter().for_each(|line| line.channel.send(&Order::Kill { slot }));
         }
     }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use mesh_core::queue::{INLINE, MAX_SLOTS, Processors, State, Work};
 use meshd_base::clock;
 
-use super::{Held, Ledger, Open};
+use super::{Held, LEAST_AHEAD, Ledger, Open};
 use crate::queue::coordinator::News;
 use crate::queue::recipe::{Batch, Tasks};
 use crate::queue::requests::TaskState;
@@ -129,6 +129,12 @@ impl Ledger {
             due_in = due_in.into_iter().chain(open.wake(Instant::now())).min();
             if !open.read_ahead(&self.database, wanted)? {
                 due_in = Some(Duration::ZERO);
+            }
+            // No task has started near it if those before it were cancelled.
+            if let Some(row) =
+                open.ready.front().filter(|it| there == 0 && it.index >= open.cleared)
+            {
+                open.to_clear = open.to_clear.max(row.index + LEAST_AHEAD);
             }
             for _ in 0..wanted {
                 slot += self.held[slot..].iter().take_while(|held| held.is_some()).count();

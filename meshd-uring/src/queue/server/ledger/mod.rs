@@ -20,6 +20,7 @@ use meshd_client::queue::segment::{Catalog, Urgency};
 use crate::after::{Verdict, Watcher};
 use crate::exec::AttributeList;
 use crate::queue::coordinator::News;
+use crate::queue::log::Log;
 use crate::queue::recipe::{Batch, BatchId, Recipe, Synced};
 use crate::queue::requests::TaskState;
 use crate::queue::shared::{SharedState, lock};
@@ -302,27 +303,29 @@ impl Ledger {
         let recipe = self.row(id)?.recipe;
         self.database.with_spare_room(|database| database.cancel(id, &recipe))?;
         self.withdraw(|batch| batch == id);
-        let held = self
-            .held
-            .iter_mut()
-            .enumerate()
-            .filter_map(|(slot, held)| Some((slot, held.as_mut()?)));
-        for (slot, held) in held.filter(|(_, held)| held.batch == id && !held.is_void) {
+        for slot in 0..self.held.len() {
+            let Some(held) = self.held[slot].as_mut().filter(|it| it.batch == id && !it.is_void)
+            else {
+                continue;
+            };
             held.is_void = true;
-            let logs = lock(&self.shared.overflows)
-                .get(&slot)
-                .map(|it| it.logs.clone())
-                .unwrap_or_default();
             let (attempts, member) =
                 (held.row.attempts + 1, Some(self.shared.segment.progress(slot).member));
             let row = TaskRow { state: TaskState::Pending, attempts, member, ..held.row.clone() };
-            self.unrecorded.push(Entry { batch: id, row, logs });
+            self.unrecorded.push(Entry { batch: id, row, logs: self.logs_so_far(slot) });
         }
         if self.record().is_err() {
             self.unrecorded.retain(|entry| entry.batch != id);
         }
         self.close(id);
         Ok(left)
+    }
+
+    fn logs_so_far(&self, slot: usize) -> [Log; 2] {
+        let overflows = lock(&self.shared.overflows);
+        let mut logs = overflows.get(&slot).map(|it| it.logs.clone()).unwrap_or_default();
+        logs.iter_mut().for_each(Log::trim);
+        logs
     }
 
     /// Returns how many tasks run again.

@@ -10,7 +10,7 @@ use super::Ledger;
 use crate::queue::coordinator::News;
 use crate::queue::recipe::Recipe;
 use crate::queue::requests::TaskState;
-use crate::queue::store::{self, BatchRow, Tally, TaskRow};
+use crate::queue::store::{self, BatchRow, Entry, Tally, TaskRow};
 use crate::record::Change;
 
 /// The cause by which a failed task is known to be cancelled.
@@ -72,6 +72,11 @@ impl Ledger {
             (row.attempts, row.member) = (held.attempts + 1, Some(member));
             slots.push((slot, held.index));
         }
+        for &(slot, index) in &slots {
+            let row = TaskRow { state: TaskState::Running, ..rows[&index].clone() };
+            self.unrecorded.push(Entry { batch: id, row, logs: self.logs_so_far(slot) });
+        }
+        self.record()?;
         rows.values_mut()
             .for_each(|row| (row.state, row.cause) = (TaskState::Failed, Some(CANCELLED.into())));
         let count = u32::try_from(rows.len())?;
