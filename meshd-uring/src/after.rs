@@ -20,20 +20,22 @@ use crate::files::fetch;
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(10)..Duration::from_secs(1);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Prerequisite {
-    /// With the member that has its folder, unless it is in the record.
-    Job(String, Option<usize>),
-    /// With the member that starts its id.
-    Batch(String, usize),
+pub(crate) struct Prerequisite {
+    pub id: String,
+    pub source: Source,
+    /// With `--keep`, one for a job, and one for each task of a batch. Work that writes nothing has none.
+    pub most_cuts: usize,
 }
 
 /// All have succeeded, or why one never will.
 pub(crate) type Verdict = Result<(), String>;
 
 /// Who lists a prerequisite.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Source {
+    /// With the member that has the job's folder, unless it is in the record.
     Jobs(Option<usize>),
+    /// With the member that starts the batch's id.
     Queue(usize),
 }
 
@@ -46,27 +48,19 @@ pub(crate) struct ListEnds(pub Vec<Source>);
 impl_call!(ListEnds as "Ends" => long Vec<Option<Ends>>);
 
 impl Prerequisite {
-    fn id(&self) -> &str {
-        let (Self::Job(id, _) | Self::Batch(id, _)) = self;
-        id
-    }
-
-    fn source(&self) -> Source {
-        match self {
-            Self::Job(_, member) => Source::Jobs(*member),
-            Self::Batch(_, member) => Source::Queue(*member),
-        }
+    fn is_batch(&self) -> bool {
+        matches!(self.source, Source::Queue(_))
     }
 
     /// What the owners of its cuts start with.
     pub(crate) fn owners(&self) -> String {
-        self.id().to_owned() + if matches!(self, Self::Batch(..)) { "/" } else { "" }
+        self.id.clone() + if self.is_batch() { "/" } else { "" }
     }
 }
 
 impl fmt::Display for Prerequisite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", if matches!(self, Self::Job(..)) { "job" } else { "batch" }, self.id())
+        write!(f, "{} {}", if self.is_batch() { "batch" } else { "job" }, self.id)
     }
 }
 
@@ -81,8 +75,8 @@ pub(crate) fn give_kept(
     all: &[Prerequisite],
     directories: &[(MemberId, OsString)],
 ) -> Result<()> {
-    all.iter().try_for_each(|it| {
-        fetch::give(daemons, &it.owners(), directories)
+    all.iter().filter(|it| it.most_cuts > 0).try_for_each(|it| {
+        fetch::give(daemons, &it.owners(), it.most_cuts, directories)
             .with_context(|| format!("cannot copy what {it} has kept"))
     })
 }
@@ -102,7 +96,7 @@ fn list(daemons: &Daemons, sources: Vec<Source>) -> Result<HashMap<Source, Ends>
 fn judge(open: &mut Vec<Prerequisite>, lists: &HashMap<Source, Ends>) -> Option<Verdict> {
     let mut failure = None;
     open.retain(|it| {
-        let what = match lists.get(&it.source()).map(|ends| ends.get(it.id())) {
+        let what = match lists.get(&it.source).map(|ends| ends.get(&it.id)) {
             None | Some(Some(None)) => return true,
             Some(Some(Some(true))) => return false,
             Some(Some(Some(false))) => "did not succeed",
@@ -165,7 +159,7 @@ impl<K: Clone + Eq + Hash> Watch<K> {
         let (mut pause, mut waiting) = (PAUSES.start, self.waiting());
         while let Some(all) = waiting.as_ref().filter(|all| !all.is_empty()) {
             let sources: HashSet<_> =
-                all.values().flat_map(|it| &it.open).map(Prerequisite::source).collect();
+                all.values().flat_map(|it| &it.open).map(|it| it.source).collect();
             let began = Instant::now();
             drop(waiting);
             let lists = list(&self.daemons, sources.into_iter().collect()).unwrap_or_default();
@@ -207,7 +201,8 @@ mod tests {
 
     #[test]
     fn only_a_whole_list_fails_work_and_a_success_is_remembered() {
-        let job = |id: &str| Prerequisite::Job(id.into(), None);
+        let job =
+            |id: &str| Prerequisite { id: id.into(), source: Source::Jobs(None), most_cuts: 0 };
         let list = |ends: &[(&str, _)]| {
             HashMap::from([(
                 Source::Jobs(None),

@@ -118,7 +118,7 @@ pub(super) fn copy(target: &Target, source: &Path, dest: &Path, list: Option<&st
 pub(super) fn fetch(target: &Target, work: &str, dest: &Path) -> Result<()> {
     let fleet = target.reach()?;
     let daemons = &fleet.daemons;
-    let prefix = jobs::find_keeper(daemons, work)?.owners();
+    let prefix = jobs::find_owners(daemons, work)?;
     let bar = progress_bar()?;
     let fetched = crate::files::fetch::fetch(daemons, &prefix, dest, &|done, total| {
         bar.update(|state| {

@@ -169,6 +169,8 @@ impl Needs {
         };
         let snapshots = (knows_all_jobs && holds.clone().any(may_be_left)).then(owners).flatten();
 
+        let batches =
+            if names.is_empty() { Vec::new() } else { super::queue::list::open_batches(daemons)? };
         let mut named = Vec::new();
         for name in names {
             let is_job = jobs.values().any(|job| job.name == *name);
@@ -178,6 +180,15 @@ impl Needs {
                 Err(_) => jobs.get(&name).is_some_and(|job| !job.is_over()),
             };
             ensure!(!is_open, "{name} has not ended; wait for it, or end it first");
+            let later_jobs = jobs.values().filter(|it| !it.is_over()).map(|it| (&it.id, &it.after));
+            let later_batches = batches.iter().map(|it| (&it.id, &it.after));
+            if let Some((later, _)) =
+                later_jobs.chain(later_batches).find(|(_, after)| after.contains(&name))
+            {
+                anyhow::bail!(
+                    "{later} comes after {name}, and needs what that kept; wait for it, or end it first"
+                );
+            }
             named.push(name);
         }
         Ok(Self { jobs, knows_all_jobs, snapshots, cuts, named })

@@ -17,7 +17,7 @@ use nix::sys::signal::Signal;
 use super::fleet::{Target, note_absent};
 use super::queue::{self, BatchId};
 use super::{NO_STDOUT, end_with, note, print, status, wrong_call};
-use crate::after::Prerequisite;
+use crate::after::{Prerequisite, Source};
 use crate::exec::Stream;
 use crate::jobs::ENDINGS;
 use crate::jobs::logs::{self, Lines, Selection};
@@ -102,23 +102,33 @@ pub(super) fn find_work(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
     let batch = queue::list::look_up(daemons, name)?;
     match (batch, name.parse::<BatchId>().is_err().then(|| find(daemons, name))) {
         (Some(batch), Some(Ok((_, job)))) => {
-            bail!("both job {} and batch {batch} are called {}; give the id", job.id, excerpt(name))
+            bail!(
+                "both job {} and batch {} are called {}; give the id",
+                job.id,
+                batch.id,
+                excerpt(name)
+            )
         }
-        (Some(batch), _) => Ok(batch.into()),
-        (None, Some(job)) => job.map(|(member, job)| {
-            Prerequisite::Job(job.id, (!job.in_record).then_some(member.index()))
+        (Some(batch), _) => Ok(Prerequisite {
+            most_cuts: if batch.kept.is_empty() { 0 } else { batch.tasks as usize },
+            source: Source::Queue(batch.member),
+            id: batch.id,
+        }),
+        (None, Some(job)) => job.map(|(member, job)| Prerequisite {
+            most_cuts: usize::from(!job.kept.is_empty()),
+            source: Source::Jobs((!job.in_record).then_some(member.index())),
+            id: job.id,
         }),
         (None, None) => bail!("there is no batch {name}; see `mesh queue list`"),
     }
 }
 
-/// What the work has kept may outlast its record, so any word in the shape of an id passes.
-pub(super) fn find_keeper(daemons: &Daemons, name: &str) -> Result<Prerequisite> {
-    let is_id = crate::jobs::is_id(name);
+/// What the owners of its cuts start with. Those may outlast its record, so any word in the shape of an id passes.
+pub(super) fn find_owners(daemons: &Daemons, name: &str) -> Result<String> {
     name.parse::<BatchId>()
-        .map(Prerequisite::from)
-        .or_else(|_| find_work(daemons, name))
-        .or_else(|error| is_id.then(|| Prerequisite::Job(name.into(), None)).ok_or(error))
+        .map(|batch| format!("{batch}/"))
+        .or_else(|_| find_work(daemons, name).map(|it| it.owners()))
+        .or_else(|error| crate::jobs::is_id(name).then(|| name.into()).ok_or(error))
 }
 
 pub(super) fn id_of(daemons: &Daemons, name: &str) -> Result<String> {

@@ -16,6 +16,7 @@ use meshd_client::impl_call;
 use serde::{Deserialize, Serialize};
 
 use super::directory::Directory;
+use super::fetch::spare_if_newer;
 use super::hashes::Hashes;
 use super::manifest::Manifest;
 use super::remote::{Remote, label};
@@ -32,6 +33,11 @@ pub(crate) enum Destination {
     Directory {
         root: OsString,
         /// The path by which the hashes of its files are known.
+        subject: OsString,
+    },
+    /// The same, but a file there that is newer gets another name.
+    Fetched {
+        root: OsString,
         subject: OsString,
     },
 }
@@ -193,9 +199,16 @@ pub(super) fn receive(
         Destination::Store(holds) => {
             relay(&mut Deposit::begin(Store::open(state_dir)?, holds, &manifest)?)
         }
-        Destination::Directory { root, subject } => {
-            let hashes = Hashes::load(state_dir, subject.as_ref());
-            relay(&mut Directory::named(root.as_ref(), hashes)?.receive(&manifest, true))
+        Destination::Directory { root, subject } | Destination::Fetched { root, subject } => {
+            let mut directory =
+                Directory::named(root.as_ref(), Hashes::load(state_dir, subject.as_ref()))?;
+            if matches!(own.to, Destination::Fetched { .. }) {
+                manifest
+                    .entries()
+                    .iter()
+                    .try_for_each(|it| spare_if_newer(&mut directory, it).map(drop))?;
+            }
+            relay(&mut directory.receive(&manifest, true))
         }
     }
 }

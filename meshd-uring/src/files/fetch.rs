@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 use meshd_client::control::Daemons;
 
@@ -59,20 +59,35 @@ fn fetch_once(
     })
 }
 
-/// The same, into a directory on each of those members.
+/// The same, into a directory on each of those members. There may be up to `most` owners.
 pub(crate) fn give(
     daemons: &Daemons,
     prefix: &str,
+    most: usize,
     directories: &[(MemberId, OsString)],
 ) -> Result<()> {
     let hop = |(member, root): &(MemberId, OsString)| {
         let subject = Path::new(root).join(format!("\0{prefix}")).into();
-        Hop { member: member.index(), to: Destination::Directory { root: root.clone(), subject } }
+        Hop { member: member.index(), to: Destination::Fetched { root: root.clone(), subject } }
     };
     let route: Vec<_> = directories.iter().map(hop).collect();
-    for_each_group(daemons, prefix, |holders, manifest, _| {
-        holds::spread(daemons, holders, manifest, &route)
-    })
+    let give = || {
+        let mut found = 0;
+        for_each_group(daemons, prefix, |holders, manifest, owners| {
+            found += owners;
+            holds::spread(daemons, holders, manifest, &route)
+        })?;
+        // A cut has two holders.
+        let status = daemons.status()?;
+        let absent = status.members.iter().filter(|it| !status.is_present(it)).count();
+        ensure!(
+            found >= most || absent < 2,
+            "{absent} members are absent, and may hold some of it; see `mesh status`"
+        );
+        Ok(())
+    };
+    // A member that dies on the way has left the view by the next try.
+    (1..TRIES).fold(give(), |outcome, _| outcome.or_else(|_| give()))
 }
 
 /// `take` gets the newest cuts that the same members hold as one manifest, with how many they are.
@@ -131,7 +146,7 @@ impl Fetched {
 }
 
 /// A file here that was written after the one that is coming gets another name. Returns a line if so.
-fn spare_if_newer(
+pub(super) fn spare_if_newer(
     directory: &mut Directory,
     Entry { path, kind }: &Entry,
 ) -> Result<Option<String>> {

@@ -42,6 +42,9 @@ pub(crate) struct Summary {
     /// It is in the fleet's record, and so outlives the member that it was launched from.
     #[serde(default)]
     pub in_record: bool,
+    /// The ids of the work that it comes after.
+    #[serde(default)]
+    pub after: Vec<String>,
 }
 
 /// The states of a job whose coordinator is stopped, and of one whose coordinator died.

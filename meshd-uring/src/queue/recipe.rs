@@ -87,12 +87,6 @@ impl BatchId {
     }
 }
 
-impl From<BatchId> for Prerequisite {
-    fn from(id: BatchId) -> Self {
-        Self::Batch(id.to_string(), id.member)
-    }
-}
-
 impl FromStr for BatchId {
     type Err = anyhow::Error;
 

@@ -156,6 +156,12 @@ pub(crate) struct BatchListing {
     pub command: Vec<String>,
     #[serde(default)]
     pub name: Option<String>,
+    /// Its `--keep` directories.
+    #[serde(default)]
+    pub kept: Vec<String>,
+    /// The ids of the work that it comes after.
+    #[serde(default)]
+    pub after: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

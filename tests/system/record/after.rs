@@ -1,6 +1,9 @@
 //! Work that comes after other work.
 
 use std::fs;
+use std::time::{Duration, SystemTime};
+
+use rustix::process::Signal;
 
 use super::FLAGS;
 use crate::fleet::Fleet;
@@ -63,4 +66,35 @@ fn a_failure_goes_down_the_chain_and_a_retry_looks_again() {
         fleet.at(0, "queue retry second --wait").success();
         assert_eq!(fleet.await_lines("second", 1), ["ran"]);
     }
+}
+
+#[test]
+fn what_later_work_needs_is_not_collected_and_a_newer_file_is_spared() {
+    let fleet = Fleet::up(2, FLAGS);
+    run(&mut fleet
+        .script("--sync . --keep out --name train -n 1", "mkdir -p out; echo kept > out/a"))
+    .success();
+    let edited = fs::File::create(fleet.work().join("out/a")).unwrap();
+    edited.set_modified(SystemTime::now() + Duration::from_secs(60)).unwrap();
+    submit(&fleet, "--name gate --on 0", &fleet.gate("go"));
+    submit(&fleet, "--name later -n 2 --after train --after gate", "cat out/a");
+    fleet.at(0, "gc train").refusal(1, &["0-2 comes after"]);
+    fleet.open_gate("go");
+    assert_eq!(fleet.at(0, "queue output -f later").success(), "kept\nkept\n");
+    assert_eq!(fs::read(fleet.work().join("out/a~")).unwrap(), b"");
+    fleet.at(0, "gc train").success();
+}
+
+#[test]
+fn later_work_does_not_start_without_what_only_absent_members_hold() {
+    let mut fleet = Fleet::up(5, FLAGS);
+    fleet.detach(
+        0,
+        "--sync . --keep out --name train --hosts 3,4",
+        "mkdir -p out; echo kept > out/a",
+    );
+    fleet.at(0, "wait train").success();
+    [3, 4].into_iter().for_each(|id| fleet.signal(id, Signal::KILL));
+    fleet.await_states(0, &["up", "up", "up", "absent", "absent"]);
+    fleet.at(0, "run --sync . --after train -n 1 true").late_refusal(1, &["2 members are absent"]);
 }

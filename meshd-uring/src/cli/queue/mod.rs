@@ -108,7 +108,7 @@ fn find(daemons: &Daemons, name: &str) -> Result<BatchId> {
             excerpt(name)
         ))
     };
-    name.parse().or_else(|_| list::look_up(daemons, name)?.ok_or_else(unknown))
+    name.parse().or_else(|_| list::look_up(daemons, name)?.ok_or_else(unknown)?.id.parse())
 }
 
 /// The member that takes a submission.

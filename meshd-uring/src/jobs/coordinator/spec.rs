@@ -154,6 +154,7 @@ impl Spec {
             command: self.attributes.command(Owner::App(0)),
             started: meshd_base::user_text::timestamp(),
             kept: self.kept.paths().map(|path| path.display().to_string()).collect(),
+            after: self.after.iter().map(|it| it.id.clone()).collect(),
             ..Summary::default()
         }
     }

@@ -83,6 +83,8 @@ impl Ledger {
                 (None, _) if recipe.cancelled > 0 => BatchState::Cancelled,
                 (None, _) => BatchState::Succeeded,
             },
+            kept: recipe.kept.paths().map(|path| path.display().to_string()).collect(),
+            after: recipe.after.iter().map(|it| it.id.clone()).collect(),
             app: recipe.app,
             priority: recipe.priority,
             tasks: tally.tasks,
