@@ -149,6 +149,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     let mut spec = arguments.spec()?;
     spec.caller = target.caller().filter(|_| !arguments.detach);
     spec.requirements.is_nested = spec.caller.is_some();
+    spec.caller.iter_mut().for_each(|it| it.is_requeued = arguments.is_of_task);
     let fleet = target.reach()?;
     let daemons = fleet.daemons.clone();
     if let Some(selection) = &mut spec.sync {

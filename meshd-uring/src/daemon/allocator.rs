@@ -27,6 +27,8 @@ pub(super) struct Allocator {
     leases: BTreeMap<Client, Vec<u32>>,
     /// Of the clients that hold a job's grant.
     timeouts: BTreeMap<Client, Option<SystemTime>>,
+    /// Of those whose jobs are nested.
+    nested_ranks: BTreeMap<Client, u32>,
 }
 
 impl Allocator {
@@ -44,6 +46,7 @@ impl Allocator {
             waits: BTreeMap::new(),
             leases: BTreeMap::new(),
             timeouts: BTreeMap::new(),
+            nested_ranks: BTreeMap::new(),
         }
     }
 
@@ -68,6 +71,7 @@ impl Allocator {
             cores: self.cores.len(),
             waits: self.waits.values().cloned().collect(),
             first_timeout: self.timeouts.values().min().copied().flatten(),
+            nested_ranks: self.nested_ranks.values().sum(),
             ..Stock::default()
         }
     }
@@ -106,6 +110,9 @@ impl Allocator {
             self.tasks += demand.processes;
         } else {
             self.timeouts.insert(client, demand.longest_run.map(|it| SystemTime::now() + it));
+        }
+        if demand.is_nested {
+            *self.nested_ranks.entry(client).or_default() += demand.processes;
         }
         let bound = if demand.binds { demand.processes } else { 0 };
         let cores = (0..bound).filter_map(|_| self.bind()).collect();
@@ -159,6 +166,7 @@ impl Allocator {
     pub(super) fn release_all(&mut self, client: Client) {
         self.claims.remove(&client);
         self.timeouts.remove(&client);
+        self.nested_ranks.remove(&client);
         self.waits.remove(&client);
         if let Some(sms) = self.leases.remove(&client) {
             self.unleased.sms.extend(sms);
@@ -224,6 +232,7 @@ mod tests {
             binds: true,
             has_claim: false,
             longest_run: None,
+            is_nested: false,
         }
     }
 

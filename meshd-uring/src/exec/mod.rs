@@ -42,6 +42,9 @@ pub(crate) fn drain_mark(stock: &Stock) -> PathBuf {
     Path::new(&stock.state_dir).join("drained")
 }
 
+/// The launcher of a task's ranks dies of this when a member is lost. Any exit code could be a rank's.
+pub(crate) const MEMBER_LOST: nix::sys::signal::Signal = nix::sys::signal::Signal::SIGPWR;
+
 /// The working directory. A relative one is in `root`, the copy that `--sync` made.
 pub(crate) fn directory<'a>(
     root: Option<&OsStr>,

@@ -79,6 +79,8 @@ pub(crate) struct Ranks {
     pub gpu_memory: u64,
     pub grace: Duration,
     pub kept: Kept,
+    #[serde(default)]
+    pub after: Vec<Prerequisite>,
 }
 
 /// For a batch with `--keep`, whose tasks each run in a tree of their own.
@@ -151,6 +153,8 @@ pub(super) enum End {
     /// There was no room after all.
     Refused,
     Overdue,
+    /// Only of a task with several ranks: a member with some of them was.
+    Lost,
     Exited {
         code: u8,
         cause: Option<String>,

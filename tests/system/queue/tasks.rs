@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::GATED;
@@ -105,4 +106,40 @@ fn the_ranks_of_a_task_get_its_files_and_keep_theirs() {
     run(submit.arg("mkdir -p out; cp data out/$MESH_RANK")).success();
     run(&mut fleet.call("fetch 0-1")).success();
     assert_eq!(fs::read_dir(fleet.work().join("1/out")).unwrap().count(), 3);
+}
+
+#[test]
+fn a_task_of_several_ranks_waits_for_a_lost_member_and_runs_again() {
+    let mut fleet = Fleet::up(3, &["--slots=1"]);
+    let batch = fleet.submit("-n 3 --grace 1s --array 1-2", GATED);
+    fleet.await_lines("started", 3);
+    let own = eventually("its member", || fleet.column(&batch, "member")[0].as_u64());
+    let lost = if own == 1 { 2 } else { 1 };
+    fleet.signal(lost, Signal::KILL);
+    fleet
+        .await_batch(&batch, |it| it["why"].as_str().is_some_and(|it| it.contains("have 2 slots")));
+    fleet.write("go", "");
+    fleet.start(lost, &["--slots=1"]);
+    fleet.queue(&format!("wait {batch}"));
+    assert_eq!(fleet.await_lines("started", 9).len(), 9);
+}
+
+#[test]
+fn tasks_of_several_ranks_on_other_members_run_at_once() {
+    let fleet = fleet(2);
+    for member in 0..2 {
+        fleet.submit(&format!("-n 2 --on {member}"), GATED);
+    }
+    fleet.await_lines("started", 4);
+}
+
+#[test]
+fn a_job_and_a_higher_priority_get_the_slots_of_tasks_with_several_ranks() {
+    let fleet = Fleet::up(1, &["--slots=4"]);
+    // Each ends only once the next has started, unless none does for a second.
+    let relay = "touch started{}; for _ in $(seq 50); do [ -e started$(({} + 1)) ] && break; sleep 0.02; done";
+    fleet.submit("-n 2 --array 1-100000", relay);
+    eventually("two tasks", || fleet.work().join("started2").exists().then_some(()));
+    run(&mut fleet.call("run -n 4 true")).success();
+    fleet.submit("--wait --priority 9 -n 4", "true");
 }

@@ -51,6 +51,9 @@ pub struct Stock {
     /// When the first timeout of the jobs here ends, by this member's clock, if each has one.
     #[serde(default)]
     pub first_timeout: Option<SystemTime>,
+    /// Of `ranks`, those of jobs that a task or a rank has started.
+    #[serde(default)]
+    pub nested_ranks: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +70,9 @@ pub struct Demand {
     /// A job's timeout ends it by then.
     #[serde(default)]
     pub longest_run: Option<Duration>,
+    /// A task or a rank has started its job.
+    #[serde(default)]
+    pub is_nested: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -41,6 +41,8 @@ pub(in crate::cli) fn main() -> Result<()> {
     if let Some(root) = env::var_os("MESH_SYNC") {
         add("--sync", &root);
         add("--include", &"**");
+    } else {
+        ranks.after.iter().for_each(|it| add("--after", &it.id));
     }
     ranks.kept.directories().iter().for_each(|directory| add("--keep", directory));
     let is_tasks = |name: &OsString| {

@@ -18,6 +18,8 @@ pub(crate) struct Caller {
     wait: Wait,
     loan: Option<UnixDatagram>,
     announcement: Option<UnixStream>,
+    /// The job is all of a task, which its queue runs again if a member is lost.
+    pub is_requeued: bool,
 }
 
 impl Caller {
@@ -35,7 +37,15 @@ impl Caller {
         };
         let daemon = Daemon { dir: meshd_base::run_dir::from_environment()? };
         let member = variable("MESH_MEMBER")?.parse().ok()?;
-        Some(Self { daemon, member, name, wait, loan: None, announcement: None })
+        Some(Self {
+            daemon,
+            member,
+            name,
+            wait,
+            loan: None,
+            announcement: None,
+            is_requeued: false,
+        })
     }
 
     /// The member of its slot, unless another of its jobs has that.

@@ -139,6 +139,7 @@ impl Requirements {
             binds: self.binds,
             has_claim: false,
             longest_run: None,
+            is_nested: self.is_nested,
         }
     }
 

@@ -10,7 +10,7 @@ use meshd_client::control::{Demand, Holder, MemberStatus, Status};
 
 use super::agent_handle::AgentHandle;
 use super::deployment::Deployment;
-use super::ending::Ending;
+use super::ending::{Ending, Kind};
 use super::fit::{Candidate, Fit};
 use super::{Caller, Coordinator, News};
 use crate::jobs::protocol::{Order, Report};
@@ -99,6 +99,10 @@ impl Coordinator {
                     hopeless_since = None;
                     why
                 }
+                // Its queue had yet to hear of that.
+                Fit::Never(why) if self.is_requeued() && self.lacks_members() => {
+                    return Err(Ending::new(Kind::LostNode, 1, why));
+                }
                 // A member that was there may be back in a moment.
                 Fit::Never(why) => {
                     let since = *hopeless_since.get_or_insert_with(Instant::now);
@@ -128,6 +132,12 @@ impl Coordinator {
             pause = (2 * pause).min(PAUSES.end);
             status = if is_long_wait { self.daemons.status() } else { self.latest_view() };
         }
+    }
+
+    fn lacks_members(&self) -> bool {
+        let are_all_up = |status: Status| status.members.iter().all(|it| it.state == "up");
+        self.agents.iter().any(|it| it.offer.is_drained)
+            || !self.daemons.status().is_ok_and(are_all_up)
     }
 
     fn is_in_deadlock(&mut self) -> bool {

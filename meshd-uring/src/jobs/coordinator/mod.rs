@@ -253,6 +253,8 @@ impl Coordinator {
         let is_ctrl_c = ending
             .as_ref()
             .is_some_and(|it| (it.kind, it.code) == (by_ctrl_c.kind, by_ctrl_c.code));
+        let is_lost =
+            self.is_requeued() && ending.as_ref().is_some_and(|it| it.kind == Kind::LostNode);
         self.advance(ending.as_ref().map_or(JobState::Succeeded, Ending::state));
         (self.summary.exit_code, self.summary.ended) = (Some(code), Some(timestamp()));
         self.summary.cause = ending.as_ref().map(|it| it.cause.clone()).filter(|it| !it.is_empty());
@@ -275,7 +277,17 @@ impl Coordinator {
             self.wait(give_up_at, None)?;
             give_up_at = self.interruption.take().map(|_| Instant::now()).or(give_up_at);
         }
-        Ok(if is_ctrl_c { Exit::Signal(code & 127) } else { Exit::Code(code) })
+        Ok(if is_lost {
+            Exit::Signal(crate::exec::MEMBER_LOST as u8)
+        } else if is_ctrl_c {
+            Exit::Signal(code & 127)
+        } else {
+            Exit::Code(code)
+        })
+    }
+
+    fn is_requeued(&self) -> bool {
+        self.spec.caller.as_ref().is_some_and(|it| it.is_requeued)
     }
 
     fn rest(&mut self, pause: Duration) -> Result<(), Ending> {

@@ -358,7 +358,8 @@ impl Line {
             awaited.into_iter().for_each(|channel| channel.receive());
             for (member, agent) in &mut self.agents {
                 while let Some(report) = agent.next() {
-                    if let Ok((Report::Offer(offer), _)) = report {
+                    if let Ok((Report::Offer(mut offer), _)) = report {
+                        offer.count_nested_as_tasks();
                         offers.insert(*member, (agent.label.clone(), *offer));
                     }
                 }

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::grants::Holding;
+use super::template::Template;
 use super::{Agent, emit};
 use crate::exec::{self, Invocation, LINGER, TaskEnd};
 use crate::queue::protocol::{End, Run};
@@ -24,6 +25,7 @@ pub(super) struct Task {
     holding: Holding,
     pub deadline: Option<Instant>,
     pub is_overdue: bool,
+    has_ranks: bool,
     waited: Duration,
     pub next: Option<Next>,
 }
@@ -36,6 +38,7 @@ impl Task {
             holding,
             deadline: None,
             is_overdue: false,
+            has_ranks: false,
             waited: Duration::ZERO,
             next: None,
         }
@@ -91,8 +94,11 @@ impl Agent<'_> {
         match self.spawn(ticket, run, input, &holding.grant, own) {
             Ok(pid) => {
                 let deadline = run.deadline.map(|deadline| Instant::now() + deadline);
-                self.running
-                    .insert(pid, Task { deadline, ..Task::new(ticket, run.batch, holding) });
+                let has_ranks = self.templates.get(&run.batch).is_some_and(Template::has_ranks);
+                self.running.insert(
+                    pid,
+                    Task { deadline, has_ranks, ..Task::new(ticket, run.batch, holding) },
+                );
                 Ok(())
             }
             Err(end) => {
@@ -154,6 +160,12 @@ impl Agent<'_> {
                 (End::Refused, false)
             }
             TaskEnd::NotStarted { cause, .. } => (not_started(cause), false),
+            TaskEnd::Exited { exit, has_orphans }
+                if signal_of(exit) == Some(exec::MEMBER_LOST)
+                    && self.running.get(&pid).is_some_and(|it| it.has_ranks) =>
+            {
+                (End::Lost, has_orphans)
+            }
             TaskEnd::Exited { exit, has_orphans } => {
                 let for_memory =
                     self.executor.oom_kills.describe(exit).map(|it| format!("it {it}"));
@@ -169,13 +181,14 @@ impl Agent<'_> {
             }
         };
         let Some(task) = self.running.remove(&pid) else { return };
-        let Task { ticket, batch, holding, waited, .. } = task;
+        let Task { ticket, batch, holding, waited, has_ranks, .. } = task;
         let holding = match task.next {
             Some(next) if !has_orphans => {
                 self.running.insert(
                     pid,
                     Task {
                         waited: now - next.since,
+                        has_ranks,
                         deadline: next.is_cancelled.then_some(now),
                         ..Task::new(next.ticket, batch, holding)
                     },

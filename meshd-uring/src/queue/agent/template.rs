@@ -63,6 +63,10 @@ impl Template {
         &self.brief.name
     }
 
+    pub(super) fn has_ranks(&self) -> bool {
+        self.brief.ranks.is_some()
+    }
+
     /// Once the host's set-up has had its say.
     pub(super) fn prepare(&mut self, temporary: &Path) -> Result<()> {
         self.environment.set_path("TMPDIR", temporary);

@@ -90,7 +90,7 @@ impl Coordinator<'_> {
             .flat_map(|agent| agent.running.values())
     }
 
-    fn stock(&self, member: MemberId) -> Option<&Stock> {
+    pub(super) fn stock(&self, member: MemberId) -> Option<&Stock> {
         self.agents
             .iter()
             .filter(|agent| agent.member == member)
@@ -134,17 +134,6 @@ impl Coordinator<'_> {
         history.is_failing()
             && self.does_better(open, member)
             && (history.rests(now) || self.running_on(member).next().is_some())
-    }
-
-    /// Tasks of several ranks must fit the members together, or each could hold a slot that another waits for.
-    fn has_room_for_ranks(&self, open: &OpenBatch) -> bool {
-        let Some(ranks) = open.batch.recipe.ranks else { return true };
-        let slots: u32 = open.candidates.iter().filter_map(|it| Some(self.stock(it)?.slots)).sum();
-        let running = self.agents.iter().flat_map(|agent| agent.running.values());
-        let taken: u32 =
-            running.filter_map(|it| self.batches.get(&it.batch)?.batch.recipe.ranks).sum();
-        // One that is too large for all the members then fails, and says so.
-        taken == 0 || taken + ranks <= slots
     }
 
     fn pick(&self, member: MemberId, now: Instant) -> Option<Pick> {
@@ -308,9 +297,9 @@ impl Coordinator<'_> {
             return;
         };
         let (name, keeping) = (batch.name.to_string(), delivery::keeping(self.shared, batch));
-        let Recipe { ranks, on, gpus, gpu_memory, grace, ref kept, .. } = batch.recipe;
-        let ranks =
-            ranks.map(|count| Ranks { count, on, gpus, gpu_memory, grace, kept: kept.clone() });
+        let Recipe { ranks, on, gpus, gpu_memory, grace, ref kept, ref after, .. } = batch.recipe;
+        let (kept, after) = (kept.clone(), after.clone());
+        let ranks = ranks.map(|count| Ranks { count, on, gpus, gpu_memory, grace, kept, after });
         let brief = Brief { name, command, root, keeping, ranks };
         agent.line.channel.send_with(&Order::Brief { batch: id, brief }, &batch.attributes.0);
         agent.briefings.insert(id, Briefing::Sent);

@@ -82,18 +82,16 @@ pub(super) fn need(
     }
     // The ranks get their own.
     let gpus = if recipe.ranks.is_some() { 0 } else { gpus };
-    let (holder, processes, oversubscribes, binds, has_claim) =
-        (Holder::Task, 1, false, false, false);
-    let longest_run = None;
     let demand = Demand {
-        holder,
-        processes,
-        oversubscribes,
+        holder: Holder::Task,
+        processes: 1,
+        oversubscribes: false,
         gpus,
         least_gpu,
-        binds,
-        has_claim,
-        longest_run,
+        binds: false,
+        has_claim: false,
+        longest_run: None,
+        is_nested: false,
     };
     Ok(Need { version, demand })
 }

@@ -5,6 +5,7 @@ mod choice;
 mod delivery;
 mod doubts;
 mod history;
+mod ranks;
 mod review;
 #[cfg(test)]
 mod tests;
@@ -85,6 +86,10 @@ struct OpenBatch {
     offers: Vec<Offer>,
     /// The members that are up and could take them, as of the last review.
     candidates: MemberSet,
+    /// Likewise those that could once they have room.
+    able: MemberSet,
+    /// Some member is absent, drained or not ready.
+    may_gain_members: bool,
     /// Some member could start its tasks, so they never fail for want of one.
     is_startable: bool,
     /// Of its successes: how many, how long they took in seconds, and where.
@@ -96,6 +101,7 @@ struct OpenBatch {
 struct Member {
     /// While it is present and no witness.
     status: Option<MemberStatus>,
+    is_absent: bool,
     is_drained: bool,
     history: History,
     /// When it last ran a task to its end.
@@ -247,7 +253,7 @@ impl<'a> Coordinator<'a> {
         match news {
             News::Batch(batch) => {
                 self.admit(Share::from(&*batch));
-                let (offers, candidates, successes, deliveries) = Default::default();
+                let (offers, candidates, able, successes, deliveries) = Default::default();
                 self.batches.insert(
                     batch.id,
                     OpenBatch {
@@ -255,6 +261,8 @@ impl<'a> Coordinator<'a> {
                         batch,
                         offers,
                         candidates,
+                        able,
+                        may_gain_members: true,
                         successes,
                         deliveries,
                     },
@@ -409,6 +417,10 @@ impl<'a> Coordinator<'a> {
                     *briefing = Briefing::Paused(now + PAUSE);
                 }
                 return self.finish(slot, &running, Verdict::Returned, 0, None);
+            }
+            End::Lost => {
+                let cause = "a member with some of its ranks was lost".into();
+                return self.finish(slot, &running, Verdict::Lost, 1, Some(cause));
             }
             End::Overdue => (Verdict::Overdue, 1, None),
             End::Exited { code, cause } => (Verdict::Exited, code, cause),

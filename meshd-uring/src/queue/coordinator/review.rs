@@ -94,6 +94,7 @@ impl Coordinator<'_> {
         let present = status.present();
         for it in &status.members {
             self.members[it.id].status = present.contains(it.member()).then(|| it.clone());
+            self.members[it.id].is_absent = !status.is_present(it);
         }
         Some(status)
     }
@@ -169,8 +170,22 @@ impl Coordinator<'_> {
         let (open, segment) = (&self.batches[&id], &self.shared.segment);
         let (mut candidates, mut reasons, mut hopeless, mut infeasible, mut may_pass) =
             (MemberSet::EMPTY, vec![], None, 0, false);
+        let mut able = MemberSet::EMPTY;
+        let mut may_gain_members = self
+            .catalog
+            .tables()
+            .members_for(id)
+            .iter()
+            .any(|it| self.members[it.index()].is_absent);
         for member in self.present().iter() {
             let standing = self.standing(open, member, now);
+            match standing {
+                Standing::Able { .. } => able.insert(member),
+                Standing::Unknown | Standing::Drained | Standing::Troubled(_) => {
+                    may_gain_members = true
+                }
+                Standing::Unfit(_) | Standing::Unable(_) => {}
+            }
             let label = || {
                 self.members[member.index()]
                     .status
@@ -198,7 +213,7 @@ impl Coordinator<'_> {
         }
         open.offers.iter().for_each(|offer| segment.set_infeasible(offer.slot, infeasible));
         let open = self.batches.get_mut(&id)?;
-        open.candidates = candidates;
+        (open.candidates, open.able, open.may_gain_members) = (candidates, able, may_gain_members);
         if let Some((member, cause)) = hopeless.filter(|_| !may_pass && !open.is_startable) {
             for offer in open
                 .offers
@@ -215,6 +230,7 @@ impl Coordinator<'_> {
         let reasons: Vec<_> = reasons.into_iter().take(2).chain(more).collect();
         let reasons =
             if reasons.is_empty() { "those of --on are absent".into() } else { reasons.join("; ") };
-        candidates.is_empty().then(|| format!("no member can run it: {reasons}"))
+        let unserved = candidates.is_empty().then(|| format!("no member can run it: {reasons}"));
+        unserved.or_else(|| self.lack_of_slots(&self.batches[&id]))
     }
 }
