@@ -27,8 +27,8 @@ pub(super) struct Allocator {
     leases: BTreeMap<Client, Vec<u32>>,
     /// Of the clients that hold a job's grant.
     timeouts: BTreeMap<Client, Option<SystemTime>>,
-    /// Of those whose jobs are nested.
-    nested_ranks: BTreeMap<Client, u32>,
+    /// Of those whose jobs are nested: their ranks, and whether one has a loan.
+    nested: BTreeMap<Client, (u32, bool)>,
 }
 
 impl Allocator {
@@ -46,7 +46,7 @@ impl Allocator {
             waits: BTreeMap::new(),
             leases: BTreeMap::new(),
             timeouts: BTreeMap::new(),
-            nested_ranks: BTreeMap::new(),
+            nested: BTreeMap::new(),
         }
     }
 
@@ -71,7 +71,8 @@ impl Allocator {
             cores: self.cores.len(),
             waits: self.waits.values().cloned().collect(),
             first_timeout: self.timeouts.values().min().copied().flatten(),
-            nested_ranks: self.nested_ranks.values().sum(),
+            nested_ranks: self.nested.values().map(|it| it.0).sum(),
+            loans: self.nested.values().map(|it| u32::from(it.1)).sum(),
             ..Stock::default()
         }
     }
@@ -112,7 +113,7 @@ impl Allocator {
             self.timeouts.insert(client, demand.longest_run.map(|it| SystemTime::now() + it));
         }
         if demand.is_nested {
-            *self.nested_ranks.entry(client).or_default() += demand.processes;
+            self.nested.insert(client, (demand.processes, demand.has_loan));
         }
         let bound = if demand.binds { demand.processes } else { 0 };
         let cores = (0..bound).filter_map(|_| self.bind()).collect();
@@ -166,7 +167,7 @@ impl Allocator {
     pub(super) fn release_all(&mut self, client: Client) {
         self.claims.remove(&client);
         self.timeouts.remove(&client);
-        self.nested_ranks.remove(&client);
+        self.nested.remove(&client);
         self.waits.remove(&client);
         if let Some(sms) = self.leases.remove(&client) {
             self.unleased.sms.extend(sms);
@@ -233,6 +234,7 @@ mod tests {
             has_claim: false,
             longest_run: None,
             is_nested: false,
+            has_loan: false,
         }
     }
 

@@ -178,7 +178,8 @@ impl Offer {
     /// Nested jobs pass the line, so a job gets their slots only by keeping new tasks out.
     pub(super) fn count_nested_as_tasks(&mut self) {
         let (nested, stock) = (self.stock.nested_ranks.min(self.stock.ranks), &mut self.stock);
-        (stock.ranks, stock.tasks) = (stock.ranks - nested, stock.tasks + nested);
+        stock.ranks -= nested;
+        stock.tasks += nested.saturating_sub(std::mem::take(&mut stock.loans));
         if nested > 0 && stock.ranks == 0 {
             stock.gpus.iter_mut().for_each(|(_, holder)| *holder = Holder::Task.min(*holder));
         }
@@ -186,7 +187,7 @@ impl Offer {
 
     /// As if jobs had all that is free.
     pub(super) fn occupy(&mut self) {
-        self.stock.ranks = self.stock.ranks.max(self.stock.slots);
+        (self.stock.ranks, self.stock.loans) = (self.stock.ranks.max(self.stock.slots), 0);
         self.stock.gpus.iter_mut().for_each(|(_, holder)| *holder = Holder::Job);
     }
 }

@@ -125,12 +125,12 @@ fn a_task_of_several_ranks_waits_for_a_lost_member_and_runs_again() {
 }
 
 #[test]
-fn tasks_of_several_ranks_on_other_members_run_at_once() {
-    let fleet = fleet(2);
+fn tasks_of_several_ranks_take_all_the_slots_of_their_members() {
+    let fleet = Fleet::up(2, &["--slots=4"]);
     for member in 0..2 {
-        fleet.submit(&format!("-n 2 --on {member}"), GATED);
+        fleet.submit(&format!("-n 2 --array 1-2 --on {member}"), GATED);
     }
-    fleet.await_lines("started", 4);
+    fleet.await_lines("started", 8);
 }
 
 #[test]

@@ -54,6 +54,9 @@ pub struct Stock {
     /// Of `ranks`, those of jobs that a task or a rank has started.
     #[serde(default)]
     pub nested_ranks: u32,
+    /// Of those, the ones that use the slot of their job's caller.
+    #[serde(default)]
+    pub loans: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +76,9 @@ pub struct Demand {
     /// A task or a rank has started its job.
     #[serde(default)]
     pub is_nested: bool,
+    /// One of the processes uses that one's slot.
+    #[serde(default)]
+    pub has_loan: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,7 +131,10 @@ impl Stock {
     /// The slots that would be free if all holders up to `gone` were.
     pub fn free_slots(&self, gone: Holder) -> u32 {
         let held = |holder, count| if holder > gone { count } else { 0 };
-        self.slots.saturating_sub(held(Holder::Task, self.tasks) + held(Holder::Job, self.ranks))
+        self.slots.saturating_sub(
+            held(Holder::Task, self.tasks)
+                + held(Holder::Job, self.ranks.saturating_sub(self.loans)),
+        )
     }
 
     /// Likewise.

@@ -140,6 +140,7 @@ impl Requirements {
             has_claim: false,
             longest_run: None,
             is_nested: self.is_nested,
+            has_loan: self.has_loan_on(offer),
         }
     }
 

@@ -92,6 +92,7 @@ pub(super) fn need(
         has_claim: false,
         longest_run: None,
         is_nested: false,
+        has_loan: false,
     };
     Ok(Need { version, demand })
 }
