@@ -103,6 +103,8 @@ enum Fault {
     FrozenLeader,
     /// Together with another member, and for longer than the grace.
     LeaderCutOff,
+    /// Cut off while its server is stopped, so that its coordinators run on.
+    StalledLeader,
 }
 
 impl Fault {
@@ -119,26 +121,25 @@ impl Fault {
             PowerCut,
             FrozenLeader,
             LeaderCutOff,
+            StalledLeader,
         ];
-        let kinds = if rng.u8(..4) == 0 { all.len() } else { all.len() - 2 };
+        let kinds = if rng.u8(..6) == 0 { all.len() } else { all.len() - 3 };
         all.get(number).copied().unwrap_or_else(|| all[rng.usize(..kinds)])
     }
 
     /// Returns once it is over.
     fn strike(self, machines: &mut Machines, leader: usize, rng: &mut fastrand::Rng) -> Result<()> {
-        let is_long = matches!(self, Self::FrozenLeader | Self::LeaderCutOff);
+        let is_long = matches!(self, Self::FrozenLeader | Self::LeaderCutOff | Self::StalledLeader);
         let victim = if is_long || rng.bool() { leader } else { rng.usize(..MEMBERS) };
         let time = if is_long { LONG } else { Duration::from_millis(rng.u64(..800)) };
         let rack = &mut machines.rack;
         if is_long {
             await_long_work(rack, leader)?;
+            start_lone_job(rack, leader)?;
         }
         match self {
             Self::Kill => rack.start(victim)?,
-            Self::KillServer => {
-                let server = Pid::from_raw(rack.queue_server(victim)?.cast_signed());
-                kill_process(server.context("a pid is positive")?, Signal::KILL)?;
-            }
+            Self::KillServer => kill_process(server(rack, victim)?, Signal::KILL)?,
             Self::Wipe => {
                 machines.cut_power(victim)?;
                 machines.wipe(victim)?;
@@ -149,7 +150,10 @@ impl Fault {
                 std::thread::sleep(time);
                 rack.daemon(victim)?.signal(Signal::CONT)?;
             }
-            Self::Partition | Self::LeaderCutOff => {
+            Self::Partition | Self::LeaderCutOff | Self::StalledLeader => {
+                let stalled =
+                    (self == Self::StalledLeader).then(|| server(rack, victim)).transpose()?;
+                stalled.map_or(Ok(()), |it| kill_process(it, Signal::STOP))?;
                 let network = rack.network.as_ref().context("the rack has a network")?;
                 let few = [victim, (victim + rng.usize(usize::from(is_long)..MEMBERS)) % MEMBERS];
                 for to in 0..MEMBERS {
@@ -160,6 +164,7 @@ impl Fault {
                 }
                 std::thread::sleep(time);
                 network.heal()?;
+                stalled.map_or(Ok(()), |it| kill_process(it, Signal::CONT))?;
             }
             Self::FullDisk => {
                 let filler = machines.disk(victim).join("filler");
@@ -173,8 +178,30 @@ impl Fault {
                 (0..MEMBERS).try_for_each(|id| machines.rack.start(id))?;
             }
         }
-        machines.rack.await_view(machines.rack.everyone()).map(drop)
+        let rack = &machines.rack;
+        rack.await_view(rack.everyone())?;
+        if is_long {
+            eventually("the lone job's end", || {
+                Ok(shell::read(&mut rack.mesh(leader, "kill lone")).ok())
+            })?;
+        }
+        Ok(())
     }
+}
+
+fn server(rack: &Rack, id: usize) -> Result<Pid> {
+    Pid::from_raw(rack.queue_server(id)?.cast_signed()).context("a pid is positive")
+}
+
+/// Its one rank is on the leader. Its coordinator there loses no agent, so only the lease ends it.
+fn start_lone_job(rack: &Rack, leader: usize) -> Result<()> {
+    let hosts: Vec<_> = (leader..leader + MEMBERS).map(|it| (it % MEMBERS).to_string()).collect();
+    let flags =
+        format!("run --detach {GRACE} --name lone -n 1 --restarts 100 --hosts {}", hosts.join(","));
+    start(rack, leader, &flags, r#"exec sh -c "$(cat script)" lone$MESH_JOB $MESH_RESTART 3600"#)?;
+    // A fault at once would find that coordinator storing the start, and so silence it anyway.
+    std::thread::sleep(Duration::from_millis(500));
+    Ok(())
 }
 
 /// So that the next fault has attempts to strike.
@@ -256,7 +283,7 @@ fn check(rack: &Rack, acknowledged: &[String]) -> Result<()> {
 fn under_random_faults_nothing_acknowledged_is_lost_and_no_attempts_overlap() -> Result<()> {
     isolated(|setup| {
         let (count, mut rng) =
-            (if setup.is_long { 1000 } else { 9 }, fastrand::Rng::with_seed(setup.seed));
+            (if setup.is_long { 1000 } else { 10 }, fastrand::Rng::with_seed(setup.seed));
         let mut machines = Machines::with(setup, 0..MEMBERS, 256, FLAGS)?;
         let rack = &machines.rack;
         let rank = r#"exec sh -c "$(cat script)" job $MESH_RESTART 3600"#;
