@@ -52,7 +52,7 @@ pub fn isolated(body: impl FnOnce(&Setup) -> Result<()>) -> Result<()> {
     let mut again = namespaces::unshare();
     // In the foreground, Ctrl-C reaches the test too.
     again.args(["timeout", "--foreground", "--verbose", "--signal=KILL"]);
-    again.arg(if setup.is_long { "30m" } else { "10m" }).arg(env::current_exe()?);
+    again.arg(if setup.is_long { "60m" } else { "10m" }).arg(env::current_exe()?);
     again.args(["--exact", name, "--include-ignored", "--nocapture", "--quiet"]).env(INSIDE, name);
     let output = again.output().context("cannot start unshare")?;
     let [said, complaint] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));

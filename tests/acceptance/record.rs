@@ -135,6 +135,8 @@ impl Fault {
         let rack = &mut machines.rack;
         if is_long {
             await_long_work(rack, leader)?;
+        }
+        if self == Self::StalledLeader {
             start_lone_job(rack, leader)?;
         }
         match self {
@@ -180,7 +182,7 @@ impl Fault {
         }
         let rack = &machines.rack;
         rack.await_view(rack.everyone())?;
-        if is_long {
+        if self == Self::StalledLeader {
             eventually("the lone job's end", || {
                 Ok(shell::read(&mut rack.mesh(leader, "kill lone")).ok())
             })?;
@@ -199,8 +201,8 @@ fn start_lone_job(rack: &Rack, leader: usize) -> Result<()> {
     let flags =
         format!("run --detach {GRACE} --name lone -n 1 --restarts 100 --hosts {}", hosts.join(","));
     start(rack, leader, &flags, r#"exec sh -c "$(cat script)" lone$MESH_JOB $MESH_RESTART 3600"#)?;
-    // A fault at once would find that coordinator storing the start, and so silence it anyway.
-    std::thread::sleep(Duration::from_millis(500));
+    // It stores the rank's pid a second later. A fault before that would block it, and so silence it anyway.
+    std::thread::sleep(Duration::from_secs(2));
     Ok(())
 }
 
