@@ -11,7 +11,7 @@ use meshd_base::memory::Pages;
 pub const BATCH: usize = (256 + 4) << 10;
 /// A whole step of a round with its head, since every send ends in a short packet. Little of it is
 /// ever touched: what the socket takes at once is not copied here.
-pub(super) const OUTBOX: usize = (1024 + 4) << 10;
+const OUTBOX: usize = (1024 + 4) << 10;
 
 /// The bytes in `start..end` are filled. The kernel may hold either them or the room behind them,
 /// so no slice ever spans both.
@@ -20,11 +20,13 @@ pub(super) struct Buffer {
     capacity: usize,
     start: usize,
     end: usize,
+    /// How far it has ever been filled.
+    touched: usize,
 }
 
 impl Buffer {
     pub(super) fn new(capacity: usize) -> io::Result<Self> {
-        Ok(Self { pages: Pages::new(capacity)?, capacity, start: 0, end: 0 })
+        Ok(Self { pages: Pages::new(capacity)?, capacity, start: 0, end: 0, touched: 0 })
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -61,6 +63,7 @@ impl Buffer {
     pub(super) fn fill(&mut self, len: usize) {
         assert!(len <= self.capacity - self.end);
         self.end += len;
+        self.touched = self.touched.max(self.end);
     }
 
     pub(super) fn drain(&mut self, len: usize) {
@@ -81,6 +84,29 @@ impl Buffer {
         } else if self.start >= self.capacity / 2 {
             self.pages.as_mut().copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
+        }
+    }
+}
+
+/// The buffers of closed sockets. Mapping and unmapping them takes longer than a control request.
+#[derive(Default)]
+pub(super) struct Spares(Vec<[Buffer; 2]>);
+
+impl Spares {
+    const MOST: usize = 2;
+    /// One that was filled further would keep too much memory.
+    const MOST_TOUCHED: usize = 16 << 10;
+
+    /// An inbox and an outbox.
+    pub(super) fn take(&mut self) -> io::Result<[Buffer; 2]> {
+        self.0.pop().map_or_else(|| Ok([Buffer::new(BATCH)?, Buffer::new(OUTBOX)?]), Ok)
+    }
+
+    /// Only once the kernel holds none of them.
+    pub(super) fn keep(&mut self, mut buffers: [Buffer; 2]) {
+        if self.0.len() < Self::MOST && buffers.iter().all(|it| it.touched <= Self::MOST_TOUCHED) {
+            buffers.iter_mut().for_each(Buffer::clear);
+            self.0.push(buffers);
         }
     }
 }

@@ -23,7 +23,7 @@ use rustix::io::Errno;
 use rustix::net::SocketAddrAny;
 
 pub use buffer::BATCH;
-use buffer::{Buffer, OUTBOX};
+use buffer::{Buffer, Spares};
 use epoll::Epoll;
 use request::{Completion, Operation, Request};
 use uring::Uring;
@@ -89,6 +89,7 @@ enum Backend {
 pub struct Ring<Tag: Copy> {
     backend: Backend,
     slots: Vec<Option<Slot<Tag>>>,
+    spares: Spares,
     /// Why io_uring was wanted and is not used, with the remedy.
     refusal: Option<String>,
     /// The kernel takes submissions only from the thread that made the ring.
@@ -109,7 +110,13 @@ impl<Tag: Copy> Ring<Tag> {
                 Err(refusal) => (epoll()?, Some(refusal.to_string())),
             },
         };
-        Ok(Self { backend, slots: Vec::new(), refusal, _one_thread: Default::default() })
+        Ok(Self {
+            backend,
+            slots: Vec::new(),
+            spares: Spares::default(),
+            refusal,
+            _one_thread: Default::default(),
+        })
     }
 
     pub fn is_epoll(&self) -> bool {
@@ -122,7 +129,7 @@ impl<Tag: Copy> Ring<Tag> {
 
     /// A socket for sending or receiving must be a blocking one: the ring does the waiting.
     pub fn add(&mut self, fd: OwnedFd, tag: Tag) -> io::Result<Socket> {
-        let (inbox, outbox) = (Buffer::new(BATCH)?, Buffer::new(OUTBOX)?);
+        let [inbox, outbox] = self.spares.take()?;
         let slot =
             Slot { fd, tag: Some(tag), in_flight: 0, inbox, outbox, address: None, stand_in: None };
         Ok(Socket(meshd_base::slab::insert(&mut self.slots, slot)))
@@ -153,7 +160,13 @@ impl<Tag: Copy> Ring<Tag> {
             Backend::Uring(uring) => uring.cancel(socket.0, slot.in_flight),
             Backend::Epoll(epoll) => epoll.cancel(socket.0),
         }
-        self.slots[socket.0].take_if(|slot| slot.in_flight == 0);
+        self.free_if_idle(socket.0);
+    }
+
+    fn free_if_idle(&mut self, number: usize) {
+        if let Some(slot) = self.slots[number].take_if(|slot| slot.in_flight == 0) {
+            self.spares.keep([slot.inbox, slot.outbox]);
+        }
     }
 
     pub fn connect(&mut self, socket: &Socket, to: SocketAddr) {
@@ -289,7 +302,7 @@ impl<Tag: Copy> Ring<Tag> {
             let slot = self.slot(&socket);
             slot.in_flight &= !operation.bit();
             let Some(tag) = slot.tag else {
-                self.slots[socket.0].take_if(|slot| slot.in_flight == 0);
+                self.free_if_idle(socket.0);
                 continue;
             };
             if let Some(done) = self.complete(&socket, operation, result) {
