@@ -171,18 +171,27 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    // With the attribute on the variant, clap would build these for every other command too.
     /// The durable work queue
-    #[command(subcommand)]
-    Queue(queue::Command),
+    Queue {
+        #[command(subcommand)]
+        command: queue::Command,
+    },
     /// Resident programs
-    #[command(subcommand)]
-    Program(Box<program::Command>),
+    Program {
+        #[command(subcommand)]
+        command: Box<program::Command>,
+    },
     /// Live records, into and out of programs
-    #[command(subcommand)]
-    Port(port::Command),
+    Port {
+        #[command(subcommand)]
+        command: port::Command,
+    },
     /// Benchmarks
-    #[command(subcommand)]
-    Bench(Bench),
+    Bench {
+        #[command(subcommand)]
+        command: Bench,
+    },
 }
 
 #[derive(Subcommand)]
@@ -227,7 +236,7 @@ pub(super) fn main() -> Result<()> {
             if reset { fleet.daemons.call(&ResetTails) } else { Ok(()) }
         }
         Command::Trace(arguments) => trace::run(&target, arguments),
-        Command::Port(command) => port::main(&target, command),
+        Command::Port { command } => port::main(&target, command),
         Command::Events { json } => events::show(&events::fetch(&target.reach()?.daemons)?, json),
         Command::Run(arguments) => run::main(&target, &arguments),
         Command::Jobs { job, json } => jobs::show(&target, job.as_deref(), json),
@@ -243,8 +252,8 @@ pub(super) fn main() -> Result<()> {
         Command::Kill { job, signal } => jobs::kill(&target, &job, signal),
         Command::Drain { host, undo } => jobs::drain(&target, &host, undo),
         Command::Record { command, json } => record::main(&target, command, json),
-        Command::Queue(command) => queue::main(&target, command),
-        Command::Program(command) => program::main(&target, *command),
-        Command::Bench(Bench::Rounds(arguments)) => bench::run(&target, &arguments),
+        Command::Queue { command } => queue::main(&target, command),
+        Command::Program { command } => program::main(&target, *command),
+        Command::Bench { command: Bench::Rounds(arguments) } => bench::run(&target, &arguments),
     }
 }
