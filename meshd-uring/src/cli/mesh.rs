@@ -201,8 +201,19 @@ enum Bench {
     Rounds(bench::Arguments),
 }
 
+fn parse() -> Result<Arguments, clap::Error> {
+    let mut words = std::env::args_os().skip(1);
+    // Listing all the commands would take 3% of a small launch.
+    if words.next().is_some_and(|it| it == "run")
+        && let Ok(arguments) = run::Arguments::parse(words)
+    {
+        return Ok(Arguments { dir: None, local: None, command: Command::Run(arguments.into()) });
+    }
+    Arguments::try_parse()
+}
+
 pub(super) fn main() -> Result<()> {
-    let Arguments { dir, local, command } = Arguments::try_parse().map_err(|error| {
+    let Arguments { dir, local, command } = parse().map_err(|error| {
         let spelling = spellings::check(&Arguments::command(), std::env::args_os().skip(1));
         spelling.map_or_else(|| wrong_arguments(error), wrong_call)
     })?;

@@ -100,6 +100,15 @@ pub(super) struct Arguments {
     pub is_of_task: bool,
 }
 
+impl Arguments {
+    /// From the words that follow `mesh run`, which may not include the flags of `mesh` itself.
+    pub(super) fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let command =
+            <Self as clap::Args>::augment_args(clap::Command::new("run").no_binary_name(true));
+        clap::FromArgMatches::from_arg_matches_mut(&mut command.try_get_matches_from(words)?)
+    }
+}
+
 /// A further program of the job
 #[derive(Parser)]
 #[command(no_binary_name = true, name = ":")]

@@ -108,9 +108,12 @@ impl Pipes {
         for event in &*ready {
             let index = usize::try_from(event.data.u64())?;
             let Some(source) = &mut self.sources[index] else { continue };
-            self.buffer.resize(READ, 0);
+            self.buffer.clear();
+            self.buffer.reserve(READ);
             // A terminal ends with an error.
-            match source.pipe.read(&mut self.buffer).unwrap_or(0) {
+            match rustix::io::read(&source.pipe, rustix::buffer::spare_capacity(&mut self.buffer))
+                .unwrap_or(0)
+            {
                 0 => self.close(index, &mut emit),
                 len => source.take(now, &self.buffer[..len], self.pieces, &mut emit),
             }

@@ -5,19 +5,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, bail};
-use clap::Parser;
 use mesh_core::MemberSet;
 
 use crate::cli::fleet::Target;
 use crate::cli::run;
 use crate::queue::agent::template::Launch;
-
-#[derive(Parser)]
-#[command(no_binary_name = true)]
-struct Job {
-    #[command(flatten)]
-    arguments: run::Arguments,
-}
 
 pub(in crate::cli) fn main() -> Result<()> {
     let words: Vec<_> = env::args_os().skip(1).collect();
@@ -53,7 +45,7 @@ pub(in crate::cli) fn main() -> Result<()> {
     variables.iter().for_each(|name| add("-x", name));
 
     let words = flags.into_iter().chain(["--".into()]).chain(command.iter().cloned());
-    let mut arguments = Job::try_parse_from(words)?.arguments;
+    let mut arguments = run::Arguments::parse(words)?;
     arguments.is_of_task = true;
     run::main(&Target { dir: daemon_dir.into(), local: None }, &arguments)
 }

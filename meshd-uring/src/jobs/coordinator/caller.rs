@@ -25,6 +25,8 @@ pub(crate) struct Caller {
 impl Caller {
     pub(crate) fn from_environment() -> Option<Self> {
         let variable = |name| std::env::var(name).ok();
+        let daemon = Daemon { dir: meshd_base::run_dir::from_environment()? };
+        let member = variable("MESH_MEMBER")?.parse().ok()?;
         let names = ["MESH_BATCH", "MESH_TASK", "MESH_JOB", "MESH_RESTART", "MESH_RANK"];
         let name = format!("slot of {:?}", names.map(variable));
         // Each inherits the other's variables if it was started by it. Only a rank has the descriptor.
@@ -35,8 +37,6 @@ impl Caller {
                 Wait { work: hex::encode(&digest.as_ref()[..8]), slots: 1 }
             }
         };
-        let daemon = Daemon { dir: meshd_base::run_dir::from_environment()? };
-        let member = variable("MESH_MEMBER")?.parse().ok()?;
         Some(Self {
             daemon,
             member,
