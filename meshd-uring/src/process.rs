@@ -93,9 +93,11 @@ pub(crate) fn stat_field(pid: impl Display, number: usize) -> Option<u64> {
 
 /// If it holds, it goes on holding, since nobody is there to start another.
 fn ensure_one_thread() -> Result<()> {
-    const NUM_THREADS: usize = 20;
-    let threads = stat_field("self", NUM_THREADS).context("cannot read /proc/self; mount /proc")?;
-    ensure!(threads <= 1, "a library has started a thread in mesh; take it out of LD_PRELOAD");
+    // It has a link for each thread, as any directory has for each that is in it.
+    let links = rustix::fs::stat("/proc/self/task")
+        .context("cannot read /proc/self; mount /proc")?
+        .st_nlink;
+    ensure!(links <= 3, "a library has started a thread in mesh; take it out of LD_PRELOAD");
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use mesh_core::job::{Attribute, Attributes, Entry, Owner, Scope};
+use mesh_core::job::{Attribute, Attributes, Edit, Entry, Owner, Scope};
 
 #[derive(Clone, Default)]
 pub(crate) struct AttributeList(pub Vec<u8>);
@@ -12,6 +12,14 @@ pub(crate) struct AttributeList(pub Vec<u8>);
 impl AttributeList {
     pub(crate) fn add(&mut self, owner: Owner, scope: Scope, attribute: Attribute<'_>) {
         Entry { owner, scope, attribute }.encode(|bytes| self.0.extend(bytes));
+    }
+
+    /// The caller's variables are most of a list, and each rank or task would pass over them again.
+    pub(crate) fn without_inherited(all: Attributes<'_>) -> Self {
+        let mut this = Self::default();
+        all.filter(|it| !matches!(it.attribute, Attribute::Variable(Edit::Inherit, ..)))
+            .for_each(|it| this.add(it.owner, it.scope, it.attribute));
+        this
     }
 
     pub(crate) fn entries(&self) -> Attributes<'_> {

@@ -21,7 +21,7 @@ use meshd_client::control::{Daemon, Grant, Holder, Stock};
 
 use super::Namespace;
 use super::protocol::{LINE, Launch, Offer, Order, Report, Reservation};
-use crate::exec::{self, Executor, Pieces, Scratch};
+use crate::exec::{self, AttributeList, Executor, Pieces, Scratch};
 use crate::files::trees;
 use crate::supervise::agent::{self, Signals, Terms};
 use crate::supervise::channel::Channel;
@@ -32,7 +32,9 @@ use running::{Agent, Holdings};
 /// All that is settled before the first rank starts.
 struct LocalJob<'a> {
     launch: Launch,
+    /// Without the caller's variables.
     attributes: Attributes<'a>,
+    all_attributes: Attributes<'a>,
     namespace: Namespace,
     node: NodeId,
     stock: Stock,
@@ -133,8 +135,12 @@ fn launch_ranks(
     let node = replaced.or(here.map(|node| node.id)).context("the job has no rank here")?;
     let scratch = Scratch::new(&namespace.job().to_string())?;
     let tree = launch.root.as_ref().map(|root| trees::occupy(root.as_ref())).transpose()?;
+    let all_attributes =
+        Attributes::parse(attributes).ok().context("its attributes are malformed")?;
+    let attributes = AttributeList::without_inherited(all_attributes.clone());
     let job = LocalJob {
-        attributes: Attributes::parse(attributes).ok().context("its attributes are malformed")?,
+        attributes: attributes.entries(),
+        all_attributes,
         daemon_dir: daemon.dir.clone(),
         temporary: scratch.disk.path().into(),
         shared_memory: scratch.memory.path().into(),

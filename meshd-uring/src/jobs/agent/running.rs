@@ -117,7 +117,7 @@ impl<'a> Agent<'a> {
     fn set_up(&mut self) -> Result<()> {
         let job = self.job;
         let first = job.namespace.on(job.node).next().context("the job has no rank here")?;
-        let environment = Environment::inherit(job.attributes.clone().of(first));
+        let environment = Environment::inherit(job.all_attributes.clone().of(first));
         let Some(line) = job.launch.setup.as_ref().or(job.stock.setup.as_ref()) else {
             return self.prepare(environment);
         };

@@ -109,7 +109,7 @@ impl LocalJob<'_> {
 
     fn is_set_by_user(&self, inherited: &Environment, name: &str) -> bool {
         let sets_it = |entry: Entry<'_>| matches!(entry.attribute, Attribute::Variable(_, it, _) if it == name.as_bytes());
-        inherited.get(name).is_some() || self.attributes.clone().any(sets_it)
+        inherited.get(name).is_some() || self.all_attributes.clone().any(sets_it)
     }
 
     pub(super) fn describe_rank(&self, process: Process, to: &mut Environment) {

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use mesh_core::job::{Attribute, Edit, Entry};
+use mesh_core::job::Attribute;
 
 use super::keep;
 use crate::exec::{self, AttributeList, Environment, Invocation};
@@ -26,7 +26,7 @@ pub(crate) struct Launch {
 
 pub(super) struct Template {
     brief: Brief,
-    /// The user's `-x` flags.
+    /// They have the user's `-x` flags.
     edits: AttributeList,
     pub directory: PathBuf,
     /// Without what the user's `-x` has the last word on.
@@ -47,12 +47,7 @@ impl Template {
         }));
         let (directory, environment) =
             (exec::directory(brief.root.as_deref(), all())?, Environment::inherit(all()));
-        let mut edits = AttributeList::default();
-        for Entry { owner, scope, attribute } in attributes.entries() {
-            if matches!(attribute, Attribute::Variable(edit, ..) if edit != Edit::Inherit) {
-                edits.add(owner, scope, attribute);
-            }
-        }
+        let edits = AttributeList::without_inherited(attributes.entries());
         let _tree = brief.root.as_ref().map(|root| trees::occupy(root.as_ref())).transpose()?;
         let named_directory = attributes.directory();
         Ok(Self { brief, edits, directory, environment, program: None, named_directory, _tree })
