@@ -210,7 +210,7 @@ fn submit(spec: &Spec, daemons: &Daemons) -> Result<Option<Record>> {
     let connection = connection.inspect_err(|_| submission.release(daemons))?;
     let in_doubt = match steward::submit(&connection, member, &submission, &spec.attributes) {
         Err(error @ CallError { cause: Cause::Refused(_), .. }) => {
-            if !crate::record::is_in_doubt(&error) {
+            if matches!(error.cause, Cause::Refused(None)) {
                 submission.release(daemons);
             }
             return Err(error.into());

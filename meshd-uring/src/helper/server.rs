@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use meshd_base::threads;
 use meshd_base::user_text::note;
-use meshd_client::control::call::{self, Call};
+use meshd_client::control::call::Call;
 use meshd_client::control::{Daemon, frame};
 use meshd_client::queue::server::NAME;
 use nix::sys::signal::SigSet;
@@ -113,7 +113,7 @@ fn receive(server: Result<Arc<Server>, String>, visitor: &UnixStream) {
     let stream = passed.as_ref().unwrap_or(visitor);
     if let Err(error) = server.map_err(anyhow::Error::msg).and_then(|it| it.serve(greeting, stream))
     {
-        let _ = call::refuse(stream, error);
+        let _ = record::refuse(stream, &error);
     }
 }
 

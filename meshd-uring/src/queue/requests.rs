@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::recipe::{Recipe, Synced};
 use crate::exec::Stream;
+use crate::record::InDoubt;
 
 /// Has a helper pass its stream on to its member's server. The reply says whether there is one.
 #[derive(Serialize, Deserialize)]
@@ -28,7 +29,7 @@ impl_call!(Scope as "Queue" => ());
 /// the batch is on disk.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Submit(pub Box<Recipe>);
-impl_call!(Submit as "Submit" => BatchListing);
+impl_call!(Submit as "Submit" => BatchListing, InDoubt);
 
 #[derive(Serialize)]
 pub(crate) struct ListApps;
@@ -87,7 +88,7 @@ impl_call!(GetSynced as "Synced" => Option<Synced>);
 /// Gives a batch that has ended another snapshot.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Resync(pub u32, pub Box<Synced>);
-impl_call!(Resync as "Resync" => ());
+impl_call!(Resync as "Resync" => (), InDoubt);
 
 /// The reply is followed by a list of lines that say what stays, except from the first release.
 #[derive(Serialize, Deserialize)]

@@ -2,7 +2,6 @@
 //!
 //! That is the leader of the fleet's record, except for a member that keeps a queue of its own.
 
-use std::convert::Infallible;
 use std::io::BufReader;
 use std::marker::PhantomData;
 use std::os::unix::net::UnixStream;
@@ -47,7 +46,7 @@ fn connect(daemons: &Daemons, founds: bool) -> Result<Option<Connection>> {
     })
 }
 
-impl<C: Call<Kind = Infallible>> Visit<C> {
+impl<C: Call> Visit<C> {
     /// `None` if the member has no queue.
     pub(crate) fn begin(daemons: &Daemons, member: MemberId, request: &C) -> Result<Option<Self>> {
         Self::reach(daemons, member, request, false)
@@ -132,7 +131,7 @@ impl<C: Call<Kind = Infallible>> Visit<C> {
         std::iter::from_fn(move || self.reply().transpose()).fuse()
     }
 
-    fn explain(&self, error: CallError) -> anyhow::Error {
+    fn explain(&self, error: CallError<C::Kind>) -> anyhow::Error {
         match error.cause {
             Cause::Refused(_) => error.into(),
             _ => {

@@ -18,6 +18,7 @@ mod seats;
 mod snapshot;
 pub(crate) mod sqlite;
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -27,8 +28,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 pub(crate) use change::{Change, Value};
 use mesh_core::MemberId;
-use meshd_client::control::Daemon;
 use meshd_client::control::call::Call;
+use meshd_client::control::call::{self, RefusalKind};
+use meshd_client::control::{Daemon, frame};
 
 use crate::supervise::inbox::{Inbox, Post};
 use crate::supervise::lease::{Lease, Mandate};
@@ -47,11 +49,21 @@ pub(crate) fn is_in(state_dir: &Path) -> bool {
     state_dir.join(FILE).exists()
 }
 
-/// Ends the refusal of a change that is in the log, and cannot be committed for now.
-const IN_DOUBT: &str = " (this may still take effect then)";
+/// The refusal of a change that is in the log, and cannot be committed for now.
+#[derive(Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[error("this may still take effect then")]
+pub(crate) struct InDoubt;
 
-pub(crate) fn is_in_doubt(refusal: &impl std::fmt::Display) -> bool {
-    format!("{refusal:#}").contains(IN_DOUBT)
+impl RefusalKind for InDoubt {
+    fn read(from: impl io::Read, _: &str) -> Option<Self> {
+        frame::read(from).ok()
+    }
+}
+
+/// For the services on the record. They hang up after it.
+pub(crate) fn refuse(mut to: impl io::Write, why: &anyhow::Error) -> io::Result<()> {
+    call::refuse(&mut to, why)?;
+    why.downcast_ref::<InDoubt>().map_or(Ok(()), |kind| frame::write(to, kind))
 }
 
 /// A member's copy, which may be old.
@@ -150,7 +162,7 @@ impl Record {
 
     /// For the leader. It returns once a majority has the change on disk, and our copy shows it.
     pub(crate) fn commit(&self, change: Change) -> Result<()> {
-        self.ask(|reply| Event::Propose(change, reply))?.map_err(|why| anyhow!(why))
+        self.ask(|reply| Event::Propose(change, reply))?
     }
 
     /// The last room on a disk is kept for the work that is there already.

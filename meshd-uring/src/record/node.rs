@@ -349,7 +349,7 @@ impl Node {
             (Event::Link(member, stream), _) => self.peers.add(member, stream),
             (Event::Propose(change, reply), _) => match (self.refusal(), &mut self.replica) {
                 (None, Some(replica)) => replica.propose(change.into(), reply),
-                (why, _) => _ = reply.send(Err(why.unwrap_or_default())),
+                (why, _) => _ = reply.send(Err(anyhow::Error::msg(why.unwrap_or_default()))),
             },
             (Event::Disk(Ok(mut done)), Some(replica)) => {
                 (self.trouble, self.shortage) = (None, done.shortage.take());

@@ -10,7 +10,7 @@ use protobuf::Message as _;
 use raft::eraftpb::{ConfChangeV2, ConfState, Entry, EntryType, Message, MessageType};
 use raft::{GetEntriesContext, RawNode, StateRole, Storage};
 
-use super::IN_DOUBT;
+use super::InDoubt;
 use super::disk::{self, Disk, Done, Job, Stored};
 use super::founding::Identity;
 use super::log::Log;
@@ -24,7 +24,7 @@ const USUAL_BYTES: usize = 2 << 20;
 const MOST_BYTES: usize = 32 << 20;
 const IDLE_BYTES: usize = 64 << 10;
 
-pub(super) type Reply = Sender<Result<(), String>>;
+pub(super) type Reply = Sender<Result<()>>;
 
 pub(super) struct Replica {
     pub identity: Identity,
@@ -114,14 +114,16 @@ impl Replica {
     pub(super) fn propose(&mut self, change: Vec<u8>, reply: Reply) {
         match self.raft.propose(Vec::new(), change) {
             Ok(()) => _ = self.proposals.insert(self.last().1, reply),
-            Err(error) => _ = reply.send(Err(error.to_string())),
+            Err(error) => _ = reply.send(Err(error.into())),
         }
     }
 
     /// Says whether there were any. They may yet be committed.
     pub(super) fn abandon_proposals(&mut self, why: &str) -> bool {
         let abandoned = std::mem::take(&mut self.proposals);
-        abandoned.values().for_each(|reply| _ = reply.send(Err(format!("{why}{IN_DOUBT}"))));
+        abandoned.values().for_each(|reply| {
+            _ = reply.send(Err(anyhow::Error::new(InDoubt).context(why.to_owned())))
+        });
         !abandoned.is_empty()
     }
 
@@ -245,7 +247,12 @@ impl Replica {
         let Some(applied) = done.applied else { return };
         self.raft.advance_apply_to(applied);
         for (index, reply) in self.proposals.extract_if(..=applied, |_, _| true) {
-            let _ = reply.send(done.refused.get(&index).cloned().map_or(Ok(()), Err));
+            let _ = reply.send(
+                done.refused
+                    .get(&index)
+                    .cloned()
+                    .map_or(Ok(()), |why| Err(anyhow::Error::msg(why))),
+            );
         }
     }
 

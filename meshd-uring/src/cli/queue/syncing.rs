@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use mesh_core::{MemberId, MemberSet};
 use meshd_base::hosts::hostname;
 use meshd_client::control::Daemons;
+use meshd_client::control::call::{CallError, Cause};
 
 use super::{BatchId, Unreachable, Visit, home};
 use crate::cli::fleet::Fleet;
@@ -14,6 +15,7 @@ use crate::files::remote::with_stores;
 use crate::files::snapshot::Snapshot;
 use crate::queue::recipe::{Recipe, Synced};
 use crate::queue::requests::{GetSynced, ListBatches, Resync};
+use crate::record::InDoubt;
 
 /// The start of the names under which stores hold batches' snapshots.
 pub(in crate::cli) const OWNER: &str = "source";
@@ -53,9 +55,13 @@ pub(super) fn release_unless_in_doubt(
     synced: Option<&Synced>,
     error: &anyhow::Error,
 ) {
-    if let Some(synced) =
-        synced.filter(|_| !error.is::<Unreachable>() && !crate::record::is_in_doubt(error))
-    {
+    if let Some(synced) = synced.filter(|_| {
+        !error.is::<Unreachable>()
+            && !matches!(
+                error.downcast_ref(),
+                Some(CallError { cause: Cause::Refused(Some(InDoubt)), .. })
+            )
+    }) {
         holds::release(daemons, MemberSet::from_bits(u64::MAX), &synced.holds[..1]);
     }
 }

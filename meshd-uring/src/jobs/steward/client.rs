@@ -15,6 +15,7 @@ use super::table::Table;
 use crate::exec::AttributeList;
 use crate::jobs::coordinator::custody::Submission;
 use crate::jobs::record::{Record, Summary};
+use crate::record::InDoubt;
 use crate::record::requests::Place;
 use crate::record::route::{self, Connection};
 
@@ -29,7 +30,7 @@ const TRIES: usize = 5;
 pub(crate) struct Submit {
     pub(super) member: usize,
 }
-impl_call!(Submit as "Jobs" / "Submit" => ());
+impl_call!(Submit as "Jobs" / "Submit" => (), InDoubt);
 
 #[derive(Serialize)]
 pub(crate) struct List;
@@ -115,7 +116,7 @@ pub(crate) fn submit(
     member: usize,
     submission: &Submission,
     attributes: &AttributeList,
-) -> Result<(), CallError> {
+) -> Result<(), CallError<InDoubt>> {
     let stream = &*to.stream;
     // If it has hung up, the reply says why.
     let _ = Submit { member }.send(stream);

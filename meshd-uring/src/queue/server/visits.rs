@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use meshd_client::control::call::{self, Call};
+use meshd_client::control::call::Call;
 use meshd_client::control::frame;
 
 use super::{Queue, following};
@@ -43,7 +43,7 @@ impl Queue {
     pub(crate) fn receive(&self, scope: Scope, visitor: &UnixStream) {
         let mut replies = BufWriter::new(visitor);
         if let Err(error) = self.serve(scope, visitor, &mut replies) {
-            let _ = call::refuse(replies, error);
+            let _ = crate::record::refuse(replies, &error);
         }
     }
 
