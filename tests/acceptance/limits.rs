@@ -220,13 +220,23 @@ fn with_little_memory_each_command_works_or_says_why_not() -> Result<()> {
 fn wherever_memory_runs_out_in_a_threads_start_nothing_panics() -> Result<()> {
     isolated(|setup| {
         prepare(setup)?;
-        for kib in (2000..3200).step_by(8) {
+        let try_with = |kib: &u32| {
             let output = mesh(&format!("ulimit -d {kib}"), "program output counter").output()?;
             let said = String::from_utf8_lossy(&output.stderr);
             let is_sound = output.status.success() || said.contains("ulimit -");
             ensure!(is_sound && !said.contains("panicked"), "{kib} KiB: {said}");
-        }
-        Ok(())
+            Ok(())
+        };
+        // A command that can start no thread spends seconds waiting.
+        let limits = Vec::from_iter((2000..3200).step_by(8));
+        std::thread::scope(|scope| {
+            let lanes = limits
+                .chunks(limits.len() / 5)
+                .map(|some| scope.spawn(move || some.iter().try_for_each(try_with)));
+            Vec::from_iter(lanes)
+                .into_iter()
+                .try_for_each(|lane| lane.join().expect("nobody panics"))
+        })
     })
 }
 
