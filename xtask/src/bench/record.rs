@@ -29,17 +29,23 @@ fn rack(bench: &Bench) -> Result<Rack> {
 fn processes(bench: &Bench, report: &mut Report) -> Result<()> {
     let (rack, count) = (rack(bench)?, bench.scaled(2000));
     write_lines(&rack, count, |number| number.to_string())?;
-    for (member, place) in [(0, "the leader"), (1, "another member")] {
+    for (on, slots, place) in [
+        ("0,1,2", 6, "the six slots of all"),
+        ("0", 2, "two slots of the leader"),
+        ("1", 2, "two slots of another member"),
+    ] {
         let (mut times, mut ratios) = (Spread::default(), Spread::default());
         let submit =
-            format!("mesh queue submit --wait --on {member} --each-line lines -- /bin/true {{}}");
+            format!("mesh queue submit --wait --on {on} --each-line lines -- /bin/true {{}}");
         for _ in 0..bench.turns {
             let ours = time(&mut quiet(&rack, &submit))?;
             ensure!(rack.latest_batch()?["succeeded"] == count, "not all tasks succeeded");
             times.add(ours / 1e3);
-            ratios.add(ours / time(&mut quiet(&rack, "xargs -a lines -P2 -n1 /bin/true"))?);
+            ratios.add(
+                ours / time(&mut quiet(&rack, &format!("xargs -a lines -P{slots} -n1 /bin/true")))?,
+            );
         }
-        report.row(format!("{count} runs of `/bin/true` on two slots of {place} | {times:.2} s, which is {ratios:.2} of `xargs -P2`"));
+        report.row(format!("{count} runs of `/bin/true` on {place} | {times:.2} s, which is {ratios:.2} of `xargs -P{slots}`"));
     }
     Ok(())
 }
