@@ -1,10 +1,11 @@
 //! The kernel kills a process when memory runs out. This says which should go first, and whether one has.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::fs::{self, File};
+use std::io::Read;
 use std::time::{Duration, Instant};
 
 use mesh_core::job::Exit;
+use rustix::fs::{Mode, OFlags};
 
 /// In thousandths of the memory. At 1,000 every rank would also go before a hog that is none of ours.
 const HANDICAP: i32 = 500;
@@ -14,31 +15,22 @@ const WINDOW: Duration = Duration::from_secs(60);
 /// Of a process that got SIGKILL, or of a shell whose command did.
 const KILLED: u8 = 137;
 
-/// This process's `oom_score_adj`, which those that it starts inherit. Where a sandbox forbids a change,
-/// the work still runs.
-pub(crate) struct OomScore {
-    /// With what we came with.
-    file: Option<(File, i32)>,
-    is_raised: bool,
-}
+/// A value for `oom_score_adj`.
+pub(crate) struct OomScore(String);
 
 impl OomScore {
-    pub(crate) fn open() -> Self {
-        let open = || {
-            let file =
-                File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok()?;
-            let ours = io::read_to_string(&file).ok()?.trim().parse().ok()?;
-            Some((file, ours))
-        };
-        Self { file: open(), is_raised: false }
+    pub(crate) fn above_ours() -> Self {
+        let ours = fs::read_to_string("/proc/self/oom_score_adj").ok();
+        let ours: i32 = ours.and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+        Self(MAX_SCORE.min(ours + HANDICAP).to_string())
     }
 
-    pub(crate) fn set_raised(&mut self, is_raised: bool) {
-        if let Some((file, ours)) = &mut self.file
-            && std::mem::replace(&mut self.is_raised, is_raised) != is_raised
-        {
-            let score = if is_raised { MAX_SCORE.min(*ours + HANDICAP) } else { *ours };
-            let _ = file.write_all(score.to_string().as_bytes());
+    /// For this process and those that it starts. It only makes system calls. Where a sandbox forbids
+    /// them, the work still runs.
+    pub(super) fn apply(&self) {
+        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+        if let Ok(file) = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
+            let _ = rustix::io::write(file, self.0.as_bytes());
         }
     }
 }

@@ -52,7 +52,7 @@ pub(crate) fn main() -> Result<()> {
     nix::sys::prctl::set_child_subreaper(true)?;
     crate::process::ask_for_short_slices();
     // Once for all its tasks, which inherit it.
-    OomScore::open().set_raised(true);
+    OomScore::above_ours().apply();
     let mut parent = Parent {
         agent: io::stdin().as_fd().try_clone_to_owned()?.into(),
         spawner: Spawner::new()?,
@@ -88,7 +88,7 @@ impl Parent {
         let [output, errors] =
             pipes.context("its pipes did not arrive; raise the daemon's `ulimit -n`")?;
         let standard = [self.nothing.as_fd(), output.as_fd(), errors.as_fd()];
-        self.spawner.spawn(Start { invocation, standard, extra: None, core: None })
+        self.spawner.spawn(Start { invocation, standard, extra: None, core: None, oom_score: None })
     }
 
     fn await_end(&self, task: Pid) -> Result<Report> {

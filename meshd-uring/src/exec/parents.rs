@@ -127,6 +127,7 @@ impl Parents {
             standard: [theirs.as_fd(), nothing.as_fd(), std::io::stderr().as_fd()],
             extra: None,
             core: None,
+            oom_score: None,
         })?;
         let data = epoll::EventData::new_u64(pid.as_raw().cast_unsigned().into());
         epoll::add(&self.epoll, &ours, data, epoll::EventFlags::IN)?;

@@ -40,6 +40,7 @@ impl Setup {
             standard: [&nothing, &listing, &log].map(AsFd::as_fd),
             extra: None,
             core: None,
+            oom_score: None,
         })?;
         Ok(Self { pid, log, listing, limits: environment.limits.clone() })
     }

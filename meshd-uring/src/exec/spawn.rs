@@ -19,6 +19,7 @@ use nix::unistd::{self, Pid};
 
 use super::invocation::{Invocation, Parts};
 use super::limits::Allowance;
+use super::oom::OomScore;
 
 /// Above the numbers that shell scripts take for themselves.
 pub(crate) const EXTRA_FD: i32 = 47;
@@ -31,6 +32,7 @@ pub(crate) struct Start<'a> {
     /// It gets this one as [`EXTRA_FD`].
     pub extra: Option<BorrowedFd<'a>>,
     pub core: Option<u32>,
+    pub oom_score: Option<&'a OomScore>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -88,6 +90,10 @@ impl Spawner {
                 }
             }
             start.core.map_or(Ok(()), |core| crate::process::pin(&[core]))?;
+            // Before the limits, under which it might open no file.
+            if let Some(score) = start.oom_score {
+                score.apply();
+            }
             limits.apply(allowance)?;
             SigSet::empty().thread_set_mask()?;
             // SAFETY: no handler is installed, and the strings and lists end as C wants them to.

@@ -57,7 +57,7 @@ impl LocalJob<'_> {
 impl<'a> Ranks<'a> {
     pub(super) fn new(job: &'a LocalJob<'a>) -> Self {
         let (pending, failed, pids, groups, living, programs, environment) = Default::default();
-        let oom_score = OomScore::open();
+        let oom_score = OomScore::above_ours();
         Self { job, pending, failed, pids, groups, living, programs, environment, oom_score }
     }
 
@@ -133,15 +133,13 @@ impl<'a> Ranks<'a> {
             environment.set("MESH_RANK_RESTART", count);
             environment.set("MESH_FINISHED_RANKS", finished);
         }
-        // Once for all ranks, which is cheaper than in each.
-        self.oom_score.set_raised(true);
         let pid = executor.spawn(Start {
             invocation: &Invocation::new(file, arguments, &environment, directory)?,
             standard: [stdin.as_fd(), output.as_fd(), errors.as_fd()],
             extra: Some(pmi.as_fd()),
             core: self.job.grant.cores.get(process.local_rank as usize).copied(),
+            oom_score: Some(&self.oom_score),
         })?;
-        self.oom_score.set_raised(self.has_pending());
         self.pids.push(pid.as_raw());
         self.living.insert(pid, Living { process, is_doomed: false });
         Ok(())
