@@ -93,7 +93,7 @@ pub(crate) fn stat_field(pid: impl Display, number: usize) -> Option<u64> {
 
 /// If it holds, it goes on holding, since nobody is there to start another.
 fn ensure_one_thread() -> Result<()> {
-    // It has a link for each thread, as any directory has for each that is in it.
+    // A directory has two links, and one for each directory in it. Here each of those is a thread.
     let links = rustix::fs::stat("/proc/self/task")
         .context("cannot read /proc/self; mount /proc")?
         .st_nlink;

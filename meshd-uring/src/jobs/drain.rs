@@ -33,11 +33,10 @@ pub(crate) fn follow_record(daemon: &Daemon) -> Result<()> {
     let (host, stock, lock) = (own_host(daemon)?, daemon.stock()?, lock_file(daemon)?);
     // Its holder may be waiting for our caller, which tries again.
     lock.try_lock()?;
+    let is_marked = exec::drain_mark(&stock).exists();
     match steward::ask(daemon, &GetDrain(host.clone()))?.context("it has no copy yet")?.0 {
-        Some(drains) if drains != exec::drain_mark(&stock).exists() => set_mark(&stock, drains)?,
-        None if exec::drain_mark(&stock).exists() => {
-            _ = steward::ask(daemon, &SetDrain(host, true))?
-        }
+        Some(drains) if drains != is_marked => set_mark(&stock, drains)?,
+        None if is_marked => _ = steward::ask(daemon, &SetDrain(host, true))?,
         _ => {}
     }
     Ok(())

@@ -153,7 +153,7 @@ pub(super) enum End {
     /// There was no room after all.
     Refused,
     Overdue,
-    /// Only of a task with several ranks: a member with some of them was.
+    /// The task has several ranks, and a member with some of them was lost.
     Lost,
     Exited {
         code: u8,

@@ -76,7 +76,7 @@ pub struct Demand {
     /// A task or a rank has started its job.
     #[serde(default)]
     pub is_nested: bool,
-    /// One of the processes uses that one's slot.
+    /// One of the processes uses the slot of that task or rank.
     #[serde(default)]
     pub has_loan: bool,
 }

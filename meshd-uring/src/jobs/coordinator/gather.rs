@@ -99,7 +99,7 @@ impl Coordinator {
                     hopeless_since = None;
                     why
                 }
-                // Its queue had yet to hear of that.
+                // The queue started this task before it heard that a member was lost or drained.
                 Fit::Never(why) if self.is_requeued() && self.lacks_members() => {
                     return Err(Ending::new(Kind::LostNode, 1, why));
                 }

@@ -26,7 +26,7 @@ pub(crate) struct Launch {
 
 pub(super) struct Template {
     brief: Brief,
-    /// They have the user's `-x` flags.
+    /// The batch's attributes without the caller's variables. Only the `-x` flags are read.
     edits: AttributeList,
     pub directory: PathBuf,
     /// Without what the user's `-x` has the last word on.
