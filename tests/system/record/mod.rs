@@ -31,9 +31,12 @@ impl Fleet {
     #[track_caller]
     fn await_voters(&self, voters: &[usize]) -> usize {
         eventually(&format!("the voters {voters:?}"), || {
-            let leader = self.json_at(voters[0], "record")["leader"].as_u64()?.try_into().unwrap();
+            // For a moment, a member still names a leader that has just died or stepped down.
+            let named = &self.json_at(voters[0], "record")["leader"];
+            let leader = voters.iter().copied().find(|&voter| *named == voter)?;
             let record = self.json_at(leader, "record");
-            (record["voters"] == json!(voters) && record["missing_voters"] == 0).then_some(leader)
+            let is_settled = record["leader"] == leader && record["missing_voters"] == 0;
+            (is_settled && record["voters"] == json!(voters)).then_some(leader)
         })
     }
 
