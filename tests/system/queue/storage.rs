@@ -11,6 +11,8 @@ use crate::process::{eventually, run};
 fn a_file_that_is_not_sound_is_named_and_left_as_it_is() {
     let mut fleet = fleet(1);
     let batch = fleet.submit("--wait --array 1-300", "seq 100");
+    run(&mut fleet.call("run --detach --name done -n 1 true")).success();
+    run(&mut fleet.call("wait done")).success();
     let (path, log) =
         (fleet.state_dir(0).join("queue.db"), fleet.state_dir(0).join("queue.db-wal"));
     eventually("the log to settle", || (fs::metadata(&log).unwrap().len() == 0).then_some(()));
@@ -29,6 +31,9 @@ fn a_file_that_is_not_sound_is_named_and_left_as_it_is() {
         fleet.start(0, &[]);
         fleet.await_states(0, &["up"]);
         run(&mut fleet.submission("", "true")).refusal(1, &[cause, "queue.db"]);
+        // A batch in it may come after the job.
+        run(&mut fleet.call("gc done")).refusal(1, &[cause, "queue.db"]);
+        assert!(run(&mut fleet.call("queue wait named")).stderr.contains(cause));
         assert!(fs::read(&path).unwrap() == bytes);
     }
     fs::write(&path, sound).unwrap();

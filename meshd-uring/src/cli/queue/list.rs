@@ -21,7 +21,7 @@ pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
 
 /// By its id, or by its name: the one that has not ended, or else the latest.
 pub(in crate::cli) fn look_up(daemons: &Daemons, name: &str) -> Result<Option<BatchListing>> {
-    let (mut batches, _) = survey(daemons, false)?;
+    let (mut batches, failure) = survey(daemons, false)?;
     batches.retain(|it| it.id == name.trim() || it.name.as_deref() == Some(name));
     let open: Vec<_> = batches.iter().filter(|it| !it.state.is_over()).map(|it| &*it.id).collect();
     ensure!(
@@ -32,14 +32,15 @@ pub(in crate::cli) fn look_up(daemons: &Daemons, name: &str) -> Result<Option<Ba
         open.join(", ")
     );
     batches.sort_by_key(|it| !it.state.is_over());
+    failure.iter().for_each(|error| note(&format!("mesh: {error:#}")));
     Ok(batches.pop())
 }
 
 /// Those with work left.
 pub(in crate::cli) fn open_batches(daemons: &Daemons) -> Result<Vec<BatchListing>> {
-    let (mut batches, _) = survey(daemons, false)?;
+    let (mut batches, failure) = survey(daemons, false)?;
     batches.retain(|it| !it.state.is_over());
-    Ok(batches)
+    failure.map_or(Ok(batches), Err)
 }
 
 /// The oldest first, with the failure of any queue that was reached.
