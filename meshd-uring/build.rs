@@ -23,6 +23,8 @@ fn main() {
             "cargo::rustc-link-arg-bins=-Wl,--whole-archive,-l:libgcc_eh.a,--no-whole-archive"
         );
     }
+    // These are in `src/cli/math.rs`.
+    println!("cargo::rustc-link-arg-bins=-Wl,--wrap=ilogb,--wrap=log,--wrap=log2,--wrap=pow");
     let levels: &[(&str, &[&str])] = match std::env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
         Ok("x86_64") => &[("baseline", &[]), ("avx2", &["-mavx2"]), ("avx512", &["-mavx512f"])],
         _ => &[("baseline", &[])],

@@ -10,6 +10,7 @@ mod fleet;
 mod gc;
 mod jobs;
 mod local;
+mod math;
 mod memory;
 mod mesh;
 mod port;
