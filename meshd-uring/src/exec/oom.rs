@@ -1,7 +1,7 @@
 //! The kernel kills a process when memory runs out. This says which should go first, and whether one has.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{BufRead, BufReader};
 use std::time::{Duration, Instant};
 
 use mesh_core::job::Exit;
@@ -84,10 +84,9 @@ pub(crate) fn describe(exit: Exit) -> &'static str {
 }
 
 fn count() -> Option<u64> {
-    // The file gives no size, so it would be read in many small pieces.
-    let mut counters = String::with_capacity(16 << 10);
-    File::open("/proc/vmstat").ok()?.read_to_string(&mut counters).ok()?;
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    // The kernel adds up all its counters again for each read, so this stops at ours.
+    let mut lines = BufReader::new(File::open("/proc/vmstat").ok()?).lines().map_while(Result::ok);
+    lines.find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 #[test]
