@@ -34,6 +34,10 @@ pub(super) fn toward(peer: Option<&str>) -> Result<(IpAddr, String)> {
     let own = own
         .with_context(|| format!("it has no route to {peer}; give addresses in the roster"))?
         .ip();
+    // Listing the interfaces takes about 2% of a launch.
+    if own.is_loopback() {
+        return Ok((own, "lo".into()));
+    }
     let has_it = |interface: &nix::ifaddrs::InterfaceAddress| {
         interface.address.is_some_and(|address| {
             let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
