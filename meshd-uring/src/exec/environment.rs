@@ -71,7 +71,12 @@ pub(crate) fn portable() -> impl Iterator<Item = (OsString, OsString)> {
     })
 }
 
+/// From each name to its `NAME=value`.
 type Variables = BTreeMap<Vec<u8>, Vec<u8>>;
+
+fn variable(name: &[u8], value: &[u8]) -> (Vec<u8>, Vec<u8>) {
+    (name.into(), [name, b"=", value].concat())
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Environment {
@@ -90,12 +95,12 @@ impl Environment {
     pub(crate) fn inherit<'a>(attributes: impl Iterator<Item = Attribute<'a>>) -> Self {
         let own = std::env::vars_os().filter(|(name, _)| is_among(name, OF_THE_MEMBER));
         let mut base: Variables =
-            own.map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+            own.map(|(name, value)| variable(name.as_bytes(), value.as_bytes())).collect();
         let mut limits = Limits::default();
         for attribute in attributes {
             match attribute {
                 Attribute::Variable(Edit::Inherit, name, value) => {
-                    _ = base.insert(name.into(), value.into())
+                    base.extend([variable(name, value)])
                 }
                 other => limits.note(other),
             }
@@ -104,16 +109,15 @@ impl Environment {
     }
 
     pub(crate) fn of_this_process() -> Self {
-        Self::new(
-            std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
-        )
+        let all = std::env::vars_os();
+        Self::new(all.map(|(name, value)| variable(name.as_bytes(), value.as_bytes())).collect())
     }
 
     /// From what `env -0` prints.
     pub(super) fn parse(listing: &[u8]) -> Self {
         let split = |entry: &[u8]| {
             let equals = entry.iter().position(|&byte| byte == b'=')?;
-            Some((entry[..equals].into(), entry[equals + 1..].into()))
+            Some((entry[..equals].into(), entry.into()))
         };
         Self::new(listing.split(|&byte| byte == 0).filter_map(split).collect())
     }
@@ -123,7 +127,7 @@ impl Environment {
     }
 
     fn get_bytes(&self, name: &[u8]) -> Option<&[u8]> {
-        self.changes.get(name).or_else(|| self.base.get(name)).map(Vec::as_slice)
+        self.changes.get(name).or_else(|| self.base.get(name)).map(|it| &it[name.len() + 1..])
     }
 
     pub(crate) fn set(&mut self, name: &str, value: impl ToString) {
@@ -131,7 +135,7 @@ impl Environment {
     }
 
     pub(crate) fn set_bytes(&mut self, name: &str, value: &[u8]) {
-        self.changes.insert(name.into(), value.into());
+        self.changes.extend([variable(name.as_bytes(), value)]);
     }
 
     pub(crate) fn set_path(&mut self, name: &str, path: impl AsRef<std::ffi::OsStr>) {
@@ -180,13 +184,19 @@ impl Environment {
                 && edit != Edit::Inherit
             {
                 let new = edit.apply(self.get_bytes(name).unwrap_or_default(), value).concat();
-                self.changes.insert(name.into(), new);
+                self.changes.extend([variable(name, &new)]);
             }
         }
     }
 
-    pub(super) fn variables(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+    /// So that its clones share the changes so far.
+    pub(crate) fn merge_changes(&mut self) {
+        Arc::make_mut(&mut self.base).append(&mut self.changes);
+    }
+
+    /// Each as `NAME=value`.
+    pub(super) fn variables(&self) -> impl Iterator<Item = &[u8]> {
         let unchanged = self.base.iter().filter(|(name, _)| !self.changes.contains_key(*name));
-        unchanged.chain(&self.changes).map(|(name, value)| (&name[..], &value[..]))
+        unchanged.chain(&self.changes).map(|(_, variable)| &variable[..])
     }
 }

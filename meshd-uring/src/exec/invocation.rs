@@ -29,30 +29,22 @@ impl Invocation {
         environment: &Environment,
         directory: &Path,
     ) -> Result<Self> {
-        let mut this = Self(program.to_bytes_with_nul().into());
-        this.push(&[directory.as_os_str().as_bytes()])?;
-        this.push(&[&serde_json::to_vec(&environment.limits)?])?;
-        this.push(&[arguments.len().to_string().as_bytes()])?;
-        for argument in arguments {
-            this.push(&[argument.as_ref()])?;
-        }
-        for (name, value) in environment.variables() {
-            this.push(&[name, b"=", value])?;
-        }
-        ensure!(this.0.len() <= MAX_BLOCK, "its arguments are too long; pass them in a file");
-        Ok(this)
-    }
-
-    fn push(&mut self, pieces: &[&[u8]]) -> Result<()> {
-        for piece in pieces {
-            ensure!(
-                !piece.contains(&0),
-                "an argument or a variable has a NUL byte; pass it in a file"
-            );
-            self.0.extend(*piece);
-        }
-        self.0.push(0);
-        Ok(())
+        let (limits, count) =
+            (serde_json::to_vec(&environment.limits)?, arguments.len().to_string());
+        let head =
+            [program.to_bytes(), directory.as_os_str().as_bytes(), &limits, count.as_bytes()];
+        let mut words = Vec::from(head);
+        words.extend(arguments.iter().map(AsRef::as_ref));
+        words.extend(environment.variables());
+        ensure!(
+            !words.iter().any(|word| word.contains(&0)),
+            "an argument or a variable has a NUL byte; pass it in a file"
+        );
+        // So that the last one is ended too.
+        words.push(b"");
+        let bytes = words.join(&0);
+        ensure!(bytes.len() <= MAX_BLOCK, "its arguments are too long; pass them in a file");
+        Ok(Self(bytes))
     }
 
     pub(super) fn parts(&self) -> Result<Parts<'_>> {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ffi::CString;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -46,6 +46,8 @@ pub(super) struct Ranks<'a> {
     programs: HashMap<u32, Program>,
     environment: Environment,
     oom_score: OomScore,
+    /// The input of those that get none.
+    nothing: File,
 }
 
 impl LocalJob<'_> {
@@ -55,16 +57,30 @@ impl LocalJob<'_> {
 }
 
 impl<'a> Ranks<'a> {
-    pub(super) fn new(job: &'a LocalJob<'a>) -> Self {
+    pub(super) fn new(job: &'a LocalJob<'a>) -> Result<Self> {
         let (pending, failed, pids, groups, living, programs, environment) = Default::default();
         let oom_score = OomScore::above_ours();
-        Self { job, pending, failed, pids, groups, living, programs, environment, oom_score }
+        let nothing = File::open("/dev/null")
+            .context("raise the daemon's hard `ulimit -n`, for a rank's input")?;
+        Ok(Self {
+            job,
+            pending,
+            failed,
+            pids,
+            groups,
+            living,
+            programs,
+            environment,
+            oom_score,
+            nothing,
+        })
     }
 
     /// Finds every program, so that none starts unless all can.
     pub(super) fn prepare(&mut self, environment: Environment) -> Result<()> {
         let job = self.job;
         self.environment = environment;
+        self.environment.merge_changes();
         let with_restart = |process: Process| match &job.launch.replaces {
             None => Some((process, None)),
             Some((_, restarts)) => {
@@ -121,11 +137,8 @@ impl<'a> Ranks<'a> {
         let [output, errors] = executor.pipes.open(rank.0.into(), has(Attribute::Terminal))?;
         let pmi = pmi1.open(process)?;
         // What an earlier attempt read is gone, and the rest alone would mislead.
-        let stdin = if has(Attribute::Input) && restart.is_none() {
-            input.open(rank).map(OwnedFd::from)
-        } else {
-            File::open("/dev/null").map(OwnedFd::from)
-        };
+        let stdin =
+            (has(Attribute::Input) && restart.is_none()).then(|| input.open(rank)).transpose();
         let stdin = stdin.context("raise the daemon's hard `ulimit -n`, for a rank's input")?;
         let Program { file, arguments, directory, is_launcher } = program;
         let mut environment = self.environment_of(process, directory, *is_launcher);
@@ -135,7 +148,11 @@ impl<'a> Ranks<'a> {
         }
         let pid = executor.spawn(Start {
             invocation: &Invocation::new(file, arguments, &environment, directory)?,
-            standard: [stdin.as_fd(), output.as_fd(), errors.as_fd()],
+            standard: [
+                stdin.as_ref().map_or(self.nothing.as_fd(), AsFd::as_fd),
+                output.as_fd(),
+                errors.as_fd(),
+            ],
             extra: Some(pmi.as_fd()),
             core: self.job.grant.cores.get(process.local_rank as usize).copied(),
             oom_score: Some(&self.oom_score),

@@ -74,7 +74,7 @@ impl<'a> Agent<'a> {
             spooling: job.launch.spools.then(|| Spooling::new(job)),
             executor,
             holdings: Some(holdings),
-            ranks: Ranks::new(job),
+            ranks: Ranks::new(job)?,
             input: Input::default(),
             unwritten: 0,
             pmi1: Pmi1::new(job)?,
@@ -88,6 +88,8 @@ impl<'a> Agent<'a> {
 
     /// It stays after the ranks, because ranks elsewhere may still fetch their data.
     pub(super) fn run(mut self) -> Result<()> {
+        // Or it would wait behind each new rank before it starts the next.
+        crate::process::ask_for_short_slices();
         self.executor.pipes.resize(self.job.launch.terminal_size);
         self.set_up()?;
         loop {
