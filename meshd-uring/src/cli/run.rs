@@ -191,7 +191,7 @@ pub(super) fn main(target: &Target, arguments: &Arguments) -> Result<()> {
     {
         return report_start(job);
     }
-    let folder = daemons.ask(|daemon| Folder::create(daemon, spec.id, arguments.detach))?;
+    let folder = daemons.ask(|daemon| Folder::new(daemon, spec.id, arguments.detach))?;
     if arguments.detach {
         return detach(spec, daemons, folder);
     }

@@ -47,14 +47,17 @@ pub(super) struct Sockets {
 }
 
 impl Folder {
-    pub(crate) fn create(daemon: &Daemon, job: JobId, is_detached: bool) -> Result<Self> {
+    /// A detached job's is made now, and any other once its coordinator [listens](Self::listen).
+    pub(crate) fn new(daemon: &Daemon, job: JobId, is_detached: bool) -> Result<Self> {
         let place = match is_detached {
             true => Path::new(&daemon.stock()?.state_dir).join(DETACHED),
             false => daemon.dir.join(ATTACHED),
         };
         let age = SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
         let folder = Self(std::path::absolute(place.join(format!("{age:020}-{job}")))?);
-        run_dir::make_private(&folder.0)?;
+        if is_detached {
+            run_dir::make_private(&folder.0)?;
+        }
         Ok(folder)
     }
 
@@ -84,9 +87,13 @@ impl Folder {
         let _ = fs::remove_dir_all(&self.0);
     }
 
+    pub(super) fn is_attached(&self) -> bool {
+        self.0.parent().is_some_and(|place| place.ends_with(ATTACHED))
+    }
+
     /// Removes the oldest of its kind.
     pub(super) fn prune(&self) {
-        let place = self.0.parent().filter(|place| place.ends_with(ATTACHED));
+        let place = self.0.parent().filter(|_| self.is_attached());
         let old = place.into_iter().flat_map(Self::all_in).rev().skip(KEPT);
         old.filter(|old| old.connect().is_err()).for_each(|old| _ = fs::remove_dir_all(old.0));
     }
@@ -115,6 +122,7 @@ impl Folder {
     }
 
     pub(super) fn listen(&self) -> Result<Sockets> {
+        run_dir::make_private(&self.0)?;
         let listen = || -> io::Result<_> {
             let folder = File::open(&self.0)?;
             // It is still there if only the other has been removed.
@@ -150,11 +158,11 @@ impl Folder {
         let _ = fs::write(self.0.join(DRAFT), vec![b' '; 2 * len + SPARE_ROOM]);
     }
 
-    /// Makes it again if someone has removed it, and says so. The daemon's own directory comes first.
-    pub(super) fn restore(&self) -> bool {
+    /// Whether someone has removed it, and it may be made again. The daemon's own directory comes first.
+    pub(super) fn needs_restoring(&self) -> bool {
         let is_ready =
             self.0.ancestors().nth(2).is_some_and(|top| top.exists() || !self.is_in_memory());
-        !self.0.join(SOCKET).exists() && is_ready && run_dir::make_private(&self.0).is_ok()
+        !self.0.join(SOCKET).exists() && is_ready
     }
 
     fn is_in_memory(&self) -> bool {

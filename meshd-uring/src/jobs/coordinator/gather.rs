@@ -13,6 +13,7 @@ use super::deployment::Deployment;
 use super::ending::{Ending, Kind};
 use super::fit::{Candidate, Fit};
 use super::{Caller, Coordinator, News};
+use crate::jobs::folder::Folder;
 use crate::jobs::protocol::{Order, Report};
 use crate::supervise::channel::Gone;
 use crate::supervise::line::Loss;
@@ -206,8 +207,8 @@ impl Coordinator {
         // While the agents start.
         if !std::mem::replace(&mut self.is_registered, true) {
             self.flush();
-            self.folder.iter().for_each(|(folder, _)| folder.prune());
             self.save()?;
+            self.folder.iter().for_each(Folder::prune);
         }
         problems.extend(self.await_answers(self.agents.iter().map(|it| it.member).collect())?);
         self.agents.retain(|agent| agent.line.is_some());

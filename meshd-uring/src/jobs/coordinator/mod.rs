@@ -95,7 +95,9 @@ pub(crate) struct Coordinator {
     spec: Spec,
     daemons: Daemons,
     /// A dry run has none.
-    folder: Option<(Folder, Sockets)>,
+    folder: Option<Folder>,
+    /// In the folder. A foreground job makes both with its first record, while its agents start.
+    sockets: Option<Sockets>,
     /// Its first record is written.
     is_registered: bool,
     custody: Option<Custody>,
@@ -145,7 +147,12 @@ impl Coordinator {
         let inbox = Inbox::new()?;
         let summary = Summary { detached: starter.is_some(), ..spec.summary() };
         Ok(Self {
-            folder: folder.map(|it| it.listen().map(|socket| (it, socket))).transpose()?,
+            sockets: folder
+                .as_ref()
+                .filter(|it| !it.is_attached())
+                .map(Folder::listen)
+                .transpose()?,
+            folder,
             signals: SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             console: Console::new(spec.attributes.has(Attribute::WholeLines), inbox.post()),
             deadline: spec.timeout().map(|timeout| Instant::now() + timeout),
@@ -341,9 +348,9 @@ impl Coordinator {
         let mut files: Vec<_> = channels().map(|channel| channel.interest()).collect();
         files.extend([readable(&self.signals), readable(&self.inbox)]);
         files.extend(
-            self.folder
+            self.sockets
                 .iter()
-                .flat_map(|(_, it)| [readable(&it.visitors), readable(&it.signals)])
+                .flat_map(|it| [readable(&it.visitors), readable(&it.signals)])
                 .chain(input.iter().map(readable)),
         );
         let until = channels().filter_map(|it| it.due_at()).chain(until).chain(self.deadline);
@@ -404,7 +411,7 @@ impl Coordinator {
     /// From `mesh kill --signal`, or with no signal's number from `mesh down`.
     fn take_sent_signal(&mut self) {
         let mut number = [0];
-        if let Some((_, sockets)) = &self.folder
+        if let Some(sockets) = &self.sockets
             && sockets.signals.recv(&mut number).is_ok()
         {
             match Signal::try_from(i32::from(number[0])) {
@@ -439,7 +446,7 @@ impl Coordinator {
         self.flush();
         let mut record = self.record();
         record.summary.state = SUSPENDED.into();
-        self.folder.iter().for_each(|(folder, _)| _ = folder.write(&record));
+        self.folder.iter().for_each(|folder| _ = folder.write(&record));
         nix::sys::signal::raise(Signal::SIGSTOP)?;
         let _ = self.save();
         self.tell_all(&Order::Suspend(false));

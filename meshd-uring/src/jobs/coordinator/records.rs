@@ -42,12 +42,16 @@ impl Coordinator {
         Record { spoolers: self.spoolers.clone(), ..record }
     }
 
-    pub(super) fn save(&self) -> Result<()> {
-        self.folder.iter().try_for_each(|(folder, _)| folder.write(&self.record()))
+    pub(super) fn save(&mut self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        if self.sockets.is_none() {
+            self.sockets = Some(folder.listen()?);
+        }
+        folder.write(&self.record())
     }
 
     pub(super) fn reserve_room(&self) {
-        if let Some((folder, _)) =
+        if let Some(folder) =
             self.folder.as_ref().filter(|_| self.summary.detached && !self.summary.in_record)
         {
             folder.reserve_room(&self.record());
@@ -55,7 +59,7 @@ impl Coordinator {
     }
 
     pub(super) fn show_visitor(&self) {
-        if let Some(Ok((visitor, _))) = self.folder.as_ref().map(|(_, it)| it.visitors.accept()) {
+        if let Some(Ok((visitor, _))) = self.sockets.as_ref().map(|it| it.visitors.accept()) {
             let record = self.record();
             let show = move || serde_json::to_writer(io::BufWriter::new(visitor), &record);
             let _ = meshd_base::threads::spawn(show);
@@ -65,10 +69,10 @@ impl Coordinator {
     /// At logout, logind may empty `/dev/shm`. What fails is tried again the next time.
     pub(super) fn keep_up(&mut self) -> Result<()> {
         self.upkeep_at = Instant::now() + UPKEEP_PERIOD;
-        let Some((folder, sockets)) = self.folder.as_mut().filter(|(it, _)| it.restore()) else {
+        let Some(folder) = self.folder.as_ref().filter(|it| it.needs_restoring()) else {
             return Ok(());
         };
-        *sockets = folder.listen()?;
+        self.sockets = Some(folder.listen()?);
         if self.summary.detached && !self.summary.in_record && !folder.log(Stream::Out).exists() {
             let [output, errors] = folder.open_logs()?;
             rustix::stdio::dup2_stdout(output)?;
