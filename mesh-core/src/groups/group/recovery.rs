@@ -9,7 +9,7 @@ use crate::groups::verdict::{self, Course, Verdict};
 use crate::wire::{
     Frame, Handover, Outcome, PartialState, Position, Report, Standing, StateId, Ticket,
 };
-use crate::{Entry, Epoch, IS_HOSTED, Instant, Malformed, MemberId, MemberSet, Notice};
+use crate::{Entry, Epoch, IS_HOSTED, Instant, Malformed, MemberId, MemberSet, Notice, Round};
 
 fn state_id(donor: MemberId, Position { epoch, completed, .. }: Position) -> StateId {
     StateId { epoch, completed, donor: u32::from(donor).to_le_bytes()[0] }
@@ -209,6 +209,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
                 let claims =
                     course.entrants.iter().map(|member| self.recovery.sent[member.index()]);
                 self.recovery.resumed_at = claims.min().unwrap_or(0);
+            }
+            // A founder that missed the first verdict is an entrant. With no state to copy, it need
+            // not wait for our first part, which may itself be waiting for it in another group.
+            if IS_HOSTED && course.completed == Round(0) && self.layout.state().is_empty() {
+                self.recovery.offered = Some(0);
             }
             (self.recovery.needy, self.recovery.unserved) = (needy, needy);
             self.schedule.keep_time_for(course.participants.without(self.me));

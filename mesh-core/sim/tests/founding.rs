@@ -1,0 +1,64 @@
+//! A group's first verdict, when only some of its founders reach it.
+
+use mesh_core::limits::MAX_FRAME;
+use mesh_core::{Capabilities, Config, GroupId, GroupSpec, Incarnation, Instant, MemberSet};
+use mesh_core::{Notice, Operation, Round};
+use mesh_sim::id;
+
+type Core = mesh_core::Core<Vec<u8>, 2, 2>;
+
+const NOW: Instant = Instant(1);
+
+fn carry(pair: &mut [Core; 2], from: usize) {
+    let [near, far] = pair.get_disjoint_mut([from, 1 - from]).unwrap();
+    near.poll(NOW);
+    while let Some(frame) = near.poll_transmit(NOW, id(1 - from), MAX_FRAME) {
+        far.handle_frame(NOW, id(from), &[frame.head(), frame.payload()].concat()).unwrap();
+    }
+}
+
+fn settle(pair: &mut [Core; 2]) {
+    while pair.iter().any(|core| !core.due().is_empty() || core.poll_at() <= NOW) {
+        (0..2).for_each(|from| carry(pair, from));
+    }
+}
+
+fn join(core: &mut Core, name: &str) -> GroupId {
+    let spec = GroupSpec::new(name, MemberSet::first(2), 8);
+    core.join(NOW, &spec, vec![0; spec.memory_len(2).unwrap()]).unwrap()
+}
+
+#[test]
+fn with_no_state_a_founder_that_missed_it_enters_before_any_part_is_published() {
+    for capabilities in [Capabilities::NONE, Capabilities::STEADY_GROUPS] {
+        let mut pair = [0, 1].map(|member| {
+            let mut config = Config::new(id(member), 2);
+            config.capabilities = capabilities;
+            Core::new(config, Incarnation(1 + member as u64), NOW)
+        });
+        for near in 0..2 {
+            let greeting = pair[1 - near].greeting(id(near));
+            pair[near].link_up(NOW, &greeting).unwrap();
+        }
+        settle(&mut pair);
+        let groups = pair.each_mut().map(|core| join(core, "first"));
+        carry(&mut pair, 1);
+        let Some(Notice::Entered(entry)) = pair[0].poll_notice(groups[0]) else { panic!() };
+        // The next roll call opens before its answer to that one has left.
+        join(&mut pair[0], "second");
+        settle(&mut pair);
+
+        let Some(Notice::Entered(late)) = pair[1].poll_notice(groups[1]) else {
+            panic!("it waits")
+        };
+        assert_eq!((late.epoch, late.round), (entry.epoch, Round(1)));
+        for (core, group) in pair.iter_mut().zip(groups) {
+            core.publish(NOW, group, Operation::AllGather, b"part").unwrap();
+        }
+        settle(&mut pair);
+        for (core, group) in pair.iter_mut().zip(groups) {
+            assert!(matches!(core.poll_notice(group), Some(Notice::Completed(_))));
+            assert_eq!(core.result(group), b"partpart");
+        }
+    }
+}
