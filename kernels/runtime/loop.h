@@ -131,9 +131,11 @@ MESH_FN uint32_t mesh_take_round(mesh_context *m, mesh_progress *progress,
     uint32_t kind = board->kind;
     bool has_run = kind == MESH_KIND_RESULT || kind == MESH_KIND_MISMATCH || kind == MESH_KIND_ROOT_LOST ||
                    kind == MESH_KIND_EMPTY;
+    // The last round may lack members that have finished and left. Their agents still hold the last copy.
+    bool is_last = progress->done && !progress->ballot && kind == MESH_KIND_RESULT && board->len == 16;
     if (progress->purpose == MESH_FOR_DIGESTS) {
         return MESH_DIVERGED;
-    } else if (MESH_HAS_FIELD && has_run && board->participants != progress->sharers) {
+    } else if (MESH_HAS_FIELD && has_run && !is_last && board->participants != progress->sharers) {
         progress->purpose = MESH_FOR_COPY;
     } else if (kind == MESH_KIND_MISMATCH && !progress->discord && !progress->ballot) {
         progress->ballot = board->participants;

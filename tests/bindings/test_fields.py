@@ -141,6 +141,16 @@ def test_a_field_goes_back_and_ends_as_if_undisturbed(up, tmp_path, gpus):
     assert "goes back from step" in run.output()
 
 
+def test_a_member_that_finishes_last_does_not_go_back(up, tmp_path):
+    fleet, (grid, given) = up(3), grid_of(tmp_path, 16, 16)
+    settings = ["--set=steps=10", f"--output={tmp_path}/out.npy"]
+    # In about one run of fifteen, the others have left before it has their last round.
+    for _ in range(40):
+        succeed(*on(fleet, 0), "run", "heat", *given, *settings)
+    assert_output(tmp_path, heated(grid, 10))
+    assert not any("goes back" in daemon.output() for daemon in fleet.daemons)
+
+
 def test_a_run_says_when_a_share_and_its_copy_are_lost(up, tmp_path):
     fleet, (grid, given) = up(5), grid_of(tmp_path, 50, 20)
     settings = ["--set=steps=0", "--period=2ms", f"--output={tmp_path}/out.npy"]
