@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use mesh_core::MemberId;
 use meshd_base::user_text::excerpt;
 use meshd_client::control::{Daemons, Status, each};
 
 use super::fleet::{Target, note_absent};
-use super::queue::{BatchId, syncing};
+use super::queue::{BatchId, list, syncing};
 use super::{jobs, note, print, status, warn};
 use crate::files::helper::Release;
 use crate::files::remote::{Remote, with_stores};
@@ -133,6 +133,24 @@ fn name_of_place<'a>(name: &'a str, source: &'a str) -> &'a str {
     source.strip_prefix("batch ").unwrap_or(name)
 }
 
+/// Fails while the job or the batch with that id runs, or while other work comes after it.
+fn ensure_unneeded(daemons: &Daemons, jobs: &HashMap<String, Summary>, id: &String) -> Result<()> {
+    let is_open = match id.parse::<BatchId>() {
+        Ok(batch) => syncing::is_open(daemons, batch)?,
+        Err(_) => jobs.get(id).is_some_and(|job| !job.is_over()),
+    };
+    ensure!(!is_open, "{id} has not ended; wait for it, or end it first");
+    let batches = list::open_batches(daemons)
+        .with_context(|| format!("cannot tell what comes after {id}"))?;
+    let later_jobs = jobs.values().filter(|it| !it.is_over()).map(|it| (&it.id, &it.after));
+    let later_batches = batches.iter().map(|it| (&it.id, &it.after));
+    if let Some((later, _)) = later_jobs.chain(later_batches).find(|(_, after)| after.contains(id))
+    {
+        bail!("{later} comes after {id}, and needs what that kept; wait for it, or end it first");
+    }
+    Ok(())
+}
+
 impl Needs {
     fn find(
         daemons: &Daemons,
@@ -169,25 +187,22 @@ impl Needs {
         };
         let snapshots = (knows_all_jobs && holds.clone().any(may_be_left)).then(owners).flatten();
 
-        let batches =
-            if names.is_empty() { Vec::new() } else { super::queue::list::open_batches(daemons)? };
+        let is_folder = |name: &String| {
+            usages.iter().flatten().any(|usage| {
+                matches!(usage, Usage::Place { name: it, .. } | Usage::Replaced { name: it, .. } if it == name)
+            })
+        };
         let mut named = Vec::new();
         for name in names {
-            let is_job = jobs.values().any(|job| job.name == *name);
-            let name = if is_job { jobs::id_of(daemons, name)? } else { name.clone() };
-            let is_open = match name.parse::<BatchId>() {
-                Ok(batch) => syncing::is_open(daemons, batch)?,
-                Err(_) => jobs.get(&name).is_some_and(|job| !job.is_over()),
+            let name = if jobs.values().any(|job| job.name == *name) {
+                jobs::id_of(daemons, name)?
+            } else if is_folder(name) || jobs.contains_key(name) {
+                name.clone()
+            } else {
+                list::look_up(daemons, name)?.map_or(name.clone(), |batch| batch.id)
             };
-            ensure!(!is_open, "{name} has not ended; wait for it, or end it first");
-            let later_jobs = jobs.values().filter(|it| !it.is_over()).map(|it| (&it.id, &it.after));
-            let later_batches = batches.iter().map(|it| (&it.id, &it.after));
-            if let Some((later, _)) =
-                later_jobs.chain(later_batches).find(|(_, after)| after.contains(&name))
-            {
-                anyhow::bail!(
-                    "{later} comes after {name}, and needs what that kept; wait for it, or end it first"
-                );
+            if !is_folder(&name) {
+                ensure_unneeded(daemons, &jobs, &name)?;
             }
             named.push(name);
         }

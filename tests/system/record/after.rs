@@ -39,6 +39,8 @@ fn later_work_finds_what_earlier_work_kept_on_any_member() {
     assert_eq!(fleet.at(2, "queue output plain -f").success(), "weights\n");
     fleet.at(0, "fetch eval").success();
     assert_eq!(fs::read_to_string(fleet.work().join("2/out/score")).unwrap(), "weights-2\n");
+    assert!(fleet.at(0, "gc eval").success().contains("freed"));
+    assert_eq!(fleet.at(0, "fetch eval").code, Some(1));
 }
 
 #[test]

@@ -8,20 +8,24 @@ use meshd_client::control::{Daemons, each};
 
 use super::{BatchId, Unreachable, Visit, word};
 use crate::cli::fleet::note_absent;
-use crate::cli::{NO_STDOUT, note, print, status};
+use crate::cli::{NO_STDOUT, print, status, warn};
 use crate::queue::requests::{BatchListing, ListBatches, ListTasks, TaskListing};
 use crate::queue::visit::keeps_own_queue;
 use crate::supervise::CALL_TIMEOUT;
 
 pub(super) fn batches(daemons: &Daemons, json: bool) -> Result<()> {
-    let (batches, failure) = survey(daemons, true)?;
+    let (batches, mut failures) = survey(daemons, true)?;
+    let refusal =
+        failures.iter().position(|it| !it.is::<Unreachable>()).map(|at| failures.remove(at));
+    warn(failures.iter().map(|error| format!("{error:#}")));
     print(&if json { serde_json::to_string_pretty(&batches)? } else { table(&batches) })?;
-    failure.map_or(Ok(()), Err)
+    refusal.map_or(Ok(()), Err)
 }
 
 /// By its id, or by its name: the one that has not ended, or else the latest.
 pub(in crate::cli) fn look_up(daemons: &Daemons, name: &str) -> Result<Option<BatchListing>> {
-    let (mut batches, failure) = survey(daemons, false)?;
+    let (mut batches, failures) = survey(daemons, false)?;
+    warn(failures.iter().map(|error| format!("{error:#}")));
     batches.retain(|it| it.id == name.trim() || it.name.as_deref() == Some(name));
     let open: Vec<_> = batches.iter().filter(|it| !it.state.is_over()).map(|it| &*it.id).collect();
     ensure!(
@@ -32,24 +36,23 @@ pub(in crate::cli) fn look_up(daemons: &Daemons, name: &str) -> Result<Option<Ba
         open.join(", ")
     );
     batches.sort_by_key(|it| !it.state.is_over());
-    failure.iter().for_each(|error| note(&format!("mesh: {error:#}")));
     Ok(batches.pop())
 }
 
-/// Those with work left.
+/// Those with work left. It fails unless every queue of a present member answers.
 pub(in crate::cli) fn open_batches(daemons: &Daemons) -> Result<Vec<BatchListing>> {
-    let (mut batches, failure) = survey(daemons, false)?;
+    let (mut batches, mut failures) = survey(daemons, false)?;
     batches.retain(|it| !it.state.is_over());
-    failure.map_or(Ok(batches), Err)
+    failures.pop().map_or(Ok(batches), Err)
 }
 
-/// The oldest first, with the failure of any queue that was reached.
+/// The oldest first, with the failure of each queue that gave no list.
 fn survey(
     daemons: &Daemons,
     names_absent: bool,
-) -> Result<(Vec<BatchListing>, Option<anyhow::Error>)> {
+) -> Result<(Vec<BatchListing>, Vec<anyhow::Error>)> {
     let mut status = daemons.status()?;
-    let (mut batches, mut failure) = (Vec::new(), None);
+    let (mut batches, mut failures) = (Vec::new(), Vec::new());
     if let Some(visit) = Visit::all(daemons, &ListBatches { only_open: false })? {
         batches = visit.warning().items().collect::<Result<_>>()?;
         let all = status.clone();
@@ -71,12 +74,11 @@ fn survey(
     for queue in queues {
         match queue {
             Ok(queue) => batches.extend(queue),
-            Err(error) if error.is::<Unreachable>() => note(&format!("mesh: {error:#}")),
-            Err(error) => failure = Some(error),
+            Err(error) => failures.push(error),
         }
     }
     batches.sort_by(|a, b| a.submitted.cmp(&b.submitted));
-    Ok((batches, failure))
+    Ok((batches, failures))
 }
 
 fn table(batches: &[BatchListing]) -> String {
