@@ -37,26 +37,14 @@ pub(crate) fn fetch(
 ) -> Result<Fetched> {
     let mut fetched = Fetched::default();
     // A running job may replace a cut between our finding it and our asking for it.
-    for _ in 1..TRIES {
-        if fetch_once(daemons, prefix, to, progress, &mut fetched).is_ok() {
-            return Ok(fetched);
-        }
-        fetched = Fetched { remarks: fetched.remarks, ..Fetched::default() };
-    }
-    fetch_once(daemons, prefix, to, progress, &mut fetched).map(|()| fetched)
-}
-
-fn fetch_once(
-    daemons: &Daemons,
-    prefix: &str,
-    to: &Path,
-    progress: &dyn Fn(u64, u64),
-    fetched: &mut Fetched,
-) -> Result<()> {
-    for_each_group(daemons, prefix, |holders, manifest, owners| {
-        fetched.owners += owners;
-        fetched.add(daemons, holders, manifest, to, progress)
-    })
+    retry(|| {
+        fetched = Fetched { remarks: std::mem::take(&mut fetched.remarks), ..Fetched::default() };
+        for_each_group(daemons, prefix, |holders, manifest, owners| {
+            fetched.owners += owners;
+            fetched.add(daemons, holders, manifest, to, progress)
+        })
+    })?;
+    Ok(fetched)
 }
 
 /// The same, into a directory on each of those members. There may be up to `most` owners.
@@ -71,7 +59,8 @@ pub(crate) fn give(
         Hop { member: member.index(), to: Destination::Fetched { root: root.clone(), subject } }
     };
     let route: Vec<_> = directories.iter().map(hop).collect();
-    let give = || {
+    // A member that dies on the way has left the view by the next try.
+    retry(|| {
         let mut found = 0;
         for_each_group(daemons, prefix, |holders, manifest, owners| {
             found += owners;
@@ -85,9 +74,11 @@ pub(crate) fn give(
             "{absent} members are absent, and may hold some of it; see `mesh status`"
         );
         Ok(())
-    };
-    // A member that dies on the way has left the view by the next try.
-    (1..TRIES).fold(give(), |outcome, _| outcome.or_else(|_| give()))
+    })
+}
+
+fn retry(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
+    (1..TRIES).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))
 }
 
 /// `take` gets the newest cuts that the same members hold as one manifest, with how many they are.
