@@ -237,7 +237,7 @@ pub(crate) fn vanish() -> ! {
     std::process::abort()
 }
 
-/// For a process that does little but wake and start another. From Linux 6.12 on, a short time slice
+/// For a process that works only briefly whenever it wakes. From Linux 6.12 on, a short time slice
 /// lets it run at once on a busy core. Its children get the usual slice.
 #[expect(unsafe_code)]
 pub(crate) fn ask_for_short_slices() {

@@ -96,6 +96,12 @@ fn installs() -> Result<()> {
         command
     };
     shell::read(installed("meshd-uring").arg("--version"))?;
+    // Other linkers than Rust's own keep a library that only dead code calls.
+    let libraries = shell::read(limited(60, "ldd").arg(place.path().join("bin/mesh")))?;
+    ensure!(
+        !(cfg!(target_arch = "x86_64") && libraries.contains("libm.so")),
+        "mesh loads libm, which slows each launch; add the new function to cli/math.rs"
+    );
     let kmeans = "--local 3 program run kmeans --input digits.csv --set k=10";
     let centroids = shell::read(installed("mesh").args(kmeans.split(' ')))?;
     ensure!(centroids.lines().count() == 10, "the installed mesh printed:\n{centroids}");
