@@ -21,7 +21,7 @@ pub(super) struct Arguments {
     /// The daemon's directory [default: MESH_DIR, or /dev/shm/mesh-UID]
     #[arg(long, global = true)]
     dir: Option<PathBuf>,
-    /// Run the command on a private fleet of N members on this machine
+    /// Run the command on a private fleet of N members on this machine. With `up`, that fleet stays
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     local: Option<u8>,
     #[command(subcommand)]
@@ -130,7 +130,7 @@ enum Command {
     },
     /// Copy a job's or a batch's kept directories to this machine
     Fetch {
-        /// A job's id or name, or a batch's id
+        /// A job's or a batch's id or name
         work: String,
         /// The directory to put them in
         #[arg(default_value = ".")]
@@ -148,7 +148,7 @@ enum Command {
     },
     /// Show what takes the room on each member, and free what nothing needs
     Gc {
-        /// Also remove what ranks wrote under these names, even its only copy
+        /// Also remove what these jobs, batches or listed folders hold, even its only copy. A job's record and output go too
         names: Vec<String>,
         /// Only show it
         #[arg(long)]

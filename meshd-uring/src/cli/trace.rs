@@ -61,7 +61,7 @@ pub(super) fn run(target: &Target, Arguments { group, output }: Arguments) -> Re
         let latest = latest.map_or(String::new(), |latest| {
             let late = status::span(latest.late_ns as f64 / 1e3);
             format!(
-                "; the latest was member {} in round {}, by {late}",
+                "; the longest wait was {late}, for member {} in round {}",
                 latest.member, latest.round
             )
         });

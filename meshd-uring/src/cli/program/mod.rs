@@ -195,7 +195,9 @@ fn run(target: &Target, arguments: Launch, output: &Destination) -> Result<()> {
     let (fleet, result) = arguments.start(target, Goal::Finish)?;
     output.write(&result.expect("it has finished"))?;
     // The run has succeeded whether or not a daemon is left to describe it.
-    let Ok(status) = fleet.daemons.status() else { return Ok(()) };
+    let Ok(mut status) = fleet.daemons.status() else { return Ok(()) };
+    // It would still name whoever was last in the run's rounds.
+    status.waiting_for = None;
     let table = status::render(&status);
     if output.output.as_ref().is_some_and(|path| path != Path::new("/dev/stdout")) {
         super::print(&table)

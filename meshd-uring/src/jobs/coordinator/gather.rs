@@ -324,8 +324,8 @@ impl Coordinator {
         let (id, full) = (self.spec.id, self.summary.shrunk_from.unwrap_or(last));
         if size < full {
             self.console.note(&format!(
-                "mesh: job {id} goes on with {size} of its {full} ranks, since its members have room \
-                 for no more; its next restart asks for all again"
+                "mesh: job {id} goes on with {size} of its {full} ranks, since its members can take \
+                 no more; its next restart asks for all again"
             ));
         } else if size > last {
             self.console.note(&format!("mesh: job {id} grows from {last} to {size} ranks"));
