@@ -13,6 +13,8 @@ pub(crate) fn debug() -> Result<PathBuf> {
 }
 
 pub(crate) fn release() -> Result<PathBuf> {
-    let mesh = shell::build(&["--bins", "--example=ledger", "--example=worker"], "mesh")?;
+    shell::build(&["--example=ledger", "--example=worker"], "worker")?;
+    // Alone, as users build them. Beside an example they get the tests' features, and start 5% slower.
+    let mesh = shell::build(&["--bins"], "mesh")?;
     Ok(mesh.parent().context("cargo named no directory")?.into())
 }
