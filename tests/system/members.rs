@@ -16,9 +16,10 @@ fn a_killed_member_is_absent_from_a_new_view_and_can_come_back() {
         let witness = (victim + 1) % 3;
         let before = fleet.await_states(witness, &["up"; 3])["view"].as_u64();
         fleet.signal(victim, Signal::KILL);
-        let status =
-            fleet.await_status(witness, "a new view", |status| status["view"].as_u64() > before);
-        assert_eq!(status["members"][victim]["state"], "absent");
+        // The other survivor's view may arrive before this one has seen the link close.
+        let status = fleet.await_status(witness, "a new view without it", |status| {
+            status["view"].as_u64() > before && status["members"][victim]["state"] == "absent"
+        });
         assert_eq!(status["quorum"], true);
         fleet.start(victim, &["--dead-time=1h"]);
         (0..3).for_each(|id| drop(fleet.await_states(id, &["up"; 3])));
