@@ -212,7 +212,7 @@ impl Links {
         let ends = [self.core.config().capabilities, join.config.capabilities];
         let both_have = |wanted| ends.iter().all(|end| end.covers(wanted));
         if both_have(Capabilities::AEGIS) {
-            link.change_to_aegis();
+            link.change_to_aegis(both_have(Capabilities::WIDE_AEGIS));
         }
         self.ring.retag(&link.socket, Tag::Link(peer, lane));
         match lane {

@@ -87,10 +87,7 @@ impl Config {
         config.profile.backend = BACKEND_CPU;
         config.profile.arch = pad(std::env::consts::ARCH);
         config.profile.host = pad(&hosts::hostname());
-        config.capabilities = Capabilities::STEADY_GROUPS;
-        if aegis::is_fast_here() {
-            config.capabilities = config.capabilities | Capabilities::AEGIS;
-        }
+        config.capabilities = Capabilities::STEADY_GROUPS | aegis::capabilities();
         if self.transport == Transport::Auto {
             config.capabilities = config.capabilities | Capabilities::SHARED_MEMORY;
         }

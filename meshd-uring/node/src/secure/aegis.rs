@@ -1,35 +1,60 @@
 //! Records and trailers under AEGIS-128L, which is three times as fast as AES-GCM, and works out of place.
 //!
 //! A record has the form of AES-GCM's. A trailer is its ciphertext and then its tag. Each takes the next
-//! nonce of its direction.
+//! nonce of its direction. A *wide* session seals long trailers under AEGIS-128X2, which is twice as fast again.
 
 use aegis::aegis128l::{Aegis128L, Key};
+use aegis::aegis128x2::Aegis128X2;
+use mesh_core::Capabilities;
 
 use super::{Forged, RECORD_OVERHEAD, TAG_LEN};
 
 pub const NAME: &str = "aegis-128l";
+const WIDE_NAME: &str = "aegis-128x2";
 
 /// Up to this length, a copy and a call in place cost less than the incremental calls.
 const SHORT: usize = 4096;
+/// From this length on, the wide cipher makes up for its slower start. Both ends must agree on it.
+const WIDE_FROM: usize = 2048;
 
-/// Without AES instructions it is the slower cipher.
-pub fn is_fast_here() -> bool {
-    std::cfg_select! {
-        target_arch = "x86_64" => is_x86_feature_detected!("aes") && is_x86_feature_detected!("avx"),
-        target_arch = "aarch64" => std::arch::is_aarch64_feature_detected!("aes"),
-        _ => false,
+/// Each cipher is the slower one without its instructions.
+pub fn capabilities() -> Capabilities {
+    let (is_fast, is_wide) = std::cfg_select! {
+        target_arch = "x86_64" => (
+            is_x86_feature_detected!("aes") && is_x86_feature_detected!("avx"),
+            is_x86_feature_detected!("vaes") && is_x86_feature_detected!("avx2"),
+        ),
+        target_arch = "aarch64" => (std::arch::is_aarch64_feature_detected!("aes"), false),
+        _ => (false, false),
+    };
+    match (is_fast, is_wide) {
+        (true, true) => Capabilities::AEGIS | Capabilities::WIDE_AEGIS,
+        (true, false) => Capabilities::AEGIS,
+        (false, _) => Capabilities::NONE,
     }
 }
 
 struct Direction {
     key: Key,
+    wide_key: Option<Key>,
     count: u128,
 }
 
 impl Direction {
-    fn next(&mut self) -> Aegis128L<TAG_LEN> {
+    fn next_nonce(&mut self) -> [u8; 16] {
         self.count += 1;
-        Aegis128L::new(&self.key, &(self.count - 1).to_be_bytes())
+        (self.count - 1).to_be_bytes()
+    }
+
+    fn next(&mut self) -> Aegis128L<TAG_LEN> {
+        let nonce = self.next_nonce();
+        Aegis128L::new(&self.key, &nonce)
+    }
+
+    /// In place of [`next`](Self::next), if a trailer of `len` bytes is under the wide cipher.
+    fn next_wide(&mut self, len: usize) -> Option<Aegis128X2<TAG_LEN>> {
+        let key = self.wide_key.filter(|_| len >= WIDE_FROM)?;
+        Some(Aegis128X2::new(&key, &self.next_nonce()))
     }
 
     /// `out` is as long as the two together.
@@ -54,10 +79,10 @@ pub struct Session {
 
 impl Session {
     /// With keys that are derived from the handshake's.
-    pub fn after(first: &super::Session) -> Self {
+    pub fn after(first: &super::Session, is_wide: bool) -> Self {
         let [outgoing, incoming] = first.aeads().map(|aead| {
-            let key = *aead.derive_key(NAME).first_chunk().expect("it is twice as long");
-            Direction { key, count: 0 }
+            let key = |name| *aead.derive_key(name).first_chunk().expect("it is twice as long");
+            Direction { key: key(NAME), wide_key: is_wide.then(|| key(WIDE_NAME)), count: 0 }
         });
         Self { outgoing, incoming }
     }
@@ -82,7 +107,13 @@ impl Session {
     /// Writes a trailer to the front of `out`, and returns its length.
     pub fn seal_trailer(&mut self, payload: &[u8], out: &mut [u8]) -> usize {
         let (text, tag) = out[..payload.len() + TAG_LEN].split_at_mut(payload.len());
-        tag.copy_from_slice(&self.outgoing.seal(&[], payload, text));
+        if let Some(cipher) = self.outgoing.next_wide(payload.len()) {
+            let mut encryptor = cipher.encryptor(&[]);
+            encryptor.update(payload, text);
+            tag.copy_from_slice(&encryptor.finalize());
+        } else {
+            tag.copy_from_slice(&self.outgoing.seal(&[], payload, text));
+        }
         payload.len() + TAG_LEN
     }
 
@@ -92,13 +123,23 @@ impl Session {
         trailer: &mut [u8],
         place: Option<&mut [u8]>,
     ) -> Result<(), Forged> {
-        let ((text, tag), cipher) =
-            (trailer.split_last_chunk_mut().ok_or(Forged)?, self.incoming.next());
-        let Some(place) = place else {
-            return cipher.decrypt_in_place(text, tag, &[]).map_err(|_| Forged);
+        let (text, tag) = trailer.split_last_chunk_mut().ok_or(Forged)?;
+        // The two ciphers have the same methods, but no trait.
+        macro_rules! open {
+            ($cipher:expr) => {
+                if let Some(place) = place {
+                    let mut decryptor = $cipher.decryptor(&[], place);
+                    decryptor.update(text).and_then(|()| decryptor.finalize(tag)).map(drop)
+                } else {
+                    $cipher.decrypt_in_place(text, tag, &[])
+                }
+            };
+        }
+        let opened = match self.incoming.next_wide(text.len()) {
+            Some(cipher) => open!(cipher),
+            None => open!(self.incoming.next()),
         };
-        let mut decryptor = cipher.decryptor(&[], place);
-        decryptor.update(text).and_then(|()| decryptor.finalize(tag)).map(drop).map_err(|_| Forged)
+        opened.map_err(|_| Forged)
     }
 }
 
@@ -112,7 +153,8 @@ mod tests {
     const NONCE: u128 = 0x1000_0200 << 96;
 
     fn session(count: u128) -> Session {
-        let [outgoing, incoming] = [(); 2].map(|()| Direction { key: KEY, count });
+        let wide_key = Some(std::array::from_fn(|at| at.try_into().unwrap()));
+        let [outgoing, incoming] = [(); 2].map(|()| Direction { key: KEY, wide_key, count });
         Session { outgoing, incoming }
     }
 
@@ -133,6 +175,22 @@ mod tests {
         }
     }
 
+    /// The specification's test vector 1 for AEGIS-128X2, which is too short to be a wide trailer.
+    #[test]
+    fn long_trailers_are_under_the_wide_cipher_of_the_specification() {
+        let nonce = 0x1011_1213_1415_1617_1819_1a1b_1c1d_1e1f;
+        let cipher = session(nonce).outgoing.next_wide(WIDE_FROM).unwrap();
+        let tag = cipher.encrypt_in_place(&mut [], &[]);
+        assert_eq!(hex::encode(tag), "63117dc57756e402819a82e13eca8379");
+
+        for (len, is_wide) in [(2047, false), (2048, true)] {
+            let (mut sealed, (text, tag)) =
+                (vec![0; len + TAG_LEN], cipher.encrypt(&vec![1; len], &[]));
+            session(nonce).seal_trailer(&vec![1; len], &mut sealed);
+            assert_eq!(sealed == [&text[..], &tag].concat(), is_wide);
+        }
+    }
+
     #[test]
     fn a_frame_opens_whatever_its_length_and_its_cut() {
         let (mut session, mut rng) = (session(0), fastrand::Rng::with_seed(1));
@@ -148,14 +206,18 @@ mod tests {
 
     #[test]
     fn a_changed_or_repeated_trailer_does_not_open_and_leaves_none_of_its_bytes() {
-        let mut sealed = [0; 40 + TAG_LEN];
-        session(0).seal_trailer(&[1; 40], &mut sealed);
-        for byte in 0..sealed.len() {
-            let (mut changed, mut place) = (sealed, [7; 40]);
-            changed[byte] ^= 1;
-            assert_eq!(session(0).open_trailer(&mut changed, Some(&mut place)), Err(Forged));
-            assert_eq!(place, [0; 40]);
+        for len in [40, WIDE_FROM + 40] {
+            let mut sealed = vec![0; len + TAG_LEN];
+            session(0).seal_trailer(&vec![1; len], &mut sealed);
+            for byte in 0..sealed.len() {
+                let (mut changed, mut place) = (sealed.clone(), vec![7; len]);
+                changed[byte] ^= 1;
+                assert_eq!(session(0).open_trailer(&mut changed, Some(&mut place)), Err(Forged));
+                assert_eq!(place, vec![0; len]);
+            }
+            assert_eq!(session(1).open_trailer(&mut sealed.clone(), None), Err(Forged));
+            assert_eq!(session(0).open_trailer(&mut sealed, None), Ok(()));
+            assert_eq!(sealed[..len], vec![1; len]);
         }
-        assert_eq!(session(1).open_trailer(&mut sealed, None), Err(Forged));
     }
 }

@@ -73,7 +73,7 @@ fn a_changed_repeated_or_reflected_record_does_not_open() {
 fn aegis_has_a_key_for_each_direction_of_each_connection() {
     let [(mut dialler, mut listener), (_, mut stranger)] =
         [sessions(), sessions()].map(|(dialler, listener)| {
-            (aegis::Session::after(&dialler), aegis::Session::after(&listener))
+            (aegis::Session::after(&dialler, true), aegis::Session::after(&listener, true))
         });
     let mut record = [0; RECORD_OVERHEAD + 4];
     dialler.seal(b"he", b"ad", &mut record);
