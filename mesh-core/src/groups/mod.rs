@@ -534,11 +534,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             }));
         }
         let mut turn = slots_in(self.occupied, self.turns[to.index()]);
-        let Some(id) = turn.find(|&id| self.get(id).has_frame(to)) else {
+        let Some((id, unsent)) = turn.find_map(|id| Some((id, self.get(id).unsent(to)?))) else {
             self.data_due.take(to);
             return None;
         };
         self.turns[to.index()] = (id.0 + 1) % 32;
-        self.get_mut(id).next_frame(to, room, part_room)
+        Some(self.get_mut(id).next_frame((to, unsent), room, part_room))
     }
 }

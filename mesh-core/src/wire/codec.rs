@@ -49,11 +49,13 @@ impl<const N: usize> Codec for [u8; N] {
 macro_rules! travels_as {
     ($type:ty as $wire:ty, $into:expr, $from:expr) => {
         impl Codec for $type {
+            #[inline]
             fn put(&self, head: &mut Head) {
                 let into: fn($type) -> $wire = $into;
                 into(*self).put(head);
             }
 
+            #[inline]
             fn take(reader: &mut Reader<'_>) -> Option<Self> {
                 let from: fn($wire) -> Option<$type> = $from;
                 from(reader.take()?)
@@ -67,10 +69,12 @@ pub(super) use travels_as;
 macro_rules! fields {
     ($type:ty: $($field:ident),*) => {
         impl Codec for $type {
+            #[inline]
             fn put(&self, head: &mut Head) {
                 $(self.$field.put(head);)*
             }
 
+            #[inline]
             fn take(reader: &mut Reader<'_>) -> Option<Self> {
                 Some(Self { $($field: reader.take()?),* })
             }

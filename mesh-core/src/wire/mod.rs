@@ -58,8 +58,10 @@ pub(crate) enum Frame<'a> {
     Tempo(Tempo),
 }
 
+// Frames are large values, which a call would move. Firmware has no flash to spare for inlining.
 impl<'a> Frame<'a> {
     /// `None` for a kind from a later release.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn parse(frame: &'a [u8], roster: MemberSet) -> Result<Option<Self>, Malformed> {
         let (kind, head, payload) = split(frame)?;
         let mut head = Reader::new(head, roster);
@@ -80,6 +82,7 @@ impl<'a> Frame<'a> {
         parsed.map(Some).ok_or(Malformed)
     }
 
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn encode(&self) -> Transmit<'a> {
         match *self {
             Self::Beat(beat) => Transmit::new(BEAT, &beat, &[]),
@@ -97,14 +100,17 @@ impl<'a> Frame<'a> {
     }
 
     /// With a round's bytes behind the frame rather than in it.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn encode_trailing(&self) -> Transmit<'a> {
         let Self::Part(stage, part, payload) = *self else { return self.encode() };
-        let frame = Self::Part(stage, Part { trailing: payload.len(), ..part }, &[]).encode();
-        Transmit { payload, trails: true, ..frame }
+        let mut frame = Self::Part(stage, Part { trailing: payload.len(), ..part }, &[]).encode();
+        (frame.payload, frame.trails) = (payload, true);
+        frame
     }
 }
 
 /// A frame's kind, head and payload.
+#[inline]
 fn split(frame: &[u8]) -> Result<(u8, &[u8], &[u8]), Malformed> {
     let (&[low, high, kind, head_len], rest) = frame.split_first_chunk().ok_or(Malformed)?;
     let (head, payload) = rest.split_at_checked(head_len.into()).ok_or(Malformed)?;
@@ -121,14 +127,17 @@ pub struct Transmit<'a> {
 }
 
 impl<'a> Transmit<'a> {
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn new(kind: u8, fields: &impl Codec, payload: &'a [u8]) -> Self {
-        let mut head = Head::from_array([0; PREFIX_LEN]);
-        fields.put(&mut head);
+        let mut this = Self { head: Head::new(), payload, trails: false };
+        let head = &mut this.head;
+        [0; PREFIX_LEN].put(head);
+        fields.put(head);
         let len = u16::try_from(head.len() + payload.len()).expect("payloads are cut to fit");
         let head_len = u8::try_from(head.len() - PREFIX_LEN).expect("a head holds no more");
         let [low, high] = len.to_le_bytes();
         head[..PREFIX_LEN].copy_from_slice(&[low, high, kind, head_len]);
-        Self { head, payload, trails: false }
+        this
     }
 
     /// The frame's first bytes. They begin with its whole length, a little-endian `u16`.

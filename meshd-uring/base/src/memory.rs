@@ -272,6 +272,7 @@ impl Shared {
     }
 
     /// What lies past the end is left out.
+    #[inline]
     pub fn prefetch_range(&self, offset: usize, len: usize) {
         const CACHE_LINE: usize = 64;
         (offset..offset + len).step_by(CACHE_LINE).for_each(|at| self.prefetch(at));

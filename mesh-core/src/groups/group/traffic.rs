@@ -8,6 +8,14 @@ use crate::groups::store::parity;
 use crate::wire::{Frame, Part, Piece, Stage, Tempo};
 use crate::{Instant, MemberId, Operation, PublishError};
 
+/// What a peer is to be sent next.
+pub(crate) enum Unsent {
+    Tempo(Tempo),
+    Handover,
+    /// With how far the part is ready.
+    Piece(Stage, Part, usize),
+}
+
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// Where our next part goes, while the participant is between two rounds.
     pub(crate) fn next_part(&mut self) -> Option<&mut [u8]> {
@@ -159,28 +167,35 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         Some(Tempo { origin: self.schedule.news_for(to)?, to: self.inbox.ticket(to)? })
     }
 
-    pub(crate) fn has_frame(&self, to: MemberId) -> bool {
-        self.recovery.has_frame(to, &self.layout)
-            || self.unsent_part(to).or(self.unsent_shard(to)).is_some()
-            || self.unsent_tempo(to).is_some()
+    /// The oldest news goes first.
+    #[inline]
+    pub(crate) fn unsent(&self, to: MemberId) -> Option<Unsent> {
+        if let Some(tempo) = self.unsent_tempo(to) {
+            Some(Unsent::Tempo(tempo))
+        } else if self.recovery.has_frame(to, &self.layout) {
+            Some(Unsent::Handover)
+        } else if let Some((part, ready)) = self.unsent_shard(to) {
+            Some(Unsent::Piece(Stage::Reduced, part, ready))
+        } else {
+            self.unsent_part(to).map(|(part, ready)| Unsent::Piece(Stage::Part, part, ready))
+        }
     }
 
-    /// The oldest news goes first. `room` is for a hand-over's payload, and `part_room` a round's.
+    /// `room` is for a hand-over's payload, and `part_room` a round's.
+    #[inline]
     pub(crate) fn next_frame(
         &mut self,
-        to: MemberId,
+        (to, unsent): (MemberId, Unsent),
         room: usize,
         part_room: usize,
-    ) -> Option<Frame<'_>> {
-        if let Some(tempo) = self.unsent_tempo(to) {
-            self.schedule.mark_told(to);
-            return Some(Frame::Tempo(tempo));
-        } else if self.recovery.has_frame(to, &self.layout) {
-            return Some(self.next_handover(to, room));
-        }
-        let (stage, (part, ready)) = match self.unsent_shard(to) {
-            Some(unsent) => (Stage::Reduced, unsent),
-            None => (Stage::Part, self.unsent_part(to)?),
+    ) -> Frame<'_> {
+        let (stage, part, ready) = match unsent {
+            Unsent::Tempo(tempo) => {
+                self.schedule.mark_told(to);
+                return Frame::Tempo(tempo);
+            }
+            Unsent::Handover => return self.next_handover(to, room),
+            Unsent::Piece(stage, part, ready) => (stage, part, ready),
         };
         let end = ready.min(part.offset + part_room);
         let base = if stage == Stage::Reduced {
@@ -190,6 +205,6 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             self.inbox.mark_sent(to, &part, end);
             self.layout.part(self.me, part.round)
         };
-        Some(Frame::Part(stage, part, &self.memory.as_ref()[base..][part.offset..end]))
+        Frame::Part(stage, part, &self.memory.as_ref()[base..][part.offset..end])
     }
 }

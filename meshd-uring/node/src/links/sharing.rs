@@ -25,6 +25,7 @@ impl Links {
     }
 
     /// Submits, and waits up to `patience` for a completion or for news in shared memory.
+    #[inline]
     pub(crate) fn wait(&mut self, patience: Duration) {
         if patience.is_zero() || self.sharing.is_empty() {
             return self.ring.enter(patience);
@@ -56,7 +57,11 @@ impl Links {
     }
 
     /// Gives the core what has come through shared memory, and says whether there was anything.
+    #[inline]
     pub(crate) fn poll_shared(&mut self, now: Instant) -> bool {
+        if self.sharing.is_empty() {
+            return false;
+        }
         // In a pass of its own, so that the cache misses overlap.
         let mut senders = MemberSet::EMPTY;
         self.each_shared(self.sharing, |peer, shared| {

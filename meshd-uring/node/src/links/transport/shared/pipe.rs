@@ -154,7 +154,13 @@ impl Reader {
 
     #[inline]
     pub(super) fn has_record(&self, memory: &Shared) -> bool {
-        self.next_length(memory) != 0
+        let has_record = self.next_length(memory) != 0;
+        if has_record {
+            // A short trailer and the next record's length, so that their misses overlap.
+            memory
+                .prefetch_range(self.place.start + self.place.wrapped(self.read) + LINE, 2 * LINE);
+        }
+        has_record
     }
 
     /// Copies the next frame out, if there is one. [`finish`](Self::finish) follows.
