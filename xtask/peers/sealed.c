@@ -1,6 +1,6 @@
 // sealed direct|relayed allgather|allreduce BYTES ROUNDS
 //
-// The least that an encrypted round of two takes: the kernel, AEGIS-128L, and one pass that makes the
+// The least that an encrypted round of two takes: the kernel, the cipher, and one pass that makes the
 // result. Nothing is framed, or kept to be sent again. When `relayed`, a second process on each core owns
 // the socket, as a daemon does. The two meet in shared memory, and yield to each other.
 
@@ -13,13 +13,19 @@
 
 #include "pair.h"
 
-// Of libaegis.
+// Of libaegis: the version that mesh uses for long pieces on this processor.
+#ifdef __VAES__
+#define encrypt aegis128x2_encrypt_detached
+#define decrypt aegis128x2_decrypt_detached
+#else
+#define encrypt aegis128l_encrypt_detached
+#define decrypt aegis128l_decrypt_detached
+#endif
 int aegis_init(void);
-int aegis128l_encrypt_detached(void *text, void *tag, size_t tag_len, const void *message, size_t len,
-                               const void *more, size_t more_len, const void *nonce, const void *key);
-int aegis128l_decrypt_detached(void *message, const void *text, size_t len, const void *tag,
-                               size_t tag_len, const void *more, size_t more_len, const void *nonce,
-                               const void *key);
+int encrypt(void *text, void *tag, size_t tag_len, const void *message, size_t len, const void *more,
+            size_t more_len, const void *nonce, const void *key);
+int decrypt(void *message, const void *text, size_t len, const void *tag, size_t tag_len, const void *more,
+            size_t more_len, const void *nonce, const void *key);
 
 // No other sizes were faster.
 enum { PIECE = 64 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 8 * PIECE };
@@ -39,7 +45,7 @@ static bool can_seal(void) { return out_start == 0 && out_end < BATCH; }
 
 static void seal(const char *piece) {
     char *text = outbox + out_end;
-    aegis128l_encrypt_detached(text, text + PIECE, 16, piece, PIECE, NULL, 0, zeros, zeros);
+    encrypt(text, text + PIECE, 16, piece, PIECE, NULL, 0, zeros, zeros);
     out_end += RECORD;
 }
 
@@ -47,7 +53,7 @@ static bool can_open(void) { return in_end - in_start >= RECORD; }
 
 static void open_into(char *piece) {
     const char *text = inbox + in_start;
-    if (aegis128l_decrypt_detached(piece, text, PIECE, text + PIECE, 16, NULL, 0, zeros, zeros) != 0)
+    if (decrypt(piece, text, PIECE, text + PIECE, 16, NULL, 0, zeros, zeros) != 0)
         fail("a record did not open");
     in_start += RECORD;
 }
