@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use mesh_core::connect::{ConnectionId, End, Stage};
-use mesh_core::{Config, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
+use mesh_core::{Capabilities, Config, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
 use mesh_endpoint::{Connection, Endpoint, MIN_ROOM, Output};
 use meshd_base::clock;
 
@@ -171,17 +171,35 @@ fn a_member_that_was_left_out_takes_no_part_that_has_been_written_over() {
     leave_out_the_last(true);
 }
 
-fn leave_out_the_last(closes_its_links: bool) {
+/// `adjust` gets each one's configuration.
+fn neighbours(adjust: impl Fn(&mut Config)) -> Vec<Neighbour> {
     let (key, ports) = (Key::generate(), [(); 3].map(|()| reserve_port()));
     let roster = ports.each_ref().map(|(_, address)| address.to_string()).join(",");
     let mut all = Vec::new();
     for id in 0..3 {
         let mut config = crate::Config::new(roster.parse().unwrap(), id, key.clone());
         config.dead_time = Duration::from_secs(2);
-        let mut engine = Engine::start(&config, config.for_core().unwrap()).unwrap();
+        let mut member = config.for_core().unwrap();
+        adjust(&mut member);
+        let mut engine = Engine::start(&config, member).unwrap();
         let group = engine.join(&GroupSpec::new("g", MemberSet::first(3), PART_LEN)).unwrap();
         all.push(Neighbour { engine, group, completed: None, published: 0 });
     }
+    all
+}
+
+#[test]
+fn members_with_and_without_the_wide_cipher_exchange_long_parts() {
+    let mut all = neighbours(|member| {
+        let is_wide = member.id != MemberId::FIRST;
+        let wide = if is_wide { Capabilities::WIDE_AEGIS } else { Capabilities::NONE };
+        member.capabilities = Capabilities::AEGIS | wide;
+    });
+    turn_until(&mut all, 3, |it| it.completed == Some(3));
+}
+
+fn leave_out_the_last(closes_its_links: bool) {
+    let mut all = neighbours(|_| ());
     let borrowed = || {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         maps.lines().filter(|line| line.contains(" r--s ") && line.contains("mesh-group")).count()
