@@ -275,6 +275,12 @@ impl Links {
         more
     }
 
+    /// Whether we have sent our half of a round or of ranks' exchange, and a peer has not.
+    #[inline]
+    pub(crate) fn awaits_peer(&self) -> bool {
+        self.core.is_in_round() || self.fifos.awaits_answer()
+    }
+
     /// Whether the kernel has all that the core had to send.
     pub fn is_flushed(&mut self) -> bool {
         let mut links = self.peers.iter().filter_map(|peer| peer.link(Lane::Round));

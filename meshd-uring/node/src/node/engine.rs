@@ -168,7 +168,11 @@ impl Engine {
             self.timelines.note_stall(now - last, now);
             (self.now, patience) = (now, wake_at - now);
         }
-        links.wait(patience);
+        if self.pace.defers_receives(self.now, patience.is_zero() && !links.awaits_peer()) {
+            links.ring.enter_lazily();
+        } else {
+            links.wait(patience);
+        }
 
         let expected_by = self.now + patience;
         self.now = clock::now();
@@ -192,12 +196,16 @@ impl Engine {
                 self.pace.worked(now);
             }
         }
+        let awaits_peer = links.awaits_peer();
+        if !awaits_peer {
+            self.pace.answered();
+        }
         if links.core.poll(now) {
             self.after_poll(now);
         } else if now >= links.maintain_at {
             links.maintain(now);
         } else if idle {
-            self.pace.idle(now, links.sharing().len());
+            self.pace.idle(now, links.sharing().len(), awaits_peer);
         }
     }
 

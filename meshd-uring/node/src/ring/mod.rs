@@ -283,6 +283,16 @@ impl<Tag: Copy> Ring<Tag> {
         }
     }
 
+    /// As [`enter`](Self::enter) with no patience, but new receives and watches wait for the next send.
+    pub(crate) fn enter_lazily(&mut self) {
+        if let Backend::Uring(uring) = &mut self.backend
+            && uring.has_only_receives()
+        {
+            return;
+        }
+        self.enter(Duration::ZERO);
+    }
+
     /// The most that [`next`](Self::next) has now. Acting on them can bring more.
     pub fn completed(&mut self) -> usize {
         match &mut self.backend {

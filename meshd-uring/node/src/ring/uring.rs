@@ -24,7 +24,7 @@ const SHORT_WAIT: Duration = Duration::from_micros(120);
 pub(super) struct Uring {
     uring: IoUring,
     pub has_no_iowait: bool,
-    /// Receives go to the kernel behind the sends. By then a round's answer is often there, which
+    /// Receives and watches go to the kernel behind the sends. By then a round's answer is often there, which
     /// saves a wait and the peer a wake-up.
     receives: Vec<squeue::Entry>,
     /// Completions that came while we looked for another.
@@ -61,7 +61,7 @@ impl Uring {
         };
         let entry = entry.user_data(user_data(slot, request.operation()));
         match request {
-            Request::Receive(..) => self.receives.push(entry),
+            Request::Receive(..) | Request::Watch => self.receives.push(entry),
             _ => self.push(&entry),
         }
     }
@@ -103,6 +103,13 @@ impl Uring {
         } else {
             self.poll(patience);
         }
+    }
+
+    /// Whether [`enter`](Self::enter) would only hand over receives and watches.
+    #[inline]
+    pub(super) fn has_only_receives(&mut self) -> bool {
+        let queue = self.uring.submission();
+        queue.is_empty() && !queue.taskrun() && !queue.cq_overflow()
     }
 
     /// Before Linux 6.15, a wait in io_uring itself shows as a core that waits for its disk.
