@@ -99,8 +99,6 @@ pub struct Fifos {
     pub moved: usize,
     /// The ranks that have new bytes or room, and are yet to be woken.
     to_wake: Vec<u64>,
-    /// Of frames with a payload: how many more have gone than have come, from -1 to 1.
-    lead: i8,
 }
 
 /// Whether a frame on the bulk link is for the fifos, rather than the streams.
@@ -117,7 +115,6 @@ impl Fifos {
             arrivals: Vec::new(),
             moved: 0,
             to_wake: Vec::new(),
-            lead: 0,
         }
     }
 
@@ -182,11 +179,6 @@ impl Fifos {
         self.due = self.due | (members & MemberSet::first(self.peers.len()));
     }
 
-    /// Whether our ranks have sent their half of what looks like an exchange.
-    pub(crate) fn awaits_answer(&self) -> bool {
-        self.lead > 0
-    }
-
     pub(crate) fn due(&self) -> MemberSet {
         self.due
     }
@@ -222,7 +214,6 @@ impl Fifos {
         let len = head.trailing.get().into();
         peer.incoming.get_mut(&head.ends()).expect("it had a place").writer.commit(len);
         self.moved += len;
-        self.lead = (self.lead - 1).max(-1);
         self.to_wake.push(head.to.get());
     }
 
@@ -275,7 +266,6 @@ impl Fifos {
         }
         incoming.writer.write(0, fresh);
         incoming.writer.commit(fresh.len());
-        self.lead = (self.lead - 1).max(-1);
         self.to_wake.push(ends.to);
         if is_last {
             (incoming.is_whole, incoming.acknowledged) = (true, None);
@@ -350,7 +340,6 @@ impl Fifos {
         let payload = &unsent[..unsent.len().min((room.min(MAX_FRAME) - HEAD_LEN) & !63)];
         let offset = outgoing.reader.consumed() + outgoing.sent as u64;
         outgoing.sent += payload.len();
-        self.lead = (self.lead + 1).min(1);
         self.moved += payload.len();
         let is_last = outgoing.end == End::Due && payload.len() == unsent.len();
         if is_last {

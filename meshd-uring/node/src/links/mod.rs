@@ -271,14 +271,10 @@ impl Links {
                 Bulk { link, ring, streams, fifos, peer }.transmit();
             }
         }
-        self.wake_shared(due);
+        if !self.sharing.is_empty() {
+            self.wake_shared(due);
+        }
         more
-    }
-
-    /// Whether we have sent our half of a round or of ranks' exchange, and a peer has not.
-    #[inline]
-    pub(crate) fn awaits_peer(&self) -> bool {
-        self.core.is_in_round() || self.fifos.awaits_answer()
     }
 
     /// Whether the kernel has all that the core had to send.

@@ -196,6 +196,8 @@ fn members_with_and_without_the_wide_cipher_exchange_long_parts() {
         member.capabilities = Capabilities::AEGIS | wide;
     });
     turn_until(&mut all, 3, |it| it.completed == Some(3));
+    let link = |peer: usize| all[2].engine.links.peers[peer].link(Lane::Round).unwrap();
+    assert_eq!([0, 1].map(|peer| link(peer).aegis.as_ref().unwrap().is_wide()), [false, true]);
 }
 
 fn leave_out_the_last(closes_its_links: bool) {

@@ -134,6 +134,7 @@ impl Engine {
     pub fn take_notice(&mut self, group: GroupId) -> Option<Notice> {
         let notice = self.links.core.poll_notice(group)?;
         self.timelines.note(self.now, &self.links.core, group, &notice);
+        self.pace.expect_part(self.now);
         Some(notice)
     }
 
@@ -168,7 +169,7 @@ impl Engine {
             self.timelines.note_stall(now - last, now);
             (self.now, patience) = (now, wake_at - now);
         }
-        if self.pace.defers_receives(self.now, patience.is_zero() && !links.awaits_peer()) {
+        if self.pace.defers_receives(self.now) && patience.is_zero() {
             links.ring.enter_lazily();
         } else {
             links.wait(patience);
@@ -196,16 +197,13 @@ impl Engine {
                 self.pace.worked(now);
             }
         }
-        let awaits_peer = links.awaits_peer();
-        if !awaits_peer {
-            self.pace.answered();
-        }
+        self.pace.set_in_round(links.core.is_in_round());
         if links.core.poll(now) {
             self.after_poll(now);
         } else if now >= links.maintain_at {
             links.maintain(now);
         } else if idle {
-            self.pace.idle(now, links.sharing().len(), awaits_peer);
+            self.pace.idle(now, links.sharing().len());
         }
     }
 

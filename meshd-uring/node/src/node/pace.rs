@@ -25,7 +25,7 @@ const ALERT: Duration = Duration::from_micros(300);
 const HOGGED: Duration = Duration::from_millis(1);
 const SLEEP_WHEN_HOGGED: Duration = Duration::from_millis(20);
 /// About what it takes to yield the core to a participant that only waits, and to get it back.
-const SHORT_WAIT: Duration = Duration::from_micros(10);
+const PROMPT_ANSWER: Duration = Duration::from_micros(10);
 /// In a run of short rounds, the next part comes this soon after a result.
 const NEXT_PART: Duration = Duration::from_micros(5);
 /// The most waits between two tries at keeping the core.
@@ -57,7 +57,7 @@ impl PeerWait {
                 self.skips_left -= 1;
                 Stage::Yielding
             }
-            Stage::Spinning(since) if now - since >= SHORT_WAIT => {
+            Stage::Spinning(since) if now - since >= PROMPT_ANSWER => {
                 self.skips_left = self.skips;
                 self.skips = MOST_SKIPS.min(2 * self.skips + 1);
                 Stage::Yielding
@@ -78,8 +78,10 @@ pub struct Pace {
     poll: Poll,
     worked_at: Instant,
     spinner: Spinner,
+    /// A part of ours awaits the others'.
+    is_in_round: bool,
     peer_wait: PeerWait,
-    deferring_since: Option<Instant>,
+    defers_until: Option<Instant>,
     hogged_until: Instant,
 }
 
@@ -90,8 +92,9 @@ impl Pace {
             poll,
             worked_at: long_ago,
             spinner: Spinner::default(),
+            is_in_round: false,
             peer_wait: PeerWait::default(),
-            deferring_since: None,
+            defers_until: None,
             hogged_until: long_ago,
         }
     }
@@ -123,26 +126,33 @@ impl Pace {
         if self.poll == Poll::Sleep || due < self.hogged_until { due } else { due - WAKE_EARLY }
     }
 
-    /// Whether this turn's new receives may wait for the next round's send, which saves a system call. The
-    /// wait has a bound of its own, since rounds with no peer bring no send.
+    /// The participant has a result, so its next part may follow at once.
     #[inline]
-    pub(super) fn defers_receives(&mut self, now: Instant, is_between_rounds: bool) -> bool {
-        let since = self.deferring_since.unwrap_or(now).min(self.worked_at);
-        let defers = is_between_rounds && now - since < NEXT_PART;
-        self.deferring_since = defers.then_some(since);
-        defers
+    pub(super) fn expect_part(&mut self, now: Instant) {
+        // Not later than was set before, since rounds with no peer bring no send.
+        self.defers_until.get_or_insert(now + NEXT_PART);
     }
 
-    /// No peer owes us an answer.
+    /// Whether this turn's new receives may wait for that part's send, which saves a system call.
     #[inline]
-    pub(super) fn answered(&mut self) {
-        self.peer_wait.end();
+    pub(super) fn defers_receives(&mut self, now: Instant) -> bool {
+        self.defers_until.take_if(|until| now >= *until);
+        self.defers_until.is_some()
+    }
+
+    /// After each turn's input.
+    #[inline]
+    pub(super) fn set_in_round(&mut self, is_in_round: bool) {
+        self.is_in_round = is_in_round;
+        if !is_in_round {
+            self.peer_wait.end();
+        }
     }
 
     /// A turn that did not sleep found nothing to do. Each of our `neighbours` on this host may have a
     /// turn during a yield, so with many of them a long one shows no hog.
-    pub(super) fn idle(&mut self, now: Instant, neighbours: usize, awaits_peer: bool) {
-        if self.poll != Poll::Adaptive || awaits_peer && self.peer_wait.keeps_core(now) {
+    pub(super) fn idle(&mut self, now: Instant, neighbours: usize) {
+        if self.poll != Poll::Adaptive || self.is_in_round && self.peer_wait.keeps_core(now) {
             return std::hint::spin_loop();
         }
         let away = self.spinner.pause(now);
@@ -154,25 +164,26 @@ impl Pace {
 
 #[test]
 fn a_wait_keeps_the_core_only_while_that_pays() {
-    // Says whether the wait began without a yield.
     let mut wait = PeerWait::default();
+    // Says whether the wait began without a yield.
     let mut lasting = |span| {
         let began = wait.keeps_core(Instant(0));
-        assert_eq!(wait.keeps_core(Instant(0) + span), began && span < SHORT_WAIT);
+        assert_eq!(wait.keeps_core(Instant(0) + span), began && span < PROMPT_ANSWER);
         wait.end();
         began
     };
-    assert!((0..1000).all(|_| lasting(SHORT_WAIT / 2)));
-    assert_eq!((0..1000).filter(|_| lasting(SHORT_WAIT)).count(), 11);
-    assert_eq!((0..1000).filter(|_| !lasting(SHORT_WAIT / 2)).count(), 23);
+    assert!((0..1000).all(|_| lasting(PROMPT_ANSWER / 2)));
+    let tries: Vec<_> = (0..1000).filter(|_| lasting(PROMPT_ANSWER)).collect();
+    assert_eq!(tries, [0, 1, 3, 7, 15, 31, 63, 127, 255, 511, 767]);
+    assert!((1000..2000).all(|turn| lasting(PROMPT_ANSWER / 2) == (turn >= 1023)));
 }
 
 #[test]
 fn receives_wait_only_briefly_however_busy_the_rounds_are() {
     let mut pace = Pace::new(Poll::Adaptive);
     let mut defers = |micros: u64| {
-        pace.worked(Instant(1000 * micros));
-        pace.defers_receives(Instant(1000 * micros), true)
+        pace.expect_part(Instant(1000 * micros));
+        pace.defers_receives(Instant(1000 * micros))
     };
     assert_eq!([100, 104, 105, 106].map(&mut defers), [true, true, false, true]);
 }

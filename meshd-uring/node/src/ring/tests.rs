@@ -19,6 +19,7 @@ on_both![
     a_connect_says_how_it_ended,
     input_that_nobody_asks_for_lets_the_ring_sleep,
     a_closed_socket_is_silent_while_a_copy_lives_on,
+    a_receive_that_was_held_back_goes_with_the_next_send,
 ];
 
 fn ring_with_a_peer(io: Io) -> (Ring<()>, Socket, UnixStream) {
@@ -177,4 +178,16 @@ fn without_the_flag_against_iowait_it_sleeps_and_wakes_for_input() {
     peer.write_all(b"x").unwrap();
     ring.enter(Duration::from_secs(3600));
     assert_eq!(ring.next(), Some(((), Done::Received)));
+}
+
+fn a_receive_that_was_held_back_goes_with_the_next_send(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
+    peer.write_all(b"early").unwrap();
+    ring.receive(&socket);
+    ring.enter_lazily();
+    assert!(ring.is_epoll() || ring.completed() == 0);
+    ring.write(&socket, b"ours");
+    ring.enter_lazily();
+    while ring.next().is_some() {}
+    assert_eq!(ring.inbox(&socket), b"early");
 }

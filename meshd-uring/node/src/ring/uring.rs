@@ -24,7 +24,7 @@ const SHORT_WAIT: Duration = Duration::from_micros(120);
 pub(super) struct Uring {
     uring: IoUring,
     pub has_no_iowait: bool,
-    /// Receives and watches go to the kernel behind the sends. By then a round's answer is often there, which
+    /// Receives go to the kernel behind the sends. By then a round's answer is often there, which
     /// saves a wait and the peer a wake-up.
     receives: Vec<squeue::Entry>,
     /// Completions that came while we looked for another.
@@ -61,7 +61,7 @@ impl Uring {
         };
         let entry = entry.user_data(user_data(slot, request.operation()));
         match request {
-            Request::Receive(..) | Request::Watch => self.receives.push(entry),
+            Request::Receive(..) => self.receives.push(entry),
             _ => self.push(&entry),
         }
     }
@@ -105,7 +105,7 @@ impl Uring {
         }
     }
 
-    /// Whether [`enter`](Self::enter) would only hand over receives and watches.
+    /// Whether [`enter`](Self::enter) would only hand over receives.
     #[inline]
     pub(super) fn has_only_receives(&mut self) -> bool {
         let queue = self.uring.submission();

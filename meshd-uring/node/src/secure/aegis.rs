@@ -14,7 +14,7 @@ const WIDE_NAME: &str = "aegis-128x2";
 
 /// Up to this length, a copy and a call in place cost less than the incremental calls.
 const SHORT: usize = 4096;
-/// From this length on, the wide cipher makes up for its slower start. Both ends must agree on it.
+/// From this length of data on, the wide cipher makes up for its slower start. Both ends must agree on it.
 const WIDE_FROM: usize = 2048;
 
 /// Each cipher is the slower one without its instructions.
@@ -85,6 +85,11 @@ impl Session {
             Direction { key: key(NAME), wide_key: is_wide.then(|| key(WIDE_NAME)), count: 0 }
         });
         Self { outgoing, incoming }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_wide(&self) -> bool {
+        self.outgoing.wide_key.is_some()
     }
 
     /// Writes the record of a frame to the front of `out`, and returns its length.

@@ -1,6 +1,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use ::aegis::aegis128x2::Aegis128X2;
 use mesh_core::secure::{Message, RECORDS_PER_KEY, Session as AnySession, TAG_LEN};
 use mesh_endpoint::crypto::Secrets;
 
@@ -196,4 +197,14 @@ fn a_key_file_is_private_and_never_overwritten() {
     assert!(refusal().contains("64 hex digits") && !refusal().contains("hunter2"));
     fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
     assert!(refusal().contains("chmod 600"));
+}
+
+#[test]
+fn the_wide_cipher_has_a_key_of_its_own() {
+    let (dialler, _) = sessions();
+    let mut sealed = vec![0; 2048 + TAG_LEN];
+    aegis::Session::after(&dialler, true).seal_trailer(&[1; 2048], &mut sealed);
+    let key = *dialler.aeads()[0].derive_key("aegis-128x2").first_chunk().unwrap();
+    let (text, tag) = Aegis128X2::<TAG_LEN>::new(&key, &[0; 16]).encrypt(&[1; 2048], &[]);
+    assert!(sealed == [&text[..], &tag].concat());
 }
