@@ -1,6 +1,6 @@
 //! NumPy's `.npy` format.
 
-use std::io::{BufWriter, ErrorKind, Read, Write};
+use std::io::{BufReader, BufWriter, ErrorKind, Read, Write};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use half::f16;
@@ -28,7 +28,8 @@ pub(crate) fn read_header(mut from: impl Read) -> Result<NpyHeader> {
 
 /// Reads the array whose first bytes are `prefix`.
 pub(super) fn read(prefix: &[u8], rest: impl Read, chosen: Option<&Columns>) -> Result<Table> {
-    let mut input = prefix.chain(rest);
+    // Each element is a read of its own, which only a buffer makes cheap.
+    let mut input = BufReader::new(prefix.chain(rest));
     let header = read_header(&mut input)?;
     let (rows, columns) = dimensions(header.shape())?;
     let order = header.order();
