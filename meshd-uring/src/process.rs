@@ -159,8 +159,14 @@ pub(crate) fn end_with_parent(signal: Signal) -> Result<()> {
 }
 
 /// A helper's first steps, from the arguments that its daemon gave it.
+#[expect(unsafe_code)]
 pub(crate) fn become_helper() -> Result<Daemon> {
     end_with_parent(Signal::KILL)?;
+    // The daemon may have been started with some ignored, as by `perf record`.
+    for stop in Stop::ALL {
+        // SAFETY: no handler is installed.
+        unsafe { signal::signal(stop.signal(), signal::SigHandler::SigDfl) }?;
+    }
     let mut arguments = std::env::args_os().skip(1);
     let (dir, cores) =
         arguments.next().zip(arguments.next()).context("only a daemon starts this")?;

@@ -7,12 +7,12 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::fleet::{Fleet, Port, roster};
 use crate::own_code::COUNTER;
-use crate::process::{PATIENCE, children, eventually, run, signal};
+use crate::process::{PATIENCE, after, children, eventually, is_running, run, signal};
 
 fn finding(all: &str, check: &str) -> String {
     let all: Vec<Value> = serde_json::from_str(all).unwrap();
@@ -215,4 +215,19 @@ fn up_stops_no_fleet_for_a_roster_that_cannot_work_and_keeps_each_queue_with_its
 
     call("down", &format!("{first},{second}")).success();
     run(&mut fleet.call("status")).refusal(1, &["no daemon"]);
+}
+
+#[test]
+fn a_helper_heeds_a_stop_signal_that_its_daemon_was_started_to_ignore() {
+    let mut fleet = Fleet::new(1);
+    fleet.start_as(0, &mut after("trap '' USR2", &fleet.daemon(0, &[])));
+    fleet.await_states(0, &["up"]);
+    fleet.program(0, &["start", COUNTER, "--sms=1"]).success();
+    let helpers = children(fleet.process(0).pid());
+    assert!(!helpers.is_empty());
+    for helper in helpers {
+        // One that only answered the command may have ended already.
+        let _ = kill_process(Pid::from_raw(helper.try_into().unwrap()).unwrap(), Signal::USR2);
+        eventually("the helper's end", || (!is_running(helper)).then_some(()));
+    }
 }
