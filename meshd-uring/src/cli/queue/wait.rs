@@ -6,6 +6,8 @@ use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use meshd_base::user_text::{excerpt, plural, printable};
 use meshd_client::control::Daemons;
+use meshd_client::control::call::Cause;
+use meshd_client::control::protocol::GetStatus;
 
 use super::{BatchId, Unreachable, Visit};
 use crate::cli::note;
@@ -107,9 +109,15 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
             batch => break batch?,
         };
         // An absent member may take any time to return. One that is up has some other trouble.
-        let is_up = daemons
-            .status()
-            .is_ok_and(|it| it.members.get(id.member).is_none_or(|it| it.state == "up"));
+        let is_up = match daemons.status() {
+            Ok(status) => status.members.get(id.member).is_none_or(|it| it.state == "up"),
+            Err(_) => {
+                // One that has no memory left for a client hangs up on each.
+                let daemon = daemons.nearest(id.origin());
+                let cause = daemon.call(&GetStatus).map_err(|error| error.cause);
+                matches!(cause, Err(Cause::Closed | Cause::Refused(_))) && daemon.is_alive()
+            }
+        };
         let is_stuck = is_up && looked_at == progress.looked_at;
         failing_since = is_stuck.then(|| failing_since.unwrap_or_else(Instant::now));
         if failing_since.is_some_and(|since| since.elapsed() >= LONGEST_TROUBLE) {
