@@ -37,8 +37,10 @@ impl Capabilities {
     pub const RECORD: Self = Self(512);
     /// Its agents outlive their coordinator, and go on under the next.
     pub const ADOPTION: Self = Self(1024);
-    /// Its links with [`AEGIS`](Self::AEGIS) can use AEGIS-128X2 for long trailers.
+    /// Its links with [`AEGIS`](Self::AEGIS) can use AEGIS-128X2 for long frames and trailers.
     pub const WIDE_AEGIS: Self = Self(2048);
+    /// They can use AEGIS-128X4 in place of that.
+    pub const WIDEST_AEGIS: Self = Self(4096);
 
     /// The set with these bits, known to this release or not.
     pub const fn from_bits(bits: u64) -> Self {

@@ -14,7 +14,10 @@
 #include "pair.h"
 
 // Of libaegis: the version that mesh uses for long pieces on this processor.
-#ifdef __VAES__
+#if defined(__VAES__) && defined(__AVX512F__)
+#define encrypt aegis128x4_encrypt_detached
+#define decrypt aegis128x4_decrypt_detached
+#elif defined(__VAES__)
 #define encrypt aegis128x2_encrypt_detached
 #define decrypt aegis128x2_decrypt_detached
 #else

@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use aegis::aegis128l::Aegis128L;
 use aegis::aegis128x2::Aegis128X2;
+use aegis::aegis128x4::Aegis128X4;
 use anyhow::{Context, Result};
 
-/// Microseconds to seal `bytes` and to open as many, in a buffer that stays in the cache, under the faster
-/// of the two versions that mesh has.
+/// Microseconds to seal `bytes` and to open as many, in a buffer that stays in the cache, under the fastest
+/// of the versions that mesh has.
 pub(super) fn time(bytes: usize) -> Result<f64> {
     let mut buffer = vec![0; bytes.min(64 << 10)];
     let passes = ((16 << 20) / buffer.len()).min(20_000);
@@ -24,7 +25,7 @@ pub(super) fn time(bytes: usize) -> Result<f64> {
             began.elapsed()
         }};
     }
-    let took = time!(Aegis128L).min(time!(Aegis128X2));
+    let took = time!(Aegis128L).min(time!(Aegis128X2)).min(time!(Aegis128X4));
     Ok(took.as_secs_f64() * 1e6 * bytes as f64 / (passes * buffer.len()) as f64)
 }
 

@@ -32,8 +32,8 @@ impl Link {
     }
 
     /// Both ends do this once they have sent their JOIN and read the other's.
-    pub(super) fn change_to_aegis(&mut self, is_wide: bool) {
-        self.aegis = Some(aegis::Session::after(&self.session, is_wide));
+    pub(super) fn change_to_aegis(&mut self, widest: aegis::Version) {
+        self.aegis = Some(aegis::Session::after(&self.session, widest));
     }
 
     pub(super) fn cipher(&self) -> &'static str {

@@ -25,7 +25,7 @@ use meshd_base::memory::Pages;
 use crate::Roster;
 use crate::fifos::Fifos;
 use crate::ring::{Done, Io, Socket};
-use crate::secure::{Key, Lane};
+use crate::secure::{Key, Lane, aegis};
 use crate::streams::Streams;
 use addresses::Addresses;
 use bulk::Bulk;
@@ -211,8 +211,8 @@ impl Links {
         let (peer, lane) = (join.config.id, link.terms.lane);
         let ends = [self.core.config().capabilities, join.config.capabilities];
         let both_have = |wanted| ends.iter().all(|end| end.covers(wanted));
-        if both_have(Capabilities::AEGIS) {
-            link.change_to_aegis(both_have(Capabilities::WIDE_AEGIS));
+        if let Some(widest) = aegis::Version::agreed(ends) {
+            link.change_to_aegis(widest);
         }
         self.ring.retag(&link.socket, Tag::Link(peer, lane));
         match lane {

@@ -189,15 +189,18 @@ fn neighbours(adjust: impl Fn(&mut Config)) -> Vec<Neighbour> {
 }
 
 #[test]
-fn members_with_and_without_the_wide_cipher_exchange_long_parts() {
-    let mut all = neighbours(|member| {
-        let is_wide = member.id != MemberId::FIRST;
-        let wide = if is_wide { Capabilities::WIDE_AEGIS } else { Capabilities::NONE };
-        member.capabilities = Capabilities::AEGIS | wide;
-    });
-    turn_until(&mut all, 3, |it| it.completed == Some(3));
-    let link = |peer: usize| all[2].engine.links.peers[peer].link(Lane::Round).unwrap();
-    assert_eq!([0, 1].map(|peer| link(peer).aegis.as_ref().unwrap().is_wide()), [false, true]);
+fn members_exchange_long_parts_under_the_widest_cipher_that_both_have() {
+    use crate::secure::aegis::Version::{L, X2, X4};
+    let wide = Capabilities::AEGIS | Capabilities::WIDE_AEGIS;
+    for (first, agreed) in [(Capabilities::AEGIS, L), (wide, X2)] {
+        let mut all = neighbours(|member| {
+            let is_first = member.id == MemberId::FIRST;
+            member.capabilities = if is_first { first } else { wide | Capabilities::WIDEST_AEGIS };
+        });
+        turn_until(&mut all, 3, |it| it.completed == Some(3));
+        let link = |peer: usize| all[2].engine.links.peers[peer].link(Lane::Round).unwrap();
+        assert_eq!([0, 1].map(|peer| link(peer).aegis.as_ref().unwrap().widest()), [agreed, X4]);
+    }
 }
 
 fn leave_out_the_last(closes_its_links: bool) {

@@ -74,7 +74,10 @@ fn a_changed_repeated_or_reflected_record_does_not_open() {
 fn aegis_has_a_key_for_each_direction_of_each_connection() {
     let [(mut dialler, mut listener), (_, mut stranger)] =
         [sessions(), sessions()].map(|(dialler, listener)| {
-            (aegis::Session::after(&dialler, true), aegis::Session::after(&listener, true))
+            (
+                aegis::Session::after(&dialler, aegis::Version::X4),
+                aegis::Session::after(&listener, aegis::Version::X4),
+            )
         });
     let mut record = [0; RECORD_OVERHEAD + 4];
     dialler.seal(b"he", b"ad", &mut record);
@@ -203,7 +206,7 @@ fn a_key_file_is_private_and_never_overwritten() {
 fn the_wide_cipher_has_a_key_of_its_own() {
     let (dialler, _) = sessions();
     let mut sealed = vec![0; 2048 + TAG_LEN];
-    aegis::Session::after(&dialler, true).seal_trailer(&[1; 2048], &mut sealed);
+    aegis::Session::after(&dialler, aegis::Version::X2).seal_trailer(&[1; 2048], &mut sealed);
     let key = *dialler.aeads()[0].derive_key("aegis-128x2").first_chunk().unwrap();
     let (text, tag) = Aegis128X2::<TAG_LEN>::new(&key, &[0; 16]).encrypt(&[1; 2048], &[]);
     assert!(sealed == [&text[..], &tag].concat());
