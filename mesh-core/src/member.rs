@@ -1,5 +1,6 @@
 //! One member: links, membership and groups behind one set of calls.
 
+mod borrowing;
 mod lateness;
 mod plain;
 mod records;

@@ -105,6 +105,29 @@ fn a_part_that_is_still_being_written_is_waited_for() {
 }
 
 #[test]
+fn a_part_that_is_written_over_in_its_round_gives_the_others_one_result() {
+    let fleet = Fleet::up(3, &[]);
+    let mut others = [1, 2].map(|id| join(&fleet, id, &spec(3)));
+    let scribbler = Mailbox::attach(&fleet.dir(0), &spec(3)).unwrap();
+    scribbler.call(ENTER, &[]).unwrap();
+    others.iter_mut().for_each(|other| drop(other.enter().unwrap()));
+    let part = vec![0; 2 << 20];
+    for operation in [SUM, Operation::AllGather].repeat(4) {
+        std::thread::scope(|scope| {
+            let round = scope.spawn(|| scribbler.call(operation.code(), &part).unwrap().kind);
+            others.iter_mut().for_each(|other| other.start(operation, &part).unwrap());
+            for byte in (0..=u8::MAX).cycle().take_while(|_| !round.is_finished()) {
+                scribbler.write(scribbler.header().part_offset, &vec![byte; part.len()]);
+            }
+            assert_eq!(round.join().unwrap(), ReplyKind::Result as u32);
+        });
+        let [first, second] = others.each_mut().map(|other| other.wait().unwrap());
+        assert_eq!(first.participants, MemberSet::first(3));
+        assert!(first.bytes == second.bytes);
+    }
+}
+
+#[test]
 fn a_donor_with_a_deadline_is_dropped_if_it_never_gives_its_state() {
     let fleet = Fleet::up(2, &["--dead-time=2s"]);
     let mut hasty = spec(1);

@@ -166,6 +166,33 @@ fn a_round_that_timed_out_can_be_resumed() {
 }
 
 #[test]
+fn a_long_all_reduce_that_timed_out_has_no_more_need_of_its_part() {
+    let is_overwritten = AtomicBool::new(false);
+    on_members(2, |node, config| {
+        let mut part = 1_i64.to_le_bytes().repeat(300_000);
+        let mut group =
+            node.join(&GroupSpec::new("long", config.roster.members(), part.len())).unwrap();
+        node.enter(&mut group).unwrap();
+        let wanted = 2_i64.to_le_bytes().repeat(300_000);
+        if node.id() == member(0) {
+            node.set_timeout(Some(Duration::ZERO));
+            assert!(matches!(node.round(&mut group, SUM, &part), Err(Error::TimedOut)));
+            part.fill(7);
+            is_overwritten.store(true, Ordering::Relaxed);
+            node.set_timeout(Some(PATIENCE));
+            assert!(node.resume(&mut group).unwrap().bytes == wanted);
+            std::hint::black_box(part);
+        } else {
+            while !is_overwritten.load(Ordering::Relaxed) {
+                node.drive(Duration::from_millis(1)).unwrap();
+            }
+            assert!(node.round(&mut group, SUM, &part).unwrap().bytes == wanted);
+        }
+        node.close(&mut group).unwrap();
+    });
+}
+
+#[test]
 fn a_late_member_shows_in_wait_us_and_is_waited_for() {
     const LATE: Duration = Duration::from_millis(20);
     on_members(3, |node, config| {

@@ -1,4 +1,4 @@
-//! How often runs met each case of dialling, lateness and hand-over. A clean run says nothing of one it missed.
+//! How often runs met each of the rarer cases. A clean run says nothing of one it missed.
 
 use std::fmt;
 use std::ops::AddAssign;
@@ -21,11 +21,12 @@ pub enum Case {
     Dropped,
     BacklogFull,
     Resumed,
+    Borrowed,
 }
 
 impl Case {
     /// Every case, with what its count is of.
-    pub const ALL: [(Self, &str); 14] = [
+    pub const ALL: [(Self, &str); 15] = [
         (Self::Dial, "dials"),
         (Self::DialToSuspect, "dials to a suspect, beside its link"),
         (Self::PortClosed, "dials to a closed port"),
@@ -40,6 +41,7 @@ impl Case {
         (Self::Dropped, "participants dropped at their deadline"),
         (Self::BacklogFull, "participants dropped for a full backlog"),
         (Self::Resumed, "steps of a hand-over that resumed after a roll call"),
+        (Self::Borrowed, "steps of parts that were read where their hosts had them"),
     ];
 }
 

@@ -123,7 +123,7 @@ impl Participant {
             core.readmit(self.group);
         }
         if !self.attachment.lateness.is_skipped() {
-            if has_part && !self.publish(core, now) {
+            if has_part && !self.publish(core, now, ledger) {
                 self.ready_at = Some(time + skewed(rng, think / 4));
                 return;
             }
@@ -152,12 +152,22 @@ impl Participant {
     }
 
     /// False if there is more of the part to publish.
-    fn publish(&mut self, core: &mut Core, now: Instant) -> bool {
+    fn publish(&mut self, core: &mut Core, now: Instant, ledger: &mut Ledger) -> bool {
         let (operation, part) = self.request(core.config().id, core.config().roster_size);
         // A refusal means that a notice is waiting, and that comes next.
         if self.closing && operation == Operation::Barrier {
             self.closed = core.close(now, self.group).is_ok();
             return true;
+        }
+        // Hosts of both kinds meet in a fleet, and one that borrows may stop at any time.
+        let me = core.config().id.index();
+        if me.is_multiple_of(2) && core.can_borrow(self.group, operation, part.len()) {
+            ledger.coverage.count(Case::Borrowed);
+            let published = core.publish_borrowed(now, self.group, operation, part);
+            if self.state.is_multiple_of(4) {
+                core.stop_borrowing(self.group);
+            }
+            return published != Ok(false);
         }
         let read = |at: usize, place: &mut [u8]| place.copy_from_slice(&part[at..][..place.len()]);
         core.publish_step(now, self.group, operation, part.len(), read) != Ok(false)

@@ -52,6 +52,8 @@ pub(crate) struct Group<M, const MEMBERS: usize> {
     joined_at: Instant,
     layout: Layout,
     pub(super) memory: M,
+    /// Our part in the round in flight, if that is read where the host has it.
+    borrowed: Option<M>,
 
     pub(super) ticket: Ticket,
     standing: Standing,
@@ -104,6 +106,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             joined_at: now,
             layout,
             memory,
+            borrowed: None,
             ticket,
             standing: Standing::Newcomer,
             phase: Phase::Frozen,
@@ -157,6 +160,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         debug_assert!(self.notice.is_none(), "it published, so it had taken its notice");
         self.position.completed = self.round();
         (self.outcome, self.result_at, self.gathered) = (outcome, result_at, 0);
+        // A peer that still lacks some of it has no use for the bytes: the round was a mismatch.
+        self.borrowed = None;
         self.recovery.stop_giving();
         self.last_start = self.start;
         self.start = match self.shape.period {

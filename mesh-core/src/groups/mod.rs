@@ -333,8 +333,27 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
+        self.publish_by(now, id, |group| group.publish(now, operation, len, read))
+    }
+
+    pub(crate) fn publish_borrowed(
+        &mut self,
+        now: Instant,
+        id: GroupId,
+        operation: Operation,
+        part: M,
+    ) -> Result<bool, PublishError> {
+        self.publish_by(now, id, |group| group.publish_borrowed(now, operation, part))
+    }
+
+    fn publish_by(
+        &mut self,
+        now: Instant,
+        id: GroupId,
+        publish: impl FnOnce(&mut Group<M, MEMBERS>) -> Result<bool, PublishError>,
+    ) -> Result<bool, PublishError> {
         self.now = now;
-        let is_whole = self.get_mut(id).publish(now, operation, len, read)?;
+        let is_whole = publish(self.get_mut(id))?;
         self.data_due = self.data_due | self.get(id).participants.without(self.me);
         self.advance(id);
         Ok(is_whole)

@@ -130,6 +130,7 @@ impl Pages {
 }
 
 impl AsRef<[u8]> for Pages {
+    #[inline]
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the mapping is ours alone, and reads as zeros until written.
         unsafe { std::slice::from_raw_parts(self.base(), self.0.len) }
@@ -137,6 +138,7 @@ impl AsRef<[u8]> for Pages {
 }
 
 impl AsMut<[u8]> for Pages {
+    #[inline]
     fn as_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `as_ref`, and `&mut self` rules out other borrows.
         unsafe { std::slice::from_raw_parts_mut(self.base(), self.0.len) }

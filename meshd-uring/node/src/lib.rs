@@ -6,6 +6,7 @@
 
 pub mod fifos;
 pub mod links;
+pub mod memory;
 pub mod node;
 pub mod ring;
 mod roster;

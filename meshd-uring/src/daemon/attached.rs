@@ -18,6 +18,7 @@ use meshd_base::memory::Loan;
 use meshd_client::control::{Attachment, Extensions};
 use meshd_client::mailbox::{STEP, Server};
 use meshd_node::links::Core;
+use meshd_node::memory::BorrowedPart;
 use meshd_node::node::Engine;
 
 use super::backlog::{Backlog, Missed};
@@ -207,7 +208,8 @@ impl Attached {
         let (result, len) =
             (core.result(self.group).as_ptr().addr(), core.result(self.group).len());
         let lends = self.loan.is_some() && len >= LONG_RESULT && result.is_multiple_of(ALIGNMENT);
-        (lends && self.mailbox.borrows()).then(|| result - core.memory(self.group).base().addr())
+        (lends && self.mailbox.borrows())
+            .then(|| result - core.memory(self.group).pages().base().addr())
     }
 
     fn answer(&mut self, engine: &mut Engine) -> bool {
@@ -304,8 +306,7 @@ impl Attached {
         } else if !self.mailbox.has_part_step(request, done) {
             return Some(Stage::Publishing(done));
         } else {
-            let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
-            engine.publish_step(self.group, operation, request.len as usize, read)
+            self.publish_step(engine, operation, request.len as usize)
         };
         match published {
             Ok(false) => Some(Stage::Publishing(done + STEP)),
@@ -313,6 +314,22 @@ impl Attached {
             Ok(true) | Err(PublishError::OutOfTurn) => Some(Stage::Waiting),
             Err(_) => None,
         }
+    }
+
+    #[expect(unsafe_code)]
+    fn publish_step(
+        &self,
+        engine: &mut Engine,
+        operation: Operation,
+        len: usize,
+    ) -> Result<bool, PublishError> {
+        if !engine.links.core.can_borrow(self.group, operation, len) {
+            let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
+            return engine.publish_step(self.group, operation, len, read);
+        }
+        let part = self.mailbox.part(len).ok_or(PublishError::TooLong)?;
+        // SAFETY: the mailbox is mapped until the group has been left.
+        engine.publish_borrowed(self.group, operation, unsafe { BorrowedPart::new(part) })
     }
 
     /// The notice is only peeked at, so an eviction meanwhile undoes a result that was half copied.

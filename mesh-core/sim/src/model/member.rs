@@ -85,7 +85,12 @@ impl Member {
     pub(super) fn publish(&mut self, scenario: &Scenario) {
         let part = word(self.state, self.core.config().id).to_le_bytes().repeat(scenario.words());
         let sum = Operation::AllReduce(Reduction::Sum, ElementType::I64);
-        self.core.publish(NOW, self.group, sum, &part).expect("it is between two rounds");
+        let published = if scenario.scattered && self.core.config().id != MemberId::FIRST {
+            self.core.publish_borrowed(NOW, self.group, sum, part)
+        } else {
+            self.core.publish(NOW, self.group, sum, &part).map(|()| true)
+        };
+        assert_eq!(published, Ok(true), "it is between two rounds, and the part is one step");
         self.has_published = true;
     }
 

@@ -7,7 +7,9 @@ use crate::figures::Figures;
 use crate::groups::combine::{agreed_operation, reduce};
 use crate::groups::scatter::shard;
 use crate::wire::{Outcome, Part};
-use crate::{ElementType, Instant, MemberId, MemberSet, Operation, Reduction, RoundError};
+use crate::{
+    ElementType, IS_HOSTED, Instant, MemberId, MemberSet, Operation, Reduction, RoundError,
+};
 
 type Fold = (Reduction, ElementType);
 
@@ -121,6 +123,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     fn reduce(&mut self, givers: MemberSet, (reduction, element): Fold, range: Range<usize>) {
         let (round, layout) = (self.round(), self.layout);
         let (result, part) = layout.split(self.memory.as_mut(), round);
+        let borrowed = self.borrowed.as_ref().filter(|_| IS_HOSTED).map(M::as_ref);
+        let part = |member| borrowed.filter(|_| member == self.me).unwrap_or_else(|| part(member));
         let parts = givers.iter().map(|member| &part(member)[range.clone()]);
         reduce(reduction, element, parts, &mut result[range.clone()]);
     }

@@ -6,7 +6,7 @@ use super::{Group, Phase};
 use crate::groups::scatter::{Scatter, shard};
 use crate::groups::store::parity;
 use crate::wire::{Frame, Part, Piece, Stage, Tempo};
-use crate::{Instant, MemberId, Operation, PublishError};
+use crate::{IS_HOSTED, Instant, MemberId, Operation, PublishError};
 
 /// What a peer is to be sent next.
 pub(crate) enum Unsent {
@@ -57,6 +57,33 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.behind = operation.is_none();
         read(offset, &mut self.memory.as_mut()[self.layout.part(self.me, round)..][offset..end]);
         Ok(self.inbox.receive(now, self.me, &part, end))
+    }
+
+    /// Whether each peer would get only its shard of such a part.
+    pub(crate) fn scatters(&self, operation: Operation, len: usize) -> bool {
+        self.layout.scatters(&Part::whole(self.ticket, self.round(), Some(operation), len))
+    }
+
+    /// As [`publish`](Self::publish), for a part that is read where it is.
+    pub(crate) fn publish_borrowed(
+        &mut self,
+        now: Instant,
+        operation: Operation,
+        part: M,
+    ) -> Result<bool, PublishError> {
+        let len = part.as_ref().len();
+        assert!(IS_HOSTED && self.scatters(operation, len), "peers could get different bytes");
+        let is_whole = self.publish(now, Some(operation), len, |_, _| ())?;
+        self.borrowed = Some(part);
+        Ok(is_whole)
+    }
+
+    /// Copies a borrowed part to its own place.
+    pub(crate) fn stop_borrowing(&mut self) {
+        if let Some(part) = self.borrowed.take() {
+            let (place, part) = (self.layout.part(self.me, self.round()), part.as_ref());
+            self.memory.as_mut()[place..][..part.len()].copy_from_slice(part);
+        }
     }
 
     /// Whether a peer's piece could belong to this group at all.
@@ -198,13 +225,16 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             Unsent::Piece(stage, part, ready) => (stage, part, ready),
         };
         let end = ready.min(part.offset + part_room);
-        let base = if stage == Stage::Reduced {
+        let whole = if stage == Stage::Reduced {
             self.scatter.mark_sent(to, end - part.start);
-            self.layout.result
+            &self.memory.as_ref()[self.layout.result..]
         } else {
             self.inbox.mark_sent(to, &part, end);
-            self.layout.part(self.me, part.round)
+            match &self.borrowed {
+                Some(borrowed) if IS_HOSTED && part.round == self.round() => borrowed.as_ref(),
+                _ => &self.memory.as_ref()[self.layout.part(self.me, part.round)..],
+            }
         };
-        Frame::Part(stage, part, &self.memory.as_ref()[base..][part.offset..end])
+        Frame::Part(stage, part, &whole[part.offset..end])
     }
 }

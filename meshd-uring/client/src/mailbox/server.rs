@@ -98,6 +98,14 @@ impl Server {
         self.memory.read(offset(self.header.part_offset) + from, into);
     }
 
+    /// Where a part of `len` bytes lies, unless that is past the capacity.
+    #[inline]
+    pub fn part(&self, len: usize) -> Option<*const [u8]> {
+        let place =
+            self.memory.region(offset(self.header.part_offset), offset(self.header.part_capacity));
+        (len <= place.len()).then(|| std::ptr::slice_from_raw_parts(place.cast(), len))
+    }
+
     /// Whether the participant has to be [asked](Self::ask_for_state) before its state can be read.
     #[inline]
     pub fn state_lags(&self) -> bool {

@@ -20,10 +20,10 @@ use anyhow::Result;
 use mesh_core::connect::{ConnectionId, End, full_capacity};
 use mesh_core::limits::{MAX_GROUPS, MAX_MEMBERS};
 use mesh_core::{Capabilities, Instant, Join, MemberId, MemberSet};
-use meshd_base::memory::Pages;
 
 use crate::Roster;
 use crate::fifos::Fifos;
+use crate::memory::Memory;
 use crate::ring::{Done, Io, Socket};
 use crate::secure::{Key, Lane, aegis};
 use crate::streams::Streams;
@@ -38,7 +38,7 @@ pub use sockets::bind;
 pub(crate) use transport::Lendable;
 use transport::{Context, Lender, Transport};
 
-pub type Core = mesh_core::Core<Pages, MAX_MEMBERS, MAX_GROUPS>;
+pub type Core = mesh_core::Core<Memory, MAX_MEMBERS, MAX_GROUPS>;
 pub type Ring = crate::ring::Ring<Tag>;
 type Connector = mesh_core::connect::Connector<MAX_MEMBERS, { full_capacity(MAX_MEMBERS) }>;
 

@@ -15,6 +15,7 @@ use super::status_file::StatusFile;
 use super::{Config, Transport};
 use crate::Key;
 use crate::links::{Core, Lendable, Links, Tag};
+use crate::memory::{BorrowedPart, Memory};
 use crate::ring::Done;
 use crate::secure::Lane;
 use crate::timeline::Timelines;
@@ -96,7 +97,7 @@ impl Engine {
     /// Moves the group to private memory. Others go on seeing its bytes as they are now.
     pub fn end_loan(&mut self, group: GroupId, loan: Loan) {
         self.links.stop_lending(group);
-        loan.end(self.links.core.memory(group));
+        loan.end(self.links.core.memory(group).pages());
     }
 
     fn join_in(&mut self, spec: &GroupSpec<'_>, memory: Pages) -> Result<GroupId, JoinError> {
@@ -106,14 +107,16 @@ impl Engine {
         let timeline = timeline.map_err(|_| JoinError::Memory)?;
         // The core's time must not pass ours, or its first round would seem to start in the future.
         self.now = clock::now();
-        let group = core.join(self.now, spec, memory)?;
+        let group = core.join(self.now, spec, Memory::Own(memory))?;
         self.timelines.begin(group, timeline);
         Ok(group)
     }
 
     pub fn leave(&mut self, group: GroupId) {
         self.links.stop_lending(group);
-        self.links.core.leave(group).release_aside();
+        if let Memory::Own(pages) = self.links.core.leave(group) {
+            pages.release_aside();
+        }
         self.timelines.end(group);
     }
 
@@ -129,6 +132,18 @@ impl Engine {
     ) -> Result<bool, PublishError> {
         self.links.reclaim_part(group);
         self.links.core.publish_step(self.now, group, operation, len, read)
+    }
+
+    /// Likewise, for a part that the core [can borrow](Core::can_borrow).
+    pub fn publish_borrowed(
+        &mut self,
+        group: GroupId,
+        operation: Operation,
+        part: BorrowedPart,
+    ) -> Result<bool, PublishError> {
+        // It may yet be copied there.
+        self.links.reclaim_part(group);
+        self.links.core.publish_borrowed(self.now, group, operation, Memory::Borrowed(part))
     }
 
     pub fn take_notice(&mut self, group: GroupId) -> Option<Notice> {

@@ -10,12 +10,13 @@ use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
+use mesh_core::{Completion, JoinError, PublishError, Round, ViewId};
 use mesh_core::{Entry, Epoch, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
-use mesh_core::{JoinError, PublishError, Round, ViewId};
 use meshd_base::memory::Pages;
 use meshd_base::{Error, clock};
 
 use crate::links::Core;
+use crate::memory::BorrowedPart;
 use crate::timeline::trace::Trace;
 pub use config::{Config, Transport, check_dead_time};
 pub use engine::Engine;
@@ -193,12 +194,16 @@ impl Node {
         let read =
             |offset: usize, place: &mut [u8]| place.copy_from_slice(&part[offset..][..place.len()]);
         self.await_start(group)?;
+        if self.engine.links.core.can_borrow(group.id, operation, part.len()) {
+            return self.round_borrowing(group, operation, part);
+        }
         self.begin(group, |engine, id| engine.publish_step(id, operation, part.len(), read))?;
         self.finish(group)
     }
 
     /// As [`round`](Self::round), with no copy: `write` makes the part of `len` bytes where it is
-    /// sent from. Two places take turns, and each holds what was last written to it.
+    /// sent from. Two places take turns, and each holds what was last written to it. `round` writes there
+    /// too, except in a long all-reduce.
     pub fn round_in_place(
         &mut self,
         group: &mut Group,
@@ -294,6 +299,29 @@ impl Node {
         }
     }
 
+    #[expect(unsafe_code)]
+    fn round_borrowing(
+        &mut self,
+        group: &mut Group,
+        operation: Operation,
+        part: &[u8],
+    ) -> Result<Outcome<'_>, Error> {
+        /// A round may outlast its call, after a timeout or a panic.
+        struct Borrowing<'a>(&'a mut Node, GroupId);
+        impl Drop for Borrowing<'_> {
+            fn drop(&mut self) {
+                self.0.engine.links.core.stop_borrowing(self.1);
+            }
+        }
+        let borrowing = Borrowing(self, group.id);
+        // SAFETY: the core has let go of it once `borrowing` is dropped.
+        let part = unsafe { BorrowedPart::new(part) };
+        borrowing.0.begin(group, |engine, id| engine.publish_borrowed(id, operation, part))?;
+        let completion = borrowing.0.await_completion(group)?;
+        drop(borrowing);
+        self.outcome(group, completion)
+    }
+
     fn begin(
         &mut self,
         group: &mut Group,
@@ -317,14 +345,23 @@ impl Node {
     }
 
     fn finish(&mut self, group: &mut Group) -> Result<Outcome<'_>, Error> {
+        let completion = self.await_completion(group)?;
+        self.outcome(group, completion)
+    }
+
+    fn await_completion(&mut self, group: &mut Group) -> Result<Completion, Error> {
         let Stage::InRound(entry) = group.stage else { return Err(PublishError::OutOfTurn.into()) };
         let Notice::Completed(completion) = self.await_notice(group)? else {
             group.stage = Stage::Outside;
             return Err(Error::Evicted);
         };
         group.stage = Stage::BetweenRounds(entry);
+        Ok(completion)
+    }
+
+    fn outcome(&self, group: &Group, completion: Completion) -> Result<Outcome<'_>, Error> {
         let core = &*self.engine.links.core;
-        let mesh_core::Completion { round, epoch, participants, error, .. } = completion;
+        let Completion { round, epoch, participants, error, .. } = completion;
         let bytes = error.map_or_else(|| Ok(core.result(group.id)), Err)?;
         Ok(Outcome { round, epoch, participants, bytes, core, group: group.id })
     }
