@@ -248,6 +248,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         Some(self.next_frame(now, to, room, false)?.encode())
     }
 
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn next_frame(
         &mut self,
         now: Instant,
@@ -267,9 +268,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         let part_room = if parts_trail { room } else { frame_room };
         // Whole cache lines, so that the next piece starts on one too.
         let payload = |room: usize| (room - DATA_HEAD_ROOM) & !63;
-        (self.membership.next_frame(to, roster_size))
-            .or_else(|| self.links.next_frame(now, to))
-            .or_else(|| self.groups.next_frame(to, payload(frame_room), payload(part_room)))
+        if (self.membership.due() | self.links.due()).contains(to)
+            && let Some(frame) = self
+                .membership
+                .next_frame(to, roster_size)
+                .or_else(|| self.links.next_frame(now, to))
+        {
+            return Some(frame);
+        }
+        self.groups.next_frame(to, payload(frame_room), payload(part_room))
     }
 
     /// The next event: losses first, as they cause the rest, and then the oldest.

@@ -68,6 +68,7 @@ impl ElementType {
 impl Operation {
     /// The operation as a word. Byte 0 is the kind (1 barrier, 2 all-gather, 3 all-reduce,
     /// 4 broadcast), byte 1 the reduction or the root, and byte 2 the element type.
+    #[inline]
     pub fn code(self) -> u32 {
         match self {
             Self::Barrier => 1,
@@ -80,6 +81,7 @@ impl Operation {
     }
 
     /// The reverse of [`code`](Self::code).
+    #[inline]
     pub fn from_code(code: u32) -> Option<Self> {
         match code.to_le_bytes().map(usize::from) {
             [1, 0, 0, 0] => Some(Self::Barrier),

@@ -122,6 +122,7 @@ impl<const MEMBERS: usize> Inbox<MEMBERS> {
 
     /// What `to` has yet to be sent of the oldest of our parts, and how far that can go now. `span`
     /// says what it gets of a part, if it is time for that.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn unsent(
         &self,
         (me, to): (MemberId, MemberId),

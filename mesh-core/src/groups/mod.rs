@@ -527,6 +527,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     }
 
     /// The next frame for `to`, with at most `room` bytes of payload, or `part_room` of a round's.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn next_frame(
         &mut self,
         to: MemberId,
@@ -558,6 +559,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             return None;
         };
         self.turns[to.index()] = (id.0 + 1) % 32;
+        // This spares a short round a second search for each peer.
+        if IS_HOSTED && self.occupied.is_power_of_two() && self.get(id).is_last(&unsent, part_room)
+        {
+            self.data_due.take(to);
+        }
         Some(self.get_mut(id).next_frame((to, unsent), room, part_room))
     }
 }

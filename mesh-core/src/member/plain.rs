@@ -27,6 +27,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 {
     /// As [`poll_transmit`](Self::poll_transmit), but a round's bytes
     /// [trail](Transmit::payload_trails) their frame, and only `room` bounds them.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn poll_transmit_plain(
         &mut self,
         now: Instant,
@@ -51,6 +52,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     }
 
     /// As [`handle_frame`](Self::handle_frame), for a link whose frames may have trailers.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn handle_frame_plain(
         &mut self,
         now: Instant,

@@ -18,6 +18,7 @@ impl<'a> Reader<'a> {
         Self { rest: head, roster }
     }
 
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn take<T: Codec>(&mut self) -> Option<T> {
         T::take(self)
     }
@@ -29,10 +30,12 @@ pub(crate) trait Codec: Sized {
 }
 
 impl<const N: usize> Codec for [u8; N] {
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn put(&self, head: &mut Head) {
         head.extend_from_slice(self).expect("every head fits its length byte");
     }
 
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn take(reader: &mut Reader<'_>) -> Option<Self> {
         if let Some((field, rest)) = reader.rest.split_first_chunk() {
             reader.rest = rest;
@@ -49,13 +52,13 @@ impl<const N: usize> Codec for [u8; N] {
 macro_rules! travels_as {
     ($type:ty as $wire:ty, $into:expr, $from:expr) => {
         impl Codec for $type {
-            #[inline]
+            #[cfg_attr(not(target_os = "none"), inline(always))]
             fn put(&self, head: &mut Head) {
                 let into: fn($type) -> $wire = $into;
                 into(*self).put(head);
             }
 
-            #[inline]
+            #[cfg_attr(not(target_os = "none"), inline(always))]
             fn take(reader: &mut Reader<'_>) -> Option<Self> {
                 let from: fn($wire) -> Option<$type> = $from;
                 from(reader.take()?)
@@ -69,12 +72,12 @@ pub(super) use travels_as;
 macro_rules! fields {
     ($type:ty: $($field:ident),*) => {
         impl Codec for $type {
-            #[inline]
+            #[cfg_attr(not(target_os = "none"), inline(always))]
             fn put(&self, head: &mut Head) {
                 $(self.$field.put(head);)*
             }
 
-            #[inline]
+            #[cfg_attr(not(target_os = "none"), inline(always))]
             fn take(reader: &mut Reader<'_>) -> Option<Self> {
                 Some(Self { $($field: reader.take()?),* })
             }
@@ -105,11 +108,13 @@ travels_as!(Long as u64, |long| long.0 as u64, |len| Some(Long(
 
 /// [`Operation::code`] in 16 bits: 4 of the kind, 6 of the next byte and 6 of the third. 0 is none.
 impl Codec for Option<Operation> {
+    #[inline]
     fn put(&self, head: &mut Head) {
         let [kind, second, third, _] = self.map_or(0, Operation::code).to_le_bytes().map(u16::from);
         (kind | second << 4 | third << 10).put(head);
     }
 
+    #[inline]
     fn take(reader: &mut Reader<'_>) -> Option<Self> {
         match u32::from(reader.take::<u16>()?) {
             0 => Some(None),

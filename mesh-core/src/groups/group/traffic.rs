@@ -183,6 +183,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         Some((part, start + unsent.end))
     }
 
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn unsent_part(&self, to: MemberId) -> Option<(Part, usize)> {
         self.inbox.unsent((self.me, to), |part| match self.layout.scatters(part) {
             false => Some(0..part.len),
@@ -195,7 +196,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     /// The oldest news goes first.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn unsent(&self, to: MemberId) -> Option<Unsent> {
         if let Some(tempo) = self.unsent_tempo(to) {
             Some(Unsent::Tempo(tempo))
@@ -208,8 +209,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
     }
 
+    /// Whether one frame takes it, and nothing can follow until there is news.
+    pub(crate) fn is_last(&self, unsent: &Unsent, part_room: usize) -> bool {
+        matches!(unsent, Unsent::Piece(Stage::Part, part, ready)
+            if ready - part.offset <= part_room && self.inbox.begun(self.me, part.round.next()).is_none())
+    }
+
     /// `room` is for a hand-over's payload, and `part_room` a round's.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn next_frame(
         &mut self,
         (to, unsent): (MemberId, Unsent),

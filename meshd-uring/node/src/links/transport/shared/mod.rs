@@ -208,7 +208,7 @@ impl Transport for SharedMemory {
         let Context { link, ring, core, lender, peer, now } = context;
         self.writer.keep_warm(&self.memory);
         let (mut budget, mut has_written) = (self.memory.len() / 2, false);
-        loop {
+        while core.due().contains(peer) {
             let room = self.writer.room(&self.memory);
             self.is_blocked = room < MIN_FRAME;
             if !self.is_blocked
