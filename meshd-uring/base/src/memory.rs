@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -270,6 +271,21 @@ impl Shared {
     pub fn prefetch(&self, offset: usize) {
         if offset + 4 <= self.0.len {
             std::hint::black_box(self.word(offset).load(Ordering::Relaxed));
+        }
+    }
+
+    /// Asks for a line that is about to be written. Stores take effect in order, so their own misses do
+    /// not overlap.
+    #[inline]
+    pub fn prefetch_for_writing(&self, offset: usize) {
+        let line = self.base().wrapping_add(offset);
+        // SAFETY: a prefetch changes nothing, and never faults.
+        unsafe {
+            std::cfg_select! {
+                target_arch = "x86_64" => asm!("prefetchw [{}]", in(reg) line, options(nostack)),
+                target_arch = "aarch64" => asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack)),
+                _ => _ = line,
+            }
         }
     }
 

@@ -257,8 +257,9 @@ impl Links {
     /// Moves what the core, the streams and the fifos have to send into the ring, as far as there is room.
     /// Says whether more could go at once.
     pub(crate) fn transmit(&mut self, now: Instant) -> bool {
+        let (due, mut more) = (self.core.due(), false);
+        self.prefetch_shared(due);
         let Self { ring, core, streams, fifos, lender, peers, .. } = self;
-        let (due, mut more) = (core.due(), false);
         for peer in due.iter() {
             let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else {
                 continue;
@@ -271,9 +272,7 @@ impl Links {
                 Bulk { link, ring, streams, fifos, peer }.transmit();
             }
         }
-        if !self.sharing.is_empty() {
-            self.wake_shared(due);
-        }
+        self.wake_shared(due);
         more
     }
 

@@ -39,14 +39,21 @@ impl Links {
         self.each_shared(self.sharing, |_, shared| shared.set_asleep(false));
     }
 
+    /// Before frames are sent to `peers`, so that the cache misses overlap.
+    #[inline]
+    pub(super) fn prefetch_shared(&mut self, peers: MemberSet) {
+        self.each_shared(peers & self.sharing, |_, shared| shared.prefetch());
+    }
+
     /// Wakes those of `peers` that sleep, and have new frames or new room.
     #[inline]
     pub(super) fn wake_shared(&mut self, peers: MemberSet) {
         let peers = peers & self.sharing;
-        if !peers.is_empty() {
-            // Pairs with the fence in `wait`: one of us sees the other's store. One serves for all peers.
-            fence(Ordering::SeqCst);
+        if peers.is_empty() {
+            return;
         }
+        // Pairs with the fence in `wait`: one of us sees the other's store. One serves for all peers.
+        fence(Ordering::SeqCst);
         for peer in peers.iter() {
             if let Some(RoundLink { link, transport }) = &mut self.peers[peer.index()].round
                 && let Some(shared) = transport.shared_memory()

@@ -121,6 +121,12 @@ impl SharedMemory {
         self.reader.has_record(&self.memory)
     }
 
+    /// Before a [`transmit`](Transport::transmit).
+    #[inline]
+    pub(in crate::links) fn prefetch(&self) {
+        self.writer.prefetch(&self.memory);
+    }
+
     /// Our part in `place` is about to be written over.
     pub(in crate::links) fn void(&self, place: usize) {
         self.lent.void(&self.memory, place, self.writer.count());

@@ -17,8 +17,10 @@ const WRAP: u32 = u32::MAX;
 pub(super) const PIECE: usize = (32 << 10) + LINE;
 /// What a record may take beyond that room, with a reference before it and the next record's length.
 const SLACK: usize = 4 * LINE;
-/// While their readers keep up, a member's rings use only this much together, which stays in the cache.
+/// While their readers keep up, a member's rings use about this much together, which stays in the cache.
 const WARM: usize = 16 << 10;
+/// Each wrap costs both ends a miss, so no ring wraps before most of a page is used.
+const LEAST_WARM: usize = 60 * LINE;
 
 /// Where a ring lies in the mapping.
 #[derive(Clone, Copy)]
@@ -50,7 +52,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(place: Place, peers: usize) -> Self {
-        Self { place, warm: (WARM / peers).max(16 * LINE), has_gap: false, written: 0, read: 0 }
+        Self { place, warm: (WARM / peers).max(LEAST_WARM), has_gap: false, written: 0, read: 0 }
     }
 
     /// Bytes that it has written.
@@ -89,6 +91,13 @@ impl Writer {
                 self.wrap(memory);
             }
         }
+    }
+
+    /// The lines of a short record, and that of the next record's length.
+    #[inline]
+    pub(super) fn prefetch(&self, memory: &Shared) {
+        let start = self.place.start + self.place.wrapped(self.written);
+        (0..3).for_each(|line| memory.prefetch_for_writing(start + line * LINE));
     }
 
     /// The most that the next frame and its trailer may have.
