@@ -9,6 +9,8 @@ use meshd_base::memory::Pages;
 
 /// Several frames, and no more than stays in a core's cache between the kernel and the cipher.
 pub const BATCH: usize = (256 + 4) << 10;
+/// Two of a round's longest pieces, with their heads.
+const INBOX: usize = (512 + 4) << 10;
 /// A whole step of a round with its head, since every send ends in a short packet. Little of it is
 /// ever touched: what the socket takes at once is not copied here.
 const OUTBOX: usize = (1024 + 4) << 10;
@@ -99,7 +101,7 @@ impl Spares {
 
     /// An inbox and an outbox.
     pub(super) fn take(&mut self) -> io::Result<[Buffer; 2]> {
-        self.0.pop().map_or_else(|| Ok([Buffer::new(BATCH)?, Buffer::new(OUTBOX)?]), Ok)
+        self.0.pop().map_or_else(|| Ok([Buffer::new(INBOX)?, Buffer::new(OUTBOX)?]), Ok)
     }
 
     /// Only once the kernel holds none of them.

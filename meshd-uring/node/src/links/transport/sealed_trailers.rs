@@ -4,11 +4,17 @@
 use mesh_core::Trailer;
 
 use super::{Context, Fault, Transport};
-use crate::ring::BATCH;
 use crate::secure::{Forged, RECORD_OVERHEAD, TAG_LEN};
 
-/// The room for a frame and its trailer. Half an inbox holds that.
-const PIECE: usize = (64 << 10) + 64;
+/// Half an inbox holds a piece of this length, with its frame.
+const LONGEST_PIECE: usize = 256 << 10;
+const PIECES_IN_A_SEND: usize = 4;
+
+/// The room for a frame and its trailer. Long pieces take fewer calls and packets. But a peer is heard only
+/// by whole pieces, so they are shorter where more peers share the network.
+fn piece_room(roster_size: usize) -> usize {
+    LONGEST_PIECE / (roster_size - 1).min(4).next_power_of_two() + 64
+}
 
 #[derive(Default)]
 pub(super) struct SealedTrailers {
@@ -18,8 +24,10 @@ pub(super) struct SealedTrailers {
 
 impl Transport for SealedTrailers {
     fn transmit(&mut self, Context { link, ring, core, peer, now, .. }: Context<'_>) -> bool {
-        let mut room = link.room(ring).saturating_sub(TAG_LEN).min(BATCH);
-        while let Some(frame) = core.poll_transmit_long_trailing(now, peer, room.min(PIECE)) {
+        let piece_room = piece_room(core.config().roster_size);
+        let batch = PIECES_IN_A_SEND * (RECORD_OVERHEAD + piece_room + TAG_LEN);
+        let mut room = link.room(ring).saturating_sub(TAG_LEN).min(batch);
+        while let Some(frame) = core.poll_transmit_long_trailing(now, peer, room.min(piece_room)) {
             let (head, payload) = (frame.head(), frame.payload());
             if frame.payload_trails() {
                 link.put_with_trailer(ring, head, payload);
@@ -36,7 +44,9 @@ impl Transport for SealedTrailers {
         while self.finish_trailer(&mut context)? {
             let Context { link, ring, core, peer, now, .. } = &mut context;
             match link.next_frame(ring, |frame| core.handle_frame_plain(*now, *peer, frame))? {
-                Some(Some(long)) if long.remaining() > PIECE => return Err(Fault::Malformed),
+                Some(Some(long)) if long.remaining() > LONGEST_PIECE => {
+                    return Err(Fault::Malformed);
+                }
                 Some(trailer) => self.trailer = trailer,
                 None => break,
             }
