@@ -31,7 +31,7 @@ int decrypt(void *message, const void *text, size_t len, const void *tag, size_t
             size_t more_len, const void *nonce, const void *key);
 
 // No other sizes were faster.
-enum { PIECE = 64 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 8 * PIECE };
+enum { PIECE = 256 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 4 * PIECE };
 
 static const char zeros[16];
 static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE];
@@ -135,7 +135,7 @@ static void relayed(workload *work) {
 
 int main(int argc, char **argv) {
     if (argc != 5 || atol(argv[3]) % PIECE != 0)
-        fail("usage: sealed direct|relayed allgather|allreduce BYTES ROUNDS, in multiples of 64 KiB");
+        fail("usage: sealed direct|relayed allgather|allreduce BYTES ROUNDS, in multiples of 256 KiB");
     aegis_init();
     int rank = fork_pair();
     bool is_relayed = strcmp(argv[1], "relayed") == 0;

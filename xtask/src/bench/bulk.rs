@@ -6,7 +6,6 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use aegis::aegis128l::Aegis128L;
 use anyhow::{Context, Result, ensure};
 use mesh_core::MemberId;
 use mesh_core::status::MemberState;
@@ -16,6 +15,7 @@ use meshd_client::ranks::{Call, FixedGroup, RankSpec};
 use serde_json::{Value, json};
 
 use super::Bench;
+use super::cipher::Cipher;
 use super::report::Report;
 use super::spread::Spread;
 
@@ -107,26 +107,27 @@ fn connect() -> Result<(TcpStream, TcpStream)> {
 /// but sealing and opening between them. That ends once the ends that this returns are dropped.
 fn relay() -> Result<(UnixStream, UnixStream)> {
     const PIECE: usize = 256 << 10;
-    fn pass_on(mut from: impl Read, mut to: impl Write, seals: bool) -> Result<()> {
-        let (cipher, mut record) = (Aegis128L::<16>::new(&[7; 16], &[0; 16]), vec![0; PIECE + 16]);
+    fn pass_on(mut from: impl Read, mut to: impl Write, cipher: Cipher, seals: bool) -> Result<()> {
+        let mut record = vec![0; PIECE + 16];
         loop {
             if seals {
                 from.read_exact(&mut record[..PIECE])?;
-                let tag = cipher.encrypt_in_place(&mut record[..PIECE], &[]);
+                let tag = cipher.seal(&mut record[..PIECE]);
                 record[PIECE..].copy_from_slice(&tag);
                 to.write_all(&record)?;
             } else {
                 from.read_exact(&mut record)?;
                 let (piece, tag) = record.split_last_chunk_mut().context("no tag")?;
-                cipher.decrypt_in_place(piece, tag, &[]).ok().context("a record did not open")?;
+                cipher.open(piece, tag)?;
                 to.write_all(piece)?;
             }
         }
     }
     let ((first, second), (third, fourth)) = (UnixStream::pair()?, connect()?);
     let (fifth, last) = UnixStream::pair()?;
-    thread::spawn(move || pass_on(second, third, true));
-    thread::spawn(move || pass_on(fourth, fifth, false));
+    let (cipher, _) = Cipher::fastest(PIECE)?;
+    thread::spawn(move || pass_on(second, third, cipher, true));
+    thread::spawn(move || pass_on(fourth, fifth, cipher, false));
     Ok((first, last))
 }
 

@@ -7,26 +7,60 @@ use aegis::aegis128x2::Aegis128X2;
 use aegis::aegis128x4::Aegis128X4;
 use anyhow::{Context, Result};
 
-/// Microseconds to seal `bytes` and to open as many, in a buffer that stays in the cache, under the fastest
-/// of the versions that mesh has.
-pub(super) fn time(bytes: usize) -> Result<f64> {
-    let mut buffer = vec![0; bytes.min(64 << 10)];
-    let passes = ((16 << 20) / buffer.len()).min(20_000);
-    macro_rules! time {
-        ($version:ident) => {{
-            let (cipher, began) = ($version::<16>::new(&[7; 16], &[0; 16]), Instant::now());
+/// The versions of AEGIS that mesh has.
+#[derive(Clone, Copy)]
+pub(super) enum Cipher {
+    L,
+    X2,
+    X4,
+}
+
+/// Evaluates `$work` with the library's type for that version. They have the same methods, but no trait.
+macro_rules! with {
+    ($version:expr, |$cipher:ident| $work:expr) => {
+        match $version {
+            Cipher::L => with!(@ Aegis128L, $cipher, $work),
+            Cipher::X2 => with!(@ Aegis128X2, $cipher, $work),
+            Cipher::X4 => with!(@ Aegis128X4, $cipher, $work),
+        }
+    };
+    (@ $type:ident, $cipher:ident, $work:expr) => {{
+        let $cipher = $type::<16>::new(&[7; 16], &[0; 16]);
+        $work
+    }};
+}
+
+impl Cipher {
+    /// On this processor, with the microseconds that it takes to seal `bytes` and to open as many, in a buffer
+    /// that stays in the cache.
+    pub(super) fn fastest(bytes: usize) -> Result<(Self, f64)> {
+        let mut buffer = vec![0; bytes.min(64 << 10)];
+        let passes = ((16 << 20) / buffer.len()).min(20_000);
+        let mut fastest = (Self::L, f64::INFINITY);
+        for cipher in [Self::L, Self::X2, Self::X4] {
+            let began = Instant::now();
             for _ in 0..passes {
-                let tag = cipher.encrypt_in_place(&mut buffer, &[]);
-                cipher
-                    .decrypt_in_place(&mut buffer, &tag, &[])
-                    .ok()
-                    .context("a record did not open")?;
+                let tag = cipher.seal(&mut buffer);
+                cipher.open(&mut buffer, &tag)?;
             }
-            began.elapsed()
-        }};
+            let took =
+                began.elapsed().as_secs_f64() * 1e6 * bytes as f64 / (passes * buffer.len()) as f64;
+            if took < fastest.1 {
+                fastest = (cipher, took);
+            }
+        }
+        Ok(fastest)
     }
-    let took = time!(Aegis128L).min(time!(Aegis128X2)).min(time!(Aegis128X4));
-    Ok(took.as_secs_f64() * 1e6 * bytes as f64 / (passes * buffer.len()) as f64)
+
+    pub(super) fn seal(self, text: &mut [u8]) -> [u8; 16] {
+        with!(self, |cipher| cipher.encrypt_in_place(text, &[]))
+    }
+
+    pub(super) fn open(self, text: &mut [u8], tag: &[u8; 16]) -> Result<()> {
+        with!(self, |cipher| cipher.decrypt_in_place(text, tag, &[]))
+            .ok()
+            .context("a record did not open")
+    }
 }
 
 /// The C library that the `aegis` crate has built for this program.

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use mesh_rack::{Network, Rack};
 
+use super::cipher::Cipher;
 use super::contenders::Contender::*;
 use super::contenders::{Case, Contender, Contenders};
 use super::report::Report;
 use super::spread::Spread;
-use super::{Bench, cipher, plot};
+use super::{Bench, plot};
 
 /// A name, the bytes of each part, and the rounds in a run.
 pub(super) const SIZES: [(&str, usize, usize); 4] = [
@@ -95,8 +96,10 @@ pub(super) fn loopback(bench: &Bench, report: &mut Report) -> Result<()> {
             let bare = (op == "allgather").then(|| race.ratio(MeshPlain, &[BareUring], P50));
             let in_place = bare.map(|_| race.ratio(MeshInPlace, &[BareUring], P50));
             let cell = |ratio: Option<f64>| ratio.map(|it| format!("{it:.2}")).unwrap_or_default();
-            let cipher =
-                (0..bench.turns).map(|_| cipher::time(bytes)).collect::<Result<Spread>>()?.median();
+            let cipher = (0..bench.turns)
+                .map(|_| Ok(Cipher::fastest(bytes)?.1))
+                .collect::<Result<Spread>>()?
+                .median();
             let mpi = MPI.map(|peer| race.spread(peer, P50).median());
             let floor = 1.0 + cipher / mpi[0].min(mpi[1]);
             ratios.push(format!(
@@ -136,7 +139,7 @@ pub(super) fn floors(bench: &Bench, report: &mut Report) -> Result<()> {
     let contenders = Contenders::build(&bench.programs, None)?;
     report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | bare, relayed / MPI | attached / MPI");
     for (op, mib, rounds) in [("allgather", 1, 100), ("allreduce", 1, 100), ("allreduce", 25, 6)] {
-        let bytes = bench.scaled(mib << 20).next_multiple_of(64 << 10);
+        let bytes = bench.scaled(mib << 20).next_multiple_of(256 << 10);
         let race = Race::run(bench, &contenders, &ALL, Case { op, members: 2, bytes, rounds })?;
         let [first, second] = MPI.map(|peer| race.spread(peer, P50).median());
         let ratios: Vec<_> =
