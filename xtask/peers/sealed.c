@@ -1,8 +1,10 @@
-// sealed direct|relayed allgather|allreduce BYTES ROUNDS
+// sealed direct|relayed|guarded allgather|allreduce BYTES ROUNDS
 //
 // The least that an encrypted round of two takes: the kernel, the cipher, and one pass that makes the
 // result. Nothing is framed, or kept to be sent again. When `relayed`, a second process on each core owns
-// the socket, as a daemon does. The two meet in shared memory, and yield to each other.
+// the socket, as a daemon does. The two meet in shared memory, and yield to each other. When `guarded`,
+// that process also copies each piece before it seals it, as a daemon must in an all-gather: every peer is
+// to get the same bytes, whatever the first process does meanwhile.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -34,7 +36,7 @@ int decrypt(void *message, const void *text, size_t len, const void *tag, size_t
 enum { PIECE = 256 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 4 * PIECE };
 
 static const char zeros[16];
-static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE];
+static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE], copies[RING];
 static size_t out_start, out_end, in_start, in_end;
 
 // The counts are of bytes.
@@ -102,11 +104,13 @@ static void direct(workload *work) {
     }
 }
 
-static void relay(void) {
+static void relay(bool is_guarded) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     for (;;) {
-        for (; shared->sealed < shared->written && can_seal(); shared->sealed += PIECE)
-            seal(shared->outgoing + shared->sealed % RING);
+        for (; shared->sealed < shared->written && can_seal(); shared->sealed += PIECE) {
+            const char *piece = shared->outgoing + shared->sealed % RING;
+            seal(is_guarded ? memcpy(copies + shared->sealed % RING, piece, PIECE) : piece);
+        }
         bool has_moved = exchange();
         if (out_end == 0) shared->flushed = shared->sealed;
         for (; shared->opened - shared->consumed < RING && can_open(); shared->opened += PIECE)
@@ -135,13 +139,13 @@ static void relayed(workload *work) {
 
 int main(int argc, char **argv) {
     if (argc != 5 || atol(argv[3]) % PIECE != 0)
-        fail("usage: sealed direct|relayed allgather|allreduce BYTES ROUNDS, in multiples of 256 KiB");
+        fail("usage: sealed direct|relayed|guarded allgather|allreduce BYTES ROUNDS, in multiples of 256 KiB");
     aegis_init();
     int rank = fork_pair();
-    bool is_relayed = strcmp(argv[1], "relayed") == 0;
+    bool is_relayed = strcmp(argv[1], "direct") != 0;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shared == MAP_FAILED) fail("out of memory");
-    if (is_relayed && fork() == 0) relay();
+    if (is_relayed && fork() == 0) relay(strcmp(argv[1], "guarded") == 0);
     workload work = make_workload(strcmp(argv[2], "allreduce") == 0, rank, 2, atol(argv[3]));
     time_rounds(&work, atol(argv[4]), is_relayed ? relayed : direct);
     // A relay ends with its parent, so it must have nothing left to send by then.

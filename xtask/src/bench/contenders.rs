@@ -30,6 +30,8 @@ pub(super) enum Contender {
     BareSealed,
     /// The same, through a second process as a daemon.
     BareRelayed,
+    /// Which also copies the part, as a daemon does in an all-gather.
+    BareGuarded,
     OpenMpi,
     OpenMpiShared,
     /// In shared memory too, for more ranks than cores.
@@ -134,6 +136,7 @@ impl<'a> Contenders<'a> {
             (Contender::BareUring, _) => format!("{built}/bare uring {bytes} {rounds}"),
             (Contender::BareSealed, _) => format!("{built}/sealed direct {op} {bytes} {rounds}"),
             (Contender::BareRelayed, _) => format!("{built}/sealed relayed {op} {bytes} {rounds}"),
+            (Contender::BareGuarded, _) => format!("{built}/sealed guarded {op} {bytes} {rounds}"),
             (Contender::OpenMpi, None) | (Contender::OpenMpiShared, _) => {
                 format!(
                     "{open_mpi} --bind-to core -n {members} {built}/openmpi {op} {bytes} {rounds}"

@@ -134,16 +134,18 @@ race.ratio(MeshPlain, &MPI, P99),
 }
 
 pub(super) fn floors(bench: &Bench, report: &mut Report) -> Result<()> {
-    const ALL: [Contender; 6] =
-        [OpenMpi, Mpich, BareSealed, MeshEncrypted, BareRelayed, MeshAttached];
+    const ALL: [Contender; 7] =
+        [OpenMpi, Mpich, BareSealed, MeshEncrypted, BareRelayed, MeshAttached, BareGuarded];
     let contenders = Contenders::build(&bench.programs, None)?;
-    report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | bare, relayed / MPI | attached / MPI");
+    report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | bare, relayed / MPI | attached / MPI | bare, guarded / MPI");
     for (op, mib, rounds) in [("allgather", 1, 100), ("allreduce", 1, 100), ("allreduce", 25, 6)] {
         let bytes = bench.scaled(mib << 20).next_multiple_of(256 << 10);
-        let race = Race::run(bench, &contenders, &ALL, Case { op, members: 2, bytes, rounds })?;
+        let runners = if op == "allgather" { &ALL[..] } else { &ALL[..6] };
+        let race = Race::run(bench, &contenders, runners, Case { op, members: 2, bytes, rounds })?;
         let [first, second] = MPI.map(|peer| race.spread(peer, P50).median());
-        let ratios: Vec<_> =
-            ALL[2..].iter().map(|&it| format!("{:.2}", race.ratio(it, &MPI, P50))).collect();
+        let mut ratios: Vec<_> =
+            runners[2..].iter().map(|&it| format!("{:.2}", race.ratio(it, &MPI, P50))).collect();
+        ratios.resize(ALL.len() - 2, String::new());
         report.row(format!("{op} {mib} MiB | {:.0} | {}", first.min(second), ratios.join(" | ")));
     }
     Ok(())
