@@ -39,6 +39,12 @@ pub const AWAITS_PART_OFFSET: usize = 0xd0;
 pub const LENDS_OFFSET: usize = 0xd4;
 /// A `u64`: where the latest result lies in that memory, or 0 if it is in the mailbox.
 pub const LENT_AT_OFFSET: usize = 0xd8;
+/// A `u64`: a request's sequence, and above it a bit for each 32nd of its result that is in the lent memory.
+#[doc(hidden)]
+pub const BLOCKS_OFFSET: usize = 0xe0;
+/// A `u64`: where those blocks lie in that memory.
+#[doc(hidden)]
+pub const BLOCKS_AT_OFFSET: usize = 0xe8;
 /// A `u32` that the participant sets while it sleeps on a futex at [`Reply::sequence`].
 pub const PARTICIPANT_ASLEEP_OFFSET: usize = 0x100;
 /// A `u32` that the participant's process sets once the daemon has died, for a kernel on a GPU,
@@ -52,6 +58,9 @@ pub const STATE_LAGS_OFFSET: usize = 0x108;
 pub const PART_MISSING_OFFSET: usize = 0x10c;
 /// A `u32` that the participant sets while it reads results in the memory that it was lent.
 pub const BORROWS_OFFSET: usize = 0x110;
+/// A `u32`: the sequence of a request for which the participant wants to hear of [blocks](BLOCKS_OFFSET).
+#[doc(hidden)]
+pub const WANTS_BLOCKS_OFFSET: usize = 0x114;
 /// A `u32` per member id: the length of its part in the latest all-gather.
 pub const LENGTHS_OFFSET: usize = 0x140;
 /// The first byte past the fixed fields.

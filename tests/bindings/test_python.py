@@ -236,6 +236,65 @@ def test_a_round_that_timed_out_is_still_delivered(pair):
     assert pair[0].wait().result is total and total[0] == 2
 
 
+@pytest.fixture
+def long_trio(up):
+    fleet = up(3)
+    groups = [join(fleet, member, part_capacity=64 * LARGE) for member in range(3)]
+    for group in groups:
+        group.enter()
+    return groups, [np.arange(8 * LARGE - 3) << member for member in range(3)]
+
+
+def test_a_long_result_replaces_its_part(long_trio):
+    groups, parts = long_trio
+    for length in (len(parts[0]), LARGE // 2, LARGE + 1):
+        arrays = [part[:length].copy() for part in parts]
+        for group, array_ in zip(groups[1:], arrays[1:], strict=True):
+            group.start_all_reduce(array_, out=array_)
+        assert groups[0].all_reduce(arrays[0], out=arrays[0]).result is arrays[0]
+        for result in (arrays[0], groups[1].wait().result, groups[2].wait().result):
+            same(result, 7 * parts[0][:length])
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_blocks_that_were_copied_early_are_taken_back(long_trio, is_interrupted):
+    """The last member writes only the start of its part, so the round stops half way."""
+    groups, parts = long_trio
+    total, half = parts[0].copy(), parts[0].nbytes // 2
+    write_half_a_part(groups[2], parts[2], half)
+    groups[1].start_all_reduce(parts[1])
+
+    def go_on():
+        try:
+            eventually("an early block", lambda: total[1] == 7)
+            seen.append(total[1])
+        finally:
+            os.kill(os.getpid(), signal.SIGINT) if is_interrupted else groups[2].leave()
+
+    seen, thread = [], threading.Thread(target=go_on)
+    thread.start()
+    with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
+        outcome = groups[0].all_reduce(total, out=total)
+    thread.join()
+    assert seen == [7]
+    if is_interrupted:
+        same(total, parts[0])
+        groups[2].leave()
+        outcome = groups[0].wait()
+    assert outcome.participants == (0, 1) and outcome.result is total
+    same(total, 3 * parts[0])
+
+
+def write_half_a_part(group, part, half):
+    """Opens a request for a sum of i64 through the mailbox's own words, which lie before the part."""
+    np.frombuffer(group.part_memory, part.dtype, len(part))[:] = part
+    start = ctypes.addressof(ctypes.c_char.from_buffer(group.part_memory))
+    words = (ctypes.c_uint32 * 0x90).from_address(start - 0x240)
+    words[0x10C // 4] = part.nbytes - half
+    words[0x44 // 4], words[0x48 // 4] = 3 | 1 << 16, part.nbytes
+    words[0x40 // 4] += 1
+
+
 def test_other_threads_run_during_a_wait(up):
     fleet = up(2)
     first, second = founders(fleet)

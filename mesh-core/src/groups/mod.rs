@@ -51,7 +51,7 @@ pub(crate) struct Groups<M, const MEMBERS: usize, const GROUPS: usize> {
     /// Rounds complete only with a quorum.
     quorum: bool,
 
-    roll: Roll,
+    pub roll: Roll,
     /// The view's members, and those of them whose reports are all here.
     called: MemberSet,
     answered: MemberSet,

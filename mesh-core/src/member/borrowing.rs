@@ -3,8 +3,10 @@
 //! Each of its bytes is used by one member only, the owner of its shard, and all take that member's result. So
 //! they agree even if the part changes meanwhile. No part of any other round may be borrowed.
 
+use core::ops::Range;
+
 use super::Core;
-use crate::{GroupId, Instant, Operation, PublishError};
+use crate::{GroupId, Instant, Operation, PublishError, ViewId};
 
 #[doc(hidden)]
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
@@ -34,5 +36,16 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     /// If the core still has a borrowed part, it copies that and drops it. The round goes on.
     pub fn stop_borrowing(&mut self, group: GroupId) {
         self.groups.get_mut(group).stop_borrowing();
+    }
+
+    /// While such a round is in flight: where its result will lie in the group's memory, and the ranges of
+    /// the result that are there, in order. They hold for as long as [`roll_call`](Self::roll_call) does.
+    pub fn partial_result(&self, group: GroupId) -> (usize, impl Iterator<Item = Range<usize>>) {
+        self.groups.get(group).partial_result()
+    }
+
+    /// It changes with each roll call.
+    pub fn roll_call(&self) -> (ViewId, u64) {
+        (self.groups.roll.view, self.groups.roll.count)
     }
 }

@@ -154,8 +154,7 @@ class Group:
 
         `element` says what the bytes are, for a type that NumPy lacks.
         """
-        self._native.start_all_reduce(part, out, reduction, element)
-        return self._native.wait(self._timeout)
+        return self._native.all_reduce(part, out, reduction, element, self._timeout)
 
     def all_gather(self, part: Array, *, out: Array | None = None) -> Outcome:
         """Joins the parts along their first axis, in member order. Their lengths may differ.

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use meshd_client::attached::foreign::{self, Memory};
+use meshd_client::attached::in_place::InPlace;
 use meshd_client::{Error, GroupSpec, MemberSet, Operation, attached};
 use pyo3::prelude::*;
 use pyo3::types::{PyMemoryView, PyTuple};
@@ -97,10 +98,27 @@ impl Participant {
         reduction: &str,
         element: Option<&str>,
     ) -> PyResult<()> {
-        let reduction = arguments::reduction(reduction)?;
-        let operation =
-            |part: &_| Ok(Operation::AllReduce(reduction, arguments::element(element, part)?));
-        self.start(part.py(), Round::new(operation, part, out)?)
+        self.start(part.py(), all_reduce_of(part, out, reduction, element)?)
+    }
+
+    /// Unlike a start and a wait, it may write to `out` all along.
+    fn all_reduce(
+        &self,
+        part: &Object<'_>,
+        out: Option<&Object<'_>>,
+        reduction: &str,
+        element: Option<&str>,
+        timeout: Option<f64>,
+    ) -> PyResult<Outcome> {
+        let (py, round) = (part.py(), all_reduce_of(part, out, reduction, element)?);
+        self.inside.with(|inside| {
+            let in_place = round.start_in_place(py, &mut inside.participant).map_err(raise)?;
+            if in_place.is_none() {
+                round.start(py, &mut inside.participant).map_err(raise)?;
+            }
+            inside.in_flight = Some(round);
+            self.end_round(py, inside, timeout, in_place)
+        })
     }
 
     fn start_all_gather(&self, part: &Object<'_>, out: Option<&Object<'_>>) -> PyResult<()> {
@@ -121,32 +139,7 @@ impl Participant {
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Outcome> {
-        self.inside.with(|Inside { participant, in_flight }| {
-            let ended = wait(py, participant, timeout, |participant| {
-                let outcome = participant.wait()?;
-                let by_id = foreign::lengths(&outcome).unwrap_or_default();
-                let lengths = outcome.participants.iter().map_while(|id| by_id.get(id.index()));
-                let lengths: Vec<_> = lengths.map(|&len| u32::from_le_bytes(len)).collect();
-                Ok((
-                    outcome.round,
-                    outcome.epoch,
-                    outcome.participants,
-                    lengths,
-                    outcome.bytes.len(),
-                ))
-            })?;
-            // Only a wait that can be resumed still holds on to the caller's arrays.
-            let arrays = in_flight.take_if(|_| !matches!(ended, Err(Error::TimedOut)));
-            let (round, epoch, participants, lengths, len) = ended.map_err(raise)?;
-            let result = arrays.unwrap_or(Round::BARRIER).deliver(py, &self.memory, len)?;
-            Ok(Outcome {
-                round: round.0,
-                epoch: epoch.0,
-                participants,
-                result: result.unbind(),
-                lengths,
-            })
-        })
+        self.inside.with(|inside| self.end_round(py, inside, timeout, None))
     }
 
     fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
@@ -163,6 +156,43 @@ impl Participant {
         self.inside.with(|inside| wait(py, &mut inside.participant, timeout, call)?.map_err(raise))
     }
 
+    fn end_round(
+        &self,
+        py: Python<'_>,
+        Inside { participant, in_flight }: &mut Inside,
+        timeout: Option<f64>,
+        mut in_place: Option<InPlace>,
+    ) -> PyResult<Outcome> {
+        let ended = wait(py, participant, timeout, |participant| {
+            in_place.as_mut().map_or(Ok(()), |it| it.await_reply(participant))?;
+            let outcome = participant.wait()?;
+            let by_id = foreign::lengths(&outcome).unwrap_or_default();
+            let lengths = outcome.participants.iter().map_while(|id| by_id.get(id.index()));
+            let lengths: Vec<_> = lengths.map(|&len| u32::from_le_bytes(len)).collect();
+            Ok((outcome.round, outcome.epoch, outcome.participants, lengths, outcome.bytes.len()))
+        });
+        let is_delivered = in_place.is_some();
+        if let Some(in_place) = in_place {
+            let end = if matches!(ended, Ok(Ok(_))) { InPlace::finish } else { InPlace::undo };
+            let participant = &mut *participant;
+            py.detach(move || end(in_place, participant));
+        }
+        let ended = ended?;
+        // Only a wait that can be resumed still holds on to the caller's arrays.
+        let arrays = in_flight.take_if(|_| !matches!(ended, Err(Error::TimedOut)));
+        let (round, epoch, participants, lengths, len) = ended.map_err(raise)?;
+        let arrays = arrays.unwrap_or(Round::BARRIER);
+        let result =
+            if is_delivered { arrays.into_out(py) } else { arrays.deliver(py, &self.memory, len) }?;
+        Ok(Outcome {
+            round: round.0,
+            epoch: epoch.0,
+            participants,
+            result: result.unbind(),
+            lengths,
+        })
+    }
+
     fn start(&self, py: Python<'_>, round: Round) -> PyResult<()> {
         self.inside.with(|inside| {
             round.start(py, &mut inside.participant).map_err(raise)?;
@@ -172,11 +202,23 @@ impl Participant {
     }
 }
 
+fn all_reduce_of(
+    part: &Object<'_>,
+    out: Option<&Object<'_>>,
+    reduction: &str,
+    element: Option<&str>,
+) -> PyResult<Round> {
+    let reduction = arguments::reduction(reduction)?;
+    let operation =
+        |part: &_| Ok(Operation::AllReduce(reduction, arguments::element(element, part)?));
+    Round::new(operation, part, out)
+}
+
 fn wait<T: Send>(
     py: Python<'_>,
     participant: &mut attached::Participant,
     timeout: Option<f64>,
-    call: Call<T>,
+    mut call: impl FnMut(&mut attached::Participant) -> Result<T, Error> + Send,
 ) -> PyResult<Result<T, Error>> {
     in_spells(py, timeout, |spell| {
         participant.set_timeout(Some(spell));

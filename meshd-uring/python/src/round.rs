@@ -4,6 +4,7 @@
 
 use meshd_client::attached::Participant;
 use meshd_client::attached::foreign::{self, Memory};
+use meshd_client::attached::in_place::InPlace;
 use meshd_client::{Error, Operation};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -45,6 +46,25 @@ impl Round {
         let part = || self.part.as_ref().map_or(&[][..] as *const [u8], |part| part.bytes());
         // SAFETY: we hold the buffer.
         copying(py, part().len(), || unsafe { foreign::start(participant, self.operation, part()) })
+    }
+
+    /// Starts an all-reduce whose result is to replace its part, unless that gains nothing.
+    pub(crate) fn start_in_place(
+        &self,
+        py: Python<'_>,
+        participant: &mut Participant,
+    ) -> Result<Option<InPlace>, Error> {
+        let (Some(part), Some(out)) = (&self.part, &self.out) else { return Ok(None) };
+        if part.bytes().len() <= BRIEF_COPY || !std::ptr::eq(part.bytes(), out.bytes()) {
+            return Ok(None);
+        }
+        // SAFETY: we hold the buffer, and the caller keeps us until the round is finished or undone.
+        py.detach(|| unsafe { InPlace::start(participant, self.operation, out.bytes()) })
+    }
+
+    /// The array that has its result already.
+    pub(crate) fn into_out(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+        self.out.expect("it was reduced in place").array(py)
     }
 
     /// The result, of `len` bytes, in `out` or else in a new array.

@@ -11,12 +11,12 @@ use mesh_core::lateness::{self, Lateness};
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{CLOSE, ENTER, Reply, ReplyKind, Request};
 use mesh_core::{
-    Entry, GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round,
+    Entry, GroupId, Instant, MemberSet, Notice, OnLate, Operation, PublishError, Round, ViewId,
 };
 use meshd_base::clock;
 use meshd_base::memory::Loan;
 use meshd_client::control::{Attachment, Extensions};
-use meshd_client::mailbox::{STEP, Server};
+use meshd_client::mailbox::{Blocks, STEP, Server};
 use meshd_node::links::Core;
 use meshd_node::memory::BorrowedPart;
 use meshd_node::node::Engine;
@@ -61,6 +61,8 @@ pub(super) struct Attached {
     loan: Option<Loan>,
     /// The participant may be reading one now.
     is_result_lent: bool,
+    /// The roll call under which the open request was taken up.
+    roll_call: (ViewId, u64),
     /// The request that has yet to be answered.
     open: Option<(Request, Stage)>,
     inside: bool,
@@ -118,6 +120,7 @@ impl Attached {
             mailbox,
             loan,
             is_result_lent: false,
+            roll_call: engine.links.core.roll_call(),
             open: None,
             inside: false,
             start: None,
@@ -216,6 +219,11 @@ impl Attached {
         let fresh = || Some((self.mailbox.request()?, Stage::Publishing(0)));
         let Some((request, before)) = self.open.or_else(fresh) else { return false };
         self.is_result_lent = false;
+        if self.open.is_none() {
+            self.roll_call = engine.links.core.roll_call();
+        } else if self.mailbox.wants_blocks(&request) {
+            self.show_blocks(&engine.links.core, &request);
+        }
         if let Some((round, since)) = self.absence.take() {
             let me = engine.links.core.config().id;
             engine.timelines.note_return(self.group, me, round, engine.now - since);
@@ -255,6 +263,16 @@ impl Attached {
             }
         }
         before == Stage::Giving || self.open.is_none_or(|(_, stage)| stage != before)
+    }
+
+    /// It comes before any reply. After a roll call the result is made again, so none of them hold.
+    fn show_blocks(&self, core: &Core, request: &Request) {
+        let (at, ranges) = core.partial_result(self.group);
+        if core.roll_call() != self.roll_call || self.loan.is_none() {
+            self.mailbox.show_blocks(request, at, Blocks::default());
+        } else if core.peek_notice(self.group).is_none() {
+            self.mailbox.show_blocks(request, at, Blocks::within(ranges, request.len as usize));
+        }
     }
 
     /// Whether a long round is complete here, and not yet sent.

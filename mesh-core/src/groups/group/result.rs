@@ -147,6 +147,18 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
     }
 
+    /// What there is of the result of an all-reduce that is shared out: its offset, and the ranges in it.
+    pub(crate) fn partial_result(&self) -> (usize, impl Iterator<Item = Range<usize>>) {
+        let (round, participants) = (self.round(), self.participants);
+        let len = self.inbox.begun(self.me, round).map_or(0, |own| own.head.len);
+        let reduced = move |owner| {
+            let start = shard(participants, owner, len).start;
+            start..start + self.scatter.reduced(round, owner)
+        };
+        let owners = if self.phase == Phase::Running { participants } else { MemberSet::EMPTY };
+        (self.layout.result, owners.iter().map(reduced))
+    }
+
     /// Whose reduced shards of a part of `len` are not all here.
     pub(super) fn owing_shards(&self, len: usize) -> MemberSet {
         let reduced = |owner| self.scatter.reduced(self.round(), owner);

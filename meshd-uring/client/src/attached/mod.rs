@@ -5,6 +5,8 @@
 mod doorbell;
 #[doc(hidden)]
 pub mod foreign;
+#[doc(hidden)]
+pub mod in_place;
 pub mod signals;
 
 use std::io::Read;

@@ -18,7 +18,7 @@ use rustix::net::{self, SendFlags};
 use rustix::thread::futex;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{STEP, offset};
+use super::{Blocks, STEP, offset};
 use crate::control::{self, Uninherited, frame};
 
 /// How long to watch for a reply before sleeping: a few rounds on a slow network.
@@ -100,6 +100,26 @@ impl Client {
     fn copy_in(&self, lent_result: *const [u8]) {
         // SAFETY: the daemon leaves a result alone until the next request.
         self.memory.write(offset(self.header.result_offset), unsafe { &*lent_result });
+    }
+
+    /// For the next request. Says whether the daemon can show any.
+    pub fn ask_for_blocks(&self) -> bool {
+        let sequence = self.requested().wrapping_add(1);
+        self.memory.word(mailbox::WANTS_BLOCKS_OFFSET).store(sequence, Ordering::Relaxed);
+        self.lent.is_some()
+    }
+
+    /// Those that are there of the latest request's result. A roll call takes them all back for good.
+    pub fn blocks(&self) -> Blocks {
+        let word = self.memory.long_words(mailbox::BLOCKS_OFFSET, 1)[0].load(Ordering::Acquire);
+        let [sequence, blocks]: [u32; 2] = zerocopy::transmute!(word);
+        Blocks(if sequence == self.requested() { blocks } else { 0 })
+    }
+
+    /// Where that result of `len` bytes is being made, once there are such [`blocks`](Self::blocks).
+    pub fn partial_result(&self, len: usize) -> *const [u8] {
+        let at = offset(self.memory.load::<u64>(mailbox::BLOCKS_AT_OFFSET));
+        self.lent.as_ref().expect("blocks are only shown there").region(at, len)
     }
 
     /// The whole mailbox, for a resident program, which makes its own requests.
@@ -196,7 +216,7 @@ impl Client {
     /// fails if the daemon dies first.
     #[inline]
     pub fn await_reply(&self, timeout: Duration) -> io::Result<bool> {
-        self.watch(self.requested(), timeout, || false)
+        self.watch(self.requested(), SPIN, timeout, || false)
     }
 
     /// Waits for the reply to request `sequence`, and returns false once `give_up` says so.
@@ -206,7 +226,13 @@ impl Client {
         sequence: u32,
         give_up: impl Fn() -> bool,
     ) -> io::Result<bool> {
-        self.watch(sequence, Duration::MAX, give_up)
+        self.watch(sequence, SPIN, Duration::MAX, give_up)
+    }
+
+    /// As [`await_reply`](Self::await_reply), but it is also false once the [`blocks`](Self::blocks) are not
+    /// `known`. It does not spin, since the daemon has much to do, and may need this core.
+    pub fn await_reply_or_blocks(&self, known: Blocks, timeout: Duration) -> io::Result<bool> {
+        self.watch(self.requested(), Duration::ZERO, timeout, || self.blocks() != known)
     }
 
     /// Waits for the start that the latest reply named. It is false if `timeout` runs out first, or
@@ -231,6 +257,7 @@ impl Client {
     fn watch(
         &self,
         sequence: u32,
+        spin: Duration,
         timeout: Duration,
         give_up: impl Fn() -> bool,
     ) -> io::Result<bool> {
@@ -251,7 +278,7 @@ impl Client {
             let waited = now - start;
             if waited >= timeout {
                 return self.check_daemon().map(|()| false);
-            } else if waited < SPIN {
+            } else if waited < spin {
                 self.spinner.pause(now);
                 continue;
             }
@@ -259,7 +286,7 @@ impl Client {
             let nap = futex::Timespec { tv_sec: 0, tv_nsec: nap };
             asleep.store(1, Ordering::Relaxed);
             fence(Ordering::SeqCst);
-            // The daemon's wish for the state changes no word that the futex watches.
+            // The daemon's wish for the state changes no word that the futex watches, nor does a block.
             let woken = if give_up() {
                 Ok(())
             } else {

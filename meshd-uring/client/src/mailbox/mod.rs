@@ -1,8 +1,10 @@
 //! The two ends of a mailbox. `mesh_core::mailbox` has the layout and the protocol.
 
+mod blocks;
 mod client;
 mod server;
 
+pub use blocks::Blocks;
 pub use client::Client;
 pub use server::Server;
 

@@ -11,7 +11,7 @@ use meshd_base::memory::Shared;
 use rustix::thread::futex;
 use zerocopy::IntoBytes;
 
-use super::{STEP, offset};
+use super::{Blocks, STEP, offset};
 use crate::control::Extensions;
 
 pub struct Server {
@@ -145,6 +145,22 @@ impl Server {
         // A store would cost the participant a cache miss.
         if std::mem::replace(&mut self.lent_at, at) != at {
             self.memory.store(mailbox::LENT_AT_OFFSET, &(at as u64));
+        }
+    }
+
+    #[inline]
+    pub fn wants_blocks(&self, request: &Request) -> bool {
+        self.memory.word(mailbox::WANTS_BLOCKS_OFFSET).load(Ordering::Relaxed) == request.sequence
+    }
+
+    /// Of the result that is being made `at` that offset in the group's memory, which is always the same.
+    pub fn show_blocks(&self, request: &Request, at: usize, blocks: Blocks) {
+        let word = &self.memory.long_words(mailbox::BLOCKS_OFFSET, 1)[0];
+        let value = u64::from(blocks.0) << 32 | u64::from(request.sequence);
+        if word.load(Ordering::Relaxed) != value {
+            self.memory.store(mailbox::BLOCKS_AT_OFFSET, &(at as u64));
+            word.store(value, Ordering::Release);
+            self.wake_participant();
         }
     }
 
