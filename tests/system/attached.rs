@@ -110,7 +110,9 @@ fn a_part_that_is_written_over_in_its_round_gives_the_others_one_result() {
     let mut others = [1, 2].map(|id| join(&fleet, id, &spec(3)));
     let scribbler = Mailbox::attach(&fleet.dir(0), &spec(3)).unwrap();
     scribbler.call(ENTER, &[]).unwrap();
-    others.iter_mut().for_each(|other| drop(other.enter().unwrap()));
+    for other in &mut others {
+        other.enter().unwrap();
+    }
     let part = vec![0; 2 << 20];
     for operation in [SUM, Operation::AllGather].repeat(4) {
         std::thread::scope(|scope| {

@@ -235,7 +235,7 @@ mod tests {
             (Version::X4, "5bef762d0947c00455b97bb3af30dfa3"),
         ] {
             let encrypt = |text: &[u8]| {
-                let mut direction = session(version, nonce).outgoing;
+                let direction = &mut session(version, nonce).outgoing;
                 with_next!(direction, LONG, |cipher| cipher.encrypt(text, &[]))
             };
             assert_eq!(hex::encode(encrypt(&[]).1), wanted);
