@@ -21,7 +21,7 @@ use super::walk::Stamp;
 /// In the store's directory.
 pub(super) const DIRECTORY: &str = "hashes";
 /// Two writes this close may give a file the same date. Some file systems count whole seconds.
-const FINE_TICK: Duration = Duration::from_millis(20);
+pub(super) const FINE_TICK: Duration = Duration::from_millis(20);
 const COARSE_TICK: Duration = Duration::from_secs(2);
 /// A file is halved this often for other threads, while its parts are longer than [`SUBTREE`].
 const SPLITS: u32 = 2;

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use meshd_base::run_dir;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::aside::Aside;
 use super::directory::{Directory, There};
-use super::hashes::Hashes;
+use super::hashes::{FINE_TICK, Hashes};
 use super::manifest::{Entry, Kind, Manifest};
 use super::store::Store;
 use super::transfer::Intake;
@@ -154,6 +155,10 @@ impl<'a> Place<'a> {
             drop(arrival);
             tree.record(snapshot)?;
         }
+        if tenant == Tenant::Job {
+            let stored = root.with_extension(MANIFEST);
+            await_tick(&stored).with_context(|| format!("cannot write {stored:?}"))?;
+        }
         Ok((root, lock, aside.report("the submitted files")))
     }
 
@@ -179,6 +184,20 @@ impl<'a> Place<'a> {
                 .with_context(|| format!("cannot remove {:?}", self.path))?;
         }
         Ok(stays)
+    }
+}
+
+/// Returns once a change gets a later date than the last write to `path`. A job can start within one tick of
+/// the file system's clock, and its writes must not pass for an earlier job's.
+fn await_tick(path: &Path) -> std::io::Result<()> {
+    let (file, began) = (File::open(path)?, Instant::now());
+    loop {
+        file.set_permissions(file.metadata()?.permissions())?;
+        let stamp = Stamp::of(&file)?;
+        if stamp.changed > stamp.modified || began.elapsed() > FINE_TICK {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_micros(500));
     }
 }
 
@@ -264,5 +283,19 @@ impl Tree {
             }
         }
         Ok(changed.into_iter().collect())
+    }
+}
+
+#[test]
+fn what_is_written_after_a_tick_has_a_later_date() {
+    let dir = tempfile::tempdir().unwrap();
+    let write = |name: String| {
+        fs::write(dir.path().join(&name), "text").unwrap();
+        Stamp::of(&File::open(dir.path().join(name)).unwrap()).unwrap()
+    };
+    for turn in 0..20 {
+        let before = write(format!("before-{turn}"));
+        await_tick(&dir.path().join(format!("before-{turn}"))).unwrap();
+        assert!(write(format!("after-{turn}")).changed > before.modified);
     }
 }
