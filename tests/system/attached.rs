@@ -5,6 +5,8 @@ use std::time::Duration;
 use mesh_core::mailbox::{
     ENTER, PART_MISSING_OFFSET, REQUEST_OFFSET, ReplyKind, STATE_LAGS_OFFSET,
 };
+use meshd_client::attached::foreign::Memory;
+use meshd_client::attached::in_place::InPlace;
 use meshd_uring::attached::Participant;
 use meshd_uring::harness::Mailbox;
 use meshd_uring::{ElementType, Error, GroupSpec, JoinError, MemberId, MemberSet, Operation};
@@ -301,6 +303,35 @@ fn a_long_result_stays_as_it_is_through_an_eviction_and_the_hand_over_that_follo
     assert!(matches!(reader.round(SUM, &ONE), Err(Error::Evicted)));
     reader.enter().unwrap();
     assert!(reader.round(SUM, &terms(20)).unwrap().bytes == terms(30));
+}
+
+#[test]
+#[expect(unsafe_code)]
+fn blocks_that_are_taken_late_are_of_their_own_round_through_an_eviction() {
+    const LEN: usize = 16 << 20;
+    let mut fleet = Fleet::up(2, &["--dead-time=2s"]);
+    let spec = GroupSpec::new("attached", MemberSet::first(2), LEN);
+    let [mut stayer, mut reader] = [0, 1].map(|id| join(&fleet, id, &spec));
+    stayer.enter().and_then(|_| reader.enter()).unwrap();
+    let terms = |term: i64| term.to_le_bytes().repeat(LEN / 8);
+    // So the result also goes into the mailbox.
+    Memory::of(&reader).stop_borrowing();
+    let mut array = terms(2);
+    // SAFETY: the array is left alone until the round is finished.
+    let mut in_place =
+        unsafe { InPlace::start(&mut reader, SUM, &mut array[..]) }.unwrap().unwrap();
+    stayer.round(SUM, &terms(1)).unwrap();
+    reader.wait().unwrap();
+
+    fleet.signal(1, Signal::STOP);
+    stayer.round(SUM, &terms(7)).unwrap();
+    fleet.signal(1, Signal::CONT);
+    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
+    stayer.start(SUM, &terms(10)).unwrap();
+    fleet.await_status(1, "the hand-over", |status| status["groups"][0]["round"] == 2);
+    in_place.await_reply(&mut reader).unwrap();
+    in_place.finish(&reader);
+    assert!(array == terms(3));
 }
 
 #[test]

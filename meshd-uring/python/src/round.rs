@@ -4,7 +4,7 @@
 
 use meshd_client::attached::Participant;
 use meshd_client::attached::foreign::{self, Memory};
-use meshd_client::attached::in_place::InPlace;
+use meshd_client::attached::in_place::{self, InPlace};
 use meshd_client::{Error, Operation};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -55,7 +55,7 @@ impl Round {
         participant: &mut Participant,
     ) -> Result<Option<InPlace>, Error> {
         let (Some(part), Some(out)) = (&self.part, &self.out) else { return Ok(None) };
-        if part.bytes().len() <= BRIEF_COPY || !std::ptr::eq(part.bytes(), out.bytes()) {
+        if part.bytes().len() < in_place::LONG || !std::ptr::eq(part.bytes(), out.bytes()) {
             return Ok(None);
         }
         // SAFETY: we hold the buffer, and the caller keeps us until the round is finished or undone.

@@ -266,7 +266,7 @@ impl Attached {
     }
 
     /// It comes before any reply. After a roll call the result is made again, so none of them hold.
-    fn show_blocks(&self, core: &Core, request: &Request) {
+    fn show_blocks(&mut self, core: &Core, request: &Request) {
         let (at, ranges) = core.partial_result(self.group);
         if core.roll_call() != self.roll_call || self.loan.is_none() {
             self.mailbox.show_blocks(request, at, Blocks::default());
@@ -366,8 +366,9 @@ impl Attached {
             Notice::Completed(completion) => {
                 let lent_at = self.place_to_lend(core);
                 self.mailbox.set_lent_at(lent_at);
-                self.is_result_lent = lent_at.is_some();
-                let rest = if self.is_result_lent { &[] } else { &core.result(self.group)[done..] };
+                // Its blocks may still be read there, even if the result also goes into the mailbox.
+                self.is_result_lent = lent_at.is_some() || self.mailbox.has_shown_blocks(request);
+                let rest = if lent_at.is_some() { &[] } else { &core.result(self.group)[done..] };
                 self.mailbox.write_result(done, &rest[..rest.len().min(STEP)]);
                 if rest.len() > STEP {
                     return Continue(Stage::Delivering(done + STEP));

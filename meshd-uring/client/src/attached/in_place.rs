@@ -12,7 +12,7 @@ use super::{Participant, Stage};
 use crate::mailbox::Blocks;
 
 /// A shorter result is still in the cache when its round is over.
-const LONG: usize = 4 << 20;
+pub const LONG: usize = 4 << 20;
 /// For each step of the part. A yield may also meet a thread that keeps the core for a whole time slice.
 const TIME_FOR_YIELDS: Duration = Duration::from_micros(600);
 

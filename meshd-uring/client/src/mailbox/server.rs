@@ -21,6 +21,8 @@ pub struct Server {
     answered: u32,
     extensions: Extensions,
     lent_at: usize,
+    /// The sequence of a request, and the blocks of its result that were last shown.
+    shown: (u32, Blocks),
 }
 
 impl Server {
@@ -50,7 +52,14 @@ impl Server {
         let (memory, file) = Shared::create("mesh-mailbox", size)?;
         memory.write(0, header.as_bytes());
         Ok((
-            Self { memory, header, answered: 0, extensions: Extensions::default(), lent_at: 0 },
+            Self {
+                memory,
+                header,
+                answered: 0,
+                extensions: Extensions::default(),
+                lent_at: 0,
+                shown: Default::default(),
+            },
             file,
         ))
     }
@@ -154,14 +163,19 @@ impl Server {
     }
 
     /// Of the result that is being made `at` that offset in the group's memory, which is always the same.
-    pub fn show_blocks(&self, request: &Request, at: usize, blocks: Blocks) {
-        let word = &self.memory.long_words(mailbox::BLOCKS_OFFSET, 1)[0];
-        let value = u64::from(blocks.0) << 32 | u64::from(request.sequence);
-        if word.load(Ordering::Relaxed) != value {
+    pub fn show_blocks(&mut self, request: &Request, at: usize, blocks: Blocks) {
+        let shown = (request.sequence, blocks);
+        if std::mem::replace(&mut self.shown, shown) != shown {
             self.memory.store(mailbox::BLOCKS_AT_OFFSET, &(at as u64));
-            word.store(value, Ordering::Release);
+            let value = u64::from(blocks.0) << 32 | u64::from(request.sequence);
+            self.memory.long_words(mailbox::BLOCKS_OFFSET, 1)[0].store(value, Ordering::Release);
             self.wake_participant();
         }
+    }
+
+    #[inline]
+    pub fn has_shown_blocks(&self, request: &Request) -> bool {
+        self.shown.0 == request.sequence && self.shown.1 != Blocks::default()
     }
 
     /// The length of each member's part, by member id.

@@ -98,8 +98,8 @@ macro_rules! with_next {
 }
 
 impl Direction {
-    /// `out` is as long as the two together. Each byte of `payload` is read once, so the tag holds even if
-    /// another process writes there meanwhile.
+    /// `out` is as long as the two together. Another process may write to `payload` meanwhile. The tag
+    /// then holds as long as the compiled cipher loads each byte once, which a test checks.
     fn seal(&mut self, head: &[u8], payload: &[u8], out: &mut [u8]) -> [u8; TAG_LEN] {
         let len = out.len();
         let (head_out, payload_out) = out.split_at_mut(head.len());

@@ -1,5 +1,5 @@
-//! A round's bytes trail their frame's record, under a tag of their own. They are sealed from the group's
-//! memory, and opened into it, so the cipher is their only copy.
+//! A round's bytes trail their frame's record, under a tag of their own. They are sealed from where
+//! they lie, and opened into the group's memory, so the cipher is their only copy.
 
 use mesh_core::Trailer;
 
