@@ -286,7 +286,7 @@ def test_blocks_that_were_copied_early_are_taken_back(long_trio, is_interrupted)
 
 
 def write_half_a_part(group, part, half):
-    """Opens a request for a sum of i64 through the mailbox's own words, which lie before the part."""
+    """Asks for a sum of i64 through the mailbox's own words, which lie before the part."""
     np.frombuffer(group.part_memory, part.dtype, len(part))[:] = part
     start = ctypes.addressof(ctypes.c_char.from_buffer(group.part_memory))
     words = (ctypes.c_uint32 * 0x90).from_address(start - 0x240)
