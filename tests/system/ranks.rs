@@ -17,7 +17,7 @@ use crate::fleet::Fleet;
 use crate::process::{PATIENCE, eventually, run};
 
 /// More than a fifo holds.
-const LONG: usize = 3 << 20;
+const LONG: usize = 3 * meshd_base::fifo::CAPACITY;
 
 fn spec(fleet: &Fleet, members: &[usize], rank: u32) -> RankSpec {
     let mut spec = RankSpec::new("ranks", rank, members.len().try_into().unwrap());

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::memory::{self, Shared};
 
-pub const CAPACITY: usize = 1 << 20;
+pub const CAPACITY: usize = 2 << 20;
 /// A reader tells the writer each time that it has consumed this much, and may keep the rest to itself.
 pub const NOTICE_STEP: u64 = CAPACITY as u64 / 4;
 

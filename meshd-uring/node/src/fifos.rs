@@ -95,8 +95,8 @@ pub struct Fifos {
     due: MemberSet,
     /// The fifos that were made for bytes from other members, for their readers to map.
     pub arrivals: Vec<(Ends, io::Result<OwnedFd>)>,
-    /// The payload that has come or gone since the caller last took this.
-    pub moved: usize,
+    /// Whether any payload has come or gone since the caller last took this.
+    pub has_moved: bool,
     /// The ranks that have new bytes or room, and are yet to be woken.
     to_wake: Vec<u64>,
 }
@@ -113,7 +113,7 @@ impl Fifos {
             pages: BTreeMap::new(),
             due: MemberSet::EMPTY,
             arrivals: Vec::new(),
-            moved: 0,
+            has_moved: false,
             to_wake: Vec::new(),
         }
     }
@@ -213,7 +213,7 @@ impl Fifos {
         let head = peer.trailed.take().expect("it had a place");
         let len = head.trailing.get().into();
         peer.incoming.get_mut(&head.ends()).expect("it had a place").writer.commit(len);
-        self.moved += len;
+        self.has_moved = true;
         self.to_wake.push(head.to.get());
     }
 
@@ -229,7 +229,7 @@ impl Fifos {
 
     fn take(&mut self, from: MemberId, head: Head, payload: &[u8]) -> Result<(), Malformed> {
         let (count, is_last) = (head.count.get(), head.flags & LAST != 0);
-        self.moved += payload.len();
+        self.has_moved |= !payload.is_empty();
         if head.flags & ACKNOWLEDGES == 0 {
             self.take_bytes(from, head.ends(), count, payload, is_last)
         } else {
@@ -340,7 +340,7 @@ impl Fifos {
         let payload = &unsent[..unsent.len().min((room.min(MAX_FRAME) - HEAD_LEN) & !63)];
         let offset = outgoing.reader.consumed() + outgoing.sent as u64;
         outgoing.sent += payload.len();
-        self.moved += payload.len();
+        self.has_moved |= !payload.is_empty();
         let is_last = outgoing.end == End::Due && payload.len() == unsent.len();
         if is_last {
             outgoing.end = End::Sent;

@@ -20,7 +20,7 @@ use crate::control::{Uninherited, frame};
 
 /// Short enough to stay in the cache from its writer to its reader.
 pub(super) const MAX_PAYLOAD: usize = 32 << 10;
-const BATCH: usize = 8 * MAX_PAYLOAD;
+const BATCH: usize = 16 * MAX_PAYLOAD;
 /// Of heads and payloads.
 const ALIGNMENT: usize = 64;
 const HEAD_LEN: usize = size_of::<Head>();

@@ -106,11 +106,6 @@ impl Pace {
         self.spinner.restart(now);
     }
 
-    /// What moves now is long, so a sleep costs it nothing, and other processes may need the core.
-    pub fn rest(&mut self) {
-        self.worked_at = Instant::default();
-    }
-
     #[inline]
     pub fn may_sleep(&self, now: Instant) -> bool {
         match self.poll {

@@ -22,8 +22,6 @@ use super::events::{Failures, RankEvent};
 use group::Group;
 use local::Local;
 
-/// So many bytes in one turn are no short call's.
-const LONG: usize = 32 << 10;
 /// How soon a rank whose socket was full is tried again.
 const RETRY: Duration = Duration::from_millis(5);
 
@@ -83,10 +81,8 @@ impl Ranks {
     /// Does a bounded amount of work.
     pub(super) fn serve(&mut self, engine: &mut Engine, failures: &mut Failures) {
         engine.links.fifos.wake_ranks();
-        match std::mem::take(&mut engine.links.fifos.moved) {
-            0 => {}
-            1..LONG => engine.pace.worked(engine.now),
-            _ => engine.pace.rest(),
+        if std::mem::take(&mut engine.links.fifos.has_moved) {
+            engine.pace.worked(engine.now);
         }
         for (ends, file) in engine.links.fifos.arrivals.drain(..) {
             if let Some(group) = self.group_of(ends.to) {

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use super::{Operation, Span};
 
 /// About what one piece puts in one fifo. Up to three are there at once.
-const PIECE: usize = 224 << 10;
+const PIECE: usize = 448 << 10;
 /// Up to this many bytes from all the others, each rank reduces everything itself, which saves a hop.
 const SHORT: usize = 64 << 10;
 /// Of a piece, so that no element is split.
