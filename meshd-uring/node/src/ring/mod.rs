@@ -286,7 +286,7 @@ impl<Tag: Copy> Ring<Tag> {
     /// As [`enter`](Self::enter) with no patience, but it makes no system call for new receives alone.
     pub(crate) fn enter_lazily(&mut self) {
         if let Backend::Uring(uring) = &mut self.backend
-            && uring.has_only_receives()
+            && uring.is_idle()
         {
             return;
         }

@@ -105,9 +105,9 @@ impl Uring {
         }
     }
 
-    /// Whether [`enter`](Self::enter) would only hand over receives.
+    /// Whether the kernel has nothing to take or to give, apart from the receives that are held back.
     #[inline]
-    pub(super) fn has_only_receives(&mut self) -> bool {
+    pub(super) fn is_idle(&mut self) -> bool {
         let queue = self.uring.submission();
         queue.is_empty() && !queue.taskrun() && !queue.cq_overflow()
     }
@@ -127,10 +127,8 @@ impl Uring {
     }
 
     fn enter_kernel(&mut self, patience: Duration) {
-        let queue = self.uring.submission();
-        let queued = u32::try_from(queue.len()).expect("the queue is short");
-        let idle = queued == 0 && !queue.taskrun() && !queue.cq_overflow();
-        drop(queue);
+        let idle = self.is_idle();
+        let queued = u32::try_from(self.uring.submission().len()).expect("the queue is short");
         let submitter = self.uring.submitter();
         let entered = if !patience.is_zero() {
             let timeout = Timespec::from(patience);
