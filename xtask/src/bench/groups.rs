@@ -99,8 +99,12 @@ fn hand_over(bench: &Bench, report: &mut Report) -> Result<()> {
     let spec = GroupSpec::new("large", MemberSet::first(1), 8).with_state(len);
     let mut donor = join(&rack, 0, &spec)?;
     donor.enter()?;
+    // A loop that touches new memory cannot stall for less than the slowest page takes.
+    let mut slowest_page = Duration::ZERO;
     for (index, page) in donor.state()?.chunks_mut(4096).enumerate() {
+        let began = Instant::now();
         page[..8].copy_from_slice(&index.to_le_bytes());
+        slowest_page = slowest_page.max(began.elapsed());
     }
     let (took, rounds, mut entrant) =
         beside_rounds(&rack, (8, Some(Duration::from_millis(1))), |count| {
@@ -128,6 +132,10 @@ fn hand_over(bench: &Bench, report: &mut Report) -> Result<()> {
         stalls[0],
         stalls[1],
         rounds as f64 / took
+    ));
+    report.row(format!(
+        "the slowest first write to one page of that state, in a bare loop | {:.1} ms",
+        slowest_page.as_secs_f64() * 1e3
     ));
     Ok(())
 }
