@@ -109,8 +109,16 @@ impl Pages {
 
     /// For memory that is copied through in bulk, where the kernel allows it.
     pub fn prefer_huge(self) -> Self {
+        self.prefer_huge_past(0)
+    }
+
+    /// Likewise, but not for the whole pages within the first `len` bytes.
+    pub fn prefer_huge_past(self, len: usize) -> Self {
+        let start = len - len % rustix::param::page_size();
+        let rest = self.0.len - start;
         // SAFETY: this advice changes no byte of our own mapping.
-        let _ = unsafe { mm::madvise(self.base().cast(), self.0.len, mm::Advice::LinuxHugepage) };
+        let _ =
+            unsafe { mm::madvise(self.0.at(start, rest).cast(), rest, mm::Advice::LinuxHugepage) };
         self
     }
 

@@ -22,7 +22,7 @@ use crate::timeline::Timelines;
 
 const RESTORE_PERIOD: Duration = Duration::from_secs(1);
 /// The most of a state that an entrant copies in one turn.
-pub(super) const STATE_STEP: usize = 1 << 20;
+pub(super) const STATE_STEP: usize = 256 << 10;
 /// From this capacity on, peers on this host read parts in their place.
 const LONG_PART: usize = 16 << 10;
 
@@ -79,7 +79,9 @@ impl Engine {
             return Ok(group);
         }
         let len = spec.memory_len(self.links.core.config().roster_size)?;
-        self.join_in(spec, Pages::new(len).map_err(|_| JoinError::Memory)?.prefer_huge())
+        let memory = Pages::new(len).map_err(|_| JoinError::Memory)?;
+        // The state comes first. It is touched once, and a huge page's fault can stall the loop.
+        self.join_in(spec, memory.prefer_huge_past(spec.state_len))
     }
 
     /// Joins in memory that other processes can read, if there is such, and returns its descriptor.
