@@ -99,13 +99,7 @@ fn hand_over(bench: &Bench, report: &mut Report) -> Result<()> {
     let spec = GroupSpec::new("large", MemberSet::first(1), 8).with_state(len);
     let mut donor = join(&rack, 0, &spec)?;
     donor.enter()?;
-    // A loop that touches new memory cannot stall for less than the slowest page takes.
-    let mut slowest_page = Duration::ZERO;
-    for (index, page) in donor.state()?.chunks_mut(4096).enumerate() {
-        let began = Instant::now();
-        page[..8].copy_from_slice(&index.to_le_bytes());
-        slowest_page = slowest_page.max(began.elapsed());
-    }
+    let slowest_page = number_pages(donor.state()?);
     let (took, rounds, mut entrant) =
         beside_rounds(&rack, (8, Some(Duration::from_millis(1))), |count| {
             for id in 0..2 {
@@ -134,8 +128,27 @@ fn hand_over(bench: &Bench, report: &mut Report) -> Result<()> {
         rounds as f64 / took
     ));
     report.row(format!(
-        "the slowest first write to one page of that state, in a bare loop | {:.1} ms",
+        "the slowest first write to one page of that state, in a bare loop on each core | {:.1} ms",
         slowest_page.as_secs_f64() * 1e3
     ));
     Ok(())
+}
+
+/// Returns the slowest page's time, which a loop that touches new memory cannot stall for less than. It uses
+/// two cores, as the two members of a hand-over do.
+fn number_pages(state: &mut [u8]) -> Duration {
+    let number = |half: &mut [u8], first: usize| {
+        let write = |(index, page): (usize, &mut [u8])| {
+            let began = Instant::now();
+            page[..8].copy_from_slice(&index.to_le_bytes());
+            began.elapsed()
+        };
+        (first..).zip(half.chunks_mut(4096)).map(write).max().unwrap_or_default()
+    };
+    let (low, high) = state.split_at_mut(state.len() / 2);
+    let middle = low.len() / 4096;
+    thread::scope(|scope| {
+        let other = scope.spawn(|| number(high, middle));
+        number(low, 0).max(other.join().expect("nobody panics"))
+    })
 }
