@@ -99,23 +99,27 @@ fn hand_over(bench: &Bench, report: &mut Report) -> Result<()> {
     let spec = GroupSpec::new("large", MemberSet::first(1), 8).with_state(len);
     let mut donor = join(&rack, 0, &spec)?;
     donor.enter()?;
-    let slowest_page = number_pages(donor.state()?);
-    let (took, rounds, mut entrant) =
+    for (index, page) in donor.state()?.chunks_mut(4096).enumerate() {
+        page[..8].copy_from_slice(&index.to_le_bytes());
+    }
+    let (took, rounds, mut entrant, overslept) =
         beside_rounds(&rack, (8, Some(Duration::from_millis(1))), |count| {
             for id in 0..2 {
                 shell::read(&mut rack.mesh(id, "status --reset"))?;
             }
             let (began, before, mut entrant) = (Instant::now(), count(), join(&rack, 1, &spec)?);
-            thread::scope(|scope| {
-                let giving = scope.spawn(|| -> Result<()> {
-                    while donor.round(Operation::Barrier, &[])?.participants.len() < 2 {}
-                    Ok(())
-                });
-                entrant.enter()?;
-                entrant.round(Operation::Barrier, &[])?;
-                giving.join().expect("nobody panics")
+            let overslept = beside_a_sleeper(|| {
+                thread::scope(|scope| {
+                    let giving = scope.spawn(|| -> Result<()> {
+                        while donor.round(Operation::Barrier, &[])?.participants.len() < 2 {}
+                        Ok(())
+                    });
+                    entrant.enter()?;
+                    entrant.round(Operation::Barrier, &[])?;
+                    giving.join().expect("nobody panics")
+                })
             })?;
-            Ok((began.elapsed().as_secs_f64(), count() - before, entrant))
+            Ok((began.elapsed().as_secs_f64(), count() - before, entrant, overslept))
         })?;
     ensure!(donor.state()? == entrant.state()?, "the states differ");
     ensure!(rack.await_view(rack.everyone())? == view, "the view changed\n{}", rack.logs());
@@ -128,27 +132,25 @@ fn hand_over(bench: &Bench, report: &mut Report) -> Result<()> {
         rounds as f64 / took
     ));
     report.row(format!(
-        "the slowest first write to one page of that state, in a bare loop on each core | {:.1} ms",
-        slowest_page.as_secs_f64() * 1e3
+        "meanwhile, the worst stall of a thread that only sleeps for 1 ms at a time | {:.1} ms",
+        overslept.as_secs_f64() * 1e3
     ));
     Ok(())
 }
 
-/// Returns the slowest page's time, which a loop that touches new memory cannot stall for less than. It uses
-/// two cores, as the two members of a hand-over do.
-fn number_pages(state: &mut [u8]) -> Duration {
-    let number = |half: &mut [u8], first: usize| {
-        let write = |(index, page): (usize, &mut [u8])| {
-            let began = Instant::now();
-            page[..8].copy_from_slice(&index.to_le_bytes());
-            began.elapsed()
-        };
-        (first..).zip(half.chunks_mut(4096)).map(write).max().unwrap_or_default()
+/// Returns the most that a thread overslept during `work`, which is how long the machine itself stalls.
+fn beside_a_sleeper(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+    const NAP: Duration = Duration::from_millis(1);
+    let is_over = AtomicBool::new(false);
+    let nap = || {
+        let began = Instant::now();
+        thread::sleep(NAP);
+        (!is_over.load(Relaxed)).then(|| began.elapsed().saturating_sub(NAP))
     };
-    let (low, high) = state.split_at_mut(state.len() / 2);
-    let middle = low.len() / 4096;
     thread::scope(|scope| {
-        let other = scope.spawn(|| number(high, middle));
-        number(low, 0).max(other.join().expect("nobody panics"))
+        let sleeper = scope.spawn(|| std::iter::from_fn(nap).max().unwrap_or_default());
+        let worked = work();
+        is_over.store(true, Relaxed);
+        worked.map(|()| sleeper.join().expect("nobody panics"))
     })
 }
