@@ -281,6 +281,16 @@ fn is_in_the_groups_memory(bytes: &[u8]) -> bool {
     })
 }
 
+/// Member 1 misses round 2, and is handed its result while round 3 waits. `parts` are the stayer's in those.
+fn evict_and_hand_over(fleet: &mut Fleet, stayer: &mut Participant, parts: [&[u8]; 2]) {
+    fleet.signal(1, Signal::STOP);
+    stayer.round(SUM, parts[0]).unwrap();
+    fleet.signal(1, Signal::CONT);
+    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
+    stayer.start(SUM, parts[1]).unwrap();
+    fleet.await_status(1, "the hand-over", |status| status["groups"][0]["round"] == 2);
+}
+
 #[test]
 fn a_long_result_stays_as_it_is_through_an_eviction_and_the_hand_over_that_follows() {
     const LEN: usize = 1 << 20;
@@ -292,12 +302,7 @@ fn a_long_result_stays_as_it_is_through_an_eviction_and_the_hand_over_that_follo
     assert!(is_in_the_groups_memory(held));
     stayer.wait().unwrap();
 
-    fleet.signal(1, Signal::STOP);
-    stayer.round(SUM, &terms(7)).unwrap();
-    fleet.signal(1, Signal::CONT);
-    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
-    stayer.start(SUM, &terms(10)).unwrap();
-    fleet.await_status(1, "the hand-over", |status| status["groups"][0]["round"] == 2);
+    evict_and_hand_over(&mut fleet, &mut stayer, [&terms(7), &terms(10)]);
     assert!(held == terms(3));
 
     assert!(matches!(reader.round(SUM, &ONE), Err(Error::Evicted)));
@@ -323,12 +328,7 @@ fn blocks_that_are_taken_late_are_of_their_own_round_through_an_eviction() {
     stayer.round(SUM, &terms(1)).unwrap();
     reader.wait().unwrap();
 
-    fleet.signal(1, Signal::STOP);
-    stayer.round(SUM, &terms(7)).unwrap();
-    fleet.signal(1, Signal::CONT);
-    fleet.await_status(0, "a pair", |status| status["groups"][0]["participants"][1] == 1);
-    stayer.start(SUM, &terms(10)).unwrap();
-    fleet.await_status(1, "the hand-over", |status| status["groups"][0]["round"] == 2);
+    evict_and_hand_over(&mut fleet, &mut stayer, [&terms(7), &terms(10)]);
     in_place.await_reply(&mut reader).unwrap();
     in_place.finish(&reader);
     assert!(array == terms(3));
