@@ -40,7 +40,7 @@ pub(super) struct Arguments {
     /// How the rounds may travel
     #[arg(long, default_value = "auto")]
     transport: TransportChoice,
-    /// Write each part where it is sent from, with no copy (embedded only)
+    /// Write each part where mesh reads it, and read each result where mesh makes it
     #[arg(long)]
     in_place: bool,
     /// Print JSON
@@ -76,8 +76,8 @@ impl Arguments {
 
 pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
     let Arguments { op, mode, period, in_place, transport, .. } = *arguments;
-    if in_place && mode != Mode::Embedded {
-        return Err(wrong_call("--in-place is for embedded nodes; leave out --mode"));
+    if in_place && mode == Mode::Resident {
+        return Err(wrong_call("a resident program always works in place; leave out --in-place"));
     }
     arguments.part_len(target.local.unwrap_or(1)).map_err(wrong_call)?;
     let settings =

@@ -43,6 +43,8 @@ pub(super) enum Contender {
     MeshEncrypted,
     /// Encrypted.
     MeshAttached,
+    /// The same, with no copy into the mailbox or out to the caller.
+    MeshAttachedInPlace,
     MeshShared,
     MeshSharedAttached,
 }
@@ -163,6 +165,7 @@ impl<'a> Contenders<'a> {
                     Contender::MeshSharedAttached => "--mode attached",
                     Contender::MeshEncrypted => "--transport tcp",
                     Contender::MeshAttached => "--transport tcp --mode attached",
+                    Contender::MeshAttachedInPlace => "--transport tcp --mode attached --in-place",
                     Contender::MeshInPlace => "--transport tcp --plain-rounds --in-place",
                     _ => "--transport tcp --plain-rounds",
                 };

@@ -134,13 +134,21 @@ race.ratio(MeshPlain, &MPI, P99),
 }
 
 pub(super) fn floors(bench: &Bench, report: &mut Report) -> Result<()> {
-    const ALL: [Contender; 7] =
-        [OpenMpi, Mpich, BareSealed, MeshEncrypted, BareRelayed, MeshAttached, BareGuarded];
+    const ALL: [Contender; 8] = [
+        OpenMpi,
+        Mpich,
+        BareSealed,
+        MeshEncrypted,
+        MeshAttachedInPlace,
+        BareRelayed,
+        MeshAttached,
+        BareGuarded,
+    ];
     let contenders = Contenders::build(&bench.programs, None)?;
-    report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | bare, relayed / MPI | attached / MPI | bare, guarded / MPI");
+    report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | attached, in place / MPI | bare, relayed / MPI | attached / MPI | bare, guarded / MPI");
     for (op, mib, rounds) in [("allgather", 1, 100), ("allreduce", 1, 100), ("allreduce", 25, 6)] {
         let bytes = bench.scaled(mib << 20).next_multiple_of(256 << 10);
-        let runners = if op == "allgather" { &ALL[..] } else { &ALL[..6] };
+        let runners = if op == "allgather" { &ALL[..] } else { &ALL[..7] };
         let race = Race::run(bench, &contenders, runners, Case { op, members: 2, bytes, rounds })?;
         let [first, second] = MPI.map(|peer| race.spread(peer, P50).median());
         let mut ratios: Vec<_> =

@@ -243,16 +243,29 @@ fn attached(daemon: &Daemon, benchmark: &Benchmark) -> Result<Vec<Duration>> {
         Participant::join(&daemon.dir, &benchmark.spec(members, benchmark.bytes))?;
     let mut workload = Workload::new(benchmark.op, participant.id(), members, benchmark.bytes);
     participant.enter()?;
-    let mut result = vec![0; workload.result_len()];
+    let (operation, mut result) = (benchmark.op.operation(), vec![0; workload.result_len()]);
+    let mut is_place_filled = false;
     let samples = sample(benchmark, &mut workload, |workload| {
         participant.await_start()?;
         let began = Instant::now();
-        let outcome = participant.round(benchmark.op.operation(), &workload.part);
-        let outcome = outcome.context("a round failed; run the benchmark again")?;
-        // MPI, which this is timed beside, also delivers into the caller's memory.
-        outcome.bytes.clone_into(&mut result);
+        if benchmark.in_place {
+            let changed = if is_place_filled { workload.stamp() } else { &workload.part };
+            is_place_filled = true;
+            let write = |place: &mut [u8]| place[..changed.len()].copy_from_slice(changed);
+            participant.start_in_place(operation, benchmark.bytes, write)?;
+        } else {
+            participant.start(operation, &workload.part)?;
+        }
+        let outcome = participant.wait().context("a round failed; run the benchmark again")?;
+        let bytes = if benchmark.in_place {
+            outcome.bytes
+        } else {
+            // MPI, which this is timed beside, also delivers into the caller's memory.
+            outcome.bytes.clone_into(&mut result);
+            &result
+        };
         let took = began.elapsed();
-        workload.check(outcome.participants, &result).map(|()| took)
+        workload.check(outcome.participants, bytes).map(|()| took)
     })?;
     participant.close()?;
     Ok(samples)
