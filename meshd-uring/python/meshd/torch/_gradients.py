@@ -28,6 +28,9 @@ class _Slot:
         self.passes, self.expected = 0, 1
         # Of the gradient that is in the bucket.
         self.fingerprint = ""
+        # The last step's own gradient. If all were freed at once, malloc would give their pages back
+        # to the kernel, and backward would fault each in again. So each goes when the next has come.
+        self.spent: Tensor | None = None
 
     def fill(self) -> None:
         gradient = self.parameter.grad
@@ -96,7 +99,7 @@ class Gradients:
 
     def _note(self, bucket: _Bucket, slot: _Slot, _: Tensor) -> None:
         group = self._begin()
-        slot.passes += 1
+        slot.passes, slot.spent = slot.passes + 1, None
         bucket.unready -= slot.passes == slot.expected
         if group is not None and self._is_eager:
             self._start(group, is_early=True)
@@ -153,6 +156,7 @@ class Gradients:
             gradient = slot.view.to(slot.parameter.device) if users else None
             if gradient is not None and sparse == users:
                 gradient = gradient.to_sparse(1)
+            slot.spent = slot.parameter.grad if slot.parameter.is_cpu else None
             slot.parameter.grad = gradient
             slot.passes, slot.expected = 0, max(slot.passes, 1)
         for bucket in self._buckets:
