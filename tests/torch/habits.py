@@ -56,6 +56,18 @@ with meshd.torch.Replicas(model, torch.optim.SGD(model.parameters(), 1), name="e
         replicas.step()
     assert [it.item() for it in model] == [-6, -6]
 
+# In each bucket by turns: a gradient that no rank has, and one that only rank 1 has.
+model = torch.nn.ParameterList([torch.zeros(1) for _ in range(3)])
+with meshd.torch.Replicas(model, torch.optim.SGD(model.parameters(), 1), name="some") as replicas:
+    for unused in range(3):
+        used = [it for index, it in enumerate(model) if index != unused]
+        (2 * sum(used[: 1 + replicas.rank])).backward()
+        replicas.average()
+        wanted = [2, 1]
+        wanted.insert(unused, None)
+        assert [it.grad and it.grad.item() for it in model] == wanted
+        replicas.step()
+
 # Its callbacks make collectives, and wait for them.
 dist.init_process_group("mesh")
 ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))

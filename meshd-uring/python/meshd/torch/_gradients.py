@@ -32,12 +32,14 @@ class _Slot:
         # to the kernel, and backward would fault each in again. So each goes when the next has come.
         self.spent: Tensor | None = None
 
-    def fill(self) -> None:
+    def fill(self) -> bool:
+        """Says whether the parameter has a dense gradient."""
         gradient = self.parameter.grad
         if gradient is None:
             self.view.zero_()
-        else:
-            self.view.copy_(gradient.to_dense())
+            return False
+        self.view.copy_(gradient.to_dense())
+        return not gradient.is_sparse
 
     def is_stale(self) -> bool:
         return self.fingerprint != _fingerprint(self.parameter.grad)
@@ -54,7 +56,9 @@ def _fingerprint(gradient: Tensor | None) -> str:
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         first, size = parameters[0], sum(it.numel() for it in parameters)
-        self.flat = torch.empty(size, dtype=first.dtype, device="cpu", pin_memory=first.is_cuda)
+        self.flat = torch.empty(size + 1, dtype=first.dtype, device="cpu", pin_memory=first.is_cuda)
+        # Once averaged, it is zero only if every rank has a dense gradient in every slot.
+        self.lacks = self.flat[size]
         self.slots, offset = [], 0
         for parameter in parameters:
             strides = torch.empty_like(parameter, device="meta").stride()
@@ -67,8 +71,8 @@ class _Bucket:
 
     def fill(self) -> None:
         with torch.no_grad():
-            for slot in self.slots:
-                slot.fill()
+            are_dense = [slot.fill() for slot in self.slots]
+            self.lacks.fill_(not all(are_dense))
 
 
 class Gradients:
@@ -123,22 +127,27 @@ class Gradients:
         stale = [slot for slot in sent if slot.is_stale()]
         # Code between backward and the step changes them, and will do so again.
         self._is_eager &= all(slot.passes != slot.expected for slot in stale)
+        self._start(group, is_early=False)
+        for last in self._buckets[-1:]:
+            last.fill()
+            group.run(last.call, timeout)
+        for call in self._calls:
+            call.wait(timeout, True)
+        if self._buckets and not any(bucket.lacks for bucket in self._buckets):
+            self._counts = [group.size] * len(self._slots) + [0] * len(self._slots) + [group.size]
+        else:
+            self._counts = self._count(group, timeout)
+        return not stale
+
+    def _count(self, group: _native.FixedGroup, timeout: float | None) -> list[int]:
         gradients = [slot.parameter.grad for slot in self._slots]
         has = [it is not None for it in gradients]
         is_sparse = [it is not None and it.is_sparse for it in gradients]
         counts = torch.tensor([*has, *is_sparse, any(has)], dtype=torch.int32, device="cpu")
         data = [span(counts)]
-        self._start(group, is_early=False)
-        for last in self._buckets[-1:]:
-            last.fill()
-            group.run(last.call, timeout)
-        group.run(
-            (Kind.ALL_REDUCE, REDUCTIONS["sum"], ELEMENTS["i32"], None, 0, data, data), timeout
-        )
-        for call in self._calls:
-            call.wait(timeout, True)
-        self._counts = counts.tolist()
-        return not stale
+        call = (Kind.ALL_REDUCE, REDUCTIONS["sum"], ELEMENTS["i32"], None, 0, data, data)
+        group.run(call, timeout)
+        return counts.tolist()
 
     def give_up(self) -> None:
         """The next `average` starts from the parameters' own gradients."""
