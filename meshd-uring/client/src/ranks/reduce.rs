@@ -191,6 +191,21 @@ fn combine_as(reduction: Reduction, element: Element, total: &mut [u8], part: &[
 }
 
 pub(super) fn divide(element: Element, sums: &mut [u8], count: u16) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2(element: Element, sums: &mut [u8], count: u16) {
+            divide_as(element, sums, count);
+        }
+        // SAFETY: the processor has AVX2.
+        #[expect(unsafe_code)]
+        return unsafe { with_avx2(element, sums, count) };
+    }
+    divide_as(element, sums, count);
+}
+
+#[inline(always)]
+fn divide_as(element: Element, sums: &mut [u8], count: u16) {
     macro_rules! integers {
         ($type:ty) => {
             map(sums, |bytes| {
