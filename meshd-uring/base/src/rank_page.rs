@@ -80,6 +80,12 @@ impl RankPage {
         MemberSet::from_bits(if has_any { self.news().swap(0, SeqCst) } else { 0 })
     }
 
+    /// Whether the daemon has yet to take some.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.news().load(Relaxed) != 0
+    }
+
     /// Says whether there is news already.
     pub fn set_daemon_asleep(&self, asleep: bool) -> bool {
         self.0.word(DAEMON_ASLEEP).store(asleep.into(), SeqCst);

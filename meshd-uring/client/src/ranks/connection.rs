@@ -145,6 +145,12 @@ impl Connection {
         if shared.waiters.fetch_sub(1, Relaxed) == 1 && !engine.is_idle() {
             shared.has_work.notify_one();
         }
+        drop(engine);
+        // A call can end before its own bytes have left. A daemon on this core would send them only at our
+        // next wait, and the others would wait through all that we compute until then.
+        if patience.spins && shared.page.has_news() {
+            self.spinner.pause(clock::now());
+        }
         ended
     }
 
