@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::oom::OomKills;
 use super::parents::{Parents, TaskEnd};
-use super::process_tree::{self, ProcessTree};
+use super::process_tree::{self, ProcessTree, Session};
 use super::setup::Setup;
 use super::spawn::Spawner;
 use super::{Environment, Invocation, Pieces, Pipes, Start};
@@ -57,8 +57,9 @@ impl<'a> Executor<'a> {
         channel: &'a mut Channel,
         signals: &'a Signals,
         pieces: Pieces,
+        session: Session,
     ) -> Result<Option<Self>> {
-        let forked = ProcessTree::new(signals).inspect_err(|error| {
+        let forked = ProcessTree::new(signals, session).inspect_err(|error| {
             if error.is::<Stop>() {
                 channel.disown();
             }

@@ -30,6 +30,7 @@ use mesh_core::job::Attribute;
 use meshd_client::control::Stock;
 pub(crate) use parents::TaskEnd;
 pub(crate) use pipes::{Pieces, Pipes, Stream};
+pub(crate) use process_tree::Session;
 use rustix::fs::Access;
 pub(crate) use scratch::Scratch;
 pub(crate) use spawn::{EXTRA_FD, Start};

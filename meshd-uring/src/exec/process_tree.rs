@@ -5,10 +5,13 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use mesh_core::job::Exit;
+use nix::errno::Errno;
 use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{self, SigEvent, SigHandler, SigevNotify, Signal};
@@ -25,6 +28,34 @@ use crate::supervise::channel::{self, readable};
 /// In the flags of `/proc/PID/stat`.
 const PF_EXITING: u64 = 4;
 
+/// Where the tree runs. Many kernels share a core evenly between sessions, whatever their threads do.
+#[derive(Clone, Copy)]
+pub(crate) enum Session {
+    /// However many processes it has, they leave the daemon its share.
+    Own,
+    /// A yield then gives the core to the daemon, or back. Between sessions it often does nothing.
+    Daemons,
+}
+
+impl Session {
+    pub(crate) fn for_ranks(count: usize) -> Result<Self> {
+        let cores = rustix::thread::sched_getaffinity(None)?.count() as usize;
+        Ok(if count <= cores { Self::Daemons } else { Self::Own })
+    }
+
+    /// Either way, the tree gets a process group of its own, and has no terminal.
+    fn enter(self) -> nix::Result<()> {
+        if let Self::Own = self {
+            return unistd::setsid().map(drop);
+        }
+        if let Ok(terminal) = File::open("/dev/tty") {
+            // SAFETY: it takes no argument.
+            Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) })?;
+        }
+        unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))
+    }
+}
+
 /// The nearer of the two. Dropping it ends every descendant.
 pub(super) struct ProcessTree {
     /// It sends us SIGKILL, and when.
@@ -34,9 +65,9 @@ pub(super) struct ProcessTree {
 impl ProcessTree {
     /// Forks. The outer process gets `None` or why it was stopped, once the inner and all its
     /// descendants have ended.
-    pub(super) fn new(signals: &Signals) -> Result<Option<Self>> {
+    pub(super) fn new(signals: &Signals, session: Session) -> Result<Option<Self>> {
         // Nothing that is sent to the daemon's terminal or group may reach both at once.
-        unistd::setsid()?;
+        session.enter()?;
         prctl::set_child_subreaper(true)?;
         // Under `nohup` or `&` some are ignored, and users' processes would inherit that.
         for ignored in

@@ -21,7 +21,7 @@ use meshd_client::control::{Daemon, Grant, Holder, Stock};
 
 use super::Namespace;
 use super::protocol::{LINE, Launch, Offer, Order, Report, Reservation};
-use crate::exec::{self, AttributeList, Executor, Pieces, Scratch};
+use crate::exec::{self, AttributeList, Executor, Pieces, Scratch, Session};
 use crate::files::trees;
 use crate::supervise::agent::{self, Signals, Terms};
 use crate::supervise::channel::Channel;
@@ -133,6 +133,7 @@ fn launch_ranks(
     let here = namespace.nodes().iter().find(|node| node.member.index() == stock.member);
     let replaced = launch.replaces.as_ref().map(|&(node, _)| NodeId(node));
     let node = replaced.or(here.map(|node| node.id)).context("the job has no rank here")?;
+    let session = Session::for_ranks(namespace.on(node).count())?;
     let scratch = Scratch::new(&namespace.job().to_string())?;
     let tree = launch.root.as_ref().map(|root| trees::occupy(root.as_ref())).transpose()?;
     let all_attributes =
@@ -154,6 +155,6 @@ fn launch_ranks(
     let is_tagged = job.attributes.clone().any(|it| it.attribute == Attribute::WholeLines);
     let pieces = if is_tagged { Pieces::WholeLines } else { Pieces::Prompt };
     // Both processes hold the directories and the grant, so the survivor frees them last of all.
-    let Some(executor) = Executor::new(channel, signals, pieces)? else { return Ok(()) };
+    let Some(executor) = Executor::new(channel, signals, pieces, session)? else { return Ok(()) };
     Agent::new(&job, executor, Holdings { scratch, grant_socket, tree })?.run()
 }

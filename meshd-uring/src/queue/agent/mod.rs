@@ -18,7 +18,7 @@ use meshd_client::control::{Daemon, Stock};
 use nix::unistd::Pid;
 
 use super::protocol::{Brief, Order, Report, Resumed};
-use crate::exec::{self, AttributeList, Environment, Event, Executor, Pieces, Scratch};
+use crate::exec::{self, AttributeList, Environment, Event, Executor, Pieces, Scratch, Session};
 use crate::supervise::agent::{self, Signals, Terms};
 use crate::supervise::channel::Channel;
 use grants::Grants;
@@ -58,7 +58,9 @@ pub(crate) fn serve(daemon: &Daemon, stream: UnixStream, terms: &Terms) {
 
 fn run_tasks(daemon: &Daemon, channel: &mut Channel, signals: &Signals) -> Result<()> {
     let scratch = Scratch::new("tasks")?;
-    let Some(executor) = Executor::new(channel, signals, Pieces::Prompt)? else { return Ok(()) };
+    let Some(executor) = Executor::new(channel, signals, Pieces::Prompt, Session::Own)? else {
+        return Ok(());
+    };
     let mut agent = Agent {
         daemon,
         executor,
