@@ -295,12 +295,15 @@ impl Fifos {
     }
 
     /// Only after a whole batch of frames, since a rank that wakes may take our core.
-    pub fn wake_ranks(&mut self) {
+    /// Says whether any had news.
+    pub fn wake_ranks(&mut self) -> bool {
+        let has_news = !self.to_wake.is_empty();
         self.to_wake.sort_unstable();
         self.to_wake.dedup();
         for page in self.to_wake.drain(..).filter_map(|id| self.pages.get(&id)) {
             page.ring();
         }
+        has_news
     }
 
     /// The next frame for `to`, of at most `room` bytes.

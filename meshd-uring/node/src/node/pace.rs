@@ -121,9 +121,9 @@ impl Pace {
         if self.poll == Poll::Sleep || due < self.hogged_until { due } else { due - WAKE_EARLY }
     }
 
-    /// The participant has a result, so its next part may follow at once.
+    /// A participant or a rank has a result, so its next part may follow at once.
     #[inline]
-    pub(super) fn expect_part(&mut self, now: Instant) {
+    pub fn expect_part(&mut self, now: Instant) {
         // Not later than was set before, since rounds with no peer bring no send.
         self.defers_until.get_or_insert(now + NEXT_PART);
     }

@@ -24,8 +24,8 @@ const SHORT_WAIT: Duration = Duration::from_micros(120);
 pub(super) struct Uring {
     uring: IoUring,
     pub has_no_iowait: bool,
-    /// Receives go to the kernel behind the sends. By then a round's answer is often there, which
-    /// saves a wait and the peer a wake-up.
+    /// Receives and watches go to the kernel behind the sends. By then a round's answer is often there,
+    /// which saves a wait and the peer a wake-up.
     receives: Vec<squeue::Entry>,
     /// Completions that came while we looked for another.
     backlog: VecDeque<cqueue::Entry>,
@@ -61,7 +61,7 @@ impl Uring {
         };
         let entry = entry.user_data(user_data(slot, request.operation()));
         match request {
-            Request::Receive(..) => self.receives.push(entry),
+            Request::Receive(..) | Request::Watch => self.receives.push(entry),
             _ => self.push(&entry),
         }
     }

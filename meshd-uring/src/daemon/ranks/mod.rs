@@ -80,7 +80,9 @@ impl Ranks {
 
     /// Does a bounded amount of work.
     pub(super) fn serve(&mut self, engine: &mut Engine, failures: &mut Failures) {
-        engine.links.fifos.wake_ranks();
+        if engine.links.fifos.wake_ranks() {
+            engine.pace.expect_part(engine.now);
+        }
         if std::mem::take(&mut engine.links.fifos.has_moved) {
             engine.pace.worked(engine.now);
         }
