@@ -23,7 +23,7 @@ from meshd._errors import Error, RankError
 from meshd._ranks import InFlight, joined
 from meshd.torch._process_group import ProcessGroup, latest
 from meshd.torch._profiling import Event
-from meshd.torch._tensors import Span, Staging, element, is_plain, span
+from meshd.torch._tensors import Span, Staging, element, plain_span
 from meshd.torch._work import Finisher, Work
 
 if TYPE_CHECKING:
@@ -155,17 +155,15 @@ class MeshBackend(Backend):
 
     def run_at_once(self, kind: Kind, output: Tensor, tensor: Tensor, opts: Any) -> bool:
         """Saves half of a short call's time, if its tensors are plain. Says whether it ran."""
-        if opts.asyncOp or not is_plain(tensor):
+        if opts.asyncOp or not (source := plain_span(tensor)):
             return False
-        inputs = outputs = [span(tensor)]
-        if output is not tensor:
-            if not is_plain(output) or output.dtype != tensor.dtype:
-                return False
-            outputs = [span(output)]
+        place = source if output is tensor else plain_span(output)
+        if not place or output.dtype is not tensor.dtype:
+            return False
         if kind is Kind.ALL_GATHER:
-            call = _call(kind, inputs, outputs)
+            call: Call = (kind, 0, 0, None, 0, [source], [place])
         else:
-            call = _reduction(kind, opts, tensor, inputs, outputs)
+            call = _reduction(kind, opts, tensor, [source], [place])
         self._collectives += 1
         try:
             self._group.run(call, self._timeout_of(opts))

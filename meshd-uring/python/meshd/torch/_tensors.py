@@ -40,16 +40,18 @@ def span(tensor: Tensor) -> Span:
     return tensor.data_ptr(), tensor.nbytes
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its `span` is all there is to it."""
-    return (
+def plain_span(tensor: Tensor) -> Span | None:
+    """Its `span`, if that is all there is to it."""
+    if (
         type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
-        and tensor.nbytes <= tensor.untyped_storage().nbytes()
-    )
+        and (size := tensor.nbytes) <= tensor.untyped_storage().nbytes()
+    ):
+        return tensor.data_ptr(), size
+    return None
 
 
 class Staging:
@@ -73,7 +75,7 @@ class Staging:
         return self._stage(tensor, is_read=True, is_written=True)
 
     def _stage(self, tensor: Tensor, *, is_read: bool, is_written: bool) -> Span:
-        if not is_plain(tensor):
+        if not plain_span(tensor):
             if tensor.layout is not torch.strided:
                 raise TypeError("only all_reduce takes a sparse tensor; use to_dense()")
             if tensor.numel() and not tensor.untyped_storage().nbytes():
