@@ -12,9 +12,10 @@ use super::spread::Spread;
 use crate::shell;
 use crate::{python, root};
 
-/// A name, the bytes, and the rounds in a turn.
+/// A name, the bytes, and the rounds in a turn. Gloo's turn often leaves both ranks on one core, and a turn
+/// has to outlast the kernel's spreading them again.
 const TENSORS: [(&str, usize, usize); 3] =
-    [("64 B", 64, 500), ("1 MiB", 1 << 20, 50), ("25 MiB", 25 << 20, 4)];
+    [("64 B", 64, 3000), ("1 MiB", 1 << 20, 50), ("25 MiB", 25 << 20, 4)];
 /// A name, the width of eight layers, and the steps in a turn.
 const MODELS: [(&str, usize, usize); 2] = [("130 KiB", 64, 100), ("32 MiB", 1024, 5)];
 
