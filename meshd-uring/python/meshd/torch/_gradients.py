@@ -28,18 +28,16 @@ class _Slot:
         self.passes, self.expected = 0, 1
         # Of the gradient that is in the bucket.
         self.fingerprint = ""
-        # The last step's own gradient. If all were freed at once, malloc would give their pages back
-        # to the kernel, and backward would fault each in again. So each goes when the next has come.
-        self.spent: Tensor | None = None
+        # If all were freed at once, malloc would give their pages back to the kernel, and backward
+        # would fault each in again. So each is kept until the next has come.
+        self.previous_gradient: Tensor | None = None
 
-    def fill(self) -> bool:
-        """Says whether the parameter has a dense gradient."""
+    def fill(self) -> None:
         gradient = self.parameter.grad
         if gradient is None:
             self.view.zero_()
-            return False
-        self.view.copy_(gradient.to_dense())
-        return not gradient.is_sparse
+        else:
+            self.view.copy_(gradient.to_dense())
 
     def is_stale(self) -> bool:
         return self.fingerprint != _fingerprint(self.parameter.grad)
@@ -54,11 +52,12 @@ def _fingerprint(gradient: Tensor | None) -> str:
 
 
 class _Bucket:
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], *, has_flag: bool) -> None:
         first, size = parameters[0], sum(it.numel() for it in parameters)
-        self.flat = torch.empty(size + 1, dtype=first.dtype, device="cpu", pin_memory=first.is_cuda)
-        # Once averaged, it is zero only if every rank has a dense gradient in every slot.
-        self.lacks = self.flat[size]
+        self.flat = torch.empty(
+            size + has_flag, dtype=first.dtype, device="cpu", pin_memory=first.is_cuda
+        )
+        self.flag = self.flat[size:]
         self.slots, offset = [], 0
         for parameter in parameters:
             strides = torch.empty_like(parameter, device="meta").stride()
@@ -71,8 +70,8 @@ class _Bucket:
 
     def fill(self) -> None:
         with torch.no_grad():
-            are_dense = [slot.fill() for slot in self.slots]
-            self.lacks.fill_(not all(are_dense))
+            for slot in self.slots:
+                slot.fill()
 
 
 class Gradients:
@@ -82,7 +81,8 @@ class Gradients:
         """`begin` gives the step's group during backward, or None if that must wait."""
         self.parameters, self._begin = parameters, begin
         # Backward reaches the last parameters first.
-        self._buckets = [_Bucket(some) for some in _partition(parameters[::-1])]
+        parts = [*_partition(parameters[::-1])]
+        self._buckets = [_Bucket(some, has_flag=some is parts[-1]) for some in parts]
         self._slots = [slot for bucket in self._buckets for slot in bucket.slots]
         self._hooks = [
             slot.parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, slot))
@@ -103,7 +103,8 @@ class Gradients:
 
     def _note(self, bucket: _Bucket, slot: _Slot, _: Tensor) -> None:
         group = self._begin()
-        slot.passes, slot.spent = slot.passes + 1, None
+        slot.previous_gradient = None
+        slot.passes += 1
         bucket.unready -= slot.passes == slot.expected
         if group is not None and self._is_eager:
             self._start(group, is_early=True)
@@ -128,26 +129,21 @@ class Gradients:
         # Code between backward and the step changes them, and will do so again.
         self._is_eager &= all(slot.passes != slot.expected for slot in stale)
         self._start(group, is_early=False)
+        gradients = [slot.parameter.grad for slot in self._slots]
+        are_all_dense = False
         for last in self._buckets[-1:]:
             last.fill()
+            # Its average is zero only if every rank has every gradient, and none is sparse.
+            last.flag.fill_(any(it is None or it.is_sparse for it in gradients))
             group.run(last.call, timeout)
+            are_all_dense = not last.flag
         for call in self._calls:
             call.wait(timeout, True)
-        if self._buckets and not any(bucket.lacks for bucket in self._buckets):
-            self._counts = [group.size] * len(self._slots) + [0] * len(self._slots) + [group.size]
+        if are_all_dense:
+            self._counts = [group.size] * len(gradients) + [0] * len(gradients) + [group.size]
         else:
-            self._counts = self._count(group, timeout)
+            self._counts = _count(group, gradients, timeout)
         return not stale
-
-    def _count(self, group: _native.FixedGroup, timeout: float | None) -> list[int]:
-        gradients = [slot.parameter.grad for slot in self._slots]
-        has = [it is not None for it in gradients]
-        is_sparse = [it is not None and it.is_sparse for it in gradients]
-        counts = torch.tensor([*has, *is_sparse, any(has)], dtype=torch.int32, device="cpu")
-        data = [span(counts)]
-        call = (Kind.ALL_REDUCE, REDUCTIONS["sum"], ELEMENTS["i32"], None, 0, data, data)
-        group.run(call, timeout)
-        return counts.tolist()
 
     def give_up(self) -> None:
         """The next `average` starts from the parameters' own gradients."""
@@ -165,7 +161,7 @@ class Gradients:
             gradient = slot.view.to(slot.parameter.device) if users else None
             if gradient is not None and sparse == users:
                 gradient = gradient.to_sparse(1)
-            slot.spent = slot.parameter.grad if slot.parameter.is_cpu else None
+            slot.previous_gradient = slot.parameter.grad if slot.parameter.is_cpu else None
             slot.parameter.grad = gradient
             slot.passes, slot.expected = 0, max(slot.passes, 1)
         for bucket in self._buckets:
@@ -176,6 +172,17 @@ class Gradients:
     def drop(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def _count(
+    group: _native.FixedGroup, gradients: list[Tensor | None], timeout: float | None
+) -> list[int]:
+    has = [it is not None for it in gradients]
+    is_sparse = [it is not None and it.is_sparse for it in gradients]
+    counts = torch.tensor([*has, *is_sparse, any(has)], dtype=torch.int32, device="cpu")
+    data = [span(counts)]
+    group.run((Kind.ALL_REDUCE, REDUCTIONS["sum"], ELEMENTS["i32"], None, 0, data, data), timeout)
+    return counts.tolist()
 
 
 def _partition(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
