@@ -283,7 +283,7 @@ impl<Tag: Copy> Ring<Tag> {
         }
     }
 
-    /// As [`enter`](Self::enter) with no patience, but it makes no system call for new receives alone.
+    /// As [`enter`](Self::enter) with no patience, but it makes no system call just to receive or watch.
     pub(crate) fn enter_lazily(&mut self) {
         if let Backend::Uring(uring) = &mut self.backend
             && uring.is_idle()

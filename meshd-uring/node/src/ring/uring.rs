@@ -26,7 +26,7 @@ pub(super) struct Uring {
     pub has_no_iowait: bool,
     /// Receives and watches go to the kernel behind the sends. By then a round's answer is often there,
     /// which saves a wait and the peer a wake-up.
-    receives: Vec<squeue::Entry>,
+    held_back: Vec<squeue::Entry>,
     /// Completions that came while we looked for another.
     backlog: VecDeque<cqueue::Entry>,
 }
@@ -37,7 +37,7 @@ impl Uring {
         Ok(Self {
             has_no_iowait: uring.params().is_feature_no_iowait(),
             uring,
-            receives: Vec::with_capacity(setup::COMPLETIONS as usize),
+            held_back: Vec::with_capacity(setup::COMPLETIONS as usize),
             backlog: VecDeque::with_capacity(setup::COMPLETIONS as usize),
         })
     }
@@ -61,14 +61,14 @@ impl Uring {
         };
         let entry = entry.user_data(user_data(slot, request.operation()));
         match request {
-            Request::Receive(..) | Request::Watch => self.receives.push(entry),
+            Request::Receive(..) | Request::Watch => self.held_back.push(entry),
             _ => self.push(&entry),
         }
     }
 
     /// Each of the slot's requests gets one try first.
     pub(super) fn cancel(&mut self, slot: usize, in_flight: u8) {
-        self.push_receives();
+        self.push_held_back();
         for operation in Operation::ALL {
             if in_flight & operation.bit() != 0 {
                 let cancel = opcode::AsyncCancel::new(user_data(slot, operation));
@@ -78,8 +78,8 @@ impl Uring {
     }
 
     #[inline]
-    fn push_receives(&mut self) {
-        while let Some(entry) = self.receives.pop() {
+    fn push_held_back(&mut self) {
+        while let Some(entry) = self.held_back.pop() {
             self.push(&entry);
         }
     }
@@ -95,7 +95,7 @@ impl Uring {
     /// With no patience and nothing to do it makes no system call.
     #[inline]
     pub(super) fn enter(&mut self, patience: Duration) {
-        self.push_receives();
+        self.push_held_back();
         if !self.backlog.is_empty() {
             self.enter_kernel(Duration::ZERO);
         } else if self.has_no_iowait || patience < SHORT_WAIT {
@@ -105,7 +105,7 @@ impl Uring {
         }
     }
 
-    /// Whether the kernel has nothing to take or to give, apart from the receives that are held back.
+    /// Whether the kernel has nothing to take or to give, apart from what is held back.
     #[inline]
     pub(super) fn is_idle(&mut self) -> bool {
         let queue = self.uring.submission();
