@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use mesh_core::job::Exit;
-use nix::errno::Errno;
 use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{self, SigEvent, SigHandler, SigevNotify, Signal};
@@ -28,31 +27,37 @@ use crate::supervise::channel::{self, readable};
 /// In the flags of `/proc/PID/stat`.
 const PF_EXITING: u64 = 4;
 
-/// Where the tree runs. Many kernels share a core evenly between sessions, whatever their threads do.
-#[derive(Clone, Copy)]
+/// Which session the tree runs in. With autogroups, Linux shares a core evenly between sessions.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Session {
-    /// However many processes it has, they leave the daemon its share.
+    /// However many processes the tree has, the daemon keeps its share.
     Own,
-    /// A yield then gives the core to the daemon, or back. Between sessions it often does nothing.
-    Daemons,
+    /// The daemon's. A rank and its daemon yield a core to each other, which often fails between sessions.
+    Shared,
 }
 
 impl Session {
     pub(crate) fn for_ranks(count: usize) -> Result<Self> {
         let cores = rustix::thread::sched_getaffinity(None)?.count() as usize;
-        Ok(if count <= cores { Self::Daemons } else { Self::Own })
+        Ok(if count <= cores { Self::Shared } else { Self::Own })
     }
 
     /// Either way, the tree gets a process group of its own, and has no terminal.
     fn enter(self) -> nix::Result<()> {
-        if let Self::Own = self {
-            return unistd::setsid().map(drop);
+        if self == Self::Shared && give_up_terminal() {
+            unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))
+        } else {
+            unistd::setsid().map(drop)
         }
-        if let Ok(terminal) = File::open("/dev/tty") {
-            // SAFETY: it takes no argument.
-            Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) })?;
-        }
-        unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))
+    }
+}
+
+/// Says whether this process now has no controlling terminal.
+fn give_up_terminal() -> bool {
+    match File::open("/dev/tty") {
+        // SAFETY: it takes no argument.
+        Ok(terminal) => unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) == 0 },
+        Err(error) => error.raw_os_error() == Some(libc::ENXIO),
     }
 }
 
