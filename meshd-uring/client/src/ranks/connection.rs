@@ -146,8 +146,8 @@ impl Connection {
             shared.has_work.notify_one();
         }
         drop(engine);
-        // A call can end before its own bytes have left. A daemon on this core would send them only at our
-        // next wait, and the others would wait through all that we compute until then.
+        // A call can end before its own bytes have left, and the others wait for those. If our pauses have
+        // been yielding, the daemon may need this core to send them.
         if patience.spins && shared.page.has_news() {
             self.spinner.pause(clock::now());
         }
