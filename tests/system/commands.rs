@@ -93,6 +93,20 @@ fn the_benchmark_checks_and_times_rounds_in_every_mode() {
 }
 
 #[test]
+fn rounds_are_timed_in_place_unless_they_always_are() {
+    let fleet = Fleet::up(2, &[]);
+    let bench = |mode| {
+        let words =
+            ["bench", "rounds", "--in-place", "--bytes=300KiB", "--rounds=20", "--mode", mode];
+        run(fleet.mesh(0).args(words))
+    };
+    // The benchmark checks every result.
+    bench("embedded").success();
+    bench("attached").success();
+    bench("resident").refusal(2, &["leave out --in-place"]);
+}
+
+#[test]
 fn a_spinning_daemon_serves_rounds_too() {
     let fleet = Fleet::up(1, &["--poll=spin"]);
     let kmeans = run(fleet.mesh(0).args(["program", "run", "kmeans", "--input", DIGITS]));
