@@ -75,7 +75,8 @@ class Staging:
         return self._stage(tensor, is_read=True, is_written=True)
 
     def _stage(self, tensor: Tensor, *, is_read: bool, is_written: bool) -> Span:
-        if not plain_span(tensor):
+        place = plain_span(tensor)
+        if place is None:
             if tensor.layout is not torch.strided:
                 raise TypeError("only all_reduce takes a sparse tensor; use to_dense()")
             if tensor.numel() and not tensor.untyped_storage().nbytes():
@@ -87,11 +88,11 @@ class Staging:
                 host.copy_(tensor.detach())
             if is_written:
                 self._copies.append((tensor, host))
-            tensor = host
+            tensor, place = host, span(host)
         self._held.append(tensor)
         if is_read:
             self.inputs.append(tensor)
-        return span(tensor)
+        return place
 
     def finish(self) -> None:
         """After the call has ended well."""
