@@ -103,15 +103,13 @@ fn a_status_block_that_is_cut_short_or_written_over_is_put_back() {
 
 #[test]
 fn down_asks_on_a_terminal_and_elsewhere_says_what_it_ends() {
-    use rustix::pty::{self, OpenptFlags};
     let mut fleet = crate::jobs::fleet(2);
     let _job = Process::start(&mut fleet.script("--name train -n 1", "echo > up; exec sleep 600"));
     fleet.await_lines("up", 1);
     fleet.program(1, &["start", crate::own_code::COUNTER, "--sms=1", "--period=10ms"]).success();
 
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let ours = pty::openpt(flags).and_then(|it| pty::unlockpt(&it).map(|()| it)).unwrap();
-    let theirs = || pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
+    let (ours, theirs) = crate::process::terminal();
+    let theirs = || theirs.try_clone().unwrap();
     let mut asking = fleet.mesh(1).arg("down").stdin(theirs()).stderr(theirs()).spawn().unwrap();
     rustix::io::write(&ours, b"n\n").unwrap();
     assert_eq!(eventually("its end", || asking.try_wait().unwrap()).code(), Some(1));

@@ -1,12 +1,14 @@
 //! Outside programs, each with a time limit and none left behind.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::libc;
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty::{self, OpenptFlags};
 use tempfile::NamedTempFile;
 
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -44,6 +46,15 @@ pub fn after(line: &str, command: &Command) -> Command {
     }
     shell.current_dir(command.get_current_dir().unwrap_or(Path::new(".")));
     shell
+}
+
+/// A new terminal: our end, and the end for a program.
+pub fn terminal() -> (OwnedFd, OwnedFd) {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags).unwrap();
+    pty::unlockpt(&ours).unwrap();
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
+    (ours, theirs)
 }
 
 /// Polls until `condition` gives something.

@@ -82,10 +82,8 @@ fn more_ranks_start_than_the_soft_limit_has_descriptors_for() {
 
 #[test]
 fn under_a_terminal_ranks_have_one_too_which_changes_no_byte() {
-    use rustix::pty::{self, OpenptFlags};
-    let (fleet, flags) = (fleet(1), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
-    let ours = pty::openpt(flags).and_then(|it| pty::unlockpt(&it).map(|()| it)).unwrap();
-    let theirs = pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
+    let fleet = fleet(1);
+    let (ours, theirs) = crate::process::terminal();
     let mut job = fleet.script("-n 1", "[ -t 1 ] && echo terminal").stdout(theirs).spawn().unwrap();
     assert!(eventually("its end", || job.try_wait().unwrap()).success());
     let mut shown = Vec::new();
@@ -96,16 +94,14 @@ fn under_a_terminal_ranks_have_one_too_which_changes_no_byte() {
 
 #[test]
 fn a_ranks_terminal_has_the_size_of_ours_and_follows_it() {
-    use rustix::pty::{self, OpenptFlags};
     use rustix::termios::{Winsize, tcsetwinsize};
-    let (fleet, flags) = (fleet(2), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
-    let ours = pty::openpt(flags).and_then(|it| pty::unlockpt(&it).map(|()| it)).unwrap();
+    let fleet = fleet(2);
+    let (ours, theirs) = crate::process::terminal();
     let resize = |ws_row, ws_col| {
         tcsetwinsize(&ours, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     };
     resize(43, 132);
     let script = "tell() { stty size <&1 >>sizes; }; trap 'tell; exit' WINCH; tell; while :; do sleep 0.01; done";
-    let theirs = pty::ioctl_tiocgptpeer(&ours, flags).unwrap();
     let mut job = fleet.script("--hosts 1 -n 1", script).stdout(theirs).spawn().unwrap();
     fleet.await_lines("sizes", 1);
     resize(20, 60);

@@ -224,16 +224,11 @@ fn when_memory_runs_out_ranks_and_tasks_go_before_their_agents() {
 
 #[test]
 fn ranks_share_their_daemons_session_unless_they_outnumber_the_cores_but_never_its_terminal() {
-    use rustix::pty::{self, OpenptFlags};
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let ours = pty::openpt(flags).and_then(|it| pty::unlockpt(&it).map(|()| it)).unwrap();
+    let (_ours, theirs) = crate::process::terminal();
     let mut fleet = crate::fleet::Fleet::new(1);
-    let (plain, mut daemon) =
-        (fleet.daemon(0, &["--slots=2"]), std::process::Command::new("setsid"));
-    let core = rustix::thread::sched_getcpu().to_string();
-    daemon.args(["--ctty", "taskset", "-c", &core]).arg(plain.get_program()).args(plain.get_args());
-    daemon.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    fleet.start_as(0, daemon.stdin(pty::ioctl_tiocgptpeer(&ours, flags).unwrap()));
+    let core = rustix::thread::sched_getcpu();
+    let on_one_core = format!(r#"set -- setsid --ctty taskset -c {core} "$@""#);
+    fleet.start_as(0, after(&on_one_core, &fleet.daemon(0, &["--slots=2"])).stdin(theirs));
     let pid = fleet.await_states(0, &["up"])["pid"].to_string();
 
     // A process's session, and its terminal's number.
