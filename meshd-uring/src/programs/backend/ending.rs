@@ -40,10 +40,12 @@ pub(super) fn explain(
     }
 }
 
-/// If we left at once, a slow member could complete that round without us, find no mismatch, and give
-/// its output. Once one more round has ended, all have completed this one.
-pub(super) fn let_all_see_mismatch(ending: Option<Ending>, client: &Client) {
-    if ending == Some(Ending::Failed) && client.latest_reply().kind == ReplyKind::Mismatch as u32 {
+/// If we left at once, a slow member could complete our last round without us. After a mismatch it
+/// would give its output, and after the digests it would lack ours. Once one more round has ended, all
+/// have completed this one.
+pub(super) fn let_all_see_cause(ending: Option<Ending>, client: &Client) {
+    let is_mismatch = client.latest_reply().kind == ReplyKind::Mismatch as u32;
+    if ending == Some(Ending::Diverged) || (ending == Some(Ending::Failed) && is_mismatch) {
         client.request(Operation::Barrier.code(), 0);
         let _ = client.await_reply(CALL_TIMEOUT);
     }

@@ -393,10 +393,9 @@ impl<'a> Residence<'a> {
             }
             Some(Ending::Orphaned) => Ok(End::Orphaned),
             Some(Ending::Parked) if client.check_daemon().is_ok() => Ok(End::Dismissed),
-
             ending => {
                 let error = ending::explain(&edition.plan, ending, &self.control, client);
-                ending::let_all_see_mismatch(ending, client);
+                ending::let_all_see_cause(ending, client);
                 Err(error)
             }
         }

@@ -167,17 +167,20 @@ impl Fleet {
             self.members[id].server.read_part(0, part.as_mut_bytes());
             result.iter_mut().zip(&part).for_each(|(total, &term)| *total = fold(*total, term));
         }
+        self.complete(ids, &result);
+    }
+
+    /// Answers the open requests of `ids` with a result.
+    pub(super) fn complete(&mut self, ids: &[usize], result: &[i64]) {
         let participants = ids.iter().map(|id| 1 << id).sum();
         for id in ids {
             let member = self.members.get_mut(id).unwrap();
+            let (operation, len) = (member.request().operation, size_of_val(result) as u64);
             member.server.write_result(0, result.as_bytes());
-            let rest = Reply {
-                participants,
-                len: first.len.into(),
-                operation: first.operation,
-                ..Reply::default()
-            };
-            member.answer(ReplyKind::Result, rest);
+            member.answer(
+                ReplyKind::Result,
+                Reply { participants, len, operation, ..Reply::default() },
+            );
         }
         self.rounds += 1;
     }

@@ -1,5 +1,6 @@
 //! What the loop makes of each thing that a daemon can do. Each script runs on both backends.
 
+use mesh_core::Operation;
 use mesh_core::mailbox::ReplyKind;
 
 use super::fleet::{Fleet, Places, assert_same};
@@ -29,6 +30,7 @@ scripts![
     a_large_state_is_copied_out_only_when_it_is_wanted,
     the_daemons_death_is_an_error,
     a_mismatch_names_the_culprits,
+    differing_states_are_named_once_all_have_the_digests,
     progress_counts_applied_steps,
 ];
 
@@ -148,8 +150,21 @@ fn a_mismatch_names_the_culprits(places: Places) {
     fleet.tell(0, ReplyKind::Mismatch, 1 << 7);
     fleet.play(1);
     fleet.tell(0, ReplyKind::Mismatch, 1 << 7);
+    assert_eq!(fleet.next_operation(), Operation::Barrier);
+    fleet.complete(&[0], &[]);
     let message = fleet.outcome(0).unwrap_err().to_string();
     assert!(message.contains('7') && message.contains("another program"), "{message}");
+}
+
+fn differing_states_are_named_once_all_have_the_digests(places: Places) {
+    let mut fleet = digits(places, &[0, 3]);
+    fleet.play_to_comparison();
+    fleet.complete(&[0, 3], &[5, !6]);
+    assert_eq!(fleet.next_operation(), Operation::AllGather);
+    fleet.complete(&[0, 3], &[5, 6]);
+    assert_eq!(fleet.next_operation(), Operation::Barrier);
+    fleet.complete(&[0, 3], &[]);
+    assert_refused(fleet.outcome(3), "(one on member 0, another on member 3)");
 }
 
 fn progress_counts_applied_steps(places: Places) {
