@@ -17,10 +17,13 @@ const WRAP: u32 = u32::MAX;
 pub(super) const PIECE: usize = (32 << 10) + LINE;
 /// What a record may take beyond that room, with a reference before it and the next record's length.
 const SLACK: usize = 4 * LINE;
-/// While their readers keep up, a member's rings use about this much together, which stays in the cache.
+/// While their readers keep up, a member's short records use about this much together, which stays in the cache.
 const WARM: usize = 16 << 10;
 /// Each wrap costs both ends a miss, so no ring wraps before most of a page is used.
 const LEAST_WARM: usize = 60 * LINE;
+/// Records with such a trailer go round the whole ring. A write to lines that are still in the reader's cache
+/// takes several times as long as one to lines that have left it.
+const LONG_TRAILER: usize = 1024;
 
 /// Where a ring lies in the mapping.
 #[derive(Clone, Copy)]
@@ -43,8 +46,8 @@ pub(super) struct Writer {
     place: Place,
     /// Its share of [`WARM`].
     warm: usize,
-    /// A record has had a gap since the last wrap.
-    has_gap: bool,
+    /// A record has had a long trailer since the last wrap.
+    has_long: bool,
     written: usize,
     /// The reader's count, when we last looked.
     read: usize,
@@ -52,7 +55,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(place: Place, peers: usize) -> Self {
-        Self { place, warm: (WARM / peers).max(LEAST_WARM), has_gap: false, written: 0, read: 0 }
+        Self { place, warm: (WARM / peers).max(LEAST_WARM), has_long: false, written: 0, read: 0 }
     }
 
     /// Bytes that it has written.
@@ -77,15 +80,15 @@ impl Writer {
             memory.word(self.place.start).store(0, Relaxed);
             memory.word(self.place.start + at).store(WRAP, Release);
             self.written += self.place.len - at;
-            self.has_gap = false;
+            self.has_long = false;
         }
         may_wrap
     }
 
     /// Before a burst of records. Until the reader has seen a wrap, there is only the room before it. A long
-    /// part would wait for that, and its gaps gain nothing from the cache.
+    /// part would wait for that.
     pub(super) fn keep_warm(&mut self, memory: &Shared) {
-        if self.place.wrapped(self.written) >= self.warm && !self.has_gap {
+        if self.place.wrapped(self.written) >= self.warm && !self.has_long {
             self.look(memory);
             if self.written - self.read < self.warm / 2 {
                 self.wrap(memory);
@@ -137,7 +140,7 @@ impl Writer {
         memory.write(start + LENGTH_LEN, head);
         memory.word(start).store(u32::try_from(len).expect("a frame is short"), Release);
         self.written += end - start;
-        self.has_gap |= gap > 0;
+        self.has_long |= trailer.len() + gap >= LONG_TRAILER;
     }
 }
 
@@ -264,14 +267,19 @@ mod tests {
     }
 
     #[test]
-    fn a_part_with_gaps_does_not_wait_for_its_reader_to_see_a_wrap() {
-        let (memory, mut frame) = (memory(), Vec::new());
-        let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
-        writer.write_with_gap(&memory, [&[1], &[]], &[], WARM);
-        assert!(reader.frame(&memory, &mut frame).unwrap());
-        reader.finish(&memory, (1, WARM), |_| {}).unwrap();
-        writer.keep_warm(&memory);
-        assert_eq!(writer.room(&memory), PIECE);
+    fn only_short_records_wrap_the_ring_early() {
+        for (trailer, gap, wraps) in [(LINE, 0, true), (LONG_TRAILER, 0, false), (0, WARM, false)] {
+            let (memory, mut frame) = (memory(), Vec::new());
+            let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
+            while writer.count() < WARM {
+                writer.write_with_gap(&memory, [&[1], &[]], &vec![0; trailer], gap);
+                assert!(reader.frame(&memory, &mut frame).unwrap());
+                reader.finish(&memory, (1, trailer + gap), |_| {}).unwrap();
+            }
+            writer.keep_warm(&memory);
+            assert_eq!(writer.count() == PLACE.len, wraps);
+            assert_eq!(writer.room(&memory) == PIECE, !wraps);
+        }
     }
 
     #[test]
