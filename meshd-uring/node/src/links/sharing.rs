@@ -9,6 +9,9 @@ use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet};
 use super::transport::{Context, SharedMemory};
 use super::{Fault, Lendable, Links, RoundLink};
 
+/// Up to this length, a copy into one ring costs less than a write to a place that the peer has in its cache.
+const THROUGH_ONE_RING: usize = 512 << 10;
+
 impl Links {
     /// The peers whose rounds go through shared memory.
     pub fn sharing(&self) -> MemberSet {
@@ -109,11 +112,13 @@ impl Links {
         self.lender.end(group);
     }
 
-    /// As [`Core::next_part`](super::Core::next_part). Call it before writing there, since it voids
-    /// the peers' references to that place.
+    /// As [`Core::next_part`](super::Core::next_part). Call it before writing a part of `len` bytes there,
+    /// since it voids the peers' references to that place.
     #[inline]
-    pub(crate) fn reclaim_part(&mut self, group: GroupId) -> Option<&mut [u8]> {
-        if let Some((place, readers)) = self.lender.reclaim(group, self.core.next_part(group)?) {
+    pub(crate) fn reclaim_part(&mut self, group: GroupId, len: usize) -> Option<&mut [u8]> {
+        let is_lent = len > THROUGH_ONE_RING || self.sharing.len() > 1;
+        let next = self.core.next_part(group)?;
+        if let Some((place, readers)) = self.lender.reclaim(group, next, is_lent) {
             self.each_shared(readers, |_, shared| shared.void(place));
         }
         self.core.next_part(group)

@@ -23,7 +23,7 @@ use crate::timeline::Timelines;
 const RESTORE_PERIOD: Duration = Duration::from_secs(1);
 /// The most of a state that an entrant copies in one turn.
 pub(super) const STATE_STEP: usize = 256 << 10;
-/// From this capacity on, peers on this host read parts in their place.
+/// From this capacity on, peers on this host may read parts in their place.
 const LONG_PART: usize = 16 << 10;
 
 pub struct Engine {
@@ -132,7 +132,7 @@ impl Engine {
         len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
-        self.links.reclaim_part(group);
+        self.links.reclaim_part(group, len);
         self.links.core.publish_step(self.now, group, operation, len, read)
     }
 
@@ -143,9 +143,10 @@ impl Engine {
         operation: Operation,
         part: BorrowedPart,
     ) -> Result<bool, PublishError> {
+        let part = Memory::Borrowed(part);
         // It may yet be copied there.
-        self.links.reclaim_part(group);
-        self.links.core.publish_borrowed(self.now, group, operation, Memory::Borrowed(part))
+        self.links.reclaim_part(group, part.as_ref().len());
+        self.links.core.publish_borrowed(self.now, group, operation, part)
     }
 
     pub fn take_notice(&mut self, group: GroupId) -> Option<Notice> {

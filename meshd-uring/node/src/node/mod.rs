@@ -213,7 +213,7 @@ impl Node {
     ) -> Result<Outcome<'_>, Error> {
         self.await_start(group)?;
         // With no place, the publication fails or finds a notice waiting.
-        if let Some(place) = self.engine.links.reclaim_part(group.id) {
+        if let Some(place) = self.engine.links.reclaim_part(group.id, len) {
             write(place.get_mut(..len).ok_or(PublishError::TooLong)?);
         }
         self.engine.now = clock::now();

@@ -50,6 +50,8 @@ pub(super) struct Reference {
 #[derive(Default)]
 struct PartPlace {
     addresses: Range<usize>,
+    /// Whether its present part is to be read here, and not go through the rings.
+    is_lent: bool,
     /// Those that were sent a reference to its present part.
     readers: MemberSet,
 }
@@ -113,6 +115,7 @@ impl Lender {
         &mut self,
         group: GroupId,
         place: &[u8],
+        is_lent: bool,
     ) -> Option<(usize, MemberSet)> {
         let lent = self.loans.iter_mut().find(|lent| lent.group == group)?;
         let addresses = addresses_of(place);
@@ -120,7 +123,7 @@ impl Lender {
         let which = lent.places.iter().position(is_it).expect("a group has two places");
         let before = std::mem::replace(
             &mut lent.places[which],
-            PartPlace { addresses, readers: MemberSet::EMPTY },
+            PartPlace { addresses, is_lent, readers: MemberSet::EMPTY },
         );
         Some((2 * group.index() + which, before.readers))
     }
@@ -187,7 +190,8 @@ impl Outgoing {
         }
         let address = piece.as_ptr().addr();
         let (lent, which) = lender.loans.iter_mut().find_map(|lent| {
-            let which = lent.places.iter().position(|it| it.addresses.contains(&address))?;
+            let which =
+                lent.places.iter().position(|it| it.is_lent && it.addresses.contains(&address))?;
             Some((lent, which))
         })?;
         let slot = lent.group.index();
@@ -282,15 +286,16 @@ fn a_reference_holds_until_its_place_is_reclaimed() {
     pages.as_mut().fill(7);
     let places: Vec<_> = pages.as_ref().chunks(LONG_PIECE).collect();
     for place in &places {
-        assert!(lender.reclaim(group, place).unwrap().1.is_empty());
+        assert!(lender.reclaim(group, place, true).unwrap().1.is_empty());
     }
     assert!(outgoing.refer(&link, &mut lender, peer, places[0]).is_none());
     incoming.take(&link, outgoing.poll(&lender).unwrap()).unwrap();
     let [first, second] =
         [0, 1].map(|at| outgoing.refer(&link, &mut lender, peer, places[at]).unwrap());
 
-    let (place, readers) = lender.reclaim(group, places[0]).unwrap();
+    let (place, readers) = lender.reclaim(group, places[0], false).unwrap();
     assert_eq!(readers, MemberSet::EMPTY.with(peer));
+    assert!(outgoing.refer(&link, &mut lender, peer, places[0]).is_none());
     outgoing.void(&link, place, 128);
     let mut bytes = vec![0; LONG_PIECE];
     let beyond = Reference { offset: (second.offset.get() + 1).into(), ..second };
