@@ -7,9 +7,11 @@ use std::time::Duration;
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{LENGTHS_OFFSET, REQUEST_OFFSET, Request};
 use mesh_core::{MemberSet, Operation};
+use meshd_base::memory::copy_non_temporal;
 use meshd_base::{Error, status};
 use zerocopy::IntoBytes;
 
+use super::in_place::is_long_and_apart;
 use super::{Doorbell, Outcome, Participant, Stage};
 use crate::mailbox::{Client, offset};
 
@@ -87,14 +89,20 @@ pub unsafe fn start(
         _ => part.len(),
     };
     let (place, word) = participant.place_for(operation, len)?;
+    let skips_cache = is_long_and_apart(&participant.client, part);
     participant.client.request_in_steps(operation.code(), word, |range| {
         if !range.is_empty() && !std::ptr::addr_eq(part, place) {
             // SAFETY: the place has room, and the daemon reads only the ranges before this one. The
-            // copy allows an overlap, and a part that lies in the mailbox lies after the place. If it
+            // second copy allows an overlap, and a part that lies in the mailbox lies after the place. If it
             // is the last result, the next is written no further than this part has been published.
             unsafe {
-                place.add(range.start).copy_from(part.cast::<u8>().add(range.start), range.len())
-            };
+                let (to, from) = (place.add(range.start), part.cast::<u8>().add(range.start));
+                if skips_cache {
+                    copy_non_temporal(to, from, range.len())
+                } else {
+                    to.copy_from(from, range.len())
+                }
+            }
         }
     });
     participant.stage = Stage::InRound(operation.code());

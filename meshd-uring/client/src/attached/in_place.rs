@@ -6,15 +6,24 @@
 use std::time::Duration;
 
 use mesh_core::Operation;
+use meshd_base::memory::copy_non_temporal;
 use meshd_base::{Error, clock};
 
 use super::{Participant, Stage};
-use crate::mailbox::Blocks;
+use crate::mailbox::{Blocks, Client};
 
-/// A shorter result is still in the cache when its round is over.
+/// A shorter part or result is still in the cache when its round is over.
 pub const LONG: usize = 4 << 20;
+/// The start of a longer array has left the cache by the time that the caller reads it, however it was written.
+const NEVER_CACHED: usize = 16 << 20;
 /// For each step of the part. A yield may also meet a thread that keeps the core for a whole time slice.
 const TIME_FOR_YIELDS: Duration = Duration::from_micros(600);
+
+/// Whether `part` is [`LONG`], and does not lie in the mailbox.
+pub(super) fn is_long_and_apart(client: &Client, part: *const [u8]) -> bool {
+    part.len() >= LONG
+        && part.addr().wrapping_sub(client.memory().base().addr()) >= client.memory().len()
+}
 
 pub struct InPlace {
     array: *mut [u8],
@@ -37,15 +46,14 @@ impl InPlace {
     ) -> Result<Option<Self>, Error> {
         let (place, len) = participant.place_for(operation, array.len())?;
         let client = &participant.client;
-        let in_mailbox = array.addr().wrapping_sub(client.memory().base().addr());
-        if array.len() < LONG || in_mailbox < client.memory().len() || !client.ask_for_blocks() {
+        if !is_long_and_apart(client, array) || !client.ask_for_blocks() {
             return Ok(None);
         }
         let (mut this, mut due_at) = (Self { array, taken: Blocks::default() }, clock::now());
         client.request_in_steps(operation.code(), len, |range| {
             due_at = due_at + TIME_FOR_YIELDS;
             if range.start > 0 {
-                // A daemon on this core then reads each step while it is in the cache.
+                // A daemon on this core then sends each step while the next is written.
                 if clock::now() < due_at {
                     std::thread::yield_now();
                 }
@@ -54,7 +62,8 @@ impl InPlace {
             // SAFETY: the place has room. The daemon reads only the ranges before this one, and has made
             // no block beyond them.
             unsafe {
-                place.add(range.start).copy_from(array.cast::<u8>().add(range.start), range.len());
+                let from = array.cast::<u8>().add(range.start);
+                copy_non_temporal(place.add(range.start), from, range.len());
             }
         });
         participant.stage = Stage::InRound(operation.code());
@@ -100,7 +109,12 @@ impl InPlace {
             // SAFETY: both are that long. If the daemon writes over a block, it takes that block back.
             unsafe {
                 let to = self.array.cast::<u8>().add(range.start);
-                to.copy_from(from.cast::<u8>().add(range.start), range.len());
+                let from = from.cast::<u8>().add(range.start);
+                if self.array.len() >= NEVER_CACHED {
+                    copy_non_temporal(to, from, range.len());
+                } else {
+                    to.copy_from(from, range.len());
+                }
             }
         }
     }
