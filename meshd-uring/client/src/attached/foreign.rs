@@ -92,9 +92,10 @@ pub unsafe fn start(
     let skips_cache = is_long_and_apart(&participant.client, part);
     participant.client.request_in_steps(operation.code(), word, |range| {
         if !range.is_empty() && !std::ptr::addr_eq(part, place) {
-            // SAFETY: the place has room, and the daemon reads only the ranges before this one. The
-            // second copy allows an overlap, and a part that lies in the mailbox lies after the place. If it
-            // is the last result, the next is written no further than this part has been published.
+            // SAFETY: the place has room, and the daemon reads only the ranges before this one. Only a
+            // part in the mailbox can overlap it. That one lies after the place, and `copy_from` allows
+            // that. If it is the last result, the next is written no further than this part has
+            // been published.
             unsafe {
                 let (to, from) = (place.add(range.start), part.cast::<u8>().add(range.start));
                 if skips_cache {

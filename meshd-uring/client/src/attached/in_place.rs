@@ -15,7 +15,7 @@ use crate::mailbox::{Blocks, Client};
 /// A shorter part or result is still in the cache when its round is over.
 pub const LONG: usize = 4 << 20;
 /// The start of a longer array has left the cache by the time that the caller reads it, however it was written.
-const NEVER_CACHED: usize = 16 << 20;
+const LARGER_THAN_CACHE: usize = 16 << 20;
 /// For each step of the part. A yield may also meet a thread that keeps the core for a whole time slice.
 const TIME_FOR_YIELDS: Duration = Duration::from_micros(600);
 
@@ -53,14 +53,14 @@ impl InPlace {
         client.request_in_steps(operation.code(), len, |range| {
             due_at = due_at + TIME_FOR_YIELDS;
             if range.start > 0 {
-                // A daemon on this core then sends each step while the next is written.
+                // A daemon on this core then sends each step before the next is written.
                 if clock::now() < due_at {
                     std::thread::yield_now();
                 }
                 this.take_new_blocks(participant);
             }
-            // SAFETY: the place has room. The daemon reads only the ranges before this one, and has made
-            // no block beyond them.
+            // SAFETY: the place has room, and the array is apart from it. The daemon reads only the ranges
+            // before this one, and has made no block beyond them.
             unsafe {
                 let from = array.cast::<u8>().add(range.start);
                 copy_non_temporal(place.add(range.start), from, range.len());
@@ -106,11 +106,11 @@ impl InPlace {
     fn copy(&self, blocks: Blocks, from: *const [u8]) {
         assert!(from.len() >= self.array.len());
         for range in blocks.ranges(self.array.len()) {
-            // SAFETY: both are that long. If the daemon writes over a block, it takes that block back.
+            // SAFETY: both are that long, and apart. If the daemon writes over a block, it takes that block back.
             unsafe {
                 let to = self.array.cast::<u8>().add(range.start);
                 let from = from.cast::<u8>().add(range.start);
-                if self.array.len() >= NEVER_CACHED {
+                if self.array.len() >= LARGER_THAN_CACHE {
                     copy_non_temporal(to, from, range.len());
                 } else {
                     to.copy_from(from, range.len());
