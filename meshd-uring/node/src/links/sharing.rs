@@ -6,11 +6,8 @@ use std::time::Duration;
 use mesh_core::limits::MAX_GROUPS;
 use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet};
 
-use super::transport::{Context, SharedMemory};
+use super::transport::{Context, SharedMemory, ring_len};
 use super::{Fault, Lendable, Links, RoundLink};
-
-/// Up to this length, a copy into one ring costs less than a write to a place that the peer has in its cache.
-const THROUGH_ONE_RING: usize = 512 << 10;
 
 impl Links {
     /// The peers whose rounds go through shared memory.
@@ -116,7 +113,8 @@ impl Links {
     /// since it voids the peers' references to that place.
     #[inline]
     pub(crate) fn reclaim_part(&mut self, group: GroupId, len: usize) -> Option<&mut [u8]> {
-        let is_lent = len > THROUGH_ONE_RING || self.sharing.len() > 1;
+        // A copy into one ring costs less than a write to a place that the peer still has in its cache.
+        let is_lent = self.sharing.len() > 1 || len > ring_len(self.core.config().roster_size) / 2;
         let next = self.core.next_part(group)?;
         if let Some((place, readers)) = self.lender.reclaim(group, next, is_lent) {
             self.each_shared(readers, |_, shared| shared.void(place));

@@ -17,7 +17,7 @@ use sealed::Sealed;
 use sealed_trailers::SealedTrailers;
 pub(crate) use shared::Lendable;
 use shared::Negotiation;
-pub(super) use shared::{Lender, SharedMemory};
+pub(super) use shared::{Lender, SharedMemory, ring_len};
 
 /// What a transport works on during one call.
 pub(super) struct Context<'a> {

@@ -1,4 +1,4 @@
-//! A long part is not copied into the ring. The peer maps the group's memory, and reads the part there.
+//! A part that is lent is not copied into the ring. The peer maps the group's memory, and reads the part there.
 //!
 //! A member writes over a part two rounds later, when every participant has it. A peer that was left out
 //! may still have a reference to it in its ring. So the member first marks those references as void, and the

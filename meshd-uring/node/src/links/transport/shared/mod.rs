@@ -37,15 +37,18 @@ const RINGS_OFFSET: usize = 4096;
 const FOR_FRAMES: u32 = 1;
 const FOR_ROOM: u32 = 2;
 
-/// A member has a ring to each peer and one from it, so those of a large roster are smaller. Together they are
-/// more than a core's cache, which a line has then left by the time that it is written again.
-fn memory_len(roster_size: usize) -> usize {
-    let ring = match roster_size {
+/// A member has a ring to each peer and one from it, so those of a large roster are smaller. A pair's are
+/// as large as a core's cache, which a line has then left by the time that it is written again.
+pub(in crate::links) fn ring_len(roster_size: usize) -> usize {
+    match roster_size {
         ..=2 => 1 << 20,
         3..=16 => 512 << 10,
         _ => 128 << 10,
-    };
-    RINGS_OFFSET + 2 * ring
+    }
+}
+
+fn memory_len(roster_size: usize) -> usize {
+    RINGS_OFFSET + 2 * ring_len(roster_size)
 }
 
 /// What comes before the head of a frame.
