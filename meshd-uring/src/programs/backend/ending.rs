@@ -40,12 +40,20 @@ pub(super) fn explain(
     }
 }
 
-/// If we left at once, a slow member could complete our last round without us. After a mismatch it
-/// would give its output, and after the digests it would lack ours. Once one more round has ended, all
-/// have completed this one.
-pub(super) fn let_all_see_cause(ending: Option<Ending>, client: &Client) {
-    let is_mismatch = client.latest_reply().kind == ReplyKind::Mismatch as u32;
-    if ending == Some(Ending::Diverged) || (ending == Some(Ending::Failed) && is_mismatch) {
+/// If we left at once, a slow member could complete our last round without us. It would then miss the
+/// cause and give its output, or lack our digest. Once one more round has ended, all have completed this one.
+pub(super) fn let_all_see_cause(ending: Option<Ending>, control: &Control, client: &Client) {
+    let reply = client.latest_reply();
+    let is_common = match ending {
+        Some(Ending::Diverged) => true,
+        Some(Ending::Failed) => {
+            [ReplyKind::Mismatch, ReplyKind::TooLarge].iter().any(|&kind| reply.kind == kind as u32)
+        }
+        // If the loop has taken the reply, it is our own part that is too long, and the others go on.
+        Some(Ending::Overran) => control.taken.load(Relaxed) != u64::from(reply.sequence) + 1,
+        _ => false,
+    };
+    if is_common {
         client.request(Operation::Barrier.code(), 0);
         let _ = client.await_reply(CALL_TIMEOUT);
     }

@@ -395,7 +395,7 @@ impl<'a> Residence<'a> {
             Some(Ending::Parked) if client.check_daemon().is_ok() => Ok(End::Dismissed),
             ending => {
                 let error = ending::explain(&edition.plan, ending, &self.control, client);
-                ending::let_all_see_cause(ending, client);
+                ending::let_all_see_cause(ending, &self.control, client);
                 Err(error)
             }
         }

@@ -109,6 +109,10 @@ impl Fleet {
     /// Answers a member's open request with no result.
     pub(super) fn tell(&mut self, id: usize, kind: ReplyKind, culprits: u64) {
         let rest = Reply { participants: self.participants(), culprits, ..Reply::default() };
+        self.answer(id, kind, rest);
+    }
+
+    pub(super) fn answer(&mut self, id: usize, kind: ReplyKind, rest: Reply) {
         self.members.get_mut(&id).unwrap().answer(kind, rest);
     }
 

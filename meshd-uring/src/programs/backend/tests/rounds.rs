@@ -1,7 +1,7 @@
 //! What the loop makes of each thing that a daemon can do. Each script runs on both backends.
 
 use mesh_core::Operation;
-use mesh_core::mailbox::ReplyKind;
+use mesh_core::mailbox::{Reply, ReplyKind};
 
 use super::fleet::{Fleet, Places, assert_same};
 use super::{assert_refused, data, on_cpu};
@@ -31,6 +31,7 @@ scripts![
     the_daemons_death_is_an_error,
     a_mismatch_names_the_culprits,
     differing_states_are_named_once_all_have_the_digests,
+    a_result_that_is_too_long_ends_the_loop_once_all_know,
     progress_counts_applied_steps,
 ];
 
@@ -165,6 +166,19 @@ fn differing_states_are_named_once_all_have_the_digests(places: Places) {
     assert_eq!(fleet.next_operation(), Operation::Barrier);
     fleet.complete(&[0, 3], &[]);
     assert_refused(fleet.outcome(3), "(one on member 0, another on member 3)");
+}
+
+fn a_result_that_is_too_long_ends_the_loop_once_all_know(places: Places) {
+    for (kind, cause) in
+        [(ReplyKind::TooLarge, "over the limit"), (ReplyKind::Result, "raise part_bytes")]
+    {
+        let mut fleet = digits(places, &[0]);
+        fleet.play(1);
+        fleet.answer(0, kind, Reply { participants: 1, len: 1 << 20, ..Reply::default() });
+        assert_eq!(fleet.next_operation(), Operation::Barrier);
+        fleet.complete(&[0], &[]);
+        assert_refused(fleet.outcome(0), cause);
+    }
 }
 
 fn progress_counts_applied_steps(places: Places) {
