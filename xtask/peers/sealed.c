@@ -1,10 +1,13 @@
-// sealed direct|relayed|guarded allgather|allreduce BYTES ROUNDS
+// sealed direct|keeping|relayed|guarded allgather|allreduce BYTES ROUNDS
 //
 // The least that an encrypted round of two takes: the kernel, the cipher, and one pass that makes the
-// result. Nothing is framed, or kept to be sent again. When `relayed`, a second process on each core owns
-// the socket, as a daemon does. The two meet in shared memory, and yield to each other. When `guarded`,
-// that process also copies each piece before it seals it, as a daemon must in an all-gather: every peer is
-// to get the same bytes, whatever the first process does meanwhile.
+// result. Nothing is framed, or sent again.
+//
+// When `keeping`, each result stays whole through the next round, as it must for a member that has missed
+// it. When `relayed`, a second process on each core owns the socket, as a daemon does. The two meet in
+// shared memory, and yield to each other. When `guarded`, that process also copies each piece before it
+// seals it, as a daemon must in an all-gather: every peer is to get the same bytes, whatever the first
+// process does meanwhile.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -104,6 +107,19 @@ static void direct(workload *work) {
     }
 }
 
+// Two results take turns, in huge pages as mesh's do.
+static void keeping(workload *work) {
+    enum { HUGE_PAGE = 2 << 20 };
+    static float *results;
+    if (!results) {
+        size_t len = (2 * work->result_floats * sizeof(float) / HUGE_PAGE + 1) * HUGE_PAGE;
+        if (!(results = aligned_alloc(HUGE_PAGE, len))) fail("out of memory");
+        madvise(results, len, MADV_HUGEPAGE);
+    }
+    work->result = work->result == results ? results + work->result_floats : results;
+    direct(work);
+}
+
 static void relay(bool is_guarded) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     for (;;) {
@@ -139,15 +155,15 @@ static void relayed(workload *work) {
 
 int main(int argc, char **argv) {
     if (argc != 5 || atol(argv[3]) % PIECE != 0)
-        fail("usage: sealed direct|relayed|guarded allgather|allreduce BYTES ROUNDS, in multiples of 256 KiB");
+        fail("usage: sealed direct|keeping|relayed|guarded allgather|allreduce BYTES ROUNDS, in multiples of 256 KiB");
     aegis_init();
     int rank = fork_pair();
-    bool is_relayed = strcmp(argv[1], "direct") != 0;
+    bool keeps = strcmp(argv[1], "keeping") == 0, is_relayed = !keeps && strcmp(argv[1], "direct") != 0;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shared == MAP_FAILED) fail("out of memory");
     if (is_relayed && fork() == 0) relay(strcmp(argv[1], "guarded") == 0);
     workload work = make_workload(strcmp(argv[2], "allreduce") == 0, rank, 2, atol(argv[3]));
-    time_rounds(&work, atol(argv[4]), is_relayed ? relayed : direct);
+    time_rounds(&work, atol(argv[4]), is_relayed ? relayed : keeps ? keeping : direct);
     // A relay ends with its parent, so it must have nothing left to send by then.
     while (shared->flushed < shared->written) sched_yield();
     return rank == 0 && await_peer();

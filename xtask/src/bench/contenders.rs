@@ -28,7 +28,9 @@ pub(super) enum Contender {
     BareUring,
     /// With the cipher, and nothing else.
     BareSealed,
-    /// The same, through a second process as a daemon.
+    /// Which also keeps the last result, as a member does.
+    BareKeeping,
+    /// With the cipher, through a second process as a daemon.
     BareRelayed,
     /// Which also copies the part, as a daemon does in an all-gather.
     BareGuarded,
@@ -137,6 +139,7 @@ impl<'a> Contenders<'a> {
             (Contender::BareSockets, _) => format!("{built}/bare sockets {bytes} {rounds}"),
             (Contender::BareUring, _) => format!("{built}/bare uring {bytes} {rounds}"),
             (Contender::BareSealed, _) => format!("{built}/sealed direct {op} {bytes} {rounds}"),
+            (Contender::BareKeeping, _) => format!("{built}/sealed keeping {op} {bytes} {rounds}"),
             (Contender::BareRelayed, _) => format!("{built}/sealed relayed {op} {bytes} {rounds}"),
             (Contender::BareGuarded, _) => format!("{built}/sealed guarded {op} {bytes} {rounds}"),
             (Contender::OpenMpi, None) | (Contender::OpenMpiShared, _) => {

@@ -134,7 +134,7 @@ race.ratio(MeshPlain, &MPI, P99),
 }
 
 pub(super) fn floors(bench: &Bench, report: &mut Report) -> Result<()> {
-    const ALL: [Contender; 8] = [
+    const ALL: [Contender; 9] = [
         OpenMpi,
         Mpich,
         BareSealed,
@@ -142,10 +142,11 @@ pub(super) fn floors(bench: &Bench, report: &mut Report) -> Result<()> {
         MeshAttachedInPlace,
         BareRelayed,
         MeshAttached,
+        BareKeeping,
         BareGuarded,
     ];
     let contenders = Contenders::build(&bench.programs, None)?;
-    report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | attached, in place / MPI | bare, relayed / MPI | attached / MPI | bare, guarded / MPI");
+    report.table("round | the faster MPI, µs | bare, sealed / MPI | mesh, encrypted / MPI | attached, in place / MPI | bare, relayed / MPI | attached / MPI | bare, keeping / MPI | bare, guarded / MPI");
     for (op, mib, rounds) in [("allgather", 1, 100), ("allreduce", 1, 100), ("allreduce", 25, 6)] {
         let bytes = bench.scaled(mib << 20).next_multiple_of(256 << 10);
         let runners = if op == "allgather" { &ALL[..] } else { &ALL[..7] };
