@@ -5,6 +5,7 @@
 #![allow(missing_docs, reason = "most of what is `pub` here is for our other crates")]
 
 pub mod clock;
+pub mod copy;
 mod error;
 pub mod fifo;
 pub mod hosts;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{LENGTHS_OFFSET, REQUEST_OFFSET, Request};
 use mesh_core::{MemberSet, Operation};
-use meshd_base::memory::copy_non_temporal;
+use meshd_base::copy::copy_non_temporal;
 use meshd_base::{Error, status};
 use zerocopy::IntoBytes;
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use mesh_core::Operation;
-use meshd_base::memory::copy_non_temporal;
+use meshd_base::copy::copy_non_temporal;
 use meshd_base::{Error, clock};
 
 use super::{Participant, Stage};

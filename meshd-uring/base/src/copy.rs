@@ -1,0 +1,67 @@
+//! Copies of memory that other processes share, and of long parts.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+
+pub(crate) const CACHE_LINE: usize = 64;
+
+/// Copies bytes that another thread or process may be writing, which at worst gives wrong bytes.
+///
+/// The compiler takes its own copies to be free of races, and atomics are too slow for megabytes. So this
+/// calls C's `memmove` through a pointer that the compiler cannot see into.
+///
+/// # Safety
+/// `to` is valid for writes of `len` bytes, and `from` for reads.
+#[inline]
+pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMMOVE: Memmove = nix::libc::memmove;
+    // SAFETY: the static is initialised, and the rest is the caller's promise.
+    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+/// Copies to memory that is not in this core's cache, and need not be afterwards. On x86 the stores go past the
+/// caches, so no line is fetched just to be written over.
+///
+/// # Safety
+/// `to` is valid for writes of `len` bytes, `from` is valid for reads, and they do not overlap.
+pub unsafe fn copy_non_temporal(to: *mut u8, from: *const u8, len: usize) {
+    let start = to.align_offset(CACHE_LINE).min(len);
+    let end = if cfg!(target_arch = "x86_64") { len - (len - start) % CACHE_LINE } else { start };
+    // SAFETY: the caller's promise covers each range. Every x86-64 has SSE2, whose stores are aligned here.
+    unsafe {
+        copy(to, from, start);
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            for at in (start..end).step_by(size_of::<__m128i>()) {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            }
+            // Nothing else orders such stores before the word that announces them.
+            _mm_sfence();
+        }
+        copy(to.add(end), from.add(end), len - end);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_non_temporal_copy_writes_just_its_range_at_any_alignment() {
+        let from: Vec<u8> = (1..=255).collect();
+        for start in 0..CACHE_LINE {
+            for len in 0..from.len() {
+                let mut to = vec![0; 400];
+                // SAFETY: both are long enough.
+                unsafe { copy_non_temporal(to[start..].as_mut_ptr(), from[1..].as_ptr(), len) };
+                assert_eq!(
+                    to,
+                    [&vec![0; start], &from[1..=len], &vec![0; 400 - start - len]].concat()
+                );
+            }
+        }
+    }
+}
