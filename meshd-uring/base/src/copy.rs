@@ -5,16 +5,43 @@
 use std::ffi::c_void;
 
 pub(crate) const CACHE_LINE: usize = 64;
+/// On AMD processors, glibc uses `rep movsb` only for less than a core's cache holds. Its other loop first fetches
+/// each line that it writes over.
+const PIECE: usize = 256 << 10;
 
-/// Copies bytes that another thread or process may be writing, which at worst gives wrong bytes.
-///
-/// The compiler takes its own copies to be free of races, and atomics are too slow for megabytes. So this
-/// calls C's `memmove` through a pointer that the compiler cannot see into.
+/// As `copy_from_slice`, and faster for long slices.
+#[inline]
+pub fn copy_slice(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    // SAFETY: both are that long.
+    unsafe { copy(to.as_mut_ptr(), from.as_ptr(), from.len()) }
+}
+
+/// The two may overlap. Another thread or process may be writing the bytes, which at worst gives wrong ones.
 ///
 /// # Safety
 /// `to` is valid for writes of `len` bytes, and `from` for reads.
 #[inline]
-pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    let spoils_later_pieces = to.addr().wrapping_sub(from.addr()) < len;
+    // SAFETY: the caller's promise covers each piece.
+    unsafe {
+        if len <= PIECE || spoils_later_pieces {
+            return memmove(to, from, len);
+        }
+        for at in (0..len).step_by(PIECE) {
+            memmove(to.add(at), from.add(at), PIECE.min(len - at));
+        }
+    }
+}
+
+/// The compiler takes its own copies to be free of races, and atomics are too slow for megabytes. So this
+/// calls C's `memmove` through a pointer that the compiler cannot see into.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline]
+unsafe fn memmove(to: *mut u8, from: *const u8, len: usize) {
     type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     static MEMMOVE: Memmove = nix::libc::memmove;
     // SAFETY: the static is initialised, and the rest is the caller's promise.
@@ -48,6 +75,20 @@ pub unsafe fn copy_non_temporal(to: *mut u8, from: *const u8, len: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_copy_is_right_however_its_ranges_overlap() {
+        let len = 2 * PIECE + 100;
+        let before: Vec<u8> = (0..=250).cycle().take(3 * len).collect();
+        for to in [0, len - PIECE, len - 1, len, len + 1, len + PIECE, 2 * len - 1, 2 * len] {
+            let (mut bytes, mut wanted) = (before.clone(), before.clone());
+            let base = bytes.as_mut_ptr();
+            // SAFETY: both ranges are within the bytes.
+            unsafe { copy(base.add(to), base.add(len), len) };
+            wanted.copy_within(len..2 * len, to);
+            assert!(bytes == wanted, "to {to}");
+        }
+    }
 
     #[test]
     fn a_non_temporal_copy_writes_just_its_range_at_any_alignment() {

@@ -102,7 +102,7 @@ impl Round {
         if len > 0 && !std::ptr::addr_eq(out.bytes(), memory.latest_result()) {
             // SAFETY: both are that long, we hold the buffer, and this copy allows an overlap.
             copying(py, len, || unsafe {
-                out.bytes().cast::<u8>().copy_from(memory.latest_result().cast(), len)
+                foreign::copy(out.bytes().cast(), memory.latest_result().cast(), len)
             });
         }
         if len == room {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{LENGTHS_OFFSET, REQUEST_OFFSET, Request};
 use mesh_core::{MemberSet, Operation};
+pub use meshd_base::copy::copy;
 use meshd_base::copy::copy_non_temporal;
 use meshd_base::{Error, status};
 use zerocopy::IntoBytes;
@@ -93,7 +94,7 @@ pub unsafe fn start(
     participant.client.request_in_steps(operation.code(), word, |range| {
         if !range.is_empty() && !std::ptr::addr_eq(part, place) {
             // SAFETY: the place has room, and the daemon reads only the ranges before this one. Only a
-            // part in the mailbox can overlap it. That one lies after the place, and `copy_from` allows
+            // part in the mailbox can overlap it. That one lies after the place, and `copy` allows
             // that. If it is the last result, the next is written no further than this part has
             // been published.
             unsafe {
@@ -101,7 +102,7 @@ pub unsafe fn start(
                 if skips_cache {
                     copy_non_temporal(to, from, range.len())
                 } else {
-                    to.copy_from(from, range.len())
+                    copy(to, from, range.len())
                 }
             }
         }

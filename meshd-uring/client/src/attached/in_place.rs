@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use mesh_core::Operation;
-use meshd_base::copy::copy_non_temporal;
+use meshd_base::copy::{copy, copy_non_temporal};
 use meshd_base::{Error, clock};
 
 use super::{Participant, Stage};
@@ -113,7 +113,7 @@ impl InPlace {
                 if self.array.len() >= LARGER_THAN_CACHE {
                     copy_non_temporal(to, from, range.len());
                 } else {
-                    to.copy_from(from, range.len());
+                    copy(to, from, range.len());
                 }
             }
         }

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use mesh_core::{Completion, JoinError, PublishError, Round, ViewId};
 use mesh_core::{Entry, Epoch, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
+use meshd_base::copy::copy_slice;
 use meshd_base::memory::Pages;
 use meshd_base::{Error, clock};
 
@@ -192,7 +193,7 @@ impl Node {
         part: &[u8],
     ) -> Result<Outcome<'_>, Error> {
         let read =
-            |offset: usize, place: &mut [u8]| place.copy_from_slice(&part[offset..][..place.len()]);
+            |offset: usize, place: &mut [u8]| copy_slice(place, &part[offset..][..place.len()]);
         self.await_start(group)?;
         if self.engine.links.core.can_borrow(group.id, operation, part.len()) {
             return self.round_borrowing(group, operation, part);
