@@ -113,8 +113,8 @@ impl Links {
     /// since it voids the peers' references to that place.
     #[inline]
     pub(crate) fn reclaim_part(&mut self, group: GroupId, len: usize) -> Option<&mut [u8]> {
-        // A copy into one ring costs less than a write to a place that the peer still has in its cache.
-        let is_lent = self.sharing.len() > 1 || len > ring_len(self.core.config().roster_size) / 2;
+        // A write to a place that the peer still has in its cache can cost more than a copy into one ring.
+        let is_lent = self.sharing.len() > 1 || len > ring_len(self.core.config().roster_size);
         let next = self.core.next_part(group)?;
         if let Some((place, readers)) = self.lender.reclaim(group, next, is_lent) {
             self.each_shared(readers, |_, shared| shared.void(place));
