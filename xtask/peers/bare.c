@@ -48,12 +48,14 @@ static void swap_by_uring(workload *work) {
         for (transfer *way = both; way < both + 2; way++) {
             if (way->left == 0 || way->queued) continue;
             struct io_uring_sqe *entry = io_uring_get_sqe(&ring);
-            if (way->sends) io_uring_prep_send(entry, peer, way->next, way->left, 0);
-            else io_uring_prep_recv(entry, peer, way->next, way->left, 0);
+            if (way->sends) io_uring_prep_send(entry, 0, way->next, way->left, 0);
+            else io_uring_prep_recv(entry, 0, way->next, way->left, 0);
+            io_uring_sqe_set_flags(entry, IOSQE_FIXED_FILE);
             io_uring_sqe_set_data(entry, way);
             way->queued = true;
         }
-        io_uring_submit_and_get_events(&ring);
+        if (io_uring_sq_ready(&ring) > 0) io_uring_submit(&ring);
+        else io_uring_get_events(&ring);
         for (struct io_uring_cqe *done; io_uring_peek_cqe(&ring, &done) == 0;) {
             transfer *way = io_uring_cqe_get_data(done);
             advance(way, done->res);
@@ -69,7 +71,8 @@ int main(int argc, char **argv) {
 
     bool uses_uring = strcmp(argv[1], "uring") == 0;
     unsigned flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN;
-    if (uses_uring && io_uring_queue_init(4, &ring, flags) != 0) fail("cannot use io_uring");
+    if (uses_uring && (io_uring_queue_init(4, &ring, flags) || io_uring_register_files(&ring, &peer, 1)))
+        fail("cannot use io_uring");
     workload work = make_workload(false, rank, 2, atol(argv[2]));
     work.period_us = argc > 4 ? atof(argv[4]) : 0;
     work.part = memcpy(work.result + rank * work.floats, work.part, work.floats * sizeof(float));

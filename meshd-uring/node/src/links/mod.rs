@@ -217,6 +217,7 @@ impl Links {
         self.ring.retag(&link.socket, Tag::Link(peer, lane));
         match lane {
             Lane::Round => {
+                self.ring.register(&link.socket);
                 self.streams.meet(now, peer, join.incarnation);
                 self.fifos.meet(peer, join.incarnation);
                 if join.config.rounds_only {

@@ -165,6 +165,9 @@ impl<Tag: Copy> Ring<Tag> {
 
     fn free_if_idle(&mut self, number: usize) {
         if let Some(slot) = self.slots[number].take_if(|slot| slot.in_flight == 0) {
+            if let Backend::Uring(uring) = &mut self.backend {
+                uring.register(number, None);
+            }
             self.spares.keep([slot.inbox, slot.outbox]);
         }
     }
@@ -191,6 +194,14 @@ impl<Tag: Copy> Ring<Tag> {
             slot.stand_in = Some(epoll);
         }
         Ok(())
+    }
+
+    /// Spares the kernel a look-up in each send and receive. The opposite of [`loosen`](Self::loosen): the
+    /// socket stays open until the kernel has torn the ring down.
+    pub(crate) fn register(&mut self, socket: &Socket) {
+        if let (slot, Backend::Uring(uring)) = self.slot_and_backend(socket) {
+            uring.register(socket.0, Some(slot.fd.as_raw_fd()));
+        }
     }
 
     /// Asks for more in the inbox, unless it is full.

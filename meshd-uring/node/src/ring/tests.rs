@@ -20,6 +20,7 @@ on_both![
     input_that_nobody_asks_for_lets_the_ring_sleep,
     a_closed_socket_is_silent_while_a_copy_lives_on,
     a_receive_that_was_held_back_goes_with_the_next_send,
+    a_registered_socket_closes_while_another_waits_and_leaves_its_slot_clean,
 ];
 
 fn ring_with_a_peer(io: Io) -> (Ring<()>, Socket, UnixStream) {
@@ -190,4 +191,23 @@ fn a_receive_that_was_held_back_goes_with_the_next_send(io: Io) {
     ring.enter_lazily();
     while ring.next().is_some() {}
     assert_eq!(ring.inbox(&socket), b"early");
+}
+
+fn a_registered_socket_closes_while_another_waits_and_leaves_its_slot_clean(io: Io) {
+    let (mut ring, waiting, _its_peer) = ring_with_a_peer(io);
+    ring.register(&waiting);
+    ring.receive(&waiting);
+    for is_registered in [true, false, true] {
+        let (ours, mut peer) = UnixStream::pair().unwrap();
+        peer.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        let socket = ring.add(ours.into(), ()).unwrap();
+        assert_eq!(socket.0, 1);
+        if is_registered {
+            ring.register(&socket);
+        }
+        ring.write(&socket, b"all");
+        assert_eq!(await_done(&mut ring), Done::Sent);
+        ring.close(socket);
+        assert_eq!(std::io::read_to_string(&mut peer).unwrap(), "all");
+    }
 }

@@ -21,6 +21,9 @@ const BORROWED: u64 = u64::MAX - 1;
 /// Twice the timer slack that `poll` has by default, and a little more.
 const SHORT_WAIT: Duration = Duration::from_micros(120);
 
+/// The sockets in later slots are not registered. The links of a full roster take half as many.
+const REGISTRABLE: u32 = 256;
+
 pub(super) struct Uring {
     uring: IoUring,
     pub has_no_iowait: bool,
@@ -29,24 +32,50 @@ pub(super) struct Uring {
     held_back: Vec<squeue::Entry>,
     /// Completions that came while we looked for another.
     backlog: VecDeque<cqueue::Entry>,
+    /// By slot, whether the kernel has its socket under that number. Empty if the kernel has no such table.
+    registered: Vec<bool>,
 }
 
 impl Uring {
     pub(super) fn new() -> anyhow::Result<Self> {
         let uring = setup::open()?;
+        let has_no_iowait = uring.params().is_feature_no_iowait();
+        // In older kernels, a request that waits on one registered socket may keep the others from closing.
+        let has_table =
+            has_no_iowait && uring.submitter().register_files_sparse(REGISTRABLE).is_ok();
         Ok(Self {
-            has_no_iowait: uring.params().is_feature_no_iowait(),
+            has_no_iowait,
             uring,
+            registered: vec![false; if has_table { REGISTRABLE as usize } else { 0 }],
             held_back: Vec::with_capacity(setup::COMPLETIONS as usize),
             backlog: VecDeque::with_capacity(setup::COMPLETIONS as usize),
         })
+    }
+
+    /// Makes `fd` the slot's registered socket, where that is possible. `None` lets go of that socket.
+    pub(super) fn register(&mut self, slot: usize, fd: Option<RawFd>) {
+        if let (Some(is_registered), Ok(slot)) = (self.registered.get_mut(slot), slot.try_into())
+            && *is_registered != fd.is_some()
+        {
+            let updated = self.uring.submitter().register_files_update(slot, &[fd.unwrap_or(-1)]);
+            *is_registered = updated.is_ok() && fd.is_some();
+        }
+    }
+
+    /// How an entry names the slot's socket.
+    #[inline]
+    fn name(&self, slot: usize, fd: RawFd) -> (Fd, squeue::Flags) {
+        match (self.registered.get(slot), slot.try_into()) {
+            (Some(true), Ok(slot)) => (Fd(slot), squeue::Flags::FIXED_FILE),
+            _ => (Fd(fd), squeue::Flags::empty()),
+        }
     }
 
     /// # Safety
     /// `fd` and the request's memory stay valid, and are left alone, until its completion is taken.
     #[inline]
     pub(super) unsafe fn submit(&mut self, slot: usize, fd: RawFd, request: Request) {
-        let fd = Fd(fd);
+        let (fd, flags) = self.name(slot, fd);
         let entry = match request {
             Request::Connect(address) => {
                 // SAFETY: the caller's promise.
@@ -59,7 +88,7 @@ impl Uring {
             }
             Request::Receive(room, len) => opcode::Recv::new(fd, room, len).build(),
         };
-        let entry = entry.user_data(user_data(slot, request.operation()));
+        let entry = entry.flags(flags).user_data(user_data(slot, request.operation()));
         match request {
             Request::Receive(..) | Request::Watch => self.held_back.push(entry),
             _ => self.push(&entry),
@@ -95,8 +124,11 @@ impl Uring {
     /// With no patience and nothing to do it makes no system call.
     #[inline]
     pub(super) fn enter(&mut self, patience: Duration) {
+        let has_receives = !self.held_back.is_empty();
         self.push_held_back();
-        if !self.backlog.is_empty() {
+        if has_receives && patience.is_zero() {
+            self.submit_only();
+        } else if !self.backlog.is_empty() {
             self.enter_kernel(Duration::ZERO);
         } else if self.has_no_iowait || patience < SHORT_WAIT {
             self.enter_kernel(patience);
@@ -126,6 +158,12 @@ impl Uring {
         }
     }
 
+    /// For entries that complete at once or much later. It is quicker not to ask for completions that have
+    /// yet to come.
+    fn submit_only(&mut self) {
+        expect_passing(self.uring.submit());
+    }
+
     fn enter_kernel(&mut self, patience: Duration) {
         let idle = self.is_idle();
         let queued = u32::try_from(self.uring.submission().len()).expect("the queue is short");
@@ -141,11 +179,7 @@ impl Uring {
             // SAFETY: no argument is passed, and `push` vouches for the entries.
             unsafe { submitter.enter::<()>(queued, 0, EnterFlags::GETEVENTS.bits(), None) }
         };
-        if let Err(error) = entered {
-            let passing = [Errno::TIME, Errno::INTR, Errno::BUSY, Errno::AGAIN, Errno::NOMEM];
-            let errno = Errno::from_io_error(&error);
-            assert!(errno.is_some_and(|errno| passing.contains(&errno)), "io_uring_enter: {error}");
-        }
+        expect_passing(entered);
     }
 
     #[inline]
@@ -199,9 +233,8 @@ impl Uring {
     unsafe fn at_once(&mut self, entry: squeue::Entry) -> Result<usize, Errno> {
         let if_we_unwind = Abort;
         self.push(&entry.user_data(BORROWED));
-        let mut patience = Duration::ZERO;
+        self.submit_only();
         loop {
-            self.enter_kernel(patience);
             for completion in self.uring.completion() {
                 if completion.user_data() == BORROWED {
                     std::mem::forget(if_we_unwind);
@@ -209,7 +242,7 @@ impl Uring {
                 }
                 self.backlog.push_back(completion);
             }
-            patience = Duration::from_millis(1);
+            self.enter_kernel(Duration::from_millis(1));
         }
     }
 }
@@ -220,6 +253,14 @@ struct Abort;
 impl Drop for Abort {
     fn drop(&mut self) {
         std::process::abort()
+    }
+}
+
+fn expect_passing(entered: std::io::Result<usize>) {
+    if let Err(error) = entered {
+        let passing = [Errno::TIME, Errno::INTR, Errno::BUSY, Errno::AGAIN, Errno::NOMEM];
+        let errno = Errno::from_io_error(&error);
+        assert!(errno.is_some_and(|errno| passing.contains(&errno)), "io_uring_enter: {error}");
     }
 }
 
