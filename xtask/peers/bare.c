@@ -70,7 +70,7 @@ int main(int argc, char **argv) {
     int rank = fork_pair();
 
     bool uses_uring = strcmp(argv[1], "uring") == 0;
-    unsigned flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN;
+    unsigned flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
     if (uses_uring && (io_uring_queue_init(4, &ring, flags) || io_uring_register_files(&ring, &peer, 1)))
         fail("cannot use io_uring");
     workload work = make_workload(false, rank, 2, atol(argv[2]));

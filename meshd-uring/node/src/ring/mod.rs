@@ -200,6 +200,7 @@ impl<Tag: Copy> Ring<Tag> {
     /// socket stays open until the kernel has torn the ring down.
     pub(crate) fn register(&mut self, socket: &Socket) {
         if let (slot, Backend::Uring(uring)) = self.slot_and_backend(socket) {
+            assert!(slot.stand_in.is_none(), "a watch would bypass the stand-in");
             uring.register(socket.0, Some(slot.fd.as_raw_fd()));
         }
     }

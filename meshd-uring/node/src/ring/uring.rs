@@ -159,7 +159,7 @@ impl Uring {
     }
 
     /// For entries that complete at once or much later. It is quicker not to ask for completions that have
-    /// yet to come.
+    /// yet to come. `submit` still collects those that the kernel has flagged, so none starves.
     fn submit_only(&mut self) {
         expect_passing(self.uring.submit());
     }
