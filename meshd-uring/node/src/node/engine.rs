@@ -198,11 +198,8 @@ impl Engine {
         self.timelines.note_stall(self.now - expected_by, self.now);
         links.excuse_delay(self.now, patience);
         let (now, completed) = (self.now, links.ring.completed());
-        let has_shared = links.poll_shared(now);
-        if has_shared && links.core.is_in_round() {
-            self.pace.worked(now);
-        }
-        let is_quiet = completed == 0 && !has_shared;
+        let mut has_round_input = links.poll_shared(now);
+        let is_quiet = completed == 0 && !has_round_input;
         let idle = is_quiet && links.core.poll_at() > now && patience.is_zero() && !more;
         for _ in 0..completed {
             let Some((tag, done)) = links.ring.next() else { break };
@@ -210,12 +207,14 @@ impl Engine {
                 Tag::Guest(number) => guest(number, done),
                 tag => links.handle(now, tag, done),
             }
-            // Heartbeats alone must not keep an idle member spinning.
-            if matches!(tag, Tag::Link(_, Lane::Round)) && links.core.is_in_round() {
-                self.pace.worked(now);
-            }
+            has_round_input |= matches!(tag, Tag::Link(_, Lane::Round));
         }
-        self.pace.set_in_round(links.core.is_in_round());
+        let is_in_round = links.core.is_in_round();
+        // Heartbeats alone must not keep an idle member spinning.
+        if has_round_input && is_in_round {
+            self.pace.worked(now);
+        }
+        self.pace.set_in_round(is_in_round);
         if links.core.poll(now) {
             self.after_poll(now);
         } else if now >= links.maintain_at {
