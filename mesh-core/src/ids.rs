@@ -109,6 +109,16 @@ impl MemberSet {
         })
     }
 
+    /// The members, highest id first.
+    #[inline]
+    pub(crate) fn descending(mut self) -> impl Iterator<Item = MemberId> {
+        core::iter::from_fn(move || {
+            let member = MemberId::new(self.0.checked_ilog2()? as usize)?;
+            self = self.without(member);
+            Some(member)
+        })
+    }
+
     /// The members for which `keep` holds.
     #[must_use]
     #[inline]
