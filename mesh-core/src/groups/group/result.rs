@@ -31,7 +31,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             self.finish_catching_up(now, figures);
         }
         let (round, participants) = (self.round(), self.participants);
-        // This runs for each part, and hosts read their links in ascending order. So the gaps are at the top.
+        // This runs for each part. Parts in shared memory are read in ascending order, so there the gaps are at the top.
         let begun = participants.descending().all(|id| self.inbox.begun(id, round).is_some());
         if self.phase != Phase::Running || !begun {
             return Step::Idle;
