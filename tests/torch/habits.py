@@ -45,6 +45,16 @@ with meshd.torch.Replicas(model, optimizer) as replicas:
     except meshd.MisuseError:
         pass
 
+# Going on from a checkpoint, which only rank 0 has.
+replicas = meshd.torch.Replicas(model, optimizer, name="resumed")
+if replicas.rank == 0:
+    model.load_state_dict({"weight": torch.tensor([[100.0]])})
+    replicas.steps = 70
+with replicas:
+    model(own).backward()
+    replicas.step()
+    assert (model.weight, replicas.steps) == (96, 71)
+
 # A gradient that was sent during backward, and is changed before the step.
 _gradients.BUCKET_BYTES = 1
 model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
