@@ -47,6 +47,11 @@ pub(super) fn reduce<'a>(
     }
 }
 
+/// Adds `part` to `total`. Unlike the least and the greatest, a sum of two has the same bits in either order.
+pub(super) fn add(element: ElementType, total: &mut [u8], part: &[u8]) {
+    widest_fold()(Reduction::Sum, element, total, None, part);
+}
+
 type Fold = fn(Reduction, ElementType, &mut [u8], Option<&[u8]>, &[u8]);
 
 /// [`fold_in`] with this processor's vectors. Their width changes no bit of a result.
