@@ -48,34 +48,46 @@ unsafe fn memmove(to: *mut u8, from: *const u8, len: usize) {
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
 }
 
-/// Copies to memory that is not in this core's cache, and need not be afterwards. On x86 the stores go past the
+/// Copies to memory that is not in this core's cache, and need not be afterwards. With AVX the stores go past the
 /// caches, so no line is fetched just to be written over.
 ///
 /// # Safety
 /// `to` is valid for writes of `len` bytes, `from` is valid for reads, and they do not overlap.
 pub unsafe fn copy_non_temporal(to: *mut u8, from: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: the processor has AVX, and the rest is the caller's promise.
+        return unsafe { copy_with_avx(to, from, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy(to, from, len) }
+}
+
+/// # Safety
+/// As for [`copy_non_temporal`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_with_avx(to: *mut u8, from: *const u8, len: usize) {
+    use std::arch::x86_64::{
+        __m256i, _MM_HINT_NTA, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
+    };
+    // Reading ahead saves a fifth of the copy. A prefetch past the end does not fault.
+    const AHEAD: usize = 1 << 10;
+
     let start = to.align_offset(CACHE_LINE).min(len);
-    let end = if cfg!(target_arch = "x86_64") { len - (len - start) % CACHE_LINE } else { start };
-    // SAFETY: the caller's promise covers each range. Every x86-64 has SSE2, whose stores are aligned here.
+    let end = len - (len - start) % CACHE_LINE;
+    // SAFETY: the caller's promise covers each range, and the stores are aligned.
     unsafe {
         copy(to, from, start);
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{
-                __m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
-            };
-            // Reading ahead saves a fifth of the copy. A prefetch past the end does not fault.
-            const AHEAD: usize = 1 << 10;
-            for line in (start..end).step_by(CACHE_LINE) {
-                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(line + AHEAD).cast());
-                let (to, from) = (to.add(line).cast::<__m128i>(), from.add(line).cast::<__m128i>());
-                for at in 0..CACHE_LINE / size_of::<__m128i>() {
-                    _mm_stream_si128(to.add(at), _mm_loadu_si128(from.add(at)));
-                }
+        for line in (start..end).step_by(CACHE_LINE) {
+            _mm_prefetch::<_MM_HINT_NTA>(from.wrapping_add(line + AHEAD).cast());
+            let (to, from) = (to.add(line).cast::<__m256i>(), from.add(line).cast::<__m256i>());
+            for at in 0..CACHE_LINE / size_of::<__m256i>() {
+                _mm256_stream_si256(to.add(at), _mm256_loadu_si256(from.add(at)));
             }
-            // Nothing else orders such stores before the word that announces them.
-            _mm_sfence();
         }
+        // Nothing else orders such stores before the word that announces them.
+        _mm_sfence();
         copy(to.add(end), from.add(end), len - end);
     }
 }
