@@ -55,6 +55,7 @@ impl Bulk<'_> {
                 break;
             }
         }
+        self.ring.receive(&self.link.socket);
         Ok(())
     }
 

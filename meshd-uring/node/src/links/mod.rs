@@ -154,11 +154,6 @@ impl Links {
         match (tag, done) {
             (Tag::Listener, _) => self.accept(now),
             (Tag::Opening(id), _) => self.advance_opening(now, id, done),
-            (Tag::Link(peer, Lane::Bulk), Done::Readable) => {
-                if let Some(link) = &self.peers[peer.index()].bulk {
-                    self.ring.receive(&link.socket);
-                }
-            }
             (Tag::Link(peer, lane), Done::Received | Done::Readable) => {
                 self.receive(now, peer, lane)
             }
@@ -189,7 +184,6 @@ impl Links {
                 (link.id, received)
             }
             (Lane::Bulk, Peer { bulk: Some(link), .. }) => {
-                ring.watch(&link.socket);
                 (link.id, Bulk { link, ring, streams, fifos, peer }.receive())
             }
             _ => return,

@@ -187,10 +187,10 @@ impl Engine {
             self.timelines.note_stall(now - last, now);
             (self.now, patience) = (now, wake_at - now);
         }
-        if self.pace.defers_receives(self.now) && patience.is_zero() {
-            links.ring.enter_lazily();
-        } else {
+        if !self.pace.defers_receives(self.now) || !patience.is_zero() {
             links.wait(patience);
+        } else if links.ring.enter_lazily() {
+            self.pace.end_deferral();
         }
 
         let expected_by = self.now + patience;

@@ -135,6 +135,12 @@ impl Pace {
         self.defers_until.is_some()
     }
 
+    /// The receives have gone with a send. Those that follow the next result get their own time.
+    #[inline]
+    pub(super) fn end_deferral(&mut self) {
+        self.defers_until = None;
+    }
+
     /// After each turn's input.
     #[inline]
     pub(super) fn set_in_round(&mut self, is_in_round: bool) {

@@ -161,7 +161,7 @@ impl Epoll {
                 // SAFETY: the promise of `submit`'s caller.
                 net::send(fd, unsafe { slice::from_raw_parts(bytes, len as usize) }, SEND_FLAGS)
             }
-            Request::Receive(room, len) => {
+            Request::Receive(room, len) | Request::TryReceive(room, len) => {
                 // SAFETY: the promise of `submit`'s caller.
                 receive_at_once(fd, unsafe { slice::from_raw_parts_mut(room, len as usize) })
             }

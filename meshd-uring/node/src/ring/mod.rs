@@ -183,7 +183,8 @@ impl<Tag: Copy> Ring<Tag> {
         self.start(socket, Operation::Watch, |_| Some(Request::Watch));
     }
 
-    /// From now on a [`watch`](Self::watch) does not keep the socket open if we are killed.
+    /// From now on no wait keeps the socket open if we are killed. A [`receive`](Self::receive) that finds
+    /// nothing becomes a [`watch`](Self::watch).
     ///
     /// io_uring holds an operation's socket until the kernel has torn the ring down, which is some 10 ms
     /// after the process has gone. An epoll instance holds nothing, so we wait on one of those.
@@ -215,7 +216,9 @@ impl<Tag: Copy> Ring<Tag> {
             slot.inbox.make_room();
             let (room, len) = slot.inbox.room_for_kernel();
             let len = len.min(most.try_into().unwrap_or(u32::MAX));
-            (len > 0).then_some(Request::Receive(room, len))
+            let request =
+                if slot.stand_in.is_some() { Request::TryReceive } else { Request::Receive };
+            (len > 0).then_some(request(room, len))
         });
     }
 
@@ -296,13 +299,15 @@ impl<Tag: Copy> Ring<Tag> {
     }
 
     /// As [`enter`](Self::enter) with no patience, but it makes no system call just to receive or watch.
-    pub(crate) fn enter_lazily(&mut self) {
+    /// Says whether those have gone to the kernel.
+    pub(crate) fn enter_lazily(&mut self) -> bool {
         if let Backend::Uring(uring) = &mut self.backend
             && uring.is_idle()
         {
-            return;
+            return false;
         }
         self.enter(Duration::ZERO);
+        true
     }
 
     /// The most that [`next`](Self::next) has now. Acting on them can bring more.
@@ -353,6 +358,10 @@ impl<Tag: Copy> Ring<Tag> {
                 }
                 slot.outbox.clear();
                 Done::Sent
+            }
+            (Operation::Receive, Err(Errno::AGAIN)) if slot.stand_in.is_some() => {
+                self.watch(socket);
+                return None;
             }
             (_, Err(errno)) => Done::Ended(Some(errno)),
             (Operation::Connect, _) => Done::Connected,

@@ -28,6 +28,8 @@ pub(super) enum Request {
     Watch,
     Send(*const u8, u32),
     Receive(*mut u8, u32),
+    /// It fails with `AGAIN` where io_uring would wait.
+    TryReceive(*mut u8, u32),
 }
 
 impl Request {
@@ -36,7 +38,7 @@ impl Request {
             Self::Connect(_) => Operation::Connect,
             Self::Watch => Operation::Watch,
             Self::Send(..) => Operation::Send,
-            Self::Receive(..) => Operation::Receive,
+            Self::Receive(..) | Self::TryReceive(..) => Operation::Receive,
         }
     }
 }

@@ -21,6 +21,7 @@ on_both![
     a_closed_socket_is_silent_while_a_copy_lives_on,
     a_receive_that_was_held_back_goes_with_the_next_send,
     a_registered_socket_closes_while_another_waits_and_leaves_its_slot_clean,
+    a_loosened_socket_takes_what_is_there_and_waits_for_the_rest_without_a_receive,
 ];
 
 fn ring_with_a_peer(io: Io) -> (Ring<()>, Socket, UnixStream) {
@@ -185,10 +186,10 @@ fn a_receive_that_was_held_back_goes_with_the_next_send(io: Io) {
     let (mut ring, socket, mut peer) = ring_with_a_peer(io);
     peer.write_all(b"early").unwrap();
     ring.receive(&socket);
-    ring.enter_lazily();
+    assert_eq!(ring.enter_lazily(), ring.is_epoll());
     assert!(ring.is_epoll() || ring.completed() == 0);
     ring.write(&socket, b"ours");
-    ring.enter_lazily();
+    assert!(ring.enter_lazily());
     while ring.next().is_some() {}
     assert_eq!(ring.inbox(&socket), b"early");
 }
@@ -210,4 +211,23 @@ fn a_registered_socket_closes_while_another_waits_and_leaves_its_slot_clean(io: 
         ring.close(socket);
         assert_eq!(std::io::read_to_string(&mut peer).unwrap(), "all");
     }
+}
+
+fn a_loosened_socket_takes_what_is_there_and_waits_for_the_rest_without_a_receive(io: Io) {
+    let (mut ring, socket, mut peer) = ring_with_a_peer(io);
+    ring.loosen(&socket).unwrap();
+    peer.write_all(b"early").unwrap();
+    ring.receive(&socket);
+    assert_eq!(await_done(&mut ring), Done::Received);
+
+    ring.receive(&socket);
+    ring.enter(Duration::ZERO);
+    assert_eq!(ring.next(), None);
+    assert_sleeps(&mut ring);
+    assert!(ring.is_epoll() || ring.slot(&socket).in_flight == Operation::Watch.bit());
+    peer.write_all(b", late").unwrap();
+    while await_done(&mut ring) == Done::Readable {
+        ring.receive(&socket);
+    }
+    assert_eq!(ring.inbox(&socket), b"early, late");
 }

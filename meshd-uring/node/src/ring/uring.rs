@@ -87,10 +87,15 @@ impl Uring {
                 opcode::Send::new(fd, bytes, len).flags(libc::MSG_NOSIGNAL).build()
             }
             Request::Receive(room, len) => opcode::Recv::new(fd, room, len).build(),
+            Request::TryReceive(room, len) => {
+                opcode::Recv::new(fd, room, len).flags(libc::MSG_DONTWAIT).build()
+            }
         };
         let entry = entry.flags(flags).user_data(user_data(slot, request.operation()));
         match request {
-            Request::Receive(..) | Request::Watch => self.held_back.push(entry),
+            Request::Receive(..) | Request::TryReceive(..) | Request::Watch => {
+                self.held_back.push(entry)
+            }
             _ => self.push(&entry),
         }
     }
