@@ -1,4 +1,4 @@
-//! A pair's long all-reduce, whose pieces are summed as they arrive if our own part is ready.
+//! A pair's long all-reduce, in which the peer's pieces of a sum are received straight into the result.
 
 use fastrand::Rng;
 use mesh_core::limits::MIN_FRAME;
@@ -119,5 +119,5 @@ fn it_has_the_bits_of_a_short_one_however_it_is_cut_or_broken() {
             }
         }
     }
-    assert!(in_result > 100, "only {in_result} runs were summed as they arrived");
+    assert!(in_result > 100, "only {in_result} runs went into the result");
 }

@@ -454,14 +454,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         else {
             return read(None);
         };
-        let may_reduce = IS_HOSTED && self.quorum;
-        let len = if may_reduce && let Some(element) = self.get(id).completes_sum(from, piece) {
-            self.data_due.insert(from);
-            self.get_mut(id).sum_on_arrival((from, piece), element, |place| read(Some(place)))
+        let group = self.get_mut(id);
+        let len = if IS_HOSTED && let Some(element) = group.joins_sum(from, piece) {
+            group.receive_into_result((from, piece), element, |place| read(Some(place)))
         } else {
-            read(Some(&mut self.get_mut(id).memory.as_mut()[place]))
+            read(Some(&mut group.memory.as_mut()[place]))
         };
-        if self.get_mut(id).placed(now, from, piece, len.min(piece.len)) {
+        if group.placed(now, from, piece, len.min(piece.len)) {
             self.advance(id);
         }
         len

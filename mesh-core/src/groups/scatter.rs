@@ -10,7 +10,7 @@
 use core::ops::Range;
 
 use super::store::CACHE_LINE;
-use crate::{MemberId, MemberSet, Round};
+use crate::{IS_HOSTED, MemberId, MemberSet, Round};
 
 /// The bytes of a part of `len` that `owner` reduces.
 pub(super) fn shard(participants: MemberSet, owner: MemberId, len: usize) -> Range<usize> {
@@ -27,23 +27,53 @@ pub(super) struct Scatter<const MEMBERS: usize> {
     reduced: [usize; MEMBERS],
     /// For each peer, how many bytes of our shard it was sent.
     sent: [usize; MEMBERS],
+    /// Of a pair's sum: the bytes of the result that have the peer's part, to which ours is yet to be added.
+    unsummed: Range<usize>,
 }
 
 impl<const MEMBERS: usize> Scatter<MEMBERS> {
     pub(super) fn new() -> Self {
-        Self { round: Round(0), reduced: [0; MEMBERS], sent: [0; MEMBERS] }
+        Self { round: Round(0), reduced: [0; MEMBERS], sent: [0; MEMBERS], unsummed: 0..0 }
     }
 
     pub(super) fn reduced(&self, round: Round, owner: MemberId) -> usize {
         if round == self.round { self.reduced[owner.index()] } else { 0 }
     }
 
-    pub(super) fn mark_reduced(&mut self, round: Round, owner: MemberId, len: usize) {
+    fn begin(&mut self, round: Round) {
         if round != self.round {
             *self = Self { round, ..Self::new() };
         }
+    }
+
+    pub(super) fn mark_reduced(&mut self, round: Round, owner: MemberId, len: usize) {
+        self.begin(round);
         let reduced = &mut self.reduced[owner.index()];
         *reduced = len.max(*reduced);
+    }
+
+    /// Whether the unsummed bytes would stay one range with more from `offset` on.
+    pub(super) fn can_add_unsummed(&self, round: Round, offset: usize) -> bool {
+        round != self.round || self.unsummed.is_empty() || self.unsummed.end == offset
+    }
+
+    pub(super) fn add_unsummed(&mut self, round: Round, more: Range<usize>) {
+        self.begin(round);
+        let start = if self.unsummed.is_empty() { more.start } else { self.unsummed.start };
+        self.unsummed = start..more.end;
+    }
+
+    /// Cuts `next`, which is to be reduced now, where the unsummed bytes begin or end. Returns its new end, and
+    /// whether it is of those.
+    pub(super) fn take_run(&mut self, round: Round, next: Range<usize>) -> (usize, bool) {
+        if !IS_HOSTED || round != self.round || self.unsummed.is_empty() {
+            (next.end, false)
+        } else if next.start < self.unsummed.start {
+            (next.end.min(self.unsummed.start), false)
+        } else {
+            self.unsummed.start = next.end.min(self.unsummed.end);
+            (self.unsummed.start, true)
+        }
     }
 
     /// The round, and the bytes of our shard that `to` has yet to be sent.

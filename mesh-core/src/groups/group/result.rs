@@ -4,9 +4,9 @@ use core::ops::Range;
 
 use super::{Group, Phase};
 use crate::figures::Figures;
-use crate::groups::combine::{add, agreed_operation, reduce};
+use crate::groups::combine::{agreed_operation, reduce};
 use crate::groups::scatter::shard;
-use crate::wire::{Outcome, Part, Piece, Stage};
+use crate::wire::{Outcome, Part};
 use crate::{
     ElementType, IS_HOSTED, Instant, MemberId, MemberSet, Operation, Reduction, RoundError,
 };
@@ -138,7 +138,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         let to = arrived.fold(own.end.min(from + self.layout.step), usize::min);
         let to = to - to % element.size();
         if to > from {
-            self.reduce(givers, fold, from..to);
+            let (to, is_in_result) = self.scatter.take_run(round, from..to);
+            if is_in_result {
+                self.add_own(element, from..to);
+            } else {
+                self.reduce(givers, fold, from..to);
+            }
             self.scatter.mark_reduced(round, self.me, to - own.start);
             Step::Worked
         } else if self.has_published() && self.owing_shards(len).is_empty() {
@@ -146,54 +151,6 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         } else {
             Step::Idle
         }
-    }
-
-    /// The type of a wanted piece's elements, if it is all that the next bytes of our shard's sum lack.
-    ///
-    /// Such a piece goes straight into the result, which spares a pass over memory that has left the cache.
-    /// No copy of it is needed, since a roll call has every shard sent again.
-    pub(crate) fn completes_sum(&self, from: MemberId, piece: &Piece) -> Option<ElementType> {
-        let (round, part) = (self.round(), &piece.part);
-        let Some(Operation::AllReduce(Reduction::Sum, element)) = part.operation else {
-            return None;
-        };
-        let is_long_of_pair = piece.stage == Stage::Part
-            && self.layout.scatters(part)
-            && self.participants.without(self.me) == MemberSet::EMPTY.with(from);
-        if !is_long_of_pair || self.phase != Phase::Running {
-            return None;
-        }
-        let own = self.inbox.begun(self.me, round)?.head;
-        let shard = shard(self.participants, self.me, own.len);
-        let is_its_match = (part.round, part.operation, part.len)
-            == (round, own.operation, own.len)
-            && self.inbox.ticket(from) == Some(part.from)
-            && shard == (part.start..part.end);
-        let is_next = part.offset == shard.start + self.scatter.reduced(round, self.me);
-        let is_ready = piece.len <= self.layout.step && part.offset + piece.len <= own.offset;
-        (is_its_match && is_next && is_ready).then_some(element)
-    }
-
-    /// Has `read` put the start of such a piece in the result, adds ours, and returns how much that was.
-    pub(crate) fn sum_on_arrival(
-        &mut self,
-        (from, piece): (MemberId, &Piece),
-        element: ElementType,
-        read: impl FnOnce(&mut [u8]) -> usize,
-    ) -> usize {
-        let (Part { round, start, offset, .. }, layout) = (piece.part, self.layout);
-        let len = read(&mut self.memory.as_mut()[layout.result + offset..][..piece.len]);
-        let end = offset + len.min(piece.len);
-        let summed = end - end % element.size();
-        // The start of an element waits for its end in the usual place.
-        let split = layout.result + summed..layout.result + end;
-        self.memory.as_mut().copy_within(split, layout.part(from, round) + summed);
-
-        let (result, part) = layout.split(self.memory.as_mut(), round);
-        let own = self.borrowed.as_ref().map_or_else(|| part(self.me), M::as_ref);
-        add(element, &mut result[offset..summed], &own[offset..summed]);
-        self.scatter.mark_reduced(round, self.me, summed - start);
-        len
     }
 
     /// What there is of the result of an all-reduce that is shared out: its offset, and the ranges in it.
