@@ -5,7 +5,7 @@ use std::time::Duration;
 use mesh_core::mailbox::{
     ENTER, PART_MISSING_OFFSET, REQUEST_OFFSET, ReplyKind, STATE_LAGS_OFFSET,
 };
-use meshd_client::attached::foreign::Memory;
+use meshd_client::attached::foreign::{self, Memory};
 use meshd_client::attached::in_place::InPlace;
 use meshd_uring::attached::Participant;
 use meshd_uring::harness::Mailbox;
@@ -308,6 +308,28 @@ fn a_long_result_stays_as_it_is_through_an_eviction_and_the_hand_over_that_follo
     assert!(matches!(reader.round(SUM, &ONE), Err(Error::Evicted)));
     reader.enter().unwrap();
     assert!(reader.round(SUM, &terms(20)).unwrap().bytes == terms(30));
+}
+
+#[test]
+#[expect(unsafe_code)]
+fn a_long_result_can_be_the_next_part_where_it_lies() {
+    const LEN: usize = 16 << 20;
+    let fleet = Fleet::up(2, &[]);
+    let spec = GroupSpec::new("attached", MemberSet::first(2), LEN);
+    let [mut early, mut late] = [0, 1].map(|id| join(&fleet, id, &spec));
+    early.enter().and_then(|_| late.enter()).unwrap();
+    let terms = |term: i64| term.to_le_bytes().repeat(LEN / 8);
+    let (ones, mut result) = (terms(1), std::ptr::from_ref(&[][..]));
+    for round in 1..=10 {
+        early.start(SUM, &ones).unwrap();
+        // SAFETY: a result is readable until its participant's next part is in.
+        unsafe { foreign::start(&mut late, SUM, if round == 1 { &ones[..] } else { result }) }
+            .unwrap();
+        early.wait().unwrap();
+        let bytes = late.wait().unwrap().bytes;
+        assert!(is_in_the_groups_memory(bytes) && bytes == terms(round + 1), "round {round}");
+        result = bytes;
+    }
 }
 
 #[test]

@@ -455,7 +455,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
             return read(None);
         };
         let group = self.get_mut(id);
-        let len = if IS_HOSTED && let Some(element) = group.joins_sum(from, piece) {
+        let len = if IS_HOSTED && let Some(element) = group.element_for_result(from, piece) {
             group.receive_into_result((from, piece), element, |place| read(Some(place)))
         } else {
             read(Some(&mut group.memory.as_mut()[place]))

@@ -1,7 +1,7 @@
 //! A pair's long sum, in which the peer's pieces are received straight into the result.
 //!
 //! That spares a pass over memory that has left the cache. The last result is no longer needed once both
-//! have published. Nor is a copy of the pieces, since a roll call has every shard sent again.
+//! have begun to publish. Nor is a copy of the pieces, since a roll call has every shard sent again.
 
 use core::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::{ElementType, MemberId, MemberSet, Operation, Reduction};
 
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// The type of a wanted piece's elements, if it can go into the result.
-    pub(crate) fn joins_sum(&self, from: MemberId, piece: &Piece) -> Option<ElementType> {
+    pub(crate) fn element_for_result(&self, from: MemberId, piece: &Piece) -> Option<ElementType> {
         let (round, part) = (self.round(), &piece.part);
         let Some(Operation::AllReduce(Reduction::Sum, element)) = part.operation else {
             return None;

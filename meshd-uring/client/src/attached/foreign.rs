@@ -1,5 +1,6 @@
 //! For the C and Python libraries, and no part of the interface: a mailbox by its addresses.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -91,12 +92,11 @@ pub unsafe fn start(
     };
     let (place, word) = participant.place_for(operation, len)?;
     let skips_cache = is_long_and_apart(&participant.client, part);
-    participant.client.request_in_steps(operation.code(), word, |range| {
+    let write = |range: Range<usize>| {
         if !range.is_empty() && !std::ptr::addr_eq(part, place) {
             // SAFETY: the place has room, and the daemon reads only the ranges before this one. Only a
             // part in the mailbox can overlap it. That one lies after the place, and `copy` allows
-            // that. If it is the last result, the next is written no further than this part has
-            // been published.
+            // that. If it is the last result, the next comes there only once this part is whole.
             unsafe {
                 let (to, from) = (place.add(range.start), part.cast::<u8>().add(range.start));
                 if skips_cache {
@@ -106,7 +106,14 @@ pub unsafe fn start(
                 }
             }
         }
-    });
+    };
+    if participant.client.is_lent(part) {
+        // The daemon may write over all of the last result as soon as it has a request.
+        write(0..len);
+        participant.client.request(operation.code(), word);
+    } else {
+        participant.client.request_in_steps(operation.code(), word, write);
+    }
     participant.stage = Stage::InRound(operation.code());
     Ok(())
 }

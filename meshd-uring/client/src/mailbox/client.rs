@@ -72,6 +72,13 @@ impl Client {
         (is_result && at != 0).then(|| lent.region(offset(at), offset(reply.len)))
     }
 
+    /// Whether `bytes` begin in the group's own memory.
+    #[inline]
+    pub fn is_lent(&self, bytes: *const [u8]) -> bool {
+        let lent = self.lent.as_ref().map(ReadOnly::bytes);
+        lent.is_some_and(|lent| bytes.addr().wrapping_sub(lent.addr()) < lent.len())
+    }
+
     /// The latest result, if that is not in the mailbox.
     #[inline]
     pub fn borrowed_result(&self) -> Option<*const [u8]> {
