@@ -135,7 +135,7 @@ impl Pace {
         self.defers_until.is_some()
     }
 
-    /// The receives have gone with a send. Those that follow the next result get their own time.
+    /// The receives have gone to the kernel. Those that follow the next result get their own time.
     #[inline]
     pub(super) fn end_deferral(&mut self) {
         self.defers_until = None;

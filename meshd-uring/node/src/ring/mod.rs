@@ -183,8 +183,8 @@ impl<Tag: Copy> Ring<Tag> {
         self.start(socket, Operation::Watch, |_| Some(Request::Watch));
     }
 
-    /// From now on no wait keeps the socket open if we are killed. A [`receive`](Self::receive) that finds
-    /// nothing becomes a [`watch`](Self::watch).
+    /// From now on no wait keeps the socket open if we are killed. With io_uring, a [`receive`](Self::receive)
+    /// that finds nothing becomes a [`watch`](Self::watch).
     ///
     /// io_uring holds an operation's socket until the kernel has torn the ring down, which is some 10 ms
     /// after the process has gone. An epoll instance holds nothing, so we wait on one of those.

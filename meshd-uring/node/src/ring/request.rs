@@ -28,7 +28,7 @@ pub(super) enum Request {
     Watch,
     Send(*const u8, u32),
     Receive(*mut u8, u32),
-    /// It fails with `AGAIN` where io_uring would wait.
+    /// It fails with `AGAIN` where io_uring would wait. To epoll, whose waits hold nothing, it is a receive.
     TryReceive(*mut u8, u32),
 }
 
