@@ -88,6 +88,7 @@ pub struct Links {
     /// The peers whose round links use shared memory.
     sharing: MemberSet,
     lender: Lender,
+    core_cache_len: usize,
     connector: Box<Connector>,
     /// By the connector's numbers.
     connections: Vec<Connection>,
@@ -123,6 +124,7 @@ impl Links {
             peers: roster.members().iter().map(peer).collect(),
             sharing: MemberSet::EMPTY,
             lender: Lender::default(),
+            core_cache_len: sharing::core_cache_len().unwrap_or(usize::MAX),
             connector,
             connections: (0..capacity).map(|_| Connection::None).collect(),
             listened_at: Instant::default(),

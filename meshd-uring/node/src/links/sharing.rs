@@ -9,6 +9,12 @@ use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet};
 use super::transport::{Context, SharedMemory, ring_len};
 use super::{Fault, Lendable, Links, RoundLink};
 
+/// Of a core's second-level cache, if Linux says.
+pub(super) fn core_cache_len() -> Option<usize> {
+    let size = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
+    Some(size.trim_end().strip_suffix('K')?.parse::<usize>().ok()? << 10)
+}
+
 impl Links {
     /// The peers whose rounds go through shared memory.
     pub fn sharing(&self) -> MemberSet {
@@ -114,7 +120,9 @@ impl Links {
     #[inline]
     pub(crate) fn reclaim_part(&mut self, group: GroupId, len: usize) -> Option<&mut [u8]> {
         // A write to a place that the peer still has in its cache can cost more than a copy into one ring.
-        let is_lent = self.sharing.len() > 1 || len > ring_len(self.core.config().roster_size);
+        // A part that is longer than that cache has left it by then.
+        let longest_copied = ring_len(self.core.config().roster_size).min(self.core_cache_len);
+        let is_lent = self.sharing.len() > 1 || len > longest_copied;
         let next = self.core.next_part(group)?;
         if let Some((place, readers)) = self.lender.reclaim(group, next, is_lent) {
             self.each_shared(readers, |_, shared| shared.void(place));
