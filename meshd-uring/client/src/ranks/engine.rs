@@ -87,15 +87,16 @@ impl Engine {
 
     /// Does a bounded amount of work for each call, and says whether there was any.
     pub(super) fn advance(&mut self) -> bool {
-        let mut pass = Pass::default();
+        let (mut pass, mut later) = (Pass::default(), self.transfers.len());
         self.transfers.retain_mut(|transfer| {
+            later -= 1;
             if let Some(&waits_for) = pass.busy.get(&transfer.queue()) {
                 transfer.waits_for = waits_for;
                 return true;
             }
             transfer.advance(&mut self.peers, &mut pass);
             let is_over = transfer.outcome.get().is_some();
-            if !is_over {
+            if !is_over && later > 0 {
                 pass.busy.insert(transfer.queue(), transfer.waits_for);
             }
             pass.has_moved |= is_over;
