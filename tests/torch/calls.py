@@ -2,6 +2,7 @@
 
 import os
 import signal
+import unittest
 from datetime import timedelta
 
 import torch
@@ -37,6 +38,30 @@ for op, wanted in ((ops.BAND, 8), (ops.BOR, 11), (ops.BXOR, 11)):
     dist.all_reduce(number, op)
     dist.all_reduce(flag, op)
     assert (number, flag) == (wanted, op == ops.BOR), op
+
+# A call that is waited for takes a quicker way, if its tensors are just what their bytes say.
+whole = torch.arange(6.0) + 1
+for make in (
+    lambda part: part,
+    torch.nn.Parameter,
+    lambda part: torch.cat([part, part])[2:],
+    lambda part: part.repeat_interleave(2)[::2],
+    lambda part: torch._neg_view(-part),
+    lambda part: part.as_strided((1, 2), (7, 1)),
+):
+    for out in (torch.zeros(6), torch.zeros(12)[::2]):
+        dist.all_gather_single(out, make(whole.chunk(3)[rank].clone()))
+        assert out.tolist() == whole.tolist(), out
+square = torch.zeros(3, 2).T
+dist.all_gather_single(square, whole.chunk(3)[rank])
+assert square.flatten().tolist() == whole.tolist()
+for start in (0, 1):
+    freed = torch.zeros(start + 2)[start:]
+    freed.untyped_storage().resize_(0)
+    with unittest.TestCase().assertRaisesRegex(ValueError, "storage was freed"):
+        dist.all_gather_single(torch.zeros(6), freed)
+with unittest.TestCase().assertRaisesRegex(TypeError, "differ in type"):
+    dist.all_gather_single(torch.zeros(6, dtype=torch.int32), torch.zeros(2))
 
 # Strided tensors, and a poll in place of a wait.
 square = torch.arange(9.0).view(3, 3)

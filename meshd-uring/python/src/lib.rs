@@ -11,6 +11,7 @@ mod ranks;
 mod region;
 mod round;
 mod status;
+mod tensor;
 mod waiting;
 
 use meshd_client::MemberSet;

@@ -11,6 +11,7 @@ use meshd_client::ranks::{self, Call, Operation, RankSpec, Span};
 use pyo3::prelude::*;
 
 use crate::error::raise;
+use crate::tensor::plain_span;
 use crate::waiting::Exclusive;
 
 /// Its name, its rank and size unless they are the job's, its directory, and its two timeouts.
@@ -88,6 +89,27 @@ impl FixedGroup {
         // SAFETY: the package holds the memory until this returns, and the call ends before.
         let run = || unsafe { self.0.start_quietly(call(raw)?) }?.wait_as(time(timeout), true);
         detached(py, run).map(|completed| (completed.source, completed.len))
+    }
+
+    /// As `run`, from one tensor to another. It does nothing unless both are plain.
+    fn run_if_plain(
+        &self,
+        kind: u32,
+        arithmetic: (u32, u32),
+        output: &Bound<'_, PyAny>,
+        input: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<bool> {
+        let Some(from) = plain_span(input)? else { return Ok(false) };
+        let to = if output.is(input) { Some(from) } else { plain_span(output)? };
+        let Some(to) = to else { return Ok(false) };
+        detached(input.py(), || {
+            let operation = Operation::from_codes(kind, arithmetic, None, 0)?;
+            // SAFETY: the caller holds both tensors until this returns, and the call ends before.
+            let pending =
+                unsafe { self.0.start_quietly(Call::from_spans(operation, vec![from], vec![to])) };
+            pending?.wait_as(time(timeout), true).map(|_| true)
+        })
     }
 
     /// `memory` is whatever keeps the call's memory alive.

@@ -18,12 +18,13 @@ from torch._C._autograd import _profiler_enabled
 from torch._C._distributed_c10d import AllgatherOptions, Backend, _DistributedBackendOptions
 
 from meshd import _native
-from meshd._calls import REDUCTIONS, Kind
+from meshd._calls import Kind
 from meshd._errors import Error, RankError
 from meshd._ranks import InFlight, joined
+from meshd.torch._collectives import Collectives, arithmetic
 from meshd.torch._process_group import ProcessGroup, latest
 from meshd.torch._profiling import Event
-from meshd.torch._tensors import Span, Staging, element, plain_span
+from meshd.torch._tensors import Span, Staging
 from meshd.torch._work import Finisher, Work
 
 if TYPE_CHECKING:
@@ -33,19 +34,6 @@ T = TypeVar("T")
 
 NAME = "mesh"
 DEVICES = ["cpu", "cuda"]
-
-_OPERATORS = {
-    "SUM": "sum",
-    "AVG": "average",
-    "PRODUCT": "product",
-    "MIN": "min",
-    "MAX": "max",
-    "BAND": "and",
-    "BOR": "or",
-    "BXOR": "xor",
-}
-_REDUCTIONS = {int(getattr(dist.ReduceOp, op)): REDUCTIONS[it] for op, it in _OPERATORS.items()}
-_ADDITIVE = (REDUCTIONS["sum"], REDUCTIONS["average"])
 
 # The default process group's, of which the others are subgroups.
 _world: _native.FixedGroup | None = None
@@ -63,6 +51,18 @@ def create(options: _DistributedBackendOptions, _: object = None) -> Backend | d
     return ProcessGroup(options.store, backend, DEVICES)
 
 
+def _join(options: _DistributedBackendOptions, timeout: float) -> _native.FixedGroup:
+    proposed = f"{os.environ.get('MESH_JOB', '')}/torch-{secrets.token_hex(4)}".lstrip("/")
+    name = options.store.compare_set(NAME, "", proposed).decode()
+    place = (options.group_rank, options.group_size)
+    try:
+        group = _native.FixedGroup((name, place, None, timeout, None))
+    except Error as error:
+        raise dist.DistBackendError(str(error)) from error
+    joined.add(group)
+    return group
+
+
 class MeshBackend(Backend):
     """PyTorch gives each collective a list of one tensor, unless it is coalesced."""
 
@@ -73,23 +73,17 @@ class MeshBackend(Backend):
     def __init__(self, options: _DistributedBackendOptions) -> None:
         global _world
         super().__init__(options.group_rank, options.group_size)
-        self._timeout = options.timeout.total_seconds()
+        timeout = options.timeout.total_seconds()
         self._options = Backend.Options(NAME, options.timeout)
-        self._in_flight, self._finisher, self._collectives = InFlight(), Finisher(), 0
+        self._in_flight, self._finisher = InFlight(), Finisher()
         self._last_collective: Callable[[], _native.Pending | None] = lambda: None
         ranks = options.global_ranks_in_group
         self._is_subgroup = bool(ranks) and _world is not None
         if _world is not None and ranks:
             self._group = _world.subgroup(options.group_id, ranks)
-            return
-        proposed = f"{os.environ.get('MESH_JOB', '')}/torch-{secrets.token_hex(4)}".lstrip("/")
-        name = options.store.compare_set(NAME, "", proposed).decode()
-        try:
-            place = (options.group_rank, options.group_size)
-            self._group = _native.FixedGroup((name, place, None, self._timeout, None))
-        except Error as error:
-            raise dist.DistBackendError(str(error)) from error
-        joined.add(self._group)
+        else:
+            self._group = _join(options, timeout)
+        self.collectives = Collectives(self._group, timeout)
         if not ranks:
             _world = self._group
 
@@ -101,13 +95,13 @@ class MeshBackend(Backend):
         return self._options
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout, self._options._timeout = timeout.total_seconds(), timeout
+        self.collectives.timeout, self._options._timeout = timeout.total_seconds(), timeout
 
     def _set_sequence_number_for_group(self) -> None:
-        self._collectives = 0
+        self.collectives.count = 0
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._collectives
+        return self.collectives.count
 
     def shutdown(self) -> None:
         self._end(cleanly=True)
@@ -120,7 +114,7 @@ class MeshBackend(Backend):
         # As with Gloo, a collective that was started ends even if nobody waits for it.
         if cleanly and (last := self._last_collective()):
             with contextlib.suppress(Error):
-                last.wait(self._timeout, True)
+                last.wait(self.collectives.timeout, True)
         self._in_flight = InFlight()
         if not self._is_subgroup:
             self._group.leave(cleanly)
@@ -131,10 +125,10 @@ class MeshBackend(Backend):
         self, calls: Sequence[Call], staging: Staging, outputs: list[Tensor], opts: Any
     ) -> Work | None:
         """`opts` is None for a send or a receive."""
-        timeout = self._timeout
+        timeout = self.collectives.timeout
         if opts is not None:
-            self._collectives += 1
-            timeout = self._timeout_of(opts)
+            self.collectives.count += 1
+            timeout = self.collectives.timeout_of(opts)
         if calls and _profiler_enabled():
             staging.event = Event(calls[0][0], calls[0][3], staging.inputs or outputs)
         try:
@@ -152,28 +146,6 @@ class MeshBackend(Backend):
         work = Work(pending, staging, outputs, timeout, self._in_flight, finisher)
         latest.work = weakref.ref(work)
         return work
-
-    def run_at_once(self, kind: Kind, output: Tensor, tensor: Tensor, opts: Any) -> bool:
-        """Saves half of a short call's time, if its tensors are plain. Says whether it ran."""
-        if opts.asyncOp or not (source := plain_span(tensor)):
-            return False
-        place = source if output is tensor else plain_span(output)
-        if not place or output.dtype is not tensor.dtype:
-            return False
-        if kind is Kind.ALL_GATHER:
-            call: Call = (kind, 0, 0, None, 0, [source], [place])
-        else:
-            call = _reduction(kind, opts, tensor, [source], [place])
-        self._collectives += 1
-        try:
-            self._group.run(call, self._timeout_of(opts))
-        except Error as error:
-            raise dist.DistBackendError(str(error)) from error
-        return True
-
-    def _timeout_of(self, opts: Any) -> float:
-        own: float = opts.timeout.total_seconds()
-        return own if own > 0 else self._timeout
 
     def barrier(self, opts: Any) -> Work | None:
         return self._launch([_call(Kind.BARRIER, [], [])], Staging(), [], opts)
@@ -367,7 +339,4 @@ def _reduction(
     outputs: list[Span],
     root: int | None = None,
 ) -> Call:
-    reduction = _REDUCTIONS.get(int(opts.reduceOp.op))
-    if reduction is None:
-        raise ValueError(f"mesh has no {opts.reduceOp.op}; use one of {', '.join(_OPERATORS)}")
-    return kind, reduction, element(tensor.dtype, reduction in _ADDITIVE), root, 0, inputs, outputs
+    return kind, *arithmetic(opts, tensor.dtype), root, 0, inputs, outputs

@@ -6,15 +6,12 @@ PyTorch wraps a Python backend's work in one that passes on only `wait` and `get
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _len_torch_dispatch_stack
-from torch._C._autograd import _profiler_enabled
 from torch._C._distributed_c10d import AllreduceOptions, ReduceScatterOptions
 
 from meshd._calls import Kind
@@ -47,20 +44,15 @@ class ProcessGroup(dist.ProcessGroup):
         for device in devices:
             self._register_backend(torch.device(device), custom, backend)
         self._backend = backend
-        self._is_hooked = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+        self._run_at_once = backend.collectives.run_at_once
 
     def register_pre_hook(self, *args: Any, **kwargs: Any) -> None:
-        self._is_hooked = True
+        self._backend.collectives.is_hooked = True
         super().register_pre_hook(*args, **kwargs)
 
     def register_post_hook(self, *args: Any, **kwargs: Any) -> None:
-        self._is_hooked = True
+        self._backend.collectives.is_hooked = True
         super().register_post_hook(*args, **kwargs)
-
-    def _ran_at_once(self, kind: Kind, output: Any, tensor: Any, opts: Any) -> bool:
-        """Unless something wants to see the call pass through PyTorch's dispatcher."""
-        is_watched = self._is_hooked or _len_torch_dispatch_stack() or _profiler_enabled()
-        return not is_watched and self._backend.run_at_once(kind, output, tensor, opts)
 
     def getBackendName(self) -> str:
         return self._backend.name()
@@ -72,7 +64,7 @@ class ProcessGroup(dist.ProcessGroup):
         return _unwrap(super().allgather_coalesced(*args, **kwargs))
 
     def all_gather_single(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 3 and self._ran_at_once(Kind.ALL_GATHER, *args):
+        if len(args) == 3 and self._run_at_once(Kind.ALL_GATHER, args[0], args[1], args[2]):
             return None
         return _unwrap(super().all_gather_single(*args, **kwargs))
 
@@ -82,7 +74,7 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 2 and type(args[1]) is AllreduceOptions and type(args[0]) is list:
             [tensor, *others], opts = args
-            if not others and self._ran_at_once(Kind.ALL_REDUCE, tensor, tensor, opts):
+            if not others and self._run_at_once(Kind.ALL_REDUCE, tensor, tensor, opts):
                 return None
         return _unwrap(super().allreduce(*args, **kwargs))
 
@@ -118,7 +110,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter_single(self, *args: Any, **kwargs: Any) -> Any:
         has_options = len(args) == 3 and type(args[2]) is ReduceScatterOptions
-        if has_options and self._ran_at_once(Kind.REDUCE_SCATTER, *args):
+        if has_options and self._run_at_once(Kind.REDUCE_SCATTER, *args):
             return None
         return _unwrap(super().reduce_scatter_single(*args, **kwargs))
 

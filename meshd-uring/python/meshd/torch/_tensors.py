@@ -10,7 +10,7 @@ from meshd.torch._profiling import Event
 
 Span = tuple[int, int]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ELEMENTS = {
     torch.bool: "bool",
     torch.int8: "i8",
@@ -24,12 +24,12 @@ _ELEMENTS = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
-_CODES = {dtype: ELEMENTS[name] for dtype, name in _ELEMENTS.items()}
+CODES = {dtype: ELEMENTS[name] for dtype, name in _ELEMENTS.items()}
 
 
 def element(dtype: torch.dtype, is_additive: bool) -> int:
     """Complex numbers can only be added, which is done to their two halves."""
-    code = _CODES.get(dtype.to_real() if dtype.is_complex and is_additive else dtype)
+    code = CODES.get(dtype.to_real() if dtype.is_complex and is_additive else dtype)
     if code is None:
         raise TypeError(f"this reduction does not take {dtype}; convert the tensor")
     return code
@@ -43,7 +43,7 @@ def span(tensor: Tensor) -> Span:
 def plain_span(tensor: Tensor) -> Span | None:
     """Its `span`, if that is all there is to it."""
     if (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
