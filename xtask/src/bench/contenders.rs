@@ -34,6 +34,8 @@ pub(super) enum Contender {
     BareRelayed,
     /// Which also copies the part, as a daemon does in an all-gather.
     BareGuarded,
+    /// Two copies through shared memory.
+    BareShared,
     OpenMpi,
     OpenMpiShared,
     /// In shared memory too, for more ranks than cores.
@@ -80,6 +82,7 @@ impl<'a> Contenders<'a> {
         for (compiler, source, program, libraries) in [
             ("cc", "bare.c", "bare", &["-luring"][..]),
             ("cc", "sealed.c", "sealed", &["-O3", "-march=native", &aegis]),
+            ("cc", "shared.c", "shared", &[]),
             ("mpicc.openmpi", "mpi.c", "openmpi", &[]),
             ("mpicc.mpich", "mpi.c", "mpich", &[]),
         ] {
@@ -142,6 +145,7 @@ impl<'a> Contenders<'a> {
             (Contender::BareKeeping, _) => format!("{built}/sealed keeping {op} {bytes} {rounds}"),
             (Contender::BareRelayed, _) => format!("{built}/sealed relayed {op} {bytes} {rounds}"),
             (Contender::BareGuarded, _) => format!("{built}/sealed guarded {op} {bytes} {rounds}"),
+            (Contender::BareShared, _) => format!("{built}/shared {bytes} {rounds}"),
             (Contender::OpenMpi, None) | (Contender::OpenMpiShared, _) => {
                 format!(
                     "{open_mpi} --bind-to core -n {members} {built}/openmpi {op} {bytes} {rounds}"

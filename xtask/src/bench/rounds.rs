@@ -184,14 +184,22 @@ pub(super) fn veth(bench: &Bench, report: &mut Report) -> Result<()> {
 }
 
 pub(super) fn shared(bench: &Bench, report: &mut Report) -> Result<()> {
-    const ALL: [Contender; 2] = [MeshShared, OpenMpiShared];
+    const ALL: [Contender; 3] = [MeshShared, OpenMpiShared, BareShared];
     let contenders = Contenders::build(&bench.programs, None)?;
-    report.table("round, µs | mesh | Open MPI | ratio");
+    report.table("round, µs | mesh | Open MPI | bare | mesh / Open MPI | bare / Open MPI");
     for op in OPERATIONS {
         for (size, bytes, rounds) in SIZES {
-            let race = Race::run(bench, &contenders, &ALL, Case { op, members: 2, bytes, rounds })?;
-            let ratio = race.ratio(MeshShared, &[OpenMpiShared], P50);
-            report.row(format!("{op} {size} | {} | {ratio:.2}", race.cells(&ALL)));
+            let runners = if op == "allgather" { &ALL[..] } else { &ALL[..2] };
+            let race =
+                Race::run(bench, &contenders, runners, Case { op, members: 2, bytes, rounds })?;
+            let ratio = |who| format!("{:.2}", race.ratio(who, &[OpenMpiShared], P50));
+            let bare =
+                if runners.contains(&BareShared) { ratio(BareShared) } else { String::new() };
+            report.row(format!(
+                "{op} {size} | {} | {} | {bare}",
+                race.cells(&ALL),
+                ratio(MeshShared)
+            ));
         }
     }
     Ok(())
