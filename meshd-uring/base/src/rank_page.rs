@@ -19,6 +19,8 @@ use crate::memory::Shared;
 const DOORBELL: usize = 0;
 /// The members to which the rank has new bytes or room to report.
 const NEWS: usize = 64;
+/// The core on which the rank last had news, plus one.
+const CORE: usize = 72;
 const DAEMON_ASLEEP: usize = 128;
 /// A robust futex, which the kernel marks as the rank begins to die.
 const LIFE: usize = 192;
@@ -69,6 +71,8 @@ impl RankPage {
     /// Has the daemon look at the fifos with `member`. Says whether the caller must wake it.
     #[inline]
     pub fn post_news(&self, member: MemberId) -> bool {
+        let core = u32::try_from(rustix::thread::sched_getcpu() + 1).unwrap_or(0);
+        self.0.word(CORE).store(core, Relaxed);
         self.news().fetch_or(1 << member.index(), SeqCst);
         let asleep = self.0.word(DAEMON_ASLEEP);
         asleep.load(SeqCst) != 0 && asleep.swap(0, Relaxed) != 0
@@ -78,6 +82,12 @@ impl RankPage {
     pub fn take_news(&self) -> MemberSet {
         let has_any = self.news().load(Relaxed) != 0;
         MemberSet::from_bits(if has_any { self.news().swap(0, SeqCst) } else { 0 })
+    }
+
+    /// Where the rank last had news, as it claims.
+    #[inline]
+    pub fn core(&self) -> Option<usize> {
+        (self.0.word(CORE).load(Relaxed) as usize).checked_sub(1)
     }
 
     /// Whether the daemon has yet to take some.

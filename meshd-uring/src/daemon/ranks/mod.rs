@@ -1,6 +1,7 @@
 //! Groups of ranks. The daemon keeps each group's table with the other daemons, and gives its ranks their
 //! fifos. It never looks at their data.
 
+mod follow;
 mod group;
 mod local;
 mod table;
@@ -19,6 +20,7 @@ use meshd_node::node::Engine;
 use meshd_node::ring::Socket;
 
 use super::events::{Failures, RankEvent};
+use follow::Follower;
 use group::Group;
 use local::Local;
 
@@ -28,6 +30,7 @@ const RETRY: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub(super) struct Ranks {
     groups: Vec<Group>,
+    follower: Follower,
 }
 
 impl Ranks {
@@ -95,12 +98,17 @@ impl Ranks {
                 );
             }
         }
+        let mut senders_core = None;
         self.groups.retain_mut(|group| {
             if group.serve(engine, failures) {
                 engine.pace.worked(engine.now);
             }
             for local in group.locals.values_mut() {
-                engine.links.fifos.look_at(local.page.take_news());
+                let news = local.page.take_news();
+                if !news.is_empty() {
+                    engine.links.fifos.look_at(news);
+                    senders_core = local.page.core();
+                }
                 local.flush();
             }
             let is_over = group.is_over(engine.links.core.config().id);
@@ -109,6 +117,10 @@ impl Ranks {
             }
             !is_over
         });
+        if let Some(wanted) = senders_core {
+            let locals = self.groups.iter().flat_map(|group| group.locals.values());
+            self.follower.follow(engine.now, wanted, locals.filter_map(|local| local.page.core()));
+        }
     }
 
     fn locals(&self) -> impl Iterator<Item = &Local> {
