@@ -71,7 +71,9 @@ impl RankPage {
     /// Has the daemon look at the fifos with `member`. Says whether the caller must wake it.
     #[inline]
     pub fn post_news(&self, member: MemberId) -> bool {
-        let core = u32::try_from(rustix::thread::sched_getcpu() + 1).unwrap_or(0);
+        // On Arm, only the C library knows it without a system call.
+        let core = nix::sched::sched_getcpu().ok().and_then(|core| (core + 1).try_into().ok());
+        let core = core.unwrap_or(0);
         self.0.word(CORE).store(core, Relaxed);
         self.news().fetch_or(1 << member.index(), SeqCst);
         let asleep = self.0.word(DAEMON_ASLEEP);
