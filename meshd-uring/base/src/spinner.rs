@@ -52,9 +52,14 @@ impl Spinner {
     /// The kernel's count decides. A yield's duration does not tell: on a busy virtual machine
     /// one that lets nobody run can take as long as one that does.
     fn yields_earned(&self) -> u64 {
-        let usage = getrusage(UsageWho::RUSAGE_THREAD);
-        let switches = usage.map_or(0, |usage| usage.involuntary_context_switches().unsigned_abs());
+        let switches = involuntary_switches();
         let since = switches.saturating_sub(self.switches.swap(switches, Relaxed));
         (since * YIELDS_PER_SWITCH).min(MOST_YIELDS)
     }
+}
+
+/// How often this thread has lost its core to another, in a yield or otherwise.
+pub fn involuntary_switches() -> u64 {
+    let usage = getrusage(UsageWho::RUSAGE_THREAD);
+    usage.map_or(0, |usage| usage.involuntary_context_switches().unsigned_abs())
 }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use mesh_core::Instant;
-use nix::sys::resource::{UsageWho, getrusage};
+use meshd_base::spinner::involuntary_switches;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// Between two looks, each of which is a system call.
@@ -31,8 +31,7 @@ impl Follower {
         if now - self.looked_at < PERIOD {
             return;
         }
-        let usage = getrusage(UsageWho::RUSAGE_THREAD);
-        let switches = usage.map_or(0, |usage| usage.involuntary_context_switches().unsigned_abs());
+        let switches = involuntary_switches();
         let here = sched_getcpu();
         if self.takes_turns(now, switches) && all.all(|core| core != here) {
             // Without the move, calls are only slower.
