@@ -159,10 +159,16 @@ impl Links {
             (Tag::Link(peer, lane), Done::Received | Done::Readable) => {
                 self.receive(now, peer, lane)
             }
-            (Tag::Link(peer, lane), Done::Ended(_)) => {
-                // Its goodbye may be there.
+            // That breaks the round link too, but only once we have read it, since it may hold a goodbye.
+            (Tag::Link(peer, Lane::Bulk), Done::Ended(_)) => {
+                if let Some(link) = self.peers[peer.index()].link(Lane::Round) {
+                    self.ring.shut_down(&link.socket);
+                }
+            }
+            (Tag::Link(peer, Lane::Round), Done::Ended(_)) => {
+                // So may shared memory.
                 self.poll_peer(now, peer);
-                if let Some(link) = self.peers[peer.index()].link(lane) {
+                if let Some(link) = self.peers[peer.index()].link(Lane::Round) {
                     self.end(now, link.id, End::Broken);
                 }
             }

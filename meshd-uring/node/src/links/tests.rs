@@ -13,6 +13,7 @@ use meshd_base::clock;
 use super::sockets;
 use crate::Key;
 use crate::node::Engine;
+use crate::ring::Io;
 use crate::secure::Lane;
 
 const PART_LEN: usize = 100_000;
@@ -172,13 +173,13 @@ fn a_member_that_was_left_out_takes_no_part_that_has_been_written_over() {
 }
 
 /// `adjust` gets each one's configuration.
-fn neighbours(adjust: impl Fn(&mut Config)) -> Vec<Neighbour> {
+fn neighbours(io: Io, adjust: impl Fn(&mut Config)) -> Vec<Neighbour> {
     let (key, ports) = (Key::generate(), [(); 3].map(|()| reserve_port()));
     let roster = ports.each_ref().map(|(_, address)| address.to_string()).join(",");
     let mut all = Vec::new();
     for id in 0..3 {
         let mut config = crate::Config::new(roster.parse().unwrap(), id, key.clone());
-        config.dead_time = Duration::from_secs(2);
+        (config.dead_time, config.io) = (Duration::from_secs(2), io);
         let mut member = config.for_core().unwrap();
         adjust(&mut member);
         let mut engine = Engine::start(&config, member).unwrap();
@@ -193,7 +194,7 @@ fn members_exchange_long_parts_under_the_widest_cipher_that_both_have() {
     use crate::secure::aegis::Version::{L, X2, X4};
     let wide = Capabilities::AEGIS | Capabilities::WIDE_AEGIS;
     for (first, agreed) in [(Capabilities::AEGIS, L), (wide, X2)] {
-        let mut all = neighbours(|member| {
+        let mut all = neighbours(Io::Auto, |member| {
             let is_first = member.id == MemberId::FIRST;
             member.capabilities = if is_first { first } else { wide | Capabilities::WIDEST_AEGIS };
         });
@@ -203,8 +204,32 @@ fn members_exchange_long_parts_under_the_widest_cipher_that_both_have() {
     }
 }
 
+#[test]
+fn members_that_were_held_up_hear_a_goodbye_although_the_bulk_link_has_ended() {
+    for io in [Io::Epoll, Io::Auto] {
+        let mut all = neighbours(io, |member| member.capabilities = Capabilities::default());
+        let bulk_links = |it: &Neighbour| {
+            it.engine.links.peers.iter().filter(|peer| peer.bulk.is_some()).count()
+        };
+        turn_until(&mut all, 1, |it| it.completed == Some(1) && bulk_links(it) == 2);
+
+        // The goodbye is behind a part.
+        turn_until(&mut all[..1], 2, |it| it.published == 2);
+        all[0].engine.halt_fleet = true;
+        drop(all.remove(0));
+        for Neighbour { engine, .. } in &mut all {
+            let give_up = clock::now() + DEAD_TIME;
+            while engine.links.peers[0].round.is_some() {
+                assert!(engine.now < give_up, "the link stays");
+                engine.turn(engine.now, |_, _| ());
+            }
+            assert!(engine.halted, "on {io:?}");
+        }
+    }
+}
+
 fn leave_out_the_last(closes_its_links: bool) {
-    let mut all = neighbours(|_| ());
+    let mut all = neighbours(Io::Auto, |_| ());
     let borrowed = || {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         maps.lines().filter(|line| line.contains(" r--s ") && line.contains("mesh-group")).count()

@@ -163,6 +163,12 @@ impl<Tag: Copy> Ring<Tag> {
         self.free_if_idle(socket.0);
     }
 
+    /// Nothing more leaves or arrives. Receives give what has already come, and then [`Done::Ended`].
+    pub(crate) fn shut_down(&mut self, socket: &Socket) {
+        // It fails only if the connection is over, which has the same effect.
+        let _ = rustix::net::shutdown(self.fd(socket), rustix::net::Shutdown::Both);
+    }
+
     fn free_if_idle(&mut self, number: usize) {
         if let Some(slot) = self.slots[number].take_if(|slot| slot.in_flight == 0) {
             if let Backend::Uring(uring) = &mut self.backend {
@@ -352,11 +358,11 @@ impl<Tag: Copy> Ring<Tag> {
                     self.flush(socket);
                     return None;
                 }
+                slot.outbox.clear();
                 if result.is_err() {
                     // Whatever the cause, later bytes must not follow a gap.
-                    let _ = rustix::net::shutdown(&slot.fd, rustix::net::Shutdown::Both);
+                    self.shut_down(socket);
                 }
-                slot.outbox.clear();
                 Done::Sent
             }
             (Operation::Receive, Err(Errno::AGAIN)) if slot.stand_in.is_some() => {
