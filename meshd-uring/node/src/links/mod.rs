@@ -38,6 +38,9 @@ pub use sockets::bind;
 pub(crate) use transport::Lendable;
 use transport::{Context, Lender, Transport};
 
+/// How long a goodbye may take. A peer that reads nothing for longer may see only the closed port.
+const GOODBYE_PATIENCE: Duration = Duration::from_millis(200);
+
 pub type Core = mesh_core::Core<Memory, MAX_MEMBERS, MAX_GROUPS>;
 pub type Ring = crate::ring::Ring<Tag>;
 type Connector = mesh_core::connect::Connector<MAX_MEMBERS, { full_capacity(MAX_MEMBERS) }>;
@@ -287,8 +290,6 @@ impl Links {
 
     /// Tells the peers that we are leaving, and with `halt` that they should too.
     pub(crate) fn say_goodbye(&mut self, halt: bool) {
-        /// A peer that does not read learns of it from the closed port.
-        const PATIENCE: Duration = Duration::from_millis(200);
         if let Some(listener) = self.listener.take() {
             self.ring.close(listener);
         }
@@ -296,10 +297,15 @@ impl Links {
         self.connector.handle_leaving();
         self.close_ended(now);
         self.core.say_goodbye(halt);
-        let deadline = now + PATIENCE;
-        while now < deadline && !self.is_flushed() {
+        // TCP sends nothing again once a closed socket is reset. A closed port stands in for a plain
+        // goodbye, but a request to stop must arrive, and a peer that has it closes its links.
+        let is_said = |links: &mut Self| {
+            if halt { links.core.linked().is_empty() } else { links.is_flushed() }
+        };
+        let deadline = now + GOODBYE_PATIENCE;
+        while now < deadline && !is_said(self) {
             self.transmit(now);
-            let patience = if self.is_flushed() { Duration::ZERO } else { deadline - now };
+            let patience = if is_said(self) { Duration::ZERO } else { deadline - now };
             self.wait(patience);
             now = meshd_base::clock::now();
             self.poll_shared(now);

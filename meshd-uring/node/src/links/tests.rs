@@ -228,6 +228,19 @@ fn members_that_were_held_up_hear_a_goodbye_although_the_bulk_link_has_ended() {
     }
 }
 
+#[test]
+fn a_member_that_stops_the_fleet_keeps_its_links_open_for_peers_that_have_yet_to_read() {
+    let mut all = neighbours(Io::Auto, |_| ());
+    turn_until(&mut all, 1, |it| it.completed == Some(1));
+    let began = clock::now();
+    all[0].engine.links.say_goodbye(true);
+    assert!(clock::now() - began >= super::GOODBYE_PATIENCE);
+
+    // This is what ends the wait for peers that run.
+    turn_until(&mut all[1..], 1, |it| it.engine.halted);
+    assert!(all[1..].iter().all(|it| it.engine.links.peers[0].round.is_none()));
+}
+
 fn leave_out_the_last(closes_its_links: bool) {
     let mut all = neighbours(Io::Auto, |_| ());
     let borrowed = || {
