@@ -87,6 +87,16 @@ fn down_stops_every_member() {
 }
 
 #[test]
+fn a_member_that_is_paused_during_down_stops_when_it_goes_on() {
+    let mut fleet = Fleet::up(3, &["--dead-time=1h", "--transport=tcp"]);
+    fleet.signal(2, Signal::STOP);
+    run(fleet.mesh(1).arg("down")).success();
+    (0..2).for_each(|id| drop(fleet.process(id).wait().success()));
+    fleet.signal(2, Signal::CONT);
+    fleet.process(2).wait().success();
+}
+
+#[test]
 fn a_status_block_that_is_cut_short_or_written_over_is_put_back() {
     let fleet = Fleet::up(1, &[]);
     let path = fleet.dir(0).join("status");
