@@ -13,6 +13,7 @@ use crate::status::pad;
 use crate::wire::{Outcome, Part, PartialState, Position, Report, Shape, Standing, Ticket};
 use crate::{Instant, MemberId, MemberSet, Round};
 
+mod borrowing;
 mod pair;
 mod recovery;
 mod result;
