@@ -20,23 +20,25 @@
 
 // Of libaegis: the version that mesh uses for long pieces on this processor.
 #if defined(__VAES__) && defined(__AVX512F__)
-#define encrypt aegis128x4_encrypt_detached
-#define decrypt aegis128x4_decrypt_detached
+#define AEGIS(name) aegis128x4_##name
 #elif defined(__VAES__)
-#define encrypt aegis128x2_encrypt_detached
-#define decrypt aegis128x2_decrypt_detached
+#define AEGIS(name) aegis128x2_##name
 #else
-#define encrypt aegis128l_encrypt_detached
-#define decrypt aegis128l_decrypt_detached
+#define AEGIS(name) aegis128l_##name
 #endif
+#define encrypt AEGIS(encrypt_detached)
+#define decrypt AEGIS(decrypt_detached)
 int aegis_init(void);
+void AEGIS(state_init)(void *state, const void *more, size_t more_len, const void *nonce, const void *key);
+int AEGIS(state_encrypt_update)(void *state, void *text, const void *message, size_t len);
+int AEGIS(state_encrypt_final)(void *state, void *tag, size_t tag_len);
 int encrypt(void *text, void *tag, size_t tag_len, const void *message, size_t len, const void *more,
             size_t more_len, const void *nonce, const void *key);
 int decrypt(void *message, const void *text, size_t len, const void *tag, size_t tag_len, const void *more,
             size_t more_len, const void *nonce, const void *key);
 
 // No other sizes were faster.
-enum { PIECE = 256 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 4 * PIECE };
+enum { PIECE = 256 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 4 * PIECE, TURN = 512 };
 
 static const char zeros[16];
 static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE], copies[RING];
@@ -54,6 +56,22 @@ static bool can_seal(void) { return out_start == 0 && out_end < BATCH; }
 static void seal(const char *piece) {
     char *text = outbox + out_end;
     encrypt(text, text + PIECE, 16, piece, PIECE, NULL, 0, zeros, zeros);
+    out_end += RECORD;
+}
+
+// The cipher works while the copy waits for memory, if the two take short turns.
+static void copy_and_seal(char *copy, const char *piece) {
+    typedef char vector __attribute__((vector_size(32), aligned(1)));
+    _Alignas(64) char state[1024];
+    char *text = outbox + out_end;
+    AEGIS(state_init)(state, NULL, 0, zeros, zeros);
+    for (size_t turn = 0; turn < PIECE; turn += TURN) {
+        // It is volatile, or the compiler would call memcpy.
+        for (size_t at = turn; at < turn + TURN; at += sizeof(vector))
+            *(volatile vector *)(copy + at) = *(const vector *)(piece + at);
+        AEGIS(state_encrypt_update)(state, text + turn, copy + turn, TURN);
+    }
+    AEGIS(state_encrypt_final)(state, text + PIECE, 16);
     out_end += RECORD;
 }
 
@@ -96,8 +114,9 @@ static void direct(workload *work) {
     size_t len = work->floats * sizeof(float), sent = 0, received = 0;
     while (sent < len || received < len || out_end > 0) {
         for (; sent < len && can_seal(); sent += PIECE) {
-            keep_own(work, sent);
-            seal((char *)work->part + sent);
+            const char *piece = (char *)work->part + sent;
+            if (work->reduces) seal(piece);
+            else copy_and_seal(place_of(work, work->rank, sent), piece);
         }
         exchange();
         for (; received < len && can_open(); received += PIECE) {
@@ -125,7 +144,8 @@ static void relay(bool is_guarded) {
     for (;;) {
         for (; shared->sealed < shared->written && can_seal(); shared->sealed += PIECE) {
             const char *piece = shared->outgoing + shared->sealed % RING;
-            seal(is_guarded ? memcpy(copies + shared->sealed % RING, piece, PIECE) : piece);
+            if (is_guarded) copy_and_seal(copies + shared->sealed % RING, piece);
+            else seal(piece);
         }
         bool has_moved = exchange();
         if (out_end == 0) shared->flushed = shared->sealed;
