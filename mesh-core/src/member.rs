@@ -8,7 +8,7 @@ mod records;
 pub use plain::Trailer;
 
 use crate::event::Events;
-use crate::groups::Groups;
+use crate::groups::{Copier, Groups, copy_at_once};
 use crate::limits::{MAX_FRAME, MAX_GROUPS, MAX_MEMBERS, MIN_FRAME};
 use crate::links::Links;
 use crate::membership::{Change, Membership};
@@ -245,17 +245,18 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         to: MemberId,
         room: usize,
     ) -> Option<Transmit<'_>> {
-        Some(self.next_frame(now, to, room, false)?.encode())
+        Some(self.next_frame(now, to, room, false, copy_at_once)?.encode())
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn next_frame(
-        &mut self,
+    fn next_frame<'a>(
+        &'a mut self,
         now: Instant,
         to: MemberId,
         room: usize,
         parts_trail: bool,
-    ) -> Option<Frame<'_>> {
+        copy: impl Copier<'a>,
+    ) -> Option<Frame<'a>> {
         if room < MIN_FRAME || !self.due().contains(to) {
             return None;
         }
@@ -276,7 +277,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         {
             return Some(frame);
         }
-        self.groups.next_frame(to, payload(frame_room), payload(part_room))
+        self.groups.next_frame(to, payload(frame_room), payload(part_room), copy)
     }
 
     /// The next event: losses first, as they cause the rest, and then the oldest.

@@ -22,11 +22,12 @@ pub enum Case {
     BacklogFull,
     Resumed,
     Borrowed,
+    CopiedByHost,
 }
 
 impl Case {
     /// Every case, with what its count is of.
-    pub const ALL: [(Self, &str); 15] = [
+    pub const ALL: [(Self, &str); 16] = [
         (Self::Dial, "dials"),
         (Self::DialToSuspect, "dials to a suspect, beside its link"),
         (Self::PortClosed, "dials to a closed port"),
@@ -42,6 +43,7 @@ impl Case {
         (Self::BacklogFull, "participants dropped for a full backlog"),
         (Self::Resumed, "steps of a hand-over that resumed after a roll call"),
         (Self::Borrowed, "steps of parts that were read where their hosts had them"),
+        (Self::CopiedByHost, "borrowed pieces that a host copied as it sent them"),
     ];
 }
 

@@ -8,7 +8,8 @@ use fastrand::Rng;
 use mesh_core::connect::full_capacity;
 use mesh_core::limits::MIN_FRAME;
 use mesh_core::secure::Lane;
-use mesh_core::{Config, Event, Incarnation, Instant, Loss, OnLate, Quorum, Trailer, Transmit};
+use mesh_core::{Config, Event, Incarnation, Instant, Loss, MemberId, OnLate, Quorum};
+use mesh_core::{Trailer, Transmit};
 
 use crate::ledger::Ledger;
 use crate::network::{Network, Packet, Socket};
@@ -161,9 +162,7 @@ impl Process {
         for peer in self.core.due().iter() {
             let socket = self.link(peer, Lane::Round).expect("frames are due only on links");
             while around.network.has_room(socket) {
-                let poll =
-                    if around.plain { Core::poll_transmit_plain } else { Core::poll_transmit };
-                let Some(transmit) = poll(&mut self.core, now, peer, MIN_FRAME) else { break };
+                let Some(transmit) = next_frame(&mut self.core, now, peer, around) else { break };
                 if !transmit.payload_trails() {
                     around.send(socket, Packet::Frame(bytes(&transmit)));
                     continue;
@@ -198,4 +197,24 @@ impl Process {
             _ => {}
         }
     }
+}
+
+/// Hosts of every kind meet in a fleet.
+fn next_frame<'a>(
+    core: &'a mut Core,
+    now: Instant,
+    peer: MemberId,
+    around: &mut Surroundings,
+) -> Option<Transmit<'a>> {
+    if !around.plain {
+        return core.poll_transmit(now, peer, MIN_FRAME);
+    } else if peer.index().is_multiple_of(2) {
+        return core.poll_transmit_plain(now, peer, MIN_FRAME);
+    }
+    let (frame, place) = core.poll_transmit_long_trailing(now, peer, MIN_FRAME)?;
+    if let Some(place) = place {
+        around.ledger.coverage.count(Case::CopiedByHost);
+        place.copy_from_slice(frame.payload());
+    }
+    Some(frame)
 }

@@ -1,5 +1,6 @@
 //! One group at one member: its rounds, and its participant's place in them.
 
+use core::ops::Range;
 use core::time::Duration;
 
 use super::inbox::Inbox;
@@ -19,6 +20,7 @@ mod recovery;
 mod result;
 mod traffic;
 
+pub(crate) use borrowing::{Copier, copy_at_once};
 use recovery::Recovery;
 pub(super) use result::Step;
 
@@ -56,6 +58,8 @@ pub(crate) struct Group<M, const MEMBERS: usize> {
     pub(super) memory: M,
     /// Our part in the round in flight, if that is read where the host has it.
     borrowed: Option<M>,
+    /// If that is an all-gather's: what is published of it, and has yet to be copied to its place.
+    uncopied: Option<Range<usize>>,
 
     pub(super) ticket: Ticket,
     standing: Standing,
@@ -109,6 +113,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             layout,
             memory,
             borrowed: None,
+            uncopied: None,
             ticket,
             standing: Standing::Newcomer,
             phase: Phase::Frozen,
@@ -163,7 +168,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         self.position.completed = self.round();
         (self.outcome, self.result_at, self.gathered) = (outcome, result_at, 0);
         // A peer that still lacks some of it has no use for the bytes: the round was a mismatch.
-        self.borrowed = None;
+        (self.borrowed, self.uncopied) = (None, None);
         self.recovery.stop_giving();
         self.last_start = self.start;
         self.start = match self.shape.period {

@@ -18,6 +18,7 @@ mod store;
 mod types;
 mod verdict;
 
+pub(crate) use group::{Copier, copy_at_once};
 use group::{Group, STALL, Step};
 use store::Layout;
 pub use types::*;
@@ -333,7 +334,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         len: usize,
         read: impl FnOnce(usize, &mut [u8]),
     ) -> Result<bool, PublishError> {
-        self.publish_by(now, id, |group| group.publish(now, operation, len, read))
+        let is_whole = self.get_mut(id).publish(now, operation, len, read)?;
+        self.note_published(now, id);
+        self.advance(id);
+        Ok(is_whole)
     }
 
     pub(crate) fn publish_borrowed(
@@ -343,20 +347,20 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         operation: Operation,
         part: M,
     ) -> Result<bool, PublishError> {
-        self.publish_by(now, id, |group| group.publish_borrowed(now, operation, part))
+        let is_whole = self.get_mut(id).publish_borrowed(now, operation, part)?;
+        self.note_published(now, id);
+        if operation == Operation::AllGather {
+            // To complete the round now would copy the part before the host could send it.
+            self.busy |= 1 << id.0;
+        } else {
+            self.advance(id);
+        }
+        Ok(is_whole)
     }
 
-    fn publish_by(
-        &mut self,
-        now: Instant,
-        id: GroupId,
-        publish: impl FnOnce(&mut Group<M, MEMBERS>) -> Result<bool, PublishError>,
-    ) -> Result<bool, PublishError> {
+    fn note_published(&mut self, now: Instant, id: GroupId) {
         self.now = now;
-        let is_whole = publish(self.get_mut(id))?;
         self.data_due = self.data_due | self.get(id).participants.without(self.me);
-        self.advance(id);
-        Ok(is_whole)
     }
 
     pub(crate) fn next_part(&mut self, id: GroupId) -> Option<&mut [u8]> {
@@ -532,12 +536,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// The next frame for `to`, with at most `room` bytes of payload, or `part_room` of a round's.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(crate) fn next_frame(
-        &mut self,
+    pub(crate) fn next_frame<'a>(
+        &'a mut self,
         to: MemberId,
         room: usize,
         part_room: usize,
-    ) -> Option<Frame<'_>> {
+        copy: impl Copier<'a>,
+    ) -> Option<Frame<'a>> {
         if self.answers_due.contains(to) {
             let due = &mut self.reports_due[to.index()];
             // The frozen go first, so that the peer enters the roll call with them frozen too.
@@ -568,6 +573,6 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         {
             self.data_due.take(to);
         }
-        Some(self.get_mut(id).next_frame((to, unsent), room, part_room))
+        Some(self.get_mut(id).next_frame((to, unsent), room, part_room, copy))
     }
 }

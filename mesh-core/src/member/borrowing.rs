@@ -1,7 +1,10 @@
 //! The part of a long all-reduce is read where the host has it, with no copy into the group's memory.
 //!
 //! Each of its bytes is used by one member only, the owner of its shard, and all take that member's result. So
-//! they agree even if the part changes meanwhile. No part of any other round may be borrowed.
+//! they agree even if the part changes meanwhile.
+//!
+//! An all-gather's part may be borrowed too. It is still copied, since every peer must get the same bytes,
+//! but only as it is first sent. So a host can copy each piece while it seals that.
 
 use core::ops::Range;
 
@@ -14,7 +17,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 {
     /// Whether a part of `len` bytes may be [borrowed](Self::publish_borrowed).
     pub fn can_borrow(&self, group: GroupId, operation: Operation, len: usize) -> bool {
-        self.groups.get(group).scatters(operation, len)
+        self.groups.get(group).can_borrow(operation, len)
     }
 
     /// In place of each [`publish_step`](Self::publish_step) of a part. The core only reads `part`, as far as

@@ -2,6 +2,7 @@
 //! in the group's memory before it reads or opens them, which saves a copy.
 
 use super::Core;
+use crate::groups::copy_at_once;
 use crate::wire::{Frame, Piece};
 use crate::{Instant, Malformed, MemberId, Transmit};
 
@@ -34,21 +35,34 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         to: MemberId,
         room: usize,
     ) -> Option<Transmit<'_>> {
-        Some(self.next_frame(now, to, room, true)?.encode_trailing())
+        Some(self.next_frame(now, to, room, true, copy_at_once)?.encode_trailing())
     }
 
     /// As [`poll_transmit_plain`](Self::poll_transmit_plain), but short pieces stay in their frames.
     /// That suits a link on which each trailer has a cost.
-    pub fn poll_transmit_long_trailing(
-        &mut self,
+    ///
+    /// If a place comes with the frame, its payload is a [borrowed](Self::publish_borrowed) piece that has yet
+    /// to be copied there. The host does that, and sends the bytes of the copy.
+    #[doc(hidden)]
+    pub fn poll_transmit_long_trailing<'a>(
+        &'a mut self,
         now: Instant,
         to: MemberId,
         room: usize,
-    ) -> Option<Transmit<'_>> {
-        Some(match self.next_frame(now, to, room, true)? {
+    ) -> Option<(Transmit<'a>, Option<&'a mut [u8]>)> {
+        let mut unfilled = None;
+        let leave_long = |piece: &'a [u8], place: &'a mut [u8]| {
+            if piece.len() <= SHORT_PIECE {
+                return copy_at_once(piece, place);
+            }
+            unfilled = Some(place);
+            piece
+        };
+        let frame = match self.next_frame(now, to, room, true, leave_long)? {
             long @ Frame::Part(_, _, bytes) if bytes.len() > SHORT_PIECE => long.encode_trailing(),
             frame => frame.encode(),
-        })
+        };
+        Some((frame, unfilled))
     }
 
     /// As [`handle_frame`](Self::handle_frame), for a link whose frames may have trailers.

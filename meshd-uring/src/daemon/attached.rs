@@ -341,7 +341,7 @@ impl Attached {
         operation: Operation,
         len: usize,
     ) -> Result<bool, PublishError> {
-        if !engine.links.core.can_borrow(self.group, operation, len) {
+        if !engine.should_borrow(self.group, operation, len) {
             let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
             return engine.publish_step(self.group, operation, len, read);
         }

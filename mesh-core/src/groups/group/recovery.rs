@@ -317,7 +317,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// Ends this stay. What the participant was not yet told never happened.
     pub(crate) fn evict(&mut self, ticket: Ticket) {
         self.eviction_untold |= core::mem::take(&mut self.inside);
-        (self.phase, self.notice, self.borrowed) = (Phase::Frozen, None, None);
+        (self.phase, self.notice) = (Phase::Frozen, None);
+        (self.borrowed, self.uncopied) = (None, None);
         self.standing = if self.told.is_some() { Standing::Doubted } else { Standing::Newcomer };
         self.position = self.told.unwrap_or_default();
         (self.ticket, self.outcome, self.closing) = (ticket, Outcome::default(), false);

@@ -2,11 +2,11 @@
 
 use core::ops::Range;
 
-use super::{Group, Phase};
+use super::{Copier, Group, Phase};
 use crate::groups::scatter::{Scatter, shard};
 use crate::groups::store::parity;
 use crate::wire::{Frame, Part, Piece, Stage, Tempo};
-use crate::{IS_HOSTED, Instant, MemberId, Operation, PublishError};
+use crate::{Instant, MemberId, Operation, PublishError};
 
 /// What a peer is to be sent next.
 pub(crate) enum Unsent {
@@ -55,6 +55,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             return Err(PublishError::OutOfTurn);
         }
         self.behind = operation.is_none();
+        self.finish_copying();
         read(offset, &mut self.memory.as_mut()[self.layout.part(self.me, round)..][offset..end]);
         Ok(self.inbox.receive(now, self.me, &part, end))
     }
@@ -190,12 +191,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     /// `room` is for a hand-over's payload, and `part_room` a round's.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(crate) fn next_frame(
-        &mut self,
+    pub(crate) fn next_frame<'a>(
+        &'a mut self,
         (to, unsent): (MemberId, Unsent),
         room: usize,
         part_room: usize,
-    ) -> Frame<'_> {
+        copy: impl Copier<'a>,
+    ) -> Frame<'a> {
         let (stage, part, ready) = match unsent {
             Unsent::Tempo(tempo) => {
                 self.schedule.mark_told(to);
@@ -205,16 +207,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             Unsent::Piece(stage, part, ready) => (stage, part, ready),
         };
         let end = ready.min(part.offset + part_room);
-        let whole = if stage == Stage::Reduced {
+        let bytes = if stage == Stage::Reduced {
             self.scatter.mark_sent(to, end - part.start);
-            &self.memory.as_ref()[self.layout.result..]
+            &self.memory.as_ref()[self.layout.result..][part.offset..end]
         } else {
             self.inbox.mark_sent(to, &part, end);
-            match &self.borrowed {
-                Some(borrowed) if IS_HOSTED && part.round == self.round() => borrowed.as_ref(),
-                _ => &self.memory.as_ref()[self.layout.part(self.me, part.round)..],
-            }
+            self.own_piece(&part, part.offset..end, copy)
         };
-        Frame::Part(stage, part, &whole[part.offset..end])
+        Frame::Part(stage, part, bytes)
     }
 }

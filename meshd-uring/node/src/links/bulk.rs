@@ -32,7 +32,7 @@ impl Bulk<'_> {
             fifos.poll_transmit(peer, link.room(ring).saturating_sub(spare + TAG_LEN), may_trail)
         {
             if frame.payload_trails {
-                link.put_with_trailer(ring, &frame.head, frame.payload);
+                link.put_with_trailer(ring, &frame.head, frame.payload, None);
             } else {
                 link.put(ring, &frame.head, frame.payload);
             }

@@ -55,11 +55,22 @@ impl Link {
         ring.stage(&self.socket, len);
     }
 
-    /// Likewise, with the payload sealed apart behind the frame. It needs AEGIS.
-    pub(super) fn put_with_trailer(&mut self, ring: &mut Ring, head: &[u8], payload: &[u8]) {
+    /// Likewise, with the payload sealed apart behind the frame. It needs AEGIS. With a place, the
+    /// payload is copied there, and the copy is sealed.
+    pub(super) fn put_with_trailer(
+        &mut self,
+        ring: &mut Ring,
+        head: &[u8],
+        payload: &[u8],
+        place: Option<&mut [u8]>,
+    ) {
         self.put(ring, head, &[]);
         let aegis = self.aegis.as_mut().expect("only it has trailers");
-        let len = aegis.seal_trailer(payload, ring.outbox(&self.socket));
+        let out = ring.outbox(&self.socket);
+        let len = match place {
+            Some(place) => aegis.copy_and_seal_trailer(payload, place, out),
+            None => aegis.seal_trailer(payload, out),
+        };
         ring.stage(&self.socket, len);
     }
 

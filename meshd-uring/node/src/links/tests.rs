@@ -9,9 +9,11 @@ use mesh_core::connect::{ConnectionId, End, Stage};
 use mesh_core::{Capabilities, Config, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
 use mesh_endpoint::{Connection, Endpoint, MIN_ROOM, Output};
 use meshd_base::clock;
+use meshd_base::memory::Shared;
 
 use super::sockets;
 use crate::Key;
+use crate::memory::BorrowedPart;
 use crate::node::Engine;
 use crate::ring::Io;
 use crate::secure::Lane;
@@ -202,6 +204,29 @@ fn members_exchange_long_parts_under_the_widest_cipher_that_both_have() {
         let link = |peer: usize| all[2].engine.links.peers[peer].link(Lane::Round).unwrap();
         assert_eq!([0, 1].map(|peer| link(peer).aegis.as_ref().unwrap().widest()), [agreed, X4]);
     }
+}
+
+#[test]
+#[expect(unsafe_code)]
+fn all_get_the_same_bytes_of_a_borrowed_part_that_changes_before_it_is_sent_again() {
+    let mut all = neighbours(Io::Auto, |member| member.capabilities = Capabilities::AEGIS);
+    turn_until(&mut all, 1, |it| it.completed == Some(1));
+
+    let (part, _file) = Shared::create("test", PART_LEN).unwrap();
+    part.write(0, &[2; PART_LEN]);
+    let Neighbour { engine, group, published, .. } = &mut all[0];
+    assert!(engine.should_borrow(*group, Operation::AllGather, PART_LEN));
+    // SAFETY: it is mapped until the round is complete.
+    let borrowed = unsafe { BorrowedPart::new(part.region(0, PART_LEN)) };
+    assert!(engine.publish_borrowed(*group, Operation::AllGather, borrowed).unwrap());
+    *published = 2;
+
+    // Only the second member is sent the part before it changes. Each result is checked.
+    let id = engine.links.peers[2].link(Lane::Round).unwrap().id;
+    engine.links.end(engine.now, id, End::Broken);
+    engine.links.transmit(engine.now);
+    part.write(0, &[9; PART_LEN]);
+    turn_until(&mut all, 2, |it| it.completed == Some(2));
 }
 
 #[test]

@@ -25,6 +25,8 @@ const RESTORE_PERIOD: Duration = Duration::from_secs(1);
 pub(super) const STATE_STEP: usize = 256 << 10;
 /// From this capacity on, peers on this host may read parts in their place.
 const LONG_PART: usize = 16 << 10;
+/// From this length on, an all-gather's part is best copied as it is sent.
+const LONG_SENT_PART: usize = 32 << 10;
 
 pub struct Engine {
     pub links: Links,
@@ -136,7 +138,15 @@ impl Engine {
         self.links.core.publish_step(self.now, group, operation, len, read)
     }
 
-    /// Likewise, for a part that the core [can borrow](Core::can_borrow).
+    /// Whether such a part is better published [borrowed](Self::publish_borrowed).
+    pub fn should_borrow(&self, group: GroupId, operation: Operation, len: usize) -> bool {
+        // An all-gather's part is copied either way. In shared memory, a later copy is slower.
+        let gains = operation != Operation::AllGather
+            || len >= LONG_SENT_PART && self.links.sharing().is_empty();
+        gains && self.links.core.can_borrow(group, operation, len)
+    }
+
+    /// As [`publish_step`](Self::publish_step), for a part that the core [can borrow](Core::can_borrow).
     pub fn publish_borrowed(
         &mut self,
         group: GroupId,

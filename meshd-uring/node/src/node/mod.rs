@@ -195,7 +195,7 @@ impl Node {
         let read =
             |offset: usize, place: &mut [u8]| copy_slice(place, &part[offset..][..place.len()]);
         self.await_start(group)?;
-        if self.engine.links.core.can_borrow(group.id, operation, part.len()) {
+        if self.engine.should_borrow(group.id, operation, part.len()) {
             return self.round_borrowing(group, operation, part);
         }
         self.begin(group, |engine, id| engine.publish_step(id, operation, part.len(), read))?;

@@ -8,6 +8,7 @@ use aegis::aegis128l::{Aegis128L, Key};
 use aegis::aegis128x2::Aegis128X2;
 use aegis::aegis128x4::Aegis128X4;
 use mesh_core::Capabilities;
+use meshd_base::copy::copy_in_turns;
 
 use super::{Forged, RECORD_OVERHEAD, TAG_LEN};
 
@@ -169,6 +170,24 @@ impl Session {
         payload.len() + TAG_LEN
     }
 
+    /// Likewise, for a copy of `payload` that it makes in `place`.
+    pub fn copy_and_seal_trailer(
+        &mut self,
+        payload: &[u8],
+        place: &mut [u8],
+        out: &mut [u8],
+    ) -> usize {
+        let (text, tag) = out[..payload.len() + TAG_LEN].split_at_mut(payload.len());
+        tag.copy_from_slice(&with_next!(self.outgoing, payload.len(), |cipher| {
+            let mut encryptor = cipher.encryptor(&[]);
+            copy_in_turns(place, payload, |at, copy| {
+                encryptor.update(copy, &mut text[at..][..copy.len()]);
+            });
+            encryptor.finalize()
+        }));
+        payload.len() + TAG_LEN
+    }
+
     /// Opens a whole trailer into `place`, or else where it is. A forged one leaves zeros there.
     pub fn open_trailer(
         &mut self,
@@ -262,6 +281,22 @@ mod tests {
                 let sealed = session.seal(head, payload, &mut record);
                 assert_eq!(session.open(&mut record[..sealed - 1]), Ok(None));
                 assert_eq!(session.open(&mut record), Ok(Some(&frame[..])));
+            }
+        }
+    }
+
+    #[test]
+    fn a_trailer_that_is_copied_while_it_is_sealed_has_the_same_bytes() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for version in Version::ALL {
+            for len in [1, 1024, LONG - 1, LONG, WORTH_A_COPY + 64, MAX_FRAME] {
+                let payload: Vec<u8> = (0..len).map(|_| rng.u8(..)).collect();
+                let [mut wanted, mut sealed] = [(); 2].map(|()| vec![0; len + TAG_LEN]);
+                session(version, 9).seal_trailer(&payload, &mut wanted);
+                let mut place = vec![0; len];
+                let written =
+                    session(version, 9).copy_and_seal_trailer(&payload, &mut place, &mut sealed);
+                assert!(sealed[..written] == wanted && place == payload, "{len} bytes");
             }
         }
     }

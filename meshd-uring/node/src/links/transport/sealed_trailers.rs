@@ -27,10 +27,12 @@ impl Transport for SealedTrailers {
         let piece_room = piece_room(core.config().roster_size);
         let batch = PIECES_IN_A_SEND * (RECORD_OVERHEAD + piece_room + TAG_LEN);
         let mut room = link.room(ring).saturating_sub(TAG_LEN).min(batch);
-        while let Some(frame) = core.poll_transmit_long_trailing(now, peer, room.min(piece_room)) {
+        while let Some((frame, place)) =
+            core.poll_transmit_long_trailing(now, peer, room.min(piece_room))
+        {
             let (head, payload) = (frame.head(), frame.payload());
             if frame.payload_trails() {
-                link.put_with_trailer(ring, head, payload);
+                link.put_with_trailer(ring, head, payload, place);
             } else {
                 link.put(ring, head, payload);
             }
