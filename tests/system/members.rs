@@ -92,6 +92,7 @@ fn a_member_that_is_paused_during_down_stops_when_it_goes_on() {
     fleet.signal(2, Signal::STOP);
     run(fleet.mesh(1).arg("down")).success();
     (0..2).for_each(|id| drop(fleet.process(id).wait().success()));
+    assert!(fleet.process(1).stderr().contains("member 2 did not confirm the stop"));
     fleet.signal(2, Signal::CONT);
     fleet.process(2).wait().success();
 }

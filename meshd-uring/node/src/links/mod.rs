@@ -38,9 +38,6 @@ pub use sockets::bind;
 pub(crate) use transport::Lendable;
 use transport::{Context, Lender, Transport};
 
-/// How long a goodbye may take. A peer that reads nothing for longer may see only the closed port.
-const GOODBYE_PATIENCE: Duration = Duration::from_millis(200);
-
 pub type Core = mesh_core::Core<Memory, MAX_MEMBERS, MAX_GROUPS>;
 pub type Ring = crate::ring::Ring<Tag>;
 type Connector = mesh_core::connect::Connector<MAX_MEMBERS, { full_capacity(MAX_MEMBERS) }>;
@@ -162,14 +159,14 @@ impl Links {
             (Tag::Link(peer, lane), Done::Received | Done::Readable) => {
                 self.receive(now, peer, lane)
             }
-            // That breaks the round link too, but only once we have read it, since it may hold a goodbye.
+            // The round link is to end too, but it may hold a goodbye, so we first read what has come.
             (Tag::Link(peer, Lane::Bulk), Done::Ended(_)) => {
                 if let Some(link) = self.peers[peer.index()].link(Lane::Round) {
                     self.ring.shut_down(&link.socket);
                 }
             }
             (Tag::Link(peer, Lane::Round), Done::Ended(_)) => {
-                // So may shared memory.
+                // Its goodbye may be in shared memory.
                 self.poll_peer(now, peer);
                 if let Some(link) = self.peers[peer.index()].link(Lane::Round) {
                     self.end(now, link.id, End::Broken);
@@ -288,8 +285,9 @@ impl Links {
         self.core.due().is_empty() && links.all(|link| self.ring.is_flushed(&link.socket))
     }
 
-    /// Tells the peers that we are leaving, and with `halt` that they should too.
-    pub(crate) fn say_goodbye(&mut self, halt: bool) {
+    /// Tells the peers that we are leaving, and with `halt` that they should too. It takes `patience` at
+    /// most, and returns the peers that have yet to close their links.
+    pub(crate) fn say_goodbye(&mut self, halt: bool, patience: Duration) -> MemberSet {
         if let Some(listener) = self.listener.take() {
             self.ring.close(listener);
         }
@@ -302,16 +300,17 @@ impl Links {
         let is_said = |links: &mut Self| {
             if halt { links.core.linked().is_empty() } else { links.is_flushed() }
         };
-        let deadline = now + GOODBYE_PATIENCE;
+        let deadline = now + patience;
         while now < deadline && !is_said(self) {
             self.transmit(now);
-            let patience = if is_said(self) { Duration::ZERO } else { deadline - now };
-            self.wait(patience);
+            let longest = if is_said(self) { Duration::ZERO } else { deadline - now };
+            self.wait(longest);
             now = meshd_base::clock::now();
             self.poll_shared(now);
             while let Some((tag, done)) = self.ring.next() {
                 self.handle(now, tag, done);
             }
         }
+        self.core.linked()
     }
 }

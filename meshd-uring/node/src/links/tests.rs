@@ -229,41 +229,58 @@ fn all_get_the_same_bytes_of_a_borrowed_part_that_changes_before_it_is_sent_agai
     turn_until(&mut all, 2, |it| it.completed == Some(2));
 }
 
-#[test]
-fn members_that_were_held_up_hear_a_goodbye_although_the_bulk_link_has_ended() {
-    for io in [Io::Epoll, Io::Auto] {
-        let mut all = neighbours(io, |member| member.capabilities = Capabilities::default());
-        let bulk_links = |it: &Neighbour| {
-            it.engine.links.peers.iter().filter(|peer| peer.bulk.is_some()).count()
-        };
-        turn_until(&mut all, 1, |it| it.completed == Some(1) && bulk_links(it) == 2);
+/// They have both links to each other, and have completed a round.
+fn linked_over_tcp(io: Io) -> Vec<Neighbour> {
+    let mut all = neighbours(io, |member| member.capabilities = Capabilities::NONE);
+    turn_until(&mut all, 1, |it| it.completed == Some(1) && bulk_links(it) == 2);
+    all
+}
 
-        // The goodbye is behind a part.
-        turn_until(&mut all[..1], 2, |it| it.published == 2);
-        all[0].engine.halt_fleet = true;
-        drop(all.remove(0));
-        for Neighbour { engine, .. } in &mut all {
-            let give_up = clock::now() + DEAD_TIME;
-            while engine.links.peers[0].round.is_some() {
-                assert!(engine.now < give_up, "the link stays");
-                engine.turn(engine.now, |_, _| ());
-            }
-            assert!(engine.halted, "on {io:?}");
-        }
+fn bulk_links(member: &Neighbour) -> usize {
+    member.engine.links.peers.iter().filter(|peer| peer.bulk.is_some()).count()
+}
+
+#[test]
+fn the_end_of_a_bulk_link_alone_has_both_links_made_anew() {
+    for io in [Io::Epoll, Io::Auto] {
+        let mut all = linked_over_tcp(io);
+        let links = &mut all[0].engine.links;
+        links.ring.shut_down(&links.peers[1].bulk.as_ref().unwrap().socket);
+        turn_until(&mut all[..1], 1, |it| it.engine.links.peers[1].round.is_none());
+        turn_until(&mut all, 2, |it| it.completed == Some(2) && bulk_links(it) == 2);
     }
 }
 
 #[test]
-fn a_member_that_stops_the_fleet_keeps_its_links_open_for_peers_that_have_yet_to_read() {
-    let mut all = neighbours(Io::Auto, |_| ());
-    turn_until(&mut all, 1, |it| it.completed == Some(1));
-    let began = clock::now();
-    all[0].engine.links.say_goodbye(true);
-    assert!(clock::now() - began >= super::GOODBYE_PATIENCE);
+fn members_that_were_held_up_hear_a_goodbye_although_the_bulk_link_has_ended() {
+    for io in [Io::Epoll, Io::Auto] {
+        let mut all = linked_over_tcp(io);
+        all[0].engine.halt_fleet = true;
+        drop(all.remove(0));
+        turn_until(&mut all, 1, |it| it.engine.links.peers[0].round.is_none());
+        assert!(all.iter().all(|it| it.engine.halted), "on {io:?}");
+    }
+}
 
-    // This is what ends the wait for peers that run.
-    turn_until(&mut all[1..], 1, |it| it.engine.halted);
-    assert!(all[1..].iter().all(|it| it.engine.links.peers[0].round.is_none()));
+#[test]
+fn a_member_that_stops_the_fleet_waits_until_its_peers_have_read_that_behind_a_part() {
+    let mut all = linked_over_tcp(Io::Auto);
+    turn_until(&mut all[..1], 2, |it| it.published == 2);
+    let (stopper, peers) = all.split_first_mut().unwrap();
+    let links = &mut stopper.engine.links;
+    let (began, patience) = (clock::now(), Duration::from_millis(10));
+    assert_eq!(links.say_goodbye(true, patience), MemberSet::first(3).without(MemberId::FIRST));
+    assert!(clock::now() - began >= patience);
+
+    while !peers.iter().all(|it| it.engine.halted) {
+        assert!(clock::now() - began < DEAD_TIME, "the goodbye does not arrive");
+        links.say_goodbye(true, Duration::from_micros(100));
+        peers.iter_mut().for_each(|it| it.turn(1));
+    }
+    // Their closed links end the wait.
+    peers.iter_mut().for_each(|it| it.turn(1));
+    assert_eq!(links.say_goodbye(true, DEAD_TIME), MemberSet::EMPTY);
+    assert!(clock::now() - began < DEAD_TIME);
 }
 
 fn leave_out_the_last(closes_its_links: bool) {

@@ -20,6 +20,10 @@ use crate::ring::Done;
 use crate::secure::Lane;
 use crate::timeline::Timelines;
 
+/// A peer that reads nothing for so long may learn of our leaving only from the closed port.
+const GOODBYE_PATIENCE: Duration = Duration::from_millis(200);
+/// For a request to stop the fleet. It is the default dead time, after which such a peer is not in the fleet.
+const HALT_PATIENCE: Duration = Duration::from_secs(1);
 const RESTORE_PERIOD: Duration = Duration::from_secs(1);
 /// The most of a state that an entrant copies in one turn.
 pub(super) const STATE_STEP: usize = 256 << 10;
@@ -236,8 +240,13 @@ impl Engine {
 
     /// No turn may follow.
     pub fn say_goodbye(&mut self) {
-        if !std::mem::replace(&mut self.has_left, true) {
-            self.links.say_goodbye(self.halt_fleet);
+        if std::mem::replace(&mut self.has_left, true) {
+            return;
+        }
+        let patience = if self.halt_fleet { HALT_PATIENCE } else { GOODBYE_PATIENCE };
+        let unconfirmed = self.links.say_goodbye(self.halt_fleet, patience);
+        for member in unconfirmed.iter().filter(|_| self.halt_fleet) {
+            tracing::warn!("member {member} did not confirm the stop; if it runs, stop it there");
         }
     }
 
