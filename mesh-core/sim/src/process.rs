@@ -199,7 +199,7 @@ impl Process {
     }
 }
 
-/// Hosts of every kind meet in a fleet.
+/// Uses each of the three calls that hosts take frames with.
 fn next_frame<'a>(
     core: &'a mut Core,
     now: Instant,

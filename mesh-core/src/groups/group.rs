@@ -165,10 +165,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         result_at: usize,
     ) {
         debug_assert!(self.notice.is_none(), "it published, so it had taken its notice");
+        // A peer that still lacks some of a scattered part has no use for it: the round was a mismatch.
+        self.drop_borrowed();
         self.position.completed = self.round();
         (self.outcome, self.result_at, self.gathered) = (outcome, result_at, 0);
-        // A peer that still lacks some of it has no use for the bytes: the round was a mismatch.
-        (self.borrowed, self.uncopied) = (None, None);
         self.recovery.stop_giving();
         self.last_start = self.start;
         self.start = match self.shape.period {

@@ -53,12 +53,19 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
     }
 
-    /// Copies what no peer has yet been sent of an all-gather's borrowed step.
+    /// Copies what no peer has yet been sent of an all-gather's borrowed step. Says whether there was any.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(super) fn finish_copying(&mut self) {
-        if IS_HOSTED && self.uncopied.is_some() {
-            self.stop_borrowing();
-        }
+    pub(super) fn finish_copying(&mut self) -> bool {
+        let Some(uncopied) = self.uncopied.clone().filter(|_| IS_HOSTED) else { return false };
+        self.stop_borrowing();
+        !uncopied.is_empty()
+    }
+
+    /// At the round's end. However that came, an all-gather leaves its part in its place, as if it had been copied.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    pub(super) fn drop_borrowed(&mut self) {
+        self.finish_copying();
+        self.borrowed = None;
     }
 
     /// The bytes to send for a range of our `part`.

@@ -318,7 +318,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     pub(crate) fn evict(&mut self, ticket: Ticket) {
         self.eviction_untold |= core::mem::take(&mut self.inside);
         (self.phase, self.notice) = (Phase::Frozen, None);
-        (self.borrowed, self.uncopied) = (None, None);
+        self.drop_borrowed();
         self.standing = if self.told.is_some() { Standing::Doubted } else { Standing::Newcomer };
         self.position = self.told.unwrap_or_default();
         (self.ticket, self.outcome, self.closing) = (ticket, Outcome::default(), false);

@@ -92,7 +92,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     fn gather(&mut self) -> Step {
-        self.finish_copying();
+        if self.finish_copying() {
+            return Step::Worked;
+        }
         let spans = self.participants.iter().map(|member| self.span(member));
         let total = spans.clone().fold(0_usize, |total, span| total.saturating_add(span.len()));
         if total > self.layout.result_capacity {
