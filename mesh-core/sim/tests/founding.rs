@@ -1,4 +1,4 @@
-//! A group's first verdict, when only some of its founders reach it.
+//! Entries into a group, with each frame carried by hand.
 
 use mesh_core::limits::MAX_FRAME;
 use mesh_core::{Capabilities, Config, GroupId, GroupSpec, Incarnation, Instant, MemberSet};
@@ -23,6 +23,20 @@ fn settle(pair: &mut [Core; 2]) {
     }
 }
 
+fn linked_pair(capabilities: Capabilities) -> [Core; 2] {
+    let mut pair = [0, 1].map(|member| {
+        let mut config = Config::new(id(member), 2);
+        config.capabilities = capabilities;
+        Core::new(config, Incarnation(1 + member as u64), NOW)
+    });
+    for near in 0..2 {
+        let greeting = pair[1 - near].greeting(id(near));
+        pair[near].link_up(NOW, &greeting).unwrap();
+    }
+    settle(&mut pair);
+    pair
+}
+
 fn join(core: &mut Core, name: &str) -> GroupId {
     let spec = GroupSpec::new(name, MemberSet::first(2), 8);
     core.join(NOW, &spec, vec![0; spec.memory_len(2).unwrap()]).unwrap()
@@ -31,16 +45,7 @@ fn join(core: &mut Core, name: &str) -> GroupId {
 #[test]
 fn with_no_state_a_founder_that_missed_it_enters_before_any_part_is_published() {
     for capabilities in [Capabilities::NONE, Capabilities::STEADY_GROUPS] {
-        let mut pair = [0, 1].map(|member| {
-            let mut config = Config::new(id(member), 2);
-            config.capabilities = capabilities;
-            Core::new(config, Incarnation(1 + member as u64), NOW)
-        });
-        for near in 0..2 {
-            let greeting = pair[1 - near].greeting(id(near));
-            pair[near].link_up(NOW, &greeting).unwrap();
-        }
-        settle(&mut pair);
+        let mut pair = linked_pair(capabilities);
         let groups = pair.each_mut().map(|core| join(core, "first"));
         carry(&mut pair, 1);
         let Some(Notice::Entered(entry)) = pair[0].poll_notice(groups[0]) else { panic!() };
@@ -61,4 +66,24 @@ fn with_no_state_a_founder_that_missed_it_enters_before_any_part_is_published() 
             assert_eq!(core.result(group), b"partpart");
         }
     }
+}
+
+#[test]
+fn a_dropped_participant_that_awaits_the_state_owes_no_round() {
+    let mut pair = linked_pair(Capabilities::STEADY_GROUPS);
+    let groups = pair.each_mut().map(|core| join(core, "g"));
+    settle(&mut pair);
+    for (core, group) in pair.iter_mut().zip(groups) {
+        assert!(matches!(core.poll_notice(group), Some(Notice::Entered(_))));
+    }
+    pair[0].publish(NOW, groups[0], Operation::AllGather, b"part").unwrap();
+    pair[1].withdraw(groups[1]);
+    // That part arrives for the round at which the other was dropped.
+    settle(&mut pair);
+    assert_eq!(pair[1].poll_notice(groups[1]), Some(Notice::Evicted));
+    pair[1].readmit(groups[1]);
+    settle(&mut pair);
+
+    let record = pair[1].group_record(NOW, groups[1]);
+    assert_eq!((record.participants, record.round, record.owing), (0b11, 0, 0));
 }

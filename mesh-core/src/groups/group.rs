@@ -238,7 +238,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if let Phase::Waiting(members) = self.phase {
             return Some(Debt { members, round, since: self.joined_at });
         }
-        let since = self.first_arrival(round)?;
+        // An entrant's round is still the one at which it left, and nobody owes that.
+        let since = self.first_arrival(round).filter(|_| self.standing == Standing::Holder)?;
         let mut members = self.participants.filter(|id| self.inbox.whole(id, round).is_none());
         if members.is_empty()
             && let Some(model) = self.model(round).filter(|model| self.layout.scatters(model))
