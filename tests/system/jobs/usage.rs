@@ -36,7 +36,9 @@ fn a_jobs_share_has_all_its_descendants_and_no_other_work() {
     assert!(memory(&share_of(&fleet, 1, idler.trim()).unwrap()) < 200.0);
     assert_eq!(share_of(&fleet, 0, hog.trim()), None);
 
-    let busy = "(ulimit -t 1; while :; do :; done); echo > burnt; exec sleep 600";
+    // Not `ulimit -t`, which counts whole ticks, and on a busy machine can strike a quarter early.
+    let busy = "(while read stat < /proc/self/stat; set -- $stat; [ $((${14} + ${15})) -lt 100 ]; \
+        do :; done); echo > burnt; exec sleep 600";
     run(fleet.call("queue submit sh -c").arg(busy)).success();
     fleet.await_lines("burnt", 1);
     let share = share_of(&fleet, 0, "tasks").unwrap();
