@@ -232,9 +232,12 @@ fn a_member_that_was_out_at_the_end_takes_the_others_output_and_does_not_go_on_a
 
 #[test]
 fn a_program_goes_on_while_one_member_is_paused_and_loses_no_step_or_change() {
-    for on_late in ["--on-late=skip", "--on-late=drop"] {
+    // Were the others dropped by chance at the pause, they would have to wait for the paused one's state.
+    for (on_late, deadline) in
+        [("--on-late=skip", "--deadline=500us"), ("--on-late=drop", "--deadline=2s")]
+    {
         let mut fleet = Fleet::up(3, &[]);
-        let start = ["start", COUNTER, "--sms=1", "--period=1ms", "--deadline=500us", on_late];
+        let start = ["start", COUNTER, "--sms=1", "--period=1ms", deadline, on_late];
         fleet.program(0, &start).success();
         let agents = children(fleet.process(2).pid());
         let runner = agents.into_iter().flat_map(children).next().unwrap();
