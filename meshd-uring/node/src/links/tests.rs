@@ -231,7 +231,10 @@ fn all_get_the_same_bytes_of_a_borrowed_part_that_changes_before_it_is_sent_agai
 
 /// They have both links to each other, and have completed a round.
 fn linked_over_tcp(io: Io) -> Vec<Neighbour> {
-    let mut all = neighbours(io, |member| member.capabilities = Capabilities::NONE);
+    // The dead time outlasts every wait, so that silence ends no link.
+    let mut all = neighbours(io, |member| {
+        (member.capabilities, member.dead_time) = (Capabilities::NONE, 2 * DEAD_TIME);
+    });
     turn_until(&mut all, 1, |it| it.completed == Some(1) && bulk_links(it) == 2);
     all
 }
