@@ -19,13 +19,9 @@ pub(crate) fn copy_at_once<'a>(piece: &'a [u8], place: &'a mut [u8]) -> &'a [u8]
 }
 
 impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
-    /// Whether each peer would get only its shard of such a part.
-    fn scatters(&self, operation: Operation, len: usize) -> bool {
-        self.layout.scatters(&Part::whole(self.ticket, self.round(), Some(operation), len))
-    }
-
     pub(crate) fn can_borrow(&self, operation: Operation, len: usize) -> bool {
-        IS_HOSTED && (operation == Operation::AllGather || self.scatters(operation, len))
+        let part = Part::whole(self.ticket, self.round(), Some(operation), len);
+        IS_HOSTED && (operation == Operation::AllGather || self.layout.scatters(&part))
     }
 
     /// As [`publish`](Self::publish), for a part that is read where it is.
