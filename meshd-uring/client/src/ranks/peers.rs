@@ -23,7 +23,7 @@ pub(super) const MAX_PAYLOAD: usize = 32 << 10;
 const BATCH: usize = 16 * MAX_PAYLOAD;
 /// Of heads and payloads.
 const ALIGNMENT: usize = 64;
-const HEAD_LEN: usize = size_of::<Head>();
+pub(super) const HEAD_LEN: usize = size_of::<Head>();
 
 /// Fragments with one key from one rank keep their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]

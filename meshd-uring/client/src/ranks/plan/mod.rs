@@ -9,10 +9,12 @@ mod tests;
 
 use std::collections::VecDeque;
 
+use super::peers::HEAD_LEN;
 use super::{Operation, Span};
 
-/// About what one piece puts in one fifo. Up to three are there at once.
-const PIECE: usize = 448 << 10;
+/// About what one piece puts in one fifo. Up to three are there at once, beside what the reader has consumed
+/// and not yet told of. It is nearly the fifo's step of notice, so that a notice goes with the next piece.
+const PIECE: usize = 508 << 10;
 /// Up to this many bytes from all the others, each rank reduces everything itself, which saves a hop.
 const SHORT: usize = 64 << 10;
 /// Of a piece, so that no element is split.
@@ -206,7 +208,7 @@ impl Plan {
             // A rank sends a neighbour a piece of every shard for which that is the delegate.
             let crowded = layout.members.iter().map(Vec::len).filter(|&ranks| ranks > 1);
             let most = crowded.map(|ranks| most_shards_of_a_delegate(layout, shards, ranks)).max();
-            piece_len = (PIECE / most.unwrap_or(1) / ALIGNMENT).max(1) * ALIGNMENT;
+            piece_len = shard_piece_len(most.unwrap_or(1));
             len = shards.iter().map(|shard| shard.input.len).max();
         }
         let len = len.unwrap_or(0);
@@ -247,6 +249,11 @@ impl Plan {
         self.piece += 1;
         true
     }
+}
+
+/// Where a piece of each of so many `shards` goes into one fifo, each with a head of its own.
+fn shard_piece_len(shards: usize) -> usize {
+    ((PIECE / shards).saturating_sub(HEAD_LEN) / ALIGNMENT).max(1) * ALIGNMENT
 }
 
 fn most_shards_of_a_delegate(layout: &Layout, shards: &[Shard], ranks: usize) -> usize {

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use meshd_base::fifo;
 
 use super::*;
+use crate::ranks::peers::MAX_PAYLOAD;
 use crate::ranks::{Call, Element, Reduction, reduce};
 
 const SUM: (Reduction, Element) = (Reduction::Sum, Element::F32);
@@ -66,6 +67,21 @@ fn run(members: &[u8], calls: Vec<Call<'_>>) {
     assert!(fifos.values().all(VecDeque::is_empty));
 }
 
+/// What a fifo has free once all in it is consumed, though the reader may not have said so.
+const SURE_ROOM: usize = fifo::CAPACITY - fifo::NOTICE_STEP as usize;
+
+/// In a fifo, with the fragments' heads.
+fn room_for(len: usize) -> usize {
+    len.next_multiple_of(ALIGNMENT) + len.div_ceil(MAX_PAYLOAD).max(1) * HEAD_LEN
+}
+
+#[test]
+fn three_pieces_fit_in_a_fifo_however_many_shards_share_it() {
+    for shards in 1..=4096 {
+        assert!(3 * shards * room_for(shard_piece_len(shards)) <= SURE_ROOM, "{shards} shards");
+    }
+}
+
 type Fifos = HashMap<[usize; 2], VecDeque<(Vec<u8>, usize)>>;
 
 fn take(step: Step, me: usize, fifos: &mut Fifos) -> bool {
@@ -74,8 +90,8 @@ fn take(step: Step, me: usize, fifos: &mut Fifos) -> bool {
     match step {
         Step::Send { to, bytes, total } => {
             let fifo = fifos.entry([me, to]).or_default();
-            let held: usize = fifo.iter().map(|(bytes, _)| bytes.len() + 512).sum();
-            if held + bytes.len > fifo::CAPACITY * 3 / 4 {
+            let held: usize = fifo.iter().map(|(bytes, _)| room_for(bytes.len())).sum();
+            if held + room_for(bytes.len) > SURE_ROOM {
                 return false;
             }
             fifo.push_back((memory(bytes).to_vec(), total));
