@@ -9,6 +9,10 @@ use crate::ring::BATCH;
 use crate::secure::{Forged, TAG_LEN};
 use crate::streams::Streams;
 
+/// It holds the piece that a rank writes before it waits. A peer wakes its rank for each send, and a rank
+/// that shares the daemon's core makes both of them cold.
+const FIFO_BATCH: usize = 2 * BATCH;
+
 pub(super) struct Bulk<'a> {
     pub link: &'a mut Link,
     pub ring: &'a mut Ring,
@@ -27,7 +31,7 @@ impl Bulk<'_> {
             link.put(ring, &head, payload);
         }
         // A batch of their own, so that a busy stream does not starve them.
-        let (spare, may_trail) = (link.room(ring).saturating_sub(BATCH), link.aegis.is_some());
+        let (spare, may_trail) = (link.room(ring).saturating_sub(FIFO_BATCH), link.aegis.is_some());
         while let Some(frame) =
             fifos.poll_transmit(peer, link.room(ring).saturating_sub(spare + TAG_LEN), may_trail)
         {
