@@ -40,6 +40,9 @@ pub struct Engine {
     pub timelines: Timelines,
     /// The clock, as of the last turn.
     pub now: Instant,
+    /// Whether the last turn had input on a round link, or found the core's timers or links changed. After any
+    /// other, a group has nothing new but a notice.
+    pub has_core_news: bool,
     /// A peer asked the fleet to stop.
     pub halted: bool,
     /// Whether our goodbye asks the fleet to stop.
@@ -67,6 +70,7 @@ impl Engine {
             pace: Pace::new(config.poll),
             timelines,
             now: clock::now(),
+            has_core_news: true,
             halted: false,
             halt_fleet: false,
             has_neighbours: config.transport == Transport::Auto
@@ -229,7 +233,9 @@ impl Engine {
             self.pace.worked(now);
         }
         self.pace.set_in_round(is_in_round);
-        if links.core.poll(now) {
+        let has_polled = links.core.poll(now);
+        self.has_core_news = has_round_input || has_polled;
+        if has_polled {
             self.after_poll(now);
         } else if now >= links.maintain_at {
             links.maintain(now);

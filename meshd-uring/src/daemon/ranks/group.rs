@@ -195,6 +195,8 @@ impl Group {
                 self.refusal = Some(refusal);
             }
             Some(_) => self.dismiss_all(engine, &Notice::Evicted),
+            // A rank's short call takes several turns, in which nothing else happens.
+            None if !engine.has_core_news && !self.may_have_updates => return false,
             None => {}
         }
         let has_published = self.stage == Stage::BetweenRounds && self.publish(engine);
