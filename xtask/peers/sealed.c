@@ -5,9 +5,9 @@
 //
 // When `keeping`, each result stays whole through the next round, as it must for a member that has missed
 // it. When `relayed`, a second process on each core owns the socket, as a daemon does. The two meet in
-// shared memory, and yield to each other. When `guarded`, that process also copies each piece before it
-// seals it, as a daemon must in an all-gather: every peer is to get the same bytes, whatever the first
-// process does meanwhile.
+// shared memory, and yield to each other. When `guarded`, that process does what a daemon must in an
+// all-gather. It copies each piece before it seals it, so that every peer gets the same bytes whatever the
+// first process does meanwhile. And it keeps both parts through the next round, if they are at most RING.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -41,14 +41,16 @@ int decrypt(void *message, const void *text, size_t len, const void *tag, size_t
 enum { PIECE = 256 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 4 * PIECE, TURN = 512 };
 
 static const char zeros[16];
-static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE], copies[RING];
+static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE], copies[2 * RING];
 static size_t out_start, out_end, in_start, in_end;
+// How much of `copies` and of `incoming` is in use.
+static size_t kept = RING;
 
 // The counts are of bytes.
 static struct {
     _Alignas(128) _Atomic size_t written, consumed;
     _Alignas(128) _Atomic size_t sealed, flushed, opened;
-    _Alignas(128) char outgoing[RING], incoming[RING];
+    _Alignas(128) char outgoing[RING], incoming[2 * RING];
 } *shared;
 
 static bool can_seal(void) { return out_start == 0 && out_end < BATCH; }
@@ -144,13 +146,13 @@ static void relay(bool is_guarded) {
     for (;;) {
         for (; shared->sealed < shared->written && can_seal(); shared->sealed += PIECE) {
             const char *piece = shared->outgoing + shared->sealed % RING;
-            if (is_guarded) copy_and_seal(copies + shared->sealed % RING, piece);
+            if (is_guarded) copy_and_seal(copies + shared->sealed % kept, piece);
             else seal(piece);
         }
         bool has_moved = exchange();
         if (out_end == 0) shared->flushed = shared->sealed;
         for (; shared->opened - shared->consumed < RING && can_open(); shared->opened += PIECE)
-            open_into(shared->incoming + shared->opened % RING);
+            open_into(shared->incoming + shared->opened % kept);
         if (!has_moved) sched_yield();
     }
 }
@@ -159,7 +161,7 @@ static void relayed(workload *work) {
     size_t len = work->floats * sizeof(float), sent = 0, received = 0;
     for (;; sched_yield()) {
         for (; received < sent && shared->consumed < shared->opened; received += PIECE) {
-            const char *piece = shared->incoming + shared->consumed % RING;
+            const char *piece = shared->incoming + shared->consumed % kept;
             if (work->reduces) add(work, received, piece);
             else memcpy(place_of(work, 1 - work->rank, received), piece, PIECE);
             shared->consumed += PIECE;
@@ -181,7 +183,9 @@ int main(int argc, char **argv) {
     bool keeps = strcmp(argv[1], "keeping") == 0, is_relayed = !keeps && strcmp(argv[1], "direct") != 0;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shared == MAP_FAILED) fail("out of memory");
-    if (is_relayed && fork() == 0) relay(strcmp(argv[1], "guarded") == 0);
+    bool is_guarded = strcmp(argv[1], "guarded") == 0;
+    if (is_guarded) kept = 2 * RING;
+    if (is_relayed && fork() == 0) relay(is_guarded);
     workload work = make_workload(strcmp(argv[2], "allreduce") == 0, rank, 2, atol(argv[3]));
     time_rounds(&work, atol(argv[4]), is_relayed ? relayed : keeps ? keeping : direct);
     // A relay ends with its parent, so it must have nothing left to send by then.

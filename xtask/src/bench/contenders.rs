@@ -32,7 +32,7 @@ pub(super) enum Contender {
     BareKeeping,
     /// With the cipher, through a second process as a daemon.
     BareRelayed,
-    /// Which also copies the part, as a daemon does in an all-gather.
+    /// Which also copies the part and keeps the last result, as a daemon does in an all-gather.
     BareGuarded,
     /// Two copies through shared memory.
     BareShared,
