@@ -38,7 +38,7 @@ int decrypt(void *message, const void *text, size_t len, const void *tag, size_t
             size_t more_len, const void *nonce, const void *key);
 
 // No other sizes were faster.
-enum { PIECE = 256 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 4 * PIECE, TURN = 512 };
+enum { PIECE = 256 << 10, RECORD = PIECE + 64, BATCH = 4 * RECORD, RING = 4 * PIECE, CHUNK = 512 };
 
 static const char zeros[16];
 static _Alignas(64) char outbox[BATCH], inbox[BATCH], opened[PIECE], copies[2 * RING];
@@ -61,17 +61,17 @@ static void seal(const char *piece) {
     out_end += RECORD;
 }
 
-// The cipher works while the copy waits for memory, if the two take short turns.
+// The cipher works while the copy waits for memory, if the two alternate in short chunks.
 static void copy_and_seal(char *copy, const char *piece) {
     typedef char vector __attribute__((vector_size(32), aligned(1)));
     _Alignas(64) char state[1024];
     char *text = outbox + out_end;
     AEGIS(state_init)(state, NULL, 0, zeros, zeros);
-    for (size_t turn = 0; turn < PIECE; turn += TURN) {
+    for (size_t chunk = 0; chunk < PIECE; chunk += CHUNK) {
         // It is volatile, or the compiler would call memcpy.
-        for (size_t at = turn; at < turn + TURN; at += sizeof(vector))
+        for (size_t at = chunk; at < chunk + CHUNK; at += sizeof(vector))
             *(volatile vector *)(copy + at) = *(const vector *)(piece + at);
-        AEGIS(state_encrypt_update)(state, text + turn, copy + turn, TURN);
+        AEGIS(state_encrypt_update)(state, text + chunk, copy + chunk, CHUNK);
     }
     AEGIS(state_encrypt_final)(state, text + PIECE, 16);
     out_end += RECORD;

@@ -48,15 +48,15 @@ unsafe fn memmove(to: *mut u8, from: *const u8, len: usize) {
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
 }
 
-/// Copies in short turns, and gives `work` each turn's copy with its offset. A copy mostly waits for memory,
+/// Copies in short chunks, and gives `work` each chunk's copy with its offset. A copy mostly waits for memory,
 /// so work that only computes is done meanwhile.
 #[inline]
-pub fn copy_in_turns(to: &mut [u8], from: &[u8], mut work: impl FnMut(usize, &[u8])) {
+pub fn copy_interleaved(to: &mut [u8], from: &[u8], mut work: impl FnMut(usize, &[u8])) {
     assert_eq!(to.len(), from.len());
     let done = std::cfg_select! {
         target_arch = "x86_64" => match is_x86_feature_detected!("avx") {
             // SAFETY: the processor has AVX.
-            true => unsafe { take_turns(to, from, &mut work) },
+            true => unsafe { copy_whole_chunks(to, from, &mut work) },
             false => 0,
         },
         _ => 0,
@@ -65,15 +65,15 @@ pub fn copy_in_turns(to: &mut [u8], from: &[u8], mut work: impl FnMut(usize, &[u
     work(done, &to[done..]);
 }
 
-/// Returns how much the whole turns came to.
+/// Returns how much the whole chunks came to.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-fn take_turns(to: &mut [u8], from: &[u8], work: &mut impl FnMut(usize, &[u8])) -> usize {
-    /// The processor can have about so many stores under way. Shorter turns only add calls.
-    const TURN: usize = 1 << 10;
+fn copy_whole_chunks(to: &mut [u8], from: &[u8], work: &mut impl FnMut(usize, &[u8])) -> usize {
+    /// The processor can have about so many stores under way. Shorter chunks only add calls.
+    const CHUNK: usize = 1 << 10;
 
-    let turns = to.as_chunks_mut::<TURN>().0.iter_mut().zip(from.as_chunks::<TURN>().0);
-    for (index, (to, from)) in turns.enumerate() {
+    let chunks = to.as_chunks_mut::<CHUNK>().0.iter_mut().zip(from.as_chunks::<CHUNK>().0);
+    for (index, (to, from)) in chunks.enumerate() {
         for (to, from) in to.as_chunks_mut::<32>().0.iter_mut().zip(from.as_chunks::<32>().0) {
             // SAFETY: it copies those 32 bytes. Of anything but assembly the compiler would make a `memcpy`,
             // which at times goes downward, and writes the ends twice.
@@ -88,9 +88,9 @@ fn take_turns(to: &mut [u8], from: &[u8], work: &mut impl FnMut(usize, &[u8])) -
                 );
             }
         }
-        work(index * TURN, to);
+        work(index * CHUNK, to);
     }
-    from.len() - from.len() % TURN
+    from.len() - from.len() % CHUNK
 }
 
 /// Copies to memory that is not in this core's cache, and need not be afterwards. With AVX the stores go past the
@@ -156,11 +156,11 @@ mod tests {
     }
 
     #[test]
-    fn the_turns_of_a_copy_come_in_order_and_make_up_all_of_it() {
+    fn the_chunks_of_a_copy_come_in_order_and_make_up_all_of_it() {
         for len in [0, 1, 1023, 1024, 1025, 5000] {
             let from: Vec<u8> = (1..=251).cycle().take(len).collect();
             let (mut to, mut seen) = (vec![0; len], Vec::new());
-            copy_in_turns(&mut to, &from, |at, copy| {
+            copy_interleaved(&mut to, &from, |at, copy| {
                 assert_eq!(at, seen.len());
                 seen.extend_from_slice(copy);
             });

@@ -8,7 +8,7 @@ use aegis::aegis128l::{Aegis128L, Key};
 use aegis::aegis128x2::Aegis128X2;
 use aegis::aegis128x4::Aegis128X4;
 use mesh_core::Capabilities;
-use meshd_base::copy::copy_in_turns;
+use meshd_base::copy::copy_interleaved;
 
 use super::{Forged, RECORD_OVERHEAD, TAG_LEN};
 
@@ -180,7 +180,7 @@ impl Session {
         let (text, tag) = out[..payload.len() + TAG_LEN].split_at_mut(payload.len());
         tag.copy_from_slice(&with_next!(self.outgoing, payload.len(), |cipher| {
             let mut encryptor = cipher.encryptor(&[]);
-            copy_in_turns(place, payload, |at, copy| {
+            copy_interleaved(place, payload, |at, copy| {
                 encryptor.update(copy, &mut text[at..][..copy.len()]);
             });
             encryptor.finalize()
