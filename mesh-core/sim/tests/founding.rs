@@ -1,5 +1,7 @@
 //! Entries into a group, with each frame carried by hand.
 
+use std::time::Duration;
+
 use mesh_core::limits::MAX_FRAME;
 use mesh_core::{Capabilities, Config, GroupId, GroupSpec, Incarnation, Instant, MemberSet};
 use mesh_core::{Notice, Operation, Round};
@@ -69,9 +71,12 @@ fn with_no_state_a_founder_that_missed_it_enters_before_any_part_is_published() 
 }
 
 #[test]
-fn a_dropped_participant_that_awaits_the_state_owes_no_round() {
+fn a_dropped_participant_that_awaits_the_state_names_its_donor() {
     let mut pair = linked_pair(Capabilities::STEADY_GROUPS);
-    let groups = pair.each_mut().map(|core| join(core, "g"));
+    let mut spec = GroupSpec::new("g", MemberSet::first(2), 8).with_state(8192);
+    spec.step_len = 4096;
+    let memory = || vec![0; spec.memory_len(2).unwrap()];
+    let groups = pair.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
     settle(&mut pair);
     for (core, group) in pair.iter_mut().zip(groups) {
         assert!(matches!(core.poll_notice(group), Some(Notice::Entered(_))));
@@ -85,5 +90,15 @@ fn a_dropped_participant_that_awaits_the_state_owes_no_round() {
     settle(&mut pair);
 
     let record = pair[1].group_record(NOW, groups[1]);
-    assert_eq!((record.participants, record.round, record.owing), (0b11, 0, 0));
+    assert_eq!((record.participants, record.round, record.owing), (0b11, 0, 0b01));
+    assert_eq!(pair[1].waiting_for(NOW + Duration::from_millis(99)), None);
+    assert_eq!(pair[1].waiting_for(NOW + Duration::from_millis(100)), Some(id(0)));
+
+    // A hand-over that has begun is nobody's debt, however long it takes.
+    assert!(matches!(pair[0].poll_notice(groups[0]), Some(Notice::Completed(_))));
+    pair[0].publish(NOW, groups[0], Operation::AllGather, b"part").unwrap();
+    pair[0].state_step_wanted(groups[0]).unwrap();
+    settle(&mut pair);
+    assert_eq!(pair[1].peek_notice(groups[1]), None);
+    assert_eq!(pair[1].group_record(NOW, groups[1]).owing, 0);
 }

@@ -237,6 +237,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         let round = self.round();
         if let Phase::Waiting(members) = self.phase {
             return Some(Debt { members, round, since: self.joined_at });
+        } else if let Some(debt) = self.donors_debt() {
+            return Some(debt);
         }
         // An entrant's round is still the one at which it left, and nobody owes that.
         let since = self.first_arrival(round).filter(|_| self.standing == Standing::Holder)?;

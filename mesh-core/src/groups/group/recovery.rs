@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::{Group, Phase};
+use super::{Debt, Group, Phase};
 use crate::figures::Figures;
 use crate::groups::store::Layout;
 use crate::groups::verdict::{self, Course, Verdict};
@@ -37,6 +37,8 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     /// As a laggard or an entrant: the offset reached, and the outcome once it is the end.
     received: usize,
     handed: Option<Outcome>,
+    /// Until the first piece comes: the donor, and since when it owes that.
+    awaited: Option<(MemberId, Instant)>,
 }
 
 impl<const MEMBERS: usize> Recovery<MEMBERS> {
@@ -53,6 +55,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
             offered: None,
             received: 0,
             handed: None,
+            awaited: None,
         }
     }
 
@@ -220,6 +223,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
         self.recovery.goal = Position { epoch: course.epoch, view, completed: course.completed };
         self.phase = if needy.contains(self.me) { Phase::CatchingUp } else { Phase::Running };
+        // It gives the state with its next part, which is not due for up to a period.
+        self.recovery.awaited = IS_HOSTED.then(|| (course.donor, now + self.shape.period));
         if self.standing == Standing::Holder {
             self.position.view = view;
         } else if self.phase == Phase::Running {
@@ -268,7 +273,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             if may_resume && of != StateId::default() {
                 self.partial.len = end.min(self.layout.state().end);
             }
-            recovery.handed = (end == last).then_some(outcome);
+            (recovery.handed, recovery.awaited) = ((end == last).then_some(outcome), None);
         }
         Ok(())
     }
@@ -286,6 +291,14 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             self.outcome = outcome;
             self.enter(now, true);
         }
+    }
+
+    /// What the donor owes us, while its hand-over has yet to begin.
+    pub(super) fn donors_debt(&self) -> Option<Debt> {
+        let is_waiting = IS_HOSTED && self.phase == Phase::CatchingUp;
+        let (donor, since) = self.recovery.awaited.filter(|_| is_waiting)?;
+        let round = Round(self.recovery.goal.completed.0 + 1);
+        Some(Debt { members: MemberSet::EMPTY.with(donor), round, since })
     }
 
     /// Whether an entrant lacks the state that this member is to give it.
