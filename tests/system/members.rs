@@ -90,7 +90,7 @@ fn down_stops_every_member() {
 fn a_member_that_is_paused_during_down_stops_when_it_goes_on() {
     let mut fleet = Fleet::up(3, &["--dead-time=1h", "--transport=tcp"]);
     fleet.signal(2, Signal::STOP);
-    run(fleet.mesh(1).arg("down")).success();
+    run(fleet.mesh(1).arg("down")).late_refusal(0, &["member 2", "did not confirm the stop"]);
     (0..2).for_each(|id| drop(fleet.process(id).wait().success()));
     assert!(fleet.process(1).stderr().contains("member 2 did not confirm the stop"));
     fleet.signal(2, Signal::CONT);

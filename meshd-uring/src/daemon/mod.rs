@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mesh_core::Instant;
-use meshd_client::control::{Gpu, Placement};
+use meshd_client::control::{Gpu, Placement, frame};
 use meshd_node::links::Tag;
 use meshd_node::node::Engine;
 use meshd_node::ring::{Done, Socket};
@@ -176,9 +176,15 @@ impl Daemon {
             }
         }
         // The engine goes last, since `mesh down` takes its sockets' end for the end of all.
-        let Self { control, mut engine, helpers, .. } = self;
+        let Self { control, mut engine, helpers, clients, .. } = self;
         drop(control);
-        engine.say_goodbye();
+        let unconfirmed = engine.say_goodbye();
+        for Client { socket, purpose } in clients.iter().flatten() {
+            // The first release's `mesh down` takes any byte for our end, so none is sent without need.
+            if matches!(purpose, Purpose::AwaitingExit) && !unconfirmed.is_empty() {
+                let _ = frame::send(engine.links.ring.fd(socket), &unconfirmed.bits(), None);
+            }
+        }
         helpers.stop(if engine.halted || engine.halt_fleet { Stop::Fleet } else { Stop::Daemon });
     }
 

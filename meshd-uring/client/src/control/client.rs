@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use mesh_core::MemberId;
+use mesh_core::{MemberId, MemberSet};
 use meshd_base::run_dir::{self, CONTROL};
 use meshd_base::{Error, predecessor};
 use rustix::io::Errno;
@@ -109,14 +109,15 @@ impl Daemon {
         predecessor::outwait(ErrorKind::WouldBlock, look).unwrap_or(true)
     }
 
-    /// Returns once this daemon has ended.
-    pub fn down(&self) -> Result<()> {
-        let ((), mut socket) = self.hold(&Down)?;
-        match socket.read(&mut [0]) {
+    /// Returns once this daemon has ended, with the members that did not confirm the stop to it.
+    pub fn down(&self) -> Result<MemberSet> {
+        let (((), mut socket), mut last_message) = (self.hold(&Down)?, Vec::new());
+        match socket.read_to_end(&mut last_message) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 Err(self.explain(<CallError>::from(error)).into())
             }
-            _ => Ok(()),
+            _ if last_message.is_empty() => Ok(MemberSet::EMPTY),
+            _ => Ok(MemberSet::from_bits(frame::read(&last_message[..])?)),
         }
     }
 

@@ -244,16 +244,18 @@ impl Engine {
         }
     }
 
-    /// No turn may follow.
-    pub fn say_goodbye(&mut self) {
+    /// No turn may follow. Returns the peers that did not confirm a request to stop the fleet.
+    pub fn say_goodbye(&mut self) -> MemberSet {
         if std::mem::replace(&mut self.has_left, true) {
-            return;
+            return MemberSet::EMPTY;
         }
         let patience = if self.halt_fleet { HALT_PATIENCE } else { GOODBYE_PATIENCE };
-        let unconfirmed = self.links.say_goodbye(self.halt_fleet, patience);
-        for member in unconfirmed.iter().filter(|_| self.halt_fleet) {
+        let unconfirmed =
+            self.links.say_goodbye(self.halt_fleet, patience).filter(|_| self.halt_fleet);
+        for member in unconfirmed.iter() {
             tracing::warn!("member {member} did not confirm the stop; if it runs, stop it there");
         }
+        unconfirmed
     }
 
     fn after_poll(&mut self, now: Instant) {

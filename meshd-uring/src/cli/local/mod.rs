@@ -162,10 +162,14 @@ pub(super) fn down(dir: &Path) -> Result<()> {
                 member.label()
             ));
         }
+        for id in stopped.iter().flatten().flat_map(|unconfirmed| unconfirmed.iter()) {
+            let member = status.members[id.index()].label();
+            note(&format!("mesh: {member} did not confirm the stop; if it runs, stop it there"));
+        }
     }
     let is_down =
         ours || stopped.iter().any(Result::is_ok) && !daemons.iter().any(Daemon::stays_alive);
-    stopped.into_iter().find(Result::is_err).filter(|_| !is_down).unwrap_or(Ok(()))
+    stopped.into_iter().find_map(Result::err).filter(|_| !is_down).map_or(Ok(()), Err)
 }
 
 /// Removes what `up` and its daemons made, and nothing else. No daemon may be running.

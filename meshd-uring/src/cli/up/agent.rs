@@ -144,7 +144,7 @@ impl Agent {
                 .into(),
             Step::StopFleet => {
                 crate::jobs::steward::client::halt(&self.daemon);
-                self.stop(|_| self.daemon.down())?.into()
+                self.stop(|_| self.daemon.down().map(drop))?.into()
             }
             Step::Settle { members, programs } => {
                 serde_json::to_value(self.settle(MemberSet::from_bits(*members), programs)?)?
