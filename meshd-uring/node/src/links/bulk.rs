@@ -9,8 +9,8 @@ use crate::ring::BATCH;
 use crate::secure::{Forged, TAG_LEN};
 use crate::streams::Streams;
 
-/// It holds the piece that a rank writes before it waits. A peer wakes its rank for each send, and a rank
-/// that shares the daemon's core makes both of them cold.
+/// Room for a rank's whole piece, so that it goes in one send. Each send wakes the receiving rank, which may
+/// take its daemon's core and evict its cache.
 const FIFO_BATCH: usize = 2 * BATCH;
 
 pub(super) struct Bulk<'a> {

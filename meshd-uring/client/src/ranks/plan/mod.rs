@@ -14,6 +14,7 @@ use super::{Operation, Span};
 
 /// About what one piece puts in one fifo. Up to three are there at once, beside what the reader has consumed
 /// and not yet told of. It is nearly the fifo's step of notice, so that a notice goes with the next piece.
+/// Both ends must cut a call alike, so this is part of the protocol.
 const PIECE: usize = 508 << 10;
 /// Up to this many bytes from all the others, each rank reduces everything itself, which saves a hop.
 const SHORT: usize = 64 << 10;

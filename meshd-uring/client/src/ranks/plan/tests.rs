@@ -67,18 +67,21 @@ fn run(members: &[u8], calls: Vec<Call<'_>>) {
     assert!(fifos.values().all(VecDeque::is_empty));
 }
 
-/// What a fifo has free once all in it is consumed, though the reader may not have said so.
-const SURE_ROOM: usize = fifo::CAPACITY - fifo::NOTICE_STEP as usize;
+/// Whether a fifo is sure to hold so much, whatever its reader has consumed and not yet told of.
+fn fits(len: usize) -> bool {
+    len as u64 + fifo::NOTICE_STEP <= fifo::CAPACITY as u64
+}
 
 /// In a fifo, with the fragments' heads.
 fn room_for(len: usize) -> usize {
     len.next_multiple_of(ALIGNMENT) + len.div_ceil(MAX_PAYLOAD).max(1) * HEAD_LEN
 }
 
+/// With more shards a send may find no room. Its rank then sets the other's fragments aside.
 #[test]
-fn three_pieces_fit_in_a_fifo_however_many_shards_share_it() {
+fn three_pieces_of_up_to_4096_shards_fit_in_a_fifo() {
     for shards in 1..=4096 {
-        assert!(3 * shards * room_for(shard_piece_len(shards)) <= SURE_ROOM, "{shards} shards");
+        assert!(fits(3 * shards * room_for(shard_piece_len(shards))), "{shards} shards");
     }
 }
 
@@ -91,7 +94,7 @@ fn take(step: Step, me: usize, fifos: &mut Fifos) -> bool {
         Step::Send { to, bytes, total } => {
             let fifo = fifos.entry([me, to]).or_default();
             let held: usize = fifo.iter().map(|(bytes, _)| room_for(bytes.len())).sum();
-            if held + room_for(bytes.len) > SURE_ROOM {
+            if !fits(held + room_for(bytes.len)) {
                 return false;
             }
             fifo.push_back((memory(bytes).to_vec(), total));
