@@ -4,39 +4,44 @@ use std::time::Duration;
 
 use mesh_core::limits::MAX_FRAME;
 use mesh_core::{Capabilities, Config, GroupId, GroupSpec, Incarnation, Instant, MemberSet};
-use mesh_core::{Notice, Operation, Round};
+use mesh_core::{Event, Notice, Operation, Round};
 use mesh_sim::id;
 
-type Core = mesh_core::Core<Vec<u8>, 2, 2>;
+type Core = mesh_core::Core<Vec<u8>, 3, 2>;
 
 const NOW: Instant = Instant(1);
 
-fn carry(pair: &mut [Core; 2], from: usize) {
-    let [near, far] = pair.get_disjoint_mut([from, 1 - from]).unwrap();
-    near.poll(NOW);
-    while let Some(frame) = near.poll_transmit(NOW, id(1 - from), MAX_FRAME) {
-        far.handle_frame(NOW, id(from), &[frame.head(), frame.payload()].concat()).unwrap();
+/// All that one member has for the others.
+fn carry(fleet: &mut [Core], from: usize, now: Instant) {
+    fleet[from].poll(now);
+    for to in (0..fleet.len()).filter(|&to| to != from) {
+        let [near, far] = fleet.get_disjoint_mut([from, to]).unwrap();
+        while let Some(frame) = near.poll_transmit(now, id(to), MAX_FRAME) {
+            far.handle_frame(now, id(from), &[frame.head(), frame.payload()].concat()).unwrap();
+        }
     }
 }
 
-fn settle(pair: &mut [Core; 2]) {
-    while pair.iter().any(|core| !core.due().is_empty() || core.poll_at() <= NOW) {
-        (0..2).for_each(|from| carry(pair, from));
+fn settle(fleet: &mut [Core], now: Instant) {
+    while fleet.iter().any(|core| !core.due().is_empty() || core.poll_at() <= now) {
+        (0..fleet.len()).for_each(|from| carry(fleet, from, now));
     }
 }
 
-fn linked_pair(capabilities: Capabilities) -> [Core; 2] {
-    let mut pair = [0, 1].map(|member| {
-        let mut config = Config::new(id(member), 2);
+fn linked<const SIZE: usize>(capabilities: Capabilities) -> [Core; SIZE] {
+    let mut fleet = std::array::from_fn(|member| {
+        let mut config = Config::new(id(member), SIZE);
         config.capabilities = capabilities;
         Core::new(config, Incarnation(1 + member as u64), NOW)
     });
-    for near in 0..2 {
-        let greeting = pair[1 - near].greeting(id(near));
-        pair[near].link_up(NOW, &greeting).unwrap();
+    for near in 0..SIZE {
+        for far in (0..SIZE).filter(|&far| far != near) {
+            let greeting = fleet[far].greeting(id(near));
+            fleet[near].link_up(NOW, &greeting).unwrap();
+        }
     }
-    settle(&mut pair);
-    pair
+    settle(&mut fleet, NOW);
+    fleet
 }
 
 fn join(core: &mut Core, name: &str) -> GroupId {
@@ -47,13 +52,13 @@ fn join(core: &mut Core, name: &str) -> GroupId {
 #[test]
 fn with_no_state_a_founder_that_missed_it_enters_before_any_part_is_published() {
     for capabilities in [Capabilities::NONE, Capabilities::STEADY_GROUPS] {
-        let mut pair = linked_pair(capabilities);
+        let mut pair = linked::<2>(capabilities);
         let groups = pair.each_mut().map(|core| join(core, "first"));
-        carry(&mut pair, 1);
+        carry(&mut pair, 1, NOW);
         let Some(Notice::Entered(entry)) = pair[0].poll_notice(groups[0]) else { panic!() };
         // The next roll call opens before its answer to that one has left.
         join(&mut pair[0], "second");
-        settle(&mut pair);
+        settle(&mut pair, NOW);
 
         let Some(Notice::Entered(late)) = pair[1].poll_notice(groups[1]) else {
             panic!("it waits")
@@ -62,7 +67,7 @@ fn with_no_state_a_founder_that_missed_it_enters_before_any_part_is_published() 
         for (core, group) in pair.iter_mut().zip(groups) {
             core.publish(NOW, group, Operation::AllGather, b"part").unwrap();
         }
-        settle(&mut pair);
+        settle(&mut pair, NOW);
         for (core, group) in pair.iter_mut().zip(groups) {
             assert!(matches!(core.poll_notice(group), Some(Notice::Completed(_))));
             assert_eq!(core.result(group), b"partpart");
@@ -70,35 +75,68 @@ fn with_no_state_a_founder_that_missed_it_enters_before_any_part_is_published() 
     }
 }
 
-#[test]
-fn a_dropped_participant_that_awaits_the_state_names_its_donor() {
-    let mut pair = linked_pair(Capabilities::STEADY_GROUPS);
-    let mut spec = GroupSpec::new("g", MemberSet::first(2), 8).with_state(8192);
+/// The first of three is dropped and asks to enter again. The second is its donor, and has yet to publish.
+fn awaiting_a_donor() -> ([Core; 3], GroupId) {
+    let mut fleet = linked::<3>(Capabilities::STEADY_GROUPS);
+    let mut spec = GroupSpec::new("g", MemberSet::first(3), 8).with_state(8192);
     spec.step_len = 4096;
-    let memory = || vec![0; spec.memory_len(2).unwrap()];
-    let groups = pair.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
-    settle(&mut pair);
-    for (core, group) in pair.iter_mut().zip(groups) {
+    let memory = || vec![0; spec.memory_len(3).unwrap()];
+    let [group, ..] = fleet.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
+    settle(&mut fleet, NOW);
+    for core in &mut fleet {
         assert!(matches!(core.poll_notice(group), Some(Notice::Entered(_))));
     }
-    pair[0].publish(NOW, groups[0], Operation::AllGather, b"part").unwrap();
-    pair[1].withdraw(groups[1]);
-    // That part arrives for the round at which the other was dropped.
-    settle(&mut pair);
-    assert_eq!(pair[1].poll_notice(groups[1]), Some(Notice::Evicted));
-    pair[1].readmit(groups[1]);
-    settle(&mut pair);
+    for core in &mut fleet[1..] {
+        core.publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    }
+    fleet[0].withdraw(group);
+    // Those parts arrive for the round at which it was dropped.
+    settle(&mut fleet, NOW);
+    let notices = fleet.each_mut().map(|core| core.poll_notice(group).unwrap());
+    assert!(matches!(notices, [Notice::Evicted, Notice::Completed(_), Notice::Completed(_)]));
+    fleet[0].readmit(group);
+    settle(&mut fleet, NOW);
+    assert!(fleet[1].has_entrant(group));
+    (fleet, group)
+}
 
-    let record = pair[1].group_record(NOW, groups[1]);
-    assert_eq!((record.participants, record.round, record.owing), (0b11, 0, 0b01));
-    assert_eq!(pair[1].waiting_for(NOW + Duration::from_millis(99)), None);
-    assert_eq!(pair[1].waiting_for(NOW + Duration::from_millis(100)), Some(id(0)));
+/// Lets half a second pass, with heartbeats.
+fn wait(fleet: &mut [Core]) -> Instant {
+    let times = (1..=50).map(|step| NOW + step * Duration::from_millis(10));
+    times.inspect(|&now| settle(fleet, now)).last().unwrap()
+}
 
-    // A hand-over that has begun is nobody's debt, however long it takes.
-    assert!(matches!(pair[0].poll_notice(groups[0]), Some(Notice::Completed(_))));
-    pair[0].publish(NOW, groups[0], Operation::AllGather, b"part").unwrap();
-    pair[0].state_step_wanted(groups[0]).unwrap();
-    settle(&mut pair);
-    assert_eq!(pair[1].peek_notice(groups[1]), None);
-    assert_eq!(pair[1].group_record(NOW, groups[1]).owing, 0);
+#[test]
+fn all_name_the_donor_that_an_entrant_waits_for() {
+    for has_third_published in [false, true] {
+        let (mut fleet, group) = awaiting_a_donor();
+        if has_third_published {
+            fleet[2].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+        }
+        let record = fleet[0].group_record(NOW, group);
+        assert_eq!((record.participants, record.round, record.owing), (0b111, 1, 0b010));
+        let now = wait(&mut fleet);
+        assert_eq!(fleet.each_ref().map(|core| core.waiting_for(now)), [Some(id(1)); 3]);
+
+        // Once the hand-over has begun, the entrant blames nobody.
+        fleet[1].publish(now, group, Operation::AllGather, b"part").unwrap();
+        fleet[1].state_step_wanted(group).unwrap();
+        settle(&mut fleet, now);
+        assert_eq!(fleet[0].peek_notice(group), None);
+        assert_eq!(fleet[0].group_record(now, group).owing, 0);
+    }
+}
+
+#[test]
+fn a_donors_stall_ends_with_the_entry() {
+    let (mut fleet, group) = awaiting_a_donor();
+    let now = wait(&mut fleet);
+    fleet[1].publish(now, group, Operation::AllGather, b"part").unwrap();
+    fleet[1].state_wanted(group).unwrap();
+    // The part comes right behind the state, so the entrant owes that same round at once.
+    carry(&mut fleet, 1, now);
+    fleet[0].poll(now);
+    let last = std::iter::from_fn(|| fleet[0].poll_event()).last();
+    let (members, waited) = (MemberSet::EMPTY.with(id(1)), now - NOW);
+    assert_eq!(last, Some(Event::Resumed { group, members, round: Round(2), waited }));
 }

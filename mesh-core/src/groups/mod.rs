@@ -519,7 +519,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     /// Whether a stall that the host was told of has come to its end.
     pub(crate) fn stall_is_over(&self) -> bool {
         let is_over = |group: &Group<M, MEMBERS>| {
-            group.stall.is_some_and(|told| group.debt().map(|debt| debt.round) != Some(told.round))
+            let round = || group.stalled(self.now).map(|debt| debt.round);
+            group.stall.is_some_and(|told| round() != Some(told.round))
         };
         self.ids().any(|id| is_over(self.get(id)))
     }

@@ -65,11 +65,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     /// The record of a group, with a sequence counter of zero.
     pub fn group_record(&self, now: Instant, group: GroupId) -> GroupRecord {
         let group = self.groups.get(group);
-        let debt = group.debt();
+        let (debt, position) = (group.debt(), group.known_position());
         GroupRecord {
             name: group.name,
-            epoch: group.position.epoch.0,
-            round: group.position.completed.0,
+            epoch: position.epoch.0,
+            round: position.completed.0,
             participants: group.participants.bits(),
             owing: debt.map_or(0, |debt| debt.members.bits()),
             waited_ns: debt.map_or(0, |debt| nanos(now - debt.since)),

@@ -37,8 +37,9 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     /// As a laggard or an entrant: the offset reached, and the outcome once it is the end.
     received: usize,
     handed: Option<Outcome>,
-    /// Until the first piece comes: the donor, and since when it owes that.
-    awaited: Option<(MemberId, Instant)>,
+    /// As an entrant: the donor, since when it owes the first piece, and whether that has come.
+    donor: Option<(MemberId, Instant)>,
+    has_piece: bool,
 }
 
 impl<const MEMBERS: usize> Recovery<MEMBERS> {
@@ -55,7 +56,8 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
             offered: None,
             received: 0,
             handed: None,
-            awaited: None,
+            donor: None,
+            has_piece: false,
         }
     }
 
@@ -223,8 +225,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
         self.recovery.goal = Position { epoch: course.epoch, view, completed: course.completed };
         self.phase = if needy.contains(self.me) { Phase::CatchingUp } else { Phase::Running };
-        // It gives the state with its next part, which is not due for up to a period.
-        self.recovery.awaited = IS_HOSTED.then(|| (course.donor, now + self.shape.period));
+        if IS_HOSTED && course.entrants.contains(self.me) {
+            // It gives the state with its next part, which is not due for up to a period.
+            self.recovery.donor = Some((course.donor, now + self.shape.period));
+        }
         if self.standing == Standing::Holder {
             self.position.view = view;
         } else if self.phase == Phase::Running {
@@ -273,7 +277,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             if may_resume && of != StateId::default() {
                 self.partial.len = end.min(self.layout.state().end);
             }
-            (recovery.handed, recovery.awaited) = ((end == last).then_some(outcome), None);
+            (recovery.handed, recovery.has_piece) = ((end == last).then_some(outcome), true);
         }
         Ok(())
     }
@@ -295,15 +299,29 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     /// What the donor owes us, while its hand-over has yet to begin.
     pub(super) fn donors_debt(&self) -> Option<Debt> {
-        let is_waiting = IS_HOSTED && self.phase == Phase::CatchingUp;
-        let (donor, since) = self.recovery.awaited.filter(|_| is_waiting)?;
+        let is_waiting = self.is_entering() && !self.recovery.has_piece;
+        let (donor, since) = self.recovery.donor.filter(|_| is_waiting)?;
         let round = Round(self.recovery.goal.completed.0 + 1);
         Some(Debt { members: MemberSet::EMPTY.with(donor), round, since })
     }
 
+    fn is_entering(&self) -> bool {
+        IS_HOSTED && self.phase == Phase::CatchingUp && self.recovery.donor.is_some()
+    }
+
+    /// Where the group is. An entrant's own position is still the one at which it left.
+    pub(crate) fn known_position(&self) -> Position {
+        if self.is_entering() { self.recovery.goal } else { self.position }
+    }
+
+    /// As the donor: those that lack the state.
+    pub(super) fn entrants(&self) -> MemberSet {
+        self.recovery.needy.filter(|member| !self.recovery.has_state(member))
+    }
+
     /// Whether an entrant lacks the state that this member is to give it.
     pub(crate) fn has_entrant(&self) -> bool {
-        self.recovery.needy.iter().any(|member| !self.recovery.has_state(member))
+        !self.entrants().is_empty()
     }
 
     /// Whether an entrant needs more of the participant's state, and the participant is at a boundary.
