@@ -15,7 +15,7 @@ use crate::membership::{Change, Membership};
 use crate::wire::{DATA_HEAD_ROOM, Echo, Frame};
 use crate::{Capabilities, IS_HOSTED, Transmit, ViewId};
 use crate::{Config, Event, GroupId, GroupSpec, Incarnation, Instant, Join, JoinError, Loss};
-use crate::{Malformed, MemberId, MemberSet, Notice, Operation, PublishError, Refusal};
+use crate::{Malformed, MemberId, MemberSet, Notice, Operation, PublishError, Refusal, Round};
 
 /// A member of a roster of up to `MEMBERS`, in up to `GROUPS` groups whose memory is an `M` each.
 ///
@@ -419,6 +419,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     #[doc(hidden)]
     pub fn wants_state(&self, group: GroupId) -> bool {
         self.groups.get(group).wants_state()
+    }
+
+    /// The participants for which `round` is the first since they entered.
+    #[doc(hidden)]
+    pub fn new_in(&self, group: GroupId, round: Round) -> MemberSet {
+        self.groups.get(group).new_in(round)
     }
 
     /// Whether a newcomer waits for our state, which it gets only once we publish.

@@ -8,7 +8,7 @@ use meshd_uring::attached::Participant;
 use meshd_uring::status::Block;
 use meshd_uring::{Config, Error, GroupSpec, MemberSet, Node, OnLate, Operation, RoundError};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::attached::{ONE, SUM, join, member};
 use crate::fleet::Fleet;
@@ -193,6 +193,26 @@ fn one_late_round_in_ten_thousand_is_named_after_it_has_left_the_recorder() {
         events.filter(|event| event["args"]["round"] == LATE_ROUND && event["pid"] == 2);
     assert!(slices.any(|slice| slice["name"] == "compute" && slice["dur"].as_f64() > Some(4990.0)));
     run(fleet.mesh(0).args(["trace", "other"])).refusal(1, &["no rounds"]);
+}
+
+#[test]
+fn the_others_do_not_count_a_newcomers_first_round() {
+    let fleet = Fleet::up(2, &[]);
+    let spec = GroupSpec::new("timed", FIRST, 8).with_state(8);
+    let mut founder = join(&fleet, 0, &spec);
+    founder.enter().unwrap();
+    founder.round(SUM, &ONE).unwrap();
+    let mut newcomer = join(&fleet, 1, &spec);
+    ask_to_enter(&mut newcomer);
+    fleet.await_status(0, "the newcomer", |it| it["groups"][0]["participants"] == json!([0, 1]));
+    for _ in 0..3 {
+        founder.start(SUM, &ONE).unwrap();
+        newcomer.enter().unwrap();
+        newcomer.round(SUM, &ONE).unwrap();
+        founder.wait().unwrap();
+    }
+    let status = fleet.await_status(0, "the rounds", |it| it["tails"][0]["rounds"] == 3);
+    assert_eq!(status["tails"][1]["rounds"], 2, "{status}");
 }
 
 #[test]

@@ -140,3 +140,21 @@ fn a_donors_stall_ends_with_the_entry() {
     let (members, waited) = (MemberSet::EMPTY.with(id(1)), now - NOW);
     assert_eq!(last, Some(Event::Resumed { group, members, round: Round(2), waited }));
 }
+
+#[test]
+fn an_entrant_is_not_late_by_its_wait_for_the_state() {
+    let (mut fleet, group) = awaiting_a_donor();
+    fleet[2].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    let now = wait(&mut fleet);
+    fleet[1].publish(now, group, Operation::AllGather, b"part").unwrap();
+    fleet[1].state_wanted(group).unwrap();
+    let now = now + Duration::from_millis(10);
+    settle(&mut fleet, now);
+    assert!(matches!(fleet[0].poll_notice(group), Some(Notice::Entered(_))));
+    let now = now + Duration::from_millis(10);
+    fleet[0].publish(now, group, Operation::AllGather, b"part").unwrap();
+    settle(&mut fleet, now);
+    assert!(matches!(fleet[2].poll_notice(group), Some(Notice::Completed(_))));
+    assert_eq!(fleet[2].new_in(group, Round(2)), MemberSet::EMPTY.with(id(0)));
+    assert_eq!(fleet[2].waiting_for(now), Some(id(1)));
+}

@@ -54,6 +54,8 @@ pub(crate) struct Group<M, const MEMBERS: usize> {
     declared: MemberSet,
     declared_in_view: Option<u64>,
     joined_at: Instant,
+    /// The latest round before which anyone entered, and who did.
+    entries: (Round, MemberSet),
     layout: Layout,
     pub(super) memory: M,
     /// Our part in the round in flight, if that is read where the host has it.
@@ -110,6 +112,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             declared: spec.participants,
             declared_in_view: spec.declared_in_view,
             joined_at: now,
+            entries: (Round(0), MemberSet::EMPTY),
             layout,
             memory,
             borrowed: None,

@@ -225,6 +225,10 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         }
         self.recovery.goal = Position { epoch: course.epoch, view, completed: course.completed };
         self.phase = if needy.contains(self.me) { Phase::CatchingUp } else { Phase::Running };
+        if IS_HOSTED && !course.entrants.is_empty() {
+            let round = Round(course.completed.0 + 1);
+            self.entries = (round, self.new_in(round) | course.entrants);
+        }
         if IS_HOSTED && course.entrants.contains(self.me) {
             // It gives the state with its next part, which is not due for up to a period.
             self.recovery.donor = Some((course.donor, now + self.shape.period));
@@ -312,6 +316,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// Where the group is. An entrant's own position is still the one at which it left.
     pub(crate) fn known_position(&self) -> Position {
         if self.is_entering() { self.recovery.goal } else { self.position }
+    }
+
+    /// Those whose first round that is, if it is the latest entry's. Their parts are late by the hand-over.
+    pub(crate) fn new_in(&self, round: Round) -> MemberSet {
+        if IS_HOSTED && self.entries.0 == round { self.entries.1 } else { MemberSet::EMPTY }
     }
 
     /// As the donor: those that lack the state.

@@ -47,7 +47,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             let len = u32::try_from(slot.head.len).expect("a part is within MAX_RESULT");
             self.memory.as_mut()[self.layout.lengths..].as_chunks_mut().0[member.index()] =
                 len.to_le_bytes();
-            figures.record_round(member, slot.arrived - published);
+            let arrived =
+                if self.new_in(round).contains(member) { published } else { slot.arrived };
+            figures.record_round(member, arrived - published);
         }
         figures.total_rounds += 1;
         let place = result.clone().unwrap_or(self.layout.result..self.layout.result);

@@ -131,7 +131,8 @@ impl Timeline {
             first = first.min(arrival.at);
         }
         let (row, mut worsened) = (row.close(), MemberSet::EMPTY);
-        for arrival in arrivals {
+        let newcomers = core.new_in(group, completion.round);
+        for arrival in arrivals.filter(|it| it.skipped || !newcomers.contains(it.member)) {
             let tail = &mut self.tails[arrival.member.index()];
             if tail::record(tail, completion.round, (start, first), &arrival) {
                 worsened.insert(arrival.member);
