@@ -42,13 +42,13 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         let step = self.step(givers, agreed);
         let Step::Done(result) = &step else { return step };
         let published = self.inbox.begun(self.me, round).expect("all have begun").arrived;
+        let newcomers = self.new_in(round);
         for member in participants.iter() {
             let slot = self.inbox.begun(member, round).expect("all have begun");
             let len = u32::try_from(slot.head.len).expect("a part is within MAX_RESULT");
             self.memory.as_mut()[self.layout.lengths..].as_chunks_mut().0[member.index()] =
                 len.to_le_bytes();
-            let arrived =
-                if self.new_in(round).contains(member) { published } else { slot.arrived };
+            let arrived = if newcomers.contains(member) { published } else { slot.arrived };
             figures.record_round(member, arrived - published);
         }
         figures.total_rounds += 1;
