@@ -176,10 +176,10 @@ impl Daemon {
             }
         }
         // The engine goes last, since `mesh down` takes its sockets' end for the end of all.
-        let Self { control, mut engine, helpers, clients, .. } = self;
+        let Self { control, mut engine, helpers, .. } = self;
         drop(control);
         let unconfirmed = engine.say_goodbye();
-        for Client { socket, purpose } in clients.iter().flatten() {
+        for Client { socket, purpose } in self.clients.iter().flatten() {
             // The first release's `mesh down` takes any byte for our end, so none is sent without need.
             if matches!(purpose, Purpose::AwaitingExit) && !unconfirmed.is_empty() {
                 let _ = frame::send(engine.links.ring.fd(socket), &unconfirmed.bits(), None);
