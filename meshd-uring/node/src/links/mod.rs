@@ -62,7 +62,7 @@ struct Peer {
 
 struct RoundLink {
     link: Box<Link>,
-    transport: Box<dyn Transport>,
+    transport: Transport,
 }
 
 impl Peer {
@@ -180,14 +180,9 @@ impl Links {
         let Self { ring, core, streams, fifos, lender, .. } = self;
         let (id, received) = match (lane, &mut self.peers[peer.index()]) {
             (Lane::Round, Peer { round: Some(RoundLink { link, transport }), .. }) => {
-                let mut received =
-                    transport.receive(Context { link, ring, core, lender, peer, now });
-                if let Some(successor) = transport.take_successor() {
-                    *transport = successor;
-                    if transport.shared_memory().is_some() {
-                        self.sharing.insert(peer);
-                    }
-                    received = transport.receive(Context { link, ring, core, lender, peer, now });
+                let received = transport.receive(Context { link, ring, core, lender, peer, now });
+                if let Transport::Shared(_) = transport {
+                    self.sharing.insert(peer);
                 }
                 (link.id, received)
             }
@@ -227,8 +222,9 @@ impl Links {
                 }
                 self.problems.clear(peer);
                 let Self { ring, core, lender, .. } = self;
-                let context = Context { link: &mut link, ring, core, lender, peer, now };
-                let transport = transport::choose(context, both_have(Capabilities::SHARED_MEMORY));
+                let mut context = Context { link: &mut link, ring, core, lender, peer, now };
+                let transport =
+                    Transport::choose(&mut context, both_have(Capabilities::SHARED_MEMORY));
                 self.peers[peer.index()].round = Some(RoundLink { link, transport });
             }
             Lane::Bulk => {

@@ -6,13 +6,23 @@ use std::time::Duration;
 use mesh_core::limits::MAX_GROUPS;
 use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet};
 
-use super::transport::{Context, SharedMemory, ring_len};
-use super::{Fault, Lendable, Links, RoundLink};
+use super::transport::{Context, SharedMemory, Transport, ring_len};
+use super::{Fault, Lendable, Link, Links, Peer, RoundLink};
 
 /// Of a core's second-level cache, if Linux says.
 pub(super) fn core_cache_len() -> Option<usize> {
     let size = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
     Some(size.trim_end().strip_suffix('K')?.parse::<usize>().ok()? << 10)
+}
+
+impl Peer {
+    #[inline]
+    fn shared(&mut self) -> Option<(&mut Link, &mut SharedMemory)> {
+        match &mut self.round {
+            Some(RoundLink { link, transport: Transport::Shared(shared) }) => Some((link, shared)),
+            _ => None,
+        }
+    }
 }
 
 impl Links {
@@ -23,8 +33,7 @@ impl Links {
 
     fn each_shared(&mut self, peers: MemberSet, mut work: impl FnMut(MemberId, &mut SharedMemory)) {
         for peer in peers.iter() {
-            let round = self.peers[peer.index()].round.as_mut();
-            if let Some(shared) = round.and_then(|round| round.transport.shared_memory()) {
+            if let Some((_, shared)) = self.peers[peer.index()].shared() {
                 work(peer, shared);
             }
         }
@@ -61,9 +70,7 @@ impl Links {
         // Pairs with the fence in `wait`: one of us sees the other's store. One serves for all peers.
         fence(Ordering::SeqCst);
         for peer in peers.iter() {
-            if let Some(RoundLink { link, transport }) = &mut self.peers[peer.index()].round
-                && let Some(shared) = transport.shared_memory()
-            {
+            if let Some((link, shared)) = self.peers[peer.index()].shared() {
                 shared.wake_peer(link, &mut self.ring);
             }
         }
@@ -89,10 +96,9 @@ impl Links {
 
     pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId) {
         let Self { ring, core, lender, peers, .. } = self;
-        let Some(RoundLink { link, transport }) = &mut peers[peer.index()].round else { return };
-        let Some(shared) = transport.shared_memory() else { return };
-        let id = link.id;
+        let Some((link, shared)) = peers[peer.index()].shared() else { return };
         if let Err(Malformed) = shared.poll(Context { link, ring, core, lender, peer, now }) {
+            let id = link.id;
             self.fail(now, peer, id, Fault::Malformed);
         }
     }

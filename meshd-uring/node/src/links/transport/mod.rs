@@ -13,7 +13,6 @@ use mesh_core::{Instant, MemberId};
 use super::link::{Fault, Link};
 use super::{Core, Ring};
 use plain::Plain;
-use sealed::Sealed;
 use sealed_trailers::SealedTrailers;
 pub(crate) use shared::Lendable;
 use shared::Negotiation;
@@ -30,34 +29,58 @@ pub(super) struct Context<'a> {
 }
 
 /// No call may wait.
-pub(super) trait Transport {
+#[expect(clippy::large_enum_variant, reason = "a short round visits each, so they lie together")]
+pub(super) enum Transport {
+    Negotiating(Negotiation),
+    /// Frames that come this way bring no completion, so the loop has to look for them.
+    Shared(SharedMemory),
+    Plain(Plain),
+    Sealed,
+    SealedTrailers(SealedTrailers),
+}
+
+impl Transport {
+    /// Of a new round link. Both ends must come to the same.
+    pub(super) fn choose(context: &mut Context<'_>, may_share: bool) -> Self {
+        if may_share {
+            Self::Negotiating(Negotiation::begin(context))
+        } else {
+            Self::over_tcp(context.link)
+        }
+    }
+
+    fn over_tcp(link: &Link) -> Self {
+        match (link.terms.plain_rounds, &link.aegis) {
+            (true, _) => Self::Plain(Plain::default()),
+            (false, Some(_)) => Self::SealedTrailers(SealedTrailers::default()),
+            (false, None) => Self::Sealed,
+        }
+    }
+
     /// Sends a bounded amount of what the core has for the peer. Says whether all of that has left,
     /// so that more could follow at once.
-    fn transmit(&mut self, context: Context<'_>) -> bool;
-
-    /// Gives the core all that has come from the peer, and asks for more.
-    fn receive(&mut self, context: Context<'_>) -> Result<(), Fault>;
-
-    /// The transport that takes its place, once it has been agreed on.
-    fn take_successor(&mut self) -> Option<Box<dyn Transport>> {
-        None
+    #[inline]
+    pub(super) fn transmit(&mut self, context: Context<'_>) -> bool {
+        match self {
+            Self::Negotiating(_) => false,
+            Self::Shared(shared) => shared.transmit(context),
+            Self::Plain(plain) => plain.transmit(context),
+            Self::Sealed => sealed::transmit(context),
+            Self::SealedTrailers(sealed) => sealed.transmit(context),
+        }
     }
 
-    /// Frames that come this way bring no completion, so the loop has to look for them.
-    fn shared_memory(&mut self) -> Option<&mut SharedMemory> {
-        None
-    }
-}
-
-/// The transport of a new round link. Both ends must come to the same.
-pub(super) fn choose(context: Context<'_>, may_share: bool) -> Box<dyn Transport> {
-    if may_share { Box::new(Negotiation::begin(context)) } else { over_tcp(context.link) }
-}
-
-fn over_tcp(link: &Link) -> Box<dyn Transport> {
-    match (link.terms.plain_rounds, &link.aegis) {
-        (true, _) => Box::new(Plain::default()),
-        (false, Some(_)) => Box::new(SealedTrailers::default()),
-        (false, None) => Box::new(Sealed),
+    /// Gives the core all that has come over the connection, and asks for more.
+    pub(super) fn receive(&mut self, mut context: Context<'_>) -> Result<(), Fault> {
+        match self {
+            Self::Negotiating(negotiation) => {
+                let Some(agreed) = negotiation.receive(&mut context)? else { return Ok(()) };
+                *self = agreed;
+                self.receive(context)
+            }
+            Self::Plain(plain) => plain.receive(context),
+            Self::Shared(_) | Self::Sealed => sealed::receive(context),
+            Self::SealedTrailers(sealed) => sealed.receive(context),
+        }
     }
 }

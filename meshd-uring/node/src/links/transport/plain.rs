@@ -3,7 +3,7 @@
 use mesh_core::{Instant, Trailer};
 use rustix::io::Errno;
 
-use super::{Context, Core, Fault, Ring, Transport};
+use super::{Context, Core, Fault, Ring};
 use crate::ring::Socket;
 use crate::secure::RECORD_OVERHEAD;
 
@@ -13,15 +13,18 @@ const WORTH_A_CALL: usize = 96 << 10;
 const TRAILED_RECORD: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Plain {
+pub(in crate::links) struct Plain {
     /// The one that is arriving.
     trailer: Option<Trailer>,
     /// The last trailer was long, so the next likely is too.
     expects_long: bool,
 }
 
-impl Transport for Plain {
-    fn transmit(&mut self, Context { link, ring, core, peer, now, .. }: Context<'_>) -> bool {
+impl Plain {
+    pub(super) fn transmit(
+        &mut self,
+        Context { link, ring, core, peer, now, .. }: Context<'_>,
+    ) -> bool {
         let mut room = link.room(ring);
         while let Some(frame) = core.poll_transmit_plain(now, peer, room) {
             let (head, payload) = (frame.head(), frame.payload());
@@ -37,7 +40,7 @@ impl Transport for Plain {
         ring.is_flushed(&link.socket)
     }
 
-    fn receive(&mut self, context: Context<'_>) -> Result<(), Fault> {
+    pub(super) fn receive(&mut self, context: Context<'_>) -> Result<(), Fault> {
         let Context { link, ring, core, peer, now, .. } = context;
         while self.finish_trailer(&link.socket, ring, core, now) {
             let handled =
@@ -57,9 +60,7 @@ impl Transport for Plain {
         }
         Ok(())
     }
-}
 
-impl Plain {
     /// Says whether a frame comes next. If not, it has asked for the rest of the trailer.
     fn finish_trailer(
         &mut self,

@@ -3,7 +3,7 @@
 
 use mesh_core::Trailer;
 
-use super::{Context, Fault, Transport};
+use super::{Context, Fault};
 use crate::secure::{Forged, RECORD_OVERHEAD, TAG_LEN};
 
 /// Half an inbox holds a piece of this length, with its frame.
@@ -17,13 +17,16 @@ fn piece_room(roster_size: usize) -> usize {
 }
 
 #[derive(Default)]
-pub(super) struct SealedTrailers {
+pub(in crate::links) struct SealedTrailers {
     /// The one that is arriving.
     trailer: Option<Trailer>,
 }
 
-impl Transport for SealedTrailers {
-    fn transmit(&mut self, Context { link, ring, core, peer, now, .. }: Context<'_>) -> bool {
+impl SealedTrailers {
+    pub(super) fn transmit(
+        &mut self,
+        Context { link, ring, core, peer, now, .. }: Context<'_>,
+    ) -> bool {
         let piece_room = piece_room(core.config().roster_size);
         let batch = PIECES_IN_A_SEND * (RECORD_OVERHEAD + piece_room + TAG_LEN);
         let mut room = link.room(ring).saturating_sub(TAG_LEN).min(batch);
@@ -42,7 +45,7 @@ impl Transport for SealedTrailers {
         ring.is_flushed(&link.socket)
     }
 
-    fn receive(&mut self, mut context: Context<'_>) -> Result<(), Fault> {
+    pub(super) fn receive(&mut self, mut context: Context<'_>) -> Result<(), Fault> {
         while self.finish_trailer(&mut context)? {
             let Context { link, ring, core, peer, now, .. } = &mut context;
             match link.next_frame(ring, |frame| core.handle_frame_plain(*now, *peer, frame))? {
@@ -56,9 +59,7 @@ impl Transport for SealedTrailers {
         context.ring.receive(&context.link.socket);
         Ok(())
     }
-}
 
-impl SealedTrailers {
     /// Says whether a frame comes next.
     fn finish_trailer(&mut self, context: &mut Context<'_>) -> Result<bool, Fault> {
         let Context { link, ring, core, now, .. } = context;

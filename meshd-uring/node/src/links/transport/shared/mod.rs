@@ -15,7 +15,7 @@ use mesh_core::{Instant, Malformed, Trailer};
 use meshd_base::memory::Shared;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Context, Core, Fault, Link, Ring, Transport};
+use super::{Context, Core, Link, Ring};
 pub(crate) use lending::Lendable;
 pub(in crate::links) use lending::Lender;
 use lending::{Incoming, Outgoing, Reference};
@@ -84,7 +84,7 @@ pub(in crate::links) struct SharedMemory {
     /// For the next frame, with its own count in the ring.
     reference: Option<(Reference, usize)>,
     lent: Outgoing,
-    borrowed: Incoming,
+    borrowed: Box<Incoming>,
 }
 
 impl SharedMemory {
@@ -102,7 +102,7 @@ impl SharedMemory {
             frame: Vec::new(),
             reference: None,
             lent: Outgoing::new(side),
-            borrowed: Incoming::new(side),
+            borrowed: Box::new(Incoming::new(side)),
         }
     }
 
@@ -110,7 +110,7 @@ impl SharedMemory {
         self.memory.word(side * SPACING)
     }
 
-    /// After a [`transmit`](Transport::transmit) or a [`poll`](Self::poll), and then a fence.
+    /// After a [`transmit`](Self::transmit) or a [`poll`](Self::poll), and then a fence.
     #[inline]
     pub(in crate::links) fn wake_peer(&mut self, link: &mut Link, ring: &mut Ring) {
         let reason = std::mem::take(&mut self.wakes_for);
@@ -130,7 +130,7 @@ impl SharedMemory {
         self.reader.has_record(&self.memory)
     }
 
-    /// Before a [`transmit`](Transport::transmit).
+    /// Before a [`transmit`](Self::transmit).
     #[inline]
     pub(in crate::links) fn prefetch(&self) {
         self.writer.prefetch(&self.memory);
@@ -216,10 +216,9 @@ impl SharedMemory {
     pub(in crate::links) fn has_news(&mut self) -> bool {
         self.has_frames() || self.is_blocked && self.writer.room(&self.memory) >= MIN_FRAME
     }
-}
 
-impl Transport for SharedMemory {
-    fn transmit(&mut self, context: Context<'_>) -> bool {
+    /// As [`Transport::transmit`](super::Transport::transmit).
+    pub(super) fn transmit(&mut self, context: Context<'_>) -> bool {
         let Context { link, ring, core, lender, peer, now } = context;
         self.writer.keep_warm(&self.memory);
         let (mut budget, mut has_written) = (self.memory.len() / 2, false);
@@ -257,13 +256,5 @@ impl Transport for SharedMemory {
         }
         self.is_blocked &= core.due().contains(peer);
         budget < MIN_FRAME
-    }
-
-    fn receive(&mut self, context: Context<'_>) -> Result<(), Fault> {
-        Transport::receive(&mut super::Sealed, context)
-    }
-
-    fn shared_memory(&mut self) -> Option<&mut SharedMemory> {
-        Some(self)
     }
 }

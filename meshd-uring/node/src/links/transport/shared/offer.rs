@@ -18,7 +18,7 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{ANSWER, OFFER, SharedMemory, frame, head_of, memory_len};
-use crate::links::transport::{Context, Fault, Transport, over_tcp};
+use crate::links::transport::{Context, Fault, Transport};
 
 const RINGS: &str = "mesh-link";
 
@@ -85,12 +85,13 @@ pub(in crate::links) struct Negotiation {
     len: usize,
     /// With its descriptor, which the peer opens.
     offered: Option<(Shared, OwnedFd)>,
-    successor: Option<Box<dyn Transport>>,
 }
 
 impl Negotiation {
-    pub(in crate::links) fn begin(Context { link, ring, core, peer, .. }: Context<'_>) -> Self {
-        let (is_lower, len) = (core.config().id < peer, memory_len(core.config().roster_size));
+    pub(in crate::links) fn begin(
+        Context { link, ring, core, peer, .. }: &mut Context<'_>,
+    ) -> Self {
+        let (is_lower, len) = (core.config().id < *peer, memory_len(core.config().roster_size));
         let mut offered = None;
         if is_lower {
             let made = is_local(ring.fd(&link.socket)).then(|| Offer::make_rings(len)).flatten();
@@ -101,7 +102,7 @@ impl Negotiation {
             link.put(ring, &frame(OFFER, offer.as_bytes()), &[]);
             link.flush(ring);
         }
-        Self { is_lower, len, offered, successor: None }
+        Self { is_lower, len, offered }
     }
 
     /// The memory that the link is to use, if any.
@@ -114,33 +115,23 @@ impl Negotiation {
         let (offer, _) = Offer::read_from_prefix(head_of(frame, OFFER)?).map_err(|_| Malformed)?;
         Ok(offer.map(self.len).ok())
     }
-}
 
-impl Transport for Negotiation {
-    fn transmit(&mut self, _: Context<'_>) -> bool {
-        false
-    }
-
-    fn receive(&mut self, Context { link, ring, core, .. }: Context<'_>) -> Result<(), Fault> {
+    /// Returns the transport that takes its place, once that is agreed on.
+    pub(in crate::links) fn receive(
+        &mut self,
+        Context { link, ring, core, .. }: &mut Context<'_>,
+    ) -> Result<Option<Transport>, Fault> {
         let Some(memory) = link.next_frame(ring, |frame| self.take(frame))? else {
             ring.receive(&link.socket);
-            return Ok(());
+            return Ok(None);
         };
         if !self.is_lower {
             link.put(ring, &frame(ANSWER, &[memory.is_some().into()]), &[]);
             link.flush(ring);
         }
-        self.successor = Some(match memory {
-            Some(memory) => {
-                Box::new(SharedMemory::new(memory, self.is_lower, core.config().roster_size))
-            }
-            None => over_tcp(link),
-        });
-        Ok(())
-    }
-
-    fn take_successor(&mut self) -> Option<Box<dyn Transport>> {
-        self.successor.take()
+        let Some(memory) = memory else { return Ok(Some(Transport::over_tcp(link))) };
+        let shared = SharedMemory::new(memory, self.is_lower, core.config().roster_size);
+        Ok(Some(Transport::Shared(shared)))
     }
 }
 
