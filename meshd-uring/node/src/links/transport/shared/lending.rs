@@ -24,9 +24,9 @@ const GROUP_MEMORY: &str = "mesh-group";
 const LONG_PIECE: usize = 4096;
 
 /// In the link's memory, for each side: a `u32` for each slot, which is the serial of the loan that it has mapped.
-const MAPPED_OFFSET: usize = 512;
+const MAPPED_OFFSET: usize = 0;
 /// Likewise, a `u64` for each place: its references before this count of the ring are void.
-const VOID_OFFSET: usize = 1024;
+const VOID_OFFSET: usize = 256;
 
 /// The head of a LEND frame. A serial of 0 only ends the slot's last loan.
 #[derive(FromBytes, IntoBytes, Immutable)]

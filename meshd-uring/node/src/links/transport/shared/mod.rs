@@ -7,7 +7,6 @@ mod lending;
 mod offer;
 mod pipe;
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mesh_core::limits::MIN_FRAME;
@@ -29,9 +28,11 @@ const WAKE: u8 = 130;
 const LEND: u8 = 131;
 const REFER: u8 = 132;
 
-/// Each word before the rings has two cache lines, since some processors fetch them in pairs.
+/// The words of loans have the first page. Each ring follows with one more, at whose start lie its reader's
+/// two words. So short records touch one page in each direction.
+const PAGE: usize = 4096;
+/// Each of those words has two cache lines, since some processors fetch them in pairs.
 const SPACING: usize = 128;
-const RINGS_OFFSET: usize = 4096;
 
 // In a sleeper's word: what it is to be woken for.
 const FOR_FRAMES: u32 = 1;
@@ -48,7 +49,14 @@ pub(in crate::links) fn ring_len(roster_size: usize) -> usize {
 }
 
 fn memory_len(roster_size: usize) -> usize {
-    RINGS_OFFSET + 2 * ring_len(roster_size)
+    PAGE + 2 * (PAGE + ring_len(roster_size))
+}
+
+/// Of the ring that `side` writes.
+fn place(side: usize, roster_size: usize) -> Place {
+    let len = ring_len(roster_size);
+    let page = PAGE + side * (PAGE + len);
+    Place { sleeper: page, cursor: page + SPACING, start: page + 2 * SPACING, len }
 }
 
 /// What comes before the head of a frame.
@@ -71,8 +79,6 @@ fn parse<T: FromBytes>(frame: &[u8], kind: u8) -> Result<T, Malformed> {
 
 pub(in crate::links) struct SharedMemory {
     memory: Shared,
-    /// 0 at the lower id, and 1 at the higher.
-    side: usize,
     writer: Writer,
     reader: Reader,
     /// The core has a frame for which the ring had no room.
@@ -89,14 +95,11 @@ pub(in crate::links) struct SharedMemory {
 
 impl SharedMemory {
     fn new(memory: Shared, is_lower: bool, roster_size: usize) -> Self {
-        let (side, len) = (usize::from(!is_lower), (memory.len() - RINGS_OFFSET) / 2);
-        let from =
-            |side| Place { start: RINGS_OFFSET + side * len, len, cursor: (2 + side) * SPACING };
+        let side = usize::from(!is_lower);
         Self {
             memory,
-            side,
-            writer: Writer::new(from(side), roster_size - 1),
-            reader: Reader::new(from(1 - side)),
+            writer: Writer::new(place(side, roster_size), roster_size - 1),
+            reader: Reader::new(place(1 - side, roster_size)),
             is_blocked: false,
             wakes_for: 0,
             frame: Vec::new(),
@@ -106,15 +109,11 @@ impl SharedMemory {
         }
     }
 
-    fn sleeper(&self, side: usize) -> &AtomicU32 {
-        self.memory.word(side * SPACING)
-    }
-
     /// After a [`transmit`](Self::transmit) or a [`poll`](Self::poll), and then a fence.
     #[inline]
     pub(in crate::links) fn wake_peer(&mut self, link: &mut Link, ring: &mut Ring) {
         let reason = std::mem::take(&mut self.wakes_for);
-        let sleeper = self.sleeper(1 - self.side);
+        let sleeper = self.memory.word(self.writer.place.sleeper);
         // With no room, the peer has enough on its way to wake it.
         if sleeper.load(Relaxed) & reason != 0
             && sleeper.swap(0, Relaxed) != 0
@@ -209,7 +208,9 @@ impl SharedMemory {
 
     pub(in crate::links) fn set_asleep(&self, asleep: bool) {
         let reasons = if self.is_blocked { FOR_FRAMES | FOR_ROOM } else { FOR_FRAMES };
-        self.sleeper(self.side).store(if asleep { reasons } else { 0 }, Relaxed);
+        self.memory
+            .word(self.reader.place.sleeper)
+            .store(if asleep { reasons } else { 0 }, Relaxed);
     }
 
     /// Whether the peer has done something for which it may not wake us.

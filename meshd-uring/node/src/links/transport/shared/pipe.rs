@@ -19,8 +19,8 @@ pub(super) const PIECE: usize = (32 << 10) + LINE;
 const SLACK: usize = 4 * LINE;
 /// While their readers keep up, a member's short records use about this much together, which stays in the cache.
 const WARM: usize = 16 << 10;
-/// Each wrap costs both ends a miss, so no ring wraps before most of a page is used.
-const LEAST_WARM: usize = 60 * LINE;
+/// Each wrap costs both ends a miss, so no ring wraps before most of its first page is used.
+const LEAST_WARM: usize = 54 * LINE;
 /// Records with such a trailer go round the whole ring. A write to lines that are still in the reader's cache
 /// takes several times as long as one to lines that have left it.
 const LONG_TRAILER: usize = 1024;
@@ -33,6 +33,8 @@ pub(super) struct Place {
     pub len: usize,
     /// Of the `u64` in which the reader counts the bytes that it is done with.
     pub cursor: usize,
+    /// Of the `u32` in which the reader says that it sleeps.
+    pub sleeper: usize,
 }
 
 impl Place {
@@ -43,7 +45,7 @@ impl Place {
 }
 
 pub(super) struct Writer {
-    place: Place,
+    pub place: Place,
     /// Its share of [`WARM`].
     warm: usize,
     /// A record has had a long trailer since the last wrap.
@@ -146,7 +148,7 @@ impl Writer {
 
 /// It trusts nothing that it reads.
 pub(super) struct Reader {
-    place: Place,
+    pub place: Place,
     read: usize,
 }
 
@@ -227,7 +229,7 @@ mod tests {
 
     use super::*;
 
-    const PLACE: Place = Place { start: LINE, len: 128 << 10, cursor: 0 };
+    const PLACE: Place = Place { start: LINE, len: 128 << 10, cursor: 0, sleeper: 8 };
 
     fn memory() -> Shared {
         Shared::create("test", PLACE.start + PLACE.len).unwrap().0
