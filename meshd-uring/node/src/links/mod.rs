@@ -278,7 +278,8 @@ impl Links {
     /// Whether the kernel has all that the core had to send.
     pub fn is_flushed(&mut self) -> bool {
         let mut links = self.peers.iter().filter_map(|peer| peer.link(Lane::Round));
-        self.core.due().is_empty() && links.all(|link| self.ring.is_flushed(&link.socket))
+        self.core.due().is_empty()
+            && (!self.ring.is_sending() || links.all(|link| self.ring.is_flushed(&link.socket)))
     }
 
     /// Tells the peers that we are leaving, and with `halt` that they should too. It takes `patience` at

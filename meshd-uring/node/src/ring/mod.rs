@@ -90,6 +90,7 @@ pub struct Ring<Tag: Copy> {
     backend: Backend,
     slots: Vec<Option<Slot<Tag>>>,
     spares: Spares,
+    sends_in_flight: usize,
     /// Why io_uring was wanted and is not used, with the remedy.
     refusal: Option<String>,
     /// The kernel takes submissions only from the thread that made the ring.
@@ -114,6 +115,7 @@ impl<Tag: Copy> Ring<Tag> {
             backend,
             slots: Vec::new(),
             spares: Spares::default(),
+            sends_in_flight: 0,
             refusal,
             _one_thread: Default::default(),
         })
@@ -270,6 +272,11 @@ impl<Tag: Copy> Ring<Tag> {
         self.slot(socket).outbox.is_empty()
     }
 
+    /// If not, every socket [is flushed](Self::is_flushed) that has nothing newly staged.
+    pub(crate) fn is_sending(&self) -> bool {
+        self.sends_in_flight > 0
+    }
+
     #[inline]
     fn start(
         &mut self,
@@ -293,6 +300,7 @@ impl<Tag: Copy> Ring<Tag> {
                     Backend::Epoll(epoll) => epoll.submit(socket.0, fd, request),
                 }
             }
+            self.sends_in_flight += usize::from(operation == Operation::Send);
         }
     }
 
@@ -331,6 +339,7 @@ impl<Tag: Copy> Ring<Tag> {
                 Backend::Uring(uring) => uring.next(),
                 Backend::Epoll(epoll) => epoll.next(),
             }?;
+            self.sends_in_flight -= usize::from(operation == Operation::Send);
             let socket = Socket(slot);
             let slot = self.slot(&socket);
             slot.in_flight &= !operation.bit();

@@ -233,7 +233,9 @@ impl SharedMemory {
                 has_written = true;
                 continue;
             }
-            let room = room.min(budget).min(link.room(ring));
+            // For a heartbeat. An empty outbox has more room than a record, and to ask costs two cache misses.
+            let link_room = if ring.is_sending() { link.room(ring) } else { room };
+            let room = room.min(budget).min(link_room);
             let Some(frame) = core.poll_transmit_plain(now, peer, room) else { break };
             let (head, payload) = (frame.head(), frame.payload());
             if frame.is_heartbeat() {
