@@ -87,6 +87,8 @@ pub struct Links {
     peers: Vec<Peer>,
     /// The peers whose round links use shared memory.
     sharing: MemberSet,
+    /// The latest frame from any of them.
+    shared_frame: Vec<u8>,
     lender: Lender,
     core_cache_len: usize,
     connector: Box<Connector>,
@@ -123,6 +125,7 @@ impl Links {
             credentials: Credentials { key, plain_rounds: plain },
             peers: roster.members().iter().map(peer).collect(),
             sharing: MemberSet::EMPTY,
+            shared_frame: Vec::new(),
             lender: Lender::default(),
             core_cache_len: sharing::core_cache_len().unwrap_or(usize::MAX),
             connector,

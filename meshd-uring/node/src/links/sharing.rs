@@ -95,9 +95,10 @@ impl Links {
     }
 
     pub(super) fn poll_peer(&mut self, now: Instant, peer: MemberId) {
-        let Self { ring, core, lender, peers, .. } = self;
+        let Self { ring, core, lender, peers, shared_frame, .. } = self;
         let Some((link, shared)) = peers[peer.index()].shared() else { return };
-        if let Err(Malformed) = shared.poll(Context { link, ring, core, lender, peer, now }) {
+        let context = Context { link, ring, core, lender, peer, now };
+        if let Err(Malformed) = shared.poll(context, shared_frame) {
             let id = link.id;
             self.fail(now, peer, id, Fault::Malformed);
         }

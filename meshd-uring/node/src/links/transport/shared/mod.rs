@@ -85,8 +85,6 @@ pub(in crate::links) struct SharedMemory {
     is_blocked: bool,
     /// The peer may have to be woken, for these reasons.
     wakes_for: u32,
-    /// A frame is parsed only once it is out of the peer's reach.
-    frame: Vec<u8>,
     /// For the next frame, with its own count in the ring.
     reference: Option<(Reference, usize)>,
     lent: Outgoing,
@@ -102,7 +100,6 @@ impl SharedMemory {
             reader: Reader::new(place(1 - side, roster_size)),
             is_blocked: false,
             wakes_for: 0,
-            frame: Vec::new(),
             reference: None,
             lent: Outgoing::new(side),
             borrowed: Box::new(Incoming::new(side)),
@@ -140,19 +137,21 @@ impl SharedMemory {
         self.lent.void(&self.memory, place, self.writer.count());
     }
 
-    /// Gives the core what is in the ring.
-    pub(in crate::links) fn poll(&mut self, context: Context<'_>) -> Result<(), Malformed> {
+    /// Gives the core what is in the ring. Each frame is first copied to `frame`, out of the peer's reach.
+    pub(in crate::links) fn poll(
+        &mut self,
+        context: Context<'_>,
+        frame: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
         let Context { core, peer, now, .. } = context;
         let bound = self.reader.count() + self.memory.len() / 2;
         self.wakes_for |= FOR_ROOM;
-        while self.reader.count() < bound && self.reader.frame(&self.memory, &mut self.frame)? {
+        while self.reader.count() < bound && self.reader.frame(&self.memory, frame)? {
             let mut trailer = None;
-            match self.frame.get(2) {
-                Some(&LEND) => self.borrowed.take(&self.memory, parse(&self.frame, LEND)?)?,
-                Some(&REFER) => {
-                    self.reference = Some((parse(&self.frame, REFER)?, self.reader.count()))
-                }
-                _ => trailer = core.handle_frame_plain(now, peer, &self.frame)?,
+            match frame.get(2) {
+                Some(&LEND) => self.borrowed.take(&self.memory, parse(frame, LEND)?)?,
+                Some(&REFER) => self.reference = Some((parse(frame, REFER)?, self.reader.count())),
+                _ => trailer = core.handle_frame_plain(now, peer, frame)?,
             }
             let len = trailer.map_or(0, |it| it.remaining());
             if let Some(reference) = self.reference.take_if(|_| trailer.is_some())
@@ -160,7 +159,7 @@ impl SharedMemory {
             {
                 self.take_referred(core, now, reference, trailer)?;
             }
-            self.reader.finish(&self.memory, (self.frame.len(), len), |at| {
+            self.reader.finish(&self.memory, (frame.len(), len), |at| {
                 let Some(mut trailer) = trailer else { return };
                 core.handle_trailer(now, &mut trailer, |place| {
                     if let Some(place) = place {
