@@ -41,7 +41,8 @@ impl Spinner {
             std::hint::spin_loop();
             return Duration::ZERO;
         }
-        std::thread::yield_now();
+        // Not through libc, whose pages would be two more misses after each switch.
+        rustix::thread::sched_yield();
         let back = clock::now();
         self.restart(back);
         let yields_left = if yields_left > 1 { yields_left - 1 } else { self.yields_earned() };
