@@ -117,6 +117,10 @@ fn all_name_the_donor_that_an_entrant_waits_for() {
         assert_eq!((record.participants, record.round, record.owing), (0b111, 1, 0b010));
         let now = wait(&mut fleet);
         assert_eq!(fleet.each_ref().map(|core| core.waiting_for(now)), [Some(id(1)); 3]);
+        if has_third_published {
+            let owing = fleet.each_ref().map(|core| core.group_record(now, group).owing);
+            assert_eq!(owing, [0b010; 3]);
+        }
 
         // Once the hand-over has begun, the entrant blames nobody.
         fleet[1].publish(now, group, Operation::AllGather, b"part").unwrap();

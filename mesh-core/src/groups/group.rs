@@ -12,7 +12,7 @@ use crate::clocks::Clocks;
 use crate::limits::MAX_GROUP_NAME;
 use crate::status::pad;
 use crate::wire::{Outcome, Part, PartialState, Position, Report, Shape, Standing, Ticket};
-use crate::{IS_HOSTED, Instant, MemberId, MemberSet, Round};
+use crate::{Instant, MemberId, MemberSet, Round};
 
 mod borrowing;
 mod pair;
@@ -246,10 +246,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         // An entrant's round is still the one at which it left, and nobody owes that.
         let since = self.first_arrival(round).filter(|_| self.standing == Standing::Holder)?;
         let mut members = self.participants.filter(|id| self.inbox.whole(id, round).is_none());
-        if IS_HOSTED && !self.has_published() {
-            // They can do nothing before our part, and are waiting for us.
-            members = members - self.entrants();
-        }
+        members = members - self.awaiting_donor(members);
         if members.is_empty()
             && let Some(model) = self.model(round).filter(|model| self.layout.scatters(model))
         {

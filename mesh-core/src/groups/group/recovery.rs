@@ -37,7 +37,7 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     /// As a laggard or an entrant: the offset reached, and the outcome once it is the end.
     received: usize,
     handed: Option<Outcome>,
-    /// As an entrant: the donor, since when it owes the first piece, and whether that has come.
+    /// If there are entrants: their donor, and since when it owes the first piece. At one of them: whether that has come.
     donor: Option<(MemberId, Instant)>,
     has_piece: bool,
 }
@@ -228,10 +228,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if IS_HOSTED && !course.entrants.is_empty() {
             let round = Round(course.completed.0 + 1);
             self.entries = (round, self.new_in(round) | course.entrants);
-        }
-        if IS_HOSTED && course.entrants.contains(self.me) {
             // It gives the state with its next part, which is not due for up to a period.
-            self.recovery.donor = Some((course.donor, now + self.shape.period));
+            let donor = (course.donor, now + self.shape.period);
+            self.recovery.donor = Some(donor).filter(|_| !course.laggards.contains(self.me));
         }
         if self.standing == Standing::Holder {
             self.position.view = view;
@@ -323,14 +322,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if IS_HOSTED && self.entries.0 == round { self.entries.1 } else { MemberSet::EMPTY }
     }
 
-    /// As the donor: those that lack the state.
-    pub(super) fn entrants(&self) -> MemberSet {
-        self.recovery.needy.filter(|member| !self.recovery.has_state(member))
+    /// Of those that owe the next round: the entrants, if their donor does too. They get the state only with its part.
+    pub(super) fn awaiting_donor(&self, owing: MemberSet) -> MemberSet {
+        let donor = self.recovery.donor.filter(|&(donor, _)| IS_HOSTED && owing.contains(donor));
+        donor.map_or(MemberSet::EMPTY, |(donor, _)| self.new_in(self.round()).without(donor))
     }
 
     /// Whether an entrant lacks the state that this member is to give it.
     pub(crate) fn has_entrant(&self) -> bool {
-        !self.entrants().is_empty()
+        self.recovery.needy.iter().any(|member| !self.recovery.has_state(member))
     }
 
     /// Whether an entrant needs more of the participant's state, and the participant is at a boundary.
