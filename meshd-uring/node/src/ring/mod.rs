@@ -272,7 +272,7 @@ impl<Tag: Copy> Ring<Tag> {
         self.slot(socket).outbox.is_empty()
     }
 
-    /// If not, every socket [is flushed](Self::is_flushed) that has nothing newly staged.
+    /// Whether any socket has yet to send all that was [flushed](Self::flush).
     pub(crate) fn is_sending(&self) -> bool {
         self.sends_in_flight > 0
     }

@@ -78,8 +78,10 @@ fn short_sends_are_continued_in_order(io: Io) {
         ring.enter(Duration::ZERO);
         rest = &rest[ring.write(&socket, rest)..];
         while !ring.is_flushed(&socket) {
+            assert!(ring.is_sending());
             assert_eq!(await_done(&mut ring), Done::Sent);
         }
+        assert!(!ring.is_sending());
     }
     ring.close(socket);
     assert!(reader.join().unwrap() == bytes);

@@ -28,8 +28,8 @@ const WAKE: u8 = 130;
 const LEND: u8 = 131;
 const REFER: u8 = 132;
 
-/// The words of loans have the first page. Each ring follows with one more, at whose start lie its reader's
-/// two words. So short records touch one page in each direction.
+/// The first page is for loans. Each ring begins in a later one, right behind its reader's two words, so
+/// short records touch only one page in each direction.
 const PAGE: usize = 4096;
 /// Each of those words has two cache lines, since some processors fetch them in pairs.
 const SPACING: usize = 128;
@@ -207,9 +207,8 @@ impl SharedMemory {
 
     pub(in crate::links) fn set_asleep(&self, asleep: bool) {
         let reasons = if self.is_blocked { FOR_FRAMES | FOR_ROOM } else { FOR_FRAMES };
-        self.memory
-            .word(self.reader.place.sleeper)
-            .store(if asleep { reasons } else { 0 }, Relaxed);
+        let sleeper = self.memory.word(self.reader.place.sleeper);
+        sleeper.store(if asleep { reasons } else { 0 }, Relaxed);
     }
 
     /// Whether the peer has done something for which it may not wake us.
