@@ -132,6 +132,26 @@ fn all_name_the_donor_that_an_entrant_waits_for() {
 }
 
 #[test]
+fn a_member_that_was_handed_the_last_result_names_only_the_donor_too() {
+    let (mut fleet, group) = awaiting_a_donor();
+    fleet[0].withdraw(group);
+    settle(&mut fleet, NOW);
+    fleet[2].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    carry(&mut fleet, 2, NOW);
+    fleet[1].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    // The roll call reaches the third before the second's part does.
+    fleet[0].readmit(group);
+    carry(&mut fleet, 0, NOW);
+    settle(&mut fleet, NOW);
+    for core in &mut fleet[1..] {
+        assert!(matches!(core.poll_notice(group), Some(Notice::Completed(_))));
+    }
+    fleet[2].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    let now = wait(&mut fleet);
+    assert_eq!(fleet.each_ref().map(|core| core.group_record(now, group).owing), [0b010; 3]);
+}
+
+#[test]
 fn a_donors_stall_ends_with_the_entry() {
     let (mut fleet, group) = awaiting_a_donor();
     let now = wait(&mut fleet);

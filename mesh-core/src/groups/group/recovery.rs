@@ -37,9 +37,13 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     /// As a laggard or an entrant: the offset reached, and the outcome once it is the end.
     received: usize,
     handed: Option<Outcome>,
-    /// If there are entrants: their donor, and since when it owes the first piece. At one of them: whether that has come.
-    donor: Option<(MemberId, Instant)>,
+    /// As an entrant: whether the hand-over has begun.
     has_piece: bool,
+
+    /// Those that lack the state.
+    entrants: MemberSet,
+    /// If there are any: their donor, and since when it owes the first piece.
+    donor: Option<(MemberId, Instant)>,
 }
 
 impl<const MEMBERS: usize> Recovery<MEMBERS> {
@@ -56,8 +60,9 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
             offered: None,
             received: 0,
             handed: None,
-            donor: None,
             has_piece: false,
+            entrants: MemberSet::EMPTY,
+            donor: None,
         }
     }
 
@@ -228,9 +233,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if IS_HOSTED && !course.entrants.is_empty() {
             let round = Round(course.completed.0 + 1);
             self.entries = (round, self.new_in(round) | course.entrants);
+            self.recovery.entrants = course.entrants;
             // It gives the state with its next part, which is not due for up to a period.
-            let donor = (course.donor, now + self.shape.period);
-            self.recovery.donor = Some(donor).filter(|_| !course.laggards.contains(self.me));
+            self.recovery.donor = Some((course.donor, now + self.shape.period));
         }
         if self.standing == Standing::Holder {
             self.position.view = view;
@@ -309,7 +314,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     }
 
     fn is_entering(&self) -> bool {
-        IS_HOSTED && self.phase == Phase::CatchingUp && self.recovery.donor.is_some()
+        IS_HOSTED && self.phase == Phase::CatchingUp && self.recovery.entrants.contains(self.me)
     }
 
     /// Where the group is. An entrant's own position is still the one at which it left.
@@ -324,8 +329,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     /// Of those that owe the next round: the entrants, if their donor does too. They get the state only with its part.
     pub(super) fn awaiting_donor(&self, owing: MemberSet) -> MemberSet {
-        let donor = self.recovery.donor.filter(|&(donor, _)| IS_HOSTED && owing.contains(donor));
-        donor.map_or(MemberSet::EMPTY, |(donor, _)| self.new_in(self.round()).without(donor))
+        let Recovery { entrants, donor, .. } = self.recovery;
+        let donor_owes = IS_HOSTED && donor.is_some_and(|(donor, _)| owing.contains(donor));
+        if donor_owes { entrants & self.new_in(self.round()) } else { MemberSet::EMPTY }
     }
 
     /// Whether an entrant lacks the state that this member is to give it.
