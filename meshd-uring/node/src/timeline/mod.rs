@@ -132,6 +132,10 @@ impl Timeline {
         }
         let (row, mut worsened) = (row.close(), MemberSet::EMPTY);
         let newcomers = core.new_in(group, completion.round);
+        for member in newcomers.iter() {
+            // Whatever it missed before it was dropped is over.
+            self.absences[member.index()] = None;
+        }
         for arrival in arrivals.filter(|it| it.skipped || !newcomers.contains(it.member)) {
             let tail = &mut self.tails[arrival.member.index()];
             if tail::record(tail, completion.round, (start, first), &arrival) {
