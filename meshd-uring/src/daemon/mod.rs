@@ -175,7 +175,8 @@ impl Daemon {
                 manager.tell("WATCHDOG=1");
             }
         }
-        // The engine goes last, since `mesh down` takes its sockets' end for the end of all.
+        // The engine outlasts the helpers, since `mesh down` takes its sockets' end for the end of all. The
+        // clients stay in `self` and outlast the engine, which may still read a part in a mailbox.
         let Self { control, mut engine, helpers, .. } = self;
         drop(control);
         let unconfirmed = engine.say_goodbye();

@@ -40,7 +40,7 @@ pub struct OpenPort {
 impl_call!(OpenPort as "Port" => (), PortRefusal);
 
 /// Stops the fleet. The connection closes as the daemon ends.
-/// After the reply, the bits of any members that did not confirm it follow in a last message.
+/// After the reply, the bits of any members that did not confirm it follow in one more message.
 #[derive(Serialize)]
 pub struct Down;
 impl_call!(Down as "Down" => ());

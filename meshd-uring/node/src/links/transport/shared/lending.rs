@@ -26,7 +26,7 @@ const LONG_PIECE: usize = 4096;
 /// In the link's memory, for each side: a `u32` for each slot, which is the serial of the loan that it has mapped.
 const MAPPED_OFFSET: usize = 0;
 /// Likewise, a `u64` for each place: its references before this count of the ring are void.
-const VOID_OFFSET: usize = 256;
+const VOID_OFFSET: usize = MAPPED_OFFSET + 2 * MAX_GROUPS * size_of::<u32>();
 
 /// The head of a LEND frame. A serial of 0 only ends the slot's last loan.
 #[derive(FromBytes, IntoBytes, Immutable)]

@@ -28,10 +28,8 @@ const WAKE: u8 = 130;
 const LEND: u8 = 131;
 const REFER: u8 = 132;
 
-/// The first page is for loans. Each ring begins in a later one, right behind its reader's two words, so
-/// short records touch only one page in each direction.
 const PAGE: usize = 4096;
-/// Each of those words has two cache lines, since some processors fetch them in pairs.
+/// Each of a reader's words has two cache lines, since some processors fetch them in pairs.
 const SPACING: usize = 128;
 
 // In a sleeper's word: what it is to be woken for.
@@ -52,7 +50,8 @@ fn memory_len(roster_size: usize) -> usize {
     PAGE + 2 * (PAGE + ring_len(roster_size))
 }
 
-/// Of the ring that `side` writes.
+/// Of the ring that `side` writes. The first page is for loans. A ring begins right behind its reader's two
+/// words, so that in a large roster short records touch only one page in each direction.
 fn place(side: usize, roster_size: usize) -> Place {
     let len = ring_len(roster_size);
     let page = PAGE + side * (PAGE + len);
@@ -231,7 +230,8 @@ impl SharedMemory {
                 has_written = true;
                 continue;
             }
-            // For a heartbeat. An empty outbox has more room than a record, and to ask costs two cache misses.
+            // A heartbeat goes over TCP, so the frame must fit the outbox too. It does if that is empty, and to
+            // ask costs two cache misses.
             let link_room = if ring.is_sending() { link.room(ring) } else { room };
             let room = room.min(budget).min(link_room);
             let Some(frame) = core.poll_transmit_plain(now, peer, room) else { break };

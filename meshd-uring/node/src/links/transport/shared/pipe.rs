@@ -19,7 +19,8 @@ pub(super) const PIECE: usize = (32 << 10) + LINE;
 const SLACK: usize = 4 * LINE;
 /// While their readers keep up, a member's short records use about this much together, which stays in the cache.
 const WARM: usize = 16 << 10;
-/// Each wrap costs both ends a miss, so no ring wraps before most of its first page is used.
+/// Each wrap costs both ends a miss, so no ring wraps before most of its first page is used. That has 60
+/// lines, of which the last are for a record that begins here, and for what is prefetched behind it.
 const LEAST_WARM: usize = 54 * LINE;
 /// Records with such a trailer go round the whole ring. A write to lines that are still in the reader's cache
 /// takes several times as long as one to lines that have left it.
