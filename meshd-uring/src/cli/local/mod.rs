@@ -155,15 +155,18 @@ pub(super) fn down(dir: &Path) -> Result<()> {
             })?;
         }
         tidy(dir);
-    } else if let Ok(status) = status {
-        for member in status.members.iter().filter(|it| !status.is_present(it)) {
-            note(&format!(
-                "mesh: there is no link to {}; if it runs, stop it there",
-                member.label()
-            ));
+    } else {
+        if let Ok(status) = &status {
+            for member in status.members.iter().filter(|it| !status.is_present(it)) {
+                let member = member.label();
+                note(&format!("mesh: there is no link to {member}; if it runs, stop it there"));
+            }
         }
         for id in stopped.iter().flatten().flat_map(|unconfirmed| unconfirmed.iter()) {
-            let member = status.members[id.index()].label();
+            let member = match &status {
+                Ok(status) => status.members[id.index()].label(),
+                Err(_) => format!("member {id}"),
+            };
             note(&format!("mesh: {member} did not confirm the stop; if it runs, stop it there"));
         }
     }
