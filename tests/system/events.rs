@@ -1,8 +1,10 @@
 //! `mesh events` gives each view change and stall its member, cause and duration.
 
+use mesh_core::{GroupSpec, MemberSet, Operation};
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::attached::join;
 use crate::fleet::Fleet;
 use crate::process::{Process, children, eventually, run, signal};
 
@@ -83,6 +85,27 @@ fn a_stall_names_the_member_and_the_round_that_it_owes() {
         line.contains(" 2       stalled") && line.contains("late") && !line.contains("so far")
     };
     assert_eq!(table.lines().filter(of_it).count(), 1, "{table}");
+}
+
+#[test]
+fn a_members_stall_ends_with_its_own_part() {
+    let fleet = Fleet::up(3, &["--dead-time=1h"]);
+    let spec = GroupSpec::new("g", MemberSet::first(3), 0);
+    let mut all = [0, 1, 2].map(|id| join(&fleet, id, &spec));
+    for participant in &mut all {
+        participant.enter().unwrap();
+    }
+    // On a busy machine, the cause may turn to a missed heartbeat.
+    let lasting = || {
+        let json = run(fleet.mesh(0).args(["events", "--json"])).success();
+        let mut events = serde_json::from_str::<Vec<Value>>(&json).unwrap();
+        events.retain(|event| event["kind"] == "stall" && event["ongoing"] == true);
+        events.iter().map(|event| event["member"].as_u64().unwrap()).collect::<Vec<_>>()
+    };
+    for (participant, owing) in all.iter_mut().zip([&[1, 2][..], &[2], &[]]) {
+        participant.start(Operation::Barrier, &[]).unwrap();
+        eventually(&format!("the stalls of {owing:?}"), || (lasting() == owing).then_some(()));
+    }
 }
 
 #[test]

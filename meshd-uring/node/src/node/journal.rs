@@ -177,7 +177,7 @@ impl Journal {
             Event::Stalled { group, members, round } => {
                 self.stalled(now, core, group, members, round)
             }
-            Event::Resumed { group, .. } => self.end_stalls(now, |stall| stall.group == group),
+            Event::Resumed { group, .. } => self.end_stalls(now, |stall, _| stall.group == group),
             Event::Halt(member) => info!("member {member} stops the fleet"),
             _ => {}
         }
@@ -236,7 +236,7 @@ impl Journal {
         members: MemberSet,
         round: Round,
     ) {
-        self.end_stalls(now, |stall| stall.group == group);
+        self.end_stalls(now, |stall, _| stall.group == group);
         let Some(record) =
             core.groups().find(|&id| id == group).map(|id| core.group_record(now, id))
         else {
@@ -253,9 +253,10 @@ impl Journal {
         }
     }
 
-    fn end_stalls(&mut self, now: Instant, is_over: impl Fn(&Stall) -> bool) {
-        let ends =
-            |entry: &Entry| entry.ended.is_none() && entry.stall.is_some_and(|it| is_over(&it));
+    fn end_stalls(&mut self, now: Instant, is_over: impl Fn(&Stall, MemberId) -> bool) {
+        let ends = |entry: &Entry| {
+            entry.ended.is_none() && entry.stall.is_some_and(|it| is_over(&it, entry.member))
+        };
         while let Some(index) = self.entries.iter().position(ends) {
             self.end_stall(now, index);
         }
@@ -284,9 +285,12 @@ impl Journal {
         }
     }
 
-    /// Brings the stalls that last up to date: their group may be gone, or their member silent.
+    /// Brings the stalls that last up to date: their group may be gone, or their member may have published or be silent.
     pub(super) fn review(&mut self, now: Instant, core: &Core) {
-        self.end_stalls(now, |stall| core.groups().all(|group| group != stall.group));
+        self.end_stalls(now, |stall, member| {
+            let owing = |group| MemberSet::from_bits(core.group_record(now, group).owing);
+            !core.groups().any(|group| group == stall.group && owing(group).contains(member))
+        });
         for entry in self.ongoing(Kind::Stall).filter(|entry| entry.cause == Cause::Late) {
             if core.has_missed_a_beat(now, entry.member) {
                 entry.cause = Cause::Silent;
