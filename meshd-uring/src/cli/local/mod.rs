@@ -120,7 +120,7 @@ fn repair(dir: &Path, daemons: &[Daemon], flags: &[String]) -> Result<()> {
         Record::read(dir).with_context(|| format!("a fleet is running in {dir:?}; {REMEDY}"))?;
     ensure!(
         arguments.len() == daemons.len() && (flags.is_empty() || flags == before),
-        "a fleet is running in {dir:?} with {}; give the same to repair it, {REMEDY}",
+        "a fleet is running in {dir:?} with only `{}`; give just that to repair it, {REMEDY}",
         [vec![format!("--local {}", arguments.len())], before].concat().join(" ")
     );
     Members::start(daemons, &arguments, |daemon, command| prepare(dir, daemon, command))
