@@ -32,7 +32,8 @@ fn waiting_jobs_start_in_the_order_of_their_submission() {
 fn the_line_outlives_its_leader_and_a_job_in_it_can_be_ended() {
     let mut fleet = Fleet::up(3, FLAGS);
     fleet.detach(0, "--name first --hosts 2", &fleet.gate("go"));
-    for name in ["a", "killed", "late --timeout 100ms", "b"] {
+    // The timeout counts from the submission, which must be over by then even on a busy machine.
+    for name in ["a", "killed", "late --timeout 3s", "b"] {
         fleet.detach(1, &format!("--hosts 2 --name {name}"), &format!("echo {name} >> order"));
     }
     fleet.at(2, "kill killed").success();
