@@ -1,6 +1,7 @@
 //! What one client of a daemon costs the others.
 
 use std::fs;
+use std::net::TcpStream;
 use std::process::Command;
 
 use meshd_uring::port::{End, Port, Shape};
@@ -44,6 +45,30 @@ fn a_daemon_that_is_full_of_clients_can_be_seen_and_stopped() {
     assert!(run(&mut fleet.call("status")).success().contains("MAX_CLIENTS"));
     run(&mut fleet.call("down")).success();
     fleet.process(0).wait().success();
+}
+
+#[test]
+fn a_daemon_with_no_memory_left_says_so_of_clients_and_of_peers() {
+    let mut fleet = Fleet::up(2, &[]);
+    let pid = fleet.process(0).pid();
+    let pages = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();
+    let pages: usize = pages.split(' ').next().unwrap().parse().unwrap();
+    // Its heap can still grow, but a socket's buffers do not fit.
+    let limit = pages * rustix::param::page_size() + (1 << 20);
+    run(Command::new("prlimit").args([format!("--pid={pid}"), format!("--as={limit}")])).success();
+
+    let mut idle = Vec::new();
+    let refused = eventually("the end of its spare buffers", || {
+        idle.push(connect(&fleet));
+        Some(run(&mut fleet.call("status"))).filter(|ended| ended.code != Some(0))
+    });
+    refused.refusal(1, &["cannot take a client", "ulimit -v"]);
+    let _caller = TcpStream::connect(fleet.ports[0].address).unwrap();
+    let is_logged = |line: &str| line.contains("a connection") && line.contains("ulimit -v");
+    eventually("its log", || fleet.process(0).stderr().lines().any(is_logged).then_some(()));
+
+    drop(idle);
+    fleet.await_states(0, &["up"; 2]);
 }
 
 fn connect(fleet: &Fleet) -> std::os::unix::net::UnixStream {

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow};
-use meshd_base::slab;
+use meshd_base::{remedy, slab};
 use meshd_client::control::call;
 use meshd_node::links::Tag;
 use meshd_node::ring::{Done, Socket};
@@ -72,22 +72,30 @@ impl Daemon {
     fn add_client(&mut self, socket: OwnedFd, purpose: Purpose) -> Result<()> {
         let number = slab::vacancy(&mut self.clients);
         let is_asking = matches!(purpose, Purpose::Asking);
-        if number >= MAX_CLIENTS + if is_asking { BRIEF_CLIENTS } else { 0 } {
-            let refusal = self.turn_away();
+        if let Err(refusal) = self.make_room(number, is_asking) {
             if is_asking {
                 // Nothing has been sent on the socket, so it has room.
                 let _ = call::refuse(UnixStream::from(socket), &refusal);
             }
             return Err(refusal);
         }
-        let links = &mut self.engine.links;
-        let socket = links.ring.add(socket, Tag::Guest(number)).inspect_err(|error| {
-            let problem = meshd_base::remedy::corrected(&format!("cannot take a client: {error}"));
-            links.problems.report(self.engine.now, None, problem);
-        })?;
-        links.ring.receive(&socket);
+        let ring = &mut self.engine.links.ring;
+        let socket = ring.add(socket, Tag::Guest(number))?;
+        ring.receive(&socket);
         self.clients[number] = Some(Client { socket, purpose });
         Ok(())
+    }
+
+    fn make_room(&mut self, number: usize, is_asking: bool) -> Result<()> {
+        if number >= MAX_CLIENTS + if is_asking { BRIEF_CLIENTS } else { 0 } {
+            return Err(self.turn_away());
+        }
+        let links = &mut self.engine.links;
+        links.ring.reserve().map_err(|error| {
+            let problem = remedy::corrected(&format!("cannot take a client: {error}"));
+            links.problems.report(self.engine.now, None, &problem);
+            anyhow!("the daemon {problem}")
+        })
     }
 
     pub(super) fn turn_away(&mut self) -> anyhow::Error {

@@ -1,12 +1,13 @@
 //! The sockets of connections that are not yet links. The core's connector makes every decision:
 //! this file reports to it, and carries out what it says.
 
-use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
+use std::{io, mem};
 
 use mesh_core::connect::{ConnectionId, Dial, End, Stage};
 use mesh_core::{Instant, Join, MemberId};
+use meshd_base::remedy;
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 
@@ -98,7 +99,7 @@ impl Links {
         let socket = socket.and_then(|socket| self.ring.add(socket, Tag::Opening(id)));
         let socket = socket.map_err(|error| {
             if Errno::from_io_error(&error) != Some(Errno::AFNOSUPPORT) {
-                self.problems.report(now, None, format!("cannot make a socket: {error}"));
+                self.report_limit(now, "cannot make a socket", &error);
             }
             End::NoRoute
         })?;
@@ -115,8 +116,12 @@ impl Links {
                 Ok((socket, from)) => {
                     let Some(id) = self.connector.handle_caller(now) else { continue };
                     self.close_ended(now);
-                    let Ok(socket) = self.ring.add(socket, Tag::Opening(id)) else {
-                        return self.end(now, id, End::Broken);
+                    let socket = match self.ring.add(socket, Tag::Opening(id)) {
+                        Ok(socket) => socket,
+                        Err(error) => {
+                            self.report_limit(now, "cannot take a connection", &error);
+                            return self.end(now, id, End::Broken);
+                        }
                     };
                     self.ring.receive(&socket);
                     let from = from.and_then(|from| SocketAddr::try_from(from).ok());
@@ -133,6 +138,10 @@ impl Links {
             }
         }
         self.maintain_at = now;
+    }
+
+    fn report_limit(&mut self, now: Instant, what: &str, error: &io::Error) {
+        self.problems.report(now, None, remedy::corrected(&format!("{what}: {error}")));
     }
 
     pub(super) fn advance_opening(&mut self, now: Instant, id: ConnectionId, done: Done) {

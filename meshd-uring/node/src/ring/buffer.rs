@@ -104,6 +104,11 @@ impl Spares {
         self.0.pop().map_or_else(|| Ok([Buffer::new(INBOX)?, Buffer::new(OUTBOX)?]), Ok)
     }
 
+    /// After this, the next [`take`](Self::take) succeeds.
+    pub(super) fn reserve(&mut self) -> io::Result<()> {
+        self.take().map(|buffers| self.0.push(buffers))
+    }
+
     /// Only once the kernel holds none of them.
     pub(super) fn keep(&mut self, mut buffers: [Buffer; 2]) {
         if self.0.len() < Self::MOST && buffers.iter().all(|it| it.touched <= Self::MOST_TOUCHED) {

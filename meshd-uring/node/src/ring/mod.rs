@@ -129,6 +129,11 @@ impl<Tag: Copy> Ring<Tag> {
         self.refusal.as_deref()
     }
 
+    /// After this, the next [`add`](Self::add) succeeds.
+    pub fn reserve(&mut self) -> io::Result<()> {
+        self.spares.reserve()
+    }
+
     /// A socket for sending or receiving must be a blocking one: the ring does the waiting.
     pub fn add(&mut self, fd: OwnedFd, tag: Tag) -> io::Result<Socket> {
         let [inbox, outbox] = self.spares.take()?;
