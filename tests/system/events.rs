@@ -95,17 +95,44 @@ fn a_members_stall_ends_with_its_own_part() {
     for participant in &mut all {
         participant.enter().unwrap();
     }
-    // On a busy machine, the cause may turn to a missed heartbeat.
-    let lasting = || {
-        let json = run(fleet.mesh(0).args(["events", "--json"])).success();
-        let mut events = serde_json::from_str::<Vec<Value>>(&json).unwrap();
-        events.retain(|event| event["kind"] == "stall" && event["ongoing"] == true);
-        events.iter().map(|event| event["member"].as_u64().unwrap()).collect::<Vec<_>>()
-    };
     for (participant, owing) in all.iter_mut().zip([&[1, 2][..], &[2], &[]]) {
         participant.start(Operation::Barrier, &[]).unwrap();
-        eventually(&format!("the stalls of {owing:?}"), || (lasting() == owing).then_some(()));
+        await_stalls(&fleet, 0, owing);
     }
+}
+
+#[test]
+fn an_entrant_that_is_late_after_its_donor_has_a_stall_of_its_own() {
+    let fleet = Fleet::up(3, &["--dead-time=1h"]);
+    let spec = GroupSpec::new("g", MemberSet::first(2), 0).with_state(8);
+    let mut founders = [0, 1].map(|id| join(&fleet, id, &spec));
+    for founder in &mut founders {
+        founder.enter().unwrap();
+    }
+    let [donor, other] = &mut founders;
+    let _entrant = join(&fleet, 2, &spec);
+    fleet.await_status(1, "an entrant", |it| it["groups"][0]["participants"][2] == 2);
+    other.start(Operation::Barrier, &[]).unwrap();
+    let first = await_stalls(&fleet, 1, &[0]).remove(0);
+
+    donor.start(Operation::Barrier, &[]).unwrap();
+    let second = await_stalls(&fleet, 1, &[2]).remove(0);
+    assert_eq!(second["round"], first["round"]);
+    let waited = fleet.await_status(1, "a status", |_| true)["groups"][0]["waited_us"].as_u64();
+    let charged = [first, second].iter().map(|it| it["duration_us"].as_u64()).sum::<Option<u64>>();
+    assert!(charged.unwrap() <= waited.unwrap(), "{charged:?} of {waited:?}");
+}
+
+/// Waits until those are the members whose stalls last. On a busy machine, any cause may turn to a
+/// missed heartbeat.
+#[track_caller]
+fn await_stalls(fleet: &Fleet, at: usize, members: &[usize]) -> Vec<Value> {
+    eventually(&format!("the stalls of {members:?}"), || {
+        let json = run(fleet.mesh(at).args(["events", "--json"])).success();
+        let mut events = serde_json::from_str::<Vec<Value>>(&json).unwrap();
+        events.retain(|event| event["kind"] == "stall" && event["ongoing"] == true);
+        events.iter().map(|event| &event["member"]).eq(members).then_some(events)
+    })
 }
 
 #[test]

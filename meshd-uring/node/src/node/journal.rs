@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use mesh_core::limits::{MAX_GROUP_NAME, MAX_MEMBERS};
-use mesh_core::status::unpad;
+use mesh_core::status::{GroupRecord, unpad};
 use mesh_core::{Event, GroupId, Instant, Loss, MemberId, MemberSet, Round};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -13,6 +13,8 @@ use crate::links::Core;
 
 /// Entries kept. The oldest go first, and stalls before the rest once they are half.
 const KEPT: usize = 400;
+/// A shorter wait for a member is not kept.
+const SHORTEST_STALL: Duration = Duration::from_millis(100);
 /// Shorter stalls are everyday ones where members compute between rounds.
 const STALL_WORTH_LOGGING: Duration = Duration::from_secs(1);
 
@@ -243,13 +245,39 @@ impl Journal {
             return;
         };
         for member in members.iter() {
-            let absent_from_group = record.participants >> member.index() & 1 == 0;
-            let usual = if absent_from_group { Cause::NotJoined } else { Cause::Late };
-            let cause = self.pasts[member.index()].lost.map_or(usual, |(cause, _)| cause);
-            let entry = self.push(now, Kind::Stall, member, cause);
-            (entry.began, entry.ended) = (now - Duration::from_nanos(record.waited_ns), None);
-            entry.stall =
-                Some(Stall { group, name: record.name, round, count: 1, longest: Duration::ZERO });
+            self.begin_stall(now, group, &record, round, member).began =
+                now - Duration::from_nanos(record.waited_ns);
+        }
+    }
+
+    fn begin_stall(
+        &mut self,
+        now: Instant,
+        group: GroupId,
+        record: &GroupRecord,
+        round: Round,
+        member: MemberId,
+    ) -> &mut Entry {
+        let absent_from_group = record.participants >> member.index() & 1 == 0;
+        let usual = if absent_from_group { Cause::NotJoined } else { Cause::Late };
+        let cause = self.pasts[member.index()].lost.map_or(usual, |(cause, _)| cause);
+        let entry = self.push(now, Kind::Stall, member, cause);
+        let stall = Stall { group, name: record.name, round, count: 1, longest: Duration::ZERO };
+        (entry.stall, entry.ended) = (Some(stall), None);
+        entry
+    }
+
+    /// A group that has stalled may come to wait for others, such as an entrant after its donor. Each is
+    /// charged only from then.
+    fn begin_later_stalls(&mut self, now: Instant, core: &Core, group: GroupId) {
+        let record = core.group_record(now, group);
+        if Duration::from_nanos(record.waited_ns) < SHORTEST_STALL {
+            return;
+        }
+        let is_of_group = |entry: &&mut Entry| entry.stall.is_some_and(|it| it.group == group);
+        let known = self.ongoing(Kind::Stall).filter(is_of_group).map(|it| it.member).collect();
+        for member in (MemberSet::from_bits(record.owing) - known).iter() {
+            self.begin_stall(now, group, &record, Round(record.round + 1), member);
         }
     }
 
@@ -266,7 +294,10 @@ impl Journal {
     fn end_stall(&mut self, now: Instant, index: usize) {
         let likeness = |it: &Entry| (it.stall.map(|it| it.name), it.member, it.cause, it.view);
         let entry = self.entries[index];
-        let Some(mut stall) = entry.stall else { return };
+        let Some(mut stall) = entry.stall.filter(|_| now - entry.began >= SHORTEST_STALL) else {
+            self.entries.remove(index);
+            return;
+        };
         let is_alike = |it: &Entry| it.ended.is_some() && likeness(it) == likeness(&entry);
         let earlier = self.entries.iter().position(is_alike);
         if let Some(Entry { stall: Some(before), began, ended: Some(ended), .. }) =
@@ -285,12 +316,13 @@ impl Journal {
         }
     }
 
-    /// Brings the stalls that last up to date: their group may be gone, or their member may have published or be silent.
+    /// Brings the stalls up to date: a group may be gone or wait for others, and a member may be silent.
     pub(super) fn review(&mut self, now: Instant, core: &Core) {
         self.end_stalls(now, |stall, member| {
             let owing = |group| MemberSet::from_bits(core.group_record(now, group).owing);
             !core.groups().any(|group| group == stall.group && owing(group).contains(member))
         });
+        core.groups().for_each(|group| self.begin_later_stalls(now, core, group));
         for entry in self.ongoing(Kind::Stall).filter(|entry| entry.cause == Cause::Late) {
             if core.has_missed_a_beat(now, entry.member) {
                 entry.cause = Cause::Silent;
