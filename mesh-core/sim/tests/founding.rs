@@ -132,6 +132,33 @@ fn all_name_the_donor_that_an_entrant_waits_for() {
 }
 
 #[test]
+fn all_name_a_donor_that_has_published_and_does_not_give_the_state() {
+    let (mut fleet, group) = awaiting_a_donor();
+    for core in &mut fleet[1..] {
+        core.publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    }
+    let now = wait(&mut fleet);
+    assert_eq!(fleet[1].group_record(now, group).owing, 0b010);
+    assert_eq!(fleet.each_ref().map(|core| core.waiting_for(now)), [Some(id(1)); 3]);
+}
+
+#[test]
+fn a_founder_that_needs_no_state_is_late_beside_its_donor() {
+    let mut fleet = linked::<3>(Capabilities::STEADY_GROUPS);
+    let spec = GroupSpec::new("first", MemberSet::first(3), 8);
+    let memory = || vec![0; spec.memory_len(3).unwrap()];
+    let [group, ..] = fleet.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
+    [1, 2].into_iter().for_each(|from| carry(&mut fleet, from, NOW));
+    // As above, the others miss the first verdict.
+    join(&mut fleet[0], "second");
+    settle(&mut fleet, NOW);
+    assert_eq!(fleet[2].new_in(group, Round(1)).bits(), 0b110);
+    assert!(matches!(fleet[2].poll_notice(group), Some(Notice::Entered(_))));
+    fleet[2].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    assert_eq!(fleet[2].group_record(NOW, group).owing, 0b011);
+}
+
+#[test]
 fn a_member_that_was_handed_the_last_result_names_only_the_donor_too() {
     let (mut fleet, group) = awaiting_a_donor();
     fleet[0].withdraw(group);

@@ -246,7 +246,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         // An entrant's round is still the one at which it left, and nobody owes that.
         let since = self.first_arrival(round).filter(|_| self.standing == Standing::Holder)?;
         let mut members = self.participants.filter(|id| self.inbox.whole(id, round).is_none());
-        members = members - self.awaiting_donor(members);
+        members = self.charge_donor(members);
         if members.is_empty()
             && let Some(model) = self.model(round).filter(|model| self.layout.scatters(model))
         {

@@ -213,6 +213,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     fn follow(&mut self, now: Instant, view: u64, course: &Course) {
         self.seat(course.participants);
+        self.recovery.goal = Position { epoch: course.epoch, view, completed: course.completed };
         let needy = course.laggards | course.entrants;
         if course.donor == self.me {
             if IS_HOSTED {
@@ -222,13 +223,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
             }
             // A founder that missed the first verdict is an entrant. With no state to copy, it need
             // not wait for our first part, which may itself be waiting for it in another group.
-            if IS_HOSTED && course.completed == Round(0) && self.layout.state().is_empty() {
+            if IS_HOSTED && self.has_nothing_to_copy() {
                 self.recovery.offered = Some(0);
             }
             (self.recovery.needy, self.recovery.unserved) = (needy, needy);
             self.schedule.keep_time_for(course.participants.without(self.me));
         }
-        self.recovery.goal = Position { epoch: course.epoch, view, completed: course.completed };
         self.phase = if needy.contains(self.me) { Phase::CatchingUp } else { Phase::Running };
         if IS_HOSTED && !course.entrants.is_empty() {
             let round = Round(course.completed.0 + 1);
@@ -327,11 +327,20 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if IS_HOSTED && self.entries.0 == round { self.entries.1 } else { MemberSet::EMPTY }
     }
 
-    /// Of those that owe the next round: the entrants, if their donor does too. They get the state only with its part.
-    pub(super) fn awaiting_donor(&self, owing: MemberSet) -> MemberSet {
-        let Recovery { entrants, donor, .. } = self.recovery;
-        let donor_owes = IS_HOSTED && donor.is_some_and(|(donor, _)| owing.contains(donor));
-        if donor_owes { entrants & self.new_in(self.round()) } else { MemberSet::EMPTY }
+    /// Those that owe the next round, with the donor in place of the entrants that it holds up. They get the
+    /// state only with its part. Only the donor knows if that part has come without the state.
+    pub(super) fn charge_donor(&self, owing: MemberSet) -> MemberSet {
+        let Recovery { entrants, donor, offered, .. } = self.recovery;
+        let Some((donor, _)) = donor.filter(|_| IS_HOSTED && !self.has_nothing_to_copy()) else {
+            return owing;
+        };
+        let holds_up = owing.contains(donor) || offered.is_none() && self.has_entrant();
+        if holds_up { (owing - (entrants & self.new_in(self.round()))).with(donor) } else { owing }
+    }
+
+    /// Whether the verdict's entrants are founders of a group with no state.
+    fn has_nothing_to_copy(&self) -> bool {
+        self.recovery.goal.completed == Round(0) && self.layout.state().is_empty()
     }
 
     /// Whether an entrant lacks the state that this member is to give it.
