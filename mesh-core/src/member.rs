@@ -207,7 +207,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     pub fn poll(&mut self, now: Instant) -> bool {
         self.groups.now = now;
         self.groups.work_on();
-        if now < self.poll_at && !self.unsettled && !self.groups.stall_is_over() {
+        if now < self.poll_at && !self.unsettled && !self.groups.has_stall_changed() {
             return false;
         }
         let heard = self.links.hears();

@@ -159,6 +159,18 @@ fn a_founder_that_needs_no_state_is_late_beside_its_donor() {
 }
 
 #[test]
+fn the_host_learns_at_once_that_a_stall_is_owed_by_others() {
+    let (mut fleet, group) = awaiting_a_donor();
+    fleet[2].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    let now = wait(&mut fleet);
+    assert!(!fleet[2].poll(now));
+    fleet[1].publish(now, group, Operation::AllGather, b"part").unwrap();
+    carry(&mut fleet, 1, now);
+    assert!(fleet[2].poll(now));
+    assert!(!fleet[2].poll(now));
+}
+
+#[test]
 fn a_member_that_was_handed_the_last_result_names_only_the_donor_too() {
     let (mut fleet, group) = awaiting_a_donor();
     fleet[0].withdraw(group);

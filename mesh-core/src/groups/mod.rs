@@ -516,13 +516,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
         debts.map(|debt| debt.since + STALL).filter(|&at| at > now).min()
     }
 
-    /// Whether a stall that the host was told of has come to its end.
-    pub(crate) fn stall_is_over(&self) -> bool {
-        let is_over = |group: &Group<M, MEMBERS>| {
-            let round = || group.stalled(self.now).map(|debt| debt.round);
-            group.stall.is_some_and(|told| round() != Some(told.round))
+    /// Whether a stall that the host was told of has ended, or is owed by others now.
+    pub(crate) fn has_stall_changed(&self) -> bool {
+        let has_changed = |group: &Group<M, MEMBERS>| {
+            group.stall.is_some() && group.stall != group.stalled(self.now)
         };
-        self.ids().any(|id| is_over(self.get(id)))
+        self.ids().any(|id| has_changed(self.get(id)))
     }
 
     /// Who has stalled a group the longest.
