@@ -106,6 +106,26 @@ fn one_that_is_dropped_or_too_far_behind_enters_again_with_the_state() {
 }
 
 #[test]
+fn an_absence_does_not_go_on_past_a_new_entry() {
+    let fleet = Fleet::up(2, &[]);
+    let [mut punctual, mut late] = pair(&fleet, [spec(), spec().with_deadline(MS, OnLate::Skip)]);
+    let part = vec![1; 2 << 20];
+    for _ in 0..20 {
+        punctual.round(SUM, &part).unwrap();
+    }
+    eventually("its eviction", || late.round(SUM, &part).err());
+    let late_tail = || fleet.await_status(0, "a status", |_| true)["tails"][1].clone();
+    let before = late_tail();
+
+    ask_to_enter(&mut late);
+    fleet.await_status(0, "its entry", |status| status["groups"][0]["participants"][1] == 1);
+    assert_eq!(punctual.round(SUM, &ONE).unwrap().participants, FIRST);
+    let after = late_tail();
+    assert_eq!(after["missed"], before["missed"].as_u64().unwrap() + 1);
+    assert!(after["worst_round"] == 21 || after["worst_us"] == before["worst_us"], "{after}");
+}
+
+#[test]
 fn no_round_comes_before_its_start_and_all_need_one_period() {
     let fleet = Fleet::up(2, &[]);
     let began = Instant::now();
