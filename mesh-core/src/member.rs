@@ -200,7 +200,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
 
     /// When [`poll`](Self::poll) is next needed if nothing arrives.
     pub fn poll_at(&self) -> Instant {
-        if self.unsettled || self.groups.is_busy() { Instant::default() } else { self.poll_at }
+        let is_due = self.unsettled || self.groups.is_busy() || self.groups.has_stall_changed();
+        if is_due { Instant::default() } else { self.poll_at }
     }
 
     /// Acts on the time and on what has arrived. Says whether the status may have changed.

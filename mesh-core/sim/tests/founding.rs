@@ -171,6 +171,18 @@ fn the_host_learns_at_once_that_a_stall_is_owed_by_others() {
 }
 
 #[test]
+fn a_host_may_not_sleep_once_its_own_part_has_changed_a_stall() {
+    let (mut fleet, group) = awaiting_a_donor();
+    fleet[1].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    let now = wait(&mut fleet);
+    assert!(fleet[2].poll_at() > now);
+    fleet[2].publish(now, group, Operation::AllGather, b"part").unwrap();
+    assert!(fleet[2].poll_at() <= now);
+    assert!(fleet[2].poll(now));
+    assert!(fleet[2].poll_at() > now);
+}
+
+#[test]
 fn a_member_that_was_handed_the_last_result_names_only_the_donor_too() {
     let (mut fleet, group) = awaiting_a_donor();
     fleet[0].withdraw(group);
