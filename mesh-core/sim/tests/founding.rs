@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mesh_core::limits::MAX_FRAME;
 use mesh_core::{Capabilities, Config, GroupId, GroupSpec, Incarnation, Instant, MemberSet};
-use mesh_core::{Event, Notice, Operation, Round};
+use mesh_core::{ElementType, Event, Notice, Operation, Reduction, Round};
 use mesh_sim::id;
 
 type Core = mesh_core::Core<Vec<u8>, 3, 2>;
@@ -180,6 +180,37 @@ fn a_host_may_not_sleep_once_its_own_part_has_changed_a_stall() {
     assert!(fleet[2].poll_at() <= now);
     assert!(fleet[2].poll(now));
     assert!(fleet[2].poll_at() > now);
+}
+
+#[test]
+fn a_roll_call_does_not_blame_a_member_whose_scattered_part_it_drops() {
+    let mut fleet = linked::<3>(Capabilities::NONE);
+    let (sum, part) = (Operation::AllReduce(Reduction::Sum, ElementType::F32), vec![0; 1 << 20]);
+    let spec = GroupSpec::new("g", MemberSet::first(3), part.len());
+    let memory = || vec![0; spec.memory_len(3).unwrap()];
+    let [group, ..] = fleet.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
+    settle(&mut fleet, NOW);
+    // The third has stopped.
+    let running = &mut fleet[..2];
+    for core in &mut *running {
+        assert!(matches!(core.poll_notice(group), Some(Notice::Entered(_))));
+        core.publish(NOW, group, sum, &part).unwrap();
+    }
+    (0..2).for_each(|from| carry(running, from, NOW));
+    assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
+    for joiner in 0..2 {
+        join(&mut running[joiner], "second");
+        [0, 1, 0].into_iter().for_each(|from| carry(running, from, NOW));
+        assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
+    }
+
+    // After the verdict, the second may be blamed again.
+    assert!(matches!(fleet[2].poll_notice(group), Some(Notice::Entered(_))));
+    fleet[2].publish(NOW, group, sum, &part).unwrap();
+    settle(&mut fleet, NOW);
+    assert!(matches!(fleet[0].poll_notice(group), Some(Notice::Completed(_))));
+    fleet[0].publish(NOW, group, sum, &part).unwrap();
+    assert_eq!(fleet[0].group_record(NOW, group).owing, 0b110);
 }
 
 #[test]
