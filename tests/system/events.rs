@@ -131,6 +131,7 @@ fn await_stalls(fleet: &Fleet, at: usize, members: &[usize]) -> Vec<Value> {
         let json = run(fleet.mesh(at).args(["events", "--json"])).success();
         let mut events = serde_json::from_str::<Vec<Value>>(&json).unwrap();
         events.retain(|event| event["kind"] == "stall" && event["ongoing"] == true);
+        assert!(events.iter().all(|it| it["duration_us"].as_u64() >= Some(100_000)), "{json}");
         events.iter().map(|event| &event["member"]).eq(members).then_some(events)
     })
 }

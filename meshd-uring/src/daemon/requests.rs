@@ -72,7 +72,7 @@ impl Daemon {
             }
             Request::Port(request) => self.give_port(socket, request),
             Request::Events => {
-                let entries = self.engine.journal.entries.iter();
+                let entries = self.engine.journal.entries(self.engine.now);
                 let events = entries.map(|entry| Event::new(self.engine.now, entry)).collect();
                 Ok(self.conclude::<ListEvents>(socket, &events))
             }

@@ -13,7 +13,7 @@ use crate::links::Core;
 
 /// Entries kept. The oldest go first, and stalls before the rest once they are half.
 const KEPT: usize = 400;
-/// A shorter wait for a member is not kept.
+/// A shorter wait for a member is not listed. The core tells of a stall after as long.
 const SHORTEST_STALL: Duration = Duration::from_millis(100);
 /// Shorter stalls are everyday ones where members compute between rounds.
 const STALL_WORTH_LOGGING: Duration = Duration::from_secs(1);
@@ -106,7 +106,7 @@ struct Past {
 }
 
 pub struct Journal {
-    pub entries: VecDeque<Entry>,
+    entries: VecDeque<Entry>,
     pasts: [Past; MAX_MEMBERS],
     view: u64,
     members: MemberSet,
@@ -117,6 +117,12 @@ impl Journal {
     pub(super) fn new() -> Self {
         let (entries, pasts) = (VecDeque::with_capacity(KEPT), [Past::default(); MAX_MEMBERS]);
         Self { entries, pasts, view: 0, members: MemberSet::EMPTY, last_lost: None }
+    }
+
+    /// The oldest first, without the waits that may yet end before they are stalls.
+    pub fn entries(&self, now: Instant) -> impl Iterator<Item = &Entry> {
+        let is_short = move |entry: &Entry| now - entry.began < SHORTEST_STALL;
+        self.entries.iter().filter(move |entry| entry.kind != Kind::Stall || !is_short(entry))
     }
 
     fn push(&mut self, now: Instant, kind: Kind, member: MemberId, cause: Cause) -> &mut Entry {
