@@ -99,7 +99,7 @@ impl Links {
         let socket = socket.and_then(|socket| self.ring.add(socket, Tag::Opening(id)));
         let socket = socket.map_err(|error| {
             if Errno::from_io_error(&error) != Some(Errno::AFNOSUPPORT) {
-                self.report_limit(now, "cannot make a socket", &error);
+                self.report_socket_error(now, "cannot make a socket", &error);
             }
             End::NoRoute
         })?;
@@ -119,7 +119,7 @@ impl Links {
                     let socket = match self.ring.add(socket, Tag::Opening(id)) {
                         Ok(socket) => socket,
                         Err(error) => {
-                            self.report_limit(now, "cannot take a connection", &error);
+                            self.report_socket_error(now, "cannot take a connection", &error);
                             return self.end(now, id, End::Broken);
                         }
                     };
@@ -140,7 +140,7 @@ impl Links {
         self.maintain_at = now;
     }
 
-    fn report_limit(&mut self, now: Instant, what: &str, error: &io::Error) {
+    fn report_socket_error(&mut self, now: Instant, what: &str, error: &io::Error) {
         self.problems.report(now, None, remedy::corrected(&format!("{what}: {error}")));
     }
 

@@ -112,7 +112,7 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
         let is_up = match daemons.status() {
             Ok(status) => status.members.get(id.member).is_none_or(|it| it.state == "up"),
             Err(_) => {
-                // One with no memory left refuses each client. That of the first release hangs up.
+                // A daemon that is out of memory refuses each client, or hangs up if it is older.
                 let daemon = daemons.nearest(id.origin());
                 let cause = daemon.call(&GetStatus).map_err(|error| error.cause);
                 matches!(cause, Err(Cause::Closed | Cause::Refused(_))) && daemon.is_alive()
