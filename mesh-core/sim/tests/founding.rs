@@ -183,34 +183,51 @@ fn a_host_may_not_sleep_once_its_own_part_has_changed_a_stall() {
 }
 
 #[test]
-fn a_roll_call_does_not_blame_a_member_whose_scattered_part_it_drops() {
-    let mut fleet = linked::<3>(Capabilities::NONE);
+fn a_roll_call_blames_no_member_for_a_scattered_part_that_it_holds_back() {
     let (sum, part) = (Operation::AllReduce(Reduction::Sum, ElementType::F32), vec![0; 1 << 20]);
     let spec = GroupSpec::new("g", MemberSet::first(3), part.len());
     let memory = || vec![0; spec.memory_len(3).unwrap()];
-    let [group, ..] = fleet.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
-    settle(&mut fleet, NOW);
-    // The third has stopped.
-    let running = &mut fleet[..2];
-    for core in &mut *running {
-        assert!(matches!(core.poll_notice(group), Some(Notice::Entered(_))));
-        core.publish(NOW, group, sum, &part).unwrap();
-    }
-    (0..2).for_each(|from| carry(running, from, NOW));
-    assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
-    for joiner in 0..2 {
-        join(&mut running[joiner], "second");
-        [0, 1, 0].into_iter().for_each(|from| carry(running, from, NOW));
-        assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
-    }
+    for published_before in 0..=2 {
+        let mut fleet = linked::<3>(Capabilities::NONE);
+        let [group, ..] = fleet.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
+        settle(&mut fleet, NOW);
+        for core in &mut fleet {
+            assert!(matches!(core.poll_notice(group), Some(Notice::Entered(_))));
+        }
+        // The third publishes and stops, so that it keeps both roll calls open.
+        fleet[2].publish(NOW, group, sum, &part).unwrap();
+        carry(&mut fleet, 2, NOW);
+        let running = &mut fleet[..2];
+        for member in 0..published_before {
+            running[member].publish(NOW, group, sum, &part).unwrap();
+        }
+        for joiner in 0..2 {
+            join(&mut running[joiner], "second");
+            [0, 1, 0].into_iter().for_each(|from| carry(running, from, NOW));
+        }
+        for core in &mut running[published_before..] {
+            core.publish(NOW, group, sum, &part).unwrap();
+        }
+        assert_eq!([0, 1].map(|member| running[member].group_record(NOW, group).owing), [0b100; 2]);
 
-    // After the verdict, the second may be blamed again.
-    assert!(matches!(fleet[2].poll_notice(group), Some(Notice::Entered(_))));
-    fleet[2].publish(NOW, group, sum, &part).unwrap();
-    settle(&mut fleet, NOW);
-    assert!(matches!(fleet[0].poll_notice(group), Some(Notice::Completed(_))));
-    fleet[0].publish(NOW, group, sum, &part).unwrap();
-    assert_eq!(fleet[0].group_record(NOW, group).owing, 0b110);
+        // After the verdict, the second may be blamed again.
+        settle(&mut fleet, NOW);
+        assert!(matches!(fleet[0].poll_notice(group), Some(Notice::Completed(_))));
+        fleet[0].publish(NOW, group, sum, &part).unwrap();
+        assert_eq!(fleet[0].group_record(NOW, group).owing, 0b110);
+    }
+}
+
+#[test]
+fn a_roll_call_blames_a_late_donor_and_not_its_entrant() {
+    let (mut fleet, group) = awaiting_a_donor();
+    fleet[2].publish(NOW, group, Operation::AllGather, b"part").unwrap();
+    fleet[0].withdraw(group);
+    fleet[0].poll_notice(group);
+    fleet[0].readmit(group);
+    // The donor has stopped.
+    carry(&mut fleet, 0, NOW);
+    assert_eq!(fleet[2].group_record(NOW, group).owing, 0b010);
 }
 
 #[test]

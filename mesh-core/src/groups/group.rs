@@ -252,7 +252,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         {
             members = self.owing_shards(model.len);
         }
-        members = members - self.blameless();
+        members = members - self.awaiting_verdict();
         (!members.is_empty()).then_some(Debt { members, round, since })
     }
 

@@ -44,8 +44,6 @@ pub(super) struct Recovery<const MEMBERS: usize> {
     entrants: MemberSet,
     /// If there are any: their donor, and since when it owes the first piece.
     donor: Option<(MemberId, Instant)>,
-    /// Until the verdict: who did not owe the round at the freeze, which drops scattered parts.
-    blameless: MemberSet,
 }
 
 impl<const MEMBERS: usize> Recovery<MEMBERS> {
@@ -65,7 +63,6 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
             has_piece: false,
             entrants: MemberSet::EMPTY,
             donor: None,
-            blameless: MemberSet::EMPTY,
         }
     }
 
@@ -152,13 +149,9 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
     /// Stops completing rounds, and fixes the report for a new roll call.
     pub(crate) fn freeze(&mut self, seated_since: impl Fn(u64) -> MemberSet) {
         (self.phase, self.gathered) = (Phase::Frozen, 0);
-        let debt = if IS_HOSTED { self.debt() } else { None };
         self.unscatter();
         self.schedule.freeze();
         self.recovery = Recovery::new();
-        if let Some(debt) = debt {
-            self.recovery.blameless = self.participants - debt.members;
-        }
         self.handle_report(self.me, self.report(seated_since));
         self.recovery.received =
             if self.standing == Standing::Holder { self.layout.lengths } else { self.partial.len };
@@ -187,12 +180,11 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     /// Takes the verdict of a full roll call. False if it finds our state unfit to go on with.
     pub(crate) fn decide(&mut self, now: Instant, view: u64, fresh: Epoch) -> bool {
-        let Recovery { reports, present, steady, blameless, .. } = &mut self.recovery;
+        let Recovery { reports, present, steady, .. } = &self.recovery;
         // Whoever was steady has our report too, and opens the next.
         if IS_HOSTED && !steady.is_empty() {
             return true;
         }
-        *blameless = MemberSet::EMPTY;
         let report = |member: MemberId| reports[member.index()];
         let misfits = present.filter(|member| report(member).shape != self.shape);
         match verdict::decide(*present, report, fresh) {
@@ -346,8 +338,15 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if holds_up { (owing - (entrants & self.new_in(self.round()))).with(donor) } else { owing }
     }
 
-    pub(super) fn blameless(&self) -> MemberSet {
-        if IS_HOSTED { self.recovery.blameless } else { MemberSet::EMPTY }
+    /// The peers that have reported, and whose parts cannot come before the verdict: entrants, or all of
+    /// them if the round is scattered.
+    pub(super) fn awaiting_verdict(&self) -> MemberSet {
+        if !IS_HOSTED || self.phase != Phase::Frozen {
+            return MemberSet::EMPTY;
+        }
+        let scatters = self.model(self.round()).is_some_and(|model| self.layout.scatters(model));
+        let reported = self.recovery.present.without(self.me);
+        reported.filter(|member| scatters || !self.recovery.has_state(member))
     }
 
     /// Whether the verdict's entrants are founders of a group with no state.
