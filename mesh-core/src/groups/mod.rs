@@ -254,6 +254,7 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize, const GROUPS: usize>
     fn handle_answer(&mut self, from: MemberId, membership: &Membership<MEMBERS>) {
         let mut has_left = false;
         for id in self.ids() {
+            self.get_mut(id).handle_answer(from);
             if self.is_steady(id) && self.get(id).misses(from) {
                 self.get_mut(id).unsettle();
                 has_left = true;

@@ -20,6 +20,8 @@ fn state_id(donor: MemberId, Position { epoch, completed, .. }: Position) -> Sta
 pub(super) struct Recovery<const MEMBERS: usize> {
     reports: [Report; MEMBERS],
     present: MemberSet,
+    /// Who has answered, with a report or without.
+    answered: MemberSet,
     /// Who has the group steady in the latest roll call.
     steady: MemberSet,
     /// Where the verdict puts the group.
@@ -51,6 +53,7 @@ impl<const MEMBERS: usize> Recovery<MEMBERS> {
         Self {
             reports: [Report::default(); MEMBERS],
             present: MemberSet::EMPTY,
+            answered: MemberSet::EMPTY,
             steady: MemberSet::EMPTY,
             goal: Position::default(),
             resumed_at: 0,
@@ -134,6 +137,12 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
 
     pub(crate) fn handle_steady(&mut self, from: MemberId) {
         self.recovery.steady.insert(from);
+    }
+
+    pub(crate) fn handle_answer(&mut self, from: MemberId) {
+        if IS_HOSTED && self.phase == Phase::Frozen {
+            self.recovery.answered.insert(from);
+        }
     }
 
     /// For a steady group, once `member` has answered: whether it had the group, and has it no more.
@@ -338,15 +347,16 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if holds_up { (owing - (entrants & self.new_in(self.round()))).with(donor) } else { owing }
     }
 
-    /// The peers that have reported, and whose parts cannot come before the verdict: entrants, or all of
-    /// them if the round is scattered.
+    /// The peers that have answered, and whose parts cannot come before the verdict: those that enter or
+    /// leave, or all of them if the round may be scattered.
     pub(super) fn awaiting_verdict(&self) -> MemberSet {
         if !IS_HOSTED || self.phase != Phase::Frozen {
             return MemberSet::EMPTY;
         }
-        let scatters = self.model(self.round()).is_some_and(|model| self.layout.scatters(model));
-        let reported = self.recovery.present.without(self.me);
-        reported.filter(|member| scatters || !self.recovery.has_state(member))
+        let scatters = self.model(self.round()).is_none_or(|model| self.layout.scatters(model));
+        // Whoever was steady has yet to open the next roll call.
+        let answered = self.recovery.answered - self.recovery.steady;
+        answered.filter(|member| scatters || !self.recovery.has_state(member))
     }
 
     /// Whether the verdict's entrants are founders of a group with no state.
