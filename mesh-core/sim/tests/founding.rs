@@ -203,8 +203,8 @@ fn a_roll_call_blames_no_member_for_a_scattered_part_that_it_holds_back() {
         fleet[2].publish(NOW, group, sum, &part).unwrap();
         carry(&mut fleet, 2, NOW);
         let running = &mut fleet[..2];
-        for member in 0..published_before {
-            running[member].publish(NOW, group, sum, &part).unwrap();
+        for core in &mut running[..published_before] {
+            core.publish(NOW, group, sum, &part).unwrap();
         }
         for joiner in 0..2 {
             join(&mut running[joiner], "second");
