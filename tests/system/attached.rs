@@ -5,8 +5,8 @@ use std::time::Duration;
 use mesh_core::mailbox::{
     ENTER, PART_MISSING_OFFSET, REQUEST_OFFSET, ReplyKind, STATE_LAGS_OFFSET,
 };
+use meshd_client::attached::early_copy::EarlyCopy;
 use meshd_client::attached::foreign::{self, Memory};
-use meshd_client::attached::in_place::InPlace;
 use meshd_uring::attached::Participant;
 use meshd_uring::harness::Mailbox;
 use meshd_uring::{ElementType, Error, GroupSpec, JoinError, MemberId, MemberSet, Operation};
@@ -345,14 +345,14 @@ fn blocks_that_are_taken_late_are_of_their_own_round_through_an_eviction() {
     Memory::of(&reader).stop_borrowing();
     let mut array = terms(2);
     // SAFETY: the array is left alone until the round is finished.
-    let mut in_place =
-        unsafe { InPlace::start(&mut reader, SUM, &mut array[..]) }.unwrap().unwrap();
+    let mut early_copy =
+        unsafe { EarlyCopy::start(&mut reader, SUM, &mut array[..]) }.unwrap().unwrap();
     stayer.round(SUM, &terms(1)).unwrap();
     reader.wait().unwrap();
 
     evict_and_hand_over(&mut fleet, &mut stayer, [&terms(7), &terms(10)]);
-    in_place.await_reply(&mut reader).unwrap();
-    in_place.finish(&reader);
+    early_copy.await_reply(&mut reader).unwrap();
+    early_copy.finish(&reader);
     assert!(array == terms(3));
 }
 

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use meshd_client::attached::early_copy::EarlyCopy;
 use meshd_client::attached::foreign::{self, Memory};
-use meshd_client::attached::in_place::InPlace;
 use meshd_client::{Error, GroupSpec, MemberSet, Operation, attached};
 use pyo3::prelude::*;
 use pyo3::types::{PyMemoryView, PyTuple};
@@ -112,12 +112,12 @@ impl Participant {
     ) -> PyResult<Outcome> {
         let (py, round) = (part.py(), all_reduce_of(part, out, reduction, element)?);
         self.inside.with(|inside| {
-            let in_place = round.start_in_place(py, &mut inside.participant).map_err(raise)?;
-            if in_place.is_none() {
+            let early_copy = round.start_early_copy(py, &mut inside.participant).map_err(raise)?;
+            if early_copy.is_none() {
                 round.start(py, &mut inside.participant).map_err(raise)?;
             }
             inside.in_flight = Some(round);
-            self.end_round(py, inside, timeout, in_place)
+            self.end_round(py, inside, timeout, early_copy)
         })
     }
 
@@ -161,21 +161,21 @@ impl Participant {
         py: Python<'_>,
         Inside { participant, in_flight }: &mut Inside,
         timeout: Option<f64>,
-        mut in_place: Option<InPlace>,
+        mut early_copy: Option<EarlyCopy>,
     ) -> PyResult<Outcome> {
         let ended = wait(py, participant, timeout, |participant| {
-            in_place.as_mut().map_or(Ok(()), |it| it.await_reply(participant))?;
+            early_copy.as_mut().map_or(Ok(()), |it| it.await_reply(participant))?;
             let outcome = participant.wait()?;
             let by_id = foreign::lengths(&outcome).unwrap_or_default();
             let lengths = outcome.participants.iter().map_while(|id| by_id.get(id.index()));
             let lengths: Vec<_> = lengths.map(|&len| u32::from_le_bytes(len)).collect();
             Ok((outcome.round, outcome.epoch, outcome.participants, lengths, outcome.bytes.len()))
         });
-        let is_delivered = in_place.is_some();
-        if let Some(in_place) = in_place {
-            let end = if matches!(ended, Ok(Ok(_))) { InPlace::finish } else { InPlace::undo };
+        let is_delivered = early_copy.is_some();
+        if let Some(early_copy) = early_copy {
+            let end = if matches!(ended, Ok(Ok(_))) { EarlyCopy::finish } else { EarlyCopy::undo };
             let participant = &mut *participant;
-            py.detach(move || end(in_place, participant));
+            py.detach(move || end(early_copy, participant));
         }
         let ended = ended?;
         // Only a wait that can be resumed still holds on to the caller's arrays.

@@ -3,8 +3,8 @@
 #![allow(unsafe_code)]
 
 use meshd_client::attached::Participant;
+use meshd_client::attached::early_copy::{self, EarlyCopy};
 use meshd_client::attached::foreign::{self, Memory};
-use meshd_client::attached::in_place::{self, InPlace};
 use meshd_client::{Error, Operation};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -49,17 +49,17 @@ impl Round {
     }
 
     /// Starts an all-reduce whose result is to replace its part, unless that gains nothing.
-    pub(crate) fn start_in_place(
+    pub(crate) fn start_early_copy(
         &self,
         py: Python<'_>,
         participant: &mut Participant,
-    ) -> Result<Option<InPlace>, Error> {
+    ) -> Result<Option<EarlyCopy>, Error> {
         let (Some(part), Some(out)) = (&self.part, &self.out) else { return Ok(None) };
-        if part.bytes().len() < in_place::LONG || !std::ptr::eq(part.bytes(), out.bytes()) {
+        if part.bytes().len() < early_copy::LONG || !std::ptr::eq(part.bytes(), out.bytes()) {
             return Ok(None);
         }
         // SAFETY: we hold the buffer, and the caller keeps us until the round is finished or undone.
-        py.detach(|| unsafe { InPlace::start(participant, self.operation, out.bytes()) })
+        py.detach(|| unsafe { EarlyCopy::start(participant, self.operation, out.bytes()) })
     }
 
     /// The array that has its result already.

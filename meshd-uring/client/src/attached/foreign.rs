@@ -13,7 +13,7 @@ use meshd_base::copy::copy_non_temporal;
 use meshd_base::{Error, status};
 use zerocopy::IntoBytes;
 
-use super::in_place::is_long_and_apart;
+use super::early_copy::is_long_and_apart;
 use super::{Doorbell, Outcome, Participant, Stage};
 use crate::mailbox::{Client, offset};
 

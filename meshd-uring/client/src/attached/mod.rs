@@ -4,9 +4,9 @@
 
 mod doorbell;
 #[doc(hidden)]
-pub mod foreign;
+pub mod early_copy;
 #[doc(hidden)]
-pub mod in_place;
+pub mod foreign;
 pub mod signals;
 
 use std::io::Read;

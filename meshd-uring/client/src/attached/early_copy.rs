@@ -25,16 +25,16 @@ pub(super) fn is_long_and_apart(client: &Client, part: *const [u8]) -> bool {
         && part.addr().wrapping_sub(client.memory().base().addr()) >= client.memory().len()
 }
 
-pub struct InPlace {
+pub struct EarlyCopy {
     array: *mut [u8],
     /// The blocks of the array that have the result.
     taken: Blocks,
 }
 
 // SAFETY: the array is ours for as long as this lives, on whichever thread.
-unsafe impl Send for InPlace {}
+unsafe impl Send for EarlyCopy {}
 
-impl InPlace {
+impl EarlyCopy {
     /// As [`Participant::start`], unless this round would gain nothing here. Then it does nothing.
     ///
     /// # Safety
