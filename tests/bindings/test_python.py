@@ -256,27 +256,23 @@ def test_a_long_result_replaces_its_part(long_trio):
             same(result, 7 * parts[0][:length])
 
 
+def test_a_long_result_comes_in_a_new_array_like_its_part(long_trio):
+    groups, parts = long_trio
+    parts = [part[: 3 * LARGE].reshape(3, LARGE) for part in parts]
+    before = parts[0].copy()
+    parts[0].flags.writeable = False
+    for group, part in zip(groups[1:], parts[1:], strict=True):
+        group.start_all_reduce(part)
+    same(groups[0].all_reduce(parts[0]).result, 7 * before)
+    same(parts[0], before)
+
+
 @pytest.mark.parametrize("is_interrupted", [False, True])
 def test_blocks_that_were_copied_early_are_taken_back(long_trio, is_interrupted):
-    """The last member writes only the start of its part, so the round stops half way."""
     groups, parts = long_trio
-    total, half = parts[0].copy(), parts[0].nbytes // 2
-    write_half_a_part(groups[2], parts[2], half)
-    groups[1].start_all_reduce(parts[1])
-
-    def go_on():
-        try:
-            eventually("an early block", lambda: total[1] == 7)
-            seen.append(total[1])
-        finally:
-            os.kill(os.getpid(), signal.SIGINT) if is_interrupted else groups[2].leave()
-
-    seen, thread = [], threading.Thread(target=go_on)
-    thread.start()
-    with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
+    total = parts[0].copy()
+    with half_a_round(groups, parts, lambda: total[1] == 7, is_interrupted):
         outcome = groups[0].all_reduce(total, out=total)
-    thread.join()
-    assert seen == [7]
     if is_interrupted:
         same(total, parts[0])
         groups[2].leave()
@@ -285,12 +281,65 @@ def test_blocks_that_were_copied_early_are_taken_back(long_trio, is_interrupted)
     same(total, 3 * parts[0])
 
 
-def write_half_a_part(group, part, half):
-    """Asks for a sum of i64 through the mailbox's own words, which lie before the part."""
-    np.frombuffer(group.part_memory, part.dtype, len(part))[:] = part
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_new_array_keeps_no_block_that_was_taken_back(long_trio, is_interrupted):
+    groups, parts = long_trio
+    words = mailbox_words(groups[0])
+    with half_a_round(groups, parts, lambda: words[0xE4 // 4] != 0, is_interrupted):
+        outcome = groups[0].all_reduce(parts[0])
+    if is_interrupted:
+        groups[2].leave()
+        outcome = groups[0].wait()
+    assert outcome.participants == (0, 1)
+    same(outcome.result, 3 * np.arange(len(parts[0])))
+
+
+def test_an_exception_leaves_an_out_beside_the_part_as_it_was(long_trio):
+    groups, parts = long_trio
+    out = np.full_like(parts[0], -1)
+    # The second member shows when a block is made, since the first does not ask.
+    second = mailbox_words(groups[1])
+    second[0x114 // 4] = second[0x40 // 4] + 1
+    with half_a_round(groups, parts, lambda: second[0xE4 // 4] != 0, is_interrupted=True):
+        groups[0].all_reduce(parts[0], out=out)
+    assert (out == -1).all()
+
+
+@contextlib.contextmanager
+def half_a_round(groups, parts, has_early_block, is_interrupted):
+    """The last member writes only the start of its part, so the first's round stops half way.
+
+    Then either the first is interrupted, or the last leaves.
+    """
+    write_half_a_part(groups[2], parts[2])
+    groups[1].start_all_reduce(parts[1])
+
+    def go_on():
+        try:
+            eventually("an early block", has_early_block)
+            seen.set()
+        finally:
+            os.kill(os.getpid(), signal.SIGINT) if is_interrupted else groups[2].leave()
+
+    seen, thread = threading.Event(), threading.Thread(target=go_on)
+    thread.start()
+    with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
+        yield
+    thread.join()
+    assert seen.is_set()
+
+
+def mailbox_words(group):
+    """They lie before the part."""
     start = ctypes.addressof(ctypes.c_char.from_buffer(group.part_memory))
-    words = (ctypes.c_uint32 * 0x90).from_address(start - 0x240)
-    words[0x10C // 4] = part.nbytes - half
+    return (ctypes.c_uint32 * 0x90).from_address(start - 0x240)
+
+
+def write_half_a_part(group, part):
+    """Asks for a sum of i64 through the mailbox's own words."""
+    np.frombuffer(group.part_memory, part.dtype, len(part))[:] = part
+    words = mailbox_words(group)
+    words[0x10C // 4] = part.nbytes - part.nbytes // 2
     words[0x44 // 4], words[0x48 // 4] = 3 | 1 << 16, part.nbytes
     words[0x40 // 4] += 1
 

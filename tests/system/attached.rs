@@ -344,9 +344,10 @@ fn blocks_that_are_taken_late_are_of_their_own_round_through_an_eviction() {
     // So the result also goes into the mailbox.
     Memory::of(&reader).stop_borrowing();
     let mut array = terms(2);
+    let place = std::ptr::from_mut(&mut array[..]);
     // SAFETY: the array is left alone until the round is finished.
     let mut early_copy =
-        unsafe { EarlyCopy::start(&mut reader, SUM, &mut array[..]) }.unwrap().unwrap();
+        unsafe { EarlyCopy::start(&mut reader, SUM, place, place) }.unwrap().unwrap();
     stayer.round(SUM, &terms(1)).unwrap();
     reader.wait().unwrap();
 

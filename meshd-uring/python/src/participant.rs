@@ -110,9 +110,9 @@ impl Participant {
         element: Option<&str>,
         timeout: Option<f64>,
     ) -> PyResult<Outcome> {
-        let (py, round) = (part.py(), all_reduce_of(part, out, reduction, element)?);
+        let (py, mut round) = (part.py(), all_reduce_of(part, out, reduction, element)?);
         self.inside.with(|inside| {
-            let early_copy = round.start_early_copy(py, &mut inside.participant).map_err(raise)?;
+            let early_copy = round.start_early_copy(py, &mut inside.participant)?;
             if early_copy.is_none() {
                 round.start(py, &mut inside.participant).map_err(raise)?;
             }

@@ -13,6 +13,7 @@ use pyo3::types::{PySlice, PyTuple};
 
 use crate::arguments::refuse;
 use crate::buffer::Buffer;
+use crate::error::raise;
 
 /// A longer copy releases the GIL. For a shorter one, getting it back could take far longer.
 const BRIEF_COPY: usize = 64 << 10;
@@ -48,23 +49,29 @@ impl Round {
         copying(py, part().len(), || unsafe { foreign::start(participant, self.operation, part()) })
     }
 
-    /// Starts an all-reduce whose result is to replace its part, unless that gains nothing.
+    /// Starts an all-reduce whose result is copied out as it is made, unless that gains nothing.
     pub(crate) fn start_early_copy(
-        &self,
+        &mut self,
         py: Python<'_>,
         participant: &mut Participant,
-    ) -> Result<Option<EarlyCopy>, Error> {
-        let (Some(part), Some(out)) = (&self.part, &self.out) else { return Ok(None) };
-        if part.bytes().len() < early_copy::LONG || !std::ptr::eq(part.bytes(), out.bytes()) {
-            return Ok(None);
-        }
-        // SAFETY: we hold the buffer, and the caller keeps us until the round is finished or undone.
-        py.detach(|| unsafe { EarlyCopy::start(participant, self.operation, out.bytes()) })
+    ) -> PyResult<Option<EarlyCopy>> {
+        let is_long = |part: &&Buffer| part.bytes().len() >= early_copy::LONG;
+        let Some(part) = self.part.as_ref().filter(is_long) else { return Ok(None) };
+        let out: &Buffer = match &self.out {
+            Some(out) if std::ptr::eq(part.bytes(), out.bytes()) => out,
+            // After an exception, nothing could put its old bytes back.
+            Some(_) => return Ok(None),
+            None => self.out.insert(new_array(py, part, part.shape())?),
+        };
+        let operation = self.operation;
+        // SAFETY: we hold the buffers, and the caller keeps us until the round is finished or undone.
+        py.detach(|| unsafe { EarlyCopy::start(participant, operation, part.bytes(), out.bytes()) })
+            .map_err(raise)
     }
 
     /// The array that has its result already.
     pub(crate) fn into_out(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-        self.out.expect("it was reduced in place").array(py)
+        self.out.expect("an early copy has an array").array(py)
     }
 
     /// The result, of `len` bytes, in `out` or else in a new array.
@@ -74,23 +81,16 @@ impl Round {
         memory: &Memory,
         len: usize,
     ) -> PyResult<Bound<'py, PyAny>> {
-        static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         static AT_LEAST_1D: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let empty = EMPTY.import(py, "numpy", "empty")?;
         // An all-gather's result shrinks when a participant is lost.
         let is_gather = self.operation == Operation::AllGather;
         let out = match (self.out, self.part) {
             (Some(out), _) => out,
-            (None, Some(part)) => {
-                let shape = if is_gather || len != part.bytes().len() {
-                    PyTuple::new(py, shape_in_rows_of(&part, len)?)?
-                } else {
-                    PyTuple::new(py, part.shape())?
-                };
-                let element = part.array(py)?.getattr(intern!(py, "dtype"))?;
-                Buffer::writable(&empty.call1((shape, element))?, "the result")?
+            (None, Some(part)) if is_gather || len != part.bytes().len() => {
+                new_array(py, &part, &shape_in_rows_of(&part, len)?)?
             }
-            (None, None) => return empty.call1((0,)),
+            (None, Some(part)) => new_array(py, &part, part.shape())?,
+            (None, None) => return numpy_empty(py)?.call1((0,)),
         };
         let room = out.bytes().len();
         if len > room || len < room && !is_gather {
@@ -112,6 +112,17 @@ impl Round {
         let filled = PySlice::new(py, 0, rows.cast_signed(), 1);
         AT_LEAST_1D.import(py, "numpy", "atleast_1d")?.call1((out.array(py)?,))?.get_item(filled)
     }
+}
+
+fn numpy_empty(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    EMPTY.import(py, "numpy", "empty")
+}
+
+/// With the element type of `model`.
+fn new_array(py: Python<'_>, model: &Buffer, shape: &[usize]) -> PyResult<Buffer> {
+    let element = model.array(py)?.getattr(intern!(py, "dtype"))?;
+    Buffer::writable(&numpy_empty(py)?.call1((PyTuple::new(py, shape)?, element))?, "the result")
 }
 
 /// The shape of `len` bytes of rows such as those of `model`.

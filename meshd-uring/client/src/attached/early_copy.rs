@@ -1,7 +1,7 @@
-//! For the Python library, and no part of the interface: a long all-reduce whose result replaces its part.
+//! For the Python library, and no part of the interface: a long all-reduce's result, copied out as it is made.
 //!
-//! The result is copied out as it is made. Each block is then still in the cache, and the copy overlaps the
-//! round. If the round does not end well, the mailbox still has the part to put back.
+//! Each block is then still in the cache, and the copy overlaps the round. The result may replace the part. If
+//! the round does not end well, the mailbox still has the part to put back.
 
 use std::time::Duration;
 
@@ -29,6 +29,7 @@ pub struct EarlyCopy {
     array: *mut [u8],
     /// The blocks of the array that have the result.
     taken: Blocks,
+    replaces_part: bool,
 }
 
 // SAFETY: the array is ours for as long as this lives, on whichever thread.
@@ -38,18 +39,22 @@ impl EarlyCopy {
     /// As [`Participant::start`], unless this round would gain nothing here. Then it does nothing.
     ///
     /// # Safety
-    /// `array` is ours to read and write until this is [finished](Self::finish) or [undone](Self::undo).
+    /// `part` is readable, and is not a lent result. `array` is either the part, or new memory of its length. It is
+    /// ours to write until this is [finished](Self::finish) or [undone](Self::undo).
     pub unsafe fn start(
         participant: &mut Participant,
         operation: Operation,
+        part: *const [u8],
         array: *mut [u8],
     ) -> Result<Option<Self>, Error> {
-        let (place, len) = participant.place_for(operation, array.len())?;
+        let (place, len) = participant.place_for(operation, part.len())?;
         let client = &participant.client;
-        if !is_long_and_apart(client, array) || !client.ask_for_blocks() {
+        if !is_long_and_apart(client, part) || !client.ask_for_blocks() {
             return Ok(None);
         }
-        let (mut this, mut due_at) = (Self { array, taken: Blocks::default() }, clock::now());
+        let replaces_part = std::ptr::eq(part, array);
+        let mut this = Self { array, taken: Blocks::default(), replaces_part };
+        let mut due_at = clock::now();
         client.request_in_steps(operation.code(), len, |range| {
             due_at = due_at + TIME_FOR_YIELDS;
             if range.start > 0 {
@@ -59,10 +64,10 @@ impl EarlyCopy {
                 }
                 this.take_new_blocks(participant);
             }
-            // SAFETY: the place has room, and the array is apart from it. The daemon reads only the ranges
+            // SAFETY: the place has room, and the part is apart from it. The daemon reads only the ranges
             // before this one, and has made no block beyond them.
             unsafe {
-                let from = array.cast::<u8>().add(range.start);
+                let from = part.cast::<u8>().add(range.start);
                 copy_non_temporal(place.add(range.start), from, range.len());
             }
         });
@@ -90,9 +95,11 @@ impl EarlyCopy {
         self.copy(Blocks::ALL.without(valid), participant.memory.latest_result());
     }
 
-    /// Gives the array its part back. A round that is in flight goes on.
+    /// Puts back a part that the result was to replace. A round that is in flight goes on.
     pub fn undo(self, participant: &Participant) {
-        self.copy(Blocks::ALL, participant.memory.part());
+        if self.replaces_part {
+            self.copy(Blocks::ALL, participant.memory.part());
+        }
     }
 
     fn take_new_blocks(&mut self, participant: &Participant) {
