@@ -93,16 +93,25 @@ fn copy_whole_chunks(to: &mut [u8], from: &[u8], work: &mut impl FnMut(usize, &[
     from.len() - from.len() % CHUNK
 }
 
+/// What a non-temporal copy does with the lines that it reads.
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// They stay in the cache.
+    Kept,
+    /// They are too many for the cache, and would only push others out.
+    Dropped,
+}
+
 /// Copies to memory that is not in this core's cache, and need not be afterwards. With AVX the stores go past the
 /// caches, so no line is fetched just to be written over.
 ///
 /// # Safety
 /// `to` is valid for writes of `len` bytes, `from` is valid for reads, and they do not overlap.
-pub unsafe fn copy_non_temporal(to: *mut u8, from: *const u8, len: usize) {
+pub unsafe fn copy_non_temporal(to: *mut u8, from: *const u8, len: usize, source: Source) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
         // SAFETY: the processor has AVX, and the rest is the caller's promise.
-        return unsafe { copy_with_avx(to, from, len) };
+        return unsafe { copy_with_avx(to, from, len, source) };
     }
     // SAFETY: the caller's promise.
     unsafe { copy(to, from, len) }
@@ -112,7 +121,7 @@ pub unsafe fn copy_non_temporal(to: *mut u8, from: *const u8, len: usize) {
 /// As for [`copy_non_temporal`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn copy_with_avx(to: *mut u8, from: *const u8, len: usize) {
+unsafe fn copy_with_avx(to: *mut u8, from: *const u8, len: usize, source: Source) {
     use std::arch::x86_64::{
         __m256i, _MM_HINT_NTA, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
     };
@@ -125,7 +134,9 @@ unsafe fn copy_with_avx(to: *mut u8, from: *const u8, len: usize) {
     unsafe {
         copy(to, from, start);
         for line in (start..end).step_by(CACHE_LINE) {
-            _mm_prefetch::<_MM_HINT_NTA>(from.wrapping_add(line + AHEAD).cast());
+            if let Source::Dropped = source {
+                _mm_prefetch::<_MM_HINT_NTA>(from.wrapping_add(line + AHEAD).cast());
+            }
             let (to, from) = (to.add(line).cast::<__m256i>(), from.add(line).cast::<__m256i>());
             for at in 0..CACHE_LINE / size_of::<__m256i>() {
                 _mm256_stream_si256(to.add(at), _mm256_loadu_si256(from.add(at)));
@@ -135,6 +146,54 @@ unsafe fn copy_with_avx(to: *mut u8, from: *const u8, len: usize) {
         _mm_sfence();
         copy(to.add(end), from.add(end), len - end);
     }
+}
+
+/// Copies `from` both to `kept`, and to `to` as [`copy_non_temporal`] does. The stores of the two overlap. Each byte
+/// is read once, so they are equal even if another process writes to `from`.
+///
+/// # Safety
+/// `to` is valid for writes of that length, and overlaps neither slice.
+pub unsafe fn copy_twice(to: *mut u8, kept: &mut [u8], from: &[u8]) {
+    assert_eq!(kept.len(), from.len());
+    let done = std::cfg_select! {
+        target_arch = "x86_64" => match is_x86_feature_detected!("avx") && to.addr().is_multiple_of(32) {
+            // SAFETY: the processor has AVX, and the rest is the caller's promise.
+            true => unsafe { copy_whole_vectors_twice(to, kept, from) },
+            false => 0,
+        },
+        _ => 0,
+    };
+    let rest = &mut kept[done..];
+    copy_slice(rest, &from[done..]);
+    // SAFETY: the caller's promise.
+    unsafe { copy(to.add(done), rest.as_ptr(), rest.len()) }
+}
+
+/// Returns how much the whole vectors came to.
+///
+/// # Safety
+/// As for [`copy_twice`], and `to` is aligned to a vector.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_whole_vectors_twice(to: *mut u8, kept: &mut [u8], from: &[u8]) -> usize {
+    let vectors = kept.as_chunks_mut::<32>().0.iter_mut().zip(from.as_chunks::<32>().0);
+    for (index, (kept, from)) in vectors.enumerate() {
+        // SAFETY: it copies those 32 bytes. Of anything but assembly the compiler might make two loads.
+        unsafe {
+            std::arch::asm!(
+                "vmovdqu {vector}, [{from}]",
+                "vmovntdq [{to}], {vector}",
+                "vmovdqu [{kept}], {vector}",
+                from = in(reg) from.as_ptr(),
+                to = in(reg) to.add(index * 32),
+                kept = in(reg) kept.as_mut_ptr(),
+                vector = out(ymm_reg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+    std::arch::x86_64::_mm_sfence();
+    from.len() - from.len() % 32
 }
 
 #[cfg(test)]
@@ -175,7 +234,14 @@ mod tests {
             for len in 0..from.len() {
                 let mut to = vec![0; 400];
                 // SAFETY: both are long enough.
-                unsafe { copy_non_temporal(to[start..].as_mut_ptr(), from[1..].as_ptr(), len) };
+                unsafe {
+                    copy_non_temporal(
+                        to[start..].as_mut_ptr(),
+                        from[1..].as_ptr(),
+                        len,
+                        Source::Dropped,
+                    )
+                };
                 assert_eq!(
                     to,
                     [&vec![0; start], &from[1..=len], &vec![0; 400 - start - len]].concat()

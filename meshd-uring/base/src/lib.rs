@@ -4,6 +4,7 @@
 
 #![allow(missing_docs, reason = "most of what is `pub` here is for our other crates")]
 
+pub mod adaptive_copy;
 pub mod clock;
 pub mod copy;
 mod error;

@@ -6,11 +6,11 @@
 use std::time::Duration;
 
 use mesh_core::Operation;
-use meshd_base::copy::{copy, copy_non_temporal};
+use meshd_base::copy::{Source, copy, copy_non_temporal};
 use meshd_base::{Error, clock};
 
 use super::{Participant, Stage};
-use crate::mailbox::{Blocks, Client};
+use crate::mailbox::Blocks;
 
 /// A shorter part or result is still in the cache when its round is over.
 pub const LONG: usize = 4 << 20;
@@ -18,12 +18,6 @@ pub const LONG: usize = 4 << 20;
 const LARGER_THAN_CACHE: usize = 16 << 20;
 /// For each step of the part. A yield may also meet a thread that keeps the core for a whole time slice.
 const TIME_FOR_YIELDS: Duration = Duration::from_micros(600);
-
-/// Whether `part` is [`LONG`], and does not lie in the mailbox.
-pub(super) fn is_long_and_apart(client: &Client, part: *const [u8]) -> bool {
-    part.len() >= LONG
-        && part.addr().wrapping_sub(client.memory().base().addr()) >= client.memory().len()
-}
 
 pub struct EarlyCopy {
     array: *mut [u8],
@@ -49,7 +43,7 @@ impl EarlyCopy {
     ) -> Result<Option<Self>, Error> {
         let (place, len) = participant.place_for(operation, part.len())?;
         let client = &participant.client;
-        if !is_long_and_apart(client, part) || !client.ask_for_blocks() {
+        if part.len() < LONG || client.is_in_mailbox(part) || !client.ask_for_blocks() {
             return Ok(None);
         }
         let replaces_part = std::ptr::eq(part, array);
@@ -68,7 +62,7 @@ impl EarlyCopy {
             // before this one, and has made no block beyond them.
             unsafe {
                 let from = part.cast::<u8>().add(range.start);
-                copy_non_temporal(place.add(range.start), from, range.len());
+                copy_non_temporal(place.add(range.start), from, range.len(), Source::Dropped);
             }
         });
         participant.stage = Stage::InRound(operation.code());
@@ -118,7 +112,7 @@ impl EarlyCopy {
                 let to = self.array.cast::<u8>().add(range.start);
                 let from = from.cast::<u8>().add(range.start);
                 if self.array.len() >= LARGER_THAN_CACHE {
-                    copy_non_temporal(to, from, range.len());
+                    copy_non_temporal(to, from, range.len(), Source::Dropped);
                 } else {
                     copy(to, from, range.len());
                 }

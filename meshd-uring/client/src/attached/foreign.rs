@@ -9,11 +9,11 @@ use mesh_core::limits::MAX_MEMBERS;
 use mesh_core::mailbox::{LENGTHS_OFFSET, REQUEST_OFFSET, Request};
 use mesh_core::{MemberSet, Operation};
 pub use meshd_base::copy::copy;
-use meshd_base::copy::copy_non_temporal;
+use meshd_base::copy::{Source, copy_non_temporal};
 use meshd_base::{Error, status};
 use zerocopy::IntoBytes;
 
-use super::early_copy::is_long_and_apart;
+use super::early_copy::LONG;
 use super::{Doorbell, Outcome, Participant, Stage};
 use crate::mailbox::{Client, offset};
 
@@ -91,18 +91,20 @@ pub unsafe fn start(
         _ => part.len(),
     };
     let (place, word) = participant.place_for(operation, len)?;
-    let skips_cache = is_long_and_apart(&participant.client, part);
-    let write = |range: Range<usize>| {
+    let may_overlap = participant.client.is_in_mailbox(part);
+    let mut write = |range: Range<usize>| {
         if !range.is_empty() && !std::ptr::addr_eq(part, place) {
             // SAFETY: the place has room, and the daemon reads only the ranges before this one. Only a
             // part in the mailbox can overlap it. That one lies after the place, and `copy` allows
             // that. If it is the last result, the next comes there only once this part is whole.
             unsafe {
                 let (to, from) = (place.add(range.start), part.cast::<u8>().add(range.start));
-                if skips_cache {
-                    copy_non_temporal(to, from, range.len())
-                } else {
+                if may_overlap {
                     copy(to, from, range.len())
+                } else if len >= LONG {
+                    copy_non_temporal(to, from, range.len(), Source::Dropped)
+                } else {
+                    participant.copier.copy(to, from, range.len())
                 }
             }
         }

@@ -21,6 +21,7 @@ use mesh_core::mailbox::{CLOSE, ENTER};
 use mesh_core::{Completion, Entry, Epoch, GroupSpec, MemberId, MemberSet, Notice, Operation};
 use mesh_core::{PublishError, Round};
 use meshd_base::Error;
+use meshd_base::adaptive_copy::AdaptiveCopy;
 
 use crate::control::call::Cause;
 use crate::control::protocol::Attach;
@@ -45,6 +46,7 @@ pub struct Participant {
     stage: Stage,
     entry: Option<Entry>,
     timeout: Option<Duration>,
+    copier: AdaptiveCopy,
 }
 
 enum Stage {
@@ -118,6 +120,7 @@ impl Participant {
             stage: Stage::Outside,
             entry: None,
             timeout: None,
+            copier: AdaptiveCopy::default(),
         })
     }
 

@@ -72,6 +72,12 @@ impl Client {
         (is_result && at != 0).then(|| lent.region(offset(at), offset(reply.len)))
     }
 
+    /// Whether `bytes` begin in the mailbox.
+    #[inline]
+    pub fn is_in_mailbox(&self, bytes: *const [u8]) -> bool {
+        bytes.addr().wrapping_sub(self.memory.base().addr()) < self.memory.len()
+    }
+
     /// Whether `bytes` begin in the group's own memory.
     #[inline]
     pub fn is_lent(&self, bytes: *const [u8]) -> bool {
