@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use crate::adaptive_copy::AdaptiveCopy;
 use crate::memory::{self, Shared};
 
 pub const CAPACITY: usize = 2 << 20;
@@ -38,11 +39,13 @@ pub struct Writer {
     written: u64,
     /// As last seen, since each look costs a cache miss.
     consumed: u64,
+    copier: AdaptiveCopy,
 }
 
 impl Writer {
     pub fn map(file: &OwnedFd) -> io::Result<Self> {
-        Ok(Self { memory: Shared::map_ring(file, HEAD, CAPACITY)?, written: 0, consumed: 0 })
+        let memory = Shared::map_ring(file, HEAD, CAPACITY)?;
+        Ok(Self { memory, written: 0, consumed: 0, copier: AdaptiveCopy::default() })
     }
 
     pub fn written(&self) -> u64 {
@@ -65,7 +68,7 @@ impl Writer {
     /// Puts `bytes` in the room, `at` bytes past what is committed.
     #[inline]
     pub fn write(&mut self, at: usize, bytes: &[u8]) {
-        self.memory.write(place(self.written) + at, bytes);
+        self.copier.write(&self.memory, place(self.written) + at, bytes);
     }
 
     /// The first `len` bytes of the room. An honest reader leaves them alone.
