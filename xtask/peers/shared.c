@@ -1,8 +1,8 @@
 // shared BYTES ROUNDS
 //
-// The least that an all-gather in shared memory can do, if each member keeps its part for a peer that
+// An all-gather in shared memory with the fewest copies, if each member keeps its part for a peer that
 // may have missed it. Two pinned processes each copy their part into their own result, and the other's
-// out of the other's result. Rounds take two such results by turns.
+// out of the other's result, all with ordinary stores. Rounds take two such results by turns.
 
 #define _GNU_SOURCE
 #include <stdatomic.h>

@@ -342,8 +342,9 @@ impl Attached {
         len: usize,
     ) -> Result<bool, PublishError> {
         if !engine.should_borrow(self.group, operation, len) {
-            let read = |from, place: &mut [u8]| self.mailbox.read_part(from, place);
-            return engine.publish_step(self.group, operation, len, read);
+            // SAFETY: the mailbox is mapped, and the bytes are only copied.
+            let bytes = unsafe { &*self.mailbox.part_region() };
+            return engine.publish_step(self.group, operation, len, bytes);
         }
         let part = self.mailbox.part(len).ok_or(PublishError::TooLong)?;
         // SAFETY: the mailbox is mapped until the group has been left.

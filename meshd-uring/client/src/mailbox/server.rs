@@ -110,9 +110,14 @@ impl Server {
     /// Where a part of `len` bytes lies, unless that is past the capacity.
     #[inline]
     pub fn part(&self, len: usize) -> Option<*const [u8]> {
-        let place =
-            self.memory.region(offset(self.header.part_offset), offset(self.header.part_capacity));
+        let place = self.part_region();
         (len <= place.len()).then(|| std::ptr::slice_from_raw_parts(place.cast(), len))
+    }
+
+    /// All the room for a part.
+    #[inline]
+    pub fn part_region(&self) -> *const [u8] {
+        self.memory.region(offset(self.header.part_offset), offset(self.header.part_capacity))
     }
 
     /// Whether the participant has to be [asked](Self::ask_for_state) before its state can be read.

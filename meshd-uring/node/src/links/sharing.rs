@@ -4,7 +4,9 @@ use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use mesh_core::limits::MAX_GROUPS;
-use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet};
+use mesh_core::{GroupId, Instant, Malformed, MemberId, MemberSet, Operation, PublishError};
+use meshd_base::adaptive_copy::AdaptiveCopy;
+use meshd_base::copy::copy_slice;
 
 use super::transport::{Context, SharedMemory, Transport, ring_len};
 use super::{Fault, Lendable, Link, Links, Peer, RoundLink};
@@ -23,6 +25,13 @@ impl Peer {
             _ => None,
         }
     }
+}
+
+/// That of the peer in `sharing`, if there is just one.
+#[inline]
+fn sole_copier(peers: &mut [Peer], sharing: MemberSet) -> Option<&mut AdaptiveCopy> {
+    let peer = sharing.lowest().filter(|_| sharing.len() == 1)?;
+    Some(peers[peer.index()].shared()?.1.copier())
 }
 
 impl Links {
@@ -126,14 +135,65 @@ impl Links {
     /// since it voids the peers' references to that place.
     #[inline]
     pub(crate) fn reclaim_part(&mut self, group: GroupId, len: usize) -> Option<&mut [u8]> {
-        // A write to a place that the peer still has in its cache can cost more than a copy into one ring.
-        // A part that is longer than that cache has left it by then.
-        let longest_copied = ring_len(self.core.config().roster_size).min(self.core_cache_len);
-        let is_lent = self.sharing.len() > 1 || len > longest_copied;
+        let is_lent = self.would_lend(len);
         let next = self.core.next_part(group)?;
         if let Some((place, readers)) = self.lender.reclaim(group, next, is_lent) {
             self.each_shared(readers, |_, shared| shared.void(place));
         }
         self.core.next_part(group)
+    }
+
+    /// As [`Core::publish_step`](super::Core::publish_step), for a part that `bytes` begin with.
+    #[inline]
+    pub(crate) fn publish_step(
+        &mut self,
+        now: Instant,
+        group: GroupId,
+        operation: Operation,
+        len: usize,
+        bytes: &[u8],
+    ) -> Result<bool, PublishError> {
+        self.reclaim_part(group, len);
+        // The peer reads a lent part right there. And with no copies into the ring, only these can show it to be far.
+        let is_lent = self.would_lend(len);
+        let copier = sole_copier(&mut self.peers, self.sharing).filter(|_| is_lent);
+        self.core.publish_step(now, group, operation, len, |from, place| {
+            let step = &bytes[from..][..place.len()];
+            match copier {
+                Some(copier) => copier.copy_slice(place, step),
+                None => copy_slice(place, step),
+            }
+        })
+    }
+
+    /// Whether a long part is best copied to its place while it is sent. Between near cores that is slower.
+    #[inline]
+    pub(crate) fn prefers_late_copy(&mut self, len: usize) -> bool {
+        self.sharing.is_empty() || self.is_far_pair() && !self.would_lend(len)
+    }
+
+    /// Whether just one peer shares memory with us, and its core is far from ours.
+    #[inline]
+    fn is_far_pair(&mut self) -> bool {
+        sole_copier(&mut self.peers, self.sharing).is_some_and(|it| it.is_non_temporal())
+    }
+
+    /// A write to a place that the peer still has in its cache can cost more than a copy into one ring. A part
+    /// that is longer than a core's own cache has left it by then, but a far core keeps it in its last level.
+    #[inline]
+    fn would_lend(&mut self, len: usize) -> bool {
+        self.sharing.len() > 1
+            || len > ring_len(self.core.config().roster_size)
+            || len > self.core_cache_len && !self.is_far_pair()
+    }
+}
+
+#[cfg(test)]
+impl Links {
+    /// Makes up the outcome of a trial, if just one peer shares memory with us.
+    pub(super) fn vote(&mut self, is_far: bool) {
+        if let Some(copier) = sole_copier(&mut self.peers, self.sharing) {
+            copier.vote(is_far);
+        }
     }
 }

@@ -153,8 +153,8 @@ impl Neighbour {
         }
         if self.completed == Some(self.published) && self.published < last_round {
             self.published += 1;
-            let fill = |_, place: &mut [u8]| place.fill(self.published);
-            assert!(engine.publish_step(group, Operation::AllGather, PART_LEN, fill).unwrap());
+            let part = vec![self.published; PART_LEN];
+            assert!(engine.publish_step(group, Operation::AllGather, PART_LEN, &part).unwrap());
             engine.links.transmit(engine.now);
         }
     }
@@ -227,6 +227,62 @@ fn all_get_the_same_bytes_of_a_borrowed_part_that_changes_before_it_is_sent_agai
     engine.links.transmit(engine.now);
     part.write(0, &[9; PART_LEN]);
     turn_until(&mut all, 2, |it| it.completed == Some(2));
+}
+
+#[test]
+#[expect(unsafe_code)]
+fn a_pair_agrees_on_long_parts_while_its_cores_come_near_and_go_far() {
+    const CAPACITY: usize = 3 << 20;
+    let (key, ports) = (Key::generate(), [(); 2].map(|()| reserve_port()));
+    let roster = ports.each_ref().map(|(_, address)| address.to_string()).join(",");
+    let mut pair = [0, 1].map(|id| {
+        let mut config = crate::Config::new(roster.parse().unwrap(), id, key.clone());
+        config.dead_time = 2 * DEAD_TIME;
+        let mut engine = Engine::start(&config, config.for_core().unwrap()).unwrap();
+        let group = engine.join(&GroupSpec::new("g", MemberSet::first(2), CAPACITY)).unwrap();
+        (engine, group, Shared::create("test", CAPACITY).unwrap().0)
+    });
+    let (mut rng, mut borrowed_steps) = (fastrand::Rng::with_seed(1), 0);
+    let pattern: Vec<u8> = (1..=251).cycle().take(CAPACITY + 251).collect();
+    let give_up = clock::now() + DEAD_TIME;
+
+    // The first notice is of the entry, which needs no part.
+    for round in 0..60 {
+        let len = [40_001, 600_000, 1 << 20, CAPACITY][round % 4];
+        let parts = [(); 2].map(|()| &pattern[rng.usize(..251)..][..len]);
+        pair.iter().zip(parts).for_each(|((.., mailbox), part)| mailbox.write(0, part));
+        let (mut published, mut done) = ([round == 0; 2], [false; 2]);
+        let scribbles = round % 3 == 0;
+        while done != [true; 2] {
+            assert!(clock::now() < give_up, "no progress in round {round}");
+            let id = rng.usize(..2);
+            let (engine, group, mailbox) = &mut pair[id];
+            engine.links.vote(rng.bool());
+            if !published[id] {
+                // SAFETY: the mailbox outlasts the round, and nothing writes to it during a call.
+                let (part, bytes) = unsafe {
+                    (BorrowedPart::new(mailbox.region(0, len)), &*mailbox.region(0, len))
+                };
+                let operation = Operation::AllGather;
+                let step = if engine.should_borrow(*group, operation, len) {
+                    borrowed_steps += 1;
+                    engine.publish_borrowed(*group, operation, part)
+                } else {
+                    engine.publish_step(*group, operation, len, bytes)
+                };
+                published[id] = step.unwrap();
+            }
+            engine.turn(engine.now, |_, _| ());
+            if scribbles {
+                mailbox.write(0, &pattern[rng.usize(..251)..][..len]);
+            }
+            done[id] = done[id] || engine.take_notice(*group).is_some();
+        }
+        let [first, second] =
+            pair.each_ref().map(|(engine, group, _)| engine.links.core.result(*group));
+        assert!(first == second && (scribbles || first == parts.concat()), "round {round}");
+    }
+    assert!(borrowed_steps > 10 && pair.iter().all(|(it, ..)| it.links.sharing().len() == 1));
 }
 
 /// They have both links to each other, and have completed a round.

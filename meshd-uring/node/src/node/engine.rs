@@ -132,25 +132,24 @@ impl Engine {
         self.timelines.end(group);
     }
 
-    /// As [`Core::publish_step`]. Peers may read such a part in its place, so every part of the group must
-    /// then come this way.
+    /// As [`Core::publish_step`], for a part that `bytes` begin with. Peers may read such a part in its place,
+    /// so every part of the group must then come this way.
     #[inline]
     pub fn publish_step(
         &mut self,
         group: GroupId,
         operation: Operation,
         len: usize,
-        read: impl FnOnce(usize, &mut [u8]),
+        bytes: &[u8],
     ) -> Result<bool, PublishError> {
-        self.links.reclaim_part(group, len);
-        self.links.core.publish_step(self.now, group, operation, len, read)
+        self.links.publish_step(self.now, group, operation, len, bytes)
     }
 
     /// Whether such a part is better published [borrowed](Self::publish_borrowed).
-    pub fn should_borrow(&self, group: GroupId, operation: Operation, len: usize) -> bool {
-        // An all-gather's part is copied either way. In shared memory, a later copy is slower.
+    pub fn should_borrow(&mut self, group: GroupId, operation: Operation, len: usize) -> bool {
+        // An all-gather's part is copied either way.
         let gains = operation != Operation::AllGather
-            || len >= LONG_SENT_PART && self.links.sharing().is_empty();
+            || len >= LONG_SENT_PART && self.links.prefers_late_copy(len);
         gains && self.links.core.can_borrow(group, operation, len)
     }
 

@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use mesh_core::{Completion, JoinError, PublishError, Round, ViewId};
 use mesh_core::{Entry, Epoch, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
-use meshd_base::copy::copy_slice;
 use meshd_base::memory::Pages;
 use meshd_base::{Error, clock};
 
@@ -192,13 +191,11 @@ impl Node {
         operation: Operation,
         part: &[u8],
     ) -> Result<Outcome<'_>, Error> {
-        let read =
-            |offset: usize, place: &mut [u8]| copy_slice(place, &part[offset..][..place.len()]);
         self.await_start(group)?;
         if self.engine.should_borrow(group.id, operation, part.len()) {
             return self.round_borrowing(group, operation, part);
         }
-        self.begin(group, |engine, id| engine.publish_step(id, operation, part.len(), read))?;
+        self.begin(group, |engine, id| engine.publish_step(id, operation, part.len(), part))?;
         self.finish(group)
     }
 

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mesh_core::limits::MIN_FRAME;
 use mesh_core::{Instant, Malformed, Trailer};
+use meshd_base::adaptive_copy::AdaptiveCopy;
 use meshd_base::memory::Shared;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -131,6 +132,12 @@ impl SharedMemory {
         self.writer.prefetch(&self.memory);
     }
 
+    /// For all that we write for this peer to read.
+    #[inline]
+    pub(in crate::links) fn copier(&mut self) -> &mut AdaptiveCopy {
+        &mut self.writer.copier
+    }
+
     /// Our part in `place` is about to be written over.
     pub(in crate::links) fn void(&self, place: usize) {
         self.lent.void(&self.memory, place, self.writer.count());
@@ -178,7 +185,7 @@ impl SharedMemory {
         reference: (Reference, usize),
         mut trailer: Trailer,
     ) -> Result<(), Malformed> {
-        if trailer.remaining() > pipe::PIECE {
+        if trailer.remaining() > self.reader.place.longest_piece() {
             return Err(Malformed);
         }
         let copy = |into: &mut [u8]| self.borrowed.copy(&self.memory, reference, into);
@@ -234,7 +241,12 @@ impl SharedMemory {
             // ask costs two cache misses.
             let link_room = if ring.is_sending() { link.room(ring) } else { room };
             let room = room.min(budget).min(link_room);
-            let Some(frame) = core.poll_transmit_plain(now, peer, room) else { break };
+            let next = if self.writer.copier.is_non_temporal() {
+                core.poll_transmit_long_trailing(now, peer, room)
+            } else {
+                core.poll_transmit_plain(now, peer, room).map(|frame| (frame, None))
+            };
+            let Some((frame, place)) = next else { break };
             let (head, payload) = (frame.head(), frame.payload());
             if frame.is_heartbeat() {
                 link.put(ring, head, payload);
@@ -242,10 +254,12 @@ impl SharedMemory {
                 continue;
             } else if !frame.payload_trails() {
                 self.writer.write(&self.memory, [head, payload], &[]);
+            } else if let Some(place) = place {
+                self.writer.write_and_keep(&self.memory, head, payload, place);
             } else if let Some(reference) = self.lent.refer(&self.memory, lender, peer, payload) {
                 self.write_own(REFER, reference.as_bytes());
                 // It takes its room all the same, so that a peer never lags by more than it reads in one call.
-                self.writer.write_with_gap(&self.memory, [head, &[]], &[], payload.len());
+                self.writer.write_with_gap(&self.memory, head, payload.len());
             } else {
                 self.writer.write(&self.memory, [head, &[]], payload);
             }

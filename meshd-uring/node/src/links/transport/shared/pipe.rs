@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use mesh_core::Malformed;
+use meshd_base::adaptive_copy::AdaptiveCopy;
 use meshd_base::memory::Shared;
 
 const LINE: usize = 64;
@@ -14,7 +15,7 @@ const LENGTH_LEN: usize = 4;
 /// In place of a length: the next record is at the ring's start.
 const WRAP: u32 = u32::MAX;
 /// The room for a frame and its trailer. The reader copies one piece while the writer copies the next.
-pub(super) const PIECE: usize = (32 << 10) + LINE;
+const PIECE: usize = (32 << 10) + LINE;
 /// What a record may take beyond that room, with a reference before it and the next record's length.
 const SLACK: usize = 4 * LINE;
 /// While their readers keep up, a member's short records use about this much together, which stays in the cache.
@@ -43,6 +44,11 @@ impl Place {
     fn wrapped(&self, count: usize) -> usize {
         count & (self.len - 1)
     }
+
+    /// In place of [`PIECE`] between far cores, where each record costs both ends some slow misses.
+    pub(super) fn longest_piece(&self) -> usize {
+        PIECE.max(self.len / 4 + LINE)
+    }
 }
 
 pub(super) struct Writer {
@@ -54,11 +60,13 @@ pub(super) struct Writer {
     written: usize,
     /// The reader's count, when we last looked.
     read: usize,
+    pub copier: AdaptiveCopy,
 }
 
 impl Writer {
     pub(super) fn new(place: Place, peers: usize) -> Self {
-        Self { place, warm: (WARM / peers).max(LEAST_WARM), has_long: false, written: 0, read: 0 }
+        let (warm, copier) = ((WARM / peers).max(LEAST_WARM), AdaptiveCopy::default());
+        Self { place, warm, has_long: false, written: 0, read: 0, copier }
     }
 
     /// Bytes that it has written.
@@ -108,42 +116,61 @@ impl Writer {
 
     /// The most that the next frame and its trailer may have.
     pub(super) fn room(&mut self, memory: &Shared) -> usize {
-        if self.free() < 2 * (PIECE + SLACK) {
+        let piece = if self.copier.is_non_temporal() { self.place.longest_piece() } else { PIECE };
+        if self.free() < 2 * (piece + SLACK) {
             self.look(memory);
         }
         let is_at_end = self.place.len - self.place.wrapped(self.written) < PIECE + SLACK;
         if is_at_end && !self.wrap(memory) {
             return 0;
         }
-        self.free().saturating_sub(SLACK).min(PIECE)
+        let to_end = self.place.len - self.place.wrapped(self.written);
+        self.free().min(to_end).saturating_sub(SLACK).min(piece)
     }
 
     /// Adds a record that the [`room`](Self::room) allows.
     pub(super) fn write(&mut self, memory: &Shared, frame: [&[u8]; 2], trailer: &[u8]) {
-        self.write_with_gap(memory, frame, trailer, 0);
+        self.add(memory, frame, trailer.len(), |copier, at| copier.write(memory, at, trailer));
     }
 
-    /// Likewise, with room for `gap` more bytes of trailer, which stays untouched.
+    /// Likewise, and copies the trailer to `place` too.
+    pub(super) fn write_and_keep(
+        &mut self,
+        memory: &Shared,
+        head: &[u8],
+        trailer: &[u8],
+        place: &mut [u8],
+    ) {
+        self.add(memory, [head, &[]], trailer.len(), |copier, at| {
+            copier.write_and_keep(memory, at, trailer, place);
+        });
+    }
+
+    /// Likewise, with room for a trailer of `gap` bytes, which stays untouched.
+    pub(super) fn write_with_gap(&mut self, memory: &Shared, head: &[u8], gap: usize) {
+        self.add(memory, [head, &[]], gap, |_, _| ());
+    }
+
     #[inline]
-    pub(super) fn write_with_gap(
+    fn add(
         &mut self,
         memory: &Shared,
         [head, payload]: [&[u8]; 2],
-        trailer: &[u8],
-        gap: usize,
+        trailer_len: usize,
+        write_trailer: impl FnOnce(&mut AdaptiveCopy, usize),
     ) {
         let start = self.place.start + self.place.wrapped(self.written);
         let len = head.len() + payload.len();
         let trailer_at = (start + LENGTH_LEN + len).next_multiple_of(LINE);
-        let end = (trailer_at + trailer.len() + gap).next_multiple_of(LINE);
+        let end = (trailer_at + trailer_len).next_multiple_of(LINE);
         memory.word(end).store(0, Relaxed);
-        memory.write(trailer_at, trailer);
+        write_trailer(&mut self.copier, trailer_at);
         // The line that the reader watches is written last, so that it changes hands only once.
         memory.write(start + LENGTH_LEN + head.len(), payload);
         memory.write(start + LENGTH_LEN, head);
         memory.word(start).store(u32::try_from(len).expect("a frame is short"), Release);
         self.written += end - start;
-        self.has_long |= trailer.len() + gap >= LONG_TRAILER;
+        self.has_long |= trailer_len >= LONG_TRAILER;
     }
 }
 
@@ -213,7 +240,7 @@ impl Reader {
     /// Where some bytes of the next record are, if they can be.
     fn span(&self, offset: usize, len: usize) -> Result<usize, Malformed> {
         let at = self.place.wrapped(self.read) + offset;
-        (len <= PIECE && at + len <= self.place.len)
+        (len <= self.place.longest_piece() && at + len <= self.place.len)
             .then_some(self.place.start + at)
             .ok_or(Malformed)
     }
@@ -238,12 +265,20 @@ mod tests {
 
     #[test]
     fn records_come_out_whole_and_in_order_however_far_the_reader_lags() {
-        let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(1));
-        let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
+        for len in [PLACE.len, 4 * PLACE.len] {
+            write_and_read_at_random(Place { len, ..PLACE });
+        }
+    }
+
+    fn write_and_read_at_random(place: Place) {
+        let memory = Shared::create("test", place.start + place.len).unwrap().0;
+        let (mut writer, mut reader) = (Writer::new(place, 1), Reader::new(place));
         let (mut on_the_way, mut frame) = (VecDeque::new(), Vec::new());
+        let (mut rng, mut longest_written) = (fastrand::Rng::with_seed(1), 0);
         for turn in 0..20_000 {
-            let (eagerness, longest) = (turn / 500 % 3 + 1, [100, PIECE][turn / 1500 % 2]);
+            let (eagerness, longest) = (turn / 500 % 3 + 1, [100, usize::MAX][turn / 1500 % 2]);
             if rng.usize(..4) < eagerness {
+                writer.copier.vote(rng.bool());
                 if rng.bool() {
                     writer.keep_warm(&memory);
                 }
@@ -256,6 +291,7 @@ mod tests {
                 let (bytes, cut) = (vec![rng.u8(1..); len], rng.usize(1..=len));
                 writer.write(&memory, [&bytes[..1], &bytes[1..cut]], &bytes[cut..]);
                 on_the_way.push_back((bytes, cut));
+                longest_written = len.max(longest_written);
             } else if reader.frame(&memory, &mut frame).unwrap() {
                 let (bytes, cut) = on_the_way.pop_front().unwrap();
                 let mut trailer = vec![0; bytes.len() - cut];
@@ -266,7 +302,8 @@ mod tests {
                 assert!(on_the_way.is_empty());
             }
         }
-        assert!(reader.count() > 100 * PLACE.len);
+        assert!(reader.count() > 100 * place.len);
+        assert_eq!(longest_written, place.longest_piece());
     }
 
     #[test]
@@ -275,7 +312,10 @@ mod tests {
             let (memory, mut frame) = (memory(), Vec::new());
             let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
             while writer.count() < WARM {
-                writer.write_with_gap(&memory, [&[1], &[]], &vec![0; trailer], gap);
+                match gap {
+                    0 => writer.write(&memory, [&[1], &[]], &vec![0; trailer]),
+                    _ => writer.write_with_gap(&memory, &[1], gap),
+                }
                 assert!(reader.frame(&memory, &mut frame).unwrap());
                 reader.finish(&memory, (1, trailer + gap), |_| {}).unwrap();
             }
