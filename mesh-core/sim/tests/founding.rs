@@ -182,9 +182,12 @@ fn a_host_may_not_sleep_once_its_own_part_has_changed_a_stall() {
     assert!(fleet[2].poll_at() > now);
 }
 
-/// Three members in a group, with an operation and a part that it scatters.
-fn scattering() -> ([Core; 3], GroupId, Operation, Vec<u8>) {
-    let (mut fleet, part) = (linked::<3>(Capabilities::NONE), vec![0; 1 << 20]);
+/// A part that an all-reduce scatters.
+const SCATTERED: usize = 1 << 20;
+
+/// Three members in a group, with an all-reduce and a part that is as long as it allows.
+fn summing(capabilities: Capabilities, len: usize) -> ([Core; 3], GroupId, Operation, Vec<u8>) {
+    let (mut fleet, part) = (linked::<3>(capabilities), vec![0; len]);
     let spec = GroupSpec::new("g", MemberSet::first(3), part.len());
     let memory = || vec![0; spec.memory_len(3).unwrap()];
     let [group, ..] = fleet.each_mut().map(|core| core.join(NOW, &spec, memory()).unwrap());
@@ -198,7 +201,7 @@ fn scattering() -> ([Core; 3], GroupId, Operation, Vec<u8>) {
 #[test]
 fn a_roll_call_blames_no_member_for_a_scattered_part_that_it_holds_back() {
     for published_before in 0..=2 {
-        let (mut fleet, group, sum, part) = scattering();
+        let (mut fleet, group, sum, part) = summing(Capabilities::NONE, SCATTERED);
         // The third publishes and stops, so that it keeps both roll calls open.
         fleet[2].publish(NOW, group, sum, &part).unwrap();
         carry(&mut fleet, 2, NOW);
@@ -225,28 +228,46 @@ fn a_roll_call_blames_no_member_for_a_scattered_part_that_it_holds_back() {
 
 #[test]
 fn a_roll_call_does_not_blame_a_member_that_has_left() {
-    let (mut fleet, group, sum, part) = scattering();
-    // The third has stopped.
-    let running = &mut fleet[..2];
-    for member in 0..2 {
-        running[member].publish(NOW, group, sum, &part).unwrap();
-        carry(running, member, NOW);
+    // A group that was steady takes a second roll call, which the leaver must answer too.
+    for (capabilities, turns) in
+        [(Capabilities::NONE, &[1][..]), (Capabilities::STEADY_GROUPS, &[1, 0, 1])]
+    {
+        let (mut fleet, group, sum, part) = summing(capabilities, SCATTERED);
+        // The third has stopped.
+        let running = &mut fleet[..2];
+        for member in 0..2 {
+            running[member].publish(NOW, group, sum, &part).unwrap();
+            carry(running, member, NOW);
+        }
+        running[1].leave(group);
+        turns.iter().for_each(|&from| carry(running, from, NOW));
+        assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
     }
-    running[1].leave(group);
-    carry(running, 1, NOW);
-    assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
 }
 
 #[test]
 fn a_member_that_skips_a_scattered_round_blames_no_punctual_peer_during_a_roll_call() {
-    let (mut fleet, group, sum, part) = scattering();
+    for capabilities in [Capabilities::NONE, Capabilities::STEADY_GROUPS] {
+        let (mut fleet, group, sum, part) = summing(capabilities, SCATTERED);
+        // The third has stopped.
+        let running = &mut fleet[..2];
+        running[0].skip(NOW, group).unwrap();
+        running[1].publish(NOW, group, sum, &part).unwrap();
+        join(&mut running[1], "second");
+        [1, 0, 1].into_iter().for_each(|from| carry(running, from, NOW));
+        assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
+    }
+}
+
+#[test]
+fn a_member_that_skips_a_round_blames_a_late_peer_if_no_part_can_be_scattered() {
+    let (mut fleet, group, ..) = summing(Capabilities::NONE, 8);
     // The third has stopped.
     let running = &mut fleet[..2];
     running[0].skip(NOW, group).unwrap();
-    running[1].publish(NOW, group, sum, &part).unwrap();
     join(&mut running[1], "second");
     [1, 0, 1].into_iter().for_each(|from| carry(running, from, NOW));
-    assert_eq!(running[0].group_record(NOW, group).owing, 0b100);
+    assert_eq!(running[0].group_record(NOW, group).owing, 0b110);
 }
 
 #[test]

@@ -68,6 +68,11 @@ impl Layout {
         matches!(part.operation, Some(Operation::AllReduce(..))) && part.len >= self.scatter_from
     }
 
+    /// Whether any part is long enough for that.
+    pub(super) fn can_scatter(&self) -> bool {
+        self.part_capacity >= self.scatter_from
+    }
+
     /// The result to write, beside a reader of the parts that go into it.
     pub(super) fn split<'a>(
         &self,

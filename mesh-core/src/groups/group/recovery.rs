@@ -353,7 +353,8 @@ impl<M: AsRef<[u8]> + AsMut<[u8]>, const MEMBERS: usize> Group<M, MEMBERS> {
         if !IS_HOSTED || self.phase != Phase::Frozen {
             return MemberSet::EMPTY;
         }
-        let scatters = self.model(self.round()).is_none_or(|model| self.layout.scatters(model));
+        let model = self.model(self.round());
+        let scatters = model.map_or(self.layout.can_scatter(), |model| self.layout.scatters(model));
         // Whoever was steady has yet to open the next roll call.
         let answered = self.recovery.answered - self.recovery.steady;
         answered.filter(|member| scatters || !self.recovery.has_state(member))
