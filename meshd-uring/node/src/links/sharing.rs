@@ -27,7 +27,7 @@ impl Peer {
     }
 }
 
-/// That of the peer in `sharing`, if there is just one.
+/// The copier of the link to the peer in `sharing`, if there is just one.
 #[inline]
 fn sole_copier(peers: &mut [Peer], sharing: MemberSet) -> Option<&mut AdaptiveCopy> {
     let peer = sharing.lowest().filter(|_| sharing.len() == 1)?;
@@ -154,14 +154,16 @@ impl Links {
         bytes: &[u8],
     ) -> Result<bool, PublishError> {
         self.reclaim_part(group, len);
-        // The peer reads a lent part right there. And with no copies into the ring, only these can show it to be far.
-        let is_lent = self.would_lend(len);
-        let copier = sole_copier(&mut self.peers, self.sharing).filter(|_| is_lent);
-        self.core.publish_step(now, group, operation, len, |from, place| {
+        let Self { core, lender, peers, sharing, .. } = self;
+        core.publish_step(now, group, operation, len, |from, place| {
             let step = &bytes[from..][..place.len()];
-            match copier {
-                Some(copier) => copier.copy_slice(place, step),
-                None => copy_slice(place, step),
+            // A lent part is not copied into the ring, so the link's copier must have its trials here.
+            if lender.is_read_in_place(place)
+                && let Some(copier) = sole_copier(peers, *sharing)
+            {
+                copier.copy_slice(place, step);
+            } else {
+                copy_slice(place, step);
             }
         })
     }

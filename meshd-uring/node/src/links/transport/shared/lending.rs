@@ -54,6 +54,8 @@ struct PartPlace {
     is_lent: bool,
     /// Those that were sent a reference to its present part.
     readers: MemberSet,
+    /// Whether the part before it had any.
+    was_read: bool,
 }
 
 struct Lent {
@@ -121,11 +123,30 @@ impl Lender {
         let addresses = addresses_of(place);
         let is_it = |known: &PartPlace| known.addresses == addresses || known.addresses.is_empty();
         let which = lent.places.iter().position(is_it).expect("a group has two places");
-        let before = std::mem::replace(
-            &mut lent.places[which],
-            PartPlace { addresses, is_lent, readers: MemberSet::EMPTY },
-        );
-        Some((2 * group.index() + which, before.readers))
+        let readers = lent.places[which].readers;
+        let was_read = !readers.is_empty();
+        lent.places[which] = PartPlace { addresses, is_lent, readers: MemberSet::EMPTY, was_read };
+        Some((2 * group.index() + which, readers))
+    }
+
+    /// Whether `piece` is of a part that is lent, and lies where a peer has read the one before.
+    #[inline]
+    pub(in crate::links) fn is_read_in_place(&mut self, piece: &[u8]) -> bool {
+        self.find(piece).is_some_and(|(lent, which)| lent.places[which].was_read)
+    }
+
+    /// The loan and the number of the place in which a long `piece` lies, if that is lent.
+    #[inline]
+    fn find(&mut self, piece: &[u8]) -> Option<(&mut Lent, usize)> {
+        if piece.len() < LONG_PIECE {
+            return None;
+        }
+        let address = piece.as_ptr().addr();
+        self.loans.iter_mut().find_map(|lent| {
+            let which =
+                lent.places.iter().position(|it| it.is_lent && it.addresses.contains(&address))?;
+            Some((lent, which))
+        })
     }
 }
 
@@ -185,15 +206,7 @@ impl Outgoing {
         peer: MemberId,
         piece: &[u8],
     ) -> Option<Reference> {
-        if piece.len() < LONG_PIECE {
-            return None;
-        }
-        let address = piece.as_ptr().addr();
-        let (lent, which) = lender.loans.iter_mut().find_map(|lent| {
-            let which =
-                lent.places.iter().position(|it| it.is_lent && it.addresses.contains(&address))?;
-            Some((lent, which))
-        })?;
+        let (lent, which) = lender.find(piece)?;
         let slot = lent.group.index();
         if mapped(memory, 1 - self.side, slot).load(Relaxed) != lent.serial {
             (self.wanted[slot], self.settled_at) = (lent.serial, None);
@@ -201,7 +214,7 @@ impl Outgoing {
         }
         lent.places[which].readers.insert(peer);
         let place = (2 * slot + which).try_into().expect("there are few slots");
-        Some(Reference { place, offset: ((address - lent.base) as u64).into() })
+        Some(Reference { place, offset: ((piece.as_ptr().addr() - lent.base) as u64).into() })
     }
 
     /// Voids the references to `place` in the first `written` bytes of the ring.
@@ -303,4 +316,8 @@ fn a_reference_holds_until_its_place_is_reclaimed() {
         .map(|reference| incoming.copy(&link, reference, &mut bytes));
     assert_eq!(copied, [Ok(false), Ok(true), Ok(true), Err(Malformed)]);
     assert_eq!(bytes, places[1]);
+
+    assert!(!lender.is_read_in_place(places[1]));
+    lender.reclaim(group, places[1], true).unwrap();
+    assert_eq!([0, 1].map(|at| lender.is_read_in_place(places[at])), [false, true]);
 }
