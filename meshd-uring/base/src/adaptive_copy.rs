@@ -10,7 +10,9 @@ use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use crate::clock;
-use crate::copy::{Source, copy, copy_non_temporal, copy_slice, copy_twice};
+use crate::copy::{
+    Source, copy, copy_non_temporal, copy_slice, copy_twice, has_non_temporal_stores,
+};
 use crate::memory::Shared;
 
 /// A shorter copy is always ordinary: it is too short to time, or to make up for a fence.
@@ -55,10 +57,10 @@ impl AdaptiveCopy {
         kept: &mut [u8],
     ) {
         let mut done = 0;
-        if self.is_non_temporal() {
+        if self.is_non_temporal() && bytes.len() >= SHORTEST {
             let is_trial_due = self.since_trial + bytes.len() >= BYTES_PER_TRIAL;
             done = bytes.len().saturating_sub(if is_trial_due { 2 * SAMPLE } else { 0 });
-            self.since_trial += done;
+            self.count(done);
             let to = memory.region(offset, done).cast();
             // SAFETY: as in `write`.
             unsafe { copy_twice(to, &mut kept[..done], &bytes[..done]) }
@@ -86,7 +88,7 @@ impl AdaptiveCopy {
                 copy(to.add(at), from.add(at), len);
             }
         };
-        self.since_trial += len;
+        self.count(len);
         if self.since_trial < BYTES_PER_TRIAL {
             return copy_range(self.is_non_temporal(), 0, len);
         }
@@ -95,12 +97,16 @@ impl AdaptiveCopy {
         copy_range(self.is_non_temporal(), 0, len - 2 * sample);
         let ordinary = time(|| copy_range(false, len - 2 * sample, sample));
         let non_temporal = time(|| copy_range(true, len - sample, sample));
-        // A narrow win is not enough, since those stores slow down a reader that shares a cache with us.
-        self.vote(4 * non_temporal < 3 * ordinary);
+        self.vote(looks_far(ordinary, non_temporal));
         self.since_trial = 0;
     }
 
-    /// Counts a trial's outcome. Tests make up their own.
+    /// With only one kind of store, no trial is ever due.
+    fn count(&mut self, len: usize) {
+        self.since_trial += if has_non_temporal_stores() { len } else { 0 };
+    }
+
+    /// Takes a trial's outcome. Tests make up their own.
     pub fn vote(&mut self, is_for_non_temporal: bool) {
         self.votes = if is_for_non_temporal {
             MOST_VOTES.min(self.votes + 1)
@@ -114,6 +120,11 @@ impl AdaptiveCopy {
     pub fn is_non_temporal(&self) -> bool {
         self.votes > MOST_VOTES / 2
     }
+}
+
+/// A narrow win is not enough, since non-temporal stores slow down a near reader.
+fn looks_far(ordinary: Duration, non_temporal: Duration) -> bool {
+    4 * non_temporal < 3 * ordinary
 }
 
 /// From when the earlier stores have taken effect until those of `work` have.
@@ -169,8 +180,21 @@ mod tests {
                     false => copier.write(&memory, 0, &[1; SAMPLE]),
                 }
             }
-            assert_eq!(copier.since_trial, SAMPLE);
+            assert_eq!(copier.since_trial, if has_non_temporal_stores() { SAMPLE } else { 0 });
         }
+    }
+
+    /// Times of 16 KiB on a Zen 3.
+    #[test]
+    fn only_a_far_reader_looks_far() {
+        let looks_far = |times: [u64; 2]| {
+            let [ordinary, non_temporal] = times.map(Duration::from_nanos);
+            looks_far(ordinary, non_temporal)
+        };
+        let (far_ring, far_place) = ([2405, 1132], [2354, 1413]);
+        let (near_ring, near_place_out_of_cache) = ([431, 1002], [1890, 1470]);
+        assert_eq!([far_ring, far_place].map(looks_far), [true; 2]);
+        assert_eq!([near_ring, near_place_out_of_cache].map(looks_far), [false; 2]);
     }
 
     #[test]

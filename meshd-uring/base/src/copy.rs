@@ -93,6 +93,14 @@ fn copy_whole_chunks(to: &mut [u8], from: &[u8], work: &mut impl FnMut(usize, &[
     from.len() - from.len() % CHUNK
 }
 
+/// If not, the non-temporal copies here are ordinary ones.
+pub(crate) fn has_non_temporal_stores() -> bool {
+    std::cfg_select! {
+        target_arch = "x86_64" => is_x86_feature_detected!("avx"),
+        _ => false,
+    }
+}
+
 /// What a non-temporal copy does with the lines that it reads.
 #[derive(Clone, Copy)]
 pub enum Source {
@@ -198,6 +206,9 @@ unsafe fn copy_whole_vectors_twice(to: *mut u8, kept: &mut [u8], from: &[u8]) ->
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::Relaxed;
+
     use super::*;
 
     #[test]
@@ -225,6 +236,32 @@ mod tests {
             });
             assert!(to == from && seen == from, "{len} bytes");
         }
+    }
+
+    #[test]
+    fn two_copies_are_equal_however_their_source_changes() {
+        const LEN: usize = 8192 + 7;
+        let (memory, _file) = crate::memory::Shared::create("test", 4 * 8192).unwrap();
+        let is_over = AtomicBool::new(false);
+        let (mut kept, mut other) = (vec![0; LEN], vec![0; LEN]);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for byte in (0..=255).cycle().take_while(|_| !is_over.load(Relaxed)) {
+                    memory.write(0, &[byte; LEN]);
+                }
+            });
+            let differs = (0..20_000).any(|turn| {
+                let to = 2 * 8192 + turn % 2;
+                // SAFETY: the two regions are apart, and the first is only copied.
+                unsafe {
+                    copy_twice(memory.region(to, LEN).cast(), &mut kept, &*memory.region(0, LEN))
+                };
+                memory.read(to, &mut other);
+                kept != other
+            });
+            is_over.store(true, Relaxed);
+            assert!(!differs);
+        });
     }
 
     #[test]
