@@ -65,6 +65,7 @@ impl Round {
         };
         let operation = self.operation;
         // SAFETY: we hold the buffers, and the caller keeps us until the round is finished or undone.
+        // Python is never given a lent result, only copies of it.
         py.detach(|| unsafe { EarlyCopy::start(participant, operation, part.bytes(), out.bytes()) })
             .map_err(raise)
     }

@@ -342,7 +342,8 @@ impl Attached {
         len: usize,
     ) -> Result<bool, PublishError> {
         if !engine.should_borrow(self.group, operation, len) {
-            // SAFETY: the mailbox is mapped, and the bytes are only copied.
+            // SAFETY: the mailbox is mapped. The participant may be writing there, but as with a borrowed
+            // part the bytes are only copied, so that changes its own contribution at worst.
             let bytes = unsafe { &*self.mailbox.part_region() };
             return engine.publish_step(self.group, operation, len, bytes);
         }

@@ -259,8 +259,8 @@ mod tests {
 
     const PLACE: Place = Place { start: LINE, len: 128 << 10, cursor: 0, sleeper: 8 };
 
-    fn memory() -> Shared {
-        Shared::create("test", PLACE.start + PLACE.len).unwrap().0
+    fn memory(place: Place) -> Shared {
+        Shared::create("test", place.start + place.len).unwrap().0
     }
 
     #[test]
@@ -271,7 +271,7 @@ mod tests {
     }
 
     fn write_and_read_at_random(place: Place) {
-        let memory = Shared::create("test", place.start + place.len).unwrap().0;
+        let memory = memory(place);
         let (mut writer, mut reader) = (Writer::new(place, 1), Reader::new(place));
         let (mut on_the_way, mut frame) = (VecDeque::new(), Vec::new());
         let (mut rng, mut longest_written) = (fastrand::Rng::with_seed(1), 0);
@@ -309,7 +309,7 @@ mod tests {
     #[test]
     fn only_short_records_wrap_the_ring_early() {
         for (trailer, gap, wraps) in [(LINE, 0, true), (LONG_TRAILER, 0, false), (0, WARM, false)] {
-            let (memory, mut frame) = (memory(), Vec::new());
+            let (memory, mut frame) = (memory(PLACE), Vec::new());
             let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
             while writer.count() < WARM {
                 match gap {
@@ -327,21 +327,29 @@ mod tests {
 
     #[test]
     fn a_ring_that_is_written_over_leads_neither_end_outside_it() {
-        let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(2));
-        let (mut writer, mut reader) = (Writer::new(PLACE, 1), Reader::new(PLACE));
+        for len in [PLACE.len, 4 * PLACE.len] {
+            write_over_at_random(Place { len, ..PLACE });
+        }
+    }
+
+    fn write_over_at_random(place: Place) {
+        let (memory, mut rng) = (memory(place), fastrand::Rng::with_seed(2));
+        let too_long = place.longest_piece() * 5 / 4;
+        let (mut writer, mut reader) = (Writer::new(place, 1), Reader::new(place));
         let (mut frame, mut refused) = (Vec::new(), 0);
         for _ in 0..20_000 {
-            let lengths = [WRAP, rng.u32(..), rng.u32(..40_000)];
-            let next = PLACE.start + PLACE.wrapped(reader.count());
+            let lengths = [WRAP, rng.u32(..), rng.u32(..u32::try_from(too_long).unwrap())];
+            let next = place.start + place.wrapped(reader.count());
             memory.word(next).store(lengths[rng.usize(..3)], Relaxed);
             let read = reader.frame(&memory, &mut frame).and_then(|_| {
-                let mut trailer = vec![0; rng.usize(..40_000)];
+                let mut trailer = vec![0; rng.usize(..too_long)];
                 let lengths = (frame.len(), trailer.len());
                 reader.finish(&memory, lengths, |at| memory.read(at, &mut trailer))
             });
             refused += usize::from(read.is_err());
 
-            memory.long_words(PLACE.cursor, 1)[0].store(rng.u64(..) >> rng.u32(..64), Relaxed);
+            memory.long_words(place.cursor, 1)[0].store(rng.u64(..) >> rng.u32(..64), Relaxed);
+            writer.copier.vote(rng.bool());
             let room = writer.room(&memory);
             if room > 0 {
                 writer.write(&memory, [&[1], &[]], &vec![0; room - 1]);
