@@ -10,7 +10,7 @@ mod pipe;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mesh_core::limits::MIN_FRAME;
-use mesh_core::{Instant, Malformed, Trailer};
+use mesh_core::{Instant, Malformed, MemberId, Trailer, Transmit};
 use meshd_base::adaptive_copy::AdaptiveCopy;
 use meshd_base::memory::Shared;
 use zerocopy::{FromBytes, IntoBytes};
@@ -211,6 +211,29 @@ impl SharedMemory {
         self.writer.write(&self.memory, [&prefix(kind, head), head], &[]);
     }
 
+    /// `place` is where the core wants a copy of the trailer.
+    #[inline]
+    fn write_frame(
+        &mut self,
+        lender: &mut Lender,
+        peer: MemberId,
+        frame: &Transmit<'_>,
+        place: Option<&mut [u8]>,
+    ) {
+        let (head, payload) = (frame.head(), frame.payload());
+        if !frame.payload_trails() {
+            self.writer.write(&self.memory, [head, payload], &[]);
+        } else if let Some(place) = place {
+            self.writer.write_and_keep(&self.memory, head, payload, place);
+        } else if let Some(reference) = self.lent.refer(&self.memory, lender, peer, payload) {
+            self.write_own(REFER, reference.as_bytes());
+            // It takes its room all the same, so that a peer never lags by more than it reads in one call.
+            self.writer.write_with_gap(&self.memory, head, payload.len());
+        } else {
+            self.writer.write(&self.memory, [head, &[]], payload);
+        }
+    }
+
     pub(in crate::links) fn set_asleep(&self, asleep: bool) {
         let reasons = if self.is_blocked { FOR_FRAMES | FOR_ROOM } else { FOR_FRAMES };
         let sleeper = self.memory.word(self.reader.place.sleeper);
@@ -241,29 +264,27 @@ impl SharedMemory {
             // ask costs two cache misses.
             let link_room = if ring.is_sending() { link.room(ring) } else { room };
             let room = room.min(budget).min(link_room);
-            let next = if self.writer.copier.is_non_temporal() {
-                core.poll_transmit_long_trailing(now, peer, room)
-            } else {
-                core.poll_transmit_plain(now, peer, room).map(|frame| (frame, None))
+            let is_far = self.writer.copier.is_non_temporal();
+            // Each arm keeps its frame where it was made: to move one costs 5% of a short round among 8.
+            let mut put = |frame: &Transmit<'_>, place| {
+                if frame.is_heartbeat() {
+                    link.put(ring, frame.head(), frame.payload());
+                    link.flush(ring);
+                } else {
+                    self.write_frame(lender, peer, frame, place);
+                    budget -= frame.head().len() + frame.payload().len();
+                    has_written = true;
+                }
             };
-            let Some((frame, place)) = next else { break };
-            let (head, payload) = (frame.head(), frame.payload());
-            if frame.is_heartbeat() {
-                link.put(ring, head, payload);
-                link.flush(ring);
-                continue;
-            } else if !frame.payload_trails() {
-                self.writer.write(&self.memory, [head, payload], &[]);
-            } else if let Some(place) = place {
-                self.writer.write_and_keep(&self.memory, head, payload, place);
-            } else if let Some(reference) = self.lent.refer(&self.memory, lender, peer, payload) {
-                self.write_own(REFER, reference.as_bytes());
-                // It takes its room all the same, so that a peer never lags by more than it reads in one call.
-                self.writer.write_with_gap(&self.memory, head, payload.len());
+            if is_far {
+                let Some((frame, place)) = core.poll_transmit_long_trailing(now, peer, room) else {
+                    break;
+                };
+                put(&frame, place);
             } else {
-                self.writer.write(&self.memory, [head, &[]], payload);
+                let Some(frame) = &core.poll_transmit_plain(now, peer, room) else { break };
+                put(frame, None);
             }
-            (budget, has_written) = (budget - head.len() - payload.len(), true);
         }
         // A ring that has only wrapped needs its reader too.
         if has_written || self.is_blocked {
