@@ -54,7 +54,7 @@ struct PartPlace {
     is_lent: bool,
     /// Those that were sent a reference to its present part.
     readers: MemberSet,
-    /// Whether the part before it had any.
+    /// Whether the last part that was lent here before it had any.
     was_read: bool,
 }
 
@@ -123,8 +123,9 @@ impl Lender {
         let addresses = addresses_of(place);
         let is_it = |known: &PartPlace| known.addresses == addresses || known.addresses.is_empty();
         let which = lent.places.iter().position(is_it).expect("a group has two places");
-        let readers = lent.places[which].readers;
-        let was_read = !readers.is_empty();
+        let before = &lent.places[which];
+        let readers = before.readers;
+        let was_read = if before.is_lent { !readers.is_empty() } else { before.was_read };
         lent.places[which] = PartPlace { addresses, is_lent, readers: MemberSet::EMPTY, was_read };
         Some((2 * group.index() + which, readers))
     }
@@ -320,4 +321,9 @@ fn a_reference_holds_until_its_place_is_reclaimed() {
     assert!(!lender.is_read_in_place(places[1]));
     lender.reclaim(group, places[1], true).unwrap();
     assert_eq!([0, 1].map(|at| lender.is_read_in_place(places[at])), [false, true]);
+    // A part that was not lent has come between.
+    lender.reclaim(group, places[0], true).unwrap();
+    assert!(lender.is_read_in_place(places[0]));
+    lender.reclaim(group, places[0], true).unwrap();
+    assert!(!lender.is_read_in_place(places[0]));
 }
