@@ -186,13 +186,15 @@ mod tests {
 
     /// Times of 16 KiB on a Zen 3.
     #[test]
-    fn only_a_far_reader_looks_far() {
+    fn a_far_reader_looks_far_and_a_near_one_only_once_the_lines_have_left_the_cache() {
         let looks_far = |times: [u64; 2]| {
             let [ordinary, non_temporal] = times.map(Duration::from_nanos);
             looks_far(ordinary, non_temporal)
         };
-        let (far, far_and_busy, near) = ([2405, 1132], [2315, 2024], [431, 1002]);
-        assert_eq!([far, far_and_busy, near].map(looks_far), [true, true, false]);
+        let (far, far_and_busy) = ([2405, 1132], [2315, 2024]);
+        let (near, near_and_uncached) = ([431, 1002], [1890, 1470]);
+        assert_eq!([far, far_and_busy].map(looks_far), [true, true]);
+        assert_eq!([near, near_and_uncached].map(looks_far), [false, true]);
     }
 
     #[test]
