@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use rustix::process::Signal;
 
 use crate::fleet::Fleet;
-use crate::process::{Process, children, eventually, is_running, mesh, run, signal};
+use crate::process::{Process, after, children, eventually, is_running, mesh, run, signal};
 
 pub const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/digits.csv");
 
@@ -28,6 +28,13 @@ pub fn main_job<'a>(mesh: &'a mut Command, output: &Path) -> &'a mut Command {
 pub fn assert_golden(output: &Path) {
     let centroids = fs::read_to_string(output).unwrap();
     assert!(centroids == include_str!("../data/golden/centroids.csv"), "{centroids}");
+}
+
+/// As numbers it has 4 MB, far more than sockets and streams hold.
+pub fn long_input(dir: &Path) -> String {
+    let input = dir.join("long.csv");
+    fs::write(&input, "1,2,3,4,5\n".repeat(100_000)).unwrap();
+    input.display().to_string()
 }
 
 /// Evenly spaced points, with every centroid starting at one end, take thousands of steps. The
@@ -168,6 +175,15 @@ fn a_latecomer_that_cannot_take_part_is_left_out() {
     eventually("the news", || kmeans.stderr().contains("going on without member 2").then_some(()));
     signal(runner, Signal::CONT);
     assert_eq!(kmeans.wait().success(), *undisturbed_output());
+}
+
+#[test]
+fn a_member_that_refuses_a_long_input_half_way_is_heard() {
+    let mut fleet = Fleet::new(1);
+    fleet.start_as(0, &mut after("ulimit -f 512", &fleet.daemon(0, &[])));
+    let input = long_input(fleet.root.path());
+    let ended = fleet.program(0, &["run", "kmeans", "--input", &input]);
+    ended.late_refusal(1, &["member 0", "cannot hold the input", "ulimit -f"]);
 }
 
 #[test]

@@ -35,10 +35,21 @@ pub trait Call: Serialize + Sized {
 
     /// Sends it, and waits for the first reply.
     fn call(&self, stream: &UnixStream) -> CallResult<Self, Self::Reply> {
-        match self.send(stream) {
-            // A server that has hung up may have said why.
-            Ok(()) | Err(CallError { cause: Cause::Closed, .. }) => Self::read_reply(stream),
-            Err(error) => Err(error),
+        self.send(stream).map_err(|error| Self::why_unsent(error, stream))?;
+        Self::read_reply(stream)
+    }
+
+    /// For a failed write of the request, or of bytes behind it. A server that has hung up on them may
+    /// have said why.
+    fn why_unsent(
+        error: impl Into<CallError<Self::Kind>>,
+        stream: &UnixStream,
+    ) -> CallError<Self::Kind> {
+        match error.into() {
+            closed @ CallError { cause: Cause::Closed, .. } => {
+                Self::read_reply(stream).err().unwrap_or(closed)
+            }
+            other => other,
         }
     }
 
@@ -251,6 +262,15 @@ mod tests {
         let CallError { cause, text } = Take::read_reply(&bytes[..]).unwrap_err();
         assert_eq!((cause, &*text), (Cause::Refused(Some(Shortage(2))), "too few"));
         assert_eq!(frame::read::<Result<u32, String>>(&bytes[..]).unwrap(), Err(text));
+    }
+
+    #[test]
+    fn a_server_that_hangs_up_on_a_write_is_heard() {
+        let (client, server) = UnixStream::pair().unwrap();
+        Take::refuse_as(&server, Shortage(2), "too few").unwrap();
+        server.shutdown(std::net::Shutdown::Both).unwrap();
+        let cause = || Take { count: 3 }.call(&client).unwrap_err().cause;
+        assert_eq!([cause(), cause()], [Cause::Refused(Some(Shortage(2))), Cause::Closed]);
     }
 
     #[test]

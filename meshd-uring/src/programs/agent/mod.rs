@@ -148,7 +148,7 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
     let agent = Arc::new(Agent {
         daemon: daemon.clone(),
         me,
-        input: store_input(stream, &brief)?,
+        input: store_input(stream, &brief).context("cannot hold the input")?,
         ports,
         state: state.into(),
         news: Condvar::new(),

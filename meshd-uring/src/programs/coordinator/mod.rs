@@ -193,8 +193,11 @@ impl<O: Observer> Coordinator<'_, O> {
         let (daemons, launch) = (self.daemons.clone(), self.launch.clone());
         let sender = self.sender.clone();
         let started = meshd_base::threads::spawn(move || {
-            let last = listen(&daemons, member, &launch, &sender);
-            let _ = sender.send(News::Agent(member, last.unwrap_or_else(Event::Lost)));
+            let last = match daemons.open(member) {
+                Ok(agent) => listen(&agent, member, &launch, &sender).unwrap_or_else(end_of_agent),
+                Err(error) => Event::Lost(error),
+            };
+            let _ = sender.send(News::Agent(member, last));
         });
         if let Err(error) = started {
             let _ = self.sender.send(News::Agent(member, Event::Failed(error.into())));
@@ -246,27 +249,30 @@ impl<O: Observer> Coordinator<'_, O> {
     }
 }
 
-/// Starts an agent and passes on its reports. Returns the last.
+/// An agent that has refused would do so again. One that is lost is replaced.
+fn end_of_agent(error: anyhow::Error) -> Event {
+    match error.downcast_ref::<CallError>() {
+        Some(CallError { cause: Cause::Refused(_), text }) => {
+            Event::Failed(Failure::Fatal(text.clone()))
+        }
+        _ => Event::Lost(error),
+    }
+}
+
+/// Makes a helper an agent, and passes on its reports. Returns the last.
 fn listen(
-    daemons: &Daemons,
+    stream: &UnixStream,
     member: MemberId,
     launch: &Launch,
     to: &Sender<News>,
 ) -> Result<Event> {
-    let stream = daemons.open(member)?;
-    launch.brief.send(&stream)?;
+    launch.brief.send(stream).map_err(|error| Brief::why_unsent(error, stream))?;
     loop {
-        let report = match Brief::read_reply(&stream) {
-            Err(CallError { cause: Cause::Refused(_), text }) => {
-                Report::Failed(Failure::Fatal(text))
-            }
-            report => report?,
-        };
-        let news = match report {
+        let news = match Brief::read_reply(stream)? {
             Report::Accepted { sms } => {
                 let _ = to.send(News::Agent(member, Event::Leased(sms)));
-                launch.recipe.write(&stream)?;
-                launch.input.write(&stream)?;
+                let sent = launch.recipe.write(stream).and_then(|()| launch.input.write(stream));
+                sent.map_err(|error| Brief::why_unsent(error, stream))?;
                 continue;
             }
             Report::Printed(lines) => {
@@ -280,7 +286,7 @@ fn listen(
                 News::Agent(member, Event::Progress { steps, busy })
             }
             Report::Done { steps, output, finishers, losses, field } => {
-                let output = output.read_table(&stream)?;
+                let output = output.read_table(stream)?;
                 let finishers = MemberSet::from_bits(finishers);
                 News::Done(member, Finish { steps, output, field, finishers, losses })
             }
