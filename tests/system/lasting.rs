@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use crate::fleet::Fleet;
 use crate::own_code::COUNTER;
-use crate::process::{Ended, children, eventually, run, signal};
-use crate::programs::{DIGITS, numbers};
+use crate::process::{Ended, after, children, eventually, run, signal};
+use crate::programs::{DIGITS, long_input, numbers};
 
 impl Fleet {
     pub fn program(&self, id: usize, arguments: &[&str]) -> Ended {
@@ -108,6 +108,23 @@ fn a_returning_member_fetches_the_latest_version_and_can_carry_it_alone() {
     assert!(fleet.await_mark(0, 2000.0) > steps);
     fleet.program(2, &["rollback", "counter"]).success();
     fleet.await_mark(0, 1000.0);
+}
+
+#[test]
+fn the_log_says_why_a_returning_member_stays_out() {
+    let mut fleet = Fleet::new(3);
+    (0..2).for_each(|id| fleet.start(id, &[]));
+    let input = long_input(fleet.root.path());
+    fleet.program(0, &["start", COUNTER, "--sms=1", "--period=5ms", "--input", &input]).success();
+    fleet.start_as(2, &mut after("ulimit -f 512", &fleet.daemon(2, &[])));
+    let line = eventually("the cause", || {
+        let log = fleet.program(1, &["logs", "counter"]).success();
+        log.lines().find(|line| line.contains("member 2 could not join")).map(String::from)
+    });
+    assert!(line.contains("cannot hold the input") && line.contains("ulimit -f"), "{line}");
+
+    fleet.start(2, &[]);
+    fleet.await_program(0, &["running"; 3]);
 }
 
 #[test]

@@ -30,7 +30,6 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::arrays::Layout;
 use super::backend::field::{Piece, Snapshot};
 use super::backend::{Outcome, Placement};
-use super::input;
 use super::protocol::{Brief, Failure, Lasting, Report, Shape, Start, write_values};
 use super::recipe::Recipe;
 use super::requests::{Phase, registered_name};
@@ -94,6 +93,8 @@ struct State {
     pub field: Option<(Layout, usize)>,
     pub pieces: BTreeMap<Piece, Arc<OwnedFd>>,
     pub lasting: Option<Lasting>,
+    /// What each member that stays out said to our last invitation.
+    pub refusals: BTreeMap<MemberId, String>,
     /// A thread listens to the command, and ends the process with it.
     is_started: bool,
 }
@@ -128,6 +129,7 @@ pub(crate) fn serve(daemon: &Daemon, stream: &UnixStream, brief: Brief) -> Resul
         field: None,
         pieces: BTreeMap::new(),
         lasting: brief.lasting.clone(),
+        refusals: BTreeMap::new(),
         is_started: false,
     };
     let command =
@@ -215,11 +217,6 @@ impl Agent {
     fn spawn(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) + Send + 'static) -> Result<()> {
         let agent = self.clone();
         meshd_base::threads::spawn(move || work(&agent)).map(drop)
-    }
-
-    /// By offset, since several may be sent it at once.
-    fn send_input(&self, to: &UnixStream) -> Result<()> {
-        Ok(input::send(&self.input, to)?)
     }
 
     /// If the command has gone, the thread that listens to it ends the process.

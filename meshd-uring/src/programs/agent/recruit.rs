@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use mesh_core::{MemberId, MemberSet};
+use meshd_base::remedy;
 use meshd_client::control::Presence;
-use meshd_client::control::call::Call;
+use meshd_client::control::call::{Call, CallError, CallResult, Cause};
 
 use super::Agent;
 use crate::process;
+use crate::programs::input;
 use crate::programs::protocol::Brief;
 use crate::programs::requests::{Phase, Rejoin, visit};
 use crate::supervise::views::Views;
@@ -20,6 +22,8 @@ use crate::supervise::views::Views;
 const PERIOD: Duration = Duration::from_millis(200);
 /// Between invitations to a member that stays out, as one does where the program has crashed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A new agent that has taken all of its input says nothing, so silence for this long is its yes.
+const REFUSAL_TIMEOUT: Duration = Duration::from_millis(500);
 
 struct Invitation {
     thread: JoinHandle<Result<()>>,
@@ -42,6 +46,7 @@ impl Agent {
             views = if leads { views.or_else(subscribe) } else { None };
             let Some(Ok(status)) = views.as_ref().map(Views::latest) else { continue };
             let missing = self.brief.takers(&status) - participants;
+            self.state().refusals.retain(|&member, _| missing.contains(member));
             // A new view or edition may be what a member was waiting for.
             let seen = (status.view, self.state().recipe.edition);
             let is_news = std::mem::replace(&mut last_seen, seen) != seen;
@@ -78,7 +83,14 @@ impl Agent {
                 }
                 Ok(())
             }
-            (Presence::Absent, _) => self.ship(&self.daemon.open(member)?),
+            (Presence::Absent, _) => {
+                if let Err(CallError { cause: Cause::Refused(_), text }) =
+                    self.ship(&self.daemon.open(member)?)
+                {
+                    self.log_refusal(member, text);
+                }
+                Ok(())
+            }
             // It was stopped while we were out of reach.
             (Presence::Retired, _) => {
                 self.retire();
@@ -87,10 +99,21 @@ impl Agent {
         }
     }
 
-    fn ship(&self, helper: &UnixStream) -> Result<()> {
+    fn ship(&self, helper: &UnixStream) -> CallResult<Brief, ()> {
         let (recipe, lasting) = self.update(|state| (state.recipe.clone(), state.lasting.clone()));
         Brief { lasting, ..self.brief.clone() }.call(helper)?;
-        recipe.write(helper)?;
-        self.send_input(helper)
+        let sent = recipe.write(helper).and_then(|()| input::send(&self.input, helper));
+        sent.map_err(|error| Brief::why_unsent(error, helper))?;
+        helper.set_read_timeout(Some(REFUSAL_TIMEOUT))?;
+        Brief::read_reply(helper).map(drop)
+    }
+
+    /// Once, though the invitations go on. The member has no agent that could be asked for the cause.
+    fn log_refusal(&self, member: MemberId, cause: String) {
+        let before = self.state().refusals.insert(member, cause.clone());
+        if before.as_ref() != Some(&cause) {
+            let cause = remedy::corrected(&cause);
+            self.log.add(&format!("mesh: member {member} could not join: {cause}\n"));
+        }
     }
 }

@@ -12,6 +12,7 @@ use super::recorder::Recorder;
 use super::runner_handle::{LOAD_LIMIT, order, order_load};
 use super::{Agent, State};
 use crate::process;
+use crate::programs::input;
 use crate::programs::recipe::{Change, Recipe};
 use crate::programs::requests::{FallBack, GetLog, Request, Stop, Summary};
 use crate::programs::requests::{GetInput, GetSummary, HoldBallot, LoadChange, Phase, Rejoin};
@@ -43,7 +44,7 @@ impl Agent {
             Request::Pieces => self.serve_pieces(visitor),
             Request::Input => {
                 GetInput::reply(visitor, &self.brief)?;
-                self.send_input(visitor)
+                Ok(input::send(&self.input, visitor)?)
             }
             Request::Change(LoadChange { from, to, change }) => {
                 let was_changing =
