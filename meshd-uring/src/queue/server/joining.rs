@@ -96,7 +96,7 @@ pub(crate) fn join(daemon: &Daemon) -> Result<()> {
             versions: database.versions()?,
             agents: agents_of(&database, &roster)?,
         };
-        frame::write_block(leader, &frame::to_json(&contents))?;
+        send_block(leader, &frame::to_json(&contents))?;
         for number in database.batches(false)? {
             let mut row = database.batch(number)?.context("it was listed")?;
             if let Err(error) = store_released_copy(daemon, state_dir, &mut row.recipe) {
@@ -117,12 +117,16 @@ pub(crate) fn join(daemon: &Daemon) -> Result<()> {
 
 fn offer(database: &Database, row: BatchRow, leader: &UnixStream) -> Result<()> {
     let BatchRow { id: number, recipe, attributes, submitted, tally, is_cancelled, cleared } = row;
-    Offer(Some(Stored { number, recipe, submitted, tally, is_cancelled, cleared })).send(leader)?;
-    frame::write_block(leader, &attributes.0)?;
+    let offer = Offer(Some(Stored { number, recipe, submitted, tally, is_cancelled, cleared }));
+    offer.send(leader).map_err(|error| Offer::why_unsent(error, leader))?;
+    send_block(leader, &attributes.0)?;
     let Some(key) = Offer::read_reply(leader)? else { return Ok(()) };
-    database
-        .copy_rows(number, key, &mut |change| Ok(frame::write_block(leader, change.bytes())?))?;
-    Ok(frame::write_block(leader, &[])?)
+    database.copy_rows(number, key, &mut |change| send_block(leader, change.bytes()))?;
+    send_block(leader, &[])
+}
+
+fn send_block(leader: &UnixStream, block: &[u8]) -> Result<()> {
+    Ok(frame::write_block(leader, block).map_err(|error| Offer::why_unsent(error, leader))?)
 }
 
 impl Queue {
