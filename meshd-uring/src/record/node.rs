@@ -47,6 +47,7 @@ pub(super) enum Event {
     Propose(Change, Reply),
     Disk(Result<Done, String>),
     Snapshot { record: String, message: Box<eraftpb::Message>, changes: File },
+    SnapshotUnwritable(String),
     SnapshotSent(VoterId, SnapshotStatus),
     Show(Sender<Overview>),
     Recover(Sender<Result<usize, String>>),
@@ -72,6 +73,9 @@ pub(super) struct Node {
     /// Why the copy cannot be opened or written.
     pub trouble: Option<String>,
     pub cannot_read: bool,
+    /// Why the last snapshot could not be written. Unlike `trouble` it turns no entries away, since
+    /// another leader's log may still reach this copy.
+    snapshot_trouble: Option<String>,
     /// When to try again to open the copy, and the pause after that.
     reopening: Option<(Instant, Duration)>,
     shortage: Option<String>,
@@ -110,6 +114,7 @@ impl Node {
             elections: Elections::default(),
             trouble: None,
             cannot_read: false,
+            snapshot_trouble: None,
             reopening: None,
             shortage: None,
             started_at: Instant::now(),
@@ -278,6 +283,7 @@ impl Node {
             wants: self.wanted_until.is_some() || is_joining || self.was_alone,
             is_joining,
             trouble: self.trouble.clone(),
+            snapshot_trouble: self.snapshot_trouble.clone(),
         }
     }
 
@@ -353,6 +359,7 @@ impl Node {
             },
             (Event::Disk(Ok(mut done)), Some(replica)) => {
                 (self.trouble, self.shortage) = (None, done.shortage.take());
+                self.snapshot_trouble.take_if(|_| done.applied.is_some());
                 self.tidy_at = done.applied.map(|_| now + IDLE).or(self.tidy_at);
                 replica.take_done(done);
             }
@@ -362,6 +369,7 @@ impl Node {
             {
                 replica.step_snapshot(*message, changes)
             }
+            (Event::SnapshotUnwritable(why), _) => self.snapshot_trouble = Some(why),
             (Event::SnapshotSent(id, status), Some(replica)) => {
                 replica.raft.report_snapshot(id, status)
             }
@@ -470,13 +478,18 @@ impl Node {
             .flat_map(|it| &it.conf().voters)
             .filter(|&&id| !seats::is_double(id));
         let set_aside = disk::list_set_aside(&self.shared.state_dir);
+        let own = self.standing();
+        let standings = [(self.member, &own)].into_iter().chain(self.in_reach());
+        let troubles = standings.filter_map(|(member, it)| {
+            Some((member.index(), it.trouble.clone().or(it.snapshot_trouble.clone())?))
+        });
         Overview {
             id: replica.map(|it| it.identity.founding.id.clone()),
             leader: self.leader().map(MemberId::index),
             problem: self.leader().is_none().then(|| self.hopelessness()).flatten(),
             missing_voters: seats.count() - voters.len(),
             voters,
-            troubles: self.troubles().map(|(member, why)| (member.index(), why.clone())).collect(),
+            troubles: troubles.collect(),
             set_aside: set_aside.iter().map(|it| it.display().to_string()).collect(),
         }
     }

@@ -48,6 +48,9 @@ pub(super) struct Standing {
     pub is_joining: bool,
     /// Why it cannot write.
     pub trouble: Option<String>,
+    /// Why it could not take the last snapshot.
+    #[serde(default)]
+    pub snapshot_trouble: Option<String>,
 }
 
 struct Link {

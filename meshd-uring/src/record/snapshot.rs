@@ -3,13 +3,14 @@
 //! It goes as changes, straight from one read transaction. So the leader needs no room for it, and
 //! neither end holds it in memory.
 
-use std::io::BufWriter;
+use std::io::{self, BufWriter};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mesh_core::MemberId;
+use meshd_base::remedy;
 use meshd_client::control::call::Call;
 use meshd_client::control::{Daemon, frame};
 use protobuf::Message as _;
@@ -18,7 +19,7 @@ use rusqlite::Connection;
 
 use super::node::Event;
 use super::requests::Knock;
-use super::{Change, disk};
+use super::{Change, TITLE, disk};
 use crate::supervise::inbox::Post;
 
 /// Those that every copy has, each with the statement that makes it.
@@ -73,14 +74,20 @@ pub(super) fn send(
 pub(super) fn receive(state_dir: &Path, node: &Post<Event>, from: &UnixStream) -> Result<()> {
     let record = frame::read(from)?;
     let message = Message::parse_from_bytes(&frame::read_block(from)?)?;
-    let mut changes = BufWriter::new(tempfile::tempfile_in(state_dir)?);
+    // The leader only tries again, so this is the one place where the cause comes out.
+    let report = |error: &io::Error| {
+        let why = format!("a new copy of {TITLE} cannot be written in {state_dir:?}: {error}");
+        node.send(Event::SnapshotUnwritable(remedy::corrected(&why)));
+    };
+    let mut changes = BufWriter::new(tempfile::tempfile_in(state_dir).inspect_err(report)?);
     loop {
         let change = frame::read_block(from)?;
-        frame::write_block(&mut changes, &change)?;
+        frame::write_block(&mut changes, &change).inspect_err(report)?;
         if change.is_empty() {
             break;
         }
     }
-    node.send(Event::Snapshot { record, message: message.into(), changes: changes.into_inner()? });
+    let changes = changes.into_inner().inspect_err(|unflushed| report(unflushed.error()))?;
+    node.send(Event::Snapshot { record, message: message.into(), changes });
     Ok(Knock::reply(from, &true)?)
 }

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use super::FLAGS;
 use crate::fleet::{Fleet, Port};
-use crate::process::{children, eventually, run};
+use crate::process::{after, children, eventually, run};
 
 #[test]
 fn looking_founds_no_record_and_starts_no_server() {
@@ -123,6 +123,23 @@ fn a_damaged_copy_is_named_and_left_as_it_is_and_the_others_go_on() {
     assert_eq!(fleet.queue(&format!("output {batch}")).len(), 4 * 900_000);
     assert!(run(&mut fleet.call("record")).success().contains("record.db\" is damaged"));
     assert_eq!(fs::read(&path).unwrap(), b"not a database at all");
+}
+
+#[test]
+fn a_member_with_no_room_for_a_whole_copy_is_named_and_catches_up_when_it_has() {
+    let mut fleet = Fleet::up(3, FLAGS);
+    fleet.submit("--wait", "true");
+    fleet.await_voters(&[0, 1, 2]);
+    fleet.wipe(2);
+    let batch = fleet.submit("--wait --array 1-4 --on 0,1", "head -c 900000 /dev/zero");
+    fleet.start_as(2, &mut after("ulimit -f 1024", &fleet.daemon(2, FLAGS)));
+    let trouble = |fleet: &Fleet| fleet.json_at(0, "record")["troubles"].get(0).cloned();
+    let first = eventually("the cause", || trouble(&fleet));
+    assert!(first[0] == 2 && first[1].as_str().unwrap().contains("ulimit -f"), "{first}");
+
+    fleet.start(2, FLAGS);
+    fleet.await_copy(2, &batch);
+    eventually("no trouble", || trouble(&fleet).is_none().then_some(()));
 }
 
 impl Fleet {
