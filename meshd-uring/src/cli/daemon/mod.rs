@@ -20,7 +20,8 @@ use meshd_node::ring::Ring;
 use meshd_node::{Config, Key, Roster};
 use rustix::process::{Pid, Resource, Signal, getrlimit};
 
-use super::{local, wrong_call};
+use super::local::PrivateDir;
+use super::wrong_call;
 use crate::daemon::{Daemon, Resources};
 use crate::process;
 use crate::programs::backend::{self, Backend, Device, Placement};
@@ -36,9 +37,7 @@ pub(super) fn main() -> Result<()> {
     process::end_with_parent(Signal::TERM)?;
     // The parent may have ended before we asked to hear of that.
     let is_wanted = rustix::process::getppid() == Pid::from_raw(parent);
-    let served = if is_wanted { serve(&flags, &dir) } else { Ok(()) };
-    local::remove_private(&dir);
-    served
+    if is_wanted { serve(&flags, &dir) } else { Ok(()) }
 }
 
 fn serve(flags: &Flags, dir: &Path) -> Result<()> {
@@ -87,6 +86,7 @@ fn serve(flags: &Flags, dir: &Path) -> Result<()> {
 
     let _log = log::start()?;
     realtime::set_up(flags)?;
+    let _share = flags.private.map(|_| PrivateDir::enter(dir)).transpose()?;
     let daemon = Daemon::start(&config, member, dir, resources)?;
     tracing::info!("member {} of {} at {host}, in {dir:?}", member.id, member.roster_size);
     daemon.run();

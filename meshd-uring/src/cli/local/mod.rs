@@ -22,7 +22,7 @@ use super::settings::Settings;
 use crate::jobs::folder::Folder;
 use crate::process;
 use members::{Layout, Members};
-pub(super) use private::{PrivateFleet, remove_private};
+pub(super) use private::{PrivateDir, PrivateFleet};
 
 const KEY: &str = "local.key";
 const LOG: &str = "local.log";
