@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use mesh_core::limits::MAX_RESULT;
-use mesh_core::{MemberId, MemberSet};
+use mesh_core::{Capabilities, MemberId, MemberSet};
 use meshd_client::control::call::{Call, CallError, Cause};
 use meshd_client::control::{Daemons, TransportInUse};
 use meshd_node::Key;
@@ -99,6 +99,16 @@ pub(super) fn run(target: &Target, arguments: &Arguments) -> Result<()> {
         return Err(wrong_call(
             "these rounds use the daemons' links; start those with --transport tcp",
         ));
+    }
+    if in_place && mode == Mode::Attached {
+        // The first release would copy all the same. It is known by a capability that came with the next.
+        for member in status.members.iter().filter(|it| members.contains(it.member())) {
+            ensure!(
+                member.has(Capabilities::PROGRAM_OPTIONS),
+                "{} is too old for attached rounds in place; upgrade it, or leave out --in-place",
+                member.label()
+            );
+        }
     }
     let (rounds, group) = (arguments.rounds(bytes), group_name("bench"));
     let benchmark = Benchmark {

@@ -71,6 +71,7 @@ pub(super) fn new_options(builds: &Builds) -> Result<()> {
             ensure!(said.contains(cause), "`{words}` said: {said}");
             Ok(())
         };
+        refuses("bench rounds --mode attached --in-place", 1, "too old for attached rounds")?;
         refuses("program run heat --input tests/data/digits.csv", 1, "upgrade them")?;
         refuses(&format!("program run {}", source.display()), 2, "too old for it")
     })
