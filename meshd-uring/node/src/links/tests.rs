@@ -174,21 +174,29 @@ fn a_member_that_was_left_out_takes_no_part_that_has_been_written_over() {
     leave_out_the_last(true);
 }
 
-/// `adjust` gets each one's configuration.
-fn neighbours(io: Io, adjust: impl Fn(&mut Config)) -> Vec<Neighbour> {
-    let (key, ports) = (Key::generate(), [(); 3].map(|()| reserve_port()));
+/// Members on this host, in one group. `adjust` gets each one's configuration.
+fn start_group<const SIZE: usize>(
+    io: Io,
+    part_capacity: usize,
+    adjust: impl Fn(&mut Config),
+) -> [(Engine, GroupId); SIZE] {
+    let (key, ports) = (Key::generate(), [(); SIZE].map(|()| reserve_port()));
     let roster = ports.each_ref().map(|(_, address)| address.to_string()).join(",");
-    let mut all = Vec::new();
-    for id in 0..3 {
+    std::array::from_fn(|id| {
         let mut config = crate::Config::new(roster.parse().unwrap(), id, key.clone());
         (config.dead_time, config.io) = (Duration::from_secs(2), io);
         let mut member = config.for_core().unwrap();
         adjust(&mut member);
         let mut engine = Engine::start(&config, member).unwrap();
-        let group = engine.join(&GroupSpec::new("g", MemberSet::first(3), PART_LEN)).unwrap();
-        all.push(Neighbour { engine, group, completed: None, published: 0 });
-    }
-    all
+        let spec = GroupSpec::new("g", MemberSet::first(SIZE), part_capacity);
+        let group = engine.join(&spec).unwrap();
+        (engine, group)
+    })
+}
+
+fn neighbours(io: Io, adjust: impl Fn(&mut Config)) -> Vec<Neighbour> {
+    let all = start_group::<3>(io, PART_LEN, adjust);
+    all.map(|(engine, group)| Neighbour { engine, group, completed: None, published: 0 }).into()
 }
 
 #[test]
@@ -233,15 +241,8 @@ fn all_get_the_same_bytes_of_a_borrowed_part_that_changes_before_it_is_sent_agai
 #[expect(unsafe_code)]
 fn a_pair_agrees_on_long_parts_while_its_cores_come_near_and_go_far() {
     const CAPACITY: usize = 3 << 20;
-    let (key, ports) = (Key::generate(), [(); 2].map(|()| reserve_port()));
-    let roster = ports.each_ref().map(|(_, address)| address.to_string()).join(",");
-    let mut pair = [0, 1].map(|id| {
-        let mut config = crate::Config::new(roster.parse().unwrap(), id, key.clone());
-        config.dead_time = 2 * DEAD_TIME;
-        let mut engine = Engine::start(&config, config.for_core().unwrap()).unwrap();
-        let group = engine.join(&GroupSpec::new("g", MemberSet::first(2), CAPACITY)).unwrap();
-        (engine, group, Shared::create("test", CAPACITY).unwrap().0)
-    });
+    let mut pair = start_group::<2>(Io::Auto, CAPACITY, |member| member.dead_time = 2 * DEAD_TIME)
+        .map(|(engine, group)| (engine, group, Shared::create("test", CAPACITY).unwrap().0));
     let (mut rng, mut borrowed_steps) = (fastrand::Rng::with_seed(1), 0);
     let pattern: Vec<u8> = (1..=251).cycle().take(CAPACITY + 251).collect();
     let give_up = clock::now() + DEAD_TIME;
