@@ -117,8 +117,8 @@ pub enum Source {
 /// `to` is valid for writes of `len` bytes, `from` is valid for reads, and they do not overlap.
 pub unsafe fn copy_non_temporal(to: *mut u8, from: *const u8, len: usize, source: Source) {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx") {
-        // SAFETY: the processor has AVX, and the rest is the caller's promise.
+    if has_non_temporal_stores() {
+        // SAFETY: such a processor has AVX, and the rest is the caller's promise.
         return unsafe { copy_with_avx(to, from, len, source) };
     }
     // SAFETY: the caller's promise.
@@ -164,8 +164,8 @@ unsafe fn copy_with_avx(to: *mut u8, from: *const u8, len: usize, source: Source
 pub unsafe fn copy_twice(to: *mut u8, kept: &mut [u8], from: &[u8]) {
     assert_eq!(kept.len(), from.len());
     let done = std::cfg_select! {
-        target_arch = "x86_64" => match is_x86_feature_detected!("avx") && to.addr().is_multiple_of(32) {
-            // SAFETY: the processor has AVX, and the rest is the caller's promise.
+        target_arch = "x86_64" => match has_non_temporal_stores() && to.addr().is_multiple_of(32) {
+            // SAFETY: such a processor has AVX, and the rest is the caller's promise.
             true => unsafe { copy_whole_vectors_twice(to, kept, from) },
             false => 0,
         },

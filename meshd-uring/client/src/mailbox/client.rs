@@ -75,14 +75,13 @@ impl Client {
     /// Whether `bytes` begin in the mailbox.
     #[inline]
     pub fn is_in_mailbox(&self, bytes: *const [u8]) -> bool {
-        bytes.addr().wrapping_sub(self.memory.base().addr()) < self.memory.len()
+        begins_in(bytes, self.memory.region(0, self.memory.len()))
     }
 
     /// Whether `bytes` begin in the group's own memory.
     #[inline]
     pub fn is_lent(&self, bytes: *const [u8]) -> bool {
-        let lent = self.lent.as_ref().map(ReadOnly::bytes);
-        lent.is_some_and(|lent| bytes.addr().wrapping_sub(lent.addr()) < lent.len())
+        self.lent.as_ref().is_some_and(|lent| begins_in(bytes, lent.bytes()))
     }
 
     /// The latest result, if that is not in the mailbox.
@@ -319,4 +318,9 @@ impl Client {
         }
         Ok(())
     }
+}
+
+#[inline]
+fn begins_in(bytes: *const [u8], region: *const [u8]) -> bool {
+    bytes.addr().wrapping_sub(region.addr()) < region.len()
 }

@@ -78,6 +78,10 @@ impl Writer {
         self.place.len - (self.written - self.read)
     }
 
+    fn left_before_end(&self) -> usize {
+        self.place.len - self.place.wrapped(self.written)
+    }
+
     fn look(&mut self, memory: &Shared) {
         let read = memory.long_words(self.place.cursor, 1)[0].load(Acquire);
         self.read = usize::try_from(read).unwrap_or(0).clamp(self.read, self.written);
@@ -86,11 +90,11 @@ impl Writer {
     /// Goes back to the start, unless the reader is still there.
     fn wrap(&mut self, memory: &Shared) -> bool {
         let at = self.place.wrapped(self.written);
-        let may_wrap = self.free() >= self.place.len - at + LINE;
+        let may_wrap = self.free() >= self.left_before_end() + LINE;
         if may_wrap {
             memory.word(self.place.start).store(0, Relaxed);
             memory.word(self.place.start + at).store(WRAP, Release);
-            self.written += self.place.len - at;
+            self.written += self.left_before_end();
             self.has_long = false;
         }
         may_wrap
@@ -120,12 +124,10 @@ impl Writer {
         if self.free() < 2 * (piece + SLACK) {
             self.look(memory);
         }
-        let is_at_end = self.place.len - self.place.wrapped(self.written) < PIECE + SLACK;
-        if is_at_end && !self.wrap(memory) {
+        if self.left_before_end() < PIECE + SLACK && !self.wrap(memory) {
             return 0;
         }
-        let to_end = self.place.len - self.place.wrapped(self.written);
-        self.free().min(to_end).saturating_sub(SLACK).min(piece)
+        self.free().min(self.left_before_end()).saturating_sub(SLACK).min(piece)
     }
 
     /// Adds a record that the [`room`](Self::room) allows.
