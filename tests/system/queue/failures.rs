@@ -46,6 +46,11 @@ fn past_its_deadline_a_task_is_killed_and_runs_elsewhere() {
 }
 
 #[test]
+fn a_wait_with_no_daemon_says_so() {
+    run(Fleet::new(1).mesh(0).args(["queue", "wait", "0-1"])).refusal(1, &["no daemon is running"]);
+}
+
+#[test]
 fn a_batch_outlives_its_server_and_its_daemon_and_repeats_nothing_that_was_done() {
     let mut fleet = fleet(2);
     let batch = fleet

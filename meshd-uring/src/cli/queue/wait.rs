@@ -91,6 +91,8 @@ impl Drop for Progress {
 }
 
 pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
+    // Only a daemon that has answered once is waited for: any other may be a wrong --dir.
+    daemons.status()?;
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template("{bar:20} {msg}")?);
     let mut progress = Progress {
         id,
@@ -114,8 +116,12 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
             Err(_) => {
                 // A daemon that is out of memory refuses each client, or hangs up if it is older.
                 let daemon = daemons.nearest(id.origin());
-                let cause = daemon.call(&GetStatus).map_err(|error| error.cause);
-                matches!(cause, Err(Cause::Closed | Cause::Refused(_))) && daemon.is_alive()
+                match daemon.call(&GetStatus).map_err(|error| error.cause) {
+                    Err(Cause::Closed | Cause::Refused(_)) => daemon.is_alive(),
+                    // Such as a limit of this process.
+                    Err(Cause::Other) => true,
+                    _ => false,
+                }
             }
         };
         let is_stuck = is_up && looked_at == progress.looked_at;
