@@ -9,7 +9,7 @@ use meshd_uring::{GroupSpec, MemberSet, Operation};
 
 use crate::attached::join;
 use crate::fleet::Fleet;
-use crate::process::{PATIENCE, Process, eventually, run};
+use crate::process::{PATIENCE, Process, after, eventually, mesh, run};
 
 #[test]
 fn rounds_go_on_while_a_helper_is_slow_to_start() {
@@ -69,6 +69,18 @@ fn a_daemon_with_no_memory_left_says_so_of_clients_and_of_peers() {
 
     drop(idle);
     fleet.await_states(0, &["up"; 2]);
+}
+
+/// A group's flight recorder is a file in memory, so the limit on files' sizes holds for it.
+#[test]
+fn a_member_that_gets_no_memory_for_a_group_names_the_limits() {
+    for mode in ["embedded", "attached", "resident"] {
+        let mut bench = mesh();
+        bench.args(["--local=1", "bench", "rounds", "--bytes=4", "--mode", mode]);
+        let refused = run(&mut after("ulimit -f 63", &bench));
+        assert!(refused.stderr.contains("File too large") || mode == "embedded", "{refused:?}");
+        refused.late_refusal(1, &["member 0", "cannot get memory for the group", "ulimit -f"]);
+    }
 }
 
 fn connect(fleet: &Fleet) -> std::os::unix::net::UnixStream {

@@ -12,8 +12,8 @@ pub enum Error {
     #[error("{0}")]
     Setup(String),
     /// The group was not joined.
-    #[error(transparent)]
-    Join(#[from] JoinError),
+    #[error("{}", describe(.0))]
+    Join(JoinError),
     /// These members joined the group with another part capacity, state length or period.
     #[error(
         "members {0} joined with another part capacity, state length or period; use the same on all"
@@ -47,6 +47,22 @@ pub enum Error {
     /// A call in a group of ranks failed because of another rank.
     #[error(transparent)]
     Rank(#[from] RankError),
+}
+
+impl From<JoinError> for Error {
+    fn from(error: JoinError) -> Self {
+        Self::Join(error)
+    }
+}
+
+/// The core's words are for a host that gives each group its memory. Here the system has refused some.
+fn describe(error: &JoinError) -> String {
+    match error {
+        JoinError::Memory => "the member cannot get memory for the group; free some, or raise its \
+                              `ulimit -v`, `ulimit -d` and `ulimit -f`"
+            .into(),
+        other => other.to_string(),
+    }
 }
 
 /// Which ranks made a call fail, and how. Its text also names their hosts.

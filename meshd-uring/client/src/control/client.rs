@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use mesh_core::{MemberId, MemberSet};
 use meshd_base::run_dir::{self, CONTROL};
 use meshd_base::{Error, predecessor};
@@ -138,7 +138,12 @@ impl Daemon {
     }
 
     pub fn attach(&self, attachment: Attachment) -> Result<mailbox::Client> {
-        let (file, socket) = self.hold_file(&Attach(attachment))?;
+        let (file, socket) = match self.hold_file(&Attach(attachment)) {
+            Err(CallError { cause: Cause::Refused(Some(kind)), .. }) => {
+                bail!(Error::Join(kind.into()))
+            }
+            held => held?,
+        };
         Ok(mailbox::Client::new(&file, socket)?)
     }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use mesh_core::{Event, GroupId, GroupSpec, Incarnation, Instant, JoinError, Loss, MemberSet};
 use mesh_core::{Notice, Operation, PublishError};
 use meshd_base::memory::{Loan, Pages};
-use meshd_base::{clock, random};
+use meshd_base::{clock, random, remedy};
 
 use super::journal::Journal;
 use super::pace::Pace;
@@ -89,7 +89,7 @@ impl Engine {
             return Ok(group);
         }
         let len = spec.memory_len(self.links.core.config().roster_size)?;
-        let memory = Pages::new(len).map_err(|_| JoinError::Memory)?;
+        let memory = Pages::new(len).map_err(|error| self.lacks_memory(&error))?;
         // The state comes first. It is touched once, and a huge page's fault can stall the loop.
         self.join_in(spec, memory.prefer_huge_past(spec.state_len))
     }
@@ -113,15 +113,21 @@ impl Engine {
     }
 
     fn join_in(&mut self, spec: &GroupSpec<'_>, memory: Pages) -> Result<GroupId, JoinError> {
-        let core = &mut self.links.core;
-        let timeline =
-            self.timelines.prepare(spec.name, MemberSet::first(core.config().roster_size));
-        let timeline = timeline.map_err(|_| JoinError::Memory)?;
+        let roster = MemberSet::first(self.links.core.config().roster_size);
+        let timeline = self.timelines.prepare(spec.name, roster);
+        let timeline = timeline.map_err(|error| self.lacks_memory(&error))?;
         // The core's time must not pass ours, or its first round would seem to start in the future.
         self.now = clock::now();
-        let group = core.join(self.now, spec, Memory::Own(memory))?;
+        let group = self.links.core.join(self.now, spec, Memory::Own(memory))?;
         self.timelines.begin(group, timeline);
         Ok(group)
+    }
+
+    /// A [`JoinError`] has no room for the system's cause, so that goes among the problems.
+    fn lacks_memory(&mut self, cause: &std::io::Error) -> JoinError {
+        let problem = remedy::corrected(&format!("cannot get memory for a group: {cause}"));
+        self.links.problems.report(self.now, None, problem);
+        JoinError::Memory
     }
 
     pub fn leave(&mut self, group: GroupId) {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use mesh_core::Instant;
 use mesh_core::limits::MAX_RANKS;
-use meshd_base::{clock, random};
+use meshd_base::{Error, clock, random};
 use meshd_client::control::RankGroupStatus;
 use meshd_client::control::call::Call;
 use meshd_client::ranks::protocol::{Notice, Request, TakeSeat};
@@ -46,7 +46,7 @@ impl Ranks {
         let known = self.groups.iter().position(|group| group.name == *name);
         let at = known.unwrap_or(self.groups.len());
         if known.is_none() {
-            self.groups.push(Group::join(engine, name, *size)?);
+            self.groups.push(Group::join(engine, name, *size).map_err(Error::Join)?);
         }
         let group = &mut self.groups[at];
         let (id, now) = (u64::from_le_bytes(random::bytes()).max(1), engine.now);
