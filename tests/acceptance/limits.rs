@@ -214,6 +214,29 @@ fn with_little_memory_each_command_works_or_says_why_not() -> Result<()> {
     })
 }
 
+/// In this range a daemon starts, and then has buffers for only some of the queue's connections.
+#[test]
+#[ignore = "run by `cargo xtask acceptance`"]
+fn a_batch_that_a_private_fleet_lacks_memory_for_ends() -> Result<()> {
+    isolated(|setup| {
+        prepare(setup)?;
+        let try_with = |kib: u32| {
+            let words = "--local 1 queue submit --wait --array 1-3 -- true";
+            let (status, said) = outcome(&mut mesh(&format!("ulimit -d {kib}"), words))?;
+            let is_sound = status == Some(0) || status == Some(1) && said.contains("ulimit -");
+            ensure!(is_sound, "{kib} KiB: {status:?}: {said}");
+            Ok(status == Some(1))
+        };
+        let were_refused: Vec<_> = std::thread::scope(|scope| {
+            let lanes = (13_000..19_000).step_by(500).map(|kib| scope.spawn(move || try_with(kib)));
+            let lanes = Vec::from_iter(lanes).into_iter();
+            lanes.map(|lane| lane.join().expect("nobody panics")).collect::<Result<_>>()
+        })?;
+        ensure!(were_refused.contains(&true), "no limit was tight enough to matter");
+        Ok(())
+    })
+}
+
 /// The steps are smaller than anything that a thread maps as it starts.
 #[test]
 #[ignore = "run by `cargo xtask acceptance`"]

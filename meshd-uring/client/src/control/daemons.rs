@@ -33,6 +33,11 @@ impl Daemons {
         Self { all: all.into(), last_to_answer: Arc::default(), is_private }
     }
 
+    /// Whether the fleet lasts only as long as this command.
+    pub fn is_private(&self) -> bool {
+        self.is_private
+    }
+
     /// Nobody starts a private fleet's daemon again.
     pub fn may_return(&self, member: MemberId) -> bool {
         !self.is_private || self.nearest(member).is_alive()

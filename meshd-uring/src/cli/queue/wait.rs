@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
+use meshd_base::remedy;
 use meshd_base::user_text::{excerpt, plural, printable};
 use meshd_client::control::Daemons;
 use meshd_client::control::call::Cause;
@@ -18,6 +19,8 @@ use crate::queue::requests::{BatchListing, GetOutput, ListTasks, TaskListing, Wa
 const LOG_PERIOD: Duration = Duration::from_secs(5);
 const RETRY_PERIOD: Duration = Duration::from_millis(200);
 const LONGEST_TROUBLE: Duration = Duration::from_secs(15);
+/// For a batch that only a limit holds up, in a private fleet. Nobody can raise the limits of that.
+const LONGEST_AT_LIMIT: Duration = Duration::from_secs(5);
 const FAILURES_SHOWN: usize = 10;
 
 struct Progress {
@@ -31,6 +34,8 @@ struct Progress {
     said: String,
     /// Why the record had no leader at that look.
     staleness: Option<String>,
+    /// The limit that has kept every task from running, and since when.
+    at_limit: Option<(String, Instant)>,
 }
 
 impl Progress {
@@ -71,16 +76,35 @@ impl Progress {
     }
 
     fn follow(&mut self, daemons: &Daemons) -> Result<BatchListing> {
-        let visit = Visit::about(daemons, self.id, &Wait(self.id.number))?;
+        let mut visit = Visit::about(daemons, self.id, &Wait(self.id.number))?;
         self.staleness = visit.staleness().map(String::from);
-        for batch in visit.items() {
-            let batch = batch?;
+        loop {
+            // The queue speaks only when the batch changes.
+            let timeout = self.at_limit.as_ref().map(|_| LONGEST_AT_LIMIT);
+            visit.stream.get_ref().set_read_timeout(timeout)?;
+            let reply = visit.reply();
+            if let (Ok(Some(batch)), true) = (&reply, daemons.is_private()) {
+                self.look_for_limit(batch);
+            }
+            if let Some((why, since)) = &self.at_limit
+                && since.elapsed() >= LONGEST_AT_LIMIT
+            {
+                bail!("batch {}: {why}", self.id);
+            }
+            let batch = reply?
+                .context("the queue said nothing of the batch's end; run one release of mesh")?;
             self.show(&batch);
             if batch.state.is_over() {
                 return Ok(batch);
             }
         }
-        bail!("the queue said nothing of the batch's end; run one release of mesh")
+    }
+
+    fn look_for_limit(&mut self, batch: &BatchListing) {
+        let is_held_up = batch.running == 0 && !batch.state.is_over();
+        let why = batch.why.clone().filter(|why| is_held_up && remedy::tells_of_a_limit(why));
+        let since = self.at_limit.take().map_or_else(Instant::now, |(_, since)| since);
+        self.at_limit = why.map(|why| (why, since));
     }
 }
 
@@ -102,6 +126,7 @@ pub(super) fn main(daemons: &Daemons, id: BatchId) -> Result<()> {
         looked_at: None,
         said: String::new(),
         staleness: None,
+        at_limit: None,
     };
     let mut failing_since = None;
     let batch = loop {
