@@ -22,7 +22,8 @@ static USER: LazyLock<u32> = LazyLock::new(|| {
 });
 /// On a file system of its own, with the user's home and temporary files.
 const PLACE: &str = "/mnt/work";
-const DISK_KIB: usize = 8192;
+/// Enough for all that a long run stores.
+const DISK_KIB: usize = 64 << 10;
 
 /// The fleet in `fleet` has two members, a job, a batch and a program.
 const COMMANDS: [&str; 31] = [
@@ -276,6 +277,7 @@ fn with_a_small_stack_each_command_works_or_says_why_not() -> Result<()> {
 fn a_detached_job_outlasts_a_full_disk_and_its_log_says_what_is_missing() -> Result<()> {
     isolated(|setup| {
         prepare(setup)?;
+        shell::run(limited(10, "mount").args(["-oremount,size=8m", PLACE]))?;
         let job = "run --detach --name chatty -n 1 sh -c 'yes | head -c 20000000; exit 3'";
         shell::read(&mut mesh(":", job))?;
         let missing = ["of the job's output is missing: No space left"];
