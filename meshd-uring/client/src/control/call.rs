@@ -46,9 +46,12 @@ pub trait Call: Serialize + Sized {
         stream: &UnixStream,
     ) -> CallError<Self::Kind> {
         match error.into() {
-            closed @ CallError { cause: Cause::Closed, .. } => {
-                Self::read_reply(stream).err().unwrap_or(closed)
-            }
+            // Replies may come before the refusal, and the stream's end is an error too.
+            CallError { cause: Cause::Closed, .. } => loop {
+                if let Err(error) = Self::read_reply(stream) {
+                    return error;
+                }
+            },
             other => other,
         }
     }
@@ -267,6 +270,7 @@ mod tests {
     #[test]
     fn a_server_that_hangs_up_on_a_write_is_heard() {
         let (client, server) = UnixStream::pair().unwrap();
+        Take::reply(&server, &1).unwrap();
         Take::refuse_as(&server, Shortage(2), "too few").unwrap();
         server.shutdown(std::net::Shutdown::Both).unwrap();
         let cause = || Take { count: 3 }.call(&client).unwrap_err().cause;
