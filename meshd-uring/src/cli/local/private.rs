@@ -89,7 +89,7 @@ impl PrivateDir {
 
     /// `None` if another daemon has removed the directory meanwhile.
     fn try_enter(path: &Path) -> io::Result<Option<Self>> {
-        match DirBuilder::new().mode(0o755).create(path) {
+        match DirBuilder::new().recursive(true).mode(0o755).create(path) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }
