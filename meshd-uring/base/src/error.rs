@@ -59,7 +59,7 @@ impl From<JoinError> for Error {
 fn describe(error: &JoinError) -> String {
     match error {
         JoinError::Memory => "the member cannot get memory for the group; free some, or raise its \
-                              `ulimit -v`, `ulimit -d` and `ulimit -f`"
+                              `ulimit -v`, `ulimit -d`, `ulimit -f` and `ulimit -n`"
             .into(),
         other => other.to_string(),
     }

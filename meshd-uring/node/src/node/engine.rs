@@ -124,7 +124,7 @@ impl Engine {
     }
 
     /// A [`JoinError`] has no room for the system's cause, so that goes among the problems.
-    fn lacks_memory(&mut self, cause: &std::io::Error) -> JoinError {
+    pub(super) fn lacks_memory(&mut self, cause: &std::io::Error) -> JoinError {
         let problem = remedy::corrected(&format!("cannot get memory for a group: {cause}"));
         self.links.problems.report(self.now, None, problem);
         JoinError::Memory

@@ -10,7 +10,7 @@ use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use mesh_core::{Completion, JoinError, PublishError, Round, ViewId};
+use mesh_core::{Completion, PublishError, Round, ViewId};
 use mesh_core::{Entry, Epoch, GroupId, GroupSpec, MemberId, MemberSet, Notice, Operation};
 use meshd_base::memory::Pages;
 use meshd_base::{Error, clock};
@@ -139,7 +139,8 @@ impl Node {
             return Err(Error::Setup("a node cannot act while its owner is late; attach to a daemon, or leave the deadline out".into()));
         }
         spec.memory_len(self.engine.links.core.config().roster_size)?;
-        let memory = Pages::new(spec.state_len).map_err(|_| JoinError::Memory)?;
+        let memory =
+            Pages::new(spec.state_len).map_err(|error| self.engine.lacks_memory(&error))?;
         Ok(Group {
             id: self.engine.join(spec)?,
             memory,
