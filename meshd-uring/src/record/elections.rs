@@ -99,13 +99,12 @@ impl Node {
     fn lead(&mut self, now: Instant) -> Option<Instant> {
         self.elections.candidacy = None;
         let (replica, obstacle) = (self.replica.as_ref()?, self.obstacle());
-        let sound = || self.fellows().filter(|(_, it)| it.trouble.is_none()).map(|(_, it)| it.id);
         let silent_for = match replica.confirmed_at {
             Some(at) => clock::now() - at,
             None => now - *self.elections.heard_at.as_ref().unwrap_or(&now),
         };
         let must_go = !replica.is_majority(self.fellows().map(|(_, it)| it.id).chain([self.id]))
-            || self.trouble.is_some() && replica.is_majority(sound())
+            || self.trouble.is_some() && replica.is_majority(self.sound_fellows())
             || self.elections.has_misled && obstacle.is_none()
             || silent_for >= SILENCE && obstacle.is_none();
         if must_go && self.elections.serves_in.is_some() {
@@ -146,7 +145,7 @@ impl Node {
     /// Why a leader can commit nothing.
     pub(super) fn obstacle(&self) -> Option<String> {
         let replica = self.replica.as_ref()?;
-        let sound = self.fellows().filter(|(_, it)| it.trouble.is_none()).map(|(_, it)| it.id);
+        let sound = self.sound_fellows();
         let of_voters =
             || self.troubles().next().map(|(member, why)| format!("on member {member}, {why}"));
         self.trouble

@@ -249,9 +249,14 @@ impl Node {
     }
 
     pub(super) fn troubles(&self) -> impl Iterator<Item = (MemberId, &String)> {
-        let others =
-            self.in_reach().filter_map(|(member, it)| Some((member, it.trouble.as_ref()?)));
-        self.trouble.iter().map(|why| (self.member, why)).chain(others)
+        let own = self.trouble.as_ref().or(self.snapshot_trouble.as_ref());
+        let others = self.in_reach().filter_map(|(member, it)| Some((member, it.hindrance()?)));
+        own.map(|why| (self.member, why)).into_iter().chain(others)
+    }
+
+    /// The fellows that can keep up with a leader.
+    pub(super) fn sound_fellows(&self) -> impl Iterator<Item = VoterId> {
+        self.fellows().filter(|(_, it)| it.hindrance().is_none()).map(|(_, it)| it.id)
     }
 
     /// Those in reach that have yet to say what they have.
@@ -266,7 +271,7 @@ impl Node {
 
     pub(super) fn standing(&self) -> Standing {
         let replica = self.replica.as_ref();
-        let sound = self.fellows().filter(|(_, it)| it.trouble.is_none()).map(|(_, it)| it.id);
+        let is_sound = self.trouble.is_none() && self.snapshot_trouble.is_none();
         let is_joining = self.shared.is_joining.load(Relaxed);
         Standing {
             id: self.id,
@@ -276,7 +281,7 @@ impl Node {
             cannot_read: self.cannot_read && self.trouble.is_some(),
             leaderless_at: replica.filter(|it| it.leader().is_none()).map(Replica::last),
             has_majority: replica.is_some_and(|it| {
-                it.is_majority(sound.chain(self.trouble.is_none().then_some(self.id)))
+                it.is_majority(self.sound_fellows().chain(is_sound.then_some(self.id)))
             }),
             leads: replica.is_some_and(Replica::leads),
             serves_in: self.elections.serves_in,
@@ -478,18 +483,13 @@ impl Node {
             .flat_map(|it| &it.conf().voters)
             .filter(|&&id| !seats::is_double(id));
         let set_aside = disk::list_set_aside(&self.shared.state_dir);
-        let own = self.standing();
-        let standings = [(self.member, &own)].into_iter().chain(self.in_reach());
-        let troubles = standings.filter_map(|(member, it)| {
-            Some((member.index(), it.trouble.clone().or(it.snapshot_trouble.clone())?))
-        });
         Overview {
             id: replica.map(|it| it.identity.founding.id.clone()),
             leader: self.leader().map(MemberId::index),
             problem: self.leader().is_none().then(|| self.hopelessness()).flatten(),
             missing_voters: seats.count() - voters.len(),
             voters,
-            troubles: troubles.collect(),
+            troubles: self.troubles().map(|(member, why)| (member.index(), why.clone())).collect(),
             set_aside: set_aside.iter().map(|it| it.display().to_string()).collect(),
         }
     }

@@ -53,6 +53,13 @@ pub(super) struct Standing {
     pub snapshot_trouble: Option<String>,
 }
 
+impl Standing {
+    /// Why it cannot keep up with a leader. It may still vote.
+    pub(super) fn hindrance(&self) -> Option<&String> {
+        self.trouble.as_ref().or(self.snapshot_trouble.as_ref())
+    }
+}
+
 struct Link {
     member: MemberId,
     channel: Channel,

@@ -1,6 +1,7 @@
 //! Losing the majority, changing the roster, and members that bring something of their own.
 
 use std::fs;
+use std::process::Command;
 
 use rustix::process::Signal;
 
@@ -126,20 +127,38 @@ fn a_damaged_copy_is_named_and_left_as_it_is_and_the_others_go_on() {
 }
 
 #[test]
-fn a_member_with_no_room_for_a_whole_copy_is_named_and_catches_up_when_it_has() {
-    let mut fleet = Fleet::up(3, FLAGS);
-    fleet.submit("--wait", "true");
-    fleet.await_voters(&[0, 1, 2]);
-    fleet.wipe(2);
-    let batch = fleet.submit("--wait --array 1-4 --on 0,1", "head -c 900000 /dev/zero");
-    fleet.start_as(2, &mut after("ulimit -f 1024", &fleet.daemon(2, FLAGS)));
-    let trouble = |fleet: &Fleet| fleet.json_at(0, "record")["troubles"].get(0).cloned();
-    let first = eventually("the cause", || trouble(&fleet));
-    assert!(first[0] == 2 && first[1].as_str().unwrap().contains("ulimit -f"), "{first}");
+fn a_voter_with_no_room_for_a_whole_copy_is_named_and_catches_up_when_it_has() {
+    for loses_leader in [false, true] {
+        let mut fleet = Fleet::up(3, FLAGS);
+        fleet.submit("--wait", "true");
+        let leader = fleet.await_voters(&[0, 1, 2]);
+        let [other, lagging] = [1, 2].map(|step| (leader + step) % 3);
+        fleet.signal(lagging, Signal::TERM);
+        fleet.process(lagging).wait().success();
+        // More than the log keeps.
+        let submit = format!("queue submit --wait --array 1-4 --on {leader} -- head -c 900000");
+        let batch = fleet.at(leader, &format!("{submit} /dev/zero")).success();
+        fleet.start_as(lagging, &mut after("ulimit -Sf 1024", &fleet.daemon(lagging, FLAGS)));
+        let trouble = |fleet: &Fleet, at| fleet.json_at(at, "record")["troubles"].get(0).cloned();
+        let first = eventually("the cause", || trouble(&fleet, leader));
+        assert!(first[0] == lagging && first[1].as_str().unwrap().contains("ulimit -f"), "{first}");
 
-    fleet.start(2, FLAGS);
-    fleet.await_copy(2, &batch);
-    eventually("no trouble", || trouble(&fleet).is_none().then_some(()));
+        let [lost, left] = if loses_leader { [leader, other] } else { [other, leader] };
+        fleet.signal(lost, Signal::KILL);
+        eventually("a refusal with the cause", || {
+            let ended = fleet.at(left, "queue submit -- true");
+            (ended.code == Some(1) && ended.stderr.contains("ulimit -f")).then_some(())
+        });
+
+        // Only the server's limit, so that no process starts afresh.
+        let server = format!("--pid={}", fleet.server_of(lagging));
+        run(Command::new("prlimit").args([&server, "--fsize=unlimited:"])).success();
+        fleet.await_copy(lagging, batch.trim());
+        eventually("no trouble", || trouble(&fleet, left).is_none().then_some(()));
+        eventually("new work", || {
+            fleet.at(left, "queue submit -- true").code.filter(|&it| it == 0)
+        });
+    }
 }
 
 impl Fleet {
