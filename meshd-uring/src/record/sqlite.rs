@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use meshd_base::remedy;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
@@ -120,7 +121,22 @@ impl Sqlite {
     }
 
     pub(crate) fn explain(&self, error: &rusqlite::Error) -> anyhow::Error {
-        explain(self.title, &self.path, error)
+        let Self { path, title, .. } = self;
+        match self.system_error(error) {
+            Some(cause) => anyhow!(remedy::corrected(&format!(
+                "cannot use {title} {path:?}: {cause}; see whether its disk is sound and writable"
+            ))),
+            None => explain(title, path, error),
+        }
+    }
+
+    /// What lies behind SQLite's "disk I/O error", such as a limit on files' sizes.
+    #[expect(unsafe_code)]
+    fn system_error(&self, error: &rusqlite::Error) -> Option<io::Error> {
+        // SAFETY: the connection is open, and the call only reads a number from it.
+        let number = unsafe { rusqlite::ffi::sqlite3_system_errno(self.connection.handle()) };
+        let is_behind = error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure);
+        (is_behind && number != 0).then(|| io::Error::from_raw_os_error(number))
     }
 
     pub(crate) fn damaged(&self, sign: impl Display) -> anyhow::Error {
