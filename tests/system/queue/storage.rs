@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 
 use crate::jobs::{fleet, under_limit};
-use crate::process::{eventually, run};
+use crate::process::{after, eventually, mesh, run};
 
 #[test]
 fn a_file_that_is_not_sound_is_named_and_left_as_it_is() {
@@ -65,6 +65,18 @@ fn after_a_stop_the_database_alone_has_the_whole_queue() {
     fleet.await_lines("started", 2);
     assert_eq!(fleet.column(&done, "state"), ["succeeded"; 20]);
     assert_eq!(fleet.column(&open, "state"), ["running"]);
+}
+
+/// One member has a queue of its own, and three have the record.
+#[test]
+fn a_private_fleets_batch_ends_when_its_results_pass_the_limit_on_files() {
+    for members in ["--local=1", "--local=3"] {
+        let words = "queue submit --wait --array 1-60 -- head -c 900000 /dev/zero";
+        let ended = run(&mut after("ulimit -f 12000", mesh().arg(members).args(words.split(' '))));
+        let is_cause =
+            |line: &str| line.starts_with("mesh: batch 0-1: ") && line.contains("ulimit -f");
+        assert!(ended.code == Some(1) && ended.stderr.lines().any(is_cause), "{ended:?}");
+    }
 }
 
 #[test]

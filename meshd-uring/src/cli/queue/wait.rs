@@ -101,8 +101,9 @@ impl Progress {
     }
 
     fn look_for_limit(&mut self, batch: &BatchListing) {
-        let is_held_up = batch.running == 0 && !batch.state.is_over();
-        let why = batch.why.clone().filter(|why| is_held_up && remedy::tells_of_a_limit(why));
+        // A stale listing may show tasks as running that have long ended.
+        let why = self.staleness.clone().or(batch.why.clone().filter(|_| batch.running == 0));
+        let why = why.filter(|why| !batch.state.is_over() && remedy::tells_of_a_limit(why));
         let since = self.at_limit.take().map_or_else(Instant::now, |(_, since)| since);
         self.at_limit = why.map(|why| (why, since));
     }
