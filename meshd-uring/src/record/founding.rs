@@ -46,6 +46,16 @@ impl Founding {
         Self { id, voters: seats::with_double(voters).into_iter().collect(), replaces }
     }
 
+    fn replaces(&self, other: &Self) -> bool {
+        self.replaces.contains(&other.id)
+    }
+
+    /// Of two records that meet, at most one gives way, or the fleet would be left with neither. So a
+    /// recovery decides, and only otherwise whether the other `has_fleet`: a leader and a quorum.
+    fn gives_way_to(&self, other: &Self, has_fleet: bool) -> bool {
+        other.replaces(self) || has_fleet && other.id != self.id && !self.replaces(other)
+    }
+
     pub(super) fn start(&self) -> SnapshotMetadata {
         let conf_state = Some(ConfState::from((self.voters.clone(), []))).into();
         SnapshotMetadata { conf_state, index: 1, term: 1, ..SnapshotMetadata::default() }
@@ -107,8 +117,11 @@ impl Node {
             self.replica.iter_mut().for_each(Replica::note_log_of_others);
         }
         let rank = |it: &Standing| {
-            let Founding { id, replaces, .. } = it.founding.as_ref()?;
-            Some((it.leads, it.has_log, replaces.len(), id.clone()))
+            let record = it.founding.as_ref()?;
+            let mut all =
+                self.in_reach().map(|(_, it)| it).chain([&own]).flat_map(|it| &it.founding);
+            let is_current = !all.any(|other| other.replaces(record));
+            Some((is_current, it.leads, it.has_log, record.replaces.len(), record.id.clone()))
         };
         let best = self.in_reach().map(|(_, it)| it).max_by_key(|it| rank(it));
         match best.filter(|it| rank(it) > rank(&own)).and_then(|it| it.founding.clone()) {
@@ -147,7 +160,7 @@ impl Node {
 
     /// A record of its own is set aside for one that was recovered from it, or that the fleet has.
     fn give_way(&mut self, own: &Standing) {
-        let Some(Founding { id, .. }) = &own.founding else { return };
+        let Some(ours) = &own.founding else { return };
         let holders = |record: &Founding| {
             self.in_reach()
                 .filter(|(_, it)| it.founding.as_ref() == Some(record))
@@ -156,9 +169,7 @@ impl Node {
         };
         let wins = |(_, other): (_, &Standing)| {
             other.founding.as_ref().is_some_and(|record| {
-                record.id != *id
-                    && (record.replaces.contains(id)
-                        || other.leads && self.is_quorum(holders(record)))
+                ours.gives_way_to(record, other.leads && self.is_quorum(holders(record)))
             })
         };
         if self.in_reach().any(wins) {
@@ -167,7 +178,7 @@ impl Node {
                 process::vanish();
             }
             self.close_replica();
-            match disk::set_aside(&self.shared.state_dir, id) {
+            match disk::set_aside(&self.shared.state_dir, &ours.id) {
                 Ok(()) => process::vanish(),
                 Err(error) => self.trouble = Some(format!("{error:#}")),
             }
@@ -248,5 +259,21 @@ impl Node {
         let founding = Founding::new(&[(self.member, self.id)], [replaces, vec![id]].concat());
         replica.refound(Identity { id: self.id, founding, has_seen_log: true });
         process::vanish()
+    }
+}
+
+#[test]
+fn two_records_never_give_way_to_each_other() {
+    let record = |id: &str, replaces: &[&str]| Founding {
+        id: id.into(),
+        voters: Vec::new(),
+        replaces: replaces.iter().map(|&it| it.into()).collect(),
+    };
+    let (old, recovered, foreign) = (record("a", &[]), record("b", &["a"]), record("c", &[]));
+    for has_fleet in [false, true] {
+        assert!(old.gives_way_to(&recovered, has_fleet));
+        assert!(!recovered.gives_way_to(&old, has_fleet));
+        assert!(!old.gives_way_to(&old, has_fleet));
+        assert_eq!(recovered.gives_way_to(&foreign, has_fleet), has_fleet);
     }
 }

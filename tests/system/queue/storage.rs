@@ -45,8 +45,7 @@ fn a_file_that_is_not_sound_is_named_and_left_as_it_is() {
 fn a_submission_that_finds_no_room_is_refused_and_a_smaller_one_is_taken() {
     let fleet = under_limit("-f 10000", &[]);
     fleet.write("lines", "a line of some length\n".repeat(1_500_000));
-    run(&mut fleet.submission("--each-line lines", "true"))
-        .refusal(1, &["queue.db", "ulimit -f"]);
+    run(&mut fleet.submission("--each-line lines", "true")).refusal(1, &["queue.db", "ulimit -f"]);
     fleet.submit("--wait", "true");
     assert_eq!(fleet.json("queue list").as_array().unwrap().len(), 1);
 }

@@ -88,6 +88,30 @@ fn the_record_follows_a_roster_that_shrinks_past_its_majority_and_grows_again() 
 }
 
 #[test]
+fn a_recovered_record_wins_over_the_one_that_it_replaces_although_that_has_a_leader() {
+    let mut fleet = Fleet::up(3, FLAGS);
+    let first = fleet.submit("--wait", "echo first");
+    fleet.stop_all(3);
+    let others: Vec<Port> = fleet.ports.split_off(1);
+    fleet.start_all(1, FLAGS);
+    let second = fleet.submit("--wait", "echo second");
+    let recovered = fleet.json_at(0, "record")["id"].take();
+    fleet.stop_all(1);
+    fleet.ports.extend(others);
+    (1..3).for_each(|id| fleet.start(id, FLAGS));
+    fleet.await_states(1, &["absent", "up", "up"]);
+    eventually("a leader of the old record", || fleet.json_at(1, "record")["leader"].as_u64());
+
+    fleet.start(0, FLAGS);
+    fleet.await_states(0, &["up"; 3]);
+    let leader = fleet.await_voters(&[0, 1, 2]);
+    assert_eq!(fleet.json_at(leader, "record")["id"], recovered);
+    for (batch, output) in [(first, "first\n"), (second, "second\n")] {
+        assert_eq!(fleet.at(2, &format!("queue output {batch}")).success(), output);
+    }
+}
+
+#[test]
 fn members_own_queues_join_once_with_their_ids_and_their_files_stay() {
     let mut fleet = Fleet::up(2, &["--slots=1", "--quorum=any"]);
     for id in 0..2 {
