@@ -237,7 +237,7 @@ impl Node {
             .eligible()
             .without(self.member)
             .iter()
-            .all(|it| self.standing_of(it).is_some_and(|it| it.trouble.is_none()));
+            .all(|it| self.standing_of(it).is_some_and(|it| it.hindrance().is_none()));
         if has_changed && is_whole && self.newest_copy() == Some(self.member) {
             self.refound();
         }
