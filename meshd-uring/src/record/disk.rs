@@ -126,7 +126,12 @@ pub(super) fn begin(file: &Sqlite, identity: &Identity) -> Result<()> {
 
 /// Gives the file a name that no record is opened under.
 pub(super) fn set_aside(state_dir: &Path, id: &str) -> Result<()> {
-    let (file, aside) = (open(state_dir)?, state_dir.join(format!("record-{id}.db")));
+    // A member can come to hold a record again, with less in it than the first time.
+    let names = (2..).map(|count| format!("record-{id}-{count}.db"));
+    let mut places =
+        [format!("record-{id}.db")].into_iter().chain(names).map(|it| state_dir.join(it));
+    let aside = places.find(|it| !it.exists()).expect("there is no end of names");
+    let file = open(state_dir)?;
     // So that the one file has it all.
     file.with(|sql| sql.execute_batch("PRAGMA journal_mode = DELETE"))?;
     let path = file.path.clone();
@@ -296,4 +301,14 @@ fn apply(entry: &Entry, sql: &Connection, done: &mut Done) -> rusqlite::Result<(
             done.refused.insert(entry.index, error.to_string());
         }
     })
+}
+
+#[test]
+fn a_copy_that_is_set_aside_again_leaves_the_earlier_one() {
+    let dir = tempfile::tempdir().unwrap();
+    let earlier = dir.path().join("record-a.db");
+    fs::write(&earlier, "earlier").unwrap();
+    set_aside(dir.path(), "a").unwrap();
+    assert_eq!(fs::read_to_string(earlier).unwrap(), "earlier");
+    assert!(dir.path().join("record-a-2.db").exists() && !super::is_in(dir.path()));
 }
