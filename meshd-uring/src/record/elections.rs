@@ -142,15 +142,23 @@ impl Node {
         self.elections.beat_at
     }
 
-    /// Why a leader can commit nothing.
+    /// Why a leader can commit nothing, or must not.
     pub(super) fn obstacle(&self) -> Option<String> {
         let replica = self.replica.as_ref()?;
         let sound = self.sound_fellows();
         let of_voters =
             || self.troubles().next().map(|(member, why)| format!("on member {member}, {why}"));
+        let contest = |rival| {
+            format!(
+                "members {} and {rival} lead different records, and no quorum holds either; start the \
+                 absent members, or stop one of the two and move its {FILE} away",
+                self.member
+            )
+        };
         self.trouble
             .clone()
             .or_else(|| of_voters().filter(|_| !replica.is_majority(sound.chain([self.id]))))
+            .or_else(|| self.rival().map(contest))
     }
 
     pub(super) fn refusal(&self) -> Option<String> {

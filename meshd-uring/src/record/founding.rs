@@ -46,14 +46,15 @@ impl Founding {
         Self { id, voters: seats::with_double(voters).into_iter().collect(), replaces }
     }
 
-    fn replaces(&self, other: &Self) -> bool {
+    fn descends_from(&self, other: &Self) -> bool {
         self.replaces.contains(&other.id)
     }
 
-    /// Of two records that meet, at most one gives way, or the fleet would be left with neither. So a
-    /// recovery decides, and only otherwise whether the other `has_fleet`: a leader and a quorum.
-    fn gives_way_to(&self, other: &Self, has_fleet: bool) -> bool {
-        other.replaces(self) || has_fleet && other.id != self.id && !self.replaces(other)
+    /// Of two records that meet, at most one may give way, or the fleet would be left with neither. So a
+    /// recovery decides, and only otherwise whether the other [has the fleet](Node::has_fleet).
+    fn gives_way_to(&self, other: &Self, other_has_fleet: bool) -> bool {
+        other.descends_from(self)
+            || other_has_fleet && other.id != self.id && !self.descends_from(other)
     }
 
     pub(super) fn start(&self) -> SnapshotMetadata {
@@ -92,8 +93,9 @@ impl Node {
             self.id = seats::new_id(self.member);
         }
         self.close_replica();
-        let opened =
-            self.open_replica(Some(Identity { id: self.id, founding, has_seen_log: false }));
+        // Only a record that had a log is recovered.
+        let has_seen_log = !founding.replaces.is_empty();
+        let opened = self.open_replica(Some(Identity { id: self.id, founding, has_seen_log }));
         self.trouble = opened.err().map(|error| format!("{error:#}"));
     }
 
@@ -118,9 +120,7 @@ impl Node {
         }
         let rank = |it: &Standing| {
             let record = it.founding.as_ref()?;
-            let mut all =
-                self.in_reach().map(|(_, it)| it).chain([&own]).flat_map(|it| &it.founding);
-            let is_current = !all.any(|other| other.replaces(record));
+            let is_current = !self.copies_in_reach().any(|(.., other)| other.descends_from(record));
             Some((is_current, it.leads, it.has_log, record.replaces.len(), record.id.clone()))
         };
         let best = self.in_reach().map(|(_, it)| it).max_by_key(|it| rank(it));
@@ -161,28 +161,52 @@ impl Node {
     /// A record of its own is set aside for one that was recovered from it, or that the fleet has.
     fn give_way(&mut self, own: &Standing) {
         let Some(ours) = &own.founding else { return };
-        let holders = |record: &Founding| {
-            self.in_reach()
-                .filter(|(_, it)| it.founding.as_ref() == Some(record))
-                .map(|it| it.0)
-                .collect()
+        let wins = |&(_, other, record): &(_, &Standing, &Founding)| {
+            ours.gives_way_to(record, other.leads && self.has_fleet(record))
         };
-        let wins = |(_, other): (_, &Standing)| {
-            other.founding.as_ref().is_some_and(|record| {
-                ours.gives_way_to(record, other.leads && self.is_quorum(holders(record)))
-            })
-        };
-        if self.in_reach().any(wins) {
-            // The services have the file open. Our successor hears the same before it serves.
-            if self.elections.serves_in.is_some() {
-                process::vanish();
-            }
-            self.close_replica();
-            match disk::set_aside(&self.shared.state_dir, &ours.id) {
-                Ok(()) => process::vanish(),
-                Err(error) => self.trouble = Some(format!("{error:#}")),
-            }
+        let Some((.., winner)) = self.copies_in_reach().find(wins) else { return };
+        // The services have the file open. Our successor hears the same before it serves.
+        if self.elections.serves_in.is_some() {
+            process::vanish();
         }
+        let (id, founding) = (seats::new_id(self.member), winner.clone());
+        self.close_replica();
+        let state_dir = &self.shared.state_dir;
+        if let Err(error) = disk::set_aside(state_dir, &ours.id) {
+            self.trouble = Some(format!("{error:#}"));
+            return;
+        }
+        // So that we help to found no blank record if the winner's holders are lost now. If it fails,
+        // our successor adopts the winner as any newcomer does, and reports a disk's trouble.
+        let identity = Identity { id, founding, has_seen_log: true };
+        let _ = disk::open(state_dir).and_then(|file| disk::begin(&file, &identity));
+        process::vanish()
+    }
+
+    /// The others that have more of a record than its name. Only such a one can displace a copy.
+    fn copies_in_reach(&self) -> impl Iterator<Item = (MemberId, &Standing, &Founding)> {
+        let with_log = self.in_reach().filter(|(_, it)| it.has_log);
+        with_log.filter_map(|(member, it)| Some((member, it, it.founding.as_ref()?)))
+    }
+
+    /// Whether a quorum holds `record`. A member with no log may still change sides, so those with one
+    /// must be a quorum too, or a majority of the voters where not all members vote.
+    fn has_fleet(&self, record: &Founding) -> bool {
+        let own = self.standing();
+        let all = self.in_reach().chain([(self.member, &own)]);
+        let holders: Vec<_> = all.filter(|(_, it)| it.founding.as_ref() == Some(record)).collect();
+        let with_log: MemberSet = holders.iter().filter(|it| it.1.has_log).map(|it| it.0).collect();
+        self.is_quorum(holders.iter().map(|it| it.0).collect())
+            && (self.is_quorum(with_log) || with_log.len() > MAX_VOTERS / 2)
+    }
+
+    /// A member that leads another record, which may yet displace ours with all that we take meanwhile.
+    pub(super) fn rival(&self) -> Option<MemberId> {
+        let ours = &self.replica.as_ref()?.identity.founding;
+        let mut copies = self.copies_in_reach();
+        let (member, ..) =
+            copies.find(|(_, it, record)| it.leads && ours.gives_way_to(record, true))?;
+        (!self.has_fleet(ours)).then_some(member)
     }
 
     pub(super) fn has_released_daemon(&self) -> bool {
@@ -263,7 +287,7 @@ impl Node {
 }
 
 #[test]
-fn two_records_never_give_way_to_each_other() {
+fn a_recovery_decides_between_two_records_before_the_fleet_does() {
     let record = |id: &str, replaces: &[&str]| Founding {
         id: id.into(),
         voters: Vec::new(),
@@ -275,5 +299,6 @@ fn two_records_never_give_way_to_each_other() {
         assert!(!recovered.gives_way_to(&old, has_fleet));
         assert!(!old.gives_way_to(&old, has_fleet));
         assert_eq!(recovered.gives_way_to(&foreign, has_fleet), has_fleet);
+        assert_eq!(recovered.gives_way_to(&record("d", &["a"]), has_fleet), has_fleet);
     }
 }

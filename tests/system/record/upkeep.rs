@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use rustix::process::Signal;
+use serde_json::Value;
 
 use super::FLAGS;
 use crate::fleet::{Fleet, Port};
@@ -87,17 +88,37 @@ fn the_record_follows_a_roster_that_shrinks_past_its_majority_and_grows_again() 
     }
 }
 
+impl Fleet {
+    /// Three members that are down, and the batch that their record has.
+    fn with_old_record(script: &str) -> (Self, String) {
+        let mut fleet = Self::up(3, FLAGS);
+        let batch = fleet.submit("--wait", script);
+        fleet.await_voters(&[0, 1, 2]);
+        (0..3).for_each(|id| fleet.await_copy(id, &batch));
+        fleet.stop_all(3);
+        (fleet, batch)
+    }
+
+    /// Runs that member as a fleet of one, which recovers the record. Returns the new record's id.
+    fn recover_alone(&mut self, id: usize) -> Value {
+        self.start(id, &[&format!("--members={}", self.ports[id].address), "--id=0", FLAGS[0]]);
+        self.await_states(id, &["up"]);
+        self.at(id, "queue submit --wait -- echo alone").success();
+        let record = self.json_at(id, "record")["id"].take();
+        self.at(id, "down").success();
+        self.process(id).wait();
+        record
+    }
+
+    fn copies_set_aside(&self, id: usize) -> usize {
+        self.json_at(id, "record")["set_aside"].as_array().unwrap().len()
+    }
+}
+
 #[test]
 fn a_recovered_record_wins_over_the_one_that_it_replaces_although_that_has_a_leader() {
-    let mut fleet = Fleet::up(3, FLAGS);
-    let first = fleet.submit("--wait", "echo first");
-    fleet.stop_all(3);
-    let others: Vec<Port> = fleet.ports.split_off(1);
-    fleet.start_all(1, FLAGS);
-    let second = fleet.submit("--wait", "echo second");
-    let recovered = fleet.json_at(0, "record")["id"].take();
-    fleet.stop_all(1);
-    fleet.ports.extend(others);
+    let (mut fleet, first) = Fleet::with_old_record("echo first");
+    let recovered = fleet.recover_alone(0);
     (1..3).for_each(|id| fleet.start(id, FLAGS));
     fleet.await_states(1, &["absent", "up", "up"]);
     eventually("a leader of the old record", || fleet.json_at(1, "record")["leader"].as_u64());
@@ -106,9 +127,48 @@ fn a_recovered_record_wins_over_the_one_that_it_replaces_although_that_has_a_lea
     fleet.await_states(0, &["up"; 3]);
     let leader = fleet.await_voters(&[0, 1, 2]);
     assert_eq!(fleet.json_at(leader, "record")["id"], recovered);
-    for (batch, output) in [(first, "first\n"), (second, "second\n")] {
+    for (batch, output) in [(&*first, "first\n"), ("0-2", "alone\n")] {
         assert_eq!(fleet.at(2, &format!("queue output {batch}")).success(), output);
     }
+}
+
+#[test]
+fn two_recovered_records_take_no_work_until_a_quorum_holds_one() {
+    let (mut fleet, first) = Fleet::with_old_record("echo first");
+    (0..2).for_each(|id| drop(fleet.recover_alone(id)));
+    (0..2).for_each(|id| fleet.start(id, FLAGS));
+    fleet.await_states(0, &["up", "up", "absent"]);
+    for id in 0..2 {
+        let submit = || fleet.at(id, "queue submit -- true");
+        eventually("a refusal", || submit().stderr.find("lead different records"));
+    }
+
+    fs::remove_dir_all(fleet.state_dir(2)).unwrap();
+    fleet.start(2, FLAGS);
+    fleet.await_states(2, &["up"; 3]);
+    fleet.await_voters(&[0, 1, 2]);
+    assert_eq!(fleet.copies_set_aside(0) + fleet.copies_set_aside(1), 1);
+    assert_eq!(fleet.at(2, &format!("queue output {first}")).success(), "first\n");
+    eventually("new work", || fleet.at(2, "queue submit -- true").code.filter(|&it| it == 0));
+}
+
+#[test]
+fn no_copy_is_set_aside_for_a_record_of_which_none_is_left() {
+    let (mut fleet, first) = Fleet::with_old_record("head -c 900000 /dev/zero");
+    let recovered = fleet.recover_alone(0);
+    // Member 1 learns of the recovered record, and has no room for it.
+    fs::remove_dir_all(fleet.state_dir(1)).unwrap();
+    fleet.start(0, FLAGS);
+    fleet.start_as(1, &mut after("ulimit -f 512", &fleet.daemon(1, FLAGS)));
+    fleet.await_states(1, &["up", "up", "absent"]);
+    eventually("its word of it", || (fleet.json_at(1, "record")["id"] == recovered).then_some(()));
+    fleet.wipe(0);
+
+    fleet.start_all(3, FLAGS);
+    fleet.at(2, "queue submit -- true").refusal(1, &["no majority", "record recover"]);
+    fleet.at(2, "record recover").success();
+    assert_eq!(fleet.queue(&format!("output {first}")).len(), 900_000);
+    assert_eq!(fleet.copies_set_aside(2), 0);
 }
 
 #[test]
