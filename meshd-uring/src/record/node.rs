@@ -34,6 +34,8 @@ const DOUBT: Duration = Duration::from_millis(150);
 const IDLE: Duration = Duration::from_secs(1);
 /// After a snapshot that was not taken.
 const SNAPSHOT_PAUSE: Duration = Duration::from_secs(1);
+/// Each of a leader's tries renews it. With no leader, nothing would show that the cause has passed.
+const SNAPSHOT_TROUBLE_LIFETIME: Duration = Duration::from_secs(10);
 
 /// Between two tries to open a copy, doubling.
 const REOPEN_PAUSES: std::ops::Range<Duration> =
@@ -73,9 +75,9 @@ pub(super) struct Node {
     /// Why the copy cannot be opened or written.
     pub trouble: Option<String>,
     pub cannot_read: bool,
-    /// Why the last snapshot could not be written. Unlike `trouble` it turns no entries away, since
-    /// another leader's log may still reach this copy.
-    snapshot_trouble: Option<String>,
+    /// Why the last snapshot could not be written, and when that is forgotten. Unlike `trouble` it turns
+    /// no entries away, since another leader's log may still reach this copy.
+    snapshot_trouble: Option<(String, Instant)>,
     /// When to try again to open the copy, and the pause after that.
     reopening: Option<(Instant, Duration)>,
     shortage: Option<String>,
@@ -148,6 +150,7 @@ impl Node {
     /// Says when the next is needed.
     fn turn(&mut self, now: Instant) -> Option<Instant> {
         self.wanted_until.take_if(|until| now >= *until);
+        self.snapshot_trouble.take_if(|(_, until)| now >= *until);
         self.replica.iter_mut().for_each(Replica::advance);
         self.reopen(now);
         self.find_record();
@@ -191,6 +194,7 @@ impl Node {
             answer_at,
             look_at,
             self.tidy_at,
+            self.snapshot_trouble.as_ref().map(|it| it.1),
             has_news.then_some(now),
         ]
         .into_iter()
@@ -249,7 +253,7 @@ impl Node {
     }
 
     pub(super) fn troubles(&self) -> impl Iterator<Item = (MemberId, &String)> {
-        let own = self.trouble.as_ref().or(self.snapshot_trouble.as_ref());
+        let own = self.trouble.as_ref().or(self.snapshot_trouble.as_ref().map(|it| &it.0));
         let others = self.in_reach().filter_map(|(member, it)| Some((member, it.hindrance()?)));
         own.map(|why| (self.member, why)).into_iter().chain(others)
     }
@@ -288,7 +292,7 @@ impl Node {
             wants: self.wanted_until.is_some() || is_joining || self.was_alone,
             is_joining,
             trouble: self.trouble.clone(),
-            snapshot_trouble: self.snapshot_trouble.clone(),
+            snapshot_trouble: self.snapshot_trouble.clone().map(|it| it.0),
         }
     }
 
@@ -374,7 +378,9 @@ impl Node {
             {
                 replica.step_snapshot(*message, changes)
             }
-            (Event::SnapshotUnwritable(why), _) => self.snapshot_trouble = Some(why),
+            (Event::SnapshotUnwritable(why), _) => {
+                self.snapshot_trouble = Some((why, now + SNAPSHOT_TROUBLE_LIFETIME))
+            }
             (Event::SnapshotSent(id, status), Some(replica)) => {
                 replica.raft.report_snapshot(id, status)
             }
